@@ -1,0 +1,145 @@
+//! Reading a blob. A healthy read touches only the drives that hold the bytes; a shard that is missing,
+//! corrupt or slow is rebuilt from the rest of its stripe.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures::{StreamExt, future::try_join_all, stream::FuturesUnordered};
+use millrace_core::{blob::Blob, buffer::Buffer, checksum::BLOCK_BYTES, codec};
+use millrace_target::protocol::Error as TargetError;
+use millrace_telemetry::metrics::Counter;
+
+use crate::{
+    backoff::Backoff,
+    error::{Error, Result},
+    pool::Pool,
+};
+
+/// How long to wait for a shard before asking for another in its stead.
+const HEDGE_AFTER: Duration = Duration::from_secs(1);
+
+static REBUILT: Counter<0> =
+    Counter::new("client_rebuilt_bytes", "Bytes computed from parity while reading", []);
+
+pub async fn read(pool: &Pool, blob: &Blob, offset: u64, len: u64) -> Result<Vec<Bytes>> {
+    if !blob.fits(&pool.view().map) && !blob.fits(&pool.refresh().await?.map) {
+        return Err(Error::Unreadable(format!("blob {}: its record does not fit the pool", blob.id)));
+    }
+    let (cell_bytes, data) = (u64::from(blob.layout.cell_bytes), u64::from(blob.layout.protection.data()));
+    let parts = (offset / cell_bytes..(offset + len).div_ceil(cell_bytes)).map(async |cell| {
+        let (stripe, index) = ((cell / data) as u32, (cell % data) as u8);
+        let start = offset.saturating_sub(cell * cell_bytes) as u32;
+        let end = (offset + len - cell * cell_bytes).min(cell_bytes) as u32;
+        let first = start - start % BLOCK_BYTES;
+        let range = Range { pool, blob, stripe, start: first, end: end.next_multiple_of(BLOCK_BYTES) };
+        Ok(Bytes::from(range.read(index).await?).slice((start - first) as usize..(end - first) as usize))
+    });
+    try_join_all(parts).await
+}
+
+/// The same whole blocks in each shard of a stripe.
+pub struct Range<'a> {
+    pub pool: &'a Pool,
+    pub blob: &'a Blob,
+    pub stripe: u32,
+    pub start: u32,
+    pub end: u32,
+}
+
+impl Range<'_> {
+    fn len(&self, index: u8) -> u32 {
+        self.blob.shard_len(self.stripe, index).min(self.end).saturating_sub(self.start)
+    }
+
+    fn is_usable(&self, index: u8) -> bool {
+        let view = self.pool.view();
+        self.blob
+            .target(&view.map, self.stripe, index)
+            .is_some_and(|target| self.pool.is_usable(&view, target))
+    }
+
+    async fn fetch(&self, index: u8) -> (u8, std::result::Result<Buffer, TargetError>) {
+        let Some(target) = self.blob.target(&self.pool.view().map, self.stripe, index) else {
+            return (index, Err(TargetError::NotFound));
+        };
+        let shard = self.blob.shard(self.stripe, index);
+        (index, self.pool.get(target, shard, self.blob.layout.cell_bytes, self.start, self.len(index)).await)
+    }
+
+    async fn read(&self, wanted: u8) -> Result<Buffer> {
+        let mut backoff = Backoff::new(self.pool.metadata.patience);
+        loop {
+            let failures = match self.attempt(wanted).await {
+                Ok(bytes) => return Ok(bytes),
+                Err(failures) => failures,
+            };
+            let view = self.pool.refresh().await?;
+            let hopeless = |(index, error): &&(u8, TargetError)| {
+                !matches!(error, TargetError::Unavailable(_))
+                    || self
+                        .blob
+                        .target(&view.map, self.stripe, *index)
+                        .is_none_or(|target| view.is_lost(target))
+            };
+            if failures.iter().filter(hopeless).count() > self.blob.layout.protection.parity().into()
+                || !backoff.wait().await
+            {
+                let reasons: Vec<String> =
+                    failures.iter().map(|(index, error)| format!("shard {index}: {error}")).collect();
+                return Err(Error::Unreadable(format!(
+                    "stripe {} of blob {}: {}",
+                    self.stripe,
+                    self.blob.id,
+                    reasons.join("; ")
+                )));
+            }
+        }
+    }
+
+    /// Asks for the wanted shard, then for as many others as a rebuild needs, then for the rest.
+    pub async fn attempt(&self, wanted: u8) -> std::result::Result<Buffer, Vec<(u8, TargetError)>> {
+        let protection = self.blob.layout.protection;
+        let (mut in_flight, mut failures) = (FuturesUnordered::new(), Vec::new());
+        let asked = self.is_usable(wanted);
+        if asked {
+            in_flight.push(self.fetch(wanted));
+            match tokio::time::timeout(HEDGE_AFTER, in_flight.next()).await {
+                Ok(Some((_, Ok(bytes)))) => return Ok(bytes),
+                Ok(Some((index, Err(error)))) => failures.push((index, error)),
+                _ => {}
+            }
+        }
+
+        let _turn = self.pool.rebuilds.acquire().await;
+        // A shard that ends before the range counts as zeros, and costs nothing.
+        let others = (0..protection.width()).filter(|&index| index != wanted || !asked);
+        let (empty, mut spare): (Vec<u8>, Vec<u8>) = others.partition(|&index| self.len(index) == 0);
+        spare.sort_by_cached_key(|&index| std::cmp::Reverse((!self.is_usable(index), index)));
+        let needed = usize::from(protection.data()) - empty.len();
+        let (mut found, mut slow): (Vec<(u8, Buffer)>, _) = (Vec::new(), in_flight.len());
+        while found.len() < needed {
+            while found.len() + in_flight.len() < needed + slow
+                && let Some(index) = spare.pop()
+            {
+                in_flight.push(self.fetch(index));
+            }
+            match tokio::time::timeout(HEDGE_AFTER, in_flight.next()).await {
+                Ok(Some((index, Ok(bytes)))) if index == wanted => return Ok(bytes),
+                Ok(Some((index, Ok(bytes)))) => found.push((index, bytes)),
+                Ok(Some((index, Err(error)))) => failures.push((index, error)),
+                Ok(None) => return Err(failures),
+                Err(_) => slow += 1,
+            }
+        }
+        // The next reads go straight to parity, rather than each waiting for the slow drive.
+        if asked && failures.iter().all(|(index, _)| *index != wanted) {
+            self.blob
+                .target(&self.pool.view().map, self.stripe, wanted)
+                .inspect(|target| self.pool.suspect(*target));
+        }
+        let sources = found.iter().map(|(index, bytes)| (*index, &bytes[..]));
+        let sources: Vec<(u8, &[u8])> = sources.chain(empty.iter().map(|&index| (index, &[][..]))).collect();
+        REBUILT.with([]).inc_by(self.len(wanted).into());
+        Ok(codec::derive(protection, &sources, wanted, self.len(wanted) as usize))
+    }
+}

@@ -1,0 +1,29 @@
+//! Why an operation on a pool failed.
+
+use millrace_meta::error::Error as MetaError;
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Metadata(#[from] MetaError),
+    #[error("cannot read {0}")]
+    Unreadable(String),
+    #[error("cannot write {0}")]
+    Unwritable(String),
+}
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+impl Error {
+    pub fn from_errno(number: i32) -> Self {
+        Self::Metadata(MetaError::Errno(number))
+    }
+
+    /// What an application is told.
+    pub fn errno(&self) -> i32 {
+        match self {
+            Self::Metadata(MetaError::Errno(number)) => *number,
+            _ => libc::EIO,
+        }
+    }
+}

@@ -1,0 +1,108 @@
+//! Rewriting the parts of a file that were written in many small pieces, so that they stay fast to read
+//! and the blobs that they pinned can go. The commit applies only if the range has not changed meanwhile.
+
+use std::{
+    sync::{Arc, Weak},
+    time::Duration,
+};
+
+use millrace_core::ids::InodeId;
+use millrace_meta::{
+    inode::{Attr, Extent},
+    protocol::{Commit, Mutation, Page, Piece, Query},
+};
+use millrace_telemetry::metrics::Counter;
+
+use super::{Context, FileSystem, read};
+use crate::{
+    blob_writer::{BlobWriter, Sealed},
+    error::Result,
+};
+
+const WINDOW_BYTES: u64 = 4 << 20;
+/// A window is rewritten when that would save this many extents.
+const WORTHWHILE_EXTENTS: usize = 16;
+const MAX_NOTED_WINDOWS: usize = 65_536;
+const INTERVAL: Duration = Duration::from_secs(2);
+
+static COMPACTED: Counter<0> = Counter::new("client_compacted_bytes", "Bytes rewritten by compaction", []);
+
+impl FileSystem {
+    pub(super) fn note_fragments(&self, attr: &Attr, pieces: &[Piece]) {
+        let mut table = self.table.lock();
+        if attr.extents > WORTHWHILE_EXTENTS as u64 && table.fragmented.len() < MAX_NOTED_WINDOWS {
+            let small = pieces.iter().filter(|piece| piece.extent.len < WINDOW_BYTES);
+            let start = |piece: &Piece| {
+                if piece.append { attr.size.saturating_sub(piece.extent.len) } else { piece.extent.offset }
+            };
+            table.fragmented.extend(small.map(|piece| (attr.id, start(piece) / WINDOW_BYTES)));
+        }
+    }
+
+    /// Compacts every window noted so far.
+    pub async fn compact(self: &Arc<Self>) {
+        let windows = std::mem::take(&mut self.table.lock().fragmented);
+        for (inode, window) in windows {
+            let (mut start, end) = (window * WINDOW_BYTES, (window + 1) * WINDOW_BYTES);
+            while start < end {
+                start = self.compact_page(inode, start, end).await.unwrap_or_else(|error| {
+                    tracing::debug!(%inode, %error, "left a range as it is");
+                    end
+                });
+            }
+        }
+    }
+
+    /// Looks at one page of extents, and returns where to go on from.
+    async fn compact_page(&self, inode: InodeId, start: u64, end: u64) -> Result<u64> {
+        let session = self.session().await?;
+        let page: Page = session.query(&mut Context::default(), Query::Map { inode, offset: start }).await?;
+        let old: Vec<Extent> = read::extents_within(&page, start, end).collect();
+        // Holes stay holes, so each run of adjacent extents becomes one.
+        let runs: Vec<(u64, u64)> = old
+            .chunk_by(|a, b| a.end() == b.offset)
+            .map(|run| (run[0].offset, run[run.len() - 1].end()))
+            .collect();
+        if old.len() - runs.len() < WORTHWHILE_EXTENTS || page.attr.links == 0 {
+            return Ok(page.end);
+        }
+        let mut share = self.pool.write_budget.take(WINDOW_BYTES as usize).await;
+        let mut contents = Vec::new();
+        for &(start, end) in &runs {
+            contents.push((start, read::fetch(&self.pool, &page, start, end).await?.concat()));
+        }
+        let mut writer = BlobWriter::new(
+            self.pool.clone(),
+            session.blob_ids.clone(),
+            session.volume.spec.striped(page.attr.striping),
+        );
+        let pieces = contents
+            .into_iter()
+            .map(|(start, bytes)| Piece { extent: writer.append(start, &bytes, &mut share), append: false });
+        let pieces: Vec<Piece> = pieces.collect();
+        let bytes = pieces.iter().map(|piece| piece.extent.len).sum();
+        let Sealed { blobs, pieces } = writer.seal(pieces).await;
+        // Never trade a whole copy for one with a shard missing.
+        let pieces = pieces
+            .ok()
+            .filter(|_| blobs.iter().all(|written| written.missing.is_empty()))
+            .unwrap_or_default();
+        let rewritten = !pieces.is_empty();
+        let commit = Commit { inode, blobs, pieces, replaces: Some(old) };
+        session.mutate::<Attr>(&mut Context::default(), Mutation::Commit(commit)).await?;
+        if !rewritten {
+            return Ok(end);
+        }
+        COMPACTED.with([]).inc_by(bytes);
+        // What was just written may merge with the next page's extents.
+        Ok(if page.end < end { start } else { end })
+    }
+}
+
+pub async fn run(fs: Weak<FileSystem>) {
+    loop {
+        tokio::time::sleep(INTERVAL).await;
+        let Some(fs) = fs.upgrade() else { return };
+        fs.compact().await;
+    }
+}

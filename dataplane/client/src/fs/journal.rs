@@ -1,0 +1,91 @@
+//! What a successor must know after this process crashes: which files are open, and which had writes that
+//! were accepted but not committed. A mount that carried on without that would drop data silently.
+//!
+//! Each fact is an empty file, so it is made and unmade atomically. The folder belongs on a memory file
+//! system: it need only last as long as the kernel's FUSE connection does.
+
+use std::{fs, io, path::PathBuf};
+
+use millrace_core::ids::{InodeId, SessionId};
+
+use crate::error::{Error, Result};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fact {
+    Session(SessionId),
+    Open {
+        handle: u64,
+        inode: InodeId,
+        writable: bool,
+    },
+    /// Writes through the handle have been lost.
+    Failed(u64),
+    Unsynced(InodeId),
+}
+
+impl Fact {
+    fn name(self) -> String {
+        match self {
+            Self::Session(session) => format!("v1.session.{session}"),
+            Self::Open { handle, inode, writable } => format!("v1.open.{handle}.{inode}.{writable}"),
+            Self::Failed(handle) => format!("v1.failed.{handle}"),
+            Self::Unsynced(inode) => format!("v1.unsynced.{inode}"),
+        }
+    }
+
+    fn parse(name: &str) -> Option<Self> {
+        Some(match name.split('.').collect::<Vec<_>>()[..] {
+            ["v1", "session", id] => Self::Session(SessionId(id.parse().ok()?)),
+            ["v1", "open", handle, inode, writable] => Self::Open {
+                handle: handle.parse().ok()?,
+                inode: InodeId(inode.parse().ok()?),
+                writable: writable.parse().ok()?,
+            },
+            ["v1", "failed", handle] => Self::Failed(handle.parse().ok()?),
+            ["v1", "unsynced", inode] => Self::Unsynced(InodeId(inode.parse().ok()?)),
+            _ => return None,
+        })
+    }
+}
+
+/// With no folder, nothing is recorded.
+pub struct Journal(Option<PathBuf>);
+
+fn failed(error: io::Error) -> Error {
+    Error::Unwritable(format!("the mount's journal: {error}"))
+}
+
+impl Journal {
+    pub fn new(folder: Option<PathBuf>) -> Self {
+        Self(folder)
+    }
+
+    pub fn record(&self, fact: Fact) -> Result<()> {
+        self.0
+            .iter()
+            .try_for_each(|folder| fs::File::create(folder.join(fact.name())).map(drop).map_err(failed))
+    }
+
+    /// A fact that stays by mistake errs on the safe side: a file stays open, or reports a failure.
+    pub fn forget(&self, fact: Fact) {
+        self.0.iter().for_each(|folder| drop(fs::remove_file(folder.join(fact.name()))));
+    }
+
+    fn facts(&self) -> Result<Vec<Fact>> {
+        let Some(folder) = &self.0 else { return Ok(Vec::new()) };
+        fs::create_dir_all(folder).map_err(failed)?;
+        let names: io::Result<Vec<_>> =
+            fs::read_dir(folder).map_err(failed)?.map(|entry| Ok(entry?.file_name())).collect();
+        Ok(names.map_err(failed)?.iter().filter_map(|name| Fact::parse(name.to_str()?)).collect())
+    }
+
+    /// What is known of `session`. Whatever an earlier session left is void, and is removed.
+    pub fn begin(&self, session: SessionId) -> Result<Vec<Fact>> {
+        let facts = self.facts()?;
+        if facts.contains(&Fact::Session(session)) {
+            return Ok(facts);
+        }
+        facts.into_iter().for_each(|fact| self.forget(fact));
+        self.record(Fact::Session(session)).map(|()| Vec::new())
+    }
+}

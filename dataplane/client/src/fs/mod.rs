@@ -1,0 +1,211 @@
+//! A volume as a file system, in terms of inodes and handles. The FUSE adapter, the dataset importer and
+//! the tests all drive this. `docs/semantics.md` says what it promises.
+
+mod compaction;
+mod handles;
+mod journal;
+mod locks;
+mod names;
+mod read;
+mod write;
+
+use std::{
+    collections::{BTreeSet, HashMap},
+    num::NonZeroUsize,
+    path::PathBuf,
+    sync::{Arc, Weak},
+    time::Duration,
+};
+
+use lru::LruCache;
+use millrace_core::ids::{InodeId, VolumeId};
+use millrace_meta::{
+    error::Error as MetaError,
+    inode::Attr,
+    protocol::{Call, Mutation, Query, Reply},
+    volume::Usage,
+};
+use parking_lot::{Mutex, RwLock};
+
+pub use self::{handles::Opened, write::Placement};
+use self::{
+    handles::{Handle, OpenFile},
+    journal::Journal,
+};
+pub use crate::session::Context;
+use crate::{
+    error::{Error, Result},
+    pool::Pool,
+    session::Session,
+};
+
+const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(1);
+const TICK: Duration = Duration::from_millis(200);
+const REMEMBERED_INODES: NonZeroUsize = NonZeroUsize::new(16_384).expect("not zero");
+const REMEMBERED_COMMITS: NonZeroUsize = NonZeroUsize::new(4096).expect("not zero");
+
+pub struct Options {
+    /// Names the session. A client with the same name replaces this one or, with a journal, succeeds it.
+    pub client: String,
+    /// A folder in which to record open and unsynced files, for a successor after a crash.
+    pub journal: Option<PathBuf>,
+}
+
+pub struct Space {
+    pub total_bytes: u64,
+    pub free_bytes: u64,
+    pub inodes: u64,
+}
+
+/// No other lock is taken, and nothing is awaited, while this is held.
+struct Table {
+    handles: HashMap<u64, Arc<Handle>>,
+    files: HashMap<InodeId, Arc<OpenFile>>,
+    last_handle: u32,
+    /// The results of this client's latest commits, which an answer already under way may not show.
+    committed: LruCache<InodeId, Attr>,
+    /// The data version of each file when the kernel was last told whether to keep its pages.
+    kernel_versions: LruCache<InodeId, u64>,
+    /// Windows of files that were written in small pieces, for compaction to look at.
+    fragmented: BTreeSet<(InodeId, u64)>,
+}
+
+pub struct FileSystem {
+    pool: Arc<Pool>,
+    client: String,
+    session: RwLock<Arc<Session>>,
+    /// Held while replacing an ended session; true once closed for good.
+    closed: tokio::sync::Mutex<bool>,
+    journal: Arc<Journal>,
+    table: Mutex<Table>,
+}
+
+impl FileSystem {
+    pub async fn mount(pool: Arc<Pool>, volume: VolumeId, options: Options) -> Result<Arc<Self>> {
+        let session = Session::open(pool.clone(), volume, &options.client, options.journal.is_some()).await?;
+        let table = Table {
+            handles: HashMap::new(),
+            files: HashMap::new(),
+            last_handle: 0,
+            committed: LruCache::new(REMEMBERED_COMMITS),
+            kernel_versions: LruCache::new(REMEMBERED_INODES),
+            fragmented: BTreeSet::new(),
+        };
+        let fs = Arc::new(Self {
+            pool,
+            client: options.client,
+            session: Arc::new(session).into(),
+            closed: false.into(),
+            journal: Arc::new(Journal::new(options.journal)),
+            table: table.into(),
+        });
+        fs.restore_handles()?;
+        tokio::spawn(beat(Arc::downgrade(&fs)));
+        tokio::spawn(tick(Arc::downgrade(&fs)));
+        tokio::spawn(compaction::run(Arc::downgrade(&fs)));
+        Ok(fs)
+    }
+
+    /// Flushes everything and ends the session.
+    pub async fn unmount(self: &Arc<Self>) -> Result<()> {
+        let flushed = self.flush_all().await;
+        *self.closed.lock().await = true;
+        let session = self.session.read().clone();
+        match session.call(&mut Context::default(), Call::Close(session.tenure)).await {
+            Err(Error::Metadata(MetaError::SessionEnded | MetaError::NoSuchVolume)) => flushed,
+            closed => flushed.and(closed),
+        }
+    }
+
+    /// The current session. One that has expired is replaced, and its handles fail from then on.
+    async fn session(&self) -> Result<Arc<Session>> {
+        let session = self.session.read().clone();
+        if !session.has_ended() {
+            return Ok(session);
+        }
+        let closed = self.closed.lock().await;
+        if !*closed && Arc::ptr_eq(&session, &self.session.read()) {
+            tracing::warn!(
+                volume = session.volume.spec.name,
+                "the session ended; files that were open will fail"
+            );
+            let fresh = Session::open(self.pool.clone(), session.volume.id, &self.client, false).await?;
+            self.journal.begin(fresh.tenure.session)?;
+            let mut table = self.table.lock();
+            table.handles.clear();
+            table.files.clear();
+            table.kernel_versions.clear();
+            *self.session.write() = Arc::new(fresh);
+        }
+        Ok(self.session.read().clone())
+    }
+
+    async fn query<T: TryFrom<Reply, Error = MetaError>>(
+        &self,
+        context: &mut Context,
+        query: Query,
+    ) -> Result<T> {
+        match self.session().await?.query(context, query.clone()).await {
+            Err(Error::Metadata(MetaError::SessionEnded)) => {
+                self.session().await?.query(context, query).await
+            }
+            outcome => outcome,
+        }
+    }
+
+    async fn mutate<T: TryFrom<Reply, Error = MetaError>>(
+        &self,
+        context: &mut Context,
+        mutation: Mutation,
+    ) -> Result<T> {
+        self.session().await?.mutate(context, mutation).await
+    }
+
+    pub async fn space(&self) -> Result<Space> {
+        let usage: Usage = self.query(&mut Context::default(), Query::Usage).await?;
+        let protection = self.session.read().volume.spec.layout.protection;
+        let (total_bytes, free_bytes) = self.pool.view().space(protection, usage);
+        Ok(Space { total_bytes, free_bytes, inodes: usage.inodes })
+    }
+
+    fn open_files(&self) -> Vec<Arc<OpenFile>> {
+        self.table.lock().files.values().cloned().collect()
+    }
+}
+
+/// Keeps the session alive, and tells the owner which nameless files this client does not have open.
+async fn beat(fs: Weak<FileSystem>) {
+    let mut released = Vec::new();
+    loop {
+        if released.is_empty() {
+            tokio::time::sleep(HEARTBEAT_INTERVAL).await;
+        }
+        let Some(fs) = fs.upgrade() else { return };
+        let round = async {
+            let session = fs.session().await?;
+            let call = Call::Heartbeat { tenure: session.tenure, released: std::mem::take(&mut released) };
+            let orphans: Vec<InodeId> = session.call(&mut Context::default(), call).await?;
+            session.settle_doubts().await.map(|()| orphans)
+        };
+        match round.await {
+            Ok(orphans) => {
+                let table = fs.table.lock();
+                released = orphans.into_iter().filter(|inode| !table.files.contains_key(inode)).collect();
+            }
+            Err(Error::Metadata(MetaError::NoSuchVolume)) => return,
+            Err(_) if *fs.closed.lock().await => return,
+            Err(error) => tracing::warn!(%error, "a heartbeat failed"),
+        }
+    }
+}
+
+async fn tick(fs: Weak<FileSystem>) {
+    loop {
+        tokio::time::sleep(TICK).await;
+        let Some(fs) = fs.upgrade() else { return };
+        for file in fs.open_files() {
+            fs.seal_if_overdue(&file);
+            file.reads.lock().drop_unused();
+        }
+    }
+}

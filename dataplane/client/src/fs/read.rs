@@ -1,0 +1,289 @@
+//! Reading files: a cache of their extents, and read-ahead for whoever reads in sequence.
+
+use std::{
+    collections::{BTreeMap, VecDeque, btree_map::Entry},
+    sync::{Arc, LazyLock},
+    time::{Duration, Instant},
+};
+
+use bytes::Bytes;
+use futures::{
+    FutureExt,
+    future::{BoxFuture, Shared, try_join_all},
+};
+use millrace_core::{buffer::Share, layout::DEFAULT_CELL_BYTES};
+use millrace_meta::{
+    inode::{Attr, Extent},
+    protocol::{Page, Query},
+};
+
+use super::{Context, FileSystem, handles::OpenFile};
+use crate::{
+    blob_reader,
+    error::{Error, Result},
+    pool::Pool,
+};
+
+const CHUNK_BYTES: u64 = DEFAULT_CELL_BYTES as u64;
+const MAX_AHEAD_BYTES: u64 = 32 << 20;
+/// Read-ahead starts once this much has been read in sequence.
+const SEQUENTIAL_BYTES: u64 = 512 << 10;
+const MAX_STREAMS: usize = 16;
+const MAX_PAGES: usize = 64;
+const UNUSED_AFTER: Duration = Duration::from_secs(3);
+/// How often a read follows a file that keeps being rewritten under it.
+const MAX_REFRESHES: usize = 16;
+
+struct Chunk {
+    parts: Shared<BoxFuture<'static, Result<Vec<Bytes>>>>,
+    unread: u64,
+    touched: Instant,
+    _share: Arc<Share>,
+}
+
+struct Stream {
+    next: u64,
+    bytes_read: u64,
+    fetched_to: u64,
+}
+
+/// Everything cached here is of one data version.
+#[derive(Default)]
+pub struct Reads {
+    data_version: u64,
+    pub size: u64,
+    /// By the offset from which each describes the file.
+    pages: BTreeMap<u64, Arc<Page>>,
+    chunks: BTreeMap<u64, Chunk>,
+    streams: VecDeque<Stream>,
+}
+
+impl Reads {
+    pub fn observe(&mut self, attr: &Attr) {
+        if attr.data_version > self.data_version {
+            *self = Self { data_version: attr.data_version, size: attr.size, ..Self::default() };
+        }
+    }
+
+    pub fn add_page(&mut self, offset: u64, page: Page) -> Arc<Page> {
+        self.observe(&page.attr);
+        let page = Arc::new(page);
+        if page.attr.data_version == self.data_version {
+            if self.pages.len() >= MAX_PAGES {
+                self.pages.clear();
+            }
+            self.pages.insert(offset, page.clone());
+        }
+        page
+    }
+
+    fn page(&self, offset: u64) -> Option<Arc<Page>> {
+        self.pages.range(..=offset).next_back().map(|(_, page)| page.clone()).filter(|page| offset < page.end)
+    }
+
+    pub fn drop_unused(&mut self) {
+        self.chunks.retain(|_, chunk| chunk.touched.elapsed() < UNUSED_AFTER);
+    }
+
+    /// Notes a read, and returns the range to fetch ahead of it. The kernel sends several reads of a
+    /// sequence at once, so they may come a little out of order.
+    fn follow(&mut self, offset: u64, len: u64) -> (u64, u64) {
+        let known = self.streams.iter().position(|stream| stream.next.abs_diff(offset) <= 4 * len);
+        let mut stream = known.and_then(|at| self.streams.remove(at)).unwrap_or(Stream {
+            next: offset,
+            bytes_read: 0,
+            fetched_to: 0,
+        });
+        stream.next = stream.next.max(offset + len);
+        stream.fetched_to = stream.fetched_to.max(stream.next.next_multiple_of(CHUNK_BYTES));
+        let ahead = if stream.bytes_read >= SEQUENTIAL_BYTES {
+            (2 * stream.bytes_read).min(MAX_AHEAD_BYTES)
+        } else {
+            0
+        };
+        let until = (stream.next + ahead).min(self.size);
+        stream.bytes_read += len;
+        self.streams.truncate(MAX_STREAMS - 1);
+        self.streams.push_front(stream);
+        (self.streams[0].fetched_to, until)
+    }
+}
+
+fn zeros(mut len: u64, parts: &mut Vec<Bytes>) {
+    static ZEROS: LazyLock<Bytes> = LazyLock::new(|| vec![0; CHUNK_BYTES as usize].into());
+    while len > 0 {
+        parts.push(ZEROS.slice(..len.min(CHUNK_BYTES) as usize));
+        len = len.saturating_sub(CHUNK_BYTES);
+    }
+}
+
+pub(super) fn extents_within(page: &Page, start: u64, end: u64) -> impl Iterator<Item = Extent> {
+    let first = page.extents.partition_point(|extent| extent.end() <= start);
+    page.extents[first..].iter().map_while(move |extent| extent.clip(start, end))
+}
+
+/// The bytes of a range that `page` describes.
+pub(super) async fn fetch(pool: &Pool, page: &Page, start: u64, end: u64) -> Result<Vec<Bytes>> {
+    let read = async |extent: Extent| {
+        let blob = page
+            .blobs
+            .iter()
+            .find(|blob| blob.id == extent.blob && extent.blob_offset + extent.len <= blob.len);
+        let blob = blob
+            .ok_or_else(|| Error::Unreadable(format!("an extent that is not within blob {}", extent.blob)))?;
+        Ok::<_, Error>((extent, blob_reader::read(pool, blob, extent.blob_offset, extent.len).await?))
+    };
+    let reads: Vec<_> = extents_within(page, start, end).map(read).collect();
+    let (mut parts, mut at) = (Vec::new(), start);
+    for (extent, bytes) in try_join_all(reads).await? {
+        zeros(extent.offset - at, &mut parts);
+        parts.extend(bytes);
+        at = extent.end();
+    }
+    zeros(end - at, &mut parts);
+    Ok(parts)
+}
+
+fn slice(parts: &[Bytes], mut skip: usize, mut len: usize) -> Vec<Bytes> {
+    let mut kept = Vec::new();
+    for part in parts {
+        let start = skip.min(part.len());
+        let count = len.min(part.len() - start);
+        kept.extend((count > 0).then(|| part.slice(start..start + count)));
+        (skip, len) = (skip - start, len - count);
+    }
+    kept
+}
+
+impl FileSystem {
+    async fn load_page(&self, file: &OpenFile, offset: u64) -> Result<Arc<Page>> {
+        let page =
+            file.session.query(&mut Context::default(), Query::Map { inode: file.inode, offset }).await?;
+        Ok(file.reads.lock().add_page(offset, page))
+    }
+
+    /// Short only where the file ends.
+    pub async fn read(self: &Arc<Self>, handle: u64, offset: u64, len: u32) -> Result<Vec<Bytes>> {
+        let file = self.handle(handle)?.file.clone();
+        let _ = self.flush(&file).await;
+        let (mut parts, mut at, end) = (Vec::new(), offset, offset.saturating_add(len.into()));
+        let mut refreshes = 0;
+        while at < end {
+            // Before saying that nothing is there, ask: another client may have appended.
+            let cached = file.reads.lock().page(at).filter(|page| offset < page.attr.size);
+            let page = match cached {
+                Some(page) => page,
+                None => self.load_page(&file, at).await?,
+            };
+            let stop = end.min(page.end).min(page.attr.size).min((at + 1).next_multiple_of(CHUNK_BYTES));
+            if stop <= at {
+                break;
+            }
+            match self.read_within_chunk(&file, &page, at, stop).await {
+                Ok(bytes) => {
+                    parts.extend(bytes);
+                    at = stop;
+                }
+                // The blob may have been deleted since, by an overwrite or by compaction.
+                Err(error) => {
+                    file.reads.lock().pages.clear();
+                    let fresh = self.load_page(&file, at).await?;
+                    refreshes += 1;
+                    if refreshes > MAX_REFRESHES
+                        || extents_within(&fresh, at, stop).eq(extents_within(&page, at, stop))
+                    {
+                        return Err(error);
+                    }
+                }
+            }
+        }
+        Ok(parts)
+    }
+
+    async fn read_within_chunk(
+        &self,
+        file: &OpenFile,
+        page: &Arc<Page>,
+        start: u64,
+        end: u64,
+    ) -> Result<Vec<Bytes>> {
+        let base = start - start % CHUNK_BYTES;
+        let ready = {
+            let mut reads = file.reads.lock();
+            if reads.data_version == page.attr.data_version {
+                self.read_ahead(&mut reads, page, start, end - start);
+                let ready = reads.chunks.get_mut(&base).map(|chunk| {
+                    (chunk.unread, chunk.touched) =
+                        (chunk.unread.saturating_sub(end - start), Instant::now());
+                    (chunk.parts.clone(), chunk.unread == 0)
+                });
+                if let Some((_, true)) = ready {
+                    reads.chunks.remove(&base);
+                }
+                ready
+            } else {
+                None
+            }
+        };
+        if let Some((parts, _)) = ready
+            && let Ok(parts) = parts.await
+        {
+            return Ok(slice(&parts, (start - base) as usize, (end - start) as usize));
+        }
+        fetch(&self.pool, page, start, end).await
+    }
+
+    /// Fetches whole chunks that `page` describes, as far as the memory budget allows.
+    fn read_ahead(&self, reads: &mut Reads, page: &Arc<Page>, offset: u64, len: u64) {
+        let (mut start, until) = reads.follow(offset, len);
+        while start < until {
+            let end = (start + CHUNK_BYTES).min(page.attr.size);
+            if let Entry::Vacant(place) = reads.chunks.entry(start) {
+                let Some(share) =
+                    self.pool.read_ahead_budget.try_take((end - start) as usize).filter(|_| end <= page.end)
+                else {
+                    break;
+                };
+                let (pool, page, share) = (self.pool.clone(), page.clone(), Arc::new(share));
+                let while_fetching = share.clone();
+                let task = tokio::spawn(async move {
+                    let parts = fetch(&pool, &page, start, end).await;
+                    drop(while_fetching);
+                    parts
+                });
+                let parts = task
+                    .map(|joined| joined.unwrap_or_else(|error| Err(Error::Unreadable(error.to_string()))))
+                    .boxed()
+                    .shared();
+                place.insert(Chunk { parts, unread: end - start, touched: Instant::now(), _share: share });
+            }
+            start += CHUNK_BYTES;
+        }
+        reads.streams[0].fetched_to = start;
+    }
+
+    /// Where the next data, or the next hole, begins. The end of the file counts as a hole.
+    pub async fn seek(self: &Arc<Self>, handle: u64, mut offset: u64, want_data: bool) -> Result<u64> {
+        let file = self.handle(handle)?.file.clone();
+        let _ = self.flush(&file).await;
+        let start = offset;
+        loop {
+            let page = self.load_page(&file, offset).await?;
+            if start >= page.attr.size || (want_data && page.extents.is_empty()) {
+                return Err(Error::from_errno(libc::ENXIO));
+            }
+            if want_data {
+                return Ok(offset.max(page.extents[0].offset));
+            }
+            for extent in &page.extents {
+                if extent.offset > offset {
+                    return Ok(offset);
+                }
+                offset = extent.end();
+            }
+            if offset < page.end {
+                return Ok(offset);
+            }
+        }
+    }
+}

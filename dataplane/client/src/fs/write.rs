@@ -1,0 +1,284 @@
+//! Buffered writes.
+//!
+//! A file's writes, wherever in it they fall, go back to back into one blob, with a list of the pieces.
+//! That *batch* is sealed when it is full, old or synced. Batches commit one after another, in the
+//! background, and a failure is pinned on every handle that could have contributed.
+
+use std::{
+    sync::{Arc, atomic::Ordering},
+    time::{Duration, Instant},
+};
+
+use futures::{
+    FutureExt,
+    future::{BoxFuture, Shared, join_all},
+};
+use millrace_core::buffer::Share;
+use millrace_meta::{
+    inode::{Attr, Extent, MAX_FILE_BYTES, Time},
+    protocol::{Commit, Mutation, Piece},
+};
+
+use super::{
+    Context, FileSystem,
+    handles::OpenFile,
+    journal::{Fact, Journal},
+};
+use crate::{
+    blob_writer::{BlobWriter, Sealed},
+    error::{Error, Result},
+};
+
+/// Half of what a commit takes, since detours can split pieces.
+const BATCH_PIECES: usize = millrace_meta::protocol::MAX_PIECES / 2;
+const MAX_QUEUED_BATCHES: u32 = 4;
+/// An append is never split between batches, so it must fit the smallest blob.
+pub const MAX_WRITE_BYTES: usize = 4 << 20;
+/// Past the first age a batch is sealed at the end of a stripe, and past the second at once.
+const RIPE: Duration = Duration::from_millis(800);
+const OVERDUE: Duration = Duration::from_millis(1200);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Placement {
+    At(u64),
+    /// Wherever the file ends when the write commits, whoever else is appending.
+    End,
+}
+
+/// While one exists, the journal says that the file is unsynced.
+struct Unsynced(Arc<OpenFile>, Arc<Journal>);
+
+impl Unsynced {
+    fn new(file: &Arc<OpenFile>, journal: &Arc<Journal>) -> Result<Self> {
+        let mut count = file.unsynced.lock();
+        if *count == 0 {
+            journal.record(Fact::Unsynced(file.inode))?;
+        }
+        *count += 1;
+        Ok(Self(file.clone(), journal.clone()))
+    }
+
+    /// Not done on drop: a process that stops without finishing must leave the fact behind.
+    fn clear(&self) {
+        let mut count = self.0.unsynced.lock();
+        *count -= 1;
+        // A later session may have recorded the same fact for itself.
+        if *count == 0 && !self.0.session.has_ended() {
+            self.1.forget(Fact::Unsynced(self.0.inode));
+        }
+    }
+}
+
+/// An append whose answer the kernel does not have yet. Sent again after a crash, it must fail rather
+/// than be applied twice.
+struct Unanswered(Unsynced);
+
+impl Drop for Unanswered {
+    fn drop(&mut self) {
+        self.0.clear();
+    }
+}
+
+struct Batch {
+    writer: BlobWriter,
+    pieces: Vec<Piece>,
+    began: Instant,
+    unsynced: Unsynced,
+}
+
+impl Batch {
+    fn add(&mut self, extent: Extent, append: bool) {
+        match self.pieces.last_mut() {
+            Some(last) if last.append == append && (append || last.extent.end() == extent.offset) => {
+                last.extent.len += extent.len
+            }
+            _ => self.pieces.push(Piece { extent, append }),
+        }
+    }
+}
+
+type Committing = Shared<BoxFuture<'static, Result<()>>>;
+
+#[derive(Default)]
+pub struct Writes {
+    open: Option<Batch>,
+    /// The last batch sealed, which finishes after all before it; `None` once it has.
+    last: Option<Committing>,
+    queued: u32,
+    /// While any batch is uncommitted: the least size that the file will have, and when it was written.
+    pub pending: Option<(u64, Time)>,
+}
+
+impl FileSystem {
+    pub async fn write(
+        self: &Arc<Self>,
+        context: &mut Context,
+        handle: u64,
+        placement: Placement,
+        mut bytes: &[u8],
+    ) -> Result<()> {
+        let handle = self.handle(handle)?;
+        let file = &handle.file;
+        if !handle.writable || bytes.len() > MAX_WRITE_BYTES {
+            return Err(Error::from_errno(if handle.writable { libc::EINVAL } else { libc::EBADF }));
+        }
+        let behind = {
+            Some(file.writes.lock())
+                .filter(|writes| writes.queued >= MAX_QUEUED_BATCHES)
+                .and_then(|writes| writes.last.clone())
+        };
+        if let Some(last) = behind {
+            let _ = last.await;
+        }
+        let mut share = self.write_share(bytes.len()).await;
+
+        let append = placement == Placement::End;
+        if append {
+            context.held = Some(Box::new(Unanswered(Unsynced::new(file, &self.journal)?)));
+        }
+        let committed_size = file.reads.lock().size;
+        let mut writes = file.writes.lock();
+        handle.check()?;
+        let known_end = writes.pending.map_or(0, |(size, _)| size);
+        let mut offset =
+            if let Placement::At(offset) = placement { offset } else { known_end.max(committed_size) };
+        let end = offset
+            .checked_add(bytes.len() as u64)
+            .filter(|&end| end <= MAX_FILE_BYTES)
+            .ok_or(Error::from_errno(libc::EFBIG))?;
+        if append && writes.open.as_ref().is_some_and(|batch| batch.writer.room() < bytes.len() as u64) {
+            self.seal(file, &mut writes);
+        }
+        while !bytes.is_empty() {
+            let batch = match &mut writes.open {
+                Some(batch) => batch,
+                none => none.insert(self.new_batch(file)?),
+            };
+            let count =
+                if append { bytes.len() } else { bytes.len().min(batch.writer.room_in_stripe() as usize) };
+            let extent = batch.writer.append(offset, &bytes[..count], &mut share);
+            batch.add(extent, append);
+            (bytes, offset) = (&bytes[count..], offset + count as u64);
+            let ripe = batch.writer.at_stripe_end() && batch.began.elapsed() > RIPE;
+            let full = batch.writer.room() == 0 || batch.pieces.len() >= BATCH_PIECES;
+            writes.pending = Some((known_end.max(end), Time::now()));
+            if ripe || full {
+                self.seal(file, &mut writes);
+            }
+        }
+        Ok(())
+    }
+
+    fn new_batch(&self, file: &Arc<OpenFile>) -> Result<Batch> {
+        let striping = file.session.volume.spec.striped(*file.striping.lock());
+        let writer = BlobWriter::new(self.pool.clone(), file.session.blob_ids.clone(), striping);
+        Ok(Batch {
+            writer,
+            pieces: Vec::new(),
+            began: Instant::now(),
+            unsynced: Unsynced::new(file, &self.journal)?,
+        })
+    }
+
+    /// If the whole budget is in half-filled stripes, nothing will free it but sending them.
+    async fn write_share(self: &Arc<Self>, len: usize) -> Share {
+        let mut waiting = std::pin::pin!(self.pool.write_budget.take(len));
+        loop {
+            match tokio::time::timeout(Duration::from_millis(20), &mut waiting).await {
+                Ok(share) => return share,
+                Err(_) if self.pool.stripes_in_flight.load(Ordering::Relaxed) == 0 => {
+                    self.open_files().iter().for_each(|file| self.seal(file, &mut file.writes.lock()));
+                }
+                Err(_) => {}
+            }
+        }
+    }
+
+    pub(super) fn seal_if_overdue(self: &Arc<Self>, file: &Arc<OpenFile>) {
+        let mut writes = file.writes.lock();
+        if writes.open.as_ref().is_some_and(|batch| batch.began.elapsed() > OVERDUE) {
+            self.seal(file, &mut writes);
+        }
+    }
+
+    fn seal(self: &Arc<Self>, file: &Arc<OpenFile>, writes: &mut Writes) {
+        let Some(Batch { writer, pieces, unsynced, .. }) = writes.open.take() else { return };
+        let (fs, file, earlier, sealed) =
+            (self.clone(), file.clone(), writes.last.take(), writer.seal(pieces));
+        let commit = tokio::spawn(async move {
+            let mut sealed = sealed.await;
+            // Committing past a lost batch would leave a file of the right size with zeros in it.
+            if let Some(earlier) = earlier {
+                sealed.pieces = earlier.await.and(sealed.pieces);
+            }
+            let outcome = fs.commit(&file, sealed).await;
+            let mut writes = file.writes.lock();
+            let mut recorded = true;
+            if let Err(error) = &outcome {
+                tracing::warn!(inode = %file.inode, %error, "buffered writes were lost; their handles will report it");
+                recorded = fs.fail_writers(&file, error);
+                // Sealed now, the open batch follows this one and shares its fate.
+                fs.seal(&file, &mut writes);
+            }
+            if recorded {
+                unsynced.clear();
+            }
+            writes.queued -= 1;
+            if writes.queued == 0 {
+                writes.last = None;
+                writes.pending = writes.pending.filter(|_| writes.open.is_some());
+            }
+            outcome
+        });
+        writes.queued += 1;
+        writes.last = Some(
+            commit
+                .map(|joined| joined.unwrap_or_else(|error| Err(Error::Unwritable(error.to_string()))))
+                .boxed()
+                .shared(),
+        );
+    }
+
+    async fn commit(&self, file: &OpenFile, Sealed { blobs, pieces }: Sealed) -> Result<()> {
+        let commit =
+            Commit { inode: file.inode, blobs, pieces: pieces.clone().unwrap_or_default(), replaces: None };
+        let committed = file.session.mutate(&mut Context::default(), Mutation::Commit(commit)).await;
+        let (pieces, attr) = (pieces?, committed?);
+        self.changed(attr);
+        self.note_fragments(&attr, &pieces);
+        Ok(())
+    }
+
+    /// Notes the result of this client's own change to a file.
+    pub(super) fn changed(&self, attr: Attr) -> Attr {
+        let mut table = self.table.lock();
+        if table.committed.peek(&attr.id).is_none_or(|known| known.data_version <= attr.data_version) {
+            table.committed.put(attr.id, attr);
+        }
+        drop(table);
+        self.observe(attr)
+    }
+
+    pub(super) async fn flush(self: &Arc<Self>, file: &Arc<OpenFile>) -> Result<()> {
+        let last = {
+            let mut writes = file.writes.lock();
+            self.seal(file, &mut writes);
+            writes.last.clone()
+        };
+        match last {
+            Some(last) => last.await,
+            None => Ok(()),
+        }
+    }
+
+    /// Returns once every write to the file that this client has accepted is durable and visible.
+    pub async fn sync(self: &Arc<Self>, handle: u64) -> Result<()> {
+        let handle = self.handle(handle)?;
+        let flushed = self.flush(&handle.file).await;
+        handle.check().and(flushed)
+    }
+
+    pub async fn flush_all(self: &Arc<Self>) -> Result<()> {
+        join_all(self.open_files().iter().map(|file| self.flush(file))).await.into_iter().collect()
+    }
+}

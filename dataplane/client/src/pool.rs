@@ -1,0 +1,220 @@
+//! A client's connection to a pool: its picture of the drives, and its requests to them. All of a
+//! process's mounts of one pool share it, and so share its memory limits.
+
+use std::{
+    collections::{BTreeSet, HashMap},
+    sync::{Arc, Weak, atomic::AtomicUsize},
+    time::{Duration, Instant},
+};
+
+use futures::future::join_all;
+use millrace_core::{
+    buffer::{Budget, Buffer},
+    checksum::Checksums,
+    ids::{BlobId, GroupId, ShardId, TargetId},
+    layout::Protection,
+    record,
+};
+use millrace_meta::{error::Error as MetaError, view::PoolView};
+use millrace_target::protocol::{Error as TargetError, Operation, Reply, Request};
+use millrace_telemetry::metrics::Counter;
+use millrace_transport::{
+    Kind,
+    keys::Identity,
+    peers::{Endpoint, Mode, Peers},
+    tcp::Tcp,
+};
+use parking_lot::{Mutex, RwLock};
+use tokio::sync::Semaphore;
+
+use crate::{
+    error::Result,
+    metadata::{Metadata, Seed},
+};
+
+/// How long I/O waits for passing trouble before it fails.
+pub const DEFAULT_PATIENCE: Duration = Duration::from_secs(120);
+const TARGET_TIMEOUT: Duration = Duration::from_secs(20);
+const REFRESH_INTERVAL: Duration = Duration::from_secs(2);
+/// A target that failed a request is avoided for this long.
+const SUSPICION: Duration = Duration::from_secs(5);
+const WRITE_BUFFER_BYTES: u32 = 128 << 20;
+const READ_AHEAD_BYTES: u32 = 128 << 20;
+const CONCURRENT_REBUILDS: usize = 16;
+/// A drive with less than this free gets new stripes only if there is no other.
+const NEARLY_FULL_BYTES: u64 = 64 << 20;
+
+static CORRUPT: Counter<0> =
+    Counter::new("client_corrupt_shards", "Shard reads that failed their checksum", []);
+
+pub struct Pool {
+    pub metadata: Metadata,
+    peers: Peers,
+    view: RwLock<Arc<PoolView>>,
+    /// When the last refresh began. Held while refreshing.
+    refreshed: tokio::sync::Mutex<Instant>,
+    suspects: Mutex<HashMap<TargetId, Instant>>,
+    pub(crate) write_budget: Budget,
+    pub(crate) read_ahead_budget: Budget,
+    pub(crate) rebuilds: Semaphore,
+    pub(crate) stripes_in_flight: AtomicUsize,
+}
+
+impl Pool {
+    pub async fn connect(
+        seed: Seed,
+        identity: &Identity,
+        mode: Mode,
+        patience: Duration,
+    ) -> Result<Arc<Self>> {
+        let metadata =
+            Metadata::new(seed, identity, patience).map_err(|error| MetaError::Invalid(error.to_string()))?;
+        let pool = Arc::new(Self {
+            refreshed: Instant::now().into(),
+            view: Arc::new(metadata.view().await?).into(),
+            metadata,
+            peers: Peers::new(mode, Tcp::default(), identity.credential.clone()),
+            suspects: Mutex::default(),
+            write_budget: Budget::new(WRITE_BUFFER_BYTES),
+            read_ahead_budget: Budget::new(READ_AHEAD_BYTES),
+            rebuilds: Semaphore::new(CONCURRENT_REBUILDS),
+            stripes_in_flight: AtomicUsize::new(0),
+        });
+        tokio::spawn(keep_fresh(Arc::downgrade(&pool)));
+        Ok(pool)
+    }
+
+    pub fn view(&self) -> Arc<PoolView> {
+        self.view.read().clone()
+    }
+
+    /// A view no older than this call. Concurrent callers share one request.
+    pub async fn refresh(&self) -> Result<Arc<PoolView>> {
+        let asked = Instant::now();
+        let mut refreshed = self.refreshed.lock().await;
+        if *refreshed < asked {
+            let began = Instant::now();
+            let view = self.metadata.view().await?;
+            if view.map.pool != self.view().map.pool {
+                return Err(MetaError::Conflict("the servers now belong to another pool".into()).into());
+            }
+            (*self.view.write(), *refreshed) = (Arc::new(view), began);
+        }
+        Ok(self.view())
+    }
+
+    /// Connects to every storage node, and returns the transports chosen, or the first failure if there
+    /// are nodes and none can be reached.
+    pub async fn reach_all(&self) -> std::result::Result<BTreeSet<Kind>, String> {
+        let endpoints: Vec<Endpoint> = self.view().members.iter().map(|member| member.data).collect();
+        let outcomes = join_all(endpoints.iter().map(|endpoint| self.peers.connection(*endpoint))).await;
+        match outcomes.first() {
+            Some(Err(error)) if outcomes.iter().all(std::result::Result::is_err) => Err(error.to_string()),
+            _ => Ok(outcomes.iter().flatten().map(|connection| connection.kind()).collect()),
+        }
+    }
+
+    pub(crate) fn is_usable(&self, view: &PoolView, target: TargetId) -> bool {
+        view.served(target).is_some()
+            && self.suspects.lock().get(&target).is_none_or(|since| since.elapsed() > SUSPICION)
+    }
+
+    /// Up to `count` groups at random from among those with the fewest troubled drives, and that number.
+    pub(crate) fn choose_groups(&self, protection: Protection, count: usize) -> (Vec<GroupId>, usize) {
+        let view = self.view();
+        let roomy = |target| view.served(target).is_some_and(|drive| drive.free_bytes > NEARLY_FULL_BYTES);
+        let mut rated: Vec<((usize, usize), GroupId)> = Vec::new();
+        for group in view.map.groups_of(protection) {
+            let troubled = group.targets.iter().filter(|&&target| !self.is_usable(&view, target)).count();
+            rated
+                .push(((troubled, group.targets.iter().filter(|&&target| !roomy(target)).count()), group.id));
+        }
+        let best = rated.iter().map(|(rating, _)| *rating).min().unwrap_or_default();
+        let mut groups: Vec<GroupId> =
+            rated.into_iter().filter(|(rating, _)| *rating == best).map(|(_, id)| id).collect();
+        fastrand::shuffle(&mut groups);
+        groups.truncate(count);
+        (groups, best.0)
+    }
+
+    async fn call(
+        &self,
+        target: TargetId,
+        operation: Operation,
+        payload: Option<Arc<Buffer>>,
+    ) -> std::result::Result<(Checksums, Option<Buffer>), TargetError> {
+        let view = self.view();
+        let (Some(served), Some(known)) = (view.served(target), view.map.target(target)) else {
+            return Err(TargetError::Unavailable("it is down".into()));
+        };
+        let reply_capacity = if let Operation::Get { len, .. } = operation { len as usize } else { 0 };
+        let head = record::message(&Request { drive: known.drive, operation });
+        let request = millrace_transport::Request { head, payload, reply_capacity };
+        let unavailable = |error: &dyn std::error::Error| TargetError::Unavailable(error.to_string());
+        let outcome = match self.peers.call(served.endpoint, request, TARGET_TIMEOUT).await {
+            Ok(reply) => match record::decode::<Reply>(&reply.head) {
+                Ok(decoded) => decoded.map(|checksums| (checksums, reply.payload)),
+                Err(error) => Err(unavailable(&error)),
+            },
+            Err(error) => Err(unavailable(&error)),
+        };
+        if let Err(TargetError::Unavailable(_) | TargetError::Full) = outcome {
+            self.suspect(target);
+        }
+        outcome
+    }
+
+    pub(crate) fn suspect(&self, target: TargetId) {
+        self.suspects.lock().insert(target, Instant::now());
+    }
+
+    pub(crate) async fn put(
+        &self,
+        target: TargetId,
+        shard: ShardId,
+        cell_bytes: u32,
+        bytes: Arc<Buffer>,
+    ) -> std::result::Result<(), TargetError> {
+        let checksums = Checksums::of(shard, 0, &bytes);
+        self.call(target, Operation::Put { shard, cell_bytes, checksums }, Some(bytes)).await.map(drop)
+    }
+
+    /// The only way that shard bytes enter the client, and they do so only if their checksums match.
+    pub(crate) async fn get(
+        &self,
+        target: TargetId,
+        shard: ShardId,
+        cell_bytes: u32,
+        offset: u32,
+        len: u32,
+    ) -> std::result::Result<Buffer, TargetError> {
+        let outcome = match self.call(target, Operation::Get { shard, cell_bytes, offset, len }, None).await {
+            Ok((checksums, Some(bytes)))
+                if bytes.len() == len as usize && checksums.matches(shard, offset, &bytes) =>
+            {
+                Ok(bytes)
+            }
+            Ok(_) => Err(TargetError::Corrupt),
+            Err(error) => Err(error),
+        };
+        // Every power of two, so that a rotten drive is noticed without flooding the log.
+        if matches!(outcome, Err(TargetError::Corrupt)) && (CORRUPT.with([]).inc() + 1).is_power_of_two() {
+            tracing::warn!(%target, %shard, total = CORRUPT.with([]).get(), "a shard failed its checksum");
+        }
+        outcome
+    }
+
+    pub async fn delete(&self, target: TargetId, blobs: Vec<BlobId>) -> std::result::Result<(), TargetError> {
+        self.call(target, Operation::Delete { blobs }, None).await.map(drop)
+    }
+}
+
+async fn keep_fresh(pool: Weak<Pool>) {
+    loop {
+        tokio::time::sleep(REFRESH_INTERVAL).await;
+        let Some(pool) = pool.upgrade() else { return };
+        if let Err(error) = pool.refresh().await {
+            tracing::warn!(%error, "cannot refresh the pool map");
+        }
+    }
+}

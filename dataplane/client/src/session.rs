@@ -1,0 +1,179 @@
+//! The client's side of a session: sending calls under one tenure, each mutation exactly once.
+
+use std::{
+    any::Any,
+    collections::HashMap,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::{Duration, Instant},
+};
+
+use millrace_core::ids::{BlobId, VolumeId};
+use millrace_meta::{
+    error::Error as MetaError,
+    protocol::{Call, Mutation, Opened, Query, Reply, Request, SLOTS, Tenure, Ticket},
+    volume::Volume,
+};
+use parking_lot::Mutex;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use crate::{blob_writer::BlobIds, error::Result, pool::Pool};
+
+/// One request from a kernel. Keep it until the kernel has the answer.
+#[derive(Default)]
+pub struct Context {
+    /// The kernel's number for the request.
+    origin: Option<u64>,
+    /// Whether an earlier process may have acted on it.
+    resent: bool,
+    cache_until: Option<Instant>,
+    /// What must not be reused or forgotten while a crash could still lose the answer.
+    pub(crate) held: Option<Box<dyn Any + Send + Sync>>,
+}
+
+impl Context {
+    pub fn new(origin: u64, resent: bool) -> Self {
+        Self { origin: Some(origin), resent, ..Self::default() }
+    }
+
+    /// How much longer the answer may be cached.
+    pub fn cache_time(&self) -> Duration {
+        self.cache_until.map_or(Duration::ZERO, |until| until.saturating_duration_since(Instant::now()))
+    }
+}
+
+type FreeSlots = Arc<Mutex<Vec<(u16, u64)>>>;
+
+struct Slot {
+    number: u16,
+    sequence: u64,
+    free: FreeSlots,
+    _permit: OwnedSemaphorePermit,
+}
+
+impl Drop for Slot {
+    fn drop(&mut self) {
+        self.free.lock().push((self.number, self.sequence));
+    }
+}
+
+pub struct Session {
+    pool: Arc<Pool>,
+    pub volume: Volume,
+    pub tenure: Tenure,
+    pub blob_ids: Arc<BlobIds>,
+    answered: HashMap<u64, std::result::Result<Reply, MetaError>>,
+    free: FreeSlots,
+    permits: Arc<Semaphore>,
+    /// Slots whose last mutation got no answer. It could still arrive and undo a later one.
+    doubtful: tokio::sync::Mutex<Vec<Slot>>,
+    ended: AtomicBool,
+}
+
+impl Session {
+    pub async fn open(pool: Arc<Pool>, volume: VolumeId, client: &str, resume: bool) -> Result<Self> {
+        let opened: Box<Opened> = pool
+            .metadata
+            .call(Request::Namespace(volume, Call::Open { client: client.into(), resume }))
+            .await?;
+        let Opened { tenure, volume, wait_ms, answered } = *opened;
+        tokio::time::sleep(Duration::from_millis(wait_ms)).await;
+        // The volume's groups may be newer than this client's map.
+        let incarnation = pool.refresh().await?.map.pool.incarnation;
+        let first = BlobId { volume: volume.id, incarnation, lease: tenure.lease, serial: 0 };
+        Ok(Self {
+            pool,
+            volume,
+            tenure,
+            blob_ids: Arc::new(BlobIds { first, used: 0.into() }),
+            answered: answered.into_iter().collect(),
+            free: Arc::new(Mutex::new((0..SLOTS).rev().map(|number| (number, 0)).collect())),
+            permits: Arc::new(Semaphore::new(SLOTS.into())),
+            doubtful: Default::default(),
+            ended: false.into(),
+        })
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.ended.load(Ordering::Relaxed)
+    }
+
+    /// The outer error means that no answer came.
+    async fn send(&self, context: &mut Context, call: Call) -> Result<std::result::Result<Reply, MetaError>> {
+        let sent = Instant::now();
+        let response = self.pool.metadata.exchange(&Request::Namespace(self.volume.id, call)).await?;
+        context.cache_until = Some(sent + Duration::from_millis(response.cache_ms));
+        if matches!(response.reply, Err(MetaError::SessionEnded)) {
+            self.ended.store(true, Ordering::Relaxed);
+        }
+        Ok(response.reply)
+    }
+
+    pub async fn call<T: TryFrom<Reply, Error = MetaError>>(
+        &self,
+        context: &mut Context,
+        call: Call,
+    ) -> Result<T> {
+        Ok(self.send(context, call).await??.try_into()?)
+    }
+
+    pub async fn query<T: TryFrom<Reply, Error = MetaError>>(
+        &self,
+        context: &mut Context,
+        query: Query,
+    ) -> Result<T> {
+        self.call(context, Call::Query(self.tenure, query)).await
+    }
+
+    /// A context carries at most one mutation that matters to its caller: the last.
+    pub async fn mutate<T: TryFrom<Reply, Error = MetaError>>(
+        &self,
+        context: &mut Context,
+        mutation: Mutation,
+    ) -> Result<T> {
+        if let Some(reply) =
+            context.origin.filter(|_| context.resent).and_then(|origin| self.answered.get(&origin))
+        {
+            context.resent = false;
+            return Ok(reply.clone()?.try_into()?);
+        }
+        context.held = None;
+        self.settle_doubts().await?;
+        let permit = self.permits.clone().acquire_owned().await.expect("never closed");
+        let (number, sequence) = self.free.lock().pop().expect("one for each permit");
+        let mut slot = Slot { number, sequence, free: self.free.clone(), _permit: permit };
+        match self.send_through(&mut slot, context, mutation).await {
+            Ok(reply) => {
+                context.held = Some(Box::new(slot));
+                Ok(reply?.try_into()?)
+            }
+            Err(error) => {
+                self.doubtful.lock().await.push(slot);
+                Err(error)
+            }
+        }
+    }
+
+    async fn send_through(
+        &self,
+        slot: &mut Slot,
+        context: &mut Context,
+        mutation: Mutation,
+    ) -> Result<std::result::Result<Reply, MetaError>> {
+        slot.sequence += 1;
+        let ticket = Ticket { slot: slot.number, sequence: slot.sequence, origin: context.origin };
+        self.send(context, Call::Mutate(self.tenure, ticket, mutation)).await
+    }
+
+    pub async fn settle_doubts(&self) -> Result<()> {
+        let mut doubtful = self.doubtful.lock().await;
+        while let Some(slot) = doubtful.last_mut() {
+            // Any answer will do: a session that has ended applies nothing more either.
+            let _ = self.send_through(slot, &mut Context::default(), Mutation::Barrier).await?;
+            doubtful.pop();
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,222 @@
+//! Page-aligned buffers that drives and network cards can use without a copy.
+//!
+//! Taking a buffer never waits, so holding one while taking another cannot deadlock. Memory is bounded
+//! one level up: an operation takes a share of a [`Budget`] once, for all that it will need.
+#![allow(unsafe_code)]
+
+use std::{
+    alloc::{self, Layout},
+    any::Any,
+    ops::{Deref, DerefMut},
+    ptr::NonNull,
+    sync::Arc,
+};
+
+use parking_lot::Mutex;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+pub const PAGE_BYTES: usize = 4096;
+
+/// How much freed memory is kept for reuse, with its registrations.
+const IDLE_LIMIT_BYTES: usize = 96 << 20;
+
+/// A device's registration of a buffer's memory.
+pub type Registration = Arc<dyn Any + Send + Sync>;
+
+struct Allocation {
+    start: NonNull<u8>,
+    layout: Layout,
+    registrations: Mutex<Vec<(usize, Registration)>>,
+}
+
+// SAFETY: an allocation is plain memory with one owner, like a `Vec<u8>`.
+unsafe impl Send for Allocation {}
+// SAFETY: as above; shared references only read.
+unsafe impl Sync for Allocation {}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        // A device must lose its access before the memory is reused.
+        self.registrations.get_mut().clear();
+        // SAFETY: allocated in `Buffer::new` with this layout.
+        unsafe { alloc::dealloc(self.start.as_ptr(), self.layout) }
+    }
+}
+
+struct Idle {
+    by_size: [Vec<Allocation>; usize::BITS as usize],
+    bytes: usize,
+}
+
+static IDLE: Mutex<Idle> = Mutex::new(Idle { by_size: [const { Vec::new() }; _], bytes: 0 });
+
+/// Its capacity is a power of two, and at least a page. New contents are left over from earlier use.
+pub struct Buffer {
+    /// `None` only while dropping.
+    allocation: Option<Allocation>,
+    len: usize,
+}
+
+impl Buffer {
+    pub fn new(len: usize) -> Self {
+        let capacity = len.max(PAGE_BYTES).next_power_of_two();
+        let reused = {
+            let mut idle = IDLE.lock();
+            let reused = idle.by_size[capacity.ilog2() as usize].pop();
+            idle.bytes -= if reused.is_some() { capacity } else { 0 };
+            reused
+        };
+        let allocation = reused.unwrap_or_else(|| {
+            let layout = Layout::from_size_align(capacity, PAGE_BYTES).expect("lengths are bounded");
+            // SAFETY: the size is not zero. Zeroing makes every byte initialised.
+            let start = NonNull::new(unsafe { alloc::alloc_zeroed(layout) })
+                .unwrap_or_else(|| alloc::handle_alloc_error(layout));
+            Allocation { start, layout, registrations: Mutex::default() }
+        });
+        Self { allocation: Some(allocation), len }
+    }
+
+    pub fn copy_of(bytes: &[u8]) -> Self {
+        let mut buffer = Self::new(bytes.len());
+        buffer.copy_from_slice(bytes);
+        buffer
+    }
+
+    fn allocation(&self) -> &Allocation {
+        self.allocation.as_ref().expect("present until dropped")
+    }
+
+    pub fn capacity(&self) -> usize {
+        self.allocation().layout.size()
+    }
+
+    /// For the kernel or a device to fill. The holder must not touch the bytes meanwhile.
+    pub fn as_raw(&self) -> *mut u8 {
+        self.allocation().start.as_ptr()
+    }
+
+    /// # Panics
+    /// If `len` is beyond the capacity.
+    pub fn set_len(&mut self, len: usize) {
+        assert!(len <= self.capacity());
+        self.len = len;
+    }
+
+    pub fn append(&mut self, bytes: &[u8]) {
+        let (start, end) = (self.len, self.len + bytes.len());
+        if end > self.capacity() {
+            let mut larger = Self::new(end);
+            larger[..start].copy_from_slice(self);
+            *self = larger;
+        }
+        self.len = end;
+        self[start..].copy_from_slice(bytes);
+    }
+
+    /// Extends with zeros to whole pages, as O_DIRECT needs.
+    pub fn pad_to_page(&mut self) {
+        let start = self.len;
+        self.len = start.next_multiple_of(PAGE_BYTES);
+        self[start..].fill(0);
+    }
+
+    /// This memory's registration with `device`, made on first use and kept while the memory is pooled.
+    pub fn registration<E>(
+        &self,
+        device: usize,
+        register: impl FnOnce() -> Result<Registration, E>,
+    ) -> Result<Registration, E> {
+        let mut registrations = self.allocation().registrations.lock();
+        if let Some((_, known)) = registrations.iter().find(|(key, _)| *key == device) {
+            return Ok(known.clone());
+        }
+        let made = register()?;
+        registrations.push((device, made.clone()));
+        Ok(made)
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        let capacity = self.capacity();
+        let mut idle = IDLE.lock();
+        if idle.bytes + capacity <= IDLE_LIMIT_BYTES {
+            idle.bytes += capacity;
+            idle.by_size[capacity.ilog2() as usize].extend(self.allocation.take());
+        }
+    }
+}
+
+impl Deref for Buffer {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        // SAFETY: `len` is within the allocation, all of which is initialised.
+        unsafe { std::slice::from_raw_parts(self.as_raw(), self.len) }
+    }
+}
+
+impl DerefMut for Buffer {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        // SAFETY: as in `deref`, and `&mut self` is exclusive.
+        unsafe { std::slice::from_raw_parts_mut(self.as_raw(), self.len) }
+    }
+}
+
+impl AsRef<[u8]> for Buffer {
+    fn as_ref(&self) -> &[u8] {
+        self
+    }
+}
+
+impl From<Buffer> for bytes::Bytes {
+    fn from(buffer: Buffer) -> Self {
+        Self::from_owner(buffer)
+    }
+}
+
+/// A limit on the bytes that one kind of work may hold at once. Waiters are served in order.
+#[derive(Clone)]
+pub struct Budget {
+    semaphore: Arc<Semaphore>,
+    limit_bytes: u32,
+}
+
+/// Given back when dropped.
+pub type Share = OwnedSemaphorePermit;
+
+impl Budget {
+    pub fn new(limit_bytes: u32) -> Self {
+        Self { semaphore: Arc::new(Semaphore::new(limit_bytes as usize)), limit_bytes }
+    }
+
+    /// A request for more than the whole budget gets the whole budget, rather than waiting for ever.
+    fn clamp(&self, bytes: usize) -> u32 {
+        bytes.min(self.limit_bytes as usize) as u32
+    }
+
+    pub async fn take(&self, bytes: usize) -> Share {
+        self.semaphore.clone().acquire_many_owned(self.clamp(bytes)).await.expect("never closed")
+    }
+
+    pub fn try_take(&self, bytes: usize) -> Option<Share> {
+        self.semaphore.clone().try_acquire_many_owned(self.clamp(bytes)).ok()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn appending_keeps_bytes_and_alignment_and_padding_is_zero() {
+        drop(Buffer::copy_of(&[0xff; 16384]));
+        let mut buffer = Buffer::new(0);
+        let expected: Vec<u8> = (0..9001u32).map(|n| n as u8).collect();
+        expected.chunks(1000).for_each(|chunk| buffer.append(chunk));
+        assert_eq!(buffer[..], expected[..]);
+        assert_eq!(buffer.as_raw() as usize % PAGE_BYTES, 0);
+        buffer.pad_to_page();
+        assert_eq!(buffer[9001..], [0; 3 * PAGE_BYTES - 9001]);
+    }
+}

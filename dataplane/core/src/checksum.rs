@@ -1,0 +1,73 @@
+//! End-to-end checksums: made by the writer, stored by the target, checked by the reader.
+
+use serde::{Deserialize, Serialize};
+
+use crate::ids::ShardId;
+
+/// The unit of checksumming, and so the least that a read moves.
+pub const BLOCK_BYTES: u32 = 4096;
+
+pub fn crc32c(bytes: &[u8]) -> u32 {
+    crc_fast::crc32_iscsi(bytes)
+}
+
+/// For each block of a run: its CRC32C, XOR the CRC32C of its address. The address catches good bytes
+/// in the wrong place.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct Checksums(#[serde(with = "serde_bytes")] Vec<u8>);
+
+impl Checksums {
+    /// `bytes` start at `offset` in the shard, which is a multiple of the block size.
+    pub fn of(shard: ShardId, offset: u32, bytes: &[u8]) -> Self {
+        let mut address = [0; 37];
+        address[..28].copy_from_slice(&shard.blob.to_bytes());
+        address[28..32].copy_from_slice(&shard.stripe.to_be_bytes());
+        address[32] = shard.index;
+        let mut sums = Vec::with_capacity(bytes.len().div_ceil(BLOCK_BYTES as usize) * 4);
+        for (block, bytes) in (offset / BLOCK_BYTES..).zip(bytes.chunks(BLOCK_BYTES as usize)) {
+            address[33..].copy_from_slice(&block.to_be_bytes());
+            sums.extend((crc32c(bytes) ^ crc32c(&address)).to_le_bytes());
+        }
+        Self(sums)
+    }
+
+    pub fn matches(&self, shard: ShardId, offset: u32, bytes: &[u8]) -> bool {
+        *self == Self::of(shard, offset, bytes)
+    }
+
+    /// From a whole shard's checksums, those that cover `len` bytes at `offset`.
+    pub fn slice(&self, offset: u32, len: u32) -> Option<Self> {
+        let first = (offset / BLOCK_BYTES) as usize;
+        let count = len.div_ceil(BLOCK_BYTES) as usize;
+        self.0.get(first * 4..(first + count) * 4).map(|sums| Self(sums.to_vec()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::ids::{BlobId, LeaseId, VolumeId};
+
+    const BLOB: BlobId = BlobId { volume: VolumeId(1), incarnation: 1, lease: LeaseId(2), serial: 3 };
+    const SHARD: ShardId = ShardId { blob: BLOB, stripe: 4, index: 5 };
+
+    #[test]
+    fn the_algorithm_is_pinned() {
+        assert_eq!(crc32c(b"123456789"), 0xe306_9283);
+        assert_eq!(Checksums::of(SHARD, 4096, b"123456789").0, [142, 40, 114, 101]);
+    }
+
+    #[test]
+    fn flipped_or_misplaced_bytes_fail() {
+        let mut bytes = vec![7; 10_000];
+        let sums = Checksums::of(SHARD, 0, &bytes);
+        assert!(sums.slice(4096, 5904).unwrap().matches(SHARD, 4096, &bytes[4096..]));
+        assert!(!sums.slice(0, 4096).unwrap().matches(SHARD, 4096, &bytes[..4096]));
+        assert!(!sums.matches(ShardId { index: 4, ..SHARD }, 0, &bytes));
+        assert!(!sums.matches(ShardId { stripe: 0, ..SHARD }, 0, &bytes));
+        assert!(!sums.matches(ShardId { blob: BlobId { serial: 9, ..BLOB }, ..SHARD }, 0, &bytes));
+        bytes[9_999] ^= 1;
+        assert!(!sums.matches(SHARD, 0, &bytes));
+    }
+}

@@ -1,0 +1,115 @@
+//! Identifiers. None is ever reused.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+macro_rules! id {
+    ($(#[$doc:meta])* $name:ident($inner:ty)) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+        #[serde(transparent)]
+        pub struct $name(pub $inner);
+
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                self.0.fmt(f)
+            }
+        }
+    };
+}
+
+id! {
+    /// Written in a drive's label when it is formatted.
+    DriveId(Uuid)
+}
+id! {
+    /// The pool map's short name for a drive.
+    TargetId(u32)
+}
+id! {
+    /// A placement group.
+    GroupId(u32)
+}
+id! {
+    /// A namespace of files: a claim's volume, or the files behind a Dataset.
+    VolumeId(u64)
+}
+id! {
+    /// Unique within a volume. The top 16 bits are zero, reserved for splitting a volume among servers.
+    InodeId(u64)
+}
+id! {
+    /// One mount's standing with a volume. It outlives the process that serves the mount.
+    SessionId(u64)
+}
+id! {
+    /// One process's tenure of a session, and so the range of blob ids that it may write.
+    LeaseId(u64)
+}
+
+impl InodeId {
+    pub const ROOT: Self = Self(1);
+}
+
+/// Carried by the engine and by every label. Drives that disagree with the engine are left alone.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PoolId {
+    pub uuid: Uuid,
+    /// Rises when metadata is restored, so that ids handed out after the backup are not used again.
+    pub incarnation: u32,
+}
+
+impl PoolId {
+    pub fn generate() -> Self {
+        Self { uuid: Uuid::new_v4(), incarnation: 1 }
+    }
+}
+
+/// Names the volume that wrote the blob, so that a target can check a credential without metadata.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct BlobId {
+    pub volume: VolumeId,
+    pub incarnation: u32,
+    pub lease: LeaseId,
+    pub serial: u64,
+}
+
+impl BlobId {
+    /// Part of the stored formats: it appears in engine keys and under checksums.
+    pub fn to_bytes(self) -> [u8; 28] {
+        let mut bytes = [0; 28];
+        bytes[..8].copy_from_slice(&self.volume.0.to_be_bytes());
+        bytes[8..12].copy_from_slice(&self.incarnation.to_be_bytes());
+        bytes[12..20].copy_from_slice(&self.lease.0.to_be_bytes());
+        bytes[20..].copy_from_slice(&self.serial.to_be_bytes());
+        bytes
+    }
+
+    /// A number that differs between consecutive blobs. Part of the stored formats: it decides which
+    /// drive holds which shard, and in which folder.
+    pub fn spread(self) -> u64 {
+        self.volume.0.wrapping_add(self.lease.0).wrapping_add(self.serial)
+    }
+}
+
+impl fmt::Display for BlobId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:x}-{:x}-{:x}-{:x}", self.volume.0, self.incarnation, self.lease.0, self.serial)
+    }
+}
+
+/// One cell, data or parity, of one stripe. Data cells have the indexes from 0, and parity follows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ShardId {
+    pub blob: BlobId,
+    pub stripe: u32,
+    pub index: u8,
+}
+
+impl fmt::Display for ShardId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}/{}", self.blob, self.stripe, self.index)
+    }
+}

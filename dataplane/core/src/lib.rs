@@ -1,0 +1,17 @@
+//! What every part of the data plane agrees on: ids, how a blob is cut into shards, how shards are
+//! checksummed and coded, and where they go. Nothing here does I/O.
+
+pub mod blob;
+pub mod buffer;
+pub mod checksum;
+pub mod codec;
+pub mod ids;
+pub mod layout;
+pub mod pool_map;
+pub mod record;
+pub mod size;
+
+/// Seconds since the Unix epoch.
+pub fn unix_seconds() -> u64 {
+    std::time::UNIX_EPOCH.elapsed().map_or(0, |age| age.as_secs())
+}

@@ -1,0 +1,71 @@
+//! The envelope of everything that is stored or sent: a version byte, MessagePack, and a CRC32C of both.
+//!
+//! Stored records give their fields by position, so a new field goes last and has a default. Messages
+//! give them by name, so that old and new processes can talk during an upgrade.
+
+use serde::{Serialize, de::DeserializeOwned};
+
+use crate::checksum::crc32c;
+
+pub const VERSION: u8 = 1;
+const MAX_DEPTH: usize = 32;
+
+#[derive(Debug, thiserror::Error)]
+pub enum DecodeError {
+    #[error("the record is damaged: its checksum does not match")]
+    Damaged,
+    #[error("the record has format version {0}, and this build reads {VERSION}: upgrade Millrace")]
+    Version(u8),
+    #[error("the record is not of the expected kind: {0}")]
+    Shape(#[from] rmp_serde::decode::Error),
+}
+
+pub fn stored<T: Serialize>(value: &T) -> Vec<u8> {
+    seal(|bytes| rmp_serde::encode::write(bytes, value))
+}
+
+pub fn message<T: Serialize>(value: &T) -> Vec<u8> {
+    seal(|bytes| rmp_serde::encode::write_named(bytes, value))
+}
+
+fn seal(write: impl FnOnce(&mut Vec<u8>) -> Result<(), rmp_serde::encode::Error>) -> Vec<u8> {
+    let mut bytes = Vec::with_capacity(256);
+    bytes.push(VERSION);
+    write(&mut bytes).expect("plain data always encodes");
+    bytes.extend(crc32c(&bytes).to_le_bytes());
+    bytes
+}
+
+pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, DecodeError> {
+    match bytes.split_last_chunk::<4>() {
+        Some((covered @ [version, body @ ..], sum)) if crc32c(covered) == u32::from_le_bytes(*sum) => {
+            if *version != VERSION {
+                return Err(DecodeError::Version(*version));
+            }
+            let mut decoder = rmp_serde::Deserializer::from_read_ref(body);
+            decoder.set_max_depth(MAX_DEPTH);
+            Ok(T::deserialize(&mut decoder)?)
+        }
+        _ => Err(DecodeError::Damaged),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn damage_and_later_versions_are_told_apart() {
+        let good = stored(&(7u8, "seven"));
+        assert_eq!(good[..9], *b"\x01\x92\x07\xa5seven");
+        assert_eq!(decode::<(u8, String)>(&good).unwrap(), (7, "seven".into()));
+        for at in 0..good.len() {
+            let mut bad = good.clone();
+            bad[at] ^= 0x10;
+            assert!(matches!(decode::<(u8, String)>(&bad), Err(DecodeError::Damaged)));
+            assert!(matches!(decode::<(u8, String)>(&good[..at]), Err(DecodeError::Damaged)));
+        }
+        let later = [&[2, 7][..], &crc32c(&[2, 7]).to_le_bytes()].concat();
+        assert!(matches!(decode::<u8>(&later), Err(DecodeError::Version(2))));
+    }
+}

@@ -1,0 +1,53 @@
+//! Byte counts as Kubernetes writes them.
+
+#[derive(Debug, thiserror::Error, PartialEq, Eq)]
+#[error("{0:?} is not a size: write a Kubernetes quantity, such as 500Gi or 3.84T")]
+pub struct InvalidSize(String);
+
+/// Parses a non-negative Kubernetes quantity, rounding up to a whole byte.
+pub fn parse(text: &str) -> Result<u64, InvalidSize> {
+    let bytes = || {
+        let text = text.strip_prefix('+').unwrap_or(text);
+        let (number, suffix) = text.split_at(text.find(|c: char| c.is_alphabetic()).unwrap_or(text.len()));
+        let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
+        let digits: u128 = format!("{whole}{fraction}").parse().ok()?;
+        let rank = |letter: &str, order: &str| order.find(letter).filter(|_| letter.len() == 1);
+        let (binary, decimal) = match suffix {
+            "" => (0, 0),
+            "m" => (0, -3),
+            _ if suffix.ends_with('i') => (rank(suffix.strip_suffix('i')?, "KMGTPE")? + 1, 0),
+            _ if suffix.len() == 1 => (0, 3 * (rank(suffix, "kMGTPE")? as i32 + 1)),
+            _ => (0, suffix.strip_prefix(['e', 'E'])?.parse::<i8>().ok()?.into()),
+        };
+        let scaled = digits.checked_mul(1 << (10 * binary))?;
+        let exponent = decimal - fraction.len() as i32;
+        let power = 10u128.checked_pow(exponent.unsigned_abs())?;
+        u64::try_from(if exponent < 0 { scaled.div_ceil(power) } else { scaled.checked_mul(power)? }).ok()
+    };
+    bytes().ok_or_else(|| InvalidSize(text.to_owned()))
+}
+
+/// Rounds for people, as in `2.0Ti` or `149Gi`.
+pub fn display(bytes: u64) -> String {
+    let rank = bytes.checked_ilog2().unwrap_or(0) / 10;
+    let value = bytes as f64 / (1u64 << (10 * rank)) as f64;
+    let unit = ["", "Ki", "Mi", "Gi", "Ti", "Pi", "Ei"][rank as usize];
+    if rank > 0 && value < 9.95 { format!("{value:.1}{unit}") } else { format!("{value:.0}{unit}") }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn quantities() {
+        let good = [("0", 0), ("1Ki", 1024), ("1.5Gi", 3 << 29), ("3.84T", 3_840_000_000_000), ("1e3", 1000)];
+        for (text, bytes) in good.into_iter().chain([("1500m", 2), ("2k", 2000), ("1E", 10u64.pow(18))]) {
+            assert_eq!(parse(text), Ok(bytes), "{text}");
+        }
+        for bad in ["", "Gi", "-1", "1GB", "1 Gi", "1K", "1i", "99Ei", "1e99", "1é", "1.2.3"] {
+            assert_eq!(parse(bad), Err(InvalidSize(bad.into())));
+        }
+        assert_eq!([0, 1023, 2 << 40, 149 << 30].map(display), ["0", "1023", "2.0Ti", "149Gi"]);
+    }
+}

@@ -1,0 +1,13 @@
+//! The data plane's processes, put together from its parts. They know nothing of Kubernetes.
+
+pub mod client;
+pub mod drives;
+pub mod local;
+pub mod status;
+pub mod storage;
+
+mod manager;
+mod warmer;
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,264 @@
+//! A whole pool on one machine, with its state in one folder:
+//!
+//! | Path | Holds |
+//! |---|---|
+//! | `pool.json` | how the pool was made; written last, so it marks the pool as complete |
+//! | `metadata.redb` | the embedded engine |
+//! | `drives/` | a folder for each drive, or the mount points of block devices |
+//! | `keys/`, `endpoint` | how other commands reach the running pool |
+//! | `cache/` | staged Datasets |
+
+use std::{
+    fs::{self, File, Permissions},
+    io::{self, Write},
+    net::IpAddr,
+    os::unix::fs::PermissionsExt,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
+
+use anyhow::{Context, Result, bail, ensure};
+use millrace_client::{metadata::Seed, pool::Pool};
+use millrace_core::layout::Protection;
+use millrace_meta::{catalog::Catalog, engine::embedded::Embedded, view::DriveState, volume::VolumeSpec};
+use millrace_target::{drive::Drive, select::Selector};
+use millrace_transport::{keys::Keys, peers::Mode};
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    drives::{Domain, Sources},
+    storage::{Config, StorageNode},
+};
+
+pub const DEFAULT_VOLUME: &str = "default";
+pub const MAX_DRIVES: u32 = 64;
+const DEFAULT_DRIVES: u32 = 6;
+const DEFAULT_PROTECTION: &str = "4+2";
+const FORMAT: u32 = 1;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum DriveChoice {
+    Folders(u32),
+    Devices { model: Option<String>, paths: Vec<String> },
+}
+
+#[derive(Serialize, Deserialize)]
+struct Shape {
+    format: u32,
+    drives: DriveChoice,
+    protection: Protection,
+}
+
+pub struct Options {
+    /// These two default to what the pool was made with, and may not differ from it.
+    pub drives: Option<DriveChoice>,
+    pub protection: Option<Protection>,
+    pub address: IpAddr,
+    pub transport: Mode,
+    pub session_timeout: Duration,
+}
+
+pub struct StateDir(pub PathBuf);
+
+fn write_atomically(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    let draft = path.with_extension("new");
+    let mut file = File::create(&draft)?;
+    file.write_all(bytes)?;
+    file.sync_all()?;
+    fs::rename(draft, path)?;
+    File::open(path.parent().unwrap_or(Path::new(".")))?.sync_all()
+}
+
+impl StateDir {
+    pub fn cache(&self) -> PathBuf {
+        self.0.join("cache")
+    }
+
+    fn shape(&self) -> Result<Option<Shape>> {
+        let path = self.0.join("pool.json");
+        let bytes = match fs::read(&path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+            other => other.with_context(|| format!("cannot read {}", path.display()))?,
+        };
+        let shape: Shape =
+            serde_json::from_slice(&bytes).with_context(|| format!("{} is damaged", path.display()))?;
+        ensure!(
+            shape.format == FORMAT,
+            "{} has format {}, and this build reads {FORMAT}: upgrade Millrace",
+            path.display(),
+            shape.format
+        );
+        Ok(Some(shape))
+    }
+
+    /// Fails unless the folder holds a pool.
+    pub fn protection(&self) -> Result<Protection> {
+        let dir = self.0.display();
+        Ok(self
+            .shape()?
+            .with_context(|| {
+                format!("{dir} holds no pool: make one with `millrace local --state {dir} --mount MNT`")
+            })?
+            .protection)
+    }
+
+    pub fn is_running(&self) -> bool {
+        File::open(&self.0).is_ok_and(|folder| folder.try_lock_shared().is_err())
+    }
+
+    /// Connects to the pool that `millrace local` is running here.
+    pub async fn connect(&self, transport: Mode, patience: Duration) -> Result<Arc<Pool>> {
+        self.protection()?;
+        ensure!(
+            self.is_running(),
+            "the pool is not running: start it with `millrace local --state {} --mount MNT`",
+            self.0.display()
+        );
+        let identity = Keys::load(&self.0.join("keys"))?.identity();
+        Ok(Pool::connect(Seed::File(self.0.join("endpoint")), &identity, transport, patience).await?)
+    }
+
+    /// Other commands take the lock for an instant to see whether the pool is running.
+    async fn lock(&self) -> Result<File> {
+        let folder = File::open(&self.0)?;
+        for _ in 0..40 {
+            if folder.try_lock().is_ok() {
+                return Ok(folder);
+            }
+            tokio::time::sleep(Duration::from_millis(50)).await;
+        }
+        bail!(
+            "a pool is already running in {0}; for a second client use `millrace mount --state {0} MNT`",
+            self.0.display()
+        )
+    }
+
+    /// Nothing stored depends on the keys, so lost ones are simply made again.
+    fn keys(&self) -> Result<Keys> {
+        let folder = self.0.join("keys");
+        Ok(Keys::load(&folder)
+            .or_else(|_| Keys::generate(&[]).and_then(|keys| keys.save(&folder).map(|()| keys)))?)
+    }
+}
+
+fn settle_shape(stored: Option<Shape>, options: &Options) -> Result<Shape> {
+    let Some(shape) = stored else {
+        let drives = options.drives.clone().unwrap_or(DriveChoice::Folders(DEFAULT_DRIVES));
+        let protection = options.protection.map_or_else(|| DEFAULT_PROTECTION.parse(), Ok)?;
+        if let DriveChoice::Folders(count) = drives {
+            let width = protection.width();
+            ensure!(
+                count >= width.into(),
+                "protection {protection} needs {width} drives, not {count}: raise --drives or choose another --protection"
+            );
+        }
+        return Ok(Shape { format: FORMAT, drives, protection });
+    };
+    let made_with = match &shape.drives {
+        DriveChoice::Folders(count) => format!("--drives {count}"),
+        DriveChoice::Devices { .. } => "block devices".into(),
+    };
+    ensure!(
+        options.drives.as_ref().is_none_or(|drives| *drives == shape.drives)
+            && options.protection.is_none_or(|wanted| wanted == shape.protection),
+        "this pool was made with {made_with} and --protection {}, which cannot change: leave those options out, or use another --state",
+        shape.protection
+    );
+    Ok(shape)
+}
+
+pub struct LocalPool {
+    node: StorageNode,
+    device_mounts: Option<PathBuf>,
+    _lock: File,
+}
+
+impl LocalPool {
+    pub async fn start(state: &StateDir, options: Options) -> Result<Self> {
+        let shape = settle_shape(state.shape()?, &options)?;
+        fs::create_dir_all(&state.0).with_context(|| format!("cannot create {}", state.0.display()))?;
+        let lock = state.lock().await?;
+        let is_new = state.shape()?.is_none();
+        let root = state.0.canonicalize()?;
+        let (database, drives) = (root.join("metadata.redb"), root.join("drives"));
+
+        let holds_data = |drive: io::Result<fs::DirEntry>| {
+            drive.is_ok_and(|drive| !Drive::is_blank(&drive.path()).unwrap_or(false))
+        };
+        ensure!(
+            fs::metadata(&database).is_ok_and(|file| file.len() > 0)
+                || (is_new && !fs::read_dir(&drives).into_iter().flatten().any(holds_data)),
+            "{} is missing, and the drives cannot be read without it; they are untouched. Put it back, or use another --state",
+            database.display()
+        );
+        let engine = Arc::new(Embedded::open(&database)?);
+        fs::set_permissions(&database, Permissions::from_mode(0o600))?;
+
+        let mut sources = Sources { host_root: "/".into(), mount_root: drives.clone(), ..Sources::default() };
+        match &shape.drives {
+            DriveChoice::Devices { model, paths } => {
+                sources.devices = Selector::new(model.as_deref(), paths, 0)?
+            }
+            DriveChoice::Folders(count) => {
+                sources.labelled_folders = (0..*count).map(|number| drives.join(number.to_string())).collect()
+            }
+        }
+        let catalog = Catalog { engine: engine.clone() };
+        let pool = catalog.open_pool().await?;
+        for folder in sources.labelled_folders.iter().filter(|_| is_new) {
+            let format = || {
+                fs::create_dir_all(folder).and_then(|()| {
+                    if Drive::is_blank(folder)? { Drive::format(folder, pool) } else { Ok(()) }
+                })
+            };
+            format()
+                .and_then(|()| File::open(&drives)?.sync_all())
+                .with_context(|| format!("cannot make the drive {}", folder.display()))?;
+        }
+        let Options { address, transport, session_timeout, .. } = options;
+        let (data_address, metadata_address, keys) =
+            ((address, 0).into(), (address, 0).into(), state.keys()?);
+        let config = Config {
+            node: "local".into(),
+            domain: Domain::EachDrive,
+            sources,
+            data_address,
+            metadata_address,
+            transport,
+            session_timeout,
+            keys,
+        };
+        let node = StorageNode::start(config, engine).await?;
+        let device_mounts = matches!(shape.drives, DriveChoice::Devices { .. }).then_some(drives);
+        let local = Self { node, device_mounts, _lock: lock };
+
+        write_atomically(&root.join("endpoint"), local.node.metadata_address.to_string().as_bytes())?;
+        if is_new {
+            if let Err(error) =
+                catalog.create_volume(VolumeSpec::new(DEFAULT_VOLUME, shape.protection), None).await
+            {
+                let reports = catalog.view().await?.members.into_iter().flat_map(|member| member.drives);
+                let reasons = reports.filter_map(|drive| match drive.state {
+                    DriveState::Failed { reason } | DriveState::Refused { reason } => {
+                        Some(format!("\n  {}: {reason}", drive.path))
+                    }
+                    DriveState::Up { .. } => None,
+                });
+                let message = format!("{error}{}", reasons.collect::<String>());
+                local.stop().await;
+                bail!(message);
+            }
+            write_atomically(&root.join("pool.json"), &serde_json::to_vec_pretty(&shape)?)?;
+        }
+        Ok(local)
+    }
+
+    pub async fn stop(self) {
+        self.node.stop().await;
+        for mount in self.device_mounts.iter().flat_map(fs::read_dir).flatten().flatten() {
+            let _ = rustix::mount::unmount(mount.path(), rustix::mount::UnmountFlags::DETACH);
+        }
+    }
+}

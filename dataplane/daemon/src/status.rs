@@ -1,0 +1,168 @@
+//! What `millrace status` reports. The JSON field names are an interface.
+
+use std::fmt;
+
+use millrace_core::{layout::Protection, size};
+use millrace_meta::{
+    view::{DriveState, Health, PoolView},
+    volume::{Usage, Volume},
+};
+use serde::Serialize;
+
+/// What the volumes behind a local pool's Datasets are named with.
+pub const DATASET_PREFIX: &str = "dataset/";
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Status {
+    pub health: Health,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reason: Option<String>,
+    pub protection: String,
+    /// Drives.
+    pub can_lose: u32,
+    pub capacity: Capacity,
+    pub drives: Vec<DriveStatus>,
+    pub volumes: Vec<VolumeStatus>,
+    pub datasets: Vec<DatasetStatus>,
+}
+
+#[derive(Default, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Capacity {
+    /// The size of the disks of the drives that are up.
+    pub raw_bytes: u64,
+    /// What that holds after parity.
+    pub usable_bytes: u64,
+    /// The bytes in files.
+    pub used_bytes: u64,
+    pub free_bytes: u64,
+}
+
+#[derive(Serialize)]
+pub struct DriveStatus {
+    pub path: String,
+    /// `Up`, `Lost` or `Refused`.
+    pub state: &'static str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reason: Option<String>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct VolumeStatus {
+    pub name: String,
+    pub used_bytes: u64,
+    pub inodes: u64,
+}
+
+#[derive(Serialize)]
+pub struct DatasetStatus {
+    pub name: String,
+    pub revision: Option<String>,
+    pub files: u64,
+    pub bytes: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub failure: Option<String>,
+}
+
+impl Status {
+    pub fn unavailable(protection: Protection, reason: String) -> Self {
+        let (drives, volumes, datasets) = Default::default();
+        Self {
+            health: Health::Unavailable,
+            reason: Some(reason),
+            protection: protection.to_string(),
+            can_lose: 0,
+            capacity: Capacity::default(),
+            drives,
+            volumes,
+            datasets,
+        }
+    }
+
+    pub fn new(protection: Protection, view: &PoolView, volumes: Vec<(Volume, Usage)>) -> Self {
+        let (raw_bytes, raw_free) = view.raw_bytes();
+        let used_bytes = volumes.iter().map(|(_, usage)| usage.stored_bytes).sum();
+        let capacity = Capacity {
+            raw_bytes,
+            usable_bytes: protection.usable(raw_bytes),
+            used_bytes,
+            free_bytes: protection.usable(raw_free),
+        };
+        let drives =
+            view.members.iter().flat_map(|member| member.drives.clone()).map(|drive| match drive.state {
+                DriveState::Up { .. } => DriveStatus { path: drive.path, state: "Up", reason: None },
+                DriveState::Failed { reason } => {
+                    DriveStatus { path: drive.path, state: "Lost", reason: Some(reason) }
+                }
+                DriveState::Refused { reason } => {
+                    DriveStatus { path: drive.path, state: "Refused", reason: Some(reason) }
+                }
+            });
+        let (datasets, volumes): (Vec<_>, Vec<_>) =
+            volumes.into_iter().partition(|(volume, _)| volume.spec.is_dataset);
+        let datasets = datasets.into_iter().map(|(Volume { spec, dataset, .. }, _)| {
+            let (files, bytes) =
+                dataset.revision.as_ref().map_or((0, 0), |revision| (revision.files, revision.bytes));
+            let name = spec.name.strip_prefix(DATASET_PREFIX).unwrap_or(&spec.name).to_owned();
+            DatasetStatus {
+                name,
+                revision: dataset.revision.map(|revision| revision.digest),
+                files,
+                bytes,
+                failure: dataset.failure,
+            }
+        });
+        let volume = |(volume, usage): (Volume, Usage)| VolumeStatus {
+            name: volume.spec.name,
+            used_bytes: usage.stored_bytes,
+            inodes: usage.inodes,
+        };
+        Self {
+            health: view.health(),
+            reason: view.trouble(),
+            protection: protection.to_string(),
+            can_lose: view.can_lose().unwrap_or(0),
+            capacity,
+            drives: drives.collect(),
+            volumes: volumes.into_iter().map(volume).collect(),
+            datasets: datasets.collect(),
+        }
+    }
+}
+
+impl fmt::Display for Status {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let note =
+            |reason: &Option<String>| reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();
+        writeln!(f, "health      {}{}", self.health, note(&self.reason))?;
+        writeln!(f, "protection  {}; drives that can still be lost: {}", self.protection, self.can_lose)?;
+        let [used, free, usable] =
+            [self.capacity.used_bytes, self.capacity.free_bytes, self.capacity.usable_bytes]
+                .map(size::display);
+        writeln!(f, "capacity    {used} in files, {free} free of {usable} usable")?;
+        for drive in &self.drives {
+            writeln!(f, "drive       {}  {}{}", drive.path, drive.state, note(&drive.reason))?;
+        }
+        for volume in &self.volumes {
+            writeln!(
+                f,
+                "volume      {}  {}, {} inodes",
+                volume.name,
+                size::display(volume.used_bytes),
+                volume.inodes
+            )?;
+        }
+        for DatasetStatus { name, revision, files, bytes, failure } in &self.datasets {
+            let revision = revision.as_deref().unwrap_or("none");
+            writeln!(
+                f,
+                "dataset     {name}  {}, {files} files, revision {revision:.12}{}",
+                size::display(*bytes),
+                note(failure)
+            )?;
+        }
+        Ok(())
+    }
+}

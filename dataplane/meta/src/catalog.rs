@@ -1,0 +1,223 @@
+//! What is pool-wide: the map, the list of volumes, and what nodes report. Any server can change it, by
+//! compare-and-swap.
+
+use std::{sync::Arc, time::Duration};
+
+use millrace_core::{
+    ids::{DriveId, InodeId, PoolId, TargetId, VolumeId},
+    layout::{Protection, is_valid_cell_size},
+    pool_map::PoolMap,
+    record,
+};
+use serde::{Serialize, de::DeserializeOwned};
+
+use crate::{
+    engine::{Batch, Engine, Lease, decode},
+    error::{Error, Result},
+    inode::{Attr, Inode},
+    keys,
+    view::{Member, PoolView},
+    volume::{CacheReport, DatasetState, DatasetUpdate, MAX_STRIPE_COUNT, Totals, Usage, Volume, VolumeSpec},
+};
+
+const MAX_VOLUME_NAME_BYTES: usize = 512;
+/// How long a client node's report outlives its last renewal.
+const CACHE_REPORT_TTL: Duration = Duration::from_secs(20);
+
+#[derive(Clone)]
+pub struct Catalog {
+    pub engine: Arc<dyn Engine>,
+}
+
+impl Catalog {
+    /// Changes one record. `change` may run more than once, and may add other writes to the batch.
+    async fn update<T, R>(
+        &self,
+        key: &[u8],
+        missing: Error,
+        change: impl Fn(&mut T, &mut Batch) -> Result<R>,
+    ) -> Result<R>
+    where
+        T: Serialize + DeserializeOwned,
+    {
+        loop {
+            let old = self.engine.get(key).await?.ok_or_else(|| missing.clone())?;
+            let (mut value, mut batch) = (record::decode(&old)?, Batch::default());
+            let outcome = change(&mut value, &mut batch)?;
+            if record::stored(&value) == old {
+                return Ok(outcome);
+            }
+            batch.guard(key.to_vec(), Some(old)).put(key.to_vec(), &value);
+            if self.engine.commit(batch).await? {
+                return Ok(outcome);
+            }
+        }
+    }
+
+    pub async fn find_map(&self) -> Result<Option<PoolMap>> {
+        self.engine.record(keys::POOL).await
+    }
+
+    pub async fn map(&self) -> Result<PoolMap> {
+        self.find_map().await?.ok_or_else(no_pool)
+    }
+
+    /// An empty engine gets a pool with a new id, which no existing drive will match.
+    pub async fn open_pool(&self) -> Result<PoolId> {
+        let mut batch = Batch::default();
+        batch.guard(keys::POOL.to_vec(), None).put(keys::POOL.to_vec(), &PoolMap::new(PoolId::generate()));
+        self.engine.commit(batch).await?;
+        Ok(self.map().await?.pool)
+    }
+
+    /// Adds a drive to the map and to groups of each protection in use, or notes where it now is.
+    pub async fn admit(
+        &self,
+        drive: DriveId,
+        node: &str,
+        domain: &str,
+        capacity_bytes: u64,
+    ) -> Result<TargetId> {
+        self.update(keys::POOL, no_pool(), |map: &mut PoolMap, _| {
+            let target = map.admit(drive, node, domain, capacity_bytes);
+            let protections: std::collections::BTreeSet<_> =
+                map.groups.iter().map(|group| group.protection).collect();
+            // Moving drives can leave too few domains for new groups; the old ones still serve.
+            protections.into_iter().for_each(|protection| drop(map.cover(protection)));
+            Ok(target)
+        })
+        .await
+    }
+
+    pub async fn cover(&self, protection: Protection) -> Result<()> {
+        let cover = |map: &mut PoolMap, _: &mut Batch| {
+            map.cover(protection).map_err(|error| Error::TooSmall(error.to_string()))
+        };
+        self.update(keys::POOL, no_pool(), cover).await
+    }
+
+    pub async fn view(&self) -> Result<PoolView> {
+        let members: Vec<Member> = self.engine.all(keys::under(keys::MEMBERS)).await?;
+        let repairs_pending = !self.engine.scan(keys::under(keys::REPAIRS), 1).await?.is_empty();
+        Ok(PoolView::new(self.map().await?, members, repairs_pending))
+    }
+
+    pub async fn create_volume(&self, spec: VolumeSpec, quota_bytes: Option<u64>) -> Result<(Volume, Usage)> {
+        if !(1..=MAX_VOLUME_NAME_BYTES).contains(&spec.name.len()) {
+            return Err(Error::Invalid(format!(
+                "a volume's name must have 1 to {MAX_VOLUME_NAME_BYTES} bytes"
+            )));
+        }
+        if !is_valid_cell_size(spec.layout.cell_bytes) || !(1..=MAX_STRIPE_COUNT).contains(&spec.stripe_count)
+        {
+            return Err(Error::Invalid("the stripe size or count is out of range".into()));
+        }
+        loop {
+            match self.find_volume(&spec.name).await {
+                Ok(existing) if existing.0.spec == spec => return Ok(existing),
+                Ok(_) => {
+                    return Err(Error::Conflict(format!(
+                        "the volume {} exists with another layout",
+                        spec.name
+                    )));
+                }
+                Err(Error::NoSuchVolume) => self.cover(spec.layout.protection).await?,
+                Err(error) => return Err(error),
+            }
+            let last = self.engine.get(keys::LAST_VOLUME).await?;
+            let id = VolumeId(decode::<u64>(last.as_deref())?.unwrap_or(0) + 1);
+            let volume = Volume { id, spec: spec.clone(), deleting: false, dataset: DatasetState::default() };
+            let usage = Usage { quota_bytes, stored_bytes: 0, inodes: 1 };
+            // Open to all, as an emptyDir is: a pod's user is not known when its volume is made.
+            let root = Inode::new(Attr::new(InodeId::ROOT, libc::S_IFDIR | 0o777, 0, 0), InodeId::ROOT);
+            let mut batch = Batch::default();
+            batch.guard(keys::LAST_VOLUME.to_vec(), last).guard(keys::volume_name(&spec.name), None);
+            batch
+                .put(keys::LAST_VOLUME.to_vec(), &id)
+                .put(keys::volume_name(&spec.name), &id)
+                .put(keys::volume(id), &volume);
+            batch.put(
+                keys::Namespace(id).totals(),
+                &Totals { usage, last_inode: InodeId::ROOT.0, last_lease: 0 },
+            );
+            batch.put(keys::Namespace(id).inode(InodeId::ROOT), &root);
+            if self.engine.commit(batch).await? {
+                return Ok((volume, usage));
+            }
+        }
+    }
+
+    pub async fn find_volume(&self, name: &str) -> Result<(Volume, Usage)> {
+        self.volume(self.engine.record(&keys::volume_name(name)).await?.ok_or(Error::NoSuchVolume)?).await
+    }
+
+    pub async fn volume(&self, id: VolumeId) -> Result<(Volume, Usage)> {
+        let volume = self.engine.record::<Volume>(&keys::volume(id)).await?.filter(|volume| !volume.deleting);
+        Ok((volume.ok_or(Error::NoSuchVolume)?, self.usage(id).await?))
+    }
+
+    async fn usage(&self, id: VolumeId) -> Result<Usage> {
+        let totals = self.engine.record::<Totals>(&keys::Namespace(id).totals()).await?;
+        Ok(totals.map(|totals| totals.usage).unwrap_or_default())
+    }
+
+    pub async fn volumes(&self) -> Result<Vec<(Volume, Usage)>> {
+        let mut found = Vec::new();
+        for volume in self.engine.all::<Volume>(keys::under(keys::VOLUMES)).await? {
+            if !volume.deleting {
+                let usage = self.usage(volume.id).await?;
+                found.push((volume, usage));
+            }
+        }
+        Ok(found)
+    }
+
+    /// Fences the volume's owner and frees its name. The manager then removes its contents.
+    pub async fn delete_volume(&self, id: VolumeId) -> Result<()> {
+        let mark = |volume: &mut Volume, batch: &mut Batch| {
+            volume.deleting = true;
+            batch.delete(keys::volume_name(&volume.spec.name)).delete(keys::owner(id));
+            Ok(())
+        };
+        match self.update(&keys::volume(id), Error::NoSuchVolume, mark).await {
+            Err(Error::NoSuchVolume) => Ok(()),
+            other => other,
+        }
+    }
+
+    pub async fn update_dataset(&self, id: VolumeId, update: DatasetUpdate) -> Result<()> {
+        self.update(&keys::volume(id), Error::NoSuchVolume, |volume: &mut Volume, _| {
+            if volume.deleting || !volume.spec.is_dataset {
+                return Err(Error::NoSuchVolume);
+            }
+            volume.dataset.apply(update.clone())
+        })
+        .await
+    }
+
+    /// Writes only if the report has changed or its lease has ended.
+    pub async fn report_cache(&self, report: CacheReport, lease: Option<Lease>) -> Result<Lease> {
+        let key = [keys::CACHES, report.node.as_bytes()].concat();
+        let lease = match lease {
+            Some(lease) if self.engine.renew(lease).await? => {
+                if self.engine.record(&key).await?.as_ref() == Some(&report) {
+                    return Ok(lease);
+                }
+                lease
+            }
+            _ => self.engine.grant(CACHE_REPORT_TTL).await?,
+        };
+        let mut batch = Batch { lease: Some(lease), ..Batch::default() };
+        batch.put(key, &report);
+        self.engine.commit(batch).await?;
+        Ok(lease)
+    }
+
+    pub async fn caches(&self) -> Result<Vec<CacheReport>> {
+        self.engine.all(keys::under(keys::CACHES)).await
+    }
+}
+
+fn no_pool() -> Error {
+    Error::Unavailable("the engine holds no pool".into())
+}

@@ -1,0 +1,184 @@
+//! The engine for a cluster: etcd 3.4 or later, started with [`server_flags`].
+
+use std::{
+    ops::Range,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicUsize, Ordering},
+    },
+    time::Duration,
+};
+
+use async_trait::async_trait;
+use etcd_client::{
+    Certificate, Client, Compare, CompareOp, ConnectOptions, GetOptions, Identity, PutOptions, TlsOptions,
+    Txn, TxnOp,
+};
+use millrace_transport::keys::{Keys, SERVER_NAME};
+use tokio_util::task::AbortOnDropHandle;
+
+use super::{Batch, Engine, Key, Lease, MAX_BATCH_BYTES, MAX_BATCH_WRITES, Value, unavailable};
+use crate::error::Result;
+
+pub const QUOTA_BYTES: i64 = 8 << 30;
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(3);
+const SIZE_CHECK_INTERVAL: Duration = Duration::from_secs(10);
+
+/// What etcd must be started with to take Millrace's largest batch.
+pub fn server_flags() -> [String; 3] {
+    [
+        format!("--max-txn-ops={MAX_BATCH_WRITES}"),
+        format!("--max-request-bytes={}", 2 * MAX_BATCH_BYTES),
+        format!("--quota-backend-bytes={QUOTA_BYTES}"),
+    ]
+}
+
+/// Requests stay with one member while it answers. A balanced channel would keep sending a share of
+/// them to a member that is cut off.
+struct Members {
+    clients: Vec<Client>,
+    current: AtomicUsize,
+    nearly_full: AtomicBool,
+}
+
+impl Members {
+    async fn call<T, F>(&self, request: impl FnOnce(Client) -> F) -> Result<T>
+    where
+        F: Future<Output = std::result::Result<T, etcd_client::Error>>,
+    {
+        let index = self.current.load(Ordering::Relaxed);
+        let outcome = match tokio::time::timeout(REQUEST_TIMEOUT, request(self.clients[index].clone())).await
+        {
+            Ok(Err(etcd_client::Error::GRpcStatus(status))) => {
+                Err(unavailable(format!("etcd: {}", status.message())))
+            }
+            Ok(outcome) => outcome.map_err(unavailable),
+            Err(_) => Err(unavailable("etcd did not answer in time")),
+        };
+        if outcome.is_err() {
+            let next = (index + 1) % self.clients.len();
+            let _ = self.current.compare_exchange(index, next, Ordering::Relaxed, Ordering::Relaxed);
+        }
+        outcome
+    }
+
+    async fn watch_size(self: Arc<Self>) {
+        loop {
+            if let Ok(status) = self.call(async |mut client| client.status().await).await {
+                // A full etcd refuses even the batch that deletes a file.
+                self.nearly_full.store(status.raft_used_db_size() > QUOTA_BYTES / 5 * 4, Ordering::Relaxed);
+            }
+            tokio::time::sleep(SIZE_CHECK_INTERVAL).await;
+        }
+    }
+}
+
+pub struct Etcd {
+    members: Arc<Members>,
+    _size_watcher: AbortOnDropHandle<()>,
+}
+
+impl Etcd {
+    /// Both sides prove themselves with the cluster's certificate. Connections are made on first use.
+    pub async fn connect(urls: &[String], keys: &Keys) -> Result<Self> {
+        let tls = TlsOptions::new()
+            .domain_name(SERVER_NAME)
+            .ca_certificate(Certificate::from_pem(&keys.ca_pem))
+            .identity(Identity::from_pem(&keys.certificate_pem, &keys.private_key_pem));
+        let options = ConnectOptions::new()
+            .with_tls(tls)
+            .with_connect_timeout(REQUEST_TIMEOUT)
+            .with_keep_alive(Duration::from_secs(10), REQUEST_TIMEOUT);
+        let mut clients = Vec::new();
+        for url in urls {
+            clients.push(Client::connect([url], Some(options.clone())).await.map_err(unavailable)?);
+        }
+        let current =
+            fastrand::choice(0..clients.len()).ok_or_else(|| unavailable("no etcd member is named"))?;
+        let members = Arc::new(Members { clients, current: current.into(), nearly_full: false.into() });
+        Ok(Self {
+            _size_watcher: AbortOnDropHandle::new(tokio::spawn(members.clone().watch_size())),
+            members,
+        })
+    }
+
+    async fn range(&self, key: Key, options: Option<GetOptions>) -> Result<Vec<(Key, Value)>> {
+        let get = async |client: Client| {
+            client.kv_client().max_decoding_message_size(usize::MAX).get(key, options).await
+        };
+        Ok(self.members.call(get).await?.take_kvs().into_iter().map(|entry| entry.into_key_value()).collect())
+    }
+}
+
+#[async_trait]
+impl Engine for Etcd {
+    async fn get(&self, key: &[u8]) -> Result<Option<Value>> {
+        Ok(self.range(key.to_vec(), None).await?.pop().map(|(_, value)| value))
+    }
+
+    async fn scan(&self, range: Range<Key>, limit: usize) -> Result<Vec<(Key, Value)>> {
+        if range.is_empty() || limit == 0 {
+            return Ok(Vec::new());
+        }
+        self.range(range.start, Some(GetOptions::new().with_range(range.end).with_limit(limit as i64))).await
+    }
+
+    async fn commit(&self, batch: Batch) -> Result<bool> {
+        batch.check_size()?;
+        let guards = batch.guards.into_iter().map(|(key, expected)| match expected {
+            Some(value) => Compare::value(key, CompareOp::Equal, value),
+            None => Compare::version(key, CompareOp::Equal, 0),
+        });
+        let options = batch.lease.map(|lease| PutOptions::new().with_lease(lease.0));
+        let writes = batch.writes.into_iter().map(|(key, value)| match value {
+            Some(value) => TxnOp::put(key, value, options.clone()),
+            None => TxnOp::delete(key, None),
+        });
+        let txn = Txn::new().when(guards.collect::<Vec<_>>()).and_then(writes.collect::<Vec<_>>());
+        Ok(self.members.call(async |mut client| client.txn(txn).await).await?.succeeded())
+    }
+
+    async fn grant(&self, ttl: Duration) -> Result<Lease> {
+        let seconds = ttl.as_secs_f64().ceil() as i64;
+        Ok(Lease(self.members.call(async |mut client| client.lease_grant(seconds, None).await).await?.id()))
+    }
+
+    async fn renew(&self, lease: Lease) -> Result<bool> {
+        // Opening the stream renews the lease once, and fails in its own way if there is none.
+        let renew = async |mut client: Client| match client.lease_keep_alive(lease.0).await {
+            Err(etcd_client::Error::LeaseKeepAliveError(_)) => Ok(false),
+            other => other.map(|_| true),
+        };
+        // A deposed leader can renew a lease for a moment. A linearizable read shows that it has a quorum.
+        let confirm = async |mut client: Client| client.get("lease", None).await;
+        let both = async |client: Client| {
+            let alive = renew(client.clone()).await?;
+            confirm(client).await.map(|_| alive)
+        };
+        self.members.call(both).await
+    }
+
+    async fn revoke(&self, lease: Lease) -> Result<()> {
+        self.members.call(async |mut client| client.lease_revoke(lease.0).await).await.map(drop)
+    }
+
+    /// Nothing reads old revisions, so all of them can go.
+    async fn maintain(&self) -> Result<()> {
+        let compact = async |mut client: Client| {
+            let revision = client.status().await?.header().map_or(0, |header| header.revision());
+            match client.compact(revision, None).await {
+                Err(etcd_client::Error::GRpcStatus(status))
+                    if status.message().contains("has been compacted") =>
+                {
+                    Ok(())
+                }
+                other => other.map(drop),
+            }
+        };
+        self.members.call(compact).await
+    }
+
+    fn nearly_full(&self) -> bool {
+        self.members.nearly_full.load(Ordering::Relaxed)
+    }
+}

@@ -1,0 +1,128 @@
+//! The little that Millrace asks of a store: ordered keys, guarded atomic batches, and leases.
+//!
+//! Reads are linearizable. An error never means "absent", and after an error from `commit` the batch
+//! may or may not have been applied.
+
+pub mod embedded;
+pub mod etcd;
+#[cfg(test)]
+mod suite;
+
+use std::{collections::BTreeMap, ops::Range, time::Duration};
+
+use async_trait::async_trait;
+use millrace_core::record;
+use serde::{Serialize, de::DeserializeOwned};
+
+use crate::error::{Error, Result};
+
+/// Every engine takes a batch up to these sizes, and refuses a larger one.
+pub const MAX_BATCH_WRITES: usize = 4096;
+pub const MAX_BATCH_BYTES: usize = 4 << 20;
+
+pub type Key = Vec<u8>;
+pub type Value = Vec<u8>;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, serde::Deserialize)]
+pub struct Lease(pub i64);
+
+#[derive(Clone, Debug, Default)]
+pub struct Batch {
+    /// Each key must have exactly this value, or be absent, for the batch to apply.
+    pub guards: Vec<(Key, Option<Value>)>,
+    /// `None` deletes.
+    pub writes: BTreeMap<Key, Option<Value>>,
+    /// If set, the keys written vanish when this lease ends.
+    pub lease: Option<Lease>,
+}
+
+impl Batch {
+    pub fn guard(&mut self, key: Key, value: Option<Value>) -> &mut Self {
+        self.guards.push((key, value));
+        self
+    }
+
+    pub fn put<T: Serialize>(&mut self, key: Key, value: &T) -> &mut Self {
+        self.writes.insert(key, Some(record::stored(value)));
+        self
+    }
+
+    pub fn delete(&mut self, key: Key) -> &mut Self {
+        self.writes.insert(key, None);
+        self
+    }
+
+    fn check_size(&self) -> Result<()> {
+        let entries = self.writes.iter().chain(self.guards.iter().map(|(key, value)| (key, value)));
+        let bytes: usize = entries.map(|(key, value)| key.len() + value.as_ref().map_or(0, Vec::len)).sum();
+        if self.writes.len().max(self.guards.len()) > MAX_BATCH_WRITES || bytes > MAX_BATCH_BYTES {
+            return Err(Error::Invalid(format!(
+                "a batch of {} writes and {bytes} bytes is too large",
+                self.writes.len()
+            )));
+        }
+        Ok(())
+    }
+}
+
+#[async_trait]
+pub trait Engine: Send + Sync {
+    async fn get(&self, key: &[u8]) -> Result<Option<Value>>;
+    /// The first `limit` entries of the range, in key order.
+    async fn scan(&self, range: Range<Key>, limit: usize) -> Result<Vec<(Key, Value)>>;
+    /// Applies all of the batch durably and returns true, or none of it if a guard fails.
+    async fn commit(&self, batch: Batch) -> Result<bool>;
+    /// The lease lasts at least `ttl` from when the call to grant or renew it began.
+    async fn grant(&self, ttl: Duration) -> Result<Lease>;
+    /// False if the lease has ended.
+    async fn renew(&self, lease: Lease) -> Result<bool>;
+    async fn revoke(&self, lease: Lease) -> Result<()>;
+    /// Gives back the space of overwritten and deleted values. Called about once a minute, by one server.
+    async fn maintain(&self) -> Result<()>;
+    /// True when so little room is left that only deletion is safe.
+    fn nearly_full(&self) -> bool;
+}
+
+impl dyn Engine + '_ {
+    pub async fn record<T: DeserializeOwned>(&self, key: &[u8]) -> Result<Option<T>> {
+        decode(self.get(key).await?.as_deref())
+    }
+
+    pub async fn records<T: DeserializeOwned>(
+        &self,
+        range: Range<Key>,
+        limit: usize,
+    ) -> Result<Vec<(Key, T)>> {
+        decode_all(self.scan(range, limit).await?)
+    }
+
+    /// Every record of a range, read in pages and so not all at one instant.
+    pub async fn all<T: DeserializeOwned>(&self, mut range: Range<Key>) -> Result<Vec<T>> {
+        const PAGE: usize = 512;
+        let mut found = Vec::new();
+        loop {
+            let page = self.records(range.clone(), PAGE).await?;
+            let next = page.get(PAGE - 1).map(|(key, _)| successor(key));
+            found.extend(page.into_iter().map(|(_, value)| value));
+            let Some(next) = next else { return Ok(found) };
+            range.start = next;
+        }
+    }
+}
+
+pub(crate) fn decode<T: DeserializeOwned>(value: Option<&[u8]>) -> Result<Option<T>> {
+    Ok(value.map(record::decode).transpose()?)
+}
+
+pub(crate) fn decode_all<T: DeserializeOwned>(entries: Vec<(Key, Value)>) -> Result<Vec<(Key, T)>> {
+    entries.into_iter().map(|(key, value)| Ok((key, record::decode(&value)?))).collect()
+}
+
+/// The least key after `key`.
+pub(crate) fn successor(key: &[u8]) -> Key {
+    [key, &[0]].concat()
+}
+
+fn unavailable(error: impl std::fmt::Display) -> Error {
+    Error::Unavailable(error.to_string())
+}

@@ -1,0 +1,45 @@
+//! Why a metadata request failed.
+
+use std::net::SocketAddr;
+
+use millrace_core::record::DecodeError;
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+pub enum Error {
+    /// A file system's ordinary refusal, as a Linux error number.
+    #[error("{}", std::io::Error::from_raw_os_error(*.0))]
+    Errno(i32),
+    #[error("the volume does not exist")]
+    NoSuchVolume,
+    #[error("{0}")]
+    Conflict(String),
+    #[error("{0}")]
+    Invalid(String),
+    /// The pool cannot hold such a volume until it has more drives.
+    #[error("{0}")]
+    TooSmall(String),
+    #[error("the credential does not allow this")]
+    Denied,
+    #[error("the session has ended")]
+    SessionEnded,
+    #[error("the volume is served from {0}")]
+    NotOwner(SocketAddr),
+    /// Worth retrying. A mutation may or may not have been applied.
+    #[error("metadata is unavailable: {0}")]
+    Unavailable(String),
+    #[error("stored metadata cannot be read: {0}")]
+    Damaged(String),
+}
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+impl From<DecodeError> for Error {
+    fn from(error: DecodeError) -> Self {
+        Self::Damaged(error.to_string())
+    }
+}
+
+pub(crate) fn errno<T>(number: i32) -> Result<T> {
+    Err(Error::Errno(number))
+}

@@ -1,0 +1,155 @@
+//! Every key in the engine. Numbers are big-endian, so that keys sort as they do.
+//!
+//! | Key | Value |
+//! |---|---|
+//! | `pool` | the pool map |
+//! | `last-volume` | the last volume id given out |
+//! | `manager` | the member that directs garbage collection and repair (leased) |
+//! | `M` member | a live storage node (leased) |
+//! | `C` node | what a client node has staged (leased) |
+//! | `N` name | a volume's id |
+//! | `V` volume | its description |
+//! | `O` volume | its owner and epoch, on which the owner's batches are guarded |
+//! | `G` blob | a blob that nothing refers to any more |
+//! | `D` target blob | a deletion that a target has yet to do |
+//! | `R` blob | the shards that a blob's writer could not store |
+//! | `v` volume `t` | the volume's totals and counters |
+//! | `v` volume `b` blob | a blob's record |
+//! | `v` volume `r` blob inode | how many of that inode's extents refer to the blob |
+//! | `v` volume `s` session | a session |
+//! | `v` volume `q` session lease slot | the last mutation made through that slot, and its result |
+//! | `v` volume `o` inode | a file with no name, kept until no session has it open |
+//! | `v` volume `w` inode | an inode with an unfinished edit |
+//! | `v` volume `i` inode `i` | the inode |
+//! | `v` volume `i` inode `d` cookie name | a directory entry |
+//! | `v` volume `i` inode `e` end | an extent, by where it ends |
+//! | `v` volume `i` inode `x` name | an extended attribute |
+//! | `v` volume `i` inode `l` | the file's locks |
+
+use std::ops::Range;
+
+use millrace_core::ids::{BlobId, InodeId, LeaseId, SessionId, TargetId, VolumeId};
+
+use crate::engine::Key;
+
+pub const POOL: &[u8] = b"pool";
+pub const LAST_VOLUME: &[u8] = b"last-volume";
+pub const MANAGER: &[u8] = b"manager";
+pub const MEMBERS: &[u8] = b"M";
+pub const CACHES: &[u8] = b"C";
+pub const VOLUMES: &[u8] = b"V";
+pub const GARBAGE: &[u8] = b"G";
+pub const REPAIRS: &[u8] = b"R";
+
+pub fn with(prefix: &[u8], number: u64) -> Key {
+    [prefix, &number.to_be_bytes()].concat()
+}
+
+pub fn with_blob(prefix: &[u8], blob: BlobId) -> Key {
+    [prefix, &blob.to_bytes()].concat()
+}
+
+/// Every key that begins with `prefix`.
+pub fn under(prefix: &[u8]) -> Range<Key> {
+    let last = prefix.iter().rposition(|&byte| byte < 0xff).expect("every key begins with a letter");
+    prefix.to_vec()..[&prefix[..last], &[prefix[last] + 1]].concat()
+}
+
+/// Every key that begins with `prefix` and goes on with `number` or more.
+pub fn from(prefix: &[u8], number: u64) -> Range<Key> {
+    with(prefix, number)..under(prefix).end
+}
+
+pub fn volume_name(name: &str) -> Key {
+    [b"N", name.as_bytes()].concat()
+}
+
+pub fn volume(volume: VolumeId) -> Key {
+    with(VOLUMES, volume.0)
+}
+
+pub fn owner(volume: VolumeId) -> Key {
+    with(b"O", volume.0)
+}
+
+pub fn deletions(target: TargetId) -> Key {
+    with(b"D", target.0.into())
+}
+
+/// The keys that only a volume's owner writes.
+#[derive(Clone, Copy)]
+pub struct Namespace(pub VolumeId);
+
+impl Namespace {
+    pub fn all(self) -> Key {
+        with(b"v", self.0.0)
+    }
+
+    fn kind(self, kind: u8) -> Key {
+        [&self.all()[..], &[kind]].concat()
+    }
+
+    fn of_inode(self, inode: InodeId, kind: u8) -> Key {
+        [&with(&self.kind(b'i'), inode.0)[..], &[kind]].concat()
+    }
+
+    pub fn totals(self) -> Key {
+        self.kind(b't')
+    }
+
+    pub fn blobs(self) -> Key {
+        self.kind(b'b')
+    }
+
+    pub fn blob(self, blob: BlobId) -> Key {
+        with_blob(&self.blobs(), blob)
+    }
+
+    pub fn references(self, blob: BlobId) -> Key {
+        with_blob(&self.kind(b'r'), blob)
+    }
+
+    pub fn sessions(self) -> Key {
+        self.kind(b's')
+    }
+
+    pub fn slots(self, session: SessionId) -> Key {
+        with(&self.kind(b'q'), session.0)
+    }
+
+    pub fn slot(self, session: SessionId, lease: LeaseId, slot: u16) -> Key {
+        with(&with(&self.slots(session), lease.0), slot.into())
+    }
+
+    pub fn orphans(self) -> Key {
+        self.kind(b'o')
+    }
+
+    pub fn unfinished(self) -> Key {
+        self.kind(b'w')
+    }
+
+    pub fn inode(self, inode: InodeId) -> Key {
+        self.of_inode(inode, b'i')
+    }
+
+    pub fn entries(self, directory: InodeId) -> Key {
+        self.of_inode(directory, b'd')
+    }
+
+    pub fn entry(self, directory: InodeId, name: &[u8]) -> Key {
+        [&with(&self.entries(directory), crate::inode::cookie(name)), name].concat()
+    }
+
+    pub fn extents(self, inode: InodeId) -> Key {
+        self.of_inode(inode, b'e')
+    }
+
+    pub fn xattrs(self, inode: InodeId) -> Key {
+        self.of_inode(inode, b'x')
+    }
+
+    pub fn locks(self, inode: InodeId) -> Key {
+        self.of_inode(inode, b'l')
+    }
+}

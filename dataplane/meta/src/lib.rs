@@ -1,0 +1,21 @@
+//! Metadata: what the pool consists of, and what is in each volume.
+//!
+//! All state lives in an [`engine::Engine`], which does the replication. The [`catalog`] holds what is
+//! pool-wide and changes by compare-and-swap. Each volume's namespace is run by one owner at a time,
+//! which orders its operations in memory and commits many in one fenced batch.
+
+pub mod catalog;
+pub mod engine;
+pub mod error;
+pub mod inode;
+pub mod membership;
+pub mod protocol;
+pub mod queues;
+pub mod server;
+pub mod view;
+pub mod volume;
+
+mod keys;
+mod namespace;
+mod owner;
+mod transaction;

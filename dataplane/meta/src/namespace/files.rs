@@ -1,0 +1,175 @@
+//! The operations that change a file's bytes, each as one edit.
+
+use millrace_core::{
+    blob::Blob,
+    ids::{InodeId, LeaseId},
+};
+
+use super::Namespace;
+use crate::{
+    catalog::Catalog,
+    error::{Error, Result, errno},
+    inode::{Attr, Extent, Inode, MAX_FILE_BYTES, Replacement},
+    keys,
+    protocol::{Commit, MAX_BLOBS, MAX_PIECES, PAGE_EXTENTS, Written},
+};
+
+fn end_of(offset: u64, len: u64) -> Result<u64> {
+    offset.checked_add(len).filter(|&end| end <= MAX_FILE_BYTES).ok_or(Error::Errno(libc::EFBIG))
+}
+
+impl Namespace {
+    /// An edit that changes what the file reads as, held to the quota.
+    pub(super) async fn rewrite(
+        &mut self,
+        inode: &mut Inode,
+        size: u64,
+        replacements: Vec<Replacement>,
+    ) -> Result<()> {
+        let before = inode.attr;
+        inode.attr.size = size;
+        inode.attr.data_version += 1;
+        inode.attr.touch();
+        self.edit(inode, replacements).await?;
+        // A pending edit has yet to free what it displaces, so count no more than the file can hold.
+        let unfreed = inode.attr.stored_bytes.saturating_sub(size);
+        let usage = self.usage().await?;
+        let grew = inode.attr.stored_bytes - unfreed > before.stored_bytes;
+        if grew && usage.quota_bytes.is_some_and(|quota| usage.stored_bytes - unfreed > quota) {
+            return errno(libc::ENOSPC);
+        }
+        if grew { self.check_room() } else { Ok(()) }
+    }
+
+    /// Nothing here may fail with `Errno`, which has the blobs deleted: they may not be the caller's.
+    async fn check_commit(&mut self, lease: LeaseId, commit: &Commit) -> Result<()> {
+        let invalid = |reason: &str| Err(Error::Invalid(format!("the commit {reason}")));
+        if commit.pieces.len() > MAX_PIECES || commit.blobs.len() > MAX_BLOBS {
+            return invalid("is too large");
+        }
+        for (position, Written { blob, missing }) in commit.blobs.iter().enumerate() {
+            if !blob.fits(&self.map) {
+                self.map = Catalog { engine: self.store.engine.clone() }.map().await?;
+            }
+            let leased = (blob.id.volume, blob.id.incarnation, blob.id.lease)
+                == (self.volume.id, self.map.pool.incarnation, lease);
+            let repeated = commit.blobs[..position].iter().any(|other| other.blob.id == blob.id);
+            if !leased || repeated || self.store.get::<Blob>(&self.keys.blob(blob.id)).await?.is_some() {
+                return invalid("names a blob that is not a new one of this session");
+            }
+            let width = blob.layout.protection.width();
+            if !blob.fits(&self.map)
+                || missing.len()
+                    > blob.stripe_count() as usize * usize::from(blob.layout.protection.write_slack())
+                || missing.iter().any(|shard| {
+                    shard.blob != blob.id || shard.stripe >= blob.stripe_count() || shard.index >= width
+                })
+            {
+                return invalid("describes an impossible blob");
+            }
+        }
+        let within = |extent: &Extent| {
+            let blob = commit.blobs.iter().find(|written| written.blob.id == extent.blob);
+            extent.len > 0
+                && blob
+                    .is_some_and(|written| extent.blob_offset.saturating_add(extent.len) <= written.blob.len)
+        };
+        if commit.pieces.iter().all(|piece| within(&piece.extent)) {
+            Ok(())
+        } else {
+            invalid("has a piece outside its blobs")
+        }
+    }
+
+    pub(super) async fn commit(&mut self, lease: LeaseId, commit: &Commit) -> Result<Attr> {
+        self.check_commit(lease, commit).await?;
+        let mut inode = self.settled(commit.inode).await?;
+        for written in &commit.blobs {
+            if commit.pieces.iter().all(|piece| piece.extent.blob != written.blob.id) {
+                self.discard(&written.blob);
+                continue;
+            }
+            self.store.put(self.keys.blob(written.blob.id), &written.blob);
+            if !written.missing.is_empty() {
+                self.store.put(keys::with_blob(keys::REPAIRS, written.blob.id), written);
+            }
+        }
+        if commit.pieces.is_empty() {
+            return Ok(inode.attr);
+        }
+        let (mut size, mut replacements) = (inode.attr.size, Vec::new());
+        for piece in &commit.pieces {
+            let offset = if piece.append { size } else { piece.extent.offset };
+            size = size.max(end_of(offset, piece.extent.len)?);
+            replacements.push(Extent { offset, ..piece.extent }.into());
+        }
+        let Some(replaces) = &commit.replaces else {
+            self.rewrite(&mut inode, size, replacements).await?;
+            return Ok(inode.attr);
+        };
+        let start = replacements.iter().map(|replacement| replacement.start).min().unwrap_or(0);
+        let end = replacements.iter().map(|replacement| replacement.end).max().unwrap_or(0);
+        let current = self.extents(&inode, start, end, PAGE_EXTENTS + 1).await?;
+        if size != inode.attr.size
+            || !current.iter().filter_map(|extent| extent.clip(start, end)).eq(replaces.iter().copied())
+        {
+            return errno(libc::EAGAIN);
+        }
+        self.edit(&mut inode, replacements).await?;
+        Ok(inode.attr)
+    }
+
+    /// Nothing is reserved, since nothing is ever written in place; a range that cannot fit is refused.
+    pub(super) async fn allocate(
+        &mut self,
+        id: InodeId,
+        offset: u64,
+        len: u64,
+        punch: bool,
+        keep_size: bool,
+    ) -> Result<Attr> {
+        let mut inode = self.settled(id).await?;
+        let end = end_of(offset, len)?;
+        let usage = self.usage().await?;
+        let needed = len.saturating_sub(inode.attr.stored_bytes);
+        if !punch
+            && needed > 0
+            && usage.quota_bytes.is_some_and(|quota| usage.stored_bytes.saturating_add(needed) > quota)
+        {
+            return errno(libc::ENOSPC);
+        }
+        let size = if keep_size { inode.attr.size } else { inode.attr.size.max(end) };
+        if punch || size != inode.attr.size {
+            self.rewrite(
+                &mut inode,
+                size,
+                punch.then(|| Replacement::hole(offset, end)).into_iter().collect(),
+            )
+            .await?;
+        }
+        Ok(inode.attr)
+    }
+
+    pub(super) async fn copy(
+        &mut self,
+        (source, from): (InodeId, u64),
+        (id, to): (InodeId, u64),
+        len: u64,
+    ) -> Result<(u64, Attr)> {
+        let source = self.settled(source).await?;
+        let mut inode = self.settled(id).await?;
+        let mut end = from.saturating_add(len).min(source.attr.size);
+        if from >= end {
+            return Ok((0, inode.attr));
+        }
+        let extents = self.extents(&source, from, end, PAGE_EXTENTS).await?;
+        end = extents.get(PAGE_EXTENTS - 1).map_or(end, |last| last.end().min(end));
+        let copied_end = end_of(to, end - from)?;
+        let shared = extents.iter().filter_map(|extent| extent.clip(from, end));
+        let shared = shared.map(|extent| Extent { offset: to + (extent.offset - from), ..extent }.into());
+        let replacements = std::iter::once(Replacement::hole(to, copied_end)).chain(shared).collect();
+        let size = inode.attr.size.max(copied_end);
+        self.rewrite(&mut inode, size, replacements).await?;
+        Ok((end - from, inode.attr))
+    }
+}

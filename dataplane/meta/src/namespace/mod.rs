@@ -1,0 +1,223 @@
+//! File system logic, written once over the engine. Each operation reads and writes a transaction, and
+//! is rolled back if it fails. Permissions are the mounting kernel's to check.
+
+mod attributes;
+mod directories;
+mod extents;
+mod files;
+mod locks;
+mod sessions;
+
+use std::time::{Duration, Instant};
+
+use millrace_core::{
+    ids::{InodeId, SessionId},
+    pool_map::PoolMap,
+};
+use serde::{Deserialize, Serialize};
+
+use self::sessions::Sessions;
+use crate::{
+    error::{Error, Result, errno},
+    inode::Inode,
+    keys,
+    protocol::{Call, Mutation, Query, Reply, Response, SLOTS, Tenure, Ticket},
+    transaction::Transaction,
+    volume::{Totals, Usage, Volume},
+};
+
+/// An owner with no sessions and no requests for this long frees its memory.
+const IDLE_AFTER: Duration = Duration::from_secs(10);
+
+pub struct Namespace {
+    pub store: Transaction,
+    volume: Volume,
+    keys: keys::Namespace,
+    map: PoolMap,
+    sessions: Sessions,
+    /// Whether any inode may have an unfinished edit; saves a scan on every round of housekeeping.
+    has_unfinished: bool,
+    last_call: Instant,
+}
+
+/// The last mutation made through a slot.
+#[derive(Serialize, Deserialize)]
+struct Slot {
+    sequence: u64,
+    origin: Option<u64>,
+    /// As a message, so that it can be read whatever fields a later version gives to replies.
+    #[serde(with = "serde_bytes")]
+    reply: Vec<u8>,
+}
+
+impl Slot {
+    fn reply(&self) -> Result<Reply> {
+        millrace_core::record::decode(&self.reply)?
+    }
+}
+
+impl Namespace {
+    pub async fn load(
+        store: Transaction,
+        volume: Volume,
+        map: PoolMap,
+        session_timeout: Duration,
+    ) -> Result<Self> {
+        let keys = keys::Namespace(volume.id);
+        let sessions = Sessions::load(&*store.engine, keys, session_timeout).await?;
+        Ok(Self { store, volume, keys, map, sessions, has_unfinished: true, last_call: Instant::now() })
+    }
+
+    /// An error here, rather than in the response, means that the owner must stop.
+    pub async fn call(&mut self, call: Call) -> Result<Response> {
+        self.last_call = Instant::now();
+        let cacheable = matches!(call, Call::Query(..) | Call::Mutate(..));
+        let reply = self.dispatch(call).await;
+        match reply {
+            Err(error @ Error::Unavailable(_)) => return Err(error),
+            Err(_) => self.store.roll_back(),
+            Ok(_) => {}
+        }
+        self.store.keep().await?;
+        let granted = cacheable && matches!(reply, Ok(_) | Err(Error::Errno(_)));
+        Ok(Response { reply, cache_ms: if granted { self.sessions.grant_caching_ms() } else { 0 } })
+    }
+
+    async fn dispatch(&mut self, call: Call) -> Result<Reply> {
+        Ok(match call {
+            Call::Open { client, resume } => self.open_session(client, resume).await?.into(),
+            Call::Expand { quota_bytes } => {
+                let raise = |totals: &mut Totals| {
+                    totals.usage.quota_bytes = totals.usage.quota_bytes.map(|old| old.max(quota_bytes))
+                };
+                self.update_totals(raise).await?.usage.into()
+            }
+            Call::Heartbeat { tenure, released } => self.heartbeat(tenure, released).await?.into(),
+            Call::Close(tenure) => {
+                self.sessions.check(tenure)?;
+                self.end_session(tenure.session).await?.into()
+            }
+            Call::Query(tenure, query) => {
+                self.sessions.check(tenure)?;
+                self.query(tenure.session, query).await?
+            }
+            Call::Mutate(tenure, ticket, mutation) => {
+                self.sessions.check(tenure)?;
+                self.mutate_once(tenure, ticket, mutation).await?
+            }
+        })
+    }
+
+    async fn query(&mut self, session: SessionId, query: Query) -> Result<Reply> {
+        Ok(match query {
+            Query::Lookup { parent, name } => self.lookup(parent, &name).await?.into(),
+            Query::GetAttr(inode) => self.inode(inode).await?.attr.into(),
+            Query::ReadLink(inode) => {
+                self.inode(inode).await?.target.ok_or(Error::Errno(libc::EINVAL))?.into()
+            }
+            Query::List { directory, after, limit } => self.list(directory, after, limit).await?.into(),
+            Query::Map { inode, offset } => self.page(inode, offset).await?.into(),
+            Query::GetXattr { inode, name } => self.get_xattr(inode, &name).await?.into(),
+            Query::ListXattrs(inode) => self.list_xattrs(inode).await?.into(),
+            Query::TestLock { inode, lock } => self.test_lock(session, inode, lock).await?.into(),
+            Query::Usage => self.usage().await?.into(),
+        })
+    }
+
+    /// A refusal is stored like a success, or a delayed copy of the request could succeed after it.
+    async fn mutate_once(&mut self, tenure: Tenure, ticket: Ticket, mutation: Mutation) -> Result<Reply> {
+        let key = self.keys.slot(tenure.session, tenure.lease, ticket.slot);
+        match self.store.get::<Slot>(&key).await? {
+            Some(last) if last.sequence == ticket.sequence => return last.reply(),
+            Some(last) if last.sequence > ticket.sequence => {
+                return Err(Error::Invalid("a stale request".into()));
+            }
+            _ if ticket.slot >= SLOTS => return Err(Error::Invalid("no such slot".into())),
+            _ => {}
+        }
+        let reply = self.mutate(tenure, &mutation).await;
+        match (&reply, &mutation) {
+            (Ok(_), _) => {}
+            (Err(Error::Unavailable(_)), _) => return reply,
+            (Err(Error::Errno(_)), Mutation::Commit(commit)) => {
+                self.store.roll_back();
+                commit.blobs.iter().for_each(|written| self.discard(&written.blob));
+            }
+            (Err(_), _) => self.store.roll_back(),
+        }
+        let stored = millrace_core::record::message(&reply);
+        self.store.put(key, &Slot { sequence: ticket.sequence, origin: ticket.origin, reply: stored });
+        self.store.keep().await?;
+        reply
+    }
+
+    async fn mutate(&mut self, tenure: Tenure, mutation: &Mutation) -> Result<Reply> {
+        Ok(match *mutation {
+            Mutation::Create { parent, ref name, mode, uid, gid, device, ref target } => {
+                self.create(parent, name, (mode, uid, gid), device, target.clone()).await?.into()
+            }
+            Mutation::Link { inode, parent, ref name } => self.link(inode, parent, name).await?.into(),
+            Mutation::Remove { parent, ref name, directory } => {
+                self.remove(parent, name, directory).await?.into()
+            }
+            Mutation::Rename { parent, ref name, new_parent, ref new_name, mode } => {
+                self.rename((parent, name), (new_parent, new_name), mode).await?.into()
+            }
+            Mutation::SetAttr(inode, changes) => self.set_attr(inode, changes).await?.into(),
+            Mutation::Commit(ref commit) => self.commit(tenure.lease, commit).await?.into(),
+            Mutation::Allocate { inode, offset, len, punch, keep_size } => {
+                self.allocate(inode, offset, len, punch, keep_size).await?.into()
+            }
+            Mutation::Copy { source, source_offset, inode, offset, len } => {
+                self.copy((source, source_offset), (inode, offset), len).await?.into()
+            }
+            Mutation::SetXattr { inode, ref name, ref value, must_exist } => {
+                self.set_xattr(inode, name, value.as_ref(), must_exist).await?.into()
+            }
+            Mutation::SetLock { inode, lock } => self.set_lock(tenure.session, inode, lock).await?.into(),
+            Mutation::Barrier => ().into(),
+            Mutation::DropLocks { inode, handle } => {
+                self.drop_locks(tenure.session, inode, handle).await?.into()
+            }
+        })
+    }
+
+    /// Does a bounded piece of background work, and returns whether more is waiting.
+    pub async fn keep_house(&mut self) -> Result<bool> {
+        self.expire_sessions().await?;
+        let reaping = self.reap_orphans().await?;
+        Ok(self.advance_unfinished().await? || reaping)
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.sessions.is_empty() && self.last_call.elapsed() > IDLE_AFTER
+    }
+
+    /// ESTALE makes the kernel look the name up again.
+    async fn inode(&mut self, id: InodeId) -> Result<Inode> {
+        self.store.get(&self.keys.inode(id)).await?.ok_or(Error::Errno(libc::ESTALE))
+    }
+
+    fn save(&mut self, inode: &Inode) {
+        self.store.put(self.keys.inode(inode.attr.id), inode);
+    }
+
+    async fn totals(&mut self) -> Result<Totals> {
+        self.store.get(&self.keys.totals()).await?.ok_or(Error::NoSuchVolume)
+    }
+
+    async fn usage(&mut self) -> Result<Usage> {
+        Ok(self.totals().await?.usage)
+    }
+
+    async fn update_totals(&mut self, change: impl FnOnce(&mut Totals)) -> Result<Totals> {
+        let mut totals = self.totals().await?;
+        change(&mut totals);
+        self.store.put(self.keys.totals(), &totals);
+        Ok(totals)
+    }
+
+    fn check_room(&self) -> Result<()> {
+        if self.store.engine.nearly_full() { errno(libc::ENOSPC) } else { Ok(()) }
+    }
+}

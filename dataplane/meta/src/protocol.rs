@@ -1,0 +1,336 @@
+//! What a client can ask of a metadata server. Messages are encoded by name (see `record::message`), so
+//! a variant or a defaulted field can be added without a new protocol version.
+
+use millrace_core::{
+    blob::Blob,
+    ids::{InodeId, LeaseId, SessionId, ShardId, VolumeId},
+    layout::Protection,
+};
+use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
+
+use crate::{
+    engine::Lease,
+    error::{Error, Result},
+    inode::{Attr, Entry, Extent, Name, Time},
+    view::PoolView,
+    volume::{CacheReport, DatasetUpdate, Usage, Volume, VolumeSpec},
+};
+
+/// How many mutations one session can have in flight.
+pub const SLOTS: u16 = 128;
+/// The most extents in a page, a copy or a compaction.
+pub const PAGE_EXTENTS: usize = 256;
+/// The most pieces, and the most blobs, in one commit.
+pub const MAX_PIECES: usize = 1024;
+pub const MAX_BLOBS: usize = 256;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Request {
+    View,
+    /// Makes sure that the pool has groups of this protection.
+    Cover(Protection),
+    /// Returns the existing volume if it has the same spec.
+    CreateVolume {
+        spec: VolumeSpec,
+        quota_bytes: Option<u64>,
+    },
+    FindVolume(String),
+    GetVolume(VolumeId),
+    ListVolumes,
+    DeleteVolume(VolumeId),
+    UpdateDataset(VolumeId, DatasetUpdate),
+    /// `lease` is what the last report returned.
+    ReportCache {
+        report: CacheReport,
+        lease: Option<Lease>,
+    },
+    ListCaches,
+    /// For the volume's owner.
+    Namespace(VolumeId, Call),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Call {
+    /// Starts a session named `client`. One that has the name already is resumed or, if not, ended.
+    Open {
+        client: String,
+        resume: bool,
+    },
+    /// Raises the quota to at least this.
+    Expand {
+        quota_bytes: u64,
+    },
+    /// Keeps the session alive. `released` are orphans from the last reply that it does not have open.
+    Heartbeat {
+        tenure: Tenure,
+        released: Vec<InodeId>,
+    },
+    Close(Tenure),
+    Query(Tenure, Query),
+    Mutate(Tenure, Ticket, Mutation),
+}
+
+/// A session, as held by one process. Resuming it takes a new lease, which shuts out the old process.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Tenure {
+    pub session: SessionId,
+    pub lease: LeaseId,
+}
+
+/// Makes a mutation apply once. A slot carries one mutation at a time, with rising sequence numbers, and
+/// the owner stores the last one's result in the batch that applied it.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Ticket {
+    pub slot: u16,
+    pub sequence: u64,
+    /// The kernel's number for the request, by which a successor of this process finds the result.
+    pub origin: Option<u64>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Query {
+    Lookup {
+        parent: InodeId,
+        name: Name,
+    },
+    GetAttr(InodeId),
+    ReadLink(InodeId),
+    /// The entries whose cookies come after `after`.
+    List {
+        directory: InodeId,
+        after: u64,
+        limit: u32,
+    },
+    /// A file's attributes, and a page of the extents that end after `offset`.
+    Map {
+        inode: InodeId,
+        offset: u64,
+    },
+    GetXattr {
+        inode: InodeId,
+        name: Name,
+    },
+    ListXattrs(InodeId),
+    TestLock {
+        inode: InodeId,
+        lock: Lock,
+    },
+    Usage,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Mutation {
+    /// Any kind of inode, as the type bits of `mode` say.
+    Create {
+        parent: InodeId,
+        name: Name,
+        mode: u32,
+        uid: u32,
+        gid: u32,
+        device: u32,
+        target: Option<ByteBuf>,
+    },
+    Link {
+        inode: InodeId,
+        parent: InodeId,
+        name: Name,
+    },
+    Remove {
+        parent: InodeId,
+        name: Name,
+        directory: bool,
+    },
+    Rename {
+        parent: InodeId,
+        name: Name,
+        new_parent: InodeId,
+        new_name: Name,
+        mode: RenameMode,
+    },
+    SetAttr(InodeId, Changes),
+    Commit(Commit),
+    /// Extends the file to cover the range unless `keep_size`, and makes the range a hole if `punch`.
+    Allocate {
+        inode: InodeId,
+        offset: u64,
+        len: u64,
+        punch: bool,
+        keep_size: bool,
+    },
+    /// Shares blobs between two files. It may copy less than `len`.
+    Copy {
+        source: InodeId,
+        source_offset: u64,
+        inode: InodeId,
+        offset: u64,
+        len: u64,
+    },
+    /// `value: None` removes. `must_exist` is XATTR_REPLACE if true, and XATTR_CREATE if false.
+    SetXattr {
+        inode: InodeId,
+        name: Name,
+        value: Option<ByteBuf>,
+        must_exist: Option<bool>,
+    },
+    /// Fails with EAGAIN if another holder is in the way.
+    SetLock {
+        inode: InodeId,
+        lock: Lock,
+    },
+    /// Drops the locks that were taken through a handle.
+    DropLocks {
+        inode: InodeId,
+        handle: u64,
+    },
+    /// Changes nothing, but ensures that the slot's last mutation, if not applied yet, never will be.
+    Barrier,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum RenameMode {
+    Replace,
+    NoReplace,
+    Exchange,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum SetTime {
+    Now,
+    To(Time),
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Changes {
+    pub permissions: Option<u32>,
+    pub uid: Option<u32>,
+    pub gid: Option<u32>,
+    pub size: Option<u64>,
+    pub accessed: Option<SetTime>,
+    pub modified: Option<SetTime>,
+}
+
+/// Seals blobs and maps them into a file, all at once. A blob that no piece uses is deleted, and so are
+/// all of them if the commit is refused.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Commit {
+    pub inode: InodeId,
+    pub blobs: Vec<Written>,
+    /// In the order they were written.
+    pub pieces: Vec<Piece>,
+    /// For compaction: the pieces hold the same bytes as these extents, which must still be in place.
+    pub replaces: Option<Vec<Extent>>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Written {
+    pub blob: Blob,
+    /// Shards that could not be stored, and need repair.
+    pub missing: Vec<ShardId>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Piece {
+    pub extent: Extent,
+    /// The owner puts the piece at the end of the file, whatever the extent's offset says.
+    pub append: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum LockMode {
+    Shared,
+    Exclusive,
+    Unlock,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Lock {
+    /// `flock` and `fcntl` locks do not see each other.
+    pub is_flock: bool,
+    pub mode: LockMode,
+    /// The kernel's id for the holder, unique within a session.
+    pub owner: u64,
+    pub handle: u64,
+    pub pid: u32,
+    pub start: u64,
+    /// Inclusive.
+    pub end: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Opened {
+    pub tenure: Tenure,
+    pub volume: Volume,
+    /// How long to wait before the first mutation, for another client's cached answers to run out.
+    pub wait_ms: u64,
+    /// What earlier holders of the session were last told, by origin.
+    pub answered: Vec<(u64, Result<Reply>)>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Listing {
+    pub parent: InodeId,
+    pub entries: Vec<Entry>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Page {
+    pub attr: Attr,
+    pub extents: Vec<Extent>,
+    /// The records of the extents' blobs.
+    pub blobs: Vec<Blob>,
+    /// The page describes the file from the offset asked for up to here.
+    pub end: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Response {
+    pub reply: Result<Reply>,
+    /// For how long, from when the request was sent, no other client can change the volume.
+    pub cache_ms: u64,
+}
+
+macro_rules! replies {
+    ($($variant:ident($type:ty),)*) => {
+        #[derive(Clone, Debug, Serialize, Deserialize)]
+        pub enum Reply {
+            $($variant($type),)*
+        }
+
+        $(impl From<$type> for Reply {
+            fn from(value: $type) -> Self {
+                Self::$variant(value)
+            }
+        }
+
+        impl TryFrom<Reply> for $type {
+            type Error = Error;
+
+            fn try_from(reply: Reply) -> Result<Self> {
+                match reply {
+                    Reply::$variant(value) => Ok(value),
+                    _ => Err(Error::Invalid(concat!("expected a reply of ", stringify!($variant)).into())),
+                }
+            }
+        })*
+    };
+}
+
+replies! {
+    Done(()),
+    View(PoolView),
+    Volume((Volume, Usage)),
+    Volumes(Vec<(Volume, Usage)>),
+    Lease(Lease),
+    Caches(Vec<CacheReport>),
+    Opened(Box<Opened>),
+    Orphans(Vec<InodeId>),
+    Attr(Attr),
+    Bytes(ByteBuf),
+    Names(Vec<Name>),
+    Listing(Listing),
+    Page(Page),
+    Copied((u64, Attr)),
+    Lock(Option<Lock>),
+    Usage(Usage),
+}

@@ -1,0 +1,141 @@
+//! The metadata server that every storage node runs.
+
+use std::{collections::HashMap, io, net::SocketAddr, sync::Arc, time::Duration};
+
+use async_trait::async_trait;
+use millrace_core::{ids::VolumeId, record};
+use millrace_telemetry::metrics::{Counter, outcome};
+use millrace_transport::{
+    Handler, Listener, Message, Service, Transport, credential::Claims, keys::Keys, tcp::Tcp,
+};
+use parking_lot::Mutex;
+use tokio::sync::{mpsc, oneshot};
+
+use crate::{
+    catalog::Catalog,
+    error::{Error, Result},
+    keys,
+    membership::Membership,
+    owner::{Job, Owner, QUEUE_DEPTH, refusal},
+    protocol::{Call, Reply, Request, Response},
+    volume::DatasetUpdate,
+};
+
+pub const DEFAULT_SESSION_TIMEOUT: Duration = Duration::from_secs(60);
+
+static REQUESTS: Counter<2> =
+    Counter::new("metadata_requests", "Requests served by metadata servers", ["kind", "result"]);
+
+pub struct Server {
+    catalog: Catalog,
+    membership: Arc<Membership>,
+    session_timeout: Duration,
+    owners: Mutex<HashMap<VolumeId, mpsc::Sender<Job>>>,
+}
+
+impl Server {
+    pub fn new(catalog: Catalog, membership: Arc<Membership>, session_timeout: Duration) -> Arc<Self> {
+        Arc::new(Self { catalog, membership, session_timeout, owners: Mutex::default() })
+    }
+
+    /// Serves `handler` over TLS, and gives the address as this member's.
+    pub async fn listen(
+        &self,
+        address: SocketAddr,
+        keys: &Keys,
+        handler: Arc<dyn Handler>,
+    ) -> io::Result<Listener> {
+        let service = Service::new(keys.cluster_key.clone(), handler);
+        let listener = Tcp::tls_server(keys)?.listen(address, service).await.map_err(io::Error::other)?;
+        self.membership.set_metadata_address(listener.address);
+        Ok(listener)
+    }
+
+    fn owner(&self, volume: VolumeId) -> mpsc::Sender<Job> {
+        let mut owners = self.owners.lock();
+        if let Some(queue) = owners.get(&volume).filter(|queue| !queue.is_closed()) {
+            return queue.clone();
+        }
+        owners.retain(|_, queue| !queue.is_closed());
+        let (queue, jobs) = mpsc::channel(QUEUE_DEPTH);
+        let (catalog, membership) = (self.catalog.clone(), self.membership.clone());
+        tokio::spawn(Owner { catalog, membership, volume, session_timeout: self.session_timeout }.run(jobs));
+        owners.insert(volume, queue.clone());
+        queue
+    }
+
+    /// Takes on the volumes whose owner died with work undone and that no client has asked for since, so
+    /// that their sessions expire and their deleted files give back their space.
+    pub async fn adopt_abandoned(&self) -> Result<()> {
+        for (volume, _) in self.catalog.volumes().await? {
+            let namespace = keys::Namespace(volume.id);
+            for prefix in [namespace.sessions(), namespace.orphans(), namespace.unfinished()] {
+                if !self.catalog.engine.scan(keys::under(&prefix), 1).await?.is_empty() {
+                    self.owner(volume.id);
+                    break;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    async fn forward(&self, volume: VolumeId, call: Call) -> Response {
+        let (caller, response) = oneshot::channel();
+        let _ = self.owner(volume).send((call, caller)).await;
+        response.await.unwrap_or_else(|_| refusal(Error::Unavailable("the volume's owner stopped".into())))
+    }
+
+    async fn answer(&self, request: Request) -> Result<Response> {
+        let catalog = &self.catalog;
+        let reply: Reply = match request {
+            Request::Namespace(volume, call) => return Ok(self.forward(volume, call).await),
+            Request::View => catalog.view().await?.into(),
+            Request::Cover(protection) => catalog.cover(protection).await?.into(),
+            Request::CreateVolume { spec, quota_bytes } => {
+                catalog.create_volume(spec, quota_bytes).await?.into()
+            }
+            Request::FindVolume(name) => catalog.find_volume(&name).await?.into(),
+            Request::GetVolume(volume) => catalog.volume(volume).await?.into(),
+            Request::ListVolumes => catalog.volumes().await?.into(),
+            Request::DeleteVolume(volume) => catalog.delete_volume(volume).await?.into(),
+            Request::UpdateDataset(volume, update) => catalog.update_dataset(volume, update).await?.into(),
+            Request::ReportCache { report, lease } => catalog.report_cache(report, lease).await?.into(),
+            Request::ListCaches => catalog.caches().await?.into(),
+        };
+        Ok(Response { reply: Ok(reply), cache_ms: 0 })
+    }
+}
+
+fn allows(peer: Claims, request: &Request) -> bool {
+    match request {
+        Request::View => true,
+        Request::UpdateDataset(_, DatasetUpdate::WarmNodes(_))
+        | Request::Namespace(_, Call::Expand { .. }) => peer == Claims::Cluster,
+        Request::GetVolume(volume) | Request::UpdateDataset(volume, _) | Request::Namespace(volume, _) => {
+            peer.allows(*volume)
+        }
+        _ => peer == Claims::Cluster,
+    }
+}
+
+#[async_trait]
+impl Handler for Server {
+    async fn handle(&self, peer: Claims, message: Message) -> Message {
+        let response = match record::decode::<Request>(&message.head) {
+            Ok(request) if allows(peer, &request) => {
+                let kind = match request {
+                    Request::Namespace(_, Call::Query(..)) => "query",
+                    Request::Namespace(_, Call::Mutate(..)) => "mutation",
+                    Request::Namespace(..) => "session",
+                    _ => "catalog",
+                };
+                let response = self.answer(request).await.unwrap_or_else(refusal);
+                REQUESTS.with([kind, outcome(&response.reply)]).inc();
+                response
+            }
+            Ok(_) => refusal(Error::Denied),
+            Err(error) => refusal(Error::Invalid(error.to_string())),
+        };
+        Message { head: record::message(&response), payload: None }
+    }
+}

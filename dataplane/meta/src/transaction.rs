@@ -1,0 +1,133 @@
+//! An owner's picture of its volume: the writes of the operation in hand, over those of the batch being
+//! built, over a cache of committed values, over the engine.
+
+use std::{collections::BTreeMap, ops::Range, sync::Arc};
+
+use lru::LruCache;
+use millrace_core::record;
+use serde::{Serialize, de::DeserializeOwned};
+
+use crate::{
+    engine::{Batch, Engine, Key, MAX_BATCH_BYTES, MAX_BATCH_WRITES, Value, decode, decode_all},
+    error::{Error, Result},
+};
+
+const CACHE_BYTES: usize = 16 << 20;
+const CACHE_ENTRY_OVERHEAD_BYTES: usize = 96;
+
+type Writes = BTreeMap<Key, Option<Value>>;
+
+fn weight(key: &Key, value: &Option<Value>) -> usize {
+    key.len() + value.as_ref().map_or(0, Vec::len) + CACHE_ENTRY_OVERHEAD_BYTES
+}
+
+pub struct Transaction {
+    pub engine: Arc<dyn Engine>,
+    /// The owner's key and value, on which every batch is guarded.
+    fence: (Key, Value),
+    operation: Writes,
+    batch: Writes,
+    batch_bytes: usize,
+    cache: LruCache<Key, Option<Value>>,
+    cache_bytes: usize,
+}
+
+impl Transaction {
+    pub fn new(engine: Arc<dyn Engine>, fence: (Key, Value)) -> Self {
+        Self {
+            engine,
+            fence,
+            operation: Writes::new(),
+            batch: Writes::new(),
+            batch_bytes: 0,
+            cache: LruCache::unbounded(),
+            cache_bytes: 0,
+        }
+    }
+
+    pub async fn get<T: DeserializeOwned>(&mut self, key: &Key) -> Result<Option<T>> {
+        if let Some(value) = self.operation.get(key).or(self.batch.get(key)).or_else(|| self.cache.get(key)) {
+            return decode(value.as_deref());
+        }
+        let value = self.engine.get(key).await?;
+        let decoded = decode(value.as_deref());
+        self.remember(key.clone(), value);
+        decoded
+    }
+
+    pub async fn scan<T: DeserializeOwned>(&self, range: Range<Key>, limit: usize) -> Result<Vec<(Key, T)>> {
+        let changes: BTreeMap<&Key, &Option<Value>> =
+            self.batch.range(range.clone()).chain(self.operation.range(range.clone())).collect();
+        // Enough that `limit` remain even if every deletion falls among them.
+        let wanted = limit + changes.values().filter(|value| value.is_none()).count();
+        let mut merged: BTreeMap<Key, Value> = self.engine.scan(range, wanted).await?.into_iter().collect();
+        for (key, value) in changes {
+            match value {
+                Some(value) => merged.insert(key.clone(), value.clone()),
+                None => merged.remove(key),
+            };
+        }
+        decode_all(merged.into_iter().take(limit).collect())
+    }
+
+    pub fn put<T: Serialize>(&mut self, key: Key, value: &T) {
+        self.operation.insert(key, Some(record::stored(value)));
+    }
+
+    pub fn delete(&mut self, key: Key) {
+        self.operation.insert(key, None);
+    }
+
+    /// Forgets the operation in hand.
+    pub fn roll_back(&mut self) {
+        self.operation.clear();
+    }
+
+    /// Moves the operation in hand into the batch, committing the batch first if both would not fit.
+    pub async fn keep(&mut self) -> Result<()> {
+        let bytes: usize = self.operation.iter().map(|(key, value)| weight(key, value)).sum();
+        if self.batch.len() + self.operation.len() > MAX_BATCH_WRITES
+            || self.batch_bytes + bytes > MAX_BATCH_BYTES / 2
+        {
+            self.commit().await?;
+        }
+        self.batch_bytes += bytes;
+        self.batch.extend(std::mem::take(&mut self.operation));
+        Ok(())
+    }
+
+    /// Whether an answer given now could rest on something not yet committed.
+    pub fn is_dirty(&self) -> bool {
+        !self.batch.is_empty()
+    }
+
+    /// After an error the outcome is unknown, and this transaction must not be used again.
+    pub async fn commit(&mut self) -> Result<()> {
+        if self.batch.is_empty() {
+            return Ok(());
+        }
+        let (key, value) = self.fence.clone();
+        let batch = Batch { guards: vec![(key, Some(value))], writes: self.batch.clone(), lease: None };
+        match self.engine.commit(batch).await {
+            Ok(true) => {}
+            Ok(false) => return Err(Error::Unavailable("the volume has a new owner".into())),
+            Err(error @ Error::Unavailable(_)) => return Err(error),
+            Err(error) => return Err(Error::Unavailable(error.to_string())),
+        }
+        self.batch_bytes = 0;
+        std::mem::take(&mut self.batch).into_iter().for_each(|(key, value)| self.remember(key, value));
+        Ok(())
+    }
+
+    fn remember(&mut self, key: Key, value: Option<Value>) {
+        self.cache_bytes += weight(&key, &value);
+        let mut evicted = self.cache.push(key, value);
+        loop {
+            self.cache_bytes -= evicted.map_or(0, |(key, value)| weight(&key, &value));
+            if self.cache_bytes <= CACHE_BYTES {
+                return;
+            }
+            evicted = self.cache.pop_lru();
+        }
+    }
+}

@@ -1,0 +1,160 @@
+//! The socket between a node's CSI plugin and a cluster's client daemon. Each request is one connection,
+//! one packet each way, with at most one descriptor. Everything here blocks.
+//!
+//! Both processes hold every FUSE connection, so either can die. The plugin calls `Sync` a few times a
+//! second, and gives or fetches whatever one side lacks. Neither exits on purpose until a `Sync` has shown
+//! that the other holds everything and is staying.
+
+use std::{
+    io::{self, IoSlice, IoSliceMut},
+    mem::MaybeUninit,
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use millrace_core::{ids::VolumeId, record};
+use rustix::net::{
+    self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType, sockopt::Timeout,
+};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+
+/// The socket's name in a cluster's folder of the node's run directory.
+pub const SOCKET: &str = "client.sock";
+const MAX_PACKET_BYTES: usize = 128 << 10;
+const PEER_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// What a server needs to know about a connection, besides its descriptor.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Attachment {
+    /// Random. It names the session, so a successor resumes it.
+    pub id: u64,
+    pub volume: VolumeId,
+    pub target: PathBuf,
+    pub group: Option<u32>,
+    #[serde(with = "serde_bytes")]
+    pub init: Vec<u8>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Request {
+    Sync {
+        held: Vec<u64>,
+        leaving: bool,
+    },
+    /// With the connection's descriptor.
+    Attach(Attachment),
+    Fetch(u64),
+    /// A volume, by name.
+    Describe(String),
+    /// A detached, read-only mount of a Dataset's staged tree. Staging starts if it has to.
+    Tree(VolumeId),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Description {
+    pub id: VolumeId,
+    pub is_dataset: bool,
+    pub total_bytes: u64,
+    pub used_bytes: u64,
+    pub free_bytes: u64,
+    pub inodes: u64,
+    /// What is wrong with the pool, if anything is.
+    pub trouble: Option<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Reply {
+    Synced {
+        held: Vec<u64>,
+        may_leave: bool,
+    },
+    /// With a descriptor, after `Tree`.
+    Done,
+    /// With the connection's descriptor.
+    Attached(Attachment),
+    Described(Description),
+    NotFound,
+    /// Worth trying again.
+    Unavailable(String),
+}
+
+pub struct Socket(OwnedFd);
+
+fn socket() -> io::Result<OwnedFd> {
+    Ok(net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?)
+}
+
+impl Socket {
+    /// The caller must know that no other daemon is using `path`.
+    pub fn listen(path: &Path) -> io::Result<Self> {
+        let listener = socket()?;
+        let _ = std::fs::remove_file(path);
+        net::bind(&listener, &SocketAddrUnix::new(path)?)?;
+        net::listen(&listener, 128)?;
+        Ok(Self(listener))
+    }
+
+    /// Only this process's own user is let in.
+    pub fn accept(&self) -> io::Result<Self> {
+        let peer = net::accept_with(&self.0, SocketFlags::CLOEXEC)?;
+        if net::sockopt::socket_peercred(&peer)?.uid != rustix::process::geteuid() {
+            return Err(io::ErrorKind::PermissionDenied.into());
+        }
+        Self::limited(peer, PEER_TIMEOUT)
+    }
+
+    fn limited(socket: OwnedFd, limit: Duration) -> io::Result<Self> {
+        net::sockopt::set_socket_timeout(&socket, Timeout::Send, Some(limit))?;
+        net::sockopt::set_socket_timeout(&socket, Timeout::Recv, Some(limit))?;
+        Ok(Self(socket))
+    }
+
+    pub fn send(&self, message: &impl Serialize, descriptor: Option<BorrowedFd>) -> io::Result<()> {
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+        let mut control = SendAncillaryBuffer::new(&mut space);
+        if descriptor.is_some() {
+            control.push(SendAncillaryMessage::ScmRights(descriptor.as_slice()));
+        }
+        net::sendmsg(&self.0, &[IoSlice::new(&record::message(message))], &mut control, SendFlags::NOSIGNAL)?;
+        Ok(())
+    }
+
+    pub fn receive<T: DeserializeOwned>(&self) -> io::Result<(T, Option<OwnedFd>)> {
+        let (mut bytes, mut space) =
+            (vec![0; MAX_PACKET_BYTES], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
+        let mut control = RecvAncillaryBuffer::new(&mut space);
+        let received =
+            net::recvmsg(&self.0, &mut [IoSliceMut::new(&mut bytes)], &mut control, RecvFlags::CMSG_CLOEXEC);
+        let len = received
+            .map_err(|error| {
+                if error == rustix::io::Errno::AGAIN {
+                    io::ErrorKind::TimedOut.into()
+                } else {
+                    io::Error::from(error)
+                }
+            })?
+            .bytes;
+        let descriptor = control.drain().find_map(|message| match message {
+            RecvAncillaryMessage::ScmRights(mut descriptors) => descriptors.next(),
+            _ => None,
+        });
+        if len == 0 {
+            return Err(io::ErrorKind::ConnectionReset.into());
+        }
+        Ok((record::decode(&bytes[..len]).map_err(io::Error::other)?, descriptor))
+    }
+}
+
+pub fn call(
+    path: &Path,
+    request: &Request,
+    descriptor: Option<&OwnedFd>,
+    limit: Duration,
+) -> io::Result<(Reply, Option<OwnedFd>)> {
+    let socket = Socket::limited(socket()?, limit)?;
+    net::connect(&socket.0, &SocketAddrUnix::new(path)?)?;
+    socket.send(request, descriptor.map(AsFd::as_fd))?;
+    socket.receive()
+}

@@ -1,0 +1,14 @@
+//! Where Millrace meets the kernel: the FUSE adapter, connections that outlive their server, and the
+//! socket over which the CSI plugin and the client daemon share them.
+
+pub mod bind;
+pub mod connection;
+pub mod foreground;
+pub mod handover;
+pub mod table;
+
+mod adapter;
+mod attributes;
+mod requests;
+
+pub use requests::Served;

@@ -1,0 +1,79 @@
+//! Turning a device or a folder into one of the pool's drives. Only what is blank is ever formatted, and
+//! only this pool's file systems are ever mounted. Everything here blocks.
+
+use std::{
+    fs, io,
+    os::unix::fs::MetadataExt,
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+use millrace_core::{ids::PoolId, size};
+use rustix::mount::{MountFlags, mount};
+use uuid::Uuid;
+
+use crate::{drive::Drive, probe, select::Device};
+
+/// The least that `mkfs.xfs` accepts.
+const MIN_DEVICE_BYTES: u64 = 300 << 20;
+
+/// Opens a folder as a drive, labelling it first if it is blank.
+pub fn folder(root: &Path, pool: PoolId) -> io::Result<Drive> {
+    if Drive::is_blank(root)? {
+        Drive::format(root, pool)?;
+    }
+    Drive::open(root, pool)
+}
+
+/// Mounts a device beneath `mount_root`, formatting it first if it is blank, and returns where.
+///
+/// The file system's UUID begins with the first half of the pool's, so the superblock alone tells this
+/// pool's drives from another's. Mounting to find out would replay a stranger's log.
+pub fn device(device: &Device, pool: PoolId, mount_root: &Path) -> io::Result<PathBuf> {
+    let prefix = pool.uuid.as_u64_pair().0;
+    let uuid = match probe::millrace_uuid(device)? {
+        Some(uuid) if uuid.as_u64_pair().0 == prefix => uuid,
+        Some(uuid) => {
+            return Err(io::Error::other(format!(
+                "it belongs to another pool, {}-…",
+                &uuid.to_string()[..18]
+            )));
+        }
+        None => {
+            if let Some(objection) = probe::objection(device)? {
+                return Err(io::Error::other(objection));
+            }
+            let uuid = Uuid::from_u64_pair(prefix, Uuid::new_v4().as_u64_pair().1);
+            format(device, uuid)?;
+            uuid
+        }
+    };
+    let root = mount_root.join(uuid.to_string());
+    fs::create_dir_all(&root)?;
+    if fs::metadata(&root)?.dev() != fs::metadata(&device.local_path)?.rdev() {
+        let flags = MountFlags::NOATIME | MountFlags::NODEV | MountFlags::NOSUID | MountFlags::NOEXEC;
+        mount(&device.local_path, &root, "xfs", flags, None)
+            .map_err(|error| io::Error::other(format!("cannot mount its XFS file system: {error}")))?;
+    }
+    Ok(root)
+}
+
+fn format(device: &Device, uuid: Uuid) -> io::Result<()> {
+    if device.size_bytes < MIN_DEVICE_BYTES {
+        return Err(io::Error::other(format!("it is smaller than {}", size::display(MIN_DEVICE_BYTES))));
+    }
+    tracing::info!(device = %device.path.display(), "formatting a blank drive");
+    // Without -f, mkfs.xfs makes its own check that the device is unused.
+    let output = Command::new("mkfs.xfs")
+        .args(["-q", "-K", "-L", probe::XFS_LABEL, "-m", &format!("uuid={uuid}")])
+        .arg(&device.local_path)
+        .output()
+        .map_err(|error| io::Error::other(format!("cannot run mkfs.xfs (install xfsprogs): {error}")))?;
+    if !output.status.success() {
+        return Err(io::Error::other(format!(
+            "mkfs.xfs failed: {}",
+            String::from_utf8_lossy(&output.stderr).trim()
+        )));
+    }
+    Ok(())
+}

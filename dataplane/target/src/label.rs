@@ -1,0 +1,61 @@
+//! The file that says which pool a drive belongs to, and which drive it is.
+
+use std::{
+    fs::{self, File},
+    io::{self, Write},
+    path::Path,
+};
+
+use millrace_core::{
+    ids::{DriveId, PoolId},
+    record,
+};
+use serde::{Deserialize, Serialize};
+
+pub const FILE: &str = "label";
+/// Present while a drive is being formatted, and renamed to the label when that is done.
+pub const DRAFT_FILE: &str = "label.new";
+const MAGIC: &[u8] = b"millrace drive\n";
+/// The version of the drive's whole layout: folders, file names and shard headers.
+const FORMAT: u32 = 1;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Label {
+    format: u32,
+    pub pool: PoolId,
+    pub drive: DriveId,
+}
+
+impl Label {
+    pub fn generate(pool: PoolId) -> Self {
+        Self { format: FORMAT, pool, drive: DriveId(uuid::Uuid::new_v4()) }
+    }
+
+    pub fn read(root: &Path) -> io::Result<Option<Self>> {
+        let bytes = match fs::read(root.join(FILE)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+            other => other?,
+        };
+        let body =
+            bytes.strip_prefix(MAGIC).ok_or_else(|| io::Error::other("its label is not Millrace's"))?;
+        let label: Self =
+            record::decode(body).map_err(|error| io::Error::other(format!("its label: {error}")))?;
+        if label.format != FORMAT {
+            let format = label.format;
+            return Err(io::Error::other(format!(
+                "it has format {format}, and this build reads {FORMAT}: upgrade Millrace"
+            )));
+        }
+        Ok(Some(label))
+    }
+
+    /// The drive has a label only once `prepare` has succeeded.
+    pub fn write(&self, root: &Path, prepare: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
+        let mut draft = File::create(root.join(DRAFT_FILE))?;
+        draft.write_all(&[MAGIC, &record::stored(self)].concat())?;
+        draft.sync_all()?;
+        prepare()?;
+        fs::rename(root.join(DRAFT_FILE), root.join(FILE))?;
+        File::open(root)?.sync_all()
+    }
+}

@@ -1,0 +1,14 @@
+//! The storage side of the data path: finding and claiming drives, keeping shards on them, and serving
+//! those shards. A target knows nothing of files or stripes; it stores what it is given, durably.
+
+pub mod claim;
+pub mod drive;
+pub mod protocol;
+pub mod select;
+pub mod server;
+
+mod direct_io;
+mod flush;
+mod label;
+mod probe;
+mod ring;

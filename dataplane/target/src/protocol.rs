@@ -1,0 +1,67 @@
+//! What a client can ask of a target.
+
+use millrace_core::{
+    checksum::Checksums,
+    ids::{BlobId, DriveId, ShardId},
+};
+use serde::{Deserialize, Serialize};
+
+/// So that a request fits the smallest head that a transport carries.
+pub const MAX_DELETES: usize = 128;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Request {
+    /// The label, not an address, so that a request can never land on the wrong drive or pool.
+    pub drive: DriveId,
+    pub operation: Operation,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Operation {
+    /// Stores the payload as a shard, and answers once it is durable.
+    Put {
+        shard: ShardId,
+        cell_bytes: u32,
+        checksums: Checksums,
+    },
+    /// Reads whole blocks of a shard; the range may end with the shard instead.
+    Get {
+        shard: ShardId,
+        cell_bytes: u32,
+        offset: u32,
+        len: u32,
+    },
+    Delete {
+        blobs: Vec<BlobId>,
+    },
+}
+
+/// The checksums of the payload, which only `Get` has.
+pub type Reply = Result<Checksums, Error>;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+pub enum Error {
+    #[error("the shard is not on its drive")]
+    NotFound,
+    #[error("the shard failed its checksum")]
+    Corrupt,
+    #[error("the drive holds different bytes for this shard")]
+    Conflict,
+    #[error("the drive is full")]
+    Full,
+    #[error("the drive is unavailable: {0}")]
+    Unavailable(String),
+    #[error("the credential does not cover this blob")]
+    Denied,
+    #[error("invalid request: {0}")]
+    Invalid(String),
+}
+
+impl From<std::io::Error> for Error {
+    fn from(error: std::io::Error) -> Self {
+        match error.kind() {
+            std::io::ErrorKind::StorageFull | std::io::ErrorKind::QuotaExceeded => Self::Full,
+            _ => Self::Unavailable(error.to_string()),
+        }
+    }
+}

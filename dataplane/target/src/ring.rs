@@ -1,0 +1,154 @@
+//! An io_uring whose completions arrive through tokio.
+#![allow(unsafe_code)]
+
+use std::{
+    collections::HashMap,
+    fs::File,
+    io,
+    os::fd::{AsRawFd, RawFd},
+    sync::Arc,
+};
+
+use io_uring::{IoUring, opcode, types};
+use millrace_core::buffer::Buffer;
+use parking_lot::Mutex;
+use tokio::{
+    io::{Interest, unix::AsyncFd},
+    sync::{OwnedSemaphorePermit, Semaphore, oneshot},
+    task::AbortHandle,
+};
+
+const DEPTH: u32 = 128;
+
+pub enum Work {
+    /// Fills the buffer, or as much of it as the file has.
+    Read(u64, Buffer),
+    /// Writes the two buffers back to back.
+    Write(u64, [Buffer; 2]),
+    Sync,
+}
+
+struct Vectors(Box<[libc::iovec; 2]>);
+
+// SAFETY: the pointers are only ever read by the kernel.
+unsafe impl Send for Vectors {}
+
+/// All that the kernel may use until the completion, owned here so that no caller can free it early.
+struct InFlight {
+    work: Work,
+    waiter: oneshot::Sender<(i32, Work)>,
+    _vectors: Option<Vectors>,
+    _file: Arc<File>,
+    _place: OwnedSemaphorePermit,
+}
+
+struct State {
+    ring: IoUring,
+    in_flight: HashMap<u64, InFlight>,
+    next_id: u64,
+}
+
+impl State {
+    fn reap(&mut self) {
+        for done in self.ring.completion() {
+            if let Some(request) = self.in_flight.remove(&done.user_data()) {
+                let _ = request.waiter.send((done.result(), request.work));
+            }
+        }
+    }
+}
+
+impl Drop for State {
+    fn drop(&mut self) {
+        // Closing the ring does not wait for the kernel, so what it may still use is never freed.
+        std::mem::forget(std::mem::take(&mut self.in_flight));
+    }
+}
+
+struct Shared {
+    state: Mutex<State>,
+    descriptor: RawFd,
+}
+
+impl AsRawFd for Shared {
+    fn as_raw_fd(&self) -> RawFd {
+        self.descriptor
+    }
+}
+
+pub struct Ring {
+    shared: Arc<Shared>,
+    places: Arc<Semaphore>,
+    reaper: AbortHandle,
+}
+
+impl Ring {
+    pub fn new() -> io::Result<Self> {
+        let ring = IoUring::new(DEPTH)?;
+        let descriptor = ring.as_raw_fd();
+        let shared = Arc::new(Shared {
+            state: Mutex::new(State { ring, in_flight: HashMap::new(), next_id: 0 }),
+            descriptor,
+        });
+        // SAFETY: `Shared` owns the ring, and so its descriptor, and never replaces it.
+        let watched = unsafe { AsyncFd::register_with_interest(shared.clone(), Interest::READABLE) }?;
+        let reaper = tokio::spawn(async move {
+            while let Ok(mut ready) = watched.readable().await {
+                ready.clear_ready();
+                watched.get_ref().state.lock().reap();
+            }
+        });
+        Ok(Self { shared, places: Arc::new(Semaphore::new(DEPTH as usize)), reaper: reaper.abort_handle() })
+    }
+
+    /// Returns the bytes moved, and the work with its buffers.
+    pub async fn run(&self, file: Arc<File>, work: Work) -> io::Result<(usize, Work)> {
+        let place = self.places.clone().acquire_owned().await.map_err(io::Error::other)?;
+        let mut receiver = self.queue(file, work, place)?;
+        let (result, work) = loop {
+            // A submission fails only for want of kernel memory. Its entry stays queued, so try again.
+            if self.shared.state.lock().ring.submit().is_ok() {
+                break (&mut receiver).await.map_err(io::Error::other)?;
+            }
+            tokio::time::sleep(std::time::Duration::from_millis(10)).await;
+        };
+        Ok((usize::try_from(result).map_err(|_| io::Error::from_raw_os_error(-result))?, work))
+    }
+
+    fn queue(
+        &self,
+        file: Arc<File>,
+        work: Work,
+        place: OwnedSemaphorePermit,
+    ) -> io::Result<oneshot::Receiver<(i32, Work)>> {
+        let fd = types::Fd(file.as_raw_fd());
+        let mut vectors = None;
+        let entry = match &work {
+            Work::Read(offset, buffer) => {
+                opcode::Read::new(fd, buffer.as_raw(), buffer.len() as u32).offset(*offset).build()
+            }
+            Work::Write(offset, buffers) => {
+                let list =
+                    buffers.each_ref().map(|b| libc::iovec { iov_base: b.as_raw().cast(), iov_len: b.len() });
+                opcode::Writev::new(fd, vectors.insert(Vectors(Box::new(list))).0.as_ptr(), 2)
+                    .offset(*offset)
+                    .build()
+            }
+            Work::Sync => opcode::Fsync::new(fd).flags(types::FsyncFlags::DATASYNC).build(),
+        };
+        let (waiter, receiver) = oneshot::channel();
+        let mut state = self.shared.state.lock();
+        state.next_id += 1;
+        let id = state.next_id;
+        // SAFETY: `in_flight` keeps the file, the buffers and the vectors until the completion is reaped.
+        unsafe { state.ring.submission().push(&entry.user_data(id)) }.map_err(io::Error::other)?;
+        state.in_flight.insert(id, InFlight { work, waiter, _vectors: vectors, _file: file, _place: place });
+        Ok(receiver)
+    }
+}
+
+impl Drop for Ring {
+    fn drop(&mut self) {
+        self.reaper.abort();
+    }
+}

@@ -1,0 +1,47 @@
+//! What every process offers its operator: logs, `/healthz`, `/readyz` and `/metrics`.
+
+pub mod metrics;
+
+use std::{
+    io::{self, IsTerminal},
+    net::SocketAddr,
+    sync::atomic::{AtomicBool, Ordering},
+};
+
+use axum::{
+    Router,
+    http::{StatusCode, header::CONTENT_TYPE},
+    routing::get,
+};
+use tracing_subscriber::EnvFilter;
+
+static READY: AtomicBool = AtomicBool::new(false);
+
+/// Logs to standard error, as `RUST_LOG` says or else at `default_level`.
+pub fn init_logs(default_level: &str) {
+    let filter = EnvFilter::try_from_default_env()
+        .unwrap_or_else(|_| EnvFilter::new(format!("{default_level},fuser=error")));
+    let logs = tracing_subscriber::fmt().with_env_filter(filter).with_target(false);
+    logs.with_writer(io::stderr).with_ansi(io::stderr().is_terminal()).init();
+}
+
+/// Sets the answer of `/readyz`.
+pub fn set_ready(ready: bool) {
+    READY.store(ready, Ordering::Relaxed);
+}
+
+/// Serves the probes and metrics in the background.
+pub async fn serve(address: SocketAddr) -> io::Result<()> {
+    const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+    let readiness = async || match READY.load(Ordering::Relaxed) {
+        true => (StatusCode::OK, "ready\n"),
+        false => (StatusCode::SERVICE_UNAVAILABLE, "not ready: see the log\n"),
+    };
+    let routes = Router::new()
+        .route("/healthz", get(async || "ok\n"))
+        .route("/readyz", get(readiness))
+        .route("/metrics", get(async || ([(CONTENT_TYPE, OPEN_METRICS)], metrics::render())));
+    let listener = tokio::net::TcpListener::bind(address).await?;
+    tokio::spawn(axum::serve(listener, routes).into_future());
+    Ok(())
+}

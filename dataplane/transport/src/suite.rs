@@ -1,0 +1,172 @@
+//! What every transport must do. The RDMA cases need a device: `make test-rdma` runs them in a VM.
+
+use std::{net::IpAddr, sync::Arc, time::Duration};
+
+use millrace_core::{ids::VolumeId, unix_seconds};
+
+use crate::{
+    credential::CredentialSource,
+    keys::Keys,
+    peers::{Endpoint, Mode, Peers},
+    rdma::Rdma,
+    tcp::Tcp,
+    *,
+};
+
+/// Returns the payload reversed and the peer's claims, after as many milliseconds as the head's first byte.
+struct Mirror;
+
+#[async_trait]
+impl Handler for Mirror {
+    async fn handle(&self, peer: Claims, mut request: Message) -> Message {
+        tokio::time::sleep(Duration::from_millis(request.head[0].into())).await;
+        request.payload.iter_mut().for_each(|payload| payload.reverse());
+        request.head[0] = u8::from(peer == Claims::Cluster);
+        request
+    }
+}
+
+struct Bed {
+    transport: Arc<dyn Transport>,
+    key: ClusterKey,
+    listener: Listener,
+}
+
+impl Bed {
+    async fn new(transport: impl Transport + 'static, ip: IpAddr) -> Self {
+        let key = ClusterKey::generate();
+        let listener =
+            transport.listen((ip, 0).into(), Service::new(key.clone(), Arc::new(Mirror))).await.unwrap();
+        Self { transport: Arc::new(transport), key, listener }
+    }
+
+    async fn connect(&self, claims: Claims) -> Result<Arc<dyn Connection>, Error> {
+        self.transport.connect(self.listener.address, &self.key.issue(claims)).await
+    }
+
+    async fn auto_choice(&self, rdma: bool) -> Vec<Kind> {
+        let credential = CredentialSource::Fixed(self.key.issue(Claims::Cluster));
+        let peers = Peers::new(Mode::Auto, Tcp::default(), credential);
+        let endpoint = Endpoint { address: self.listener.address, rdma };
+        peers.call(endpoint, request(0, b"x"), Duration::from_secs(30)).await.unwrap();
+        peers.kinds_in_use().into_iter().collect()
+    }
+}
+
+fn request(delay_ms: u8, payload: &[u8]) -> Request {
+    Request {
+        head: vec![delay_ms],
+        payload: Some(Arc::new(Buffer::copy_of(payload))),
+        reply_capacity: payload.len(),
+    }
+}
+
+async fn round_trip(connection: &dyn Connection, seed: u64, len: usize) {
+    let mut rng = fastrand::Rng::with_seed(seed);
+    let mut bytes = vec![0; len];
+    rng.fill(&mut bytes);
+    let reply = connection.call(request(rng.u8(..20), &bytes)).await.unwrap();
+    bytes.reverse();
+    assert!(reply.payload.as_deref().unwrap_or_default() == bytes, "seed {seed}");
+}
+
+async fn carries_every_size(bed: Bed) {
+    let connection = bed.connect(Claims::Cluster).await.unwrap();
+    for len in [0, 1, 4095, 4096, 100_001, MAX_PAYLOAD_BYTES] {
+        round_trip(&*connection, len as u64, len).await;
+    }
+    let head = vec![1; MAX_PORTABLE_HEAD_BYTES];
+    assert_eq!(
+        connection.call(Request { head: head.clone(), ..Request::default() }).await.unwrap().head,
+        head
+    );
+    let too_large = connection.call(request(0, &vec![0; MAX_PAYLOAD_BYTES + 1])).await;
+    assert!(matches!(too_large, Err(Error::Protocol(_))));
+    round_trip(&*connection, 0, 10).await;
+}
+
+async fn keeps_concurrent_calls_apart(bed: Bed) {
+    let connection = bed.connect(Claims::Cluster).await.unwrap();
+    futures::future::join_all((0..400).map(|seed| round_trip(&*connection, seed, 50 * seed as usize))).await;
+}
+
+async fn survives_abandoned_calls(bed: Bed) {
+    let connection = bed.connect(Claims::Cluster).await.unwrap();
+    for seed in 0..80 {
+        let abandoned = connection.call(request(30, &[0xee; 20_000]));
+        assert!(futures::FutureExt::now_or_never(abandoned).is_none());
+        round_trip(&*connection, seed, 20_000).await;
+    }
+}
+
+async fn authenticates(bed: Bed) {
+    let stranger = ClusterKey::generate().issue(Claims::Cluster);
+    assert!(matches!(bed.transport.connect(bed.listener.address, &stranger).await, Err(Error::Refused(_))));
+
+    let token = |expires_unix_s| Claims::Volume { volume: VolumeId(7), expires_unix_s };
+    assert!(matches!(bed.connect(token(1)).await, Err(Error::Refused(_))));
+    let promoted = Credential { claims: Claims::Cluster, ..bed.key.issue(token(u64::MAX)) };
+    assert!(matches!(bed.transport.connect(bed.listener.address, &promoted).await, Err(Error::Refused(_))));
+
+    let expiry = unix_seconds() + 4;
+    let connection = bed.connect(token(expiry)).await.unwrap();
+    assert_eq!(connection.call(request(0, b"")).await.unwrap().head, [0]);
+    while unix_seconds() < expiry {
+        tokio::time::sleep(Duration::from_millis(100)).await;
+    }
+    assert!(connection.call(request(0, b"")).await.is_err());
+}
+
+async fn fails_calls_when_the_server_goes(bed: Bed) {
+    let connection = bed.connect(Claims::Cluster).await.unwrap();
+    let (reply, ()) = tokio::join!(connection.call(request(255, b"x")), async { drop(bed.listener) });
+    assert!(matches!(reply, Err(Error::Connection(_))));
+    assert!(connection.call(request(0, b"x")).await.is_err());
+    assert!(connection.is_closed());
+}
+
+macro_rules! suite {
+    ($name:ident, $bed:expr $(, #[$mark:meta])?) => {
+        mod $name {
+            use super::*;
+            suite!(@case carries_every_size, $bed $(, $mark)?);
+            suite!(@case keeps_concurrent_calls_apart, $bed $(, $mark)?);
+            suite!(@case survives_abandoned_calls, $bed $(, $mark)?);
+            suite!(@case authenticates, $bed $(, $mark)?);
+            suite!(@case fails_calls_when_the_server_goes, $bed $(, $mark)?);
+        }
+    };
+    (@case $case:ident, $bed:expr $(, $mark:meta)?) => {
+        #[tokio::test]
+        $(#[$mark])?
+        async fn $case() {
+            super::$case($bed.await).await;
+        }
+    };
+}
+
+const LOOPBACK: IpAddr = IpAddr::V4(std::net::Ipv4Addr::LOCALHOST);
+
+fn rdma_ip() -> IpAddr {
+    std::env::var("VM_ADDR").expect("VM_ADDR must be the address of an RDMA device").parse().unwrap()
+}
+
+suite!(tcp, Bed::new(Tcp::default(), LOOPBACK));
+suite!(tls, Bed::new(Tcp::tls_server(&Keys::generate(&[]).unwrap()).unwrap(), LOOPBACK));
+suite!(rdma, Bed::new(Rdma, rdma_ip()), #[ignore = "needs an RDMA device: make test-rdma"]);
+
+#[tokio::test]
+async fn auto_falls_back_to_tcp_and_rdma_mode_does_not() {
+    let bed = Bed::new(Tcp::default(), LOOPBACK).await;
+    assert_eq!(bed.auto_choice(true).await, [Kind::Tcp]);
+    let strict =
+        Peers::new(Mode::Rdma, Tcp::default(), CredentialSource::Fixed(bed.key.issue(Claims::Cluster)));
+    assert!(strict.connection(Endpoint { address: bed.listener.address, rdma: true }).await.is_err());
+}
+
+#[tokio::test]
+#[ignore = "needs an RDMA device: make test-rdma"]
+async fn auto_chooses_for_each_peer() {
+    assert_eq!(Bed::new(Rdma, rdma_ip()).await.auto_choice(true).await, [Kind::Rdma]);
+    assert_eq!(Bed::new(Tcp::default(), rdma_ip()).await.auto_choice(true).await, [Kind::Tcp]);
+}
