@@ -1,0 +1,728 @@
+# Generated from crds/src by `make crds`.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: storageclusters.storage.millrace.dev
+spec:
+  group: storage.millrace.dev
+  names:
+    categories:
+    - millrace
+    kind: StorageCluster
+    plural: storageclusters
+    shortNames:
+    - msc
+    singular: storagecluster
+  scope: Cluster
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .status.health
+      name: Health
+      type: string
+    - jsonPath: .status.nodes
+      name: Nodes
+      type: string
+    - jsonPath: .status.drives
+      name: Drives
+      type: string
+    - jsonPath: .status.layout
+      name: Layout
+      type: string
+    - jsonPath: .status.canLose
+      name: Can-lose
+      type: string
+    - jsonPath: .status.usable
+      name: Usable
+      type: string
+    - jsonPath: .status.used
+      name: Used
+      type: string
+    - jsonPath: .status.transport
+      name: Transport
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: A pool of drives, and a StorageClass of the same name.
+        properties:
+          spec:
+            description: >-
+              Where a pool's drives are, how its data is protected, and which nodes can mount
+              it.
+            properties:
+              clients:
+                default:
+                  cache:
+                    directory: /var/lib/millrace/cache
+                  nodeSelector: {}
+                description: The nodes that mount volumes and stage Datasets.
+                properties:
+                  cache:
+                    default:
+                      directory: /var/lib/millrace/cache
+                    description: Where Datasets are staged on each node.
+                    properties:
+                      directory:
+                        default: /var/lib/millrace/cache
+                        description: >-
+                          A host folder, best on local NVMe. Each cluster keeps to a folder of its own
+                          name within it.
+                        pattern: ^/.
+                        type: string
+                      size:
+                        description: >-
+                          The most that staged Datasets may take on a node. By default, whatever the disk
+                          holds.
+                        minimum: 0.0
+                        nullable: true
+                        pattern: ^[0-9]{1,19}(\.[0-9]{1,9})?([KMGTP]i|[kMGTP]|[eE]1?[0-9])?$
+                        x-kubernetes-int-or-string: true
+                    type: object
+                  nodeSelector:
+                    additionalProperties:
+                      type: string
+                    default: {}
+                    description: The labels that client nodes have. Empty means every node.
+                    type: object
+                  tolerations:
+                    description: Taints that client pods tolerate, besides nvidia.com/gpu.
+                    items:
+                      description: >-
+                        The pod this Toleration is attached to tolerates any taint that matches the
+                        triple <key,value,effect> using the matching operator <operator>.
+                      properties:
+                        effect:
+                          description: >-
+                            Effect indicates the taint effect to match. Empty means match all taint
+                            effects. When specified, allowed values are NoSchedule, PreferNoSchedule and NoExecute.
+                          type: string
+                        key:
+                          description: >-
+                            Key is the taint key that the toleration applies to. Empty means match all
+                            taint keys. If the key is empty, operator must be Exists; this combination means to
+                            match all values and all keys.
+                          type: string
+                        operator:
+                          description: >-
+                            Operator represents a key's relationship to the value. Valid operators are
+                            Exists and Equal. Defaults to Equal. Exists is equivalent to wildcard for value, so
+                            that a pod can tolerate all taints of a particular category.
+                          type: string
+                        tolerationSeconds:
+                          description: >-
+                            TolerationSeconds represents the period of time the toleration (which must be
+                            of effect NoExecute, otherwise this field is ignored) tolerates the taint. By
+                            default, it is not set, which means tolerate the taint forever (do not evict). Zero
+                            and negative values will be treated as 0 (evict immediately) by the system.
+                          format: int64
+                          type: integer
+                        value:
+                          description: >-
+                            Value is the taint value the toleration matches to. If the operator is Exists,
+                            the value should be empty, otherwise just a regular string.
+                          type: string
+                      type: object
+                    type: array
+                type: object
+              deletionPolicy:
+                default: Retain
+                description: |-
+                  What deleting this object does to the pool. With Retain, drives and metadata stay as they are, and
+                  applying the object again adopts them.
+                enum:
+                - Retain
+                type: string
+              metadata:
+                default:
+                  directory: /var/lib/millrace/metadata
+                description: The etcd members that hold file names and the pool's map. Immutable.
+                properties:
+                  directory:
+                    default: /var/lib/millrace/metadata
+                    description: >-
+                      A host folder for the members' data. Each cluster keeps to a folder of its own
+                      name within it.
+                    pattern: ^/.
+                    type: string
+                  members:
+                    description: |-
+                      How many etcd members run, each on its own storage node. Three survive the loss of one, and five
+                      of two. By default, as many as it takes to match the parity, if there are enough nodes.
+                    enum:
+                    - 1
+                    - 3
+                    - 5
+                    format: int32
+                    nullable: true
+                    type: integer
+                type: object
+                x-kubernetes-validations:
+                - message: metadata is immutable
+                  rule: self == oldSelf
+              network:
+                default:
+                  port: 7400
+                  transport: Auto
+                description: How data travels.
+                properties:
+                  port:
+                    default: 7400
+                    description: The first of the seven host ports that the cluster uses. Immutable.
+                    format: int32
+                    maximum: 65529.0
+                    minimum: 1024.0
+                    type: integer
+                  transport:
+                    default: Auto
+                    description: >-
+                      Auto uses RDMA to each peer that it reaches, and TCP to the others. RDMA never
+                      falls back.
+                    enum:
+                    - Auto
+                    - RDMA
+                    - TCP
+                    type: string
+                type: object
+                x-kubernetes-validations:
+                - message: port is immutable
+                  rule: self.port == oldSelf.port
+              protection:
+                default:
+                  data: 4
+                  failureDomain: kubernetes.io/hostname
+                  parity: 2
+                description: How data is protected, unless a StorageClass says otherwise. Immutable.
+                properties:
+                  data:
+                    default: 4
+                    description: Data cells in a stripe.
+                    format: int32
+                    maximum: 16.0
+                    minimum: 1.0
+                    type: integer
+                  failureDomain:
+                    default: kubernetes.io/hostname
+                    description: >-
+                      The node label whose values fail independently, or Drive. There must be data +
+                      parity of them.
+                    maxLength: 317
+                    minLength: 1
+                    type: string
+                  parity:
+                    default: 2
+                    description: "Parity cells in a stripe: how many failure domains can be lost at once."
+                    format: int32
+                    maximum: 4.0
+                    minimum: 0.0
+                    type: integer
+                type: object
+                x-kubernetes-validations:
+                - message: protection is immutable; a StorageClass can set another
+                  rule: self == oldSelf
+              storage:
+                description: Named sets of nodes that hold the pool. A node can be in only one.
+                items:
+                  properties:
+                    drives:
+                      default: {}
+                      description: |-
+                        The drives to use on each node: none by default. Only blank ones are formatted; the others are
+                        left untouched and listed in status.unusedDrives.
+                      properties:
+                        directories:
+                          description: >-
+                            Empty host folders to use as drives, each best on an XFS or ext4 file system of
+                            its own.
+                          items:
+                            pattern: ^/.
+                            type: string
+                          maxItems: 64
+                          type: array
+                        minSize:
+                          description: Block devices smaller than this are passed over.
+                          minimum: 0.0
+                          nullable: true
+                          pattern: ^[0-9]{1,19}(\.[0-9]{1,9})?([KMGTP]i|[kMGTP]|[eE]1?[0-9])?$
+                          x-kubernetes-int-or-string: true
+                        model:
+                          description: A glob for the model that a block device reports, such as "KCM7*".
+                          maxLength: 128
+                          minLength: 1
+                          nullable: true
+                          type: string
+                        paths:
+                          description: >-
+                            Globs for block devices, such as /dev/nvme*n1. With a model too, a device must
+                            match both.
+                          items:
+                            pattern: ^/dev/.
+                            type: string
+                          maxItems: 64
+                          type: array
+                      type: object
+                      x-kubernetes-validations:
+                      - message: minSize only narrows model or paths; set one of them
+                        rule: "!has(self.minSize) || has(self.model) || has(self.paths)"
+                    name:
+                      description: Part of the name of the set's DaemonSet.
+                      pattern: ^[a-z0-9]([a-z0-9-]{0,18}[a-z0-9])?$
+                      type: string
+                    nodeSelector:
+                      additionalProperties:
+                        type: string
+                      default: {}
+                      description: The labels that the set's nodes have. Empty means every node.
+                      type: object
+                    tolerations:
+                      description: Taints that the set's pods tolerate, besides nvidia.com/gpu.
+                      items:
+                        description: >-
+                          The pod this Toleration is attached to tolerates any taint that matches the
+                          triple <key,value,effect> using the matching operator <operator>.
+                        properties:
+                          effect:
+                            description: >-
+                              Effect indicates the taint effect to match. Empty means match all taint
+                              effects. When specified, allowed values are NoSchedule, PreferNoSchedule and NoExecute.
+                            type: string
+                          key:
+                            description: >-
+                              Key is the taint key that the toleration applies to. Empty means match all
+                              taint keys. If the key is empty, operator must be Exists; this combination means to
+                              match all values and all keys.
+                            type: string
+                          operator:
+                            description: >-
+                              Operator represents a key's relationship to the value. Valid operators are
+                              Exists and Equal. Defaults to Equal. Exists is equivalent to wildcard for value, so
+                              that a pod can tolerate all taints of a particular category.
+                            type: string
+                          tolerationSeconds:
+                            description: >-
+                              TolerationSeconds represents the period of time the toleration (which must be
+                              of effect NoExecute, otherwise this field is ignored) tolerates the taint. By
+                              default, it is not set, which means tolerate the taint forever (do not evict). Zero
+                              and negative values will be treated as 0 (evict immediately) by the system.
+                            format: int64
+                            type: integer
+                          value:
+                            description: >-
+                              Value is the taint value the toleration matches to. If the operator is Exists,
+                              the value should be empty, otherwise just a regular string.
+                            type: string
+                        type: object
+                      type: array
+                  required:
+                  - name
+                  type: object
+                maxItems: 16
+                minItems: 1
+                type: array
+                x-kubernetes-list-map-keys:
+                - name
+                x-kubernetes-list-type: map
+            required:
+            - storage
+            type: object
+          status:
+            description: The pool as the operator last saw it.
+            nullable: true
+            properties:
+              canLose:
+                description: How many more failure domains can go with no loss of data or metadata.
+                nullable: true
+                type: string
+              conditions:
+                default: []
+                description: "Ready: volumes can be used. Healthy: nothing is down."
+                items:
+                  description: >-
+                    Condition contains details for one aspect of the current state of this API
+                    Resource.
+                  properties:
+                    lastTransitionTime:
+                      description: >-
+                        lastTransitionTime is the last time the condition transitioned from one status
+                        to another. This should be when the underlying condition changed.  If that is not
+                        known, then using the time when the API field changed is acceptable.
+                      format: date-time
+                      type: string
+                    message:
+                      description: >-
+                        message is a human readable message indicating details about the transition.
+                        This may be an empty string.
+                      type: string
+                    observedGeneration:
+                      description: >-
+                        observedGeneration represents the .metadata.generation that the condition was
+                        set based upon. For instance, if .metadata.generation is currently 12, but the
+                        .status.conditions[x].observedGeneration is 9, the condition is out of date with
+                        respect to the current state of the instance.
+                      format: int64
+                      type: integer
+                    reason:
+                      description: >-
+                        reason contains a programmatic identifier indicating the reason for the
+                        condition's last transition. Producers of specific condition types may define expected
+                        values and meanings for this field, and whether the values are considered a
+                        guaranteed API. The value should be a CamelCase string. This field may not be empty.
+                      type: string
+                    status:
+                      description: status of the condition, one of True, False, Unknown.
+                      type: string
+                    type:
+                      description: type of condition in CamelCase or in foo.example.com/CamelCase.
+                      type: string
+                  required:
+                  - lastTransitionTime
+                  - message
+                  - reason
+                  - status
+                  - type
+                  type: object
+                type: array
+              drives:
+                description: Drives that are up, of those in the pool.
+                nullable: true
+                type: string
+              health:
+                description: Healthy; Degraded, with less to spare than was asked for; or Unavailable.
+                nullable: true
+                type: string
+              layout:
+                description: Data and parity cells in a stripe.
+                nullable: true
+                type: string
+              metadataMembers:
+                default: []
+                description: Where etcd runs. It is chosen once.
+                items:
+                  properties:
+                    address:
+                      description: Its internal IP address.
+                      type: string
+                    node:
+                      description: The node's name.
+                      type: string
+                  required:
+                  - address
+                  - node
+                  type: object
+                type: array
+              nodes:
+                description: Storage nodes that are serving, of those selected.
+                nullable: true
+                type: string
+              poolId:
+                description: The UUID in the labels of the pool's drives.
+                nullable: true
+                type: string
+              transport:
+                description: "What client nodes reach the drives over: RDMA, TCP or Mixed."
+                nullable: true
+                type: string
+              unusedDrives:
+                default: []
+                description: >-
+                  Up to 100 drives that the selectors name and the pool does not use, each with
+                  the reason.
+                items:
+                  properties:
+                    node:
+                      description: The node's name.
+                      type: string
+                    path:
+                      description: The device or folder.
+                      type: string
+                    reason:
+                      description: Why it is not in use.
+                      type: string
+                  required:
+                  - node
+                  - path
+                  - reason
+                  type: object
+                type: array
+              usable:
+                description: What the drives that are up hold after parity.
+                nullable: true
+                type: string
+              used:
+                description: How much of that is taken.
+                nullable: true
+                type: string
+            type: object
+        required:
+        - spec
+        title: StorageCluster
+        type: object
+        x-kubernetes-validations:
+        - message: >-
+            the name must be at most 30 lower-case letters, digits and dashes, and begin
+            with a letter
+          rule: self.metadata.name.matches('^[a-z]([a-z0-9-]{0,28}[a-z0-9])?$')
+    served: true
+    storage: true
+    subresources:
+      status: {}
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: datasets.storage.millrace.dev
+spec:
+  group: storage.millrace.dev
+  names:
+    categories:
+    - millrace
+    kind: Dataset
+    plural: datasets
+    shortNames:
+    - mds
+    singular: dataset
+  scope: Namespaced
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .status.phase
+      name: Phase
+      type: string
+    - jsonPath: .status.size
+      name: Size
+      type: string
+    - jsonPath: .status.files
+      name: Files
+      type: integer
+    - jsonPath: .status.progress
+      name: Progress
+      type: string
+    - jsonPath: .status.eta
+      name: ETA
+      type: string
+    - jsonPath: .status.warm
+      name: Warm
+      type: string
+    - jsonPath: .status.revision
+      name: Revision
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: >-
+          Read-only files, imported once and staged on local disks, with a
+          PersistentVolumeClaim of the same name.
+        properties:
+          spec:
+            description: Where a Dataset's files come from, and which nodes keep a copy.
+            properties:
+              cluster:
+                description: >-
+                  The StorageCluster that holds the Dataset. Optional where there is only one.
+                  Immutable.
+                maxLength: 30
+                minLength: 1
+                nullable: true
+                type: string
+              exclude:
+                default: []
+                description: Globs for paths to leave out, even if included.
+                items:
+                  maxLength: 1024
+                  type: string
+                maxItems: 256
+                type: array
+              include:
+                default: []
+                description: >-
+                  Globs for the paths to import; all by default. * stays within a directory, and
+                  ** crosses them.
+                items:
+                  maxLength: 1024
+                  type: string
+                maxItems: 256
+                type: array
+              source:
+                description: Where the files come from.
+                properties:
+                  s3:
+                    description: Every object under a prefix, in S3 or a server that speaks its protocol.
+                    nullable: true
+                    properties:
+                      caBundle:
+                        description: PEM certificates to trust for the endpoint, in place of the public authorities.
+                        maxLength: 65536
+                        nullable: true
+                        type: string
+                      endpoint:
+                        description: >-
+                          The server, such as https://minio.storage.svc:9000, which is addressed in path
+                          style. AWS by default.
+                        maxLength: 2048
+                        nullable: true
+                        type: string
+                        x-kubernetes-validations:
+                        - message: endpoint must begin with http:// or https://
+                          rule: self.matches('^https?://[^/]')
+                      region:
+                        description: The bucket's region; us-east-1 by default.
+                        maxLength: 64
+                        nullable: true
+                        type: string
+                      secretName:
+                        description: |-
+                          A Secret in this namespace with AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and, if needed,
+                          AWS_SESSION_TOKEN. Without one, requests are anonymous.
+                        maxLength: 253
+                        minLength: 1
+                        nullable: true
+                        type: string
+                      url:
+                        description: "s3://bucket/prefix/. The prefix is a folder: \"corpus\" does not match \"corpus-old/\"."
+                        maxLength: 2048
+                        type: string
+                        x-kubernetes-validations:
+                        - message: url must look like s3://bucket/prefix/
+                          rule: self.matches('^s3://[^/]')
+                    required:
+                    - url
+                    type: object
+                type: object
+                x-kubernetes-validations:
+                - message: source must have s3
+                  rule: has(self.s3)
+              warm:
+                description: >-
+                  The nodes to stage on ahead of time. Any other client node stages when a pod
+                  there needs it.
+                nullable: true
+                properties:
+                  nodeSelector:
+                    additionalProperties:
+                      type: string
+                    default: {}
+                    description: The labels that the nodes have. Empty means every client node.
+                    type: object
+                type: object
+            required:
+            - source
+            type: object
+            x-kubernetes-validations:
+            - message: cluster is immutable
+              rule: >-
+                has(self.cluster) == has(oldSelf.cluster) && (!has(self.cluster) ||
+                self.cluster == oldSelf.cluster)
+          status:
+            description: What exists of the Dataset, in the pool and on nodes.
+            nullable: true
+            properties:
+              bytes:
+                description: The files' total size.
+                format: int64
+                nullable: true
+                type: integer
+              cluster:
+                description: The StorageCluster that holds it.
+                nullable: true
+                type: string
+              conditions:
+                default: []
+                description: "Ready: a verified, protected copy is in the pool. Warm: every selected node has its own."
+                items:
+                  description: >-
+                    Condition contains details for one aspect of the current state of this API
+                    Resource.
+                  properties:
+                    lastTransitionTime:
+                      description: >-
+                        lastTransitionTime is the last time the condition transitioned from one status
+                        to another. This should be when the underlying condition changed.  If that is not
+                        known, then using the time when the API field changed is acceptable.
+                      format: date-time
+                      type: string
+                    message:
+                      description: >-
+                        message is a human readable message indicating details about the transition.
+                        This may be an empty string.
+                      type: string
+                    observedGeneration:
+                      description: >-
+                        observedGeneration represents the .metadata.generation that the condition was
+                        set based upon. For instance, if .metadata.generation is currently 12, but the
+                        .status.conditions[x].observedGeneration is 9, the condition is out of date with
+                        respect to the current state of the instance.
+                      format: int64
+                      type: integer
+                    reason:
+                      description: >-
+                        reason contains a programmatic identifier indicating the reason for the
+                        condition's last transition. Producers of specific condition types may define expected
+                        values and meanings for this field, and whether the values are considered a
+                        guaranteed API. The value should be a CamelCase string. This field may not be empty.
+                      type: string
+                    status:
+                      description: status of the condition, one of True, False, Unknown.
+                      type: string
+                    type:
+                      description: type of condition in CamelCase or in foo.example.com/CamelCase.
+                      type: string
+                  required:
+                  - lastTransitionTime
+                  - message
+                  - reason
+                  - status
+                  - type
+                  type: object
+                type: array
+              eta:
+                description: How much longer the import should take.
+                nullable: true
+                type: string
+              files:
+                description: How many files there are.
+                format: int64
+                nullable: true
+                type: integer
+              importedGeneration:
+                description: The generation of the spec that was imported.
+                format: int64
+                nullable: true
+                type: integer
+              phase:
+                description: Pending, Importing, Failed (and being tried again), Ready or Warm.
+                nullable: true
+                type: string
+              progress:
+                description: How much has been imported.
+                nullable: true
+                type: string
+              revision:
+                description: The start of a digest of the files' paths, modes and contents.
+                nullable: true
+                type: string
+              size:
+                description: The files' total size, rounded.
+                nullable: true
+                type: string
+              warm:
+                description: Selected nodes that hold a verified copy, of all selected.
+                nullable: true
+                type: string
+            type: object
+        required:
+        - spec
+        title: Dataset
+        type: object
+        x-kubernetes-validations:
+        - message: >-
+            source, include and exclude cannot change once the Dataset is imported; make a
+            new Dataset
+          rule: "!has(oldSelf.status) || !has(oldSelf.status.revision) || (self.spec.source == oldSelf.spec.source && self.spec.include == oldSelf.spec.include && self.spec.exclude == oldSelf.spec.exclude)"
+    served: true
+    storage: true
+    subresources:
+      status: {}

@@ -1,0 +1,256 @@
+//! The processes that run in Kubernetes. The chart and the operator write these command lines.
+
+use std::{net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
+
+use anyhow::{Context, Result};
+use clap::Args;
+use millrace_client::metadata::Seed;
+use millrace_core::size;
+use millrace_csi::server::{NodeConfig, serve_node};
+use millrace_daemon::{
+    client,
+    drives::{Domain, Sources},
+    storage::{self, StorageNode},
+};
+use millrace_meta::{engine::etcd::Etcd, server::DEFAULT_SESSION_TIMEOUT};
+use millrace_target::select::Selector;
+use millrace_transport::{keys::Keys, peers::Mode};
+use tokio_util::sync::CancellationToken;
+
+const SECOND: Duration = Duration::from_secs(1);
+
+pub async fn serve_metrics(address: SocketAddr) -> Result<()> {
+    millrace_telemetry::serve(address).await.with_context(|| format!("cannot serve metrics on {address}"))
+}
+
+#[derive(Args)]
+pub struct Operator {
+    /// The operator's own namespace, where each cluster's pods go
+    #[arg(long)]
+    namespace: String,
+    /// This replica's name in the leader election
+    #[arg(long)]
+    identity: String,
+    /// The image of the pods that it makes
+    #[arg(long)]
+    image: String,
+    /// Their imagePullPolicy
+    #[arg(long, default_value = "IfNotPresent")]
+    image_pull_policy: String,
+    /// Their RUST_LOG
+    #[arg(long, env = "RUST_LOG", default_value = "info")]
+    log_level: String,
+    /// The host folder that client daemons share with the CSI plugin
+    #[arg(long, value_name = "DIR")]
+    run_dir: String,
+    /// Where to serve the CSI Identity and Controller services
+    #[arg(long, value_name = "PATH")]
+    csi_socket: PathBuf,
+    /// Leave provisioning and resizing to the upstream sidecars
+    #[arg(long)]
+    sidecars: bool,
+    /// Serve /metrics, /healthz and /readyz here
+    #[arg(long, value_name = "IP:PORT")]
+    metrics_address: SocketAddr,
+}
+
+impl Operator {
+    pub async fn run(self, stop: CancellationToken) -> Result<()> {
+        let Self {
+            namespace,
+            identity,
+            image,
+            image_pull_policy,
+            log_level,
+            run_dir,
+            csi_socket,
+            sidecars,
+            metrics_address,
+        } = self;
+        serve_metrics(metrics_address).await?;
+        let settings = millrace_operator::Settings {
+            namespace,
+            identity,
+            image,
+            image_pull_policy,
+            log_level,
+            run_dir,
+            csi_socket,
+            sidecars,
+        };
+        millrace_operator::run(settings, stop.cancelled()).await
+    }
+}
+
+#[derive(Args)]
+pub struct Csi {
+    /// This node's name
+    #[arg(long)]
+    node: String,
+    /// The kubelet's folder, at the same path as on the host
+    #[arg(long, value_name = "DIR")]
+    kubelet_dir: PathBuf,
+    /// The folder that holds a folder for each cluster's client daemon
+    #[arg(long, value_name = "DIR")]
+    run_dir: PathBuf,
+    /// Serve /metrics, /healthz and /readyz here
+    #[arg(long, value_name = "IP:PORT")]
+    metrics_address: SocketAddr,
+}
+
+impl Csi {
+    pub async fn run(self, stop: CancellationToken) -> Result<()> {
+        let Self { node, kubelet_dir, run_dir, metrics_address } = self;
+        serve_metrics(metrics_address).await?;
+        Ok(serve_node(NodeConfig { node, kubelet_dir, run_dir }, stop.cancelled()).await?)
+    }
+}
+
+#[derive(Args)]
+struct Node {
+    /// This node's name
+    #[arg(long)]
+    node: String,
+    /// The folder with the cluster's keys
+    #[arg(long, value_name = "DIR")]
+    keys: PathBuf,
+    /// Auto, RDMA or TCP
+    #[arg(long, default_value = "Auto")]
+    transport: Mode,
+    /// Serve /metrics, /healthz and /readyz here
+    #[arg(long, value_name = "IP:PORT")]
+    metrics_address: SocketAddr,
+}
+
+#[derive(Args)]
+pub struct Storage {
+    #[command(flatten)]
+    common: Node,
+    /// Where to serve shards
+    #[arg(long, value_name = "IP:PORT")]
+    data_address: SocketAddr,
+    /// Where to serve metadata
+    #[arg(long, value_name = "IP:PORT")]
+    metadata_address: SocketAddr,
+    /// An etcd member
+    #[arg(long, value_name = "URL", required = true)]
+    etcd: Vec<String>,
+    /// Where the host's / is, for the drives' paths
+    #[arg(long, value_name = "DIR", default_value = "/")]
+    host_root: PathBuf,
+    /// Where to mount block devices
+    #[arg(long, value_name = "DIR")]
+    mount_root: PathBuf,
+    /// Use blank block devices whose model matches
+    #[arg(long, value_name = "GLOB")]
+    drive_model: Option<String>,
+    /// Use blank block devices whose path matches
+    #[arg(long, value_name = "GLOB")]
+    drive_path: Vec<String>,
+    /// Pass over smaller block devices
+    #[arg(long, value_name = "SIZE", default_value = "0", value_parser = size::parse)]
+    drive_min_size: u64,
+    /// Use this folder as a drive
+    #[arg(long, value_name = "DIR")]
+    drive_directory: Vec<PathBuf>,
+    /// A file that holds, or soon will, the name of this node's failure domain [default: the node's name]
+    #[arg(long, value_name = "PATH")]
+    domain_file: Option<PathBuf>,
+    /// Make each drive a failure domain of its own
+    #[arg(long, conflicts_with = "domain_file")]
+    domain_per_drive: bool,
+}
+
+impl Storage {
+    async fn start(self) -> Result<StorageNode> {
+        let Node { node, keys, transport, .. } = self.common;
+        let domain = match self.domain_file {
+            Some(path) => loop {
+                match std::fs::read_to_string(&path) {
+                    Ok(name) => break Domain::Named(name.trim().into()),
+                    Err(error) => {
+                        tracing::warn!(path = %path.display(), %error, "waiting to learn this node's failure domain")
+                    }
+                }
+                tokio::time::sleep(5 * SECOND).await;
+            },
+            None if self.domain_per_drive => Domain::EachDrive,
+            None => Domain::Named(node.clone()),
+        };
+        let devices = Selector::new(self.drive_model.as_deref(), &self.drive_path, self.drive_min_size)
+            .context("spec.storage[].drives")?;
+        let sources = Sources {
+            devices,
+            mount_root: self.mount_root,
+            folders: self.drive_directory,
+            labelled_folders: Vec::new(),
+            host_root: self.host_root,
+        };
+        let keys = Keys::load(&keys)?;
+        let engine = Arc::new(Etcd::connect(&self.etcd, &keys).await?);
+        let (data_address, metadata_address, session_timeout) =
+            (self.data_address, self.metadata_address, DEFAULT_SESSION_TIMEOUT);
+        StorageNode::start(
+            storage::Config {
+                node,
+                domain,
+                sources,
+                data_address,
+                metadata_address,
+                transport,
+                session_timeout,
+                keys,
+            },
+            engine,
+        )
+        .await
+    }
+
+    pub async fn run(self, stop: CancellationToken) -> Result<()> {
+        serve_metrics(self.common.metrics_address).await?;
+        let Some(node) = stop.run_until_cancelled(self.start()).await.transpose()? else { return Ok(()) };
+        while !stop.is_cancelled() {
+            millrace_telemetry::set_ready(node.membership.current().is_ok());
+            let _ = tokio::time::timeout(SECOND, stop.cancelled()).await;
+        }
+        node.stop().await;
+        Ok(())
+    }
+}
+
+#[derive(Args)]
+pub struct Client {
+    #[command(flatten)]
+    common: Node,
+    /// A metadata server, or a name for all of them
+    #[arg(long, value_name = "HOST:PORT")]
+    seed: String,
+    /// This cluster's folder within the CSI plugin's run folder
+    #[arg(long, value_name = "DIR")]
+    run_dir: PathBuf,
+    /// Where to stage Datasets
+    #[arg(long, value_name = "DIR")]
+    cache_dir: PathBuf,
+    /// The most that staged Datasets may take
+    #[arg(long, value_name = "SIZE", value_parser = size::parse)]
+    cache_size: Option<u64>,
+}
+
+impl Client {
+    pub async fn run(self, stop: CancellationToken) -> Result<()> {
+        let Self {
+            common: Node { node, keys, transport, metrics_address },
+            seed,
+            run_dir,
+            cache_dir,
+            cache_size,
+        } = self;
+        serve_metrics(metrics_address).await?;
+        let (seed, keys) = (Seed::Name(seed), Keys::load(&keys)?);
+        client::run(
+            client::Config { node, seed, keys, transport, run_dir, cache_dir, cache_limit_bytes: cache_size },
+            stop.cancelled(),
+        )
+        .await
+    }
+}

@@ -1,0 +1,212 @@
+//! The commands for a pool on one machine.
+
+use std::{
+    net::{IpAddr, SocketAddr},
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use clap::{Args, ValueEnum, value_parser};
+use millrace_client::{
+    fs::{self, FileSystem},
+    pool::DEFAULT_PATIENCE,
+};
+use millrace_core::layout::Protection;
+use millrace_daemon::{
+    local::{DEFAULT_VOLUME, DriveChoice, LocalPool, MAX_DRIVES, Options, StateDir},
+    status,
+};
+use millrace_meta::{
+    protocol::Request,
+    server::DEFAULT_SESSION_TIMEOUT,
+    view::Health,
+    volume::{Usage, Volume, VolumeSpec},
+};
+use millrace_mount::foreground;
+use millrace_transport::peers::Mode;
+use tokio_util::sync::CancellationToken;
+
+const STATUS_PATIENCE: Duration = Duration::from_secs(3);
+
+#[derive(Args)]
+struct Client {
+    /// The pool's folder
+    #[arg(long, value_name = "DIR")]
+    state: PathBuf,
+    /// How to reach the drives: Auto, RDMA or TCP
+    #[arg(long, default_value = "Auto")]
+    transport: Mode,
+    /// Serve /metrics, /healthz and /readyz here
+    #[arg(long, value_name = "IP:PORT")]
+    metrics_address: Option<SocketAddr>,
+}
+
+impl Client {
+    async fn prepare(&self, mount: &Path) -> Result<PathBuf> {
+        let target =
+            foreground::prepare(mount).with_context(|| format!("cannot mount on {}", mount.display()))?;
+        // Resolved as far as it exists, since a link in it may lead beneath the mount.
+        let state = std::path::absolute(&self.state)?;
+        let state = state
+            .ancestors()
+            .find_map(|known| Some(known.canonicalize().ok()?.join(state.strip_prefix(known).ok()?)))
+            .unwrap_or(state);
+        let hides = state.starts_with(&target)
+            || ["drives", "keys", "cache"].iter().any(|part| target.starts_with(state.join(part)));
+        ensure!(
+            !hides,
+            "a mount on {} would hide the pool's own files: choose separate folders",
+            mount.display()
+        );
+        if let Some(address) = self.metrics_address {
+            crate::daemons::serve_metrics(address).await?;
+        }
+        Ok(target)
+    }
+
+    async fn mount(&self, name: &str, target: &Path, stop: CancellationToken) -> Result<()> {
+        let state = StateDir(self.state.clone());
+        let pool = state.connect(self.transport, DEFAULT_PATIENCE).await?;
+        let transports =
+            pool.reach_all().await.map_err(|reason| anyhow!("cannot reach the drives: {reason}"))?;
+        let spec = VolumeSpec::new(name, state.protection()?);
+        let (volume, _): (Volume, Usage) =
+            pool.metadata.call(Request::CreateVolume { spec, quota_bytes: None }).await?;
+        // A restart on the same folder ends the earlier session, and frees its locks, at once.
+        let client = format!("{}:{}", std::fs::read_link("/proc/self/ns/mnt")?.display(), target.display());
+        let fs = FileSystem::mount(pool.clone(), volume.id, fs::Options { client, journal: None }).await?;
+        let announce = || {
+            millrace_telemetry::set_ready(true);
+            let (view, transport) =
+                (pool.view(), transports.first().map_or("no transport", |kind| kind.name()));
+            let trouble = view.trouble().map(|trouble| format!(" ({trouble})")).unwrap_or_default();
+            eprintln!(
+                "mounted volume {name} at {} over {transport}; the pool is {}{trouble}",
+                target.display(),
+                view.health()
+            );
+        };
+        foreground::serve(fs, "millrace", target, announce, stop.cancelled())
+            .await
+            .with_context(|| format!("the mount on {}", target.display()))
+    }
+}
+
+#[derive(Args)]
+pub struct Local {
+    #[command(flatten)]
+    client: Client,
+    /// Where to mount the volume "default"
+    #[arg(long, value_name = "MNT")]
+    mount: PathBuf,
+    /// How many drive folders a new pool gets, each its own failure domain [default: 6]
+    #[arg(long, value_name = "COUNT", value_parser = value_parser!(u32).range(1..=i64::from(MAX_DRIVES)))]
+    drives: Option<u32>,
+    /// A new pool's data and parity cells in a stripe [default: 4+2]
+    #[arg(long, value_name = "DATA+PARITY")]
+    protection: Option<Protection>,
+    /// In place of folders, format and use the blank block devices whose model matches
+    #[arg(long, value_name = "GLOB", conflicts_with = "drives")]
+    drive_model: Option<String>,
+    /// In place of folders, format and use the blank block devices whose path matches
+    #[arg(long, value_name = "GLOB", conflicts_with = "drives")]
+    drive_path: Vec<String>,
+    /// The address to serve on; RDMA needs that of an RDMA device
+    #[arg(long, value_name = "IP", default_value = "127.0.0.1")]
+    address: IpAddr,
+    /// How long a silent client keeps its locks and open files
+    #[arg(long, value_name = "SECONDS", default_value_t = DEFAULT_SESSION_TIMEOUT.as_secs(), value_parser = value_parser!(u64).range(3..=3600))]
+    session_timeout: u64,
+}
+
+impl Local {
+    pub async fn run(self, stop: CancellationToken) -> Result<()> {
+        let target = self.client.prepare(&self.mount).await?;
+        let has_devices = self.drive_model.is_some() || !self.drive_path.is_empty();
+        let devices =
+            has_devices.then_some(DriveChoice::Devices { model: self.drive_model, paths: self.drive_path });
+        let options = Options {
+            drives: self.drives.map(DriveChoice::Folders).or(devices),
+            protection: self.protection,
+            address: self.address,
+            transport: self.client.transport,
+            session_timeout: Duration::from_secs(self.session_timeout),
+        };
+        let state = StateDir(self.client.state.clone());
+        let Some(pool) = stop.run_until_cancelled(LocalPool::start(&state, options)).await.transpose()?
+        else {
+            return Ok(());
+        };
+        let outcome = self.client.mount(DEFAULT_VOLUME, &target, stop).await;
+        pool.stop().await;
+        outcome
+    }
+}
+
+#[derive(Args)]
+pub struct Mount {
+    #[command(flatten)]
+    client: Client,
+    /// Where to mount
+    #[arg(value_name = "MNT")]
+    mount: PathBuf,
+    /// The volume, which is made if it does not exist
+    #[arg(long, value_name = "NAME", default_value = DEFAULT_VOLUME, value_parser = volume_name)]
+    volume: String,
+}
+
+fn volume_name(name: &str) -> Result<String, &'static str> {
+    let valid = (1..=253).contains(&name.len())
+        && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte));
+    if valid { Ok(name.into()) } else { Err("use 1 to 253 letters, digits, dashes, dots and underscores") }
+}
+
+impl Mount {
+    pub async fn run(self, stop: CancellationToken) -> Result<()> {
+        StateDir(self.client.state.clone()).protection()?;
+        let target = self.client.prepare(&self.mount).await?;
+        self.client.mount(&self.volume, &target, stop).await
+    }
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Format {
+    Text,
+    Json,
+}
+
+/// Exits with 1 if the pool is Unavailable.
+#[derive(Args)]
+pub struct Status {
+    /// The pool's folder
+    #[arg(long, value_name = "DIR")]
+    state: PathBuf,
+    /// The format
+    #[arg(short, long, value_enum, default_value_t = Format::Text)]
+    output: Format,
+}
+
+impl Status {
+    pub async fn run(self) -> Result<()> {
+        let state = StateDir(self.state);
+        let protection = state.protection()?;
+        let observe = async {
+            let pool = state.connect(Mode::Tcp, STATUS_PATIENCE).await?;
+            anyhow::Ok(status::Status::new(
+                protection,
+                &pool.view(),
+                pool.metadata.call(Request::ListVolumes).await?,
+            ))
+        };
+        let status = observe
+            .await
+            .unwrap_or_else(|error| status::Status::unavailable(protection, format!("{error:#}")));
+        crate::print(&match self.output {
+            Format::Text => status.to_string(),
+            Format::Json => serde_json::to_string_pretty(&status)? + "\n",
+        })?;
+        ensure!(status.health != Health::Unavailable, status.reason.unwrap_or_default());
+        Ok(())
+    }
+}

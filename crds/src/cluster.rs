@@ -1,0 +1,249 @@
+//! The StorageCluster resource.
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::{api::core::v1::Toleration, apimachinery::pkg::apis::meta::v1::Condition};
+use kube::{CustomResource, KubeSchema};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::Quantity;
+
+pub const NODE_DOMAIN: &str = "kubernetes.io/hostname";
+pub const DRIVE_DOMAIN: &str = "Drive";
+
+/// Where a pool's drives are, how its data is protected, and which nodes can mount it.
+#[derive(CustomResource, KubeSchema, Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[kube(
+    group = "storage.millrace.dev",
+    version = "v1alpha1",
+    kind = "StorageCluster",
+    shortname = "msc",
+    category = "millrace"
+)]
+#[kube(status = "ClusterStatus", doc = "A pool of drives, and a StorageClass of the same name.")]
+#[kube(validation = Rule::new("self.metadata.name.matches('^[a-z]([a-z0-9-]{0,28}[a-z0-9])?$')")
+    .message("the name must be at most 30 lower-case letters, digits and dashes, and begin with a letter"))]
+#[kube(printcolumn = r#"{"name": "Health", "type": "string", "jsonPath": ".status.health"}"#)]
+#[kube(printcolumn = r#"{"name": "Nodes", "type": "string", "jsonPath": ".status.nodes"}"#)]
+#[kube(printcolumn = r#"{"name": "Drives", "type": "string", "jsonPath": ".status.drives"}"#)]
+#[kube(printcolumn = r#"{"name": "Layout", "type": "string", "jsonPath": ".status.layout"}"#)]
+#[kube(printcolumn = r#"{"name": "Can-lose", "type": "string", "jsonPath": ".status.canLose"}"#)]
+#[kube(printcolumn = r#"{"name": "Usable", "type": "string", "jsonPath": ".status.usable"}"#)]
+#[kube(printcolumn = r#"{"name": "Used", "type": "string", "jsonPath": ".status.used"}"#)]
+#[kube(printcolumn = r#"{"name": "Transport", "type": "string", "jsonPath": ".status.transport"}"#)]
+#[kube(printcolumn = r#"{"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"}"#)]
+#[serde(rename_all = "camelCase")]
+pub struct StorageClusterSpec {
+    /// Named sets of nodes that hold the pool. A node can be in only one.
+    #[schemars(length(min = 1, max = 16), extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["name"]))]
+    pub storage: Vec<StorageSet>,
+    /// The nodes that mount volumes and stage Datasets.
+    #[serde(default)]
+    pub clients: Clients,
+    /// How data is protected, unless a StorageClass says otherwise. Immutable.
+    #[serde(default)]
+    #[x_kube(validation = Rule::new("self == oldSelf").message("protection is immutable; a StorageClass can set another"))]
+    pub protection: Protection,
+    /// How data travels.
+    #[serde(default)]
+    #[x_kube(validation = Rule::new("self.port == oldSelf.port").message("port is immutable"))]
+    pub network: Network,
+    /// The etcd members that hold file names and the pool's map. Immutable.
+    #[serde(default)]
+    #[x_kube(validation = Rule::new("self == oldSelf").message("metadata is immutable"))]
+    pub metadata: Metadata,
+    /// What deleting this object does to the pool. With Retain, drives and metadata stay as they are, and
+    /// applying the object again adopts them.
+    #[serde(default)]
+    pub deletion_policy: DeletionPolicy,
+}
+
+#[derive(JsonSchema, Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct StorageSet {
+    /// Part of the name of the set's DaemonSet.
+    #[schemars(pattern(r"^[a-z0-9]([a-z0-9-]{0,18}[a-z0-9])?$"))]
+    pub name: String,
+    /// The labels that the set's nodes have. Empty means every node.
+    #[serde(default)]
+    pub node_selector: BTreeMap<String, String>,
+    /// Taints that the set's pods tolerate, besides nvidia.com/gpu.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub tolerations: Vec<Toleration>,
+    /// The drives to use on each node: none by default. Only blank ones are formatted; the others are
+    /// left untouched and listed in status.unusedDrives.
+    #[serde(default)]
+    pub drives: Drives,
+}
+
+#[derive(KubeSchema, Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[x_kube(validation = Rule::new("!has(self.minSize) || has(self.model) || has(self.paths)").message("minSize only narrows model or paths; set one of them"))]
+#[serde(rename_all = "camelCase")]
+pub struct Drives {
+    /// A glob for the model that a block device reports, such as "KCM7*".
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(length(min = 1, max = 128))]
+    pub model: Option<String>,
+    /// Globs for block devices, such as /dev/nvme*n1. With a model too, a device must match both.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 64), inner(pattern("^/dev/.")))]
+    pub paths: Vec<String>,
+    /// Block devices smaller than this are passed over.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub min_size: Option<Quantity>,
+    /// Empty host folders to use as drives, each best on an XFS or ext4 file system of its own.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 64), inner(pattern("^/.")))]
+    pub directories: Vec<String>,
+}
+
+#[derive(JsonSchema, Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Clients {
+    /// The labels that client nodes have. Empty means every node.
+    pub node_selector: BTreeMap<String, String>,
+    /// Taints that client pods tolerate, besides nvidia.com/gpu.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub tolerations: Vec<Toleration>,
+    /// Where Datasets are staged on each node.
+    pub cache: Cache,
+}
+
+#[derive(JsonSchema, Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Cache {
+    /// A host folder, best on local NVMe. Each cluster keeps to a folder of its own name within it.
+    #[schemars(pattern("^/."))]
+    pub directory: String,
+    /// The most that staged Datasets may take on a node. By default, whatever the disk holds.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub size: Option<Quantity>,
+}
+
+impl Default for Cache {
+    fn default() -> Self {
+        Self { directory: "/var/lib/millrace/cache".into(), size: None }
+    }
+}
+
+#[derive(JsonSchema, Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Protection {
+    /// Data cells in a stripe.
+    #[schemars(range(min = 1, max = 16))]
+    pub data: i32,
+    /// Parity cells in a stripe: how many failure domains can be lost at once.
+    #[schemars(range(min = 0, max = 4))]
+    pub parity: i32,
+    /// The node label whose values fail independently, or Drive. There must be data + parity of them.
+    #[schemars(length(min = 1, max = 317))]
+    pub failure_domain: String,
+}
+
+impl Default for Protection {
+    fn default() -> Self {
+        Self { data: 4, parity: 2, failure_domain: NODE_DOMAIN.into() }
+    }
+}
+
+#[derive(JsonSchema, Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Network {
+    /// Auto uses RDMA to each peer that it reaches, and TCP to the others. RDMA never falls back.
+    pub transport: Transport,
+    /// The first of the seven host ports that the cluster uses. Immutable.
+    #[schemars(range(min = 1024, max = 65529))]
+    pub port: i32,
+}
+
+impl Default for Network {
+    fn default() -> Self {
+        Self { transport: Transport::Auto, port: 7400 }
+    }
+}
+
+#[derive(JsonSchema, Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Transport {
+    Auto,
+    #[serde(rename = "RDMA")]
+    Rdma,
+    #[serde(rename = "TCP")]
+    Tcp,
+}
+
+#[derive(JsonSchema, Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Metadata {
+    /// How many etcd members run, each on its own storage node. Three survive the loss of one, and five
+    /// of two. By default, as many as it takes to match the parity, if there are enough nodes.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(extend("enum" = [1, 3, 5]))]
+    pub members: Option<i32>,
+    /// A host folder for the members' data. Each cluster keeps to a folder of its own name within it.
+    #[schemars(pattern("^/."))]
+    pub directory: String,
+}
+
+impl Default for Metadata {
+    fn default() -> Self {
+        Self { members: None, directory: "/var/lib/millrace/metadata".into() }
+    }
+}
+
+#[derive(JsonSchema, Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub enum DeletionPolicy {
+    #[default]
+    Retain,
+}
+
+/// The pool as the operator last saw it.
+#[derive(JsonSchema, Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ClusterStatus {
+    /// Healthy; Degraded, with less to spare than was asked for; or Unavailable.
+    pub health: Option<String>,
+    /// Storage nodes that are serving, of those selected.
+    pub nodes: Option<String>,
+    /// Drives that are up, of those in the pool.
+    pub drives: Option<String>,
+    /// Data and parity cells in a stripe.
+    pub layout: Option<String>,
+    /// How many more failure domains can go with no loss of data or metadata.
+    pub can_lose: Option<String>,
+    /// What the drives that are up hold after parity.
+    pub usable: Option<String>,
+    /// How much of that is taken.
+    pub used: Option<String>,
+    /// What client nodes reach the drives over: RDMA, TCP or Mixed.
+    pub transport: Option<String>,
+    /// The UUID in the labels of the pool's drives.
+    pub pool_id: Option<String>,
+    /// Where etcd runs. It is chosen once.
+    #[serde(default)]
+    pub metadata_members: Vec<MetadataMember>,
+    /// Up to 100 drives that the selectors name and the pool does not use, each with the reason.
+    #[serde(default)]
+    pub unused_drives: Vec<UnusedDrive>,
+    /// Ready: volumes can be used. Healthy: nothing is down.
+    #[serde(default)]
+    pub conditions: Vec<Condition>,
+}
+
+#[derive(JsonSchema, Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct MetadataMember {
+    /// The node's name.
+    pub node: String,
+    /// Its internal IP address.
+    pub address: String,
+}
+
+#[derive(JsonSchema, Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct UnusedDrive {
+    /// The node's name.
+    pub node: String,
+    /// The device or folder.
+    pub path: String,
+    /// Why it is not in use.
+    pub reason: String,
+}

@@ -1,0 +1,176 @@
+//! Reading Datasets from a file, as `kubectl apply` would take it.
+
+use serde::Deserialize;
+use serde_json::Value;
+
+use crate::{API_VERSION, dataset::DatasetSpec};
+
+pub const MAX_MANIFEST_BYTES: u64 = 16 << 20;
+
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Error(String);
+
+#[derive(Debug, PartialEq)]
+pub struct NamedDataset {
+    pub namespace: String,
+    pub name: String,
+    pub spec: DatasetSpec,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Document {
+    api_version: String,
+    #[serde(rename = "kind")]
+    _kind: Value,
+    metadata: k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta,
+    spec: DatasetSpec,
+    #[serde(default, rename = "status")]
+    _status: Value,
+}
+
+/// UTF-8, or UTF-16 with a byte order mark, which is what PowerShell's `>` writes.
+fn decode(bytes: &[u8]) -> Option<String> {
+    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
+        String::from_utf16(&rest.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>()).ok()
+    };
+    match bytes {
+        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
+        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
+        [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8(rest.into()).ok(),
+    }
+}
+
+/// Kubernetes reads a null as an absent field.
+fn drop_nulls(value: &mut Value) {
+    if let Value::Object(fields) = value {
+        fields.retain(|_, field| !field.is_null());
+        fields.values_mut().for_each(drop_nulls);
+    }
+}
+
+/// The Datasets among a manifest's documents, in order. Other kinds are passed over.
+pub fn datasets(bytes: &[u8]) -> Result<Vec<NamedDataset>, Error> {
+    let text = decode(bytes).ok_or_else(|| Error("it is not text: save it as UTF-8".into()))?;
+    let documents: Vec<Value> = match serde_json::Deserializer::from_str(&text).into_iter().collect() {
+        Ok(documents) => documents,
+        Err(_) => serde_saphyr::from_multiple(&text)
+            .map_err(|error| Error(format!("it is not valid YAML: {error}")))?,
+    };
+    let mut found: Vec<NamedDataset> = Vec::new();
+    for (number, document) in (1..).zip(documents) {
+        let items = document["items"]
+            .as_array()
+            .filter(|_| document["kind"].as_str().is_some_and(|kind| kind.ends_with("List")));
+        for mut item in items.cloned().unwrap_or_else(|| vec![document]) {
+            drop_nulls(&mut item);
+            let dataset = parse(item).map_err(|reason| Error(format!("document {number}: {reason}")))?;
+            if let Some(dataset) = dataset {
+                if found
+                    .iter()
+                    .any(|other| (&other.namespace, &other.name) == (&dataset.namespace, &dataset.name))
+                {
+                    return Err(Error(format!(
+                        "document {number}: there is already a Dataset named {}",
+                        dataset.name
+                    )));
+                }
+                found.push(dataset);
+            }
+        }
+    }
+    if found.is_empty() {
+        return Err(Error(format!(
+            "it has no document with `apiVersion: {API_VERSION}` and `kind: Dataset`"
+        )));
+    }
+    Ok(found)
+}
+
+fn parse(item: Value) -> Result<Option<NamedDataset>, String> {
+    let api_version = item["apiVersion"].as_str();
+    let ours = api_version.is_none_or(|version| version.contains("millrace"));
+    match item["kind"].as_str() {
+        _ if item.is_null() => return Ok(None),
+        None => return Err("it has no kind".into()),
+        Some("Dataset") if ours => {}
+        Some(kind) if api_version == Some(API_VERSION) && kind != "StorageCluster" => {
+            return Err(format!("the kind {kind:?} is unknown; write Dataset"));
+        }
+        Some(_) => return Ok(None),
+    }
+    let mut unknown = Vec::new();
+    let mut note = |path: serde_ignored::Path| unknown.push(path.to_string().replace(".?", ""));
+    let parsed =
+        serde_path_to_error::deserialize::<_, Document>(serde_ignored::Deserializer::new(item, &mut note));
+    // A misspelt field often leaves a required one missing, and is the better thing to report.
+    if let Some(field) =
+        unknown.iter().find(|field| field.starts_with("spec.source.") && field.matches('.').count() == 2)
+    {
+        return Err(format!("unknown field {field}; a source is s3 or directory"));
+    }
+    if !unknown.is_empty() {
+        return Err(format!("unknown field {}", unknown.join(", ")));
+    }
+    let Document { api_version, metadata, spec, .. } = parsed.map_err(|error| error.to_string())?;
+    if api_version != API_VERSION {
+        return Err(format!("apiVersion must be {API_VERSION}"));
+    }
+    if spec.source.s3.is_some() == spec.source.directory.is_some() {
+        return Err("spec.source must have exactly one of s3 and directory".into());
+    }
+    let valid = |name: &String| {
+        (1..=253).contains(&name.len())
+            && name.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-' | b'.'))
+    };
+    let name = metadata
+        .name
+        .filter(valid)
+        .ok_or("metadata.name must be 1 to 253 lower-case letters, digits, dashes and dots")?;
+    Ok(Some(NamedDataset { namespace: metadata.namespace.unwrap_or_else(|| "default".into()), name, spec }))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const PLAIN: &str = "apiVersion: storage.millrace.dev/v1alpha1\nkind: Dataset\nmetadata:\n  name: a\nspec:\n  source:\n    s3: {url: \"s3://b/c\"}\n";
+
+    #[test]
+    fn every_way_of_saving_it_reads_the_same() {
+        let expected = datasets(PLAIN.as_bytes()).unwrap();
+        let json = r#"{"apiVersion": "storage.millrace.dev/v1alpha1", "kind": "Dataset", "metadata": {"name": "a"}, "spec": {"source": {"s3": {"url": "s3://b/c"}}}}"#;
+        let variants = [
+            format!("\u{feff}{}", PLAIN.replace('\n', "\r\n")).into_bytes(),
+            format!("# note\n---\napiVersion: v1\nkind: Secret\n---\n---\n{PLAIN}  include:\n---\n# end\n")
+                .into_bytes(),
+            format!("\u{feff}{PLAIN}").encode_utf16().flat_map(u16::to_le_bytes).collect(),
+            json.replace(", ", ",\n\t").into_bytes(),
+            format!(r#"{{"apiVersion": "v1", "kind": "List", "items": [{json}]}}"#).into_bytes(),
+        ];
+        for variant in variants {
+            assert_eq!(datasets(&variant).unwrap(), expected);
+        }
+    }
+
+    #[test]
+    fn mistakes_are_named() {
+        let cases = [
+            (PLAIN.replace("url", "uri"), "unknown field spec.source.s3.uri"),
+            (PLAIN.replace("s3:", "gcs:"), "a source is s3 or directory"),
+            (format!("{PLAIN}  include: '*.tar'\n"), "spec.include"),
+            (format!("{PLAIN}    directory: {{path: /x}}\n"), "exactly one"),
+            (format!("{PLAIN}---\n{PLAIN}"), "document 2: there is already"),
+            (PLAIN.replace("v1alpha1", "v1"), "apiVersion must be"),
+            (PLAIN.replace("Dataset", "DataSet"), "DataSet"),
+            (PLAIN.replace("name: a", "name: ../a"), "metadata.name"),
+            (String::new(), "no document"),
+            ("a: [".into(), "not valid YAML"),
+        ];
+        for (text, expected) in cases {
+            let error = datasets(text.as_bytes()).unwrap_err().to_string();
+            assert!(error.contains(expected), "{error}");
+        }
+    }
+}

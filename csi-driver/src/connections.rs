@@ -1,0 +1,116 @@
+//! The plugin's copies of this node's FUSE connections, kept in step with each cluster's client daemon.
+//! See `millrace_mount::handover`. Everything here blocks.
+
+use std::{
+    collections::HashMap,
+    os::fd::OwnedFd,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
+
+use millrace_mount::{
+    connection::Connection,
+    handover::{self, Attachment, Reply, Request},
+};
+use parking_lot::Mutex;
+
+use crate::error::Error;
+
+/// For what a daemon answers from memory, and for what it must ask the pool.
+pub const QUICK: Duration = Duration::from_secs(2);
+pub const SLOW: Duration = Duration::from_secs(35);
+
+struct Held {
+    cluster: String,
+    attachment: Attachment,
+    connection: Connection,
+}
+
+pub struct Connections {
+    run_dir: PathBuf,
+    held: Mutex<HashMap<u64, Arc<Held>>>,
+}
+
+impl Connections {
+    pub fn new(run_dir: PathBuf) -> Self {
+        Self { run_dir, held: Mutex::default() }
+    }
+
+    pub fn ask(
+        &self,
+        cluster: &str,
+        request: &Request,
+        descriptor: Option<&OwnedFd>,
+        limit: Duration,
+    ) -> Result<(Reply, Option<OwnedFd>), Error> {
+        match handover::call(&self.run_dir.join(cluster).join(handover::SOCKET), request, descriptor, limit) {
+            Ok((Reply::Unavailable(reason), _)) => Err(Error::Unavailable(reason)),
+            Ok(answer) => Ok(answer),
+            Err(source) => Err(Error::NoDaemon { cluster: cluster.into(), source }),
+        }
+    }
+
+    fn keep(&self, cluster: &str, attachment: Attachment, connection: Connection) -> Arc<Held> {
+        let held = Arc::new(Held { cluster: cluster.into(), attachment, connection });
+        self.held.lock().insert(held.attachment.id, held.clone());
+        held
+    }
+
+    fn give(&self, held: &Held) -> Result<(), Error> {
+        self.ask(
+            &held.cluster,
+            &Request::Attach(held.attachment.clone()),
+            Some(&held.connection.device),
+            QUICK,
+        )
+        .map(drop)
+    }
+
+    /// Holds a new connection, and gives it to its daemon.
+    pub fn add(&self, cluster: &str, attachment: Attachment, connection: Connection) -> Result<(), Error> {
+        self.give(&self.keep(cluster, attachment, connection))
+    }
+
+    /// Whether this process holds a live connection that was mounted there.
+    pub fn holds(&self, target: &Path) -> bool {
+        self.held.lock().values().any(|held| held.attachment.target == target && held.connection.is_alive())
+    }
+
+    /// Brings both sides to hold the same connections. Returns whether this process may exit.
+    pub fn sync(&self, leaving: bool) -> bool {
+        self.held.lock().retain(|_, held| held.connection.is_alive());
+        let folders = std::fs::read_dir(&self.run_dir).into_iter().flatten().flatten();
+        let mut clusters: Vec<String> =
+            folders.filter_map(|entry| entry.file_name().into_string().ok()).collect();
+        clusters.extend(self.held.lock().values().map(|held| held.cluster.clone()));
+        clusters.sort();
+        clusters.dedup();
+        clusters.iter().filter(|cluster| !self.sync_with(cluster, leaving)).count() == 0
+    }
+
+    fn sync_with(&self, cluster: &str, leaving: bool) -> bool {
+        let ours: Vec<Arc<Held>> =
+            self.held.lock().values().filter(|held| held.cluster == cluster).cloned().collect();
+        let ids: Vec<u64> = ours.iter().map(|held| held.attachment.id).collect();
+        let Ok((Reply::Synced { held: theirs, may_leave }, _)) =
+            self.ask(cluster, &Request::Sync { held: ids.clone(), leaving }, None, QUICK)
+        else {
+            return ours.is_empty();
+        };
+        for held in ours.iter().filter(|held| !theirs.contains(&held.attachment.id)) {
+            if self.give(held).is_ok() {
+                tracing::info!(target = %held.attachment.target.display(), "gave a mount to the client daemon");
+            }
+        }
+        for id in theirs.into_iter().filter(|id| !ids.contains(id)) {
+            if let Ok((Reply::Attached(attachment), Some(device))) =
+                self.ask(cluster, &Request::Fetch(id), None, QUICK)
+            {
+                let connection = Connection { device, init: attachment.init.clone() };
+                self.keep(cluster, attachment, connection);
+            }
+        }
+        may_leave || ours.is_empty()
+    }
+}

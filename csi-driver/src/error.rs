@@ -1,0 +1,68 @@
+//! Why a call failed. The text is what a user reads in `kubectl describe`.
+
+use std::{io, path::PathBuf};
+
+use millrace_meta::error::Error as MetaError;
+use millrace_telemetry::metrics::{Counter, outcome};
+use tonic::{Code, Response, Status};
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("the request has no {0}")]
+    Missing(&'static str),
+    #[error("{0}")]
+    Invalid(String),
+    #[error("{0}")]
+    OutOfRange(String),
+    #[error("the volume {0} does not exist")]
+    NoSuchVolume(String),
+    #[error("nothing is published at {0}")]
+    NotPublished(PathBuf),
+    #[error("{0}")]
+    Differs(String),
+    #[error("another call for {0} is in progress")]
+    Busy(PathBuf),
+    #[error("{0}")]
+    Unavailable(String),
+    #[error(
+        "the client daemon of StorageCluster {cluster} does not answer on this node ({source}): check that its pod runs here, and spec.clients"
+    )]
+    NoDaemon { cluster: String, source: io::Error },
+    #[error("cannot {step} {path}: {source}")]
+    Step { step: &'static str, path: PathBuf, source: io::Error },
+    #[error(transparent)]
+    Pool(#[from] MetaError),
+}
+
+impl From<Error> for Status {
+    fn from(error: Error) -> Self {
+        let code = match &error {
+            Error::Missing(_) | Error::Invalid(_) | Error::Pool(MetaError::Invalid(_)) => {
+                Code::InvalidArgument
+            }
+            Error::OutOfRange(_) => Code::OutOfRange,
+            Error::NoSuchVolume(_) | Error::NotPublished(_) | Error::Pool(MetaError::NoSuchVolume) => {
+                Code::NotFound
+            }
+            Error::Differs(_) | Error::Pool(MetaError::Conflict(_)) => Code::AlreadyExists,
+            Error::Busy(_) => Code::Aborted,
+            Error::Pool(MetaError::TooSmall(_)) => Code::ResourceExhausted,
+            Error::Unavailable(_) | Error::NoDaemon { .. } | Error::Pool(MetaError::Unavailable(_)) => {
+                Code::Unavailable
+            }
+            Error::Step { .. } | Error::Pool(_) => Code::Internal,
+        };
+        Self::new(code, error.to_string())
+    }
+}
+
+pub fn required<'a>(field: &'static str, value: &'a str) -> Result<&'a str, Error> {
+    if value.is_empty() { Err(Error::Missing(field)) } else { Ok(value) }
+}
+
+/// Counts and logs a call's outcome.
+pub fn respond<T>(method: &'static str, result: Result<T, Error>) -> Result<Response<T>, Status> {
+    static CALLS: Counter<2> = Counter::new("csi_calls", "CSI calls", ["method", "result"]);
+    CALLS.with([method, outcome(&result)]).inc();
+    Ok(Response::new(result.inspect_err(|error| tracing::warn!(method, %error, "a CSI call failed"))?))
+}

@@ -1,0 +1,274 @@
+//! The Node service. Whether something is mounted is decided from the mount table, never by `stat`, and a
+//! target is only ever removed with `rmdir`.
+
+use std::{
+    collections::HashSet,
+    io,
+    path::{Path, PathBuf},
+    sync::{Arc, mpsc},
+    time::Duration,
+};
+
+use csi_proto::v1::{
+    node_service_capability::{Rpc, Type, rpc},
+    volume_usage::Unit,
+    *,
+};
+use millrace_mount::{
+    bind,
+    connection::{Connection, raise_read_ahead},
+    handover::{self, Attachment, Description, Reply},
+    table::{self, FILE_SYSTEM_TYPE, Mount},
+};
+use parking_lot::Mutex;
+use rustix::mount::{MountFlags, UnmountFlags};
+use tonic::{Request, Response, Status};
+
+use crate::{
+    connections::{Connections, QUICK, SLOW},
+    error::{Error, required, respond},
+    handle::Handle,
+    parameters::Access,
+};
+
+/// As the mount itself reports: inode numbers are not a fixed stock.
+const FREE_INODES: i64 = 1 << 40;
+
+#[derive(Clone)]
+pub struct Node {
+    pub id: String,
+    pub connections: Arc<Connections>,
+    /// The targets of the calls in progress.
+    pub busy: Arc<Mutex<HashSet<PathBuf>>>,
+}
+
+fn step(step: &'static str, path: &Path) -> impl FnOnce(io::Error) -> Error {
+    let path = path.to_owned();
+    move |source| Error::Step { step, path, source }
+}
+
+fn mount_at(path: &Path) -> Result<Option<Mount>, Error> {
+    table::mount_at(path).map_err(step("look up the mount at", path))
+}
+
+/// `None` if the mount's server does not answer in time. The asking thread then ends with the mount.
+fn answers(target: &Path, limit: Duration) -> Option<io::Result<()>> {
+    let (target, (sender, receiver)) = (target.to_owned(), mpsc::channel());
+    std::thread::spawn(move || sender.send(rustix::fs::statfs(&target).map(drop).map_err(io::Error::from)));
+    receiver.recv_timeout(limit).ok()
+}
+
+/// Forcing aborts a FUSE connection, so this needs nothing of its server. The pod's processes are gone,
+/// and whatever they wrote is with the daemon, which flushes it when the connection ends.
+fn unmount(target: &Path) -> Result<(), Error> {
+    while let Some(mount) = mount_at(target)? {
+        let force = if mount.file_system_type == FILE_SYSTEM_TYPE {
+            UnmountFlags::FORCE
+        } else {
+            UnmountFlags::empty()
+        };
+        rustix::mount::unmount(target, force | UnmountFlags::DETACH | UnmountFlags::NOFOLLOW)
+            .map_err(|error| step("unmount", target)(error.into()))?;
+    }
+    Ok(())
+}
+
+impl Node {
+    /// Runs blocking work for a target, to its end even if the kubelet gives up, and one call at a time.
+    async fn on_target<T: Send + 'static>(
+        &self,
+        path: &str,
+        work: impl FnOnce(&Self, &Path) -> Result<T, Error> + Send + 'static,
+    ) -> Result<T, Error> {
+        let (node, target) = (self.clone(), PathBuf::from(required("target path", path)?));
+        if !self.busy.lock().insert(target.clone()) {
+            return Err(Error::Busy(target));
+        }
+        blocking(move || {
+            let outcome = work(&node, &target);
+            node.busy.lock().remove(&target);
+            outcome
+        })
+        .await
+    }
+
+    fn describe(&self, handle: &Handle) -> Result<Description, Error> {
+        match self.connections.ask(
+            &handle.cluster,
+            &handover::Request::Describe(handle.name.clone()),
+            None,
+            SLOW,
+        )? {
+            (Reply::Described(description), _) => Ok(description),
+            _ => Err(Error::NoSuchVolume(handle.to_string())),
+        }
+    }
+
+    /// False only when every holder of the connection has died, so that it can never be served again.
+    fn is_alive(&self, target: &Path, mount: &Mount) -> bool {
+        mount.file_system_type != FILE_SYSTEM_TYPE
+            || self.connections.holds(target)
+            || !matches!(answers(target, QUICK), Some(Err(error)) if matches!(error.kind(), io::ErrorKind::NotConnected | io::ErrorKind::ConnectionAborted))
+    }
+
+    fn publish(&self, handle: &Handle, access: &Access, target: &Path) -> Result<(), Error> {
+        let existing = mount_at(target)?.filter(|mount| self.is_alive(target, mount));
+        let differs = || Error::Differs(format!("{} already has another mount", target.display()));
+        if let Some(mount) = existing.as_ref().filter(|mount| mount.file_system_type == FILE_SYSTEM_TYPE) {
+            let same = mount.source == Path::new(&handle.to_string())
+                && mount.read_only == access.flags.contains(MountFlags::RDONLY);
+            return if same { Ok(()) } else { Err(differs()) };
+        }
+        let volume = self.describe(handle)?;
+        if volume.is_dataset {
+            let (_, tree) =
+                self.connections.ask(&handle.cluster, &handover::Request::Tree(volume.id), None, SLOW)?;
+            let tree = tree.ok_or_else(|| Error::NoSuchVolume(handle.to_string()))?;
+            if existing.is_some() {
+                return if bind::is_attached(&tree, target).map_err(step("inspect", target))? {
+                    Ok(())
+                } else {
+                    Err(differs())
+                };
+            }
+            std::fs::create_dir_all(target).map_err(step("create", target))?;
+            return bind::attach(&tree, target).map_err(step("bind the Dataset at", target));
+        }
+        if existing.is_some() {
+            return Err(differs());
+        }
+        unmount(target)?;
+        std::fs::create_dir_all(target).map_err(step("create", target))?;
+        let connection = Connection::mount(&handle.to_string(), target, access.flags)
+            .map_err(step("mount FUSE at", target))?;
+        let attachment = Attachment {
+            id: fastrand::u64(..),
+            volume: volume.id,
+            target: target.into(),
+            group: access.group,
+            init: connection.init.clone(),
+        };
+        let served =
+            self.connections.add(&handle.cluster, attachment, connection).and_then(|()| {
+                match answers(target, SLOW) {
+                    Some(answer) => answer.map_err(step("use the new mount at", target)),
+                    None => Err(Error::Unavailable(format!(
+                        "the pool of StorageCluster {} does not answer",
+                        handle.cluster
+                    ))),
+                }
+            });
+        match served {
+            Ok(()) => raise_read_ahead(target),
+            Err(_) => unmount(target)?,
+        }
+        served
+    }
+
+    fn stats(&self, id: &str, path: &Path) -> Result<NodeGetVolumeStatsResponse, Error> {
+        let handle = Handle::parse(id).ok_or_else(|| Error::NoSuchVolume(id.into()))?;
+        let mount = mount_at(path)?.ok_or_else(|| Error::NotPublished(path.into()))?;
+        let (usage, trouble) = match self.describe(&handle) {
+            Ok(volume) => {
+                let [total, used, available, inodes] =
+                    [volume.total_bytes, volume.used_bytes, volume.free_bytes, volume.inodes]
+                        .map(|count| count as i64);
+                let bytes = VolumeUsage { available, total, used, unit: Unit::Bytes.into() };
+                let inodes = VolumeUsage {
+                    available: FREE_INODES,
+                    total: inodes + FREE_INODES,
+                    used: inodes,
+                    unit: Unit::Inodes.into(),
+                };
+                (vec![bytes, inodes], volume.trouble)
+            }
+            Err(error @ Error::NoSuchVolume(_)) => return Err(error),
+            Err(error) => (Vec::new(), Some(error.to_string())),
+        };
+        let trouble = if self.is_alive(path, &mount) {
+            trouble
+        } else {
+            Some("the mount is dead: recreate the pod".into())
+        };
+        let condition = VolumeCondition {
+            abnormal: trouble.is_some(),
+            message: trouble.unwrap_or_else(|| "healthy".into()),
+        };
+        Ok(NodeGetVolumeStatsResponse { usage, volume_condition: Some(condition) })
+    }
+}
+
+async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T, Error> + Send + 'static,
+) -> Result<T, Error> {
+    tokio::task::spawn_blocking(work).await.map_err(|error| Error::Unavailable(error.to_string()))?
+}
+
+#[tonic::async_trait]
+impl node_server::Node for Node {
+    async fn node_publish_volume(
+        &self,
+        request: Request<NodePublishVolumeRequest>,
+    ) -> Result<Response<NodePublishVolumeResponse>, Status> {
+        let NodePublishVolumeRequest { volume_id, target_path, volume_capability, readonly } =
+            request.into_inner();
+        let publish = self.on_target(&target_path, move |node, target| {
+            required("volume id", &volume_id)?;
+            let mut access = Access::parse(&volume_capability.ok_or(Error::Missing("volume capability"))?)?;
+            access.flags |= if readonly { MountFlags::RDONLY } else { MountFlags::empty() };
+            node.publish(&Handle::parse(&volume_id).ok_or(Error::NoSuchVolume(volume_id))?, &access, target)?;
+            Ok(NodePublishVolumeResponse {})
+        });
+        respond("NodePublishVolume", publish.await)
+    }
+
+    async fn node_unpublish_volume(
+        &self,
+        request: Request<NodeUnpublishVolumeRequest>,
+    ) -> Result<Response<NodeUnpublishVolumeResponse>, Status> {
+        let NodeUnpublishVolumeRequest { volume_id, target_path } = request.into_inner();
+        let unpublish = self.on_target(&target_path, move |_, target| {
+            required("volume id", &volume_id)?;
+            unmount(target)?;
+            match std::fs::remove_dir(target) {
+                Err(error) if error.kind() != io::ErrorKind::NotFound => Err(step("remove", target)(error)),
+                _ => Ok(NodeUnpublishVolumeResponse {}),
+            }
+        });
+        respond("NodeUnpublishVolume", unpublish.await)
+    }
+
+    async fn node_get_volume_stats(
+        &self,
+        request: Request<NodeGetVolumeStatsRequest>,
+    ) -> Result<Response<NodeGetVolumeStatsResponse>, Status> {
+        let (node, NodeGetVolumeStatsRequest { volume_id, volume_path }) =
+            (self.clone(), request.into_inner());
+        let stats = blocking(move || {
+            node.stats(required("volume id", &volume_id)?, Path::new(required("volume path", &volume_path)?))
+        });
+        respond("NodeGetVolumeStats", stats.await)
+    }
+
+    async fn node_get_capabilities(
+        &self,
+        _: Request<NodeGetCapabilitiesRequest>,
+    ) -> Result<Response<NodeGetCapabilitiesResponse>, Status> {
+        let kinds = [
+            rpc::Type::GetVolumeStats,
+            rpc::Type::VolumeCondition,
+            rpc::Type::SingleNodeMultiWriter,
+            rpc::Type::VolumeMountGroup,
+        ];
+        let capabilities =
+            kinds.map(|kind| NodeServiceCapability { r#type: Some(Type::Rpc(Rpc { r#type: kind.into() })) });
+        Ok(Response::new(NodeGetCapabilitiesResponse { capabilities: capabilities.into() }))
+    }
+
+    async fn node_get_info(
+        &self,
+        _: Request<NodeGetInfoRequest>,
+    ) -> Result<Response<NodeGetInfoResponse>, Status> {
+        Ok(Response::new(NodeGetInfoResponse { node_id: self.id.clone() }))
+    }
+}

@@ -1,0 +1,122 @@
+//! StorageClass parameters and volume capabilities, checked.
+
+use std::collections::HashMap;
+
+use csi_proto::v1::{
+    VolumeCapability,
+    volume_capability::{AccessType, access_mode::Mode},
+};
+use millrace_core::layout::Protection;
+use millrace_meta::{
+    inode::Striping,
+    volume::{parse_stripe_count, parse_stripe_size},
+};
+use rustix::mount::MountFlags;
+
+use crate::error::Error;
+
+#[derive(Debug, Default, PartialEq)]
+pub struct Parameters {
+    pub cluster: Option<String>,
+    pub protection: Option<Protection>,
+    pub striping: Striping,
+}
+
+impl Parameters {
+    pub fn parse(given: &HashMap<String, String>) -> Result<Self, Error> {
+        let mut parsed = Self::default();
+        let invalid = |reason: String| Error::Invalid(format!("StorageClass parameters: {reason}"));
+        for (key, value) in given {
+            match key.as_str() {
+                "cluster" => parsed.cluster = Some(value.clone()),
+                "protection" => {
+                    parsed.protection =
+                        Some(value.parse::<Protection>().map_err(|error| invalid(error.to_string()))?)
+                }
+                "stripeCount" => parsed.striping.0 = Some(parse_stripe_count(value).map_err(invalid)?),
+                "stripeSize" => parsed.striping.1 = Some(parse_stripe_size(value).map_err(invalid)?),
+                _ if key.starts_with("csi.storage.k8s.io/") => {}
+                _ => {
+                    return Err(invalid(format!(
+                        "{key:?} is unknown; there are cluster, protection, stripeCount and stripeSize"
+                    )));
+                }
+            }
+        }
+        Ok(parsed)
+    }
+}
+
+pub struct Access {
+    pub flags: MountFlags,
+    pub group: Option<u32>,
+}
+
+impl Access {
+    pub fn parse(capability: &VolumeCapability) -> Result<Self, Error> {
+        let mount = match capability.access_type.as_ref().ok_or(Error::Missing("access type"))? {
+            AccessType::Mount(mount) => mount,
+            AccessType::Block(_) => {
+                return Err(Error::Invalid(
+                    "Millrace has no block volumes: set volumeMode to Filesystem".into(),
+                ));
+            }
+        };
+        let mut flags = match capability.access_mode.map(|access| access.mode()) {
+            None | Some(Mode::Unknown) => return Err(Error::Missing("access mode")),
+            Some(Mode::SingleNodeReaderOnly | Mode::MultiNodeReaderOnly) => MountFlags::RDONLY,
+            Some(_) => MountFlags::empty(),
+        };
+        for option in mount.mount_flags.iter().flat_map(|flags| flags.split(',')) {
+            match option {
+                "ro" => flags |= MountFlags::RDONLY,
+                "noexec" => flags |= MountFlags::NOEXEC,
+                // Every mount is like this anyway.
+                "" | "rw" | "nosuid" | "nodev" | "noatime" | "nodiratime" => {}
+                _ => {
+                    return Err(Error::Invalid(format!(
+                        "the mount option {option:?} is unknown: mountOptions can have ro and noexec"
+                    )));
+                }
+            }
+        }
+        let group = Some(&mount.volume_mount_group).filter(|group| !group.is_empty());
+        let group = group.map(|group| {
+            group.parse().map_err(|_| Error::Invalid(format!("the mount group {group:?} is not a number")))
+        });
+        Ok(Self { flags, group: group.transpose()? })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn parse(pairs: &[(&str, &str)]) -> Result<Parameters, String> {
+        Parameters::parse(&pairs.iter().map(|(key, value)| (key.to_string(), value.to_string())).collect())
+            .map_err(|error| error.to_string())
+    }
+
+    #[test]
+    fn parameters_are_parsed_and_mistakes_are_named() {
+        let parsed = parse(&[
+            ("protection", "8+2"),
+            ("stripeCount", "4"),
+            ("stripeSize", "256Ki"),
+            ("csi.storage.k8s.io/fstype", ""),
+        ]);
+        assert_eq!(
+            parsed,
+            Ok(Parameters {
+                cluster: None,
+                protection: "8+2".parse().ok(),
+                striping: Striping(Some(4), Some(1 << 18))
+            })
+        );
+        for (key, value) in
+            [("stripecount", "4"), ("stripeCount", "0"), ("stripeSize", "1M"), ("protection", "raid6")]
+        {
+            assert!(parse(&[(key, value)]).unwrap_err().contains(key));
+        }
+    }
+}

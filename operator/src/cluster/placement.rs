@@ -1,0 +1,143 @@
+//! Which nodes hold the pool, and which of them run etcd.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use k8s_openapi::api::core::v1::Node;
+use kube::ResourceExt;
+use millrace_crds::cluster::{DRIVE_DOMAIN, MetadataMember, NODE_DOMAIN, StorageCluster};
+
+use crate::nodes;
+
+/// Each storage node's failure domain, by the node's name.
+pub type Domains = BTreeMap<String, String>;
+
+pub fn storage_nodes(cluster: &StorageCluster, nodes: &[Arc<Node>]) -> Result<Domains, String> {
+    let (mut domains, label) = (Domains::new(), &cluster.spec.protection.failure_domain);
+    for set in &cluster.spec.storage {
+        for node in nodes::selected(nodes, &set.node_selector, &set.tolerations) {
+            let name = node.name_any();
+            let domain = match label.as_str() {
+                NODE_DOMAIN | DRIVE_DOMAIN => Some(&name),
+                _ => node.labels().get(label),
+            };
+            let domain = domain.ok_or_else(|| {
+                format!(
+                    "the storage node {name} has no label {label}, which is spec.protection.failureDomain"
+                )
+            })?;
+            if domains.insert(name.clone(), domain.clone()).is_some() {
+                return Err(format!(
+                    "the node {name} is in two sets of spec.storage: make their nodeSelectors disjoint"
+                ));
+            }
+        }
+    }
+    if domains.is_empty() {
+        return Err(
+            "no node matches a nodeSelector of spec.storage and has only taints that it tolerates".into()
+        );
+    }
+    Ok(domains)
+}
+
+/// Nodes that held this cluster's metadata before are chosen again. Otherwise the choice waits until the
+/// pool could work, since it is made once, and spreads over failure domains.
+pub fn choose_members(
+    cluster: &StorageCluster,
+    label: &str,
+    nodes: &[Arc<Node>],
+    domains: &Domains,
+) -> Result<Vec<MetadataMember>, String> {
+    let member = |node: &Arc<Node>| {
+        Some(MetadataMember { node: node.name_any(), address: nodes::internal_address(node)?.into() })
+    };
+    let mut earlier: Vec<_> =
+        nodes.iter().filter(|node| node.labels().contains_key(label)).filter_map(member).collect();
+    earlier.sort_by(|a, b| a.node.cmp(&b.node));
+    if !earlier.is_empty() {
+        return Ok(earlier);
+    }
+
+    let mut by_domain: BTreeMap<&String, Vec<MetadataMember>> = BTreeMap::new();
+    for candidate in nodes.iter().filter(|node| nodes::is_ready(node)).filter_map(member) {
+        domains
+            .get(&candidate.node)
+            .into_iter()
+            .for_each(|domain| by_domain.entry(domain).or_default().push(candidate.clone()));
+    }
+    let protection = &cluster.spec.protection;
+    let width = protection.data + protection.parity;
+    if protection.failure_domain != DRIVE_DOMAIN && by_domain.len() < width as usize {
+        let (label, found) = (&protection.failure_domain, by_domain.len());
+        return Err(format!(
+            "spec.protection needs ready storage nodes with {width} different values of {label}, and there are {found}"
+        ));
+    }
+    by_domain.values_mut().for_each(|members| members.sort_by(|a, b| a.node.cmp(&b.node)));
+    let mut ranked: Vec<(usize, MetadataMember)> =
+        by_domain.into_values().flat_map(|members| members.into_iter().enumerate()).collect();
+    ranked.sort_by_key(|(rank, _)| *rank);
+    let by_default = [5, 3]
+        .into_iter()
+        .find(|&count| count <= ranked.len() && count <= 2 * protection.parity.max(1) as usize + 1)
+        .unwrap_or(1);
+    let count = cluster.spec.metadata.members.map_or(by_default, |count| count as usize);
+    if ranked.len() < count {
+        return Err(format!(
+            "spec.metadata.members needs {count} ready storage nodes with IPv4 addresses, and there are {}",
+            ranked.len()
+        ));
+    }
+    Ok(ranked.into_iter().take(count).map(|(_, member)| member).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    fn nodes(labels: &[Value]) -> Vec<Arc<Node>> {
+        let node = |(n, labels)| {
+            let status = json!({"addresses": [{"type": "InternalIP", "address": format!("192.0.2.{n}")}], "conditions": [{"type": "Ready", "status": "True"}]});
+            Arc::new(
+                serde_json::from_value(
+                    json!({"metadata": {"name": format!("n{n}"), "labels": labels}, "status": status}),
+                )
+                .unwrap(),
+            )
+        };
+        labels.iter().enumerate().map(node).collect()
+    }
+
+    fn members(spec: Value, nodes: &[Arc<Node>]) -> Result<Vec<String>, String> {
+        let cluster = StorageCluster::new("fast", serde_json::from_value(spec).unwrap());
+        let chosen = choose_members(&cluster, "held", nodes, &storage_nodes(&cluster, nodes)?)?;
+        Ok(chosen.into_iter().map(|member| member.node).collect())
+    }
+
+    #[test]
+    fn members_match_the_parity_and_spread_over_domains() {
+        let racks = nodes(&["a", "a", "b", "b", "c", "c"].map(|rack| json!({"rack": rack})));
+        assert_eq!(members(json!({"storage": [{"name": "s"}]}), &racks).unwrap().len(), 5);
+        let by_rack = json!({"storage": [{"name": "s"}], "protection": {"data": 2, "parity": 1, "failureDomain": "rack"}});
+        assert_eq!(members(by_rack.clone(), &racks).unwrap(), ["n0", "n2", "n4"]);
+        assert!(members(by_rack, &racks[..4]).unwrap_err().contains("3 different values of rack"));
+    }
+
+    #[test]
+    fn earlier_members_are_adopted_and_mistakes_are_named() {
+        let nodes = nodes(&[json!({}), json!({"held": "true"})]);
+        assert_eq!(members(json!({"storage": [{"name": "s"}]}), &nodes).unwrap(), ["n1"]);
+        assert!(
+            members(json!({"storage": [{"name": "s"}, {"name": "t"}]}), &nodes)
+                .unwrap_err()
+                .contains("two sets")
+        );
+        assert!(
+            members(json!({"storage": [{"name": "s", "nodeSelector": {"x": "y"}}]}), &nodes)
+                .unwrap_err()
+                .contains("no node matches")
+        );
+    }
+}

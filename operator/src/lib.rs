@@ -1,0 +1,185 @@
+//! The operator. Each reconciler observes, plans with pure functions, applies and reports.
+//!
+//! Nothing of Millrace's has a finalizer but a volume that is to be deleted with its claim, so deleting
+//! objects never hangs on the operator. The data plane keeps serving while it is down.
+
+mod api;
+mod claim;
+mod cluster;
+mod conditions;
+mod dataset;
+mod nodes;
+mod pods;
+mod pools;
+mod volume;
+
+use std::{fmt::Debug, path::PathBuf, sync::Arc, time::Duration};
+
+use anyhow::{Context as _, Result, bail};
+use futures::StreamExt;
+use k8s_openapi::api::{batch::v1::Job, core::v1::Node};
+use kube::{
+    Api, Client, Resource, ResourceExt,
+    runtime::{
+        Controller, WatchStreamExt,
+        controller::{self, Action},
+        reflector::{self, Store},
+        watcher,
+    },
+};
+use kube_lease_manager::LeaseManagerBuilder;
+use millrace_crds::{cluster::StorageCluster, dataset::Dataset};
+use millrace_telemetry::metrics::{Counter, Gauge, outcome};
+use serde::de::DeserializeOwned;
+use tracing::Instrument;
+
+use crate::{api::Kubernetes, pools::Pools};
+
+const LEASE_NAME: &str = "millrace-operator";
+const RETRY: Duration = Duration::from_secs(5);
+const CONCURRENCY: u16 = 16;
+
+static RECONCILES: Counter<2> =
+    Counter::new("operator_reconciles", "Reconciliations", ["reconciler", "result"]);
+static LEADER: Gauge<0> = Gauge::new("operator_leader", "Whether this replica is the leader", []);
+
+#[derive(Clone)]
+pub struct Settings {
+    /// Where the operator runs, and puts each cluster's pods.
+    pub namespace: String,
+    /// This replica's name in the election.
+    pub identity: String,
+    pub image: String,
+    pub image_pull_policy: String,
+    /// `RUST_LOG` for the pods that it makes.
+    pub log_level: String,
+    /// The host folder that client daemons share with the CSI plugin.
+    pub run_dir: String,
+    pub csi_socket: PathBuf,
+    /// Leaves provisioning and resizing to the upstream sidecars.
+    pub sidecars: bool,
+}
+
+struct Context {
+    settings: Settings,
+    kubernetes: Kubernetes,
+    nodes: Store<Node>,
+    pools: Arc<Pools>,
+    csi: millrace_csi::controller::Controller,
+}
+
+/// A cache of every object of a kind, kept up to date in the background.
+async fn cache<K>(client: &Client) -> Result<Store<K>>
+where
+    K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + Sync + 'static,
+{
+    let (store, writer) = reflector::store();
+    let events = watcher(Api::<K>::all(client.clone()), watcher::Config::default()).default_backoff();
+    let events = events.modify(|object| object.managed_fields_mut().clear()).reflect(writer);
+    tokio::spawn(
+        events.for_each(async |event| {
+            drop(event.inspect_err(|error| tracing::warn!(%error, "a watch failed")))
+        }),
+    );
+    store.wait_until_ready().await?;
+    Ok(store)
+}
+
+async fn drive<K, F>(
+    name: &'static str,
+    controller: Controller<K>,
+    context: &Arc<Context>,
+    reconcile: fn(Arc<K>, Arc<Context>) -> F,
+) where
+    K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + Sync + 'static,
+    F: Future<Output = Result<Action>> + Send + 'static,
+{
+    let counted = move |object: Arc<K>, context| {
+        let span = tracing::info_span!(
+            "reconcile",
+            kind = name,
+            namespace = object.namespace(),
+            name = object.name_any()
+        );
+        let work = reconcile(object, context);
+        async move {
+            let result = work.await.inspect_err(|error| tracing::warn!("{error:#}"));
+            RECONCILES.with([name, outcome(&result)]).inc();
+            Ok::<_, std::convert::Infallible>(result.unwrap_or(Action::requeue(RETRY)))
+        }
+        .instrument(span)
+    };
+    let config = controller::Config::default().concurrency(CONCURRENCY).debounce(Duration::from_millis(200));
+    controller
+        .with_config(config)
+        .run(counted, |_, _, _| Action::requeue(RETRY), context.clone())
+        .for_each(async |_| ())
+        .await;
+}
+
+async fn reconcile_all(context: Arc<Context>) {
+    let (client, all) = (&context.kubernetes.client, watcher::Config::default);
+    let clusters = Controller::new(Api::<StorageCluster>::all(client.clone()), all());
+    let datasets = Controller::new(Api::<Dataset>::all(client.clone()), all())
+        .owns(Api::<Job>::all(client.clone()), all().labels(dataset::UID_LABEL));
+    let provisioning = async {
+        if !context.settings.sidecars {
+            tokio::join!(
+                drive("claim", Controller::new(Api::all(client.clone()), all()), &context, claim::reconcile),
+                drive(
+                    "volume",
+                    Controller::new(Api::all(client.clone()), all()),
+                    &context,
+                    volume::reconcile
+                ),
+            );
+        }
+    };
+    tokio::join!(
+        drive("cluster", clusters, &context, cluster::reconcile),
+        drive("dataset", datasets, &context, dataset::reconcile),
+        dataset::sweep::run(&context),
+        provisioning,
+    );
+}
+
+/// Runs until `stop` completes. Losing the election after winning it is an error, so that the process
+/// ends and nothing of its term lingers.
+pub async fn run(settings: Settings, stop: impl Future<Output = ()>) -> Result<()> {
+    let client = Client::try_default().await.context("cannot reach Kubernetes")?;
+    let (nodes, clusters) = tokio::try_join!(cache(&client), cache(&client))?;
+    let pools = Arc::new(Pools::new(client.clone(), settings.namespace.clone(), clusters));
+    let csi = millrace_csi::controller::Controller(pools.clone());
+    let election = LeaseManagerBuilder::new(client.clone(), LEASE_NAME)
+        .with_namespace(&settings.namespace)
+        .with_identity(&settings.identity);
+    let (mut is_leader, election) = election.with_duration(15).with_grace(5).build().await?.watch().await;
+    let context = Arc::new(Context {
+        kubernetes: Kubernetes::new(client, &settings.identity),
+        settings,
+        nodes,
+        pools,
+        csi,
+    });
+    millrace_telemetry::set_ready(true);
+    LEADER.with([]).set(0);
+
+    let lead = async {
+        is_leader.wait_for(|leading| *leading).await?;
+        tracing::info!("elected leader");
+        LEADER.with([]).set(1);
+        tokio::select! {
+            () = reconcile_all(context.clone()) => bail!("the reconcilers stopped"),
+            _ = is_leader.wait_for(|leading| !leading) => bail!("another replica is the leader now"),
+        }
+    };
+    tokio::select! {
+        failed = lead => return failed,
+        failed = millrace_csi::server::serve_controller(&context.settings.csi_socket, context.csi.clone()) => return Ok(failed?),
+        () = stop => {}
+    }
+    // Dropping the receiver releases the lease, so that another replica need not wait it out.
+    drop(is_leader);
+    let _ = tokio::time::timeout(RETRY, election).await;
+    Ok(())
+}
