@@ -1,0 +1,48 @@
+# Each target installs what it needs. Builds and tools are kept outside the checkout.
+SHELL := /bin/bash
+export MILLRACE_CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/millrace
+export CARGO_TARGET_DIR ?= $(MILLRACE_CACHE)/target
+export PATH := $(PATH):/usr/sbin:/sbin:$(HOME)/.cargo/bin:$(MILLRACE_CACHE)/bin
+IMAGE ?= localhost/millrace:0.1.0
+PREFIX ?= /usr/local
+SUITES := unit mount rdma kubernetes
+
+.PHONY: build install image crds demo demo-down lint test $(addprefix test-,$(SUITES) libraries)
+.NOTPARALLEL:
+
+build:
+	scripts/install.sh build
+	cargo build --release --locked --package millrace
+
+install: build
+	install -D $(CARGO_TARGET_DIR)/release/millrace $(PREFIX)/bin/millrace
+
+image: build
+	scripts/install.sh image
+	image/build.sh $(IMAGE) $(MILLRACE_CACHE)/image.tar $(CARGO_TARGET_DIR)/release/millrace
+
+crds:
+	scripts/install.sh build
+	yaml=$$(cargo run --quiet --package millrace -- crds) && echo "$$yaml" >charts/millrace/crds/millrace.yaml
+
+demo:
+	e2e/demo.sh
+
+demo-down:
+	CLUSTER_DIR=$(MILLRACE_CACHE)/demo e2e/flow.sh down
+
+lint:
+	scripts/install.sh build lint
+	cargo fmt --all --check
+	cargo clippy --workspace --all-targets --locked -- -D warnings
+	shellcheck --external-sources --check-sourced .ci/run $(wildcard scripts/*.sh image/*.sh e2e/*.sh e2e/bed/*.sh)
+	ruff check --no-cache . && ruff format --no-cache --check .
+	helm lint --strict charts/millrace
+	helm lint --strict charts/millrace --set sidecars.enabled=true
+
+test: lint
+	e2e/test.sh $(SUITES)
+
+# ONLY=word runs just the tests whose names have that word.
+$(addprefix test-,$(SUITES) libraries): test-%:
+	e2e/test.sh $*

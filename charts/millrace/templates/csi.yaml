@@ -1,0 +1,50 @@
+apiVersion: storage.k8s.io/v1
+kind: CSIDriver
+metadata:
+  name: csi.millrace.dev
+  labels: {{- include "millrace.labels" "csi" | nindent 4 }}
+spec:
+  attachRequired: false
+  fsGroupPolicy: File
+  volumeLifecycleModes: [Persistent]
+---
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: millrace-csi
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "millrace.labels" "csi" | nindent 4 }}
+spec:
+  selector:
+    matchLabels: {{- include "millrace.labels" "csi" | nindent 6 }}
+  updateStrategy: {type: RollingUpdate, rollingUpdate: {maxUnavailable: 10%}}
+  template:
+    metadata:
+      labels: {{- include "millrace.labels" "csi" | nindent 8 }}
+    spec:
+      # The plugin never talks to the API server.
+      automountServiceAccountToken: false
+      priorityClassName: system-node-critical
+      enableServiceLinks: false
+      # It does not exit until the client daemon holds every mount.
+      terminationGracePeriodSeconds: 300
+      nodeSelector: {{ toJson .Values.csi.nodeSelector }}
+      tolerations: {{ toJson .Values.csi.tolerations }}
+      containers:
+        - name: csi
+          command:
+            - millrace
+            - csi
+            - --node=$(NODE_NAME)
+            - --kubelet-dir={{ .Values.csi.kubeletDir }}
+            - --run-dir=/run/millrace
+            - --metrics-address=0.0.0.0:7402
+          {{- include "millrace.container" . | nindent 10 }}
+          securityContext: {privileged: true, readOnlyRootFilesystem: true}
+          resources: {{ toJson .Values.csi.resources }}
+          volumeMounts:
+            - {name: kubelet, mountPath: {{ .Values.csi.kubeletDir | quote }}, mountPropagation: Bidirectional}
+            - {name: run, mountPath: /run/millrace}
+      volumes:
+        - {name: kubelet, hostPath: {path: {{ .Values.csi.kubeletDir | quote }}, type: Directory}}
+        - {name: run, hostPath: {path: {{ .Values.csi.runDir | quote }}, type: DirectoryOrCreate}}

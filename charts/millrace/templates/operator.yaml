@@ -1,0 +1,54 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: millrace-operator
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "millrace.labels" "operator" | nindent 4 }}
+spec:
+  replicas: {{ .Values.operator.replicas }}
+  selector:
+    matchLabels: {{- include "millrace.labels" "operator" | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- include "millrace.labels" "operator" | nindent 8 }}
+    spec:
+      serviceAccountName: millrace-operator
+      priorityClassName: system-cluster-critical
+      enableServiceLinks: false
+      nodeSelector: {{ toJson .Values.operator.nodeSelector }}
+      tolerations: {{ toJson .Values.operator.tolerations }}
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels: {{- include "millrace.labels" "operator" | nindent 14 }}
+      containers:
+        - name: operator
+          command:
+            - millrace
+            - operator
+            - --namespace={{ .Release.Namespace }}
+            - --identity=$(POD_NAME)
+            - --image={{ include "millrace.image" . }}
+            - --image-pull-policy={{ .Values.image.pullPolicy }}
+            - --run-dir={{ .Values.csi.runDir }}
+            - --csi-socket=/csi/csi.sock
+            - --metrics-address=0.0.0.0:7402
+            {{- if .Values.sidecars.enabled }}
+            - --sidecars
+            {{- end }}
+          {{- include "millrace.container" . | nindent 10 }}
+          {{- include "millrace.unprivileged" . | nindent 10 }}
+          resources: {{ toJson .Values.operator.resources }}
+          volumeMounts: [{name: csi, mountPath: /csi}]
+        {{- if .Values.sidecars.enabled }}
+        {{- range $name, $image := dict "provisioner" .Values.sidecars.provisionerImage "resizer" .Values.sidecars.resizerImage }}
+        - name: {{ $name }}
+          image: {{ $image | quote }}
+          args: [--csi-address=/csi/csi.sock, --leader-election, --timeout=30s]
+          {{- include "millrace.unprivileged" . | nindent 10 }}
+          volumeMounts: [{name: csi, mountPath: /csi}]
+        {{- end }}
+        {{- end }}
+      volumes: [{name: csi, emptyDir: {}}]

@@ -1,0 +1,53 @@
+# Only the operator talks to the API server. Server-side apply needs both create and patch.
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: millrace-operator
+  namespace: {{ .Release.Namespace }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata: {name: millrace-operator}
+rules:
+  - {apiGroups: [storage.millrace.dev], resources: [storageclusters, datasets], verbs: [list, watch]}
+  - {apiGroups: [storage.millrace.dev], resources: [storageclusters/status, datasets/status], verbs: [patch]}
+  # patch labels the nodes that run etcd.
+  - {apiGroups: [""], resources: [nodes], verbs: [list, watch, patch]}
+  - {apiGroups: [storage.k8s.io], resources: [storageclasses], verbs: [get, create, patch]}
+  - {apiGroups: [""], resources: [persistentvolumes], verbs: [get, list, watch, create, patch, delete]}
+  - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [get, list, watch, create, patch]}
+  - {apiGroups: [""], resources: [persistentvolumeclaims/status], verbs: [patch]}
+  - {apiGroups: [batch], resources: [jobs], verbs: [get, list, watch, create, patch, delete]}
+  # To say why an import's pod does not start.
+  - {apiGroups: [""], resources: [pods], verbs: [list]}
+  # One Secret in each namespace that has Datasets, and no other.
+  - {apiGroups: [""], resources: [secrets], resourceNames: [millrace-import-tokens], verbs: [create, patch]}
+  - {apiGroups: [events.k8s.io], resources: [events], verbs: [create, patch]}
+  {{- if .Values.sidecars.enabled }}
+  - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [update]}
+  - {apiGroups: [""], resources: [pods], verbs: [watch]}
+  - {apiGroups: [""], resources: [events], verbs: [create, patch]}
+  - {apiGroups: [storage.k8s.io], resources: [storageclasses, csinodes, volumeattributesclasses], verbs: [get, list, watch]}
+  {{- end }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: millrace-operator
+  namespace: {{ .Release.Namespace }}
+rules:
+  - {apiGroups: [apps], resources: [daemonsets], verbs: [get, list, create, patch, delete]}
+  - {apiGroups: [""], resources: [secrets, services, configmaps], verbs: [get, create, patch]}
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, create, patch, update]}
+{{- range list "ClusterRole" "Role" }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ . }}Binding
+metadata:
+  name: millrace-operator
+  {{- if eq . "Role" }}
+  namespace: {{ $.Release.Namespace }}
+  {{- end }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: {{ . }}, name: millrace-operator}
+subjects: [{kind: ServiceAccount, name: millrace-operator, namespace: {{ $.Release.Namespace }}}]
+{{- end }}

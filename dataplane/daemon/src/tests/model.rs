@@ -1,0 +1,231 @@
+//! Two clients against a small reference model, while replies are dropped, commits end in doubt, and
+//! nodes and clients restart. `MODEL_SEEDS=from..to` runs other seeds. A seed fixes the operations and the
+//! restarts; which request a fault lands on also depends on timing.
+
+use std::collections::BTreeMap;
+
+use millrace_meta::{
+    membership::Membership,
+    protocol::{Changes, RenameMode},
+    server::Server,
+    view::Member,
+};
+use millrace_transport::{Handler, Message, credential::Claims, peers::Endpoint};
+
+use super::*;
+
+const NAMES: [&str; 5] = ["a", "b", "c", "d", "e"];
+const STEPS: usize = 150;
+const SPAN: usize = 5 * CELL_BYTES;
+
+/// A real metadata server, every fifth of whose replies is lost.
+struct Lossy(Arc<Server>, AtomicU32);
+
+#[async_trait]
+impl Handler for Lossy {
+    async fn handle(&self, peer: Claims, request: Message) -> Message {
+        let reply = self.0.handle(peer, request).await;
+        if self.1.fetch_add(1, Ordering::Relaxed) % 5 == 4 { Message::default() } else { reply }
+    }
+}
+
+#[derive(Default)]
+struct Model {
+    names: BTreeMap<&'static str, usize>,
+    files: Vec<Vec<u8>>,
+}
+
+fn overwrite(file: &mut Vec<u8>, offset: usize, bytes: &[u8]) {
+    if !bytes.is_empty() {
+        file.resize(file.len().max(offset + bytes.len()), 0);
+        file[offset..offset + bytes.len()].copy_from_slice(bytes);
+    }
+}
+
+fn errno<T>(result: Result<T>) -> Option<i32> {
+    result.err().map(|error| error.errno())
+}
+
+async fn change_contents(
+    rng: &mut fastrand::Rng,
+    client: &Client,
+    model: &mut Model,
+    name: &str,
+    other: &str,
+) {
+    let (fs, handle, index) = (&client.0, client.open(name).await.unwrap(), model.names[name]);
+    for _ in 0..rng.usize(1..6) {
+        let (offset, len) =
+            (rng.usize(..SPAN), if rng.bool() { rng.usize(1..5000) } else { rng.usize(1..SPAN) });
+        let (bytes, source) = (
+            random_bytes(rng.u64(..), len),
+            model.names.get(other).map(|&source| model.files[source].clone()),
+        );
+        let file = &mut model.files[index];
+        match (rng.u8(..10), source) {
+            (0, _) => {
+                let (inode, changes) = (
+                    client.stat(name).await.unwrap().id,
+                    Changes { size: Some(offset as u64), ..Changes::default() },
+                );
+                fs.set_attr(&mut cx(), inode, Some(handle), changes).await.unwrap();
+                file.resize(offset, 0);
+            }
+            (1, _) => {
+                fs.allocate(&mut cx(), handle, (offset as u64, len as u64), true, true).await.unwrap();
+                file.iter_mut().skip(offset).take(len).for_each(|byte| *byte = 0);
+            }
+            (2 | 3, _) => {
+                fs.write(&mut cx(), handle, Placement::End, &bytes).await.unwrap();
+                file.extend(bytes);
+            }
+            (4, Some(source)) => {
+                let (from, start) = (client.open(other).await.unwrap(), rng.usize(..=source.len()));
+                let copied = fs
+                    .copy(&mut cx(), (from, start as u64), (handle, offset as u64), len as u64)
+                    .await
+                    .unwrap() as usize;
+                fs.release(from).await.unwrap();
+                assert_eq!(copied, len.min(source.len() - start));
+                overwrite(file, offset, &source[start..start + copied]);
+            }
+            (5, _) => assert!(client.read(handle).await.unwrap() == *file, "own writes to {name}"),
+            _ => {
+                client.write(handle, offset, &bytes).await.unwrap();
+                overwrite(file, offset, &bytes);
+            }
+        }
+    }
+    fs.release(handle).await.unwrap();
+}
+
+async fn step(rng: &mut fastrand::Rng, client: &Client, model: &mut Model) {
+    let (name, other) = (NAMES[rng.usize(..NAMES.len())], NAMES[rng.usize(..NAMES.len())]);
+    let (fs, file, other_file) = (&client.0, model.names.get(name).copied(), model.names.get(other).copied());
+    match (rng.u8(..12), file) {
+        (0, _) => assert_eq!(
+            errno(client.remove(name).await),
+            model.names.remove(name).is_none().then_some(libc::ENOENT)
+        ),
+        (1, Some(file)) => {
+            let linked = fs
+                .link(&mut cx(), client.stat(name).await.unwrap().id, InodeId::ROOT, other.as_bytes())
+                .await;
+            assert_eq!(errno(linked), other_file.map(|_| libc::EEXIST));
+            model.names.entry(other).or_insert(file);
+        }
+        (2 | 3, Some(file)) => {
+            let mode = [RenameMode::Replace, RenameMode::NoReplace, RenameMode::Exchange][rng.usize(..3)];
+            let refusal = match (mode, other_file) {
+                (RenameMode::NoReplace, Some(_)) => Some(libc::EEXIST),
+                (RenameMode::Exchange, None) => Some(libc::ENOENT),
+                _ => None,
+            };
+            assert_eq!(
+                errno(
+                    fs.rename(
+                        &mut cx(),
+                        (InodeId::ROOT, name.as_bytes()),
+                        (InodeId::ROOT, other.as_bytes()),
+                        mode
+                    )
+                    .await
+                ),
+                refusal
+            );
+            if refusal.is_none() && other_file != Some(file) {
+                model.names.remove(name);
+                model.names.insert(other, file);
+                model.names.extend(
+                    other_file.filter(|_| mode == RenameMode::Exchange).map(|swapped| (name, swapped)),
+                );
+            }
+        }
+        (4, Some(_)) => assert_eq!(errno(client.create(name).await), Some(libc::EEXIST)),
+        (5 | 6, Some(file)) => {
+            let attr = client.stat(name).await.unwrap();
+            let links = model.names.values().filter(|&&index| index == file).count();
+            assert_eq!((attr.size as usize, attr.links as usize), (model.files[file].len(), links));
+            assert!(client.load(name).await.unwrap() == model.files[file], "contents of {name}");
+        }
+        (_, Some(_)) => change_contents(rng, client, model, name, other).await,
+        (_, None) => {
+            client.create(name).await.unwrap();
+            model.names.insert(name, model.files.len());
+            model.files.push(Vec::new());
+        }
+    }
+}
+
+async fn run(seed: u64) {
+    println!("seed {seed}");
+    let (mut rng, mut model) = (fastrand::Rng::with_seed(seed), Model::default());
+    let mut bed = Bed::new(4, "2+1", None).await;
+
+    // The lossy server owns the volume for the first half, and the nodes take over when it leaves.
+    let address = "127.0.0.1:0".parse().unwrap();
+    let member = Member {
+        node: "lossy".into(),
+        metadata: address,
+        data: Endpoint { address, rdma: false },
+        drives: Vec::new(),
+    };
+    let membership = Arc::new(Membership::new(bed.engine.clone(), member));
+    let server = Server::new(bed.catalog.clone(), membership.clone(), Duration::from_secs(600));
+    let lossy = Arc::new(Lossy(server.clone(), 0.into()));
+    let listener = server.listen(address, &bed.keys, lossy.clone()).await.unwrap();
+    let renewing = tokio::spawn(membership.clone().keep());
+    std::fs::write(bed.dir.path().join("seed"), listener.address.to_string()).unwrap();
+    let direct =
+        millrace_client::metadata::Metadata::new(bed.seed(), &bed.keys.identity(), Duration::from_secs(60))
+            .unwrap();
+    let call = millrace_meta::protocol::Call::Expand { quota_bytes: 0 };
+    let _: millrace_meta::volume::Usage =
+        direct.call(millrace_meta::protocol::Request::Namespace(bed.volume, call)).await.unwrap();
+
+    let mut clients = [bed.client("0").await, bed.client("1").await];
+    bed.engine.one_in.store(11, Ordering::Relaxed);
+    for number in 0..STEPS {
+        let who = rng.usize(..2);
+        match rng.u8(..50) {
+            _ if number == STEPS / 2 => {
+                renewing.abort();
+                membership.leave().await.unwrap();
+            }
+            0 => {
+                let node = rng.usize(..4);
+                bed.stop(node).await;
+                step(&mut rng, &clients[who], &mut model).await;
+                bed.start(node).await;
+            }
+            1 => {
+                clients[who].0.unmount().await.unwrap();
+                clients[who] = bed.client(&who.to_string()).await;
+            }
+            2..6 => clients[who].0.compact().await,
+            _ => step(&mut rng, &clients[who], &mut model).await,
+        }
+    }
+    assert!(
+        lossy.1.load(Ordering::Relaxed) > 100 && bed.engine.commits.load(Ordering::Relaxed) > 100,
+        "the faults were not exercised"
+    );
+
+    assert_eq!(clients[0].0.list(InodeId::ROOT, 0, 99).await.unwrap().entries.len(), model.names.len());
+    for (name, &file) in &model.names {
+        assert!(clients[0].load(name).await.unwrap() == model.files[file], "final contents of {name}");
+        clients[1].remove(name).await.unwrap();
+    }
+    bed.expect_no_shards().await;
+    let usage = bed.catalog.volume(bed.volume).await.unwrap().1;
+    assert_eq!((usage.stored_bytes, usage.inodes), (0, 1));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn two_clients_agree_with_the_model() {
+    let seeds = std::env::var("MODEL_SEEDS").unwrap_or("0..3".into());
+    let (from, to) = seeds.split_once("..").unwrap();
+    for seed in from.parse().unwrap()..to.parse().unwrap() {
+        run(seed).await;
+    }
+}

@@ -1,0 +1,103 @@
+# shellcheck shell=bash
+# A node: its network, drives, container runtime and kubelet. Part of cluster.sh.
+
+configure_node() {
+    local n=$1 etc=$LIVE/node-$1/root/etc
+    mkdir -p "$etc/cni/net.d" "$etc/containerd"
+    cat >"$etc/containerd/config.toml" <<EOF
+version = 2
+[plugins."io.containerd.grpc.v1.cri"]
+  sandbox_image = "$PAUSE_IMAGE"
+  restrict_oom_score_adj = true # lowering it needs CAP_SYS_RESOURCE
+  disable_apparmor = true
+  cni.bin_dir = "/usr/lib/cni"
+EOF
+    # Leases are under /run, so that a reboot frees the dead pods' addresses.
+    cat >"$etc/cni/net.d/pods.conflist" <<EOF
+{"cniVersion": "1.0.0", "name": "pods", "plugins": [
+  {"type": "bridge", "bridge": "pods", "isGateway": true, "hairpinMode": true,
+   "ipam": {"type": "host-local", "dataDir": "/run/cni-leases", "subnet": "$POD_NET.$n.0/24",
+            "routes": [{"dst": "$POD_NET.0.0/16"}, {"dst": "$SERVICE_NET.0/24"}, {"dst": "$MACHINE_NET.0/24"}]}},
+  {"type": "portmap", "capabilities": {"portMappings": true}}]}
+EOF
+    cat >"$etc/kubelet.yaml" <<EOF
+apiVersion: kubelet.config.k8s.io/v1beta1
+kind: KubeletConfiguration
+authentication: {x509: {clientCAFile: /cluster/ca.crt}}
+tlsCertFile: /cluster/node-$n.crt
+tlsPrivateKeyFile: /cluster/node-$n.key
+clusterDNS: [$CONTROL_IP]
+clusterDomain: cluster.local
+cgroupDriver: cgroupfs
+failCgroupV1: false
+failSwapOn: false
+oomScoreAdj: 0
+volumePluginDir: /var/lib/kubelet/volume-plugins
+nodeLeaseDurationSeconds: 20
+volumeStatsAggPeriod: 5s
+# A deleted image cannot be fetched again, and the host's disk is not ours to police.
+imageGCHighThresholdPercent: 100
+evictionHard: {memory.available: 100Mi}
+EOF
+}
+
+# The fixed MAC address keeps the peers' ARP caches valid across a reboot.
+connect_node() {
+    local n=$1 name=node-$1 peer
+    run ip link delete "$name" 2>/dev/null || true # the last boot's may linger
+    run ip link add "$name" type veth peer name eth0 \
+        address "$(printf 02:00:00:00:01:%02x "$n")" netns "$(init_pid "$name")"
+    run ip link set "$name" master fabric up
+    on "$name" ip address add "$(node_ip "$n")/24" dev eth0
+    on "$name" ip link set eth0 up
+    on "$name" sysctl -q net.ipv4.ip_forward=1 net.bridge.bridge-nf-call-iptables=1
+    # Service addresses need some route before kube-proxy's rules can rewrite them.
+    on "$name" ip route add "$SERVICE_NET.0/24" dev eth0
+    for peer in $(seq "$(node_count)"); do
+        ((peer == n)) || on "$name" ip route add "$POD_NET.$peer.0/24" via "$(node_ip "$peer")"
+    done
+}
+
+# A process in the node holds each loop device open. Detaching a busy device is
+# deferred by the kernel, so it is released exactly when the node dies.
+attach_drives() {
+    local name=$1 file loop
+    for file in "$LIVE/$name"/nvme*.img; do
+        [[ -f $file ]] || continue
+        loop=$(losetup --find --show "$file")
+        # shellcheck disable=SC2094
+        {
+            losetup --detach "$loop"
+            on "$name" setsid --fork sleep infinity &>/dev/null
+        } <"$loop"
+        on "$name" mknod "/dev/$(basename "$file" .img)" b "$(stat -c %Hr "$loop")" "$(stat -c %Lr "$loop")"
+    done
+}
+
+start_kubelet() {
+    daemon "node-$1" kubelet --config=/etc/kubelet.yaml --kubeconfig="/cluster/node-$1.kubeconfig" \
+        --node-ip="$(node_ip "$1")"
+}
+
+start_node() {
+    local n=$1 name=node-$1
+    start_machine "$name"
+    configure_node "$n"
+    connect_node "$n"
+    attach_drives "$name"
+    daemon "$name" containerd
+    wait_for 60 "containerd on $name" on "$name" ctr version
+    sync_images "$name" # before the kubelet, or containerd would pull the pause image
+    start_kubelet "$n"
+    # The zeros leave the host-wide conntrack limits and OOM scores alone.
+    daemon "$name" kube-proxy --kubeconfig=/cluster/proxy.kubeconfig --proxy-mode=iptables \
+        --cluster-cidr="$POD_NET.0.0/16" --conntrack-max-per-core=0 --oom-score-adj=0
+}
+
+# The Ready condition can be left over from the last boot, so ask the node too.
+node_ready() {
+    on "node-$1" busybox wget -qO- http://127.0.0.1:10248/healthz &&
+        on "node-$1" iptables -t nat -S KUBE-SERVICES | grep default/kubernetes &&
+        kubectl wait --for=condition=Ready --timeout=0 "node/node-$1" &&
+        [[ ! $(kubectl get "node/node-$1" -o 'jsonpath={.spec.taints[*].key}') =~ not-ready|unreachable ]]
+}

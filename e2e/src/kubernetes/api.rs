@@ -1,0 +1,127 @@
+//! The demo's flow, and what the API server and the operator make of manifests.
+
+use super::*;
+use crate::shell::fails_with;
+
+fn dataset(name: &str, spec: Value) -> Value {
+    json!({"apiVersion": "storage.millrace.dev/v1alpha1", "kind": "Dataset", "metadata": {"name": name}, "spec": spec})
+}
+
+fn cluster(name: &str, spec: Value) -> Value {
+    json!({"apiVersion": "storage.millrace.dev/v1alpha1", "kind": "StorageCluster", "metadata": {"name": name}, "spec": spec})
+}
+
+fn expect_condition(what: &str, text: &str) {
+    eventually(&format!("{what} says {text:?}"), || {
+        get(what)["status"]["conditions"].to_string().contains(text)
+    });
+}
+
+cases! { "needs the test cluster: make test-kubernetes";
+
+fn a_training_job_runs_and_deleting_it_all_gives_the_space_back() {
+    let before = shard_files();
+    println!("{}", sh("e2e/flow.sh train"));
+    let status = &get("msc/fast")["status"];
+    assert_eq!(["nodes", "drives", "layout", "canLose", "transport"].map(|field| &status[field]), ["4/4", "4/4", "2+1", "1 node", "TCP"]);
+    let demo = Namespace("millrace-demo");
+    assert_eq!(demo.get("mds/corpus")["status"]["warm"], "4/4");
+    fails_with(try_sh("kubectl -n millrace-demo patch mds/corpus --type merge -p '{\"spec\":{\"include\":[\"x\"]}}'"), "cannot change");
+
+    // A deleted claim comes back, and a wiped cache is staged again.
+    demo.kubectl("delete job/train --cascade=foreground");
+    let old = demo.get("pvc/corpus")["metadata"]["uid"].clone();
+    demo.kubectl("delete pvc/corpus --wait=false");
+    eventually("there is a new claim", || ![&old, &Value::Null].contains(&&demo.get("pvc/corpus")["metadata"]["uid"]));
+    demo.bound("corpus");
+    let trees = "cluster on node-2 sh -c 'find /var/lib/millrace/cache/fast/v1 -mindepth 3 -maxdepth 3 -type d ! -name partial | wc -l'";
+    sh("cluster on node-2 sh -c 'mv /var/lib/millrace/cache/fast/v1 /tmp/wiped'");
+    eventually("it is staged again", || try_sh(trees).is_ok_and(|count| count == "1"));
+
+    drop(demo);
+    eventually("the pool and the cache are empty", || shard_files() <= before && sh(trees) == "0" && get("pv")["items"] == json!([]));
+}
+
+fn a_failing_dataset_names_its_field_and_recovers_when_corrected() {
+    let here = Namespace::new("failing");
+    let source = |url: &str| json!({"source": {"s3": {"url": url, "endpoint": "http://10.200.0.1:9000", "secretName": "keys"}}, "include": ["etc/*.py"]});
+    here.apply(&dataset("d", source("s3://absent/")));
+    expect_condition("-n failing mds/d", "secret \\\"keys\\\" not found");
+    here.kubectl("create secret generic keys --from-literal=AWS_ACCESS_KEY_ID=millrace --from-literal=AWS_SECRET_ACCESS_KEY=millrace-test");
+    expect_condition("-n failing mds/d", "check the bucket in spec.source.s3.url");
+    assert_eq!([&here.get("mds/d")["status"]["phase"], &here.get("pvc/d")["status"]["phase"]], ["Failed", "Pending"]);
+
+    // With no spec.warm, it is staged when a pod needs it, and cannot be written even by root.
+    here.apply(&dataset("d", source("s3://training/corpus")));
+    here.start(&pod("reader", 3, "d"));
+    assert!(here.exec("reader", "grep ' /v ' /proc/mounts").contains("ro,nosuid,nodev"));
+    fails_with(here.try_exec("reader", "touch /v/new"), "Read-only");
+    here.kubectl("delete mds/d");
+    here.apply(&dataset("elsewhere", json!({"cluster": "absent", "source": {"s3": {"url": "s3://b"}}})));
+    expect_condition("-n failing mds/elsewhere", "no StorageCluster named absent");
+    assert!(here.exec("reader", "cat /v/etc/*.py | wc -l").parse::<u32>().unwrap() > 100, "a pod keeps a deleted Dataset");
+
+    here.apply(&claim("taken", "none", "1Gi"));
+    here.apply(&dataset("taken", source("s3://training/corpus")));
+    expect_condition("-n failing mds/taken", "is not Millrace's");
+}
+
+fn the_api_server_takes_the_examples_and_refuses_mistakes() {
+    sh("kubectl apply --dry-run=server $(ls examples/*.yaml | grep -v local- | sed 's/^/-f /')");
+    let sets = json!([{"name": "s"}]);
+    let refused = [
+        (cluster("fast", json!({"storage": sets, "protection": {"data": 4, "parity": 2}})), "protection is immutable"),
+        (cluster("x", json!({"storage": []})), "at least 1"),
+        (cluster("x", json!({"storage": [{"name": "s"}, {"name": "s"}]})), "Duplicate"),
+        (cluster("x", json!({"storage": [{"name": "s", "drives": {"minSize": "3Ti"}}]})), "minSize only narrows"),
+        (cluster("x", json!({"storage": [{"name": "s", "drives": {"model": "x", "minSize": "3 TB"}}]})), "minSize"),
+        (cluster("x", json!({"storage": sets, "metadata": {"members": 2}})), "members"),
+        (cluster("x", json!({"storage": sets, "network": {"transport": "UDP"}})), "RDMA"),
+        (cluster("x.y", json!({"storage": sets})), "lower-case"),
+        (dataset("x", json!({"source": {}})), "must have s3"),
+        (dataset("x", json!({"source": {"s3": {"url": "bucket/x"}}})), "s3://bucket/prefix/"),
+        (dataset("x", json!({"source": {"directory": {"path": "/"}}})), "unknown field"),
+    ];
+    for (object, expected) in refused {
+        fails_with(try_apply("--dry-run=server", &object), expected);
+    }
+    let defaults = must(try_apply("--dry-run=server -o jsonpath={.spec}", &cluster("x", json!({"storage": sets}))));
+    assert!(defaults.contains(r#""protection":{"data":4,"failureDomain":"kubernetes.io/hostname","parity":2}"#), "{defaults}");
+    fails_with(try_sh("helm template charts/millrace --set operator.replica=1"), "replica");
+}
+
+fn a_second_cluster_says_what_it_lacks_and_leaves_the_first_ones_drives_alone() {
+    let spec = |selector: Value, drives: Value| {
+        let storage = json!([{"name": "s", "nodeSelector": selector, "drives": drives}]);
+        let protection = json!({"data": 1, "parity": 1, "failureDomain": "rack"});
+        json!({"storage": storage, "clients": {"nodeSelector": {"rack": "a"}}, "protection": protection, "network": {"port": 7500}})
+    };
+    let apply = |selector, drives| must(try_apply("", &cluster("second", spec(selector, drives))));
+    apply(json!({}), json!({}));
+    expect_condition("msc/second", "has no label rack");
+    sh("kubectl label node node-1 small=yes rack=a && kubectl label node node-2 small=yes rack=b");
+    apply(json!({"small": "yes"}), json!({}));
+    expect_condition("msc/second", "the pool has 0");
+    apply(json!({"small": "yes"}), json!({"paths": ["/dev/nvme*"], "directories": ["/var/lib/second"]}));
+    sh("kubectl wait --for=condition=Ready --timeout=240s msc/second");
+    let status = &get("msc/second")["status"];
+    assert_eq!([&status["drives"], &status["canLose"]], ["2/2", "0 racks"], "one etcd member can lose nothing");
+    assert!(status["unusedDrives"][1]["reason"].as_str().unwrap().contains("another pool"), "{status}");
+    sh("kubectl delete msc/second");
+    eventually("its objects are gone", || get("-A daemonsets,storageclasses,secrets -l millrace.dev/cluster=second")["items"] == json!([]));
+    wait_for_health();
+}
+
+fn every_process_has_probes_and_metrics() {
+    wait_for_health();
+    for pod in get("-n millrace-system pods")["items"].as_array().unwrap() {
+        let container = &pod["spec"]["containers"][0];
+        let url = format!("http://{}:{}/metrics", pod["status"]["podIP"].as_str().unwrap(), container["ports"][0]["containerPort"]);
+        let expected = if container["name"] == "etcd" { "etcd_server_has_leader 1" } else { "millrace_build_info" };
+        assert!(container["readinessProbe"].is_object() && sh(&format!("cluster on control busybox wget -qO- {url}")).contains(expected), "{url}");
+    }
+    let can = |what: &str| try_sh(&format!("kubectl auth can-i --as system:serviceaccount:millrace-system:millrace-operator {what}")).is_ok();
+    assert!(can("patch secret/millrace-import-tokens") && !can("get secrets") && !can("create secrets") && !can("delete nodes"));
+}
+
+}

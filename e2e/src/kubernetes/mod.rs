@@ -1,0 +1,182 @@
+//! A real cluster of four nodes, with the chart installed and the StorageCluster `fast` healthy. The tests
+//! run one at a time, and each leaves it so.
+
+mod api;
+mod lifecycle;
+mod mounts;
+mod plugin;
+mod volumes;
+
+use std::path::PathBuf;
+
+use serde_json::{Value, json};
+
+use crate::shell::{bash, eventually, must, outcome, repository};
+
+/// A script with `kubectl`, `helm` and `cluster` (the test bed's script) at hand.
+pub fn try_sh(script: &str) -> Result<String, String> {
+    let prelude = "PATH=$CLUSTER_DIR/live/bin:$PATH; cluster() { e2e/bed/cluster.sh \"$@\"; }";
+    outcome(bash(&format!("{prelude}\n{script}")).current_dir(repository()))
+}
+
+#[track_caller]
+pub fn sh(script: &str) -> String {
+    must(try_sh(script))
+}
+
+pub fn try_apply(options: &str, object: &Value) -> Result<String, String> {
+    try_sh(&format!("kubectl apply {options} -f - <<'END'\n{object}\nEND"))
+}
+
+pub fn get(what: &str) -> Value {
+    try_sh(&format!("kubectl get {what} -o json"))
+        .map_or(Value::Null, |text| serde_json::from_str(&text).unwrap())
+}
+
+/// A path of a node, as this process can reach it.
+pub fn on_node(node: u32, path: &str) -> PathBuf {
+    let pid = sh(&format!("cut -d' ' -f1 $CLUSTER_DIR/live/node-{node}/pid"));
+    format!("/proc/{pid}/root{path}").into()
+}
+
+/// Signals `millrace ROLE` on a node, whose own PID namespace holds only what the test bed started.
+pub fn signal(node: u32, role: &str, signal: &str) {
+    let kill = format!("cluster on node-{node} sh -c 'kill -{signal} $(pgrep -f \"^millrace {role} \")'");
+    eventually(&format!("{role} runs on node-{node}"), || try_sh(&kill).is_ok());
+}
+
+/// Kills a daemon outright. Its pod is replaced too, or the kubelet would restart it ever more slowly.
+pub fn crash(node: u32, role: &str) {
+    signal(node, role, "KILL");
+    sh(&format!(
+        "kubectl -n millrace-system delete pod --grace-period=1 --wait=false --field-selector spec.nodeName=node-{node} -l app.kubernetes.io/component={role}"
+    ));
+    wait_for_pods();
+}
+
+pub fn wait_for_pods() {
+    let settled = |pod: &Value| {
+        pod["metadata"]["deletionTimestamp"].is_null()
+            && pod["status"]["containerStatuses"][0]["ready"] == true
+    };
+    let rolled_out = |set: &Value| {
+        let status = &set["status"];
+        status["observedGeneration"] == set["metadata"]["generation"]
+            && [&status["updatedNumberScheduled"], &status["numberAvailable"]]
+                == [&status["desiredNumberScheduled"]; 2]
+    };
+    eventually("Millrace's pods are ready", || {
+        let all = get("-n millrace-system pods,daemonsets");
+        all["items"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .all(|item| if item["kind"] == "Pod" { settled(item) } else { rolled_out(item) })
+    });
+}
+
+pub fn wait_for_health() {
+    wait_for_pods();
+    eventually("the pool is healthy", || get("msc/fast")["status"]["health"] == "Healthy");
+}
+
+/// Deleted, with all in it, when dropped.
+pub struct Namespace(pub &'static str);
+
+impl Namespace {
+    pub fn new(name: &'static str) -> Self {
+        sh(&format!("kubectl create namespace {name}"));
+        eventually("it has a service account", || {
+            !get(&format!("-n {name} serviceaccount/default")).is_null()
+        });
+        Self(name)
+    }
+
+    pub fn apply(&self, object: &Value) {
+        must(try_apply(&format!("-n {}", self.0), object));
+    }
+
+    pub fn get(&self, what: &str) -> Value {
+        get(&format!("-n {} {what}", self.0))
+    }
+
+    #[track_caller]
+    pub fn kubectl(&self, arguments: &str) -> String {
+        sh(&format!("kubectl -n {} {arguments}", self.0))
+    }
+
+    pub fn try_exec(&self, pod: &str, script: &str) -> Result<String, String> {
+        try_sh(&format!("kubectl -n {} exec -i {pod} -- sh -e <<'END'\n{script}\nEND", self.0))
+    }
+
+    #[track_caller]
+    pub fn exec(&self, pod: &str, script: &str) -> String {
+        must(self.try_exec(pod, script))
+    }
+
+    pub fn start(&self, pod: &Value) {
+        self.apply(pod);
+        self.kubectl(&format!("wait --for=condition=Ready --timeout=240s pod/{}", pod["metadata"]["name"]));
+    }
+
+    /// The name of the claim's PersistentVolume, once it is bound.
+    pub fn bound(&self, claim: &str) -> String {
+        eventually(&format!("{claim} is bound"), || {
+            self.get(&format!("pvc/{claim}"))["status"]["phase"] == "Bound"
+        });
+        self.get(&format!("pvc/{claim}"))["spec"]["volumeName"].as_str().unwrap().into()
+    }
+
+    /// The mount that the kubelet gave to a pod, so that a test can hold descriptors on it.
+    pub fn mount_of(&self, pod: &str, node: u32, claim: &str) -> PathBuf {
+        let uid = self.get(&format!("pod/{pod}"))["metadata"]["uid"].as_str().unwrap().to_owned();
+        on_node(
+            node,
+            &format!("/var/lib/kubelet/pods/{uid}/volumes/kubernetes.io~csi/{}/mount", self.bound(claim)),
+        )
+    }
+
+    pub fn expect_event(&self, name: &str, text: &str) {
+        let events = format!(
+            "get events --field-selector involvedObject.name={name} -o jsonpath='{{.items[*].message}}'"
+        );
+        eventually(&format!("{name} has an event with {text:?}"), || self.kubectl(&events).contains(text));
+    }
+}
+
+impl Drop for Namespace {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            println!(
+                "{:?}",
+                try_sh(&format!(
+                    "kubectl get msc; kubectl get pods -A -o wide; kubectl -n {} get mds,pvc,events",
+                    self.0
+                ))
+                .map(|text| println!("{text}"))
+            );
+        }
+        let _ = try_sh(&format!("kubectl delete namespace {} --wait=false", self.0));
+    }
+}
+
+pub fn claim(name: &str, class: &str, size: &str) -> Value {
+    let spec = json!({"storageClassName": class, "accessModes": ["ReadWriteMany"], "resources": {"requests": {"storage": size}}});
+    json!({"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": {"name": name}, "spec": spec})
+}
+
+/// An idle pod with a claim at `/v`.
+pub fn pod(name: &str, node: u32, claim: &str) -> Value {
+    json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}, "spec": {
+        "nodeSelector": {"kubernetes.io/hostname": format!("node-{node}")}, "terminationGracePeriodSeconds": 1,
+        "containers": [{"name": "main", "image": "busybox:1", "command": ["sleep", "3600"], "volumeMounts": [{"name": "v", "mountPath": "/v"}]}],
+        "volumes": [{"name": "v", "persistentVolumeClaim": {"claimName": claim}}],
+    }})
+}
+
+/// What the drives of all nodes hold in shard files, seen from inside each storage pod.
+pub fn shard_files() -> u64 {
+    let count =
+        "find /proc/$(pgrep -f \"^millrace storage \")/root/drives/ -path \"*/shards/*\" -type f | wc -l";
+    (1..=4).map(|node| sh(&format!("cluster on node-{node} sh -c '{count}'")).parse::<u64>().unwrap()).sum()
+}

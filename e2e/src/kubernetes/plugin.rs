@@ -1,0 +1,112 @@
+//! The Node service, called directly, in states that the kubelet cannot be made to produce on demand.
+
+use csi_proto::v1::{
+    NodePublishVolumeRequest, NodeUnpublishVolumeRequest, VolumeCapability,
+    node_client::NodeClient,
+    volume_capability::{AccessMode, AccessType, access_mode::Mode},
+};
+use tonic::Code;
+
+use super::*;
+
+const NODE: u32 = 2;
+const TARGET: &str = "/var/lib/kubelet/test-target";
+
+struct Plugin {
+    volume_id: String,
+    here: Namespace,
+}
+
+impl Plugin {
+    fn new(namespace: &'static str) -> Self {
+        let here = Namespace::new(namespace);
+        here.apply(&claim("v", "fast", "1Gi"));
+        let plugin = Self { volume_id: format!("fast/{}", here.bound("v")), here };
+        plugin.publish(false).unwrap();
+        std::fs::write(on_node(NODE, TARGET).join("f"), namespace).unwrap();
+        plugin
+    }
+
+    fn call<T>(
+        &self,
+        call: impl AsyncFnOnce(NodeClient<tonic::transport::Channel>) -> Result<T, tonic::Status>,
+    ) -> Result<(), Code> {
+        let socket = format!(
+            "unix://{}",
+            on_node(NODE, "/var/lib/kubelet/plugins/csi.millrace.dev/csi.sock").display()
+        );
+        let outcome = tokio::runtime::Runtime::new()
+            .unwrap()
+            .block_on(async { call(NodeClient::connect(socket).await.unwrap()).await });
+        outcome.map(drop).map_err(|status| status.code())
+    }
+
+    fn publish(&self, readonly: bool) -> Result<(), Code> {
+        let access_mode = Some(AccessMode { mode: Mode::MultiNodeMultiWriter.into() });
+        let volume_capability =
+            Some(VolumeCapability { access_mode, access_type: Some(AccessType::Mount(Default::default())) });
+        let request = NodePublishVolumeRequest {
+            volume_id: self.volume_id.clone(),
+            target_path: TARGET.into(),
+            volume_capability,
+            readonly,
+        };
+        self.call(async |mut node| node.node_publish_volume(request).await)
+    }
+
+    fn unpublish(&self) {
+        let request =
+            NodeUnpublishVolumeRequest { volume_id: self.volume_id.clone(), target_path: TARGET.into() };
+        self.call(async |mut node| node.node_unpublish_volume(request).await).unwrap();
+        assert!(!on_node(NODE, TARGET).exists());
+    }
+
+    fn expect_mounted_again(&self) {
+        eventually("it is published", || self.publish(false).is_ok());
+        assert_eq!(std::fs::read_to_string(on_node(NODE, TARGET).join("f")).unwrap(), self.here.0);
+        assert_eq!(sh(&format!("cluster on node-{NODE} grep -c {TARGET} /proc/mounts")), "1");
+    }
+}
+
+cases! { "needs the test cluster: make test-kubernetes";
+
+fn m2_publishing_over_a_vanished_or_dead_mount_mounts_the_volume() {
+    let plugin = Plugin::new("m2");
+    plugin.expect_mounted_again();
+    assert_eq!(plugin.publish(true), Err(Code::AlreadyExists));
+    sh(&format!("cluster on node-{NODE} umount {TARGET}"));
+    plugin.expect_mounted_again();
+
+    // With both holders dead at once, the connection is gone for good.
+    signal(NODE, "client", "STOP");
+    signal(NODE, "csi", "KILL");
+    crash(NODE, "client");
+    assert!(std::fs::metadata(on_node(NODE, TARGET).join("absent")).is_err_and(|error| error.kind() == std::io::ErrorKind::NotConnected));
+    plugin.expect_mounted_again();
+    plugin.unpublish();
+}
+
+fn m3_unpublishing_needs_nothing_of_the_daemon_or_the_pool() {
+    let plugin = Plugin::new("m3");
+    let on_node = |command: &str| drop(sh(&format!("cluster on node-{NODE} sh -c '{command}'")));
+    let cases: [(&dyn Fn(), &dyn Fn()); 5] = [
+        (&|| signal(NODE, "client", "KILL"), &wait_for_pods),
+        (&|| signal(NODE, "client", "STOP"), &|| {
+            assert_eq!(plugin.publish(false), Err(Code::Unavailable));
+            signal(NODE, "client", "CONT");
+        }),
+        (&|| on_node(&format!("umount {TARGET}")), &|| ()),
+        (&|| on_node(&format!("umount {TARGET} && rmdir {TARGET}")), &|| ()),
+        (&|| drop(sh(&format!("cluster cut-node {NODE}"))), &|| drop(sh(&format!("cluster heal-node {NODE}")))),
+    ];
+    for (harm, mend) in cases {
+        harm();
+        plugin.unpublish();
+        mend();
+        plugin.expect_mounted_again();
+    }
+    plugin.unpublish();
+    wait_for_health();
+}
+
+}

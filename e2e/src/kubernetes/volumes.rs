@@ -1,0 +1,107 @@
+//! Claims, classes and PersistentVolumes.
+
+use super::*;
+use crate::shell::fails_with;
+
+fn class(name: &str, parameters: Value, reclaim: &str, binding: &str) -> Value {
+    json!({
+        "apiVersion": "storage.k8s.io/v1", "kind": "StorageClass", "metadata": {"name": name}, "provisioner": "csi.millrace.dev",
+        "parameters": parameters, "reclaimPolicy": reclaim, "volumeBindingMode": binding,
+    })
+}
+
+/// Claims an existing volume as `old-checkpoints`, as the example does.
+pub fn claim_again(here: &Namespace, handle: &str) {
+    let edits =
+        format!("s|volumeHandle: .*|volumeHandle: {handle}|; s|namespace: default|namespace: {}|", here.0);
+    let renames =
+        format!("0,/name: old-checkpoints/s//name: {0}/; s|volumeName: .*|volumeName: {0}|", here.0);
+    sh(&format!("sed '{edits}; {renames}' examples/retained-volume.yaml | kubectl -n {} apply -f -", here.0));
+}
+
+cases! { "needs the test cluster: make test-kubernetes";
+
+fn m8_a_claims_size_is_a_quota_that_can_be_raised_in_use() {
+    let here = Namespace::new("m8");
+    here.apply(&claim("v", "fast", "1Gi"));
+    here.start(&pod("p", 1, "v"));
+    let size_kib = || here.exec("p", "df -Pk /v | awk 'NR == 2 { print $2 }'");
+    assert_eq!(size_kib(), "1048576");
+    let series = "kubelet_volume_stats_capacity_bytes{namespace=\"m8\",persistentvolumeclaim=\"v\"} 1.073741824e+09";
+    eventually("the kubelet reports it", || sh("kubectl get --raw /api/v1/nodes/node-1/proxy/metrics").contains(series));
+
+    let write = |name: &str, mib: u32| here.try_exec("p", &format!("dd if=/dev/zero of=/v/{name} bs=1M count={mib} conv=fsync"));
+    must(write("large", 1000).and(write("small", 24)));
+    fails_with(write("over", 8), "No space left");
+    here.exec("p", "rm /v/small");
+    eventually("its space is back", || write("over", 8).is_ok());
+    fails_with(write("more", 100), "No space left");
+    here.apply(&claim("v", "fast", "2Gi"));
+    eventually("it has grown", || here.get("pvc/v")["status"]["capacity"]["storage"] == "2Gi");
+    assert_eq!(size_kib(), "2097152");
+    must(write("more", 100));
+}
+
+fn what_cannot_be_honoured_is_refused_with_an_event() {
+    let here = Namespace::new("refused");
+    here.apply(&class("misspelt", json!({"stripecount": "4"}), "Delete", "Immediate"));
+    here.apply(&class("too-wide", json!({"cluster": "fast", "protection": "8+2"}), "Delete", "Immediate"));
+    here.apply(&claim("source", "fast", "1Gi"));
+    let cases = [
+        ("misspelt", "misspelt", "volumeMode", json!("Filesystem"), "\"stripecount\" is unknown"),
+        ("wide", "too-wide", "volumeMode", json!("Filesystem"), "needs drives in 10 failure domains"),
+        ("block", "fast", "volumeMode", json!("Block"), "set volumeMode to Filesystem"),
+        ("clone", "fast", "dataSource", json!({"kind": "PersistentVolumeClaim", "name": "source"}), "dataSource"),
+    ];
+    for (name, class, field, value, expected) in cases {
+        let mut claim = claim(name, class, "1Gi");
+        claim["spec"][field] = value;
+        here.apply(&claim);
+        here.expect_event(name, expected);
+        assert_eq!(here.get(&format!("pvc/{name}"))["status"]["phase"], "Pending");
+    }
+}
+
+fn a_retained_volume_waits_for_its_consumer_and_can_be_claimed_again() {
+    let here = Namespace::new("retained");
+    let parameters = json!({"cluster": "fast", "protection": "1+2", "stripeCount": "2", "stripeSize": "256Ki"});
+    here.apply(&class("retained", parameters, "Retain", "WaitForFirstConsumer"));
+    here.apply(&claim("v", "retained", "1Gi"));
+    here.expect_event("v", "waiting for first consumer");
+    here.start(&pod("writer", 1, "v"));
+    here.exec("writer", "echo kept > /v/f");
+    let mut size = [0; 16];
+    let len = rustix::fs::getxattr(here.mount_of("writer", 1, "v").join("f"), "user.millrace.stripeSize", &mut size).unwrap();
+    assert_eq!(&size[..len], b"262144");
+
+    let volume = here.bound("v");
+    here.kubectl(&format!("delete pod/writer pvc/v pv/{volume}"));
+    claim_again(&here, &format!("fast/{volume}"));
+    let mut reader = pod("reader", 2, "old-checkpoints");
+    reader["spec"]["volumes"][0]["persistentVolumeClaim"]["readOnly"] = true.into();
+    here.start(&reader);
+    assert_eq!(here.exec("reader", "cat /v/f"), "kept");
+    assert!(sh("cluster on node-2 cat /proc/mounts").contains("retained/mount fuse.millrace ro,"));
+    fails_with(here.try_exec("reader", "touch /v/g"), "Read-only");
+}
+
+fn every_access_mode_mounts_and_ephemeral_volumes_go_with_their_pod() {
+    let here = Namespace::new("modes");
+    let modes = ["ReadWriteOnce", "ReadWriteOncePod", "ReadWriteMany", "ReadOnlyMany"];
+    let mut pod = pod("p", 4, "");
+    let volume = |mode: &str| {
+        let mut spec = claim("", "fast", "1Gi")["spec"].take();
+        spec["accessModes"] = json!([mode]);
+        json!({"name": mode.to_lowercase(), "ephemeral": {"volumeClaimTemplate": {"spec": spec}}})
+    };
+    pod["spec"]["volumes"] = json!(modes.map(volume));
+    pod["spec"]["containers"][0]["volumeMounts"] = json!(modes.map(|mode| json!({"name": mode.to_lowercase(), "mountPath": format!("/{mode}")})));
+    here.start(&pod);
+    assert_eq!(modes.map(|mode| here.try_exec("p", &format!("echo x > /{mode}/f")).is_ok()), [true, true, true, false]);
+    let volumes = modes.map(|mode| here.bound(&format!("p-{}", mode.to_lowercase())));
+    // One PersistentVolume is deleted before its claim, which must not leak it or leave it stuck.
+    here.kubectl(&format!("delete --wait=false pv/{} pod/p", volumes[0]));
+    eventually("the volumes are deleted", || volumes.iter().all(|volume| get(&format!("pv/{volume}")).is_null()));
+}
+
+}

@@ -1,0 +1,97 @@
+//! `millrace dataset stage`, from a folder and from a real S3 server.
+
+use crate::{
+    pool::{Pool, Process, free_address},
+    shell::{eventually, fails_with, must},
+};
+
+const KEYS: &str = "AWS_ACCESS_KEY_ID=millrace AWS_SECRET_ACCESS_KEY=millrace-test";
+
+fn stage(pool: &Pool, environment: &str, spec: &str) -> Result<String, String> {
+    let manifest = format!(
+        "apiVersion: storage.millrace.dev/v1alpha1\nkind: Dataset\nmetadata: {{name: d}}\nspec: {spec}\n"
+    );
+    std::fs::write(pool.path("dataset.yaml"), manifest).unwrap();
+    pool.try_sh(&format!("env -i {environment} $MILLRACE dataset stage --state state -f dataset.yaml"))
+}
+
+fn s3_server(pool: &Pool) -> (Process, String) {
+    let address = free_address();
+    let server = Process(
+        pool.command(&format!("exec $REPOSITORY/e2e/bed/s3.sh serve {address} $PWD/s3 >/dev/null"))
+            .spawn()
+            .unwrap(),
+    );
+    eventually("the S3 server listens", || std::net::TcpStream::connect(&address).is_ok());
+    (server, address)
+}
+
+cases! { "needs root and FUSE: make test-mount";
+
+fn a_folder_is_staged_whole_and_changes_make_a_new_revision() {
+    let pool = Pool::new(&[]);
+    pool.sh("mkdir -p source/{sub,empty} && cd source && head -c 9000001 /dev/urandom > sub/large && : > zero && echo x > $'\\xff' \
+        && install /bin/true tool && ln -s sub/large link");
+    let spec = "{source: {directory: {path: source}}}";
+    let first = must(stage(&pool, "", spec));
+    pool.sh(&format!("diff -r source {first} && {first}/tool"));
+    let stored = pool.drive_bytes();
+
+    // The pool's copy is enough to stage from, and the same content is the same revision.
+    pool.sh("rm -r state/cache");
+    assert_eq!((must(stage(&pool, "", spec)), pool.drive_bytes()), (first.clone(), stored));
+    pool.sh("touch source/zero");
+    assert_eq!(must(stage(&pool, "", spec)), first);
+
+    pool.sh("cp -r source old && rm source/link && echo y > source/$'\\xff'");
+    let second = must(stage(&pool, "", spec));
+    pool.sh(&format!("diff -r source {second} && diff -r old {first}"));
+    eventually("the old revision's space is back", || pool.drive_bytes() < stored);
+    fails_with(stage(&pool, "", "{source: {directory: {path: nowhere}}}"), "spec.source.directory.path");
+    assert_eq!(pool.status()["datasets"][0]["files"], 4);
+}
+
+fn s3_keys_arrive_under_their_own_names_and_failures_name_the_field() {
+    let pool = Pool::new(&[]);
+    let (server, address) = s3_server(&pool);
+    let rclone = format!("$REPOSITORY/e2e/bed/s3.sh rclone {address}");
+    pool.sh(&format!(
+        "mkdir -p up/{{m/many,m/empty,m-hf}} && cd up && head -c 9000001 /dev/urandom > m/a && : > m/zero && echo b > m-hf/b
+        for name in 'a b' 'a+b' '100%25' '#x?y' 数据; do echo \"$name\" > \"m/$name\"; done
+        for n in $(seq 1100); do echo $n > m/many/$n; done
+        {rclone} copy --transfers 8 --s3-upload-cutoff 5M --s3-directory-markers --create-empty-src-dirs . s3:bucket"
+    ));
+    let spec = |url: &str, rest: &str| format!("{{source: {{s3: {{url: '{url}', endpoint: 'http://{address}'}}}}, {rest}}}");
+    let tree = must(stage(&pool, KEYS, &spec("s3://bucket/m", "")));
+    pool.sh(&format!("diff -r up/m {tree}"));
+    assert_eq!(must(stage(&pool, KEYS, &spec("s3://bucket/m/", ""))), tree);
+    let chosen = must(stage(&pool, KEYS, &spec("s3://bucket", "include: ['**/b', 'm/z*'], exclude: ['m/**']")));
+    assert_eq!(pool.sh(&format!("cd {chosen} && find . -type f")), "./m-hf/b");
+
+    fails_with(stage(&pool, KEYS, &spec("s3://bucket/nothing", "")), "holds no files");
+    fails_with(stage(&pool, KEYS, &spec("s3://absent/m", "")), "spec.source.s3.url");
+    fails_with(stage(&pool, "", &spec("s3://bucket/m", "")), "give AWS_ACCESS_KEY_ID");
+    fails_with(stage(&pool, &format!("{KEYS}x"), &spec("s3://bucket/m", "")), "SignatureDoesNotMatch");
+    drop(server);
+    fails_with(stage(&pool, KEYS, &spec("s3://bucket/m", "")), "spec.source.s3.endpoint");
+}
+
+fn a_private_authority_needs_ca_bundle() {
+    let pool = Pool::new(&[]);
+    let address = free_address();
+    let ip = address.split(':').next().unwrap();
+    pool.sh(&format!(
+        "mkdir -p s3/.certificates && key='-newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes'
+        openssl req -x509 $key -keyout ca.key -out ca.crt -subj /CN=ca
+        openssl req -x509 $key -keyout s3/.certificates/private.key -out s3/.certificates/public.crt -subj /CN=s3 -CA ca.crt -CAkey ca.key \
+            -addext basicConstraints=CA:FALSE -addext subjectAltName=IP:{ip}"
+    ));
+    let _server = Process(pool.command(&format!("exec $REPOSITORY/e2e/bed/s3.sh serve {address} $PWD/s3 &>/dev/null")).spawn().unwrap());
+    pool.sh(&format!("$REPOSITORY/e2e/bed/s3.sh rclone {address} --ca-cert ca.crt --s3-endpoint https://{address} copy ca.crt s3:bucket"));
+    let spec = |rest: &str| format!("{{source: {{s3: {{url: 's3://bucket', endpoint: 'https://{address}', {rest}}}}}}}");
+    fails_with(stage(&pool, KEYS, &spec("")), "spec.source.s3.caBundle");
+    let tree = must(stage(&pool, KEYS, &spec(&format!("caBundle: {:?}", pool.sh("cat ca.crt")))));
+    pool.sh(&format!("cmp ca.crt {tree}/ca.crt"));
+}
+
+}

@@ -1,0 +1,109 @@
+//! Never a lost or wrong byte.
+
+use std::{
+    fs::{self, File},
+    io::Write,
+    os::unix::fs::FileExt,
+};
+
+use crate::{
+    pool::Pool,
+    shell::{eventually, fails_with, random_bytes},
+};
+
+/// Flips bytes in every shard file of a drive, in headers and data alike.
+fn rot(pool: &Pool, drive: u64) {
+    let mut rng = fastrand::Rng::with_seed(drive);
+    for entry in walkdir::WalkDir::new(pool.path(&format!("state/drives/{drive}/shards"))).min_depth(2) {
+        let file = File::options().read(true).write(true).open(entry.unwrap().path()).unwrap();
+        let len = file.metadata().unwrap().len();
+        for _ in 0..2 + len / 500_000 {
+            let (offset, mut byte) = (rng.u64(..len), [0]);
+            file.read_exact_at(&mut byte, offset).unwrap();
+            file.write_all_at(&[byte[0] ^ rng.u8(1..)], offset).unwrap();
+        }
+    }
+}
+
+cases! { "needs root and FUSE: make test-mount";
+
+fn the_toolchain_survives_two_lost_drives_and_two_rotten_ones() {
+    const COMPARE: &str = "diff -r --no-dereference \"$(cd \"$REPOSITORY\" && rustc --print sysroot)\" a/toolchain";
+    let mut pool = Pool::new(&[]);
+    pool.sh("cp -r \"$(cd \"$REPOSITORY\" && rustc --print sysroot)\" a/toolchain");
+    pool.kill();
+    pool.sh("mv state/drives/1 state/drives/4 .");
+    pool.start(&[]);
+    assert_eq!((&pool.status()["health"], &pool.status()["canLose"]), (&"Degraded".into(), &0.into()));
+    pool.sh(COMPARE);
+
+    pool.kill();
+    pool.sh("mv 1 4 state/drives");
+    rot(&pool, 0);
+    rot(&pool, 3);
+    pool.start(&[]);
+    pool.sh(COMPARE);
+    assert!(pool.local().metric(&["client_corrupt_shards"]) > 0);
+}
+
+fn beyond_its_parity_a_pool_gives_errors_and_never_wrong_bytes() {
+    let (mut pool, bytes) = (Pool::new(&[]), random_bytes(1, 24 << 20));
+    fs::write(pool.path("a/f"), &bytes).unwrap();
+    pool.stop();
+    pool.sh("rm -r state/drives/0 state/drives/1/*");
+    rot(&pool, 2);
+    pool.start(&[]);
+    let (file, mut block) = (File::open(pool.path("a/f")).unwrap(), [0; 4096]);
+    let reads = (0..bytes.len()).step_by(4096).map(|at| file.read_exact_at(&mut block, at as u64).map(|()| assert!(block == bytes[at..at + 4096])));
+    let errors: Vec<_> = reads.filter_map(Result::err).collect();
+    assert!(!errors.is_empty() && errors.iter().all(|error| error.raw_os_error() == Some(libc::EIO)));
+    fails_with(pool.try_sh("dd if=/dev/zero of=a/unprotected bs=1M count=8 conv=fsync"), "Input/output error");
+    pool.sh("rm -r state/drives/3");
+    eventually("status notices", || pool.status()["health"] == "Unavailable");
+}
+
+fn large_files_take_half_as_much_again_and_deleting_gives_it_back() {
+    let (pool, len) = (Pool::new(&[]), 600 << 20);
+    let empty = pool.drive_bytes();
+    pool.sh("dd if=/dev/zero of=a/large bs=1M count=600 && cmp -n 600M a/large /dev/zero");
+    let ratio = (pool.drive_bytes() - empty) as f64 / f64::from(len);
+    assert!((1.5..1.55).contains(&ratio), "{ratio}");
+    let peak_kib: u64 = pool.sh(&format!("awk '/VmHWM/ {{ print $2 }}' /proc/{}/status", pool.local().process.0.id())).parse().unwrap();
+    assert!(peak_kib < 560 << 10, "memory must not follow the file's size: {peak_kib} KiB");
+
+    pool.sh("dd if=/dev/zero of=a/large bs=1M count=600 conv=notrunc && truncate -s 1M a/large && rm a/large");
+    eventually("the space is back", || pool.drive_bytes() == empty);
+}
+
+fn a_stop_flushes_and_a_kill_keeps_what_was_synced() {
+    let (mut pool, bytes) = (Pool::new(&[]), random_bytes(2, 5_000_001));
+    let mut open = File::create(pool.path("a/unsynced")).unwrap();
+    open.write_all(&bytes).unwrap();
+    pool.stop();
+    assert_eq!(pool.sh("ls -A a; grep -c \"$PWD\" /proc/mounts || true"), "0");
+
+    pool.start(&[]);
+    let _second = pool.mount(&["b"]);
+    assert!(fs::read(pool.path("a/unsynced")).unwrap() == bytes);
+    let (mut synced, survivor) = (File::create(pool.path("a/synced")).unwrap(), File::open(pool.path("b/unsynced")).unwrap());
+    synced.write_all(&bytes).and_then(|()| synced.sync_all()).unwrap();
+    pool.kill();
+    pool.start(&[]);
+    assert!(fs::read(pool.path("a/synced")).unwrap() == bytes);
+    let mut again = vec![0; bytes.len()];
+    survivor.read_exact_at(&mut again, 0).unwrap();
+    assert!(again == bytes, "another client's descriptor must outlive the pool's restart");
+}
+
+fn a_full_disk_is_enospc_and_deleting_makes_room() {
+    let mut pool = Pool::unstarted();
+    pool.sh("mkdir -p state/drives && mount -t tmpfs -o size=96M tmpfs state/drives");
+    pool.start(&[]);
+    pool.sh("head -c 20M /dev/urandom | tee kept > a/kept");
+    fails_with(pool.try_sh("dd if=/dev/zero of=a/flood bs=1M count=200 conv=fsync"), "No space left");
+    pool.sh("rm a/flood");
+    eventually("there is room", || pool.try_sh("cp kept a/again").is_ok());
+    pool.sh("cmp kept a/kept && cmp kept a/again");
+}
+
+}

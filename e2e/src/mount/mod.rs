@@ -1,0 +1,8 @@
+//! Real FUSE mounts of a local pool.
+
+mod commands;
+mod datasets;
+mod drives;
+mod durability;
+mod posix;
+mod sharing;

@@ -1,0 +1,167 @@
+//! Two clients, at `a` and `b`, see one file system.
+
+use std::{
+    fs::{self, File},
+    io::{Read, Write},
+    os::unix::fs::FileExt,
+    thread,
+};
+
+use rustix::{
+    fs::{FlockOperation, fcntl_lock, flock},
+    io::Errno,
+    process::Signal,
+};
+
+use crate::{
+    mapping::Mapping,
+    pool::{Mount, Pool},
+    shell::{eventually, fails_with, random_bytes},
+};
+
+fn pair(arguments: &[&str]) -> (Mount, Pool) {
+    let pool = Pool::new(arguments);
+    (pool.mount(&["b"]), pool)
+}
+
+fn on_both(work: impl Fn(&str) + Sync) {
+    thread::scope(|scope| drop(["a", "b"].map(|side| scope.spawn(|| work(side)))));
+}
+
+fn read_write(pool: &Pool, name: &str) -> File {
+    File::options().read(true).write(true).create(true).truncate(false).open(pool.path(name)).unwrap()
+}
+
+cases! { "needs root and FUSE: make test-mount";
+
+fn l1_a_renamed_file_is_there_and_whole_at_once() {
+    let (_b, pool) = pair(&[]);
+    for round in 0..1000 {
+        let (name, bytes) = (format!("step-{round}"), random_bytes(round, 1 + round as usize * 20));
+        assert!(!pool.path("b").join(&name).exists());
+        fs::write(pool.path("a/tmp"), &bytes).and(fs::rename(pool.path("a/tmp"), pool.path("a").join(&name))).unwrap();
+        assert!(fs::read_dir(pool.path("b")).unwrap().any(|entry| entry.unwrap().file_name() == *name));
+        assert!(fs::read(pool.path("b").join(&name)).unwrap() == bytes);
+        // Rewritten in place at the same size, which only the data version tells apart.
+        fs::write(pool.path("a/same"), format!("{round:4}")).unwrap();
+        assert_eq!(fs::read_to_string(pool.path("b/same")).unwrap(), format!("{round:4}"));
+    }
+}
+
+fn what_a_lone_client_has_cached_ends_before_a_second_can_write() {
+    let pool = Pool::new(&[]);
+    for round in 0..3 {
+        pool.sh("echo old > a/f && stat a/f");
+        let second = pool.mount(&["b"]);
+        fs::write(pool.path("b/f"), "longer").unwrap();
+        assert_eq!(fs::metadata(pool.path("a/f")).unwrap().len(), 6, "round {round}");
+        second.process.terminate();
+    }
+}
+
+fn l2_a_counter_under_either_lock_loses_nothing() {
+    let (_b, pool) = pair(&[]);
+    let locks: [fn(&File, FlockOperation); 2] = [|file, how| flock(file, how).unwrap(), |file, how| fcntl_lock(file, how).unwrap()];
+    for lock in locks {
+        fs::write(pool.path("a/counter"), [0; 4]).unwrap();
+        on_both(|side| {
+            let (file, mut count) = (read_write(&pool, &format!("{side}/counter")), [0; 4]);
+            for _ in 0..1000 {
+                lock(&file, FlockOperation::LockExclusive);
+                file.read_exact_at(&mut count, 0).unwrap();
+                file.write_all_at(&(u32::from_le_bytes(count) + 1).to_le_bytes(), 0).unwrap();
+                lock(&file, FlockOperation::Unlock);
+            }
+        });
+        assert_eq!(fs::read(pool.path("b/counter")).unwrap(), 2000u32.to_le_bytes());
+    }
+}
+
+fn l2_a_lock_ends_with_its_session_and_the_old_holder_cannot_write() {
+    let (b, pool) = pair(&["--session-timeout", "5"]);
+    let (old, new) = (read_write(&pool, "b/f"), read_write(&pool, "a/f"));
+    flock(&old, FlockOperation::LockExclusive).unwrap();
+    assert_eq!(flock(&new, FlockOperation::NonBlockingLockShared), Err(Errno::AGAIN));
+    fails_with(pool.try_sh("flock --verbose --timeout 0.3 a/f true"), "timeout");
+    b.process.signal(Signal::STOP);
+    flock(&new, FlockOperation::LockExclusive).unwrap();
+    new.write_all_at(b"new", 0).and_then(|()| new.sync_all()).unwrap();
+    b.process.signal(Signal::CONT);
+    assert_eq!(old.write_all_at(b"old", 0).and_then(|()| old.sync_all()).unwrap_err().raw_os_error(), Some(libc::EIO));
+    assert_eq!(pool.sh("cat a/f b/f"), "newnew");
+    drop(new);
+    pool.sh("flock --timeout 60 b/f true");
+}
+
+fn l3_an_open_file_outlives_its_name_and_its_directory() {
+    let ((_b, pool), old) = (pair(&[]), random_bytes(3, 20 << 20));
+    let empty = pool.drive_bytes();
+    fs::create_dir(pool.path("b/d")).and(fs::write(pool.path("b/d/f"), &old)).unwrap();
+    let (held, mut file) = (pool.drive_bytes(), File::open(pool.path("a/d/f")).unwrap());
+    let mut mapping = Mapping::new(&file, false);
+    pool.sh("head -c 9M /dev/zero > b/d/new && mv b/d/new b/d/f && rm -r b/d");
+    eventually("the collector has run", || pool.drive_bytes() <= held);
+    let mut bytes = Vec::new();
+    assert!(mapping.bytes()[10 << 20..] == old[10 << 20..] && file.read_to_end(&mut bytes).is_ok() && bytes == old);
+    assert_eq!(pool.sh("ls -A a"), "");
+    drop((mapping, file));
+    eventually("the space is back", || pool.drive_bytes() == empty);
+}
+
+fn l4_a_tail_sees_each_record_and_appends_interleave_whole() {
+    let (_b, pool) = pair(&[]);
+    let appender = |side: &str| File::options().append(true).create(true).open(pool.path(side).join("log")).unwrap();
+    let (mut writer, mut tail) = (appender("a"), File::open(pool.path("b/log")).unwrap());
+    for number in 0..5 {
+        let (record, mut seen) = (format!("record {number}\n"), String::new());
+        writer.write_all(record.as_bytes()).unwrap();
+        eventually("the record is seen", || tail.read_to_string(&mut seen).unwrap() > 0);
+        assert_eq!(seen, record);
+    }
+    let line = |side: &str, number: usize| format!("{side} {number} {}\n", side.repeat(number % 97));
+    on_both(|side| {
+        let mut log = appender(side);
+        for number in 0..1000 {
+            log.write_all(line(side, number).as_bytes()).and_then(|()| if number % 7 == 0 { log.sync_data() } else { Ok(()) }).unwrap();
+        }
+    });
+    let mut rest = String::new();
+    tail.read_to_string(&mut rest).unwrap();
+    assert_eq!(rest.lines().count(), 2000);
+    for side in ["a", "b"] {
+        assert!(rest.split_inclusive('\n').filter(|line| line.starts_with(side)).eq((0..1000).map(|number| line(side, number))));
+    }
+}
+
+fn l5_eight_mappers_fetch_a_file_once_and_shared_writes_arrive() {
+    let ((b, pool), bytes) = (pair(&[]), random_bytes(5, 256 << 20));
+    fs::write(pool.path("a/model"), &bytes).unwrap();
+    let check = || assert!(Mapping::new(&File::open(pool.path("b/model")).unwrap(), false).bytes() == bytes);
+    thread::scope(|scope| drop([(); 8].map(|()| scope.spawn(check))));
+    let fetched = b.metric(&["transport_payload_bytes", "received"]) as f64 / bytes.len() as f64;
+    assert!((1.0..1.2).contains(&fetched), "{fetched}");
+
+    Mapping::new(&read_write(&pool, "b/model"), true).bytes()[5_000_000..][..6].copy_from_slice(b"edited");
+    let mut edited = bytes;
+    edited[5_000_000..][..6].copy_from_slice(b"edited");
+    assert!(fs::read(pool.path("a/model")).unwrap() == edited);
+}
+
+fn l7_direct_io_and_interleaved_writes_are_exact() {
+    let (_b, pool) = pair(&[]);
+    let fio = "fio --name=f --size=32M --bs=16k --rw=randwrite --direct=1 --ioengine=libaio --iodepth=32 --verify=crc32c --verify_fatal=1";
+    pool.sh(&format!("{fio} --directory=a && {fio} --directory=b --verify_only"));
+    pool.sh("head -c 3000017 /dev/urandom > odd && dd if=odd of=a/odd bs=1M oflag=direct && dd if=b/odd bs=1M iflag=direct | cmp odd");
+
+    const RECORD: usize = 47_008;
+    let bytes = random_bytes(7, 401 * RECORD);
+    on_both(|side| {
+        let file = read_write(&pool, &format!("{side}/hard"));
+        for (number, record) in bytes.chunks(RECORD).enumerate().skip(usize::from(side == "b")).step_by(2) {
+            file.write_all_at(record, (number * RECORD) as u64).unwrap();
+        }
+    });
+    on_both(|side| assert!(fs::read(pool.path(side).join("hard")).unwrap() == bytes));
+}
+
+}

@@ -1,0 +1,159 @@
+//! `millrace local` in a scratch folder, mounted at `a`, with further clients on request.
+
+use std::{
+    io::{Read, Write},
+    net::{TcpListener, TcpStream},
+    os::unix::fs::PermissionsExt,
+    path::PathBuf,
+    process::{Child, Command},
+};
+
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::Value;
+
+use crate::shell::{bash, eventually, must, outcome, repository};
+
+pub fn millrace() -> String {
+    std::env::var("MILLRACE").expect("MILLRACE must name the binary: run this through make")
+}
+
+/// On a loopback address of its own, so that nothing else takes the port meanwhile.
+pub fn free_address() -> String {
+    let ip = format!("127.{}.{}.1", fastrand::u8(1..), fastrand::u8(..));
+    TcpListener::bind((ip, 0)).unwrap().local_addr().unwrap().to_string()
+}
+
+/// Killed when dropped.
+pub struct Process(pub Child);
+
+impl Process {
+    pub fn signal(&self, signal: Signal) {
+        kill_process(Pid::from_child(&self.0), signal).unwrap();
+    }
+
+    pub fn terminate(mut self) {
+        self.signal(Signal::TERM);
+        assert!(self.0.wait().unwrap().success());
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        let _ = self.0.kill().and_then(|()| self.0.wait());
+    }
+}
+
+pub struct Mount {
+    pub process: Process,
+    metrics: String,
+}
+
+impl Mount {
+    fn get(&self, path: &str) -> std::io::Result<String> {
+        let (mut stream, mut reply) = (TcpStream::connect(&self.metrics)?, String::new());
+        write!(stream, "GET {path} HTTP/1.0\r\n\r\n")?;
+        stream.read_to_string(&mut reply).map(|_| reply)
+    }
+
+    /// The sum of the series whose line has all of `words`.
+    pub fn metric(&self, words: &[&str]) -> u64 {
+        let text = self.get("/metrics").unwrap();
+        let series = text
+            .lines()
+            .filter(|line| !line.starts_with('#') && words.iter().all(|word| line.contains(word)));
+        series.map(|line| line.rsplit(' ').next().unwrap().parse::<u64>().unwrap()).sum()
+    }
+}
+
+pub struct Pool {
+    pub local: Option<Mount>,
+    dir: tempfile::TempDir,
+}
+
+impl Pool {
+    pub fn unstarted() -> Self {
+        let dir = tempfile::Builder::new().prefix("millrace").tempdir_in("/var/tmp").unwrap();
+        std::fs::set_permissions(dir.path(), PermissionsExt::from_mode(0o755)).unwrap();
+        Self { local: None, dir }
+    }
+
+    pub fn new(arguments: &[&str]) -> Self {
+        let mut pool = Self::unstarted();
+        pool.start(arguments);
+        pool
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.dir.path().join(name)
+    }
+
+    fn spawn(&self, arguments: &[&str]) -> Mount {
+        let metrics = free_address();
+        let mut command = Command::new(millrace());
+        command.current_dir(self.dir.path()).args(arguments).args([
+            "--state",
+            "state",
+            "--metrics-address",
+            &metrics,
+        ]);
+        let mut mount = Mount { process: Process(command.spawn().unwrap()), metrics };
+        eventually("the mount is ready", || {
+            assert!(mount.process.0.try_wait().unwrap().is_none(), "millrace {arguments:?} exited");
+            mount.get("/readyz").is_ok_and(|reply| reply.contains("200 OK"))
+        });
+        mount
+    }
+
+    pub fn start(&mut self, arguments: &[&str]) {
+        self.local = Some(self.spawn(&[&["local", "--mount", "a"], arguments].concat()));
+    }
+
+    pub fn local(&self) -> &Mount {
+        self.local.as_ref().unwrap()
+    }
+
+    pub fn kill(&mut self) {
+        self.local = None;
+    }
+
+    pub fn stop(&mut self) {
+        self.local.take().unwrap().process.terminate();
+    }
+
+    pub fn mount(&self, arguments: &[&str]) -> Mount {
+        self.spawn(&[&["mount"], arguments].concat())
+    }
+
+    /// A script, in the scratch folder.
+    pub fn command(&self, script: &str) -> Command {
+        let mut command = bash(script);
+        command.current_dir(self.dir.path()).env("REPOSITORY", repository());
+        command
+    }
+
+    pub fn try_sh(&self, script: &str) -> Result<String, String> {
+        outcome(&mut self.command(script))
+    }
+
+    #[track_caller]
+    pub fn sh(&self, script: &str) -> String {
+        must(self.try_sh(script))
+    }
+
+    pub fn status(&self) -> Value {
+        serde_json::from_str(&self.sh("$MILLRACE status --state state -o json || true")).unwrap()
+    }
+
+    /// What the drive folders take of the disk.
+    pub fn drive_bytes(&self) -> u64 {
+        self.sh("du -sB1 state/drives 2>/dev/null | cut -f1 || true").parse().unwrap()
+    }
+}
+
+impl Drop for Pool {
+    fn drop(&mut self) {
+        self.kill();
+        let _ =
+            self.try_sh("grep -o \" $PWD/[^ ]*\" /proc/mounts | xargs -r umount --lazy --no-canonicalize");
+    }
+}

@@ -1,0 +1,42 @@
+//! In the VM: emulated NVMe drives and Soft-RoCE. This shows correctness, and nothing about speed.
+
+use std::fs;
+
+use crate::{pool::Pool, shell::random_bytes};
+
+fn counter(path: &str) -> u64 {
+    fs::read_to_string(path).unwrap().trim().parse().unwrap()
+}
+
+cases! { "needs an RDMA device and NVMe drives: make test-rdma";
+
+fn a_pool_on_nvme_drives_serves_a_mount_over_rdma() {
+    let (address, bytes) = (std::env::var("VM_ADDR").unwrap(), random_bytes(1, (24 << 20) + 123));
+    let packets = || counter("/sys/class/infiniband/rxe0/ports/1/hw_counters/rcvd_pkts");
+    let tcp_segments = |pool: &Pool| pool.sh("awk '/^Tcp: [0-9]/ { print $11 }' /proc/net/snmp").parse::<u64>().unwrap();
+    let options = ["--transport", "RDMA", "--address", &address];
+    let mut pool = Pool::new(&[&options[..], &["--drive-model", "QEMU NVMe*", "--protection", "2+2"]].concat());
+    let status = pool.status();
+    let drives = status["drives"].as_array().unwrap();
+    assert!(drives.len() == 4 && drives.iter().all(|drive| drive["state"] == "Up" && drive["path"].as_str().unwrap().starts_with("/dev/nvme")), "{status}");
+
+    let (packets_before, segments_before) = (packets(), tcp_segments(&pool));
+    fs::write(pool.path("a/f"), &bytes).unwrap();
+    let second = pool.mount(&["b", "--transport", "Auto"]);
+    assert!(fs::read(pool.path("b/f")).unwrap() == bytes);
+
+    // Written with parity, which doubles it, and read once; a RoCE packet carries at most 4 KiB.
+    let (moved, segments) = (packets() - packets_before, tcp_segments(&pool) - segments_before);
+    println!("the device counted {moved} packets; TCP carried {segments} segments of metadata and probes");
+    assert!(moved >= 3 * bytes.len() as u64 / 4096);
+    assert_eq!(second.metric(&["transport_payload_bytes", "RDMA", "received"]), bytes.len() as u64);
+    assert_eq!([pool.local(), &second].map(|mount| mount.metric(&["transport_payload_bytes", "TCP"])), [0, 0]);
+
+    // Queue pairs die with the pool's process, and the second client makes new ones.
+    fs::write(pool.path("a/g"), &bytes[..1 << 20]).unwrap();
+    pool.kill();
+    pool.start(&options);
+    assert!(fs::read(pool.path("b/g")).unwrap() == bytes[..1 << 20]);
+}
+
+}

@@ -1,0 +1,90 @@
+#!/usr/bin/env bash
+# Runs test suites, installing what each needs, and ends with one count of them all.
+#
+#   test.sh SUITE...    unit, mount, libraries, rdma or kubernetes
+#
+# ONLY=word runs just the tests whose names have that word. A suite that this machine cannot run is
+# announced and counted as skipped.
+set -euo pipefail
+# shellcheck source=scripts/environment.sh
+source "$(dirname "${BASH_SOURCE[0]}")/../scripts/environment.sh"
+cd "$REPOSITORY"
+: "${ONLY:=}"
+export MILLRACE=$CARGO_TARGET_DIR/release/millrace CLUSTER_DIR=$MILLRACE_CACHE/test-cluster
+results=$(mktemp)
+trap 'rm -f "$results"' EXIT
+
+scripts/install.sh build
+executables=$(cargo test --workspace --locked --no-run 2>&1 | tee /dev/stderr | sed -n 's/^ *Executable .*(\(.*\))$/\1/p')
+e2e=$(grep millrace_e2e- <<<"$executables")
+transport=$(grep millrace_transport- <<<"$executables")
+
+# names EXECUTABLE PATTERN
+names() { "$1" --list | sed -n 's/: test$//p' | grep -E "$2" | grep -F "$ONLY" || true; }
+
+# run EXECUTABLE PATTERN THREADS [LAUNCHER...]
+run() {
+    local executable=$1 threads=$3 tests
+    mapfile -t tests < <(names "$1" "$2")
+    shift 3
+    ((${#tests[@]})) || return 0
+    "$@" "$executable" --include-ignored --exact --test-threads "$threads" "${tests[@]}" 2>&1 | tee -a "$results"
+}
+
+# needs_root SUITE PATTERN
+needs_root() {
+    ((EUID != 0)) || [[ ! -c /dev/fuse ]] || return 1
+    log "SKIPPED: the $1 tests need root and /dev/fuse"
+    echo "skipped $(names "$e2e" "$2" | wc -l)" >>"$results"
+}
+
+release() { cargo build --release --locked --package millrace; }
+
+suite() {
+    local executable
+    case $1 in
+        unit)
+            scripts/install.sh unit
+            for executable in $executables; do
+                [[ $executable == "$e2e" ]] || run "$executable" '^([^s]|s[^u]|suite::(tcp|tls|auto_falls))' 2
+            done
+            ;;
+        mount | libraries)
+            ! needs_root "$1" "^$1::" || return 0
+            scripts/install.sh "$1" && release
+            # In a mount namespace of their own, so that a failure leaves no mount behind.
+            run "$e2e" "^$1::" 2 unshare --mount
+            ;;
+        rdma)
+            scripts/install.sh rdma && release
+            run "$transport" '^suite::(rdma::|auto_chooses)' 1 env VM_DRIVES=0 e2e/bed/vm.sh run --
+            run "$e2e" '^rdma::' 1 env VM_DRIVES=4 VM_DRIVE_SIZE=320M VM_ENV=MILLRACE e2e/bed/vm.sh run --
+            ;;
+        kubernetes)
+            ! needs_root "$1" '^kubernetes::' || return 0
+            scripts/install.sh image cluster && release
+            image/build.sh localhost/millrace:0.1.0 "$MILLRACE_CACHE/test-image.tar" "$MILLRACE"
+            unset CONTEXT IMAGE DATA NAMESPACE STORAGE_CLUSTER
+            e2e/flow.sh down
+            [[ ${KEEP:-} ]] || trap 'e2e/flow.sh down' EXIT
+            e2e/flow.sh up "$MILLRACE_CACHE/test-image.tar"
+            e2e/flow.sh install
+            run "$e2e" '^kubernetes::' 1
+            ;;
+        *) die "unknown suite: $1" ;;
+    esac
+}
+
+broken=()
+for name; do
+    began=$SECONDS
+    set +e
+    (set -e; suite "$name")
+    status=$?
+    set -e
+    ((status == 0)) || broken+=("$name")
+    log "the $name suite took $((SECONDS - began)) s"
+done
+awk -v broken=${#broken[@]} '/^test result:/ { passed += $4; failed += $6 } /^skipped / { skipped += $2 }
+    END { printf "total: %d passed, %d failed, %d skipped\n", passed, failed ? failed : broken, skipped }' "$results"
+((${#broken[@]} == 0)) || die "failed: ${broken[*]}"

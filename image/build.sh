@@ -1,0 +1,45 @@
+#!/usr/bin/env bash
+# Builds the image from the Dockerfile with buildah, and needs no container engine or registry: the base
+# is made with debootstrap.
+#
+#   build.sh IMAGE ARCHIVE [BINARY]
+#
+# With BINARY, that goes in the image. Without, the Dockerfile's own build stage runs, on this
+# machine's Rust toolchain.
+set -euo pipefail
+# shellcheck source=scripts/environment.sh
+source "$(dirname "${BASH_SOURCE[0]}")/../scripts/environment.sh"
+image=$1 archive=$2 binary=${3:-}
+readonly BASE=localhost/millrace-base:bookworm
+export BUILDAH_ISOLATION=chroot
+buildah() { command buildah --root "$MILLRACE_CACHE/containers" --runroot /run/millrace-containers "$@"; }
+scratch=$(mktemp -d "$MILLRACE_CACHE/image.XXXXXX")
+trap 'rm -rf --one-file-system "$scratch"' EXIT
+
+if ! buildah inspect --type image "$BASE" &>/dev/null; then
+    # shellcheck disable=SC2016 # the field is apt's
+    mirror=$(apt-get indextargets --format '$(REPO_URI)' 'Origin: Debian' 'Codename: bookworm' | sed -n 1p)
+    debootstrap --variant=minbase bookworm "$scratch/base" ${mirror:+"$mirror"} >"$scratch/log" || { tail "$scratch/log"; exit 1; }
+    container=$(buildah from scratch)
+    buildah add --quiet "$container" "$scratch/base" /
+    buildah config --env PATH=/toolchain/bin:/usr/sbin:/usr/bin "$container"
+    buildah commit --quiet --rm "$container" "$BASE" >/dev/null
+fi
+
+options=(--build-arg "BUILD_BASE=$BASE" --build-arg "RUNTIME_BASE=$BASE")
+if [[ $binary ]]; then
+    mkdir "$scratch/binary"
+    strip -o "$scratch/binary/millrace" "$binary"
+    options+=(--build-context "binary=$scratch/binary")
+    # Not every buildah skips a stage that a context replaces.
+    sed '/ AS build$/,/^COPY --from=build/d' "$REPOSITORY/Dockerfile" >"$scratch/Dockerfile"
+else
+    cargo fetch --locked --manifest-path "$REPOSITORY/Cargo.toml"
+    options+=(-v "$(rustc --print sysroot):/toolchain:ro" -v "${CARGO_HOME:-$HOME/.cargo}:/root/.cargo")
+    cp "$REPOSITORY/Dockerfile" "$scratch"
+fi
+buildah build --quiet --layers --pull-never "${options[@]}" --file "$scratch/Dockerfile" --tag "$image" "$REPOSITORY" >"$scratch/log" 2>&1 ||
+    { tail -n 40 "$scratch/log"; exit 1; }
+rm -f "$archive"
+buildah push --quiet "$image" "docker-archive:$archive:$image"
+echo "built $image: $(du -h "$archive" | cut -f1) in $archive"

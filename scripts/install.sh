@@ -1,0 +1,85 @@
+#!/usr/bin/env bash
+# Installs what a make target needs and this machine lacks: from Debian, else conda-forge, else crates.io.
+#
+#   install.sh GROUP...    build, lint, unit, mount, libraries, rdma, image, cluster or client
+set -euo pipefail
+# shellcheck source=scripts/environment.sh
+source "$(dirname "${BASH_SOURCE[0]}")/environment.sh"
+readonly KUBERNETES_VERSION=1.34.3
+has() { command -v "$1" >/dev/null; }
+
+apt() {
+    local sudo=()
+    ((EUID == 0)) || sudo=(sudo)
+    "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=300 "$@" >/dev/null
+}
+
+# debian PROGRAM=PACKAGE...: PROGRAM may be a file's path instead.
+debian() {
+    local pair missing=()
+    for pair; do has "${pair%=*}" || compgen -G "${pair%=*}" >/dev/null || missing+=("${pair#*=}"); done
+    ((${#missing[@]})) || return 0
+    has apt-get || die "install these Debian packages' equivalents: ${missing[*]}"
+    log "installing ${missing[*]}"
+    { apt update && apt install -y --no-install-recommends "${missing[@]}"; } || die "run: apt-get install ${missing[*]}"
+}
+
+# conda_prefix NAME PACKAGE...: makes $MILLRACE_CACHE/conda/NAME.
+conda_prefix() {
+    local prefix=$MILLRACE_CACHE/conda/$1 manager
+    shift
+    [[ $(cat "$prefix/.installed" 2>/dev/null) != "$*" ]] || return 0
+    manager=$(command -v micromamba mamba conda | sed -n 1p) || true
+    [[ $manager ]] || die "install micromamba (https://mamba.readthedocs.io), which is needed for: $*"
+    log "installing $*"
+    rm -rf "$prefix"
+    MAMBA_ROOT_PREFIX=$MILLRACE_CACHE/mamba "$manager" create -q -y -p "$prefix" --override-channels -c conda-forge "$@" >/dev/null
+    echo "$*" >"$prefix/.installed"
+}
+
+# conda PROGRAM PACKAGE
+conda() {
+    has "$1" || { conda_prefix "$1" "$2" && ln -sf "../conda/$1/bin/$1" "$MILLRACE_CACHE/bin/$1"; }
+}
+
+# crate NAME VERSION
+crate() {
+    has "$1" || cargo install --quiet --debug --locked --root "$MILLRACE_CACHE" "$1@$2"
+}
+
+for group; do
+    case $group in
+        build)
+            has cargo || die "install Rust 1.95 or later: https://rustup.rs"
+            debian cc=gcc /usr/include/stdio.h=libc6-dev cmake=cmake protoc=protobuf-compiler \
+                '/usr/lib/llvm-*/lib/libclang.so=libclang-dev' /usr/include/google/protobuf/descriptor.proto=libprotobuf-dev
+            ;;
+        lint) debian shellcheck=shellcheck; conda helm kubernetes-helm; conda ruff ruff ;;
+        unit) conda etcd etcd ;;
+        mount)
+            debian fusermount3=fuse3 mkfs.xfs=xfsprogs fio=fio rsync=rsync git=git sfdisk=fdisk mkfs.ext4=e2fsprogs \
+                cryptsetup=cryptsetup-bin pvcreate=lvm2 openssl=openssl /usr/include/sys/acl.h=libacl1-dev
+            conda minio minio-server
+            conda rclone rclone
+            crate pjdfstest 0.2.2
+            crate fsx 0.3.2
+            ;;
+        libraries) conda_prefix libraries python=3.12 pytorch-cpu numpy safetensors huggingface_hub ;;
+        rdma)
+            debian mkfs.xfs=xfsprogs xz=xz-utils
+            "$REPOSITORY/e2e/bed/vm.sh" prepare || { apt update && "$REPOSITORY/e2e/bed/vm.sh" prepare; }
+            ;;
+        image) debian buildah=buildah debootstrap=debootstrap strip=binutils ;;
+        client) conda helm kubernetes-helm; conda kubectl kubernetes-client ;;
+        cluster)
+            debian /bin/busybox=busybox-static catatonit=catatonit /usr/bin/containerd=containerd /usr/lib/cni/bridge=containernetworking-plugins \
+                ip=iproute2 iptables=iptables nft=nftables openssl=openssl sysctl=procps runc=runc
+            # The cluster's machines see only /usr and this prefix, so these cannot come from PATH.
+            conda_prefix cluster kubernetes-{server,node,client}="$KUBERNETES_VERSION" etcd coredns
+            conda helm kubernetes-helm
+            conda minio minio-server
+            conda rclone rclone
+            ;;
+        *) die "unknown group: $group" ;;
+    esac
+done
