@@ -94,7 +94,7 @@ impl Command {
         let sources: Vec<_> = sources.collect::<Result<_>>()?;
         let state = StateDir(state);
         let pool = state.connect(Mode::Auto, DEFAULT_PATIENCE).await?;
-        let cache = Cache::open(&std::path::absolute(state.cache())?, pool.clone(), "local")?;
+        let cache = Cache::open(&std::path::absolute(state.cache())?, pool.clone(), "local", 0)?;
         for (NamedDataset { namespace, name, .. }, (source, filter)) in datasets.into_iter().zip(sources) {
             let stage = async {
                 let spec = VolumeSpec {

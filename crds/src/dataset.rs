@@ -128,8 +128,8 @@ pub struct DatasetStatus {
     pub warm: Option<String>,
     /// The start of a digest of the files' paths, modes and contents.
     pub revision: Option<String>,
-    /// The generation of the spec that was imported.
-    pub imported_generation: Option<i64>,
+    /// The name of its volume in the pool, and of its PersistentVolume, once it is imported.
+    pub volume: Option<String>,
     /// Ready: a verified, protected copy is in the pool. Warm: every selected node has its own.
     #[serde(default)]
     pub conditions: Vec<Condition>,

@@ -8,6 +8,7 @@ pub mod controller;
 pub mod handle;
 pub mod server;
 
+mod authority;
 mod connections;
 mod error;
 mod identity;

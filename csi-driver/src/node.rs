@@ -111,7 +111,13 @@ impl Node {
             || !matches!(answers(target, QUICK), Some(Err(error)) if matches!(error.kind(), io::ErrorKind::NotConnected | io::ErrorKind::ConnectionAborted))
     }
 
-    fn publish(&self, handle: &Handle, access: &Access, target: &Path) -> Result<(), Error> {
+    fn publish(
+        &self,
+        handle: &Handle,
+        access: &Access,
+        pod_is_read_only: bool,
+        target: &Path,
+    ) -> Result<(), Error> {
         let existing = mount_at(target)?.filter(|mount| self.is_alive(target, mount));
         let differs = || Error::Differs(format!("{} already has another mount", target.display()));
         if let Some(mount) = existing.as_ref().filter(|mount| mount.file_system_type == FILE_SYSTEM_TYPE) {
@@ -121,8 +127,12 @@ impl Node {
         }
         let volume = self.describe(handle)?;
         if volume.is_dataset {
-            let (_, tree) =
-                self.connections.ask(&handle.cluster, &handover::Request::Tree(volume.id), None, SLOW)?;
+            let (_, tree) = self.connections.ask(
+                &handle.cluster,
+                &handover::Request::Tree { volume: volume.id, guarded: !pod_is_read_only },
+                None,
+                SLOW,
+            )?;
             let tree = tree.ok_or_else(|| Error::NoSuchVolume(handle.to_string()))?;
             if existing.is_some() {
                 return if bind::is_attached(&tree, target).map_err(step("inspect", target))? {
@@ -143,6 +153,7 @@ impl Node {
             .map_err(step("mount FUSE at", target))?;
         let attachment = Attachment {
             id: fastrand::u64(..),
+            pool: volume.pool,
             volume: volume.id,
             target: target.into(),
             group: access.group,
@@ -216,7 +227,12 @@ impl node_server::Node for Node {
             required("volume id", &volume_id)?;
             let mut access = Access::parse(&volume_capability.ok_or(Error::Missing("volume capability"))?)?;
             access.flags |= if readonly { MountFlags::RDONLY } else { MountFlags::empty() };
-            node.publish(&Handle::parse(&volume_id).ok_or(Error::NoSuchVolume(volume_id))?, &access, target)?;
+            node.publish(
+                &Handle::parse(&volume_id).ok_or(Error::NoSuchVolume(volume_id))?,
+                &access,
+                readonly,
+                target,
+            )?;
             Ok(NodePublishVolumeResponse {})
         });
         respond("NodePublishVolume", publish.await)

@@ -13,7 +13,7 @@ use csi_proto::{
     v1::{controller_server::ControllerServer, identity_server::IdentityServer, node_server::NodeServer},
 };
 use tokio::{net::UnixListener, sync::Notify};
-use tokio_stream::wrappers::UnixListenerStream;
+use tokio_stream::{StreamExt, wrappers::UnixListenerStream};
 use tonic::{service::Routes, transport::Server};
 
 use crate::{
@@ -30,7 +30,8 @@ async fn keep_serving(path: &Path, routes: Routes, renew: &Notify) -> io::Result
     loop {
         path.parent().map_or(Ok(()), std::fs::create_dir_all).map_err(named)?;
         let _ = std::fs::remove_file(path);
-        let listener = UnixListenerStream::new(UnixListener::bind(path).map_err(named)?);
+        let listener = UnixListenerStream::new(UnixListener::bind(path).map_err(named)?)
+            .map(|client| crate::authority::relay(client?));
         let identity = || std::fs::metadata(path).map(|socket| socket.ino()).ok();
         let made = identity();
         let deleted = async {

@@ -79,6 +79,7 @@ cmd_up() {
     ((EUID == 0)) || die "the cluster needs root: run this with sudo"
     gone control || die "the cluster is already up"
     cmd_down
+    mkdir -p "$CLUSTER_DIR"
     mkdir -m 700 "$LIVE"
     mkdir "$SHARED" "$LIVE/bin"
     echo "$count" >"$LIVE/node-count"
@@ -109,6 +110,8 @@ cmd_down() {
     for dir in "$LIVE"/node-*/ "$LIVE/control/"; do
         [[ ! -d $dir ]] || stop_machine "$(basename "$dir")"
     done
+    # Staged Datasets can be immutable.
+    chattr -R -f -i "$LIVE"/node-*/root/{var/lib/millrace,tmp} || true
     rm -rf --one-file-system "$LIVE"
 }
 

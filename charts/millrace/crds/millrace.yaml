@@ -687,11 +687,6 @@ spec:
                 format: int64
                 nullable: true
                 type: integer
-              importedGeneration:
-                description: The generation of the spec that was imported.
-                format: int64
-                nullable: true
-                type: integer
               phase:
                 description: Pending, Importing, Failed (and being tried again), Ready or Warm.
                 nullable: true
@@ -706,6 +701,12 @@ spec:
                 type: string
               size:
                 description: The files' total size, rounded.
+                nullable: true
+                type: string
+              volume:
+                description: >-
+                  The name of its volume in the pool, and of its PersistentVolume, once it is
+                  imported.
                 nullable: true
                 type: string
               warm:

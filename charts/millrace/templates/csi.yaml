@@ -27,7 +27,7 @@ spec:
       priorityClassName: system-node-critical
       enableServiceLinks: false
       # It does not exit until the client daemon holds every mount.
-      terminationGracePeriodSeconds: 300
+      terminationGracePeriodSeconds: 3600
       nodeSelector: {{ toJson .Values.csi.nodeSelector }}
       tolerations: {{ toJson .Values.csi.tolerations }}
       containers:
@@ -40,7 +40,7 @@ spec:
             - --run-dir=/run/millrace
             - --metrics-address=0.0.0.0:7402
           {{- include "millrace.container" . | nindent 10 }}
-          securityContext: {privileged: true, readOnlyRootFilesystem: true}
+          securityContext: {privileged: true, runAsUser: 0, runAsGroup: 0, readOnlyRootFilesystem: true}
           resources: {{ toJson .Values.csi.resources }}
           volumeMounts:
             - {name: kubelet, mountPath: {{ .Values.csi.kubeletDir | quote }}, mountPropagation: Bidirectional}

@@ -38,6 +38,8 @@ metadata:
 rules:
   - {apiGroups: [apps], resources: [daemonsets], verbs: [get, list, create, patch, delete]}
   - {apiGroups: [""], resources: [secrets, services, configmaps], verbs: [get, create, patch]}
+  # To restart pods whose keys have been replaced.
+  - {apiGroups: [""], resources: [pods], verbs: [delete]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, create, patch, update]}
 {{- range list "ClusterRole" "Role" }}
 ---

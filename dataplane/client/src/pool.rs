@@ -88,10 +88,16 @@ impl Pool {
         self.view.read().clone()
     }
 
+    /// Bounds a wait behind other callers, each of which may take all of its own patience.
+    pub(crate) async fn in_time<T>(&self, turn: impl Future<Output = T>) -> Result<T> {
+        let waited = tokio::time::timeout(self.metadata.patience, turn).await;
+        Ok(waited.map_err(|_| MetaError::Unavailable("earlier requests are still waiting".into()))?)
+    }
+
     /// A view no older than this call. Concurrent callers share one request.
     pub async fn refresh(&self) -> Result<Arc<PoolView>> {
         let asked = Instant::now();
-        let mut refreshed = self.refreshed.lock().await;
+        let mut refreshed = self.in_time(self.refreshed.lock()).await?;
         if *refreshed < asked {
             let began = Instant::now();
             let view = self.metadata.view().await?;

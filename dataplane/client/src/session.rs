@@ -139,9 +139,13 @@ impl Session {
             context.resent = false;
             return Ok(reply.clone()?.try_into()?);
         }
+        // A session that was not resumed has lost the record of whether this was done.
+        if context.resent && self.tenure.session.0 == self.tenure.lease.0 {
+            return Err(MetaError::SessionEnded.into());
+        }
         context.held = None;
         self.settle_doubts().await?;
-        let permit = self.permits.clone().acquire_owned().await.expect("never closed");
+        let permit = self.pool.in_time(self.permits.clone().acquire_owned()).await?.expect("never closed");
         let (number, sequence) = self.free.lock().pop().expect("one for each permit");
         let mut slot = Slot { number, sequence, free: self.free.clone(), _permit: permit };
         match self.send_through(&mut slot, context, mutation).await {
@@ -168,7 +172,7 @@ impl Session {
     }
 
     pub async fn settle_doubts(&self) -> Result<()> {
-        let mut doubtful = self.doubtful.lock().await;
+        let mut doubtful = self.pool.in_time(self.doubtful.lock()).await?;
         while let Some(slot) = doubtful.last_mut() {
             // Any answer will do: a session that has ended applies nothing more either.
             let _ = self.send_through(slot, &mut Context::default(), Mutation::Barrier).await?;

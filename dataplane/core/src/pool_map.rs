@@ -18,6 +18,7 @@ pub struct Target {
     pub drive: DriveId,
     /// Where the drive was last served from.
     pub node: String,
+    pub path: String,
     pub domain: String,
     pub capacity_bytes: u64,
 }
@@ -65,12 +66,23 @@ impl PoolMap {
         self.groups.iter().filter(move |group| group.protection == protection)
     }
 
+    pub fn protections(&self) -> BTreeSet<Protection> {
+        self.groups.iter().map(|group| group.protection).collect()
+    }
+
     /// Adds a drive, or records where a known one now is.
-    pub fn admit(&mut self, drive: DriveId, node: &str, domain: &str, capacity_bytes: u64) -> TargetId {
+    pub fn admit(
+        &mut self,
+        drive: DriveId,
+        (node, path): (&str, &str),
+        domain: &str,
+        capacity_bytes: u64,
+    ) -> TargetId {
         let index =
             self.targets.iter().position(|target| target.drive == drive).unwrap_or(self.targets.len());
         let id = TargetId(index as u32);
-        let target = Target { id, drive, node: node.into(), domain: domain.into(), capacity_bytes };
+        let target =
+            Target { id, drive, node: node.into(), path: path.into(), domain: domain.into(), capacity_bytes };
         match self.targets.get_mut(index) {
             Some(known) => *known = target,
             None => self.targets.push(target),
@@ -110,9 +122,9 @@ impl PoolMap {
     }
 
     /// How many more failure domains can go before some stripe is unreadable; negative if one already
-    /// may be. `None` if there are no groups. A drive that has moved into the domain of another member
+    /// may be. `None` if no group has one of the protections. A drive that has moved into the domain of another member
     /// of its group counts against the group.
-    pub fn can_lose(&self, is_whole: impl Fn(TargetId) -> bool) -> Option<i32> {
+    pub fn can_lose(&self, protections: &[Protection], is_whole: impl Fn(TargetId) -> bool) -> Option<i32> {
         let margin = |group: &Group| {
             let mut per_domain: HashMap<&str, i32> = HashMap::new();
             for target in group.targets.iter().filter(|id| is_whole(**id)).filter_map(|id| self.target(*id)) {
@@ -130,7 +142,7 @@ impl PoolMap {
             };
             counts.iter().take_while(affordable).count() as i32
         };
-        self.groups.iter().map(margin).min()
+        self.groups.iter().filter(|group| protections.contains(&group.protection)).map(margin).min()
     }
 }
 
@@ -142,7 +154,7 @@ mod tests {
         let mut map = PoolMap::new(PoolId::generate());
         for n in 0..nodes * drives {
             let node = (n % nodes).to_string();
-            map.admit(DriveId(uuid::Uuid::from_u128(n.into())), &node, &node, 1 << 40);
+            map.admit(DriveId(uuid::Uuid::from_u128(n.into())), (&node, ""), &node, 1 << 40);
         }
         map
     }
@@ -163,7 +175,7 @@ mod tests {
                 let count = map.groups.iter().filter(|group| group.targets.contains(&target.id)).count();
                 assert!((8..=12).contains(&count), "seed {seed}: {count}");
             }
-            assert_eq!(map.can_lose(|_| true), Some(protection.parity().into()));
+            assert_eq!(map.can_lose(&[protection], |_| true), Some(protection.parity().into()));
         }
     }
 
@@ -173,8 +185,8 @@ mod tests {
         assert_eq!(map_of(5, 2).cover(protection), Err(TooFewDomains { protection, domains: 5 }));
         let mut map = map_of(6, 1);
         map.cover(protection).unwrap();
-        assert_eq!([1, 2, 3].map(|lost| map.can_lose(|id| id.0 >= lost).unwrap()), [1, 0, -1]);
-        map.admit(map.targets[0].drive, "1", "1", 1 << 40);
-        assert_eq!(map.can_lose(|_| true), Some(1));
+        assert_eq!([1, 2, 3].map(|lost| map.can_lose(&[protection], |id| id.0 >= lost).unwrap()), [1, 0, -1]);
+        map.admit(map.targets[0].drive, ("1", ""), "1", 1 << 40);
+        assert_eq!(map.can_lose(&[protection], |_| true), Some(1));
     }
 }

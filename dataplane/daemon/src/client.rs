@@ -20,7 +20,7 @@ use millrace_client::{
     pool::{DEFAULT_PATIENCE, Pool},
 };
 use millrace_core::ids::VolumeId;
-use millrace_dataset::cache::Cache;
+use millrace_dataset::{cache::Cache, freeze};
 use millrace_meta::{
     protocol::Request as MetaRequest,
     volume::{Usage, Volume},
@@ -39,6 +39,8 @@ use crate::{storage::persist, warmer::Warmer};
 
 /// How long a request from the plugin waits on the pool, or on staging.
 const ANSWER_WITHIN: Duration = Duration::from_secs(15);
+/// The cache may share a disk with etcd and the kubelet, which by default evicts pods at 10% free.
+const CACHE_DISK_RESERVE_PERCENT: u64 = 11;
 const FLUSH_WITHIN: Duration = Duration::from_secs(60);
 
 static MOUNTS: Gauge<0> = Gauge::new("client_mounts", "FUSE connections that this daemon holds", []);
@@ -94,14 +96,15 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> Result<()> {
         pool = connect => pool?,
         () = &mut stop => return Ok(()),
     };
-    let cache = private(&cache_dir).and_then(|()| Cache::open(&cache_dir, pool.clone(), &node));
+    let cache = private(&cache_dir)
+        .and_then(|()| Cache::open(&cache_dir, pool.clone(), &node, CACHE_DISK_RESERVE_PERCENT));
     let warmer = Warmer::new(
         pool.clone(),
         cache.with_context(|| format!("cannot use the cache {}", cache_dir.display()))?,
         node.clone(),
         cache_limit_bytes,
     );
-    tokio::spawn(warmer.clone().run());
+    let replaced = tokio::spawn(warmer.clone().run());
     let daemon = Arc::new(Daemon {
         node,
         journals,
@@ -113,7 +116,10 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> Result<()> {
     daemon.clone().listen(Socket::listen(&run_dir.join(handover::SOCKET))?);
     millrace_telemetry::set_ready(true);
 
-    stop.await;
+    tokio::select! {
+    () = stop => {}
+    error = replaced => return Err(error?),
+    }
     {
         let mut held = daemon.held.lock();
         held.wants_to_leave = true;
@@ -174,7 +180,7 @@ impl Daemon {
                 None => (Reply::NotFound, None),
             },
             Request::Describe(name) => (in_time(self.describe(&name)).await?, None),
-            Request::Tree(volume) => (Reply::Done, Some(self.tree(volume).await?)),
+            Request::Tree { volume, guarded } => (Reply::Done, Some(self.tree(volume, guarded).await?)),
         })
     }
 
@@ -205,10 +211,15 @@ impl Daemon {
 
     /// Serves a connection for as long as it lives.
     async fn keep(self: Arc<Self>, mount: Arc<Mount>) {
-        let Attachment { id, volume, ref target, group, .. } = mount.attachment;
+        let Attachment { id, pool, volume, ref target, group, .. } = mount.attachment;
         let journal = self.journals.join(format!("{id:016x}"));
         while mount.connection.is_alive() {
             let serve = async {
+                anyhow::ensure!(
+                    pool == self.pool.view().map.pool,
+                    "it belongs to another pool, {}: recreate its pod",
+                    pool.uuid
+                );
                 let options =
                     Options { client: format!("{}:{id:016x}", self.node), journal: Some(journal.clone()) };
                 let fs = FileSystem::mount(self.pool.clone(), volume, options).await?;
@@ -246,6 +257,7 @@ impl Daemon {
         let (id, is_dataset) = (volume.id, volume.spec.is_dataset);
         let inodes = volume.dataset.revision.map_or(usage.inodes, |revision| revision.files);
         Ok(Reply::Described(Description {
+            pool: view.map.pool,
             id,
             is_dataset,
             total_bytes,
@@ -257,13 +269,18 @@ impl Daemon {
     }
 
     /// Waits a little, so that a small Dataset mounts at the kubelet's first attempt.
-    async fn tree(&self, id: VolumeId) -> Result<OwnedFd> {
+    async fn tree(&self, id: VolumeId, guarded: bool) -> Result<OwnedFd> {
         let deadline = Instant::now() + ANSWER_WITHIN;
         let (volume, _): (Volume, Usage) =
             in_time(async { Ok(self.pool.metadata.call(MetaRequest::GetVolume(id)).await?) }).await?;
         loop {
             match self.warmer.demand(&volume) {
                 Ok(tree) => {
+                    if guarded && !freeze::is_frozen(&tree) {
+                        freeze::set(&tree, true).context(
+                            "the cache cannot be made immutable: set readOnly: true on the pod's volume",
+                        )?;
+                    }
                     return bind::detached_read_only(&tree)
                         .with_context(|| format!("cannot bind {}", tree.display()));
                 }

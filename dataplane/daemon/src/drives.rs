@@ -104,13 +104,20 @@ impl Drives {
         let (Sources { devices, mount_root, folders, labelled_folders, host_root }, pool) =
             (self.sources.clone(), self.pool);
         let mut candidates: Vec<(PathBuf, Open)> = Vec::new();
+        // A folder that was a drive and is now empty is more likely an unmounted disk than a new one.
+        let known = self.catalog.map().await?.targets;
+        let (labelled_folders, folders): (Vec<_>, Vec<_>) =
+            folders.into_iter().chain(labelled_folders).partition(|path| {
+                self.sources.labelled_folders.contains(path)
+                    || known.iter().any(|target| target.node == self.node && Path::new(&target.path) == path)
+            });
         for path in folders {
             let root = beneath(&host_root, &path);
             candidates.push((path, Box::new(move || claim::folder(&root, pool))));
         }
-        for path in labelled_folders {
-            let root = beneath(&host_root, &path);
-            candidates.push((path, Box::new(move || Drive::open(&root, pool))));
+        for path in &labelled_folders {
+            let root = beneath(&host_root, path);
+            candidates.push((path.clone(), Box::new(move || Drive::open(&root, pool))));
         }
         for device in spawn_blocking(move || devices.find(&host_root)).await? {
             let mount_root = mount_root.clone();
@@ -132,15 +139,22 @@ impl Drives {
                         Domain::Named(domain) => domain.clone(),
                         Domain::EachDrive => drive.id().to_string(),
                     };
-                    let target =
-                        self.catalog.admit(drive.id(), &self.node, &domain, usage.capacity_bytes).await?;
+                    let target = self
+                        .catalog
+                        .admit(
+                            drive.id(),
+                            (&self.node, &path.to_string_lossy()),
+                            &domain,
+                            usage.capacity_bytes,
+                        )
+                        .await?;
                     tracing::info!(drive = %path.display(), %target, "serving a drive");
                     self.server.add(drive.clone());
                     self.set(&path, up(target, usage));
                     watched.paths.push(path.clone());
                     watched.tasks.spawn(self.clone().watch(path, target, drive));
                 }
-                Err(error) if self.sources.labelled_folders.contains(&path) => {
+                Err(error) if labelled_folders.contains(&path) => {
                     self.set(&path, DriveState::Failed { reason: error.to_string() })
                 }
                 Err(error) => self.set(&path, DriveState::Refused { reason: error.to_string() }),

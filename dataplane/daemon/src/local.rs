@@ -2,7 +2,7 @@
 //!
 //! | Path | Holds |
 //! |---|---|
-//! | `pool.json` | how the pool was made; written last, so it marks the pool as complete |
+//! | `pool.json` | how the pool was made; named `pool.draft` until the pool is complete |
 //! | `metadata.redb` | the embedded engine |
 //! | `drives/` | a folder for each drive, or the mount points of block devices |
 //! | `keys/`, `endpoint` | how other commands reach the running pool |
@@ -196,6 +196,16 @@ impl LocalPool {
         let engine = Arc::new(Embedded::open(&database)?);
         fs::set_permissions(&database, Permissions::from_mode(0o600))?;
 
+        let catalog = Catalog { engine: engine.clone() };
+        ensure!(
+            !is_new || catalog.volumes().await?.is_empty() || root.join("pool.draft").exists(),
+            "{} is missing; the pool is untouched. Put it back: docs/local.md shows what it holds",
+            root.join("pool.json").display()
+        );
+        if is_new {
+            write_atomically(&root.join("pool.draft"), &serde_json::to_vec(&shape)?)?;
+        }
+
         let mut sources = Sources { host_root: "/".into(), mount_root: drives.clone(), ..Sources::default() };
         match &shape.drives {
             DriveChoice::Devices { model, paths } => {
@@ -205,7 +215,7 @@ impl LocalPool {
                 sources.labelled_folders = (0..*count).map(|number| drives.join(number.to_string())).collect()
             }
         }
-        let catalog = Catalog { engine: engine.clone() };
+
         let pool = catalog.open_pool().await?;
         for folder in sources.labelled_folders.iter().filter(|_| is_new) {
             let format = || {
@@ -250,7 +260,8 @@ impl LocalPool {
                 local.stop().await;
                 bail!(message);
             }
-            write_atomically(&root.join("pool.json"), &serde_json::to_vec_pretty(&shape)?)?;
+            fs::rename(root.join("pool.draft"), root.join("pool.json"))?;
+            File::open(&root)?.sync_all()?;
         }
         Ok(local)
     }

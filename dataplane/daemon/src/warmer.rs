@@ -8,11 +8,12 @@ use std::{
 };
 
 use anyhow::Result;
-use millrace_client::pool::Pool;
+use millrace_client::{error::Error as ClientError, pool::Pool};
 use millrace_core::{ids::VolumeId, size};
 use millrace_dataset::cache::Cache;
 use millrace_meta::{
     engine::Lease,
+    error::Error as MetaError,
     protocol::Request,
     volume::{CacheReport, Revision, Usage, Volume},
 };
@@ -61,11 +62,20 @@ impl Warmer {
         })
     }
 
-    pub async fn run(self: Arc<Self>) {
+    /// Returns only if the servers now belong to another pool, which this process must not serve.
+    pub async fn run(self: Arc<Self>) -> anyhow::Error {
         let mut lease = None;
         loop {
             match self.round(lease).await {
                 Ok(renewed) => lease = Some(renewed),
+                Err(error)
+                    if matches!(
+                        error.downcast_ref(),
+                        Some(ClientError::Metadata(MetaError::Conflict(_)))
+                    ) =>
+                {
+                    return error;
+                }
                 Err(error) => tracing::warn!(%error, "cannot check the pool's Datasets"),
             }
             let _ = tokio::time::timeout(INTERVAL, self.wake.notified()).await;
@@ -76,6 +86,8 @@ impl Warmer {
         // Listed before the pool is asked, so that a Dataset made meanwhile is not taken for deleted.
         let cached = self.cache.volumes();
         let volumes: Vec<(Volume, Usage)> = self.pool.metadata.call(Request::ListVolumes).await?;
+        // An empty engine lists no volumes either; this fails unless the list was this pool's.
+        self.pool.refresh().await?;
         let datasets = self.plan(&volumes);
         for gone in cached.into_iter().filter(|id| volumes.iter().all(|(volume, _)| volume.id != *id)) {
             let warmer = self.clone();

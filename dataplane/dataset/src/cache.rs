@@ -39,13 +39,15 @@ pub struct Cache {
     root: PathBuf,
     /// Names this node's sessions.
     node: String,
+    /// How much of the disk staging leaves free.
+    reserve_percent: u64,
 }
 
 impl Cache {
-    pub fn open(folder: &Path, pool: Arc<Pool>, node: &str) -> io::Result<Self> {
+    pub fn open(folder: &Path, pool: Arc<Pool>, node: &str, reserve_percent: u64) -> io::Result<Self> {
         let root = folder.join("v1").join(pool.view().map.pool.uuid.to_string());
         fs::create_dir_all(&root)?;
-        Ok(Self { pool, root, node: node.into() })
+        Ok(Self { pool, root, node: node.into(), reserve_percent })
     }
 
     fn folder(&self, volume: VolumeId) -> PathBuf {
@@ -65,7 +67,9 @@ impl Cache {
 
     /// Removes every tree of a Dataset that no longer exists. This blocks.
     pub fn remove(&self, volume: VolumeId) -> io::Result<()> {
-        fs::remove_dir_all(self.folder(volume))
+        let folder = self.folder(volume);
+        fs::remove_dir_all(&folder)
+            .or_else(|_| crate::freeze::set(&folder, false).and_then(|()| fs::remove_dir_all(&folder)))
     }
 
     /// Waits until no other process of this machine holds the result, so that their imports take turns.
@@ -101,14 +105,15 @@ impl Cache {
                 Reader::open(&fs, directory, PACK, &cancel).await?,
                 Reader::open(&fs, directory, MANIFEST, &cancel).await?,
             );
-            let revision = revision.clone();
+            let (revision, reserve_percent) = (revision.clone(), self.reserve_percent);
             tokio::task::spawn_blocking(move || {
                 let (partial, tree) = (folder.join(PARTIAL), folder.join(&revision.digest));
-                let built = build(&partial, &revision, manifest, pack, &on_bytes).and_then(|()| {
-                    rustix::fs::syncfs(&lock)?;
-                    fs::rename(&partial, &tree)?;
-                    Ok(File::open(&folder)?.sync_all()?)
-                });
+                let built =
+                    build(&partial, &revision, reserve_percent, manifest, pack, &on_bytes).and_then(|()| {
+                        rustix::fs::syncfs(&lock)?;
+                        fs::rename(&partial, &tree)?;
+                        Ok(File::open(&folder)?.sync_all()?)
+                    });
                 built.map(|()| tree).inspect_err(|_| drop(fs::remove_dir_all(&partial)))
             })
             .await?
@@ -134,10 +139,19 @@ fn make_directories(root: &Path, path: &Path) -> io::Result<()> {
     path.ancestors().try_for_each(|made| fs::set_permissions(root.join(made), Permissions::from_mode(0o755)))
 }
 
+fn check_room(root: &Path, needed_bytes: u64, reserve_percent: u64) -> Result<()> {
+    let disk = rustix::fs::statvfs(root)?;
+    let wanted = needed_bytes.saturating_add(disk.f_blocks * reserve_percent / 100 * disk.f_frsize);
+    let short = wanted.saturating_sub(disk.f_bavail * disk.f_frsize);
+    ensure!(short == 0, "the cache's disk needs {} more free space", size::display(short));
+    Ok(())
+}
+
 /// Only files and directories are ever made, so with checked paths nothing can land outside `root`.
 fn build(
     root: &Path,
     revision: &Revision,
+    reserve_percent: u64,
     mut manifest: Reader,
     mut pack: Reader,
     on_bytes: &dyn Fn(u64),
@@ -146,18 +160,14 @@ fn build(
         fs::remove_dir_all(root)?;
     }
     make_directories(root, Path::new(""))?;
-    let disk = rustix::fs::statvfs(root)?;
-    let [needed, free] = [revision.bytes, disk.f_bavail * disk.f_frsize];
-    ensure!(
-        needed <= free,
-        "it needs {} and the cache's disk has {} free",
-        size::display(needed),
-        size::display(free)
-    );
-
-    let (mut digest, mut offset, mut files) = (blake3::Hasher::new(), 0u64, 0);
+    let (mut digest, mut offset, mut files, mut entries) = (blake3::Hasher::new(), 0u64, 0, 0u64);
     while let Some(page) = read_page(&mut manifest)? {
         for entry in page {
+            // Again and again, since others fill the disk too, and small files take more than their size.
+            if entry.size > 1 << 20 || entries % 64 == 0 {
+                check_room(root, revision.bytes - offset, reserve_percent)?;
+            }
+            entries += 1;
             files += u64::from(entry.kind != Kind::Directory);
             let declared =
                 entry.offset == offset && entry.size <= revision.bytes - offset && files <= revision.files;

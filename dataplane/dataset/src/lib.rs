@@ -5,6 +5,7 @@
 //! for each blob.
 
 pub mod cache;
+pub mod freeze;
 pub mod import;
 pub mod source;
 

@@ -74,16 +74,14 @@ impl Catalog {
     pub async fn admit(
         &self,
         drive: DriveId,
-        node: &str,
+        place: (&str, &str),
         domain: &str,
         capacity_bytes: u64,
     ) -> Result<TargetId> {
         self.update(keys::POOL, no_pool(), |map: &mut PoolMap, _| {
-            let target = map.admit(drive, node, domain, capacity_bytes);
-            let protections: std::collections::BTreeSet<_> =
-                map.groups.iter().map(|group| group.protection).collect();
+            let target = map.admit(drive, place, domain, capacity_bytes);
             // Moving drives can leave too few domains for new groups; the old ones still serve.
-            protections.into_iter().for_each(|protection| drop(map.cover(protection)));
+            map.protections().into_iter().for_each(|protection| drop(map.cover(protection)));
             Ok(target)
         })
         .await
@@ -99,7 +97,17 @@ impl Catalog {
     pub async fn view(&self) -> Result<PoolView> {
         let members: Vec<Member> = self.engine.all(keys::under(keys::MEMBERS)).await?;
         let repairs_pending = !self.engine.scan(keys::under(keys::REPAIRS), 1).await?.is_empty();
-        Ok(PoolView::new(self.map().await?, members, repairs_pending))
+        let map = self.map().await?;
+        // The pool's first protection counts even while no volume has it.
+        let mut in_use = Vec::from_iter(map.groups.first().map(|group| group.protection));
+        for protection in map.protections() {
+            if !in_use.contains(&protection)
+                && !self.engine.scan(keys::under(&keys::users_of(protection)), 1).await?.is_empty()
+            {
+                in_use.push(protection);
+            }
+        }
+        Ok(PoolView::new(map, members, repairs_pending, in_use))
     }
 
     pub async fn create_volume(&self, spec: VolumeSpec, quota_bytes: Option<u64>) -> Result<(Volume, Usage)> {
@@ -141,6 +149,7 @@ impl Catalog {
                 &Totals { usage, last_inode: InodeId::ROOT.0, last_lease: 0 },
             );
             batch.put(keys::Namespace(id).inode(InodeId::ROOT), &root);
+            batch.put(keys::with(&keys::users_of(spec.layout.protection), id.0), &id);
             if self.engine.commit(batch).await? {
                 return Ok((volume, usage));
             }
@@ -177,6 +186,7 @@ impl Catalog {
         let mark = |volume: &mut Volume, batch: &mut Batch| {
             volume.deleting = true;
             batch.delete(keys::volume_name(&volume.spec.name)).delete(keys::owner(id));
+            batch.delete(keys::with(&keys::users_of(volume.spec.layout.protection), id.0));
             Ok(())
         };
         match self.update(&keys::volume(id), Error::NoSuchVolume, mark).await {
@@ -185,12 +195,17 @@ impl Catalog {
         }
     }
 
-    pub async fn update_dataset(&self, id: VolumeId, update: DatasetUpdate) -> Result<()> {
+    /// Without `may_replace`, a published revision is final.
+    pub async fn update_dataset(&self, id: VolumeId, update: DatasetUpdate, may_replace: bool) -> Result<()> {
         self.update(&keys::volume(id), Error::NoSuchVolume, |volume: &mut Volume, _| {
             if volume.deleting || !volume.spec.is_dataset {
                 return Err(Error::NoSuchVolume);
             }
-            volume.dataset.apply(update.clone())
+            let repeated = matches!(&update, DatasetUpdate::Imported(revision) if volume.dataset.revision.as_ref() == Some(revision));
+ if volume.dataset.revision.is_some() && !may_replace && !repeated {
+ return Err(Error::Conflict("the Dataset has been imported already".into()));
+ }
+ volume.dataset.apply(update.clone())
         })
         .await
     }

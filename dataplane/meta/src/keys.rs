@@ -9,6 +9,7 @@
 //! | `C` node | what a client node has staged (leased) |
 //! | `N` name | a volume's id |
 //! | `V` volume | its description |
+//! | `U` data parity volume | that the volume uses this protection |
 //! | `O` volume | its owner and epoch, on which the owner's batches are guarded |
 //! | `G` blob | a blob that nothing refers to any more |
 //! | `D` target blob | a deletion that a target has yet to do |
@@ -66,6 +67,10 @@ pub fn volume_name(name: &str) -> Key {
 
 pub fn volume(volume: VolumeId) -> Key {
     with(VOLUMES, volume.0)
+}
+
+pub fn users_of(protection: millrace_core::layout::Protection) -> Key {
+    vec![b'U', protection.data(), protection.parity()]
 }
 
 pub fn owner(volume: VolumeId) -> Key {

@@ -85,7 +85,7 @@ impl Server {
         response.await.unwrap_or_else(|_| refusal(Error::Unavailable("the volume's owner stopped".into())))
     }
 
-    async fn answer(&self, request: Request) -> Result<Response> {
+    async fn answer(&self, peer: Claims, request: Request) -> Result<Response> {
         let catalog = &self.catalog;
         let reply: Reply = match request {
             Request::Namespace(volume, call) => return Ok(self.forward(volume, call).await),
@@ -98,7 +98,9 @@ impl Server {
             Request::GetVolume(volume) => catalog.volume(volume).await?.into(),
             Request::ListVolumes => catalog.volumes().await?.into(),
             Request::DeleteVolume(volume) => catalog.delete_volume(volume).await?.into(),
-            Request::UpdateDataset(volume, update) => catalog.update_dataset(volume, update).await?.into(),
+            Request::UpdateDataset(volume, update) => {
+                catalog.update_dataset(volume, update, peer == Claims::Cluster).await?.into()
+            }
             Request::ReportCache { report, lease } => catalog.report_cache(report, lease).await?.into(),
             Request::ListCaches => catalog.caches().await?.into(),
         };
@@ -129,7 +131,7 @@ impl Handler for Server {
                     Request::Namespace(..) => "session",
                     _ => "catalog",
                 };
-                let response = self.answer(request).await.unwrap_or_else(refusal);
+                let response = self.answer(peer, request).await.unwrap_or_else(refusal);
                 REQUESTS.with([kind, outcome(&response.reply)]).inc();
                 response
             }

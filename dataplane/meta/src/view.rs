@@ -66,12 +66,19 @@ pub struct PoolView {
     pub members: Vec<Member>,
     /// Whether any blob was written with a shard missing, and awaits repair.
     pub repairs_pending: bool,
+    /// Groups outlive the volumes that they were made for; only these protections bear on health.
+    in_use: Vec<Protection>,
     served: HashMap<TargetId, Served>,
 }
 
 impl PoolView {
     /// `members` are oldest first. A restarted node's earlier entry lingers until its lease ends.
-    pub fn new(map: PoolMap, mut members: Vec<Member>, repairs_pending: bool) -> Self {
+    pub fn new(
+        map: PoolMap,
+        mut members: Vec<Member>,
+        repairs_pending: bool,
+        in_use: Vec<Protection>,
+    ) -> Self {
         members.reverse();
         members.sort_by(|a, b| a.node.cmp(&b.node));
         members.dedup_by(|a, b| a.node == b.node);
@@ -83,7 +90,7 @@ impl PoolView {
                 }
             }
         }
-        Self { map, members, repairs_pending, served }
+        Self { map, members, repairs_pending, in_use, served }
     }
 
     /// `None` if the target is down.
@@ -139,12 +146,14 @@ impl PoolView {
     /// How many more failure domains can go with no loss, or `None` if data is already out of reach or
     /// the pool has no groups yet. A blob that awaits repair counts as one loss more, to be safe.
     pub fn can_lose(&self) -> Option<u32> {
-        let margin = u32::try_from(self.map.can_lose(|target| self.served.contains_key(&target))?).ok()?;
+        let margin =
+            u32::try_from(self.map.can_lose(&self.in_use, |target| self.served.contains_key(&target))?)
+                .ok()?;
         Some(margin.saturating_sub(self.repairs_pending.into()))
     }
 
     pub fn health(&self) -> Health {
-        let least_parity = self.map.groups.iter().map(|group| u32::from(group.protection.parity())).min();
+        let least_parity = self.in_use.iter().map(|protection| u32::from(protection.parity())).min();
         match self.can_lose() {
             None => Health::Unavailable,
             whole

@@ -19,11 +19,10 @@ use millrace_meta::{
     inode::{self, Attr, Name},
     protocol::{Changes, Lock, LockMode, RenameMode},
 };
-use tokio_util::sync::CancellationToken;
 
 use crate::{
     attributes::{file_type, for_kernel, set_time},
-    requests::{Served, origin},
+    requests::Served,
 };
 
 pub const THREADS: usize = 4;
@@ -139,18 +138,13 @@ impl Adapter {
         answer!(self, "setxattr", request, reply, |s, cx| s.fs.set_xattr(&mut cx, id(inode), &name, value, must_exist).await, () => reply.ok());
     }
 
-    fn set_lock(&self, request: &Request, inode: INodeNo, lock: Lock, wait: bool, reply: ReplyEmpty) {
-        let (key, cancel) = (origin(request.request_id().0), wait.then(CancellationToken::new));
-        self.0.waiting.lock().extend(cancel.clone().map(|cancel| (key, cancel)));
+    fn set_lock(&self, request: &Request, lock: Lock, wait: bool, reply: ReplyEmpty) {
+        let unique = request.request_id().0;
+        let cancel = wait.then(|| self.0.begin_wait(unique));
         answer!(self, "lock", request, reply, |s, cx| {
-            let current = s.fs.set_lock(&mut cx, lock, cancel.as_ref()).await;
-            s.waiting.lock().remove(&key);
-            if !current? {
-                // This waits for pages that are being read, which this runtime must go on serving.
-                let served = s.clone();
-                let _ = tokio::task::spawn_blocking(move || served.notifier.get().map(|kernel| kernel.inval_inode(inode, 0, 0))).await;
-            }
-            Ok(())
+            let outcome = s.fs.set_lock(&mut cx, lock, cancel.as_ref()).await;
+            s.end_wait(unique);
+            outcome
         }, () => reply.ok());
     }
 }
@@ -158,7 +152,11 @@ impl Adapter {
 impl Filesystem for Adapter {
     /// A connection keeps what its first server agreed to, so every later version must handle all of it.
     fn init(&mut self, _: &Request, config: &mut KernelConfig) -> io::Result<()> {
-        let wanted = InitFlags::FUSE_POSIX_LOCKS
+        // With AUTO_INVAL_DATA, a read checks the file's attributes and drops stale pages in the reader's own
+        // thread. A notification from this process could wait on a page whose READ only a successor will
+        // answer, and the process could then never exit.
+        let wanted = InitFlags::FUSE_AUTO_INVAL_DATA
+            | InitFlags::FUSE_POSIX_LOCKS
             | InitFlags::FUSE_FLOCK_LOCKS
             | InitFlags::FUSE_PARALLEL_DIROPS
             | InitFlags::FUSE_ASYNC_DIO
@@ -171,7 +169,7 @@ impl Filesystem for Adapter {
     }
 
     fn interrupt(&self, _: &Request, interrupted: RequestId) -> std::result::Result<(), Errno> {
-        self.0.waiting.lock().get(&origin(interrupted.0)).inspect(|cancel| cancel.cancel());
+        self.0.interrupt(interrupted.0);
         Ok(())
     }
 
@@ -488,7 +486,7 @@ impl Filesystem for Adapter {
     fn setlk(
         &self,
         request: &Request,
-        inode: INodeNo,
+        _: INodeNo,
         handle: FileHandle,
         owner: LockOwner,
         start: u64,
@@ -498,13 +496,13 @@ impl Filesystem for Adapter {
         wait: bool,
         reply: ReplyEmpty,
     ) {
-        self.set_lock(request, inode, lock(false, handle, owner, (start, end), kind, pid), wait, reply);
+        self.set_lock(request, lock(false, handle, owner, (start, end), kind, pid), wait, reply);
     }
 
     fn flock(
         &self,
         request: &Request,
-        inode: INodeNo,
+        _: INodeNo,
         handle: FileHandle,
         owner: LockOwner,
         kind: i32,
@@ -512,7 +510,7 @@ impl Filesystem for Adapter {
         wait: bool,
         reply: ReplyEmpty,
     ) {
-        self.set_lock(request, inode, lock(true, handle, owner, (0, u64::MAX), kind, pid), wait, reply);
+        self.set_lock(request, lock(true, handle, owner, (0, u64::MAX), kind, pid), wait, reply);
     }
 
     fn fallocate(

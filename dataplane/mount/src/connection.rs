@@ -31,6 +31,7 @@ use crate::{
     table,
 };
 
+const WATERMARK: &str = "watermark";
 const NOTIFY_RESEND: i32 = 7;
 /// Where INIT has its second word of flags, and the bit of that word which offers resending.
 const INIT_FLAGS2_OFFSET: usize = 56;
@@ -94,7 +95,7 @@ impl Connection {
         group: Option<u32>,
         state: &Path,
     ) -> io::Result<(Arc<Served>, oneshot::Receiver<()>)> {
-        let watermark = state.join("watermark");
+        let watermark = state.join(WATERMARK);
         let served = Served::new(fs, group, (!self.can_resend()).then(|| watermark.clone()));
         let (ours, theirs) =
             socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
@@ -112,19 +113,24 @@ impl Connection {
             Err(rustix::io::Errno::NOENT) if self.can_resend() => {
                 rustix::io::write(&self.device, &bare_reply(NOTIFY_RESEND, 0)).map(drop)?
             }
-            Err(rustix::io::Errno::NOENT) => self.fail_unanswered(&watermark),
+            Err(rustix::io::Errno::NOENT) => self.fail_unanswered(state),
             other => other.map(drop)?,
         }
-        Ok((served.clone(), run(session, &served)?))
+        Ok((served, run(session)?))
     }
 
     /// Before Linux 6.9 a request that a dead server had read waits for ever, and cannot be listed. So
     /// answer every number that it could have; the kernel ignores those that it is not waiting on.
-    fn fail_unanswered(&self, watermark: &Path) {
+    pub fn fail_unanswered(&self, state: &Path) {
+        let watermark = state.join(WATERMARK);
+        let entries = std::fs::read_dir(state).into_iter().flatten().flatten();
+        let waits =
+            entries.filter_map(|entry| entry.file_name().to_str()?.strip_prefix("watermark.")?.parse().ok());
         let noted: u64 =
             std::fs::read_to_string(watermark).ok().and_then(|text| text.parse().ok()).unwrap_or(0);
-        for unique in
-            (noted.saturating_sub(128 * WATERMARK_STEP).max(2)..noted + 32 * WATERMARK_STEP).step_by(2)
+        for unique in (noted.saturating_sub(128 * WATERMARK_STEP).max(2)..noted + 32 * WATERMARK_STEP)
+            .step_by(2)
+            .chain(waits)
         {
             let _ = rustix::io::write(&self.device, &bare_reply(-libc::EIO, unique));
         }
@@ -137,8 +143,7 @@ pub(crate) fn config() -> Config {
     config
 }
 
-pub(crate) fn run(session: Session<Adapter>, served: &Served) -> io::Result<oneshot::Receiver<()>> {
-    let _ = served.notifier.set(session.notifier());
+pub(crate) fn run(session: Session<Adapter>) -> io::Result<oneshot::Receiver<()>> {
     let (running, ended) = oneshot::channel();
     std::thread::Builder::new().name("fuse".into()).spawn(move || {
         if let Err(error) = session.run() {

@@ -53,7 +53,7 @@ pub async fn serve(
     let subtype = MountOption::CUSTOM("subtype=millrace".into());
     config.mount_options = vec![MountOption::FSName(source.into()), subtype, MountOption::DefaultPermissions];
     let session = Session::new(Adapter(served.clone()), target, &config)?;
-    let ended = connection::run(session, &served)?;
+    let ended = connection::run(session)?;
     connection::raise_read_ahead(target);
     on_ready();
     tokio::select! {

@@ -13,7 +13,10 @@ use std::{
     time::Duration,
 };
 
-use millrace_core::{ids::VolumeId, record};
+use millrace_core::{
+    ids::{PoolId, VolumeId},
+    record,
+};
 use rustix::net::{
     self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType, sockopt::Timeout,
@@ -30,6 +33,8 @@ const PEER_TIMEOUT: Duration = Duration::from_secs(5);
 pub struct Attachment {
     /// Random. It names the session, so a successor resumes it.
     pub id: u64,
+    /// Volume ids mean nothing in another pool.
+    pub pool: PoolId,
     pub volume: VolumeId,
     pub target: PathBuf,
     pub group: Option<u32>,
@@ -49,11 +54,16 @@ pub enum Request {
     /// A volume, by name.
     Describe(String),
     /// A detached, read-only mount of a Dataset's staged tree. Staging starts if it has to.
-    Tree(VolumeId),
+    /// `guarded` is for a pod that has not itself asked for a read-only mount.
+    Tree {
+        volume: VolumeId,
+        guarded: bool,
+    },
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Description {
+    pub pool: PoolId,
     pub id: VolumeId,
     pub is_dataset: bool,
     pub total_bytes: u64,

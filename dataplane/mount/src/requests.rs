@@ -4,12 +4,12 @@ use std::{
     collections::HashMap,
     path::PathBuf,
     sync::{
-        Arc, OnceLock,
+        Arc,
         atomic::{AtomicU64, Ordering},
     },
 };
 
-use fuser::{Notifier, Request};
+use fuser::Request;
 use millrace_client::fs::{Context, FileSystem};
 use millrace_telemetry::metrics::Counter;
 use parking_lot::Mutex;
@@ -27,9 +27,8 @@ static REQUESTS: Counter<1> = Counter::new("fuse_requests", "Requests from the k
 pub struct Served {
     pub(crate) fs: Arc<FileSystem>,
     pub(crate) group: Option<u32>,
-    pub(crate) notifier: OnceLock<Notifier>,
     /// Requests that are waiting for a lock, and can be interrupted.
-    pub(crate) waiting: Mutex<HashMap<u64, CancellationToken>>,
+    waiting: Mutex<HashMap<u64, CancellationToken>>,
     runtime: Handle,
     /// Read-locked by each request in progress.
     gate: RwLock<()>,
@@ -37,7 +36,7 @@ pub struct Served {
     watermark: Option<(PathBuf, AtomicU64)>,
 }
 
-pub fn origin(unique: u64) -> u64 {
+fn origin(unique: u64) -> u64 {
     unique & !RESENT
 }
 
@@ -47,7 +46,7 @@ impl Served {
         Arc::new(Self {
             fs,
             group,
-            notifier: OnceLock::new(),
+
             waiting: Mutex::default(),
             runtime: Handle::current(),
             gate: RwLock::new(()),
@@ -79,6 +78,26 @@ impl Served {
             let _in_progress = if operation == "lock" { None } else { Some(served.gate.read().await) };
             work.await;
         });
+    }
+
+    /// A wait can outlast any range of request numbers, so it is noted by its own.
+    fn wait_marker(&self, unique: u64) -> Option<PathBuf> {
+        self.watermark.as_ref().map(|(path, _)| path.with_extension(unique.to_string()))
+    }
+
+    pub(crate) fn begin_wait(&self, unique: u64) -> CancellationToken {
+        let _ = self.wait_marker(unique).map(std::fs::File::create);
+        self.waiting.lock().entry(origin(unique)).or_default().clone()
+    }
+
+    pub(crate) fn end_wait(&self, unique: u64) {
+        if self.waiting.lock().remove(&origin(unique)).is_some() {
+            let _ = self.wait_marker(unique).map(std::fs::remove_file);
+        }
+    }
+
+    pub(crate) fn interrupt(&self, unique: u64) {
+        self.waiting.lock().get(&origin(unique)).inspect(|cancel| cancel.cancel());
     }
 
     /// Finishes the requests in progress, leaves all later ones unanswered for a successor, and flushes.

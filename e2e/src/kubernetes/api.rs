@@ -56,6 +56,9 @@ fn a_failing_dataset_names_its_field_and_recovers_when_corrected() {
     here.start(&pod("reader", 3, "d"));
     assert!(here.exec("reader", "grep ' /v ' /proc/mounts").contains("ro,nosuid,nodev"));
     fails_with(here.try_exec("reader", "touch /v/new"), "Read-only");
+    // What a runtime that clears the read-only flag would expose.
+    let write = "cluster on node-3 sh -c 'for file in /var/lib/millrace/cache/fast/v1/*/*/*/etc/*.py; do echo >> $file; done'";
+    fails_with(try_sh(write), "not permitted");
     here.kubectl("delete mds/d");
     here.apply(&dataset("elsewhere", json!({"cluster": "absent", "source": {"s3": {"url": "s3://b"}}})));
     expect_condition("-n failing mds/elsewhere", "no StorageCluster named absent");

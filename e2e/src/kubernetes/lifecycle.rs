@@ -37,6 +37,17 @@ fn an_upgrade_that_restarts_every_pod_causes_no_error() {
     expect_progress();
 }
 
+fn deleted_keys_are_replaced() {
+    let here = Namespace::new("keys");
+    let authority = || get("-n millrace-system secret/millrace-fast-keys")["data"]["ca.crt"].clone();
+    let digest = || get("-n millrace-system daemonset/millrace-fast-storage-nvme")["spec"]["template"]["metadata"]["annotations"].clone();
+    let before = (authority(), digest());
+    sh("kubectl -n millrace-system delete secret/millrace-fast-keys");
+    eventually("there are new keys", || ![&before.0, &Value::Null].contains(&&authority()) && digest() != before.1);
+    wait_for_health();
+    start_loop(&here, 2)();
+}
+
 fn training_goes_on_without_a_node_and_without_the_operator() {
     let here = Namespace::new("outage");
     let expect_progress = start_loop(&here, 4);

@@ -89,7 +89,8 @@ fn m2_publishing_over_a_vanished_or_dead_mount_mounts_the_volume() {
 fn m3_unpublishing_needs_nothing_of_the_daemon_or_the_pool() {
     let plugin = Plugin::new("m3");
     let on_node = |command: &str| drop(sh(&format!("cluster on node-{NODE} sh -c '{command}'")));
-    let cases: [(&dyn Fn(), &dyn Fn()); 5] = [
+    type Step<'a> = &'a dyn Fn();
+    let cases: [(Step, Step); 5] = [
         (&|| signal(NODE, "client", "KILL"), &wait_for_pods),
         (&|| signal(NODE, "client", "STOP"), &|| {
             assert_eq!(plugin.publish(false), Err(Code::Unavailable));

@@ -25,7 +25,9 @@ fn mistakes_are_named_and_lose_nothing() {
     refused(&pool, "local --state state --mount a --drives 6", "--drives 3");
     pool.sh("mv state/metadata.redb state/pool.json .");
     refused(&pool, "local --state state --mount a", "they are untouched");
-    pool.sh("mv metadata.redb pool.json state");
+    pool.sh("mv metadata.redb state");
+    refused(&pool, "local --state state --mount a", "pool.json is missing");
+    pool.sh("mv pool.json state");
 
     pool.start(&[]);
     let _other = pool.mount(&["b", "--volume", "other"]);

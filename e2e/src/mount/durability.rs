@@ -28,21 +28,26 @@ fn rot(pool: &Pool, drive: u64) {
 cases! { "needs root and FUSE: make test-mount";
 
 fn the_toolchain_survives_two_lost_drives_and_two_rotten_ones() {
-    const COMPARE: &str = "diff -r --no-dereference \"$(cd \"$REPOSITORY\" && rustc --print sysroot)\" a/toolchain";
+    // Eight at a time, as a small file costs a round trip and a flush.
+    const DIGESTS: &str = "find . -type f -print0 | xargs -0 -P 8 -n 16 b2sum -l 128 | sort";
     let mut pool = Pool::new(&[]);
-    pool.sh("cp -r \"$(cd \"$REPOSITORY\" && rustc --print sysroot)\" a/toolchain");
+    let source = pool.sh("cd $REPOSITORY && rustc --print sysroot");
+    pool.sh(&format!("to=$PWD/a && cd '{source}' && find . -type d -print0 | (cd $to && xargs -0 mkdir -p)
+        find . -type f -print0 | xargs -0 -P 8 -n 200 cp --parents -t $to"));
+    let expected = pool.sh(&format!("cd '{source}' && {DIGESTS}"));
+    let compare = |pool: &Pool| assert!(pool.sh(&format!("cd a && {DIGESTS}")) == expected);
     pool.kill();
     pool.sh("mv state/drives/1 state/drives/4 .");
     pool.start(&[]);
     assert_eq!((&pool.status()["health"], &pool.status()["canLose"]), (&"Degraded".into(), &0.into()));
-    pool.sh(COMPARE);
+    compare(&pool);
 
     pool.kill();
     pool.sh("mv 1 4 state/drives");
     rot(&pool, 0);
     rot(&pool, 3);
     pool.start(&[]);
-    pool.sh(COMPARE);
+    compare(&pool);
     assert!(pool.local().metric(&["client_corrupt_shards"]) > 0);
 }
 

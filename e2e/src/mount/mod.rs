@@ -4,5 +4,6 @@ mod commands;
 mod datasets;
 mod drives;
 mod durability;
+mod old_kernels;
 mod posix;
 mod sharing;

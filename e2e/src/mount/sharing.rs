@@ -164,4 +164,15 @@ fn l7_direct_io_and_interleaved_writes_are_exact() {
     on_both(|side| assert!(fs::read(pool.path(side).join("hard")).unwrap() == bytes));
 }
 
+fn cached_pages_give_way_to_another_clients_writes() {
+    let (_b, pool) = pair(&[]);
+    fs::write(pool.path("a/f"), "first").unwrap();
+    let (writer, reader, mut bytes) = (read_write(&pool, "a/f"), File::open(pool.path("b/f")).unwrap(), [0; 16]);
+    for (offset, text, expected) in [(0, "", "first"), (5, "+more", "first+more"), (0, "FIRST", "FIRST+more")] {
+        writer.write_all_at(text.as_bytes(), offset).and_then(|()| writer.sync_all()).unwrap();
+        let len = reader.read_at(&mut bytes, 0).unwrap();
+        assert_eq!(&bytes[..len], expected.as_bytes());
+    }
+}
+
 }

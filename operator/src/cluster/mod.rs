@@ -29,7 +29,7 @@ use serde_json::json;
 
 use self::{
     names::Names,
-    objects::{CLUSTER_LABEL, Objects},
+    objects::{CLUSTER_LABEL, KEYS_ANNOTATION, Objects},
     status::Observed,
 };
 use crate::{Context, api, conditions};
@@ -89,7 +89,9 @@ async fn converge(
     for node in
         nodes.iter().filter(is_member).filter(|node| !node.labels().contains_key(&names.member_label()))
     {
-        let label = Patch::Merge(json!({"metadata": {"labels": {names.member_label(): "true"}}}));
+        let label = Patch::Merge(
+            json!({"metadata": {"labels": {names.member_label(): observed.members.len().to_string()}}}),
+        );
         Api::<Node>::all(kubernetes.client.clone())
             .patch(&node.name_any(), &PatchParams::default(), &label)
             .await?;
@@ -123,7 +125,15 @@ async fn converge(
 
     let metadata = context.pools.connection(cluster, &keys)?;
     if let Err(error) = observe_pool(cluster, protection, &metadata, observed).await {
-        let pods = Api::<Pod>::namespaced(kubernetes.client.clone(), names.namespace).list(&ours).await?;
+        let pod_api = Api::<Pod>::namespaced(kubernetes.client.clone(), names.namespace);
+        let pods = pod_api.list(&ours).await?;
+        // A pod with new keys cannot join those with old ones, so a rolling update would never end.
+        let current = api::digest(&keys.ca_pem);
+        for pod in pods.iter().filter(|pod| pod.metadata.deletion_timestamp.is_none()) {
+            if pod.annotations().get(KEYS_ANNOTATION).is_some_and(|digest| *digest != current) {
+                api::delete(&pod_api, pod).await?;
+            }
+        }
         let has_served = cluster.status.as_ref().is_some_and(|status| status.pool_id.is_some());
         observed.obstacle.get_or_insert(match (error, pods.iter().find_map(crate::pods::trouble)) {
             (MetaError::TooSmall(message), _) => {
@@ -134,6 +144,10 @@ async fn converge(
             (_, None) => ("Starting", "waiting for etcd and the storage pods".into()),
         });
     }
+    let clients = &applied[1].data["status"];
+    if clients["numberReady"] == 0 && observed.obstacle.is_none() {
+        observed.obstacle = Some(("Starting", "no client pod is ready: check them, and spec.clients".into()));
+    }
     Ok(())
 }
 
@@ -143,7 +157,20 @@ async fn observe_pool(
     metadata: &Metadata,
     observed: &mut Observed,
 ) -> Result<(), MetaError> {
-    let view = observed.view.insert(metadata.view().await?);
+    let view = metadata.view().await?;
+    if let Some(known) = cluster
+        .status
+        .as_ref()
+        .and_then(|status| status.pool_id.as_ref())
+        .filter(|known| **known != view.map.pool.uuid.to_string())
+    {
+        let message = format!(
+            "etcd no longer holds the pool {known}, whose drives are untouched: restore spec.metadata.directory on its nodes"
+        );
+        observed.obstacle = Some(("PoolReplaced", message));
+        return Ok(());
+    }
+    let view = observed.view.insert(view);
     let age_s = cluster
         .creation_timestamp()
         .map_or(0, |created| Timestamp::now().as_second() - created.0.as_second());

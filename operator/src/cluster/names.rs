@@ -43,8 +43,8 @@ impl<'a> Names<'a> {
         format!("{}.{}.svc:{}", self.object("metadata"), self.namespace, self.port(Port::Metadata))
     }
 
-    /// Marks the nodes that hold etcd's data. It outlives the cluster's object, so that applying that again
-    /// finds the data.
+    /// Marks the nodes that hold etcd's data, with their number. It outlives the cluster's object, so that
+    /// applying that again finds the data.
     pub fn member_label(&self) -> String {
         format!("metadata.millrace.dev/{}", self.cluster)
     }

@@ -16,6 +16,8 @@ use crate::{
 };
 
 pub const CLUSTER_LABEL: &str = "millrace.dev/cluster";
+/// A digest of the keys that a pod was started with.
+pub const KEYS_ANNOTATION: &str = "millrace.dev/keys";
 const KEYS_DIR: &str = "/etc/millrace/keys";
 const DOMAINS_DIR: &str = "/etc/millrace/domains";
 
@@ -60,9 +62,9 @@ impl Objects<'_> {
         json!({"apiVersion": "v1", "kind": "Secret", "metadata": self.metadata(&self.names.keys(), "keys"), "stringData": self.keys.to_files()})
     }
 
-    /// Everything but the Secret, with etcd's DaemonSet first. `domains` is `None` while they cannot be told.
+    /// Everything but the Secret, with etcd's and the clients' DaemonSets first. `domains` is `None` while they cannot be told.
     pub fn all(&self, domains: Option<&Domains>) -> Vec<Value> {
-        let mut objects = vec![self.etcd(), self.service(), self.client(), self.storage_class()];
+        let mut objects = vec![self.etcd(), self.client(), self.service(), self.storage_class()];
         if let Some(domains) = domains {
             let metadata = self.metadata(&self.names.object("domains"), "storage");
             objects.extend(self.has_domain_files().then(
@@ -131,7 +133,7 @@ impl Objects<'_> {
         self.daemon_set(Workload {
             name: self.names.object("etcd"),
             component: "etcd",
-            node_selector: json!({self.names.member_label(): "true"}),
+            node_selector: json!({self.names.member_label(): self.members.len().to_string()}),
             tolerations: json!([{"operator": "Exists"}]),
             command,
             ports: vec![
@@ -200,7 +202,7 @@ impl Objects<'_> {
                 ("metadata", Port::Metadata),
             ],
             probe_paths: ["/healthz", "/readyz"],
-            security: json!({"privileged": true, "readOnlyRootFilesystem": true}),
+            security: json!({"privileged": true, "runAsUser": 0, "runAsGroup": 0, "readOnlyRootFilesystem": true}),
             memory: "512Mi",
             volumes,
         })
@@ -223,7 +225,7 @@ impl Objects<'_> {
             command,
             ports: vec![("metrics", Port::ClientMetrics)],
             probe_paths: ["/healthz", "/readyz"],
-            security: json!({"privileged": true, "readOnlyRootFilesystem": true}),
+            security: json!({"privileged": true, "runAsUser": 0, "runAsGroup": 0, "readOnlyRootFilesystem": true}),
             memory: "512Mi",
             volumes: vec![
                 (host_folder(format!("{}/{cluster}", self.settings.run_dir)), "/run/millrace".into()),
@@ -274,11 +276,13 @@ impl Objects<'_> {
         labels["app.kubernetes.io/instance"] = name.clone().into();
         let pod = json!({
             "hostNetwork": true, "dnsPolicy": "ClusterFirstWithHostNet", "automountServiceAccountToken": false, "enableServiceLinks": false,
-            "priorityClassName": "system-node-critical", "terminationGracePeriodSeconds": 120,
+            "priorityClassName": "system-node-critical",
+            // A client daemon does not exit until the CSI plugin holds every mount.
+            "terminationGracePeriodSeconds": if component == "client" { 3600 } else { 60 },
             "nodeSelector": node_selector, "tolerations": tolerations, "containers": [container], "volumes": sources,
         });
         // Pods read their keys once, so new keys must restart them.
-        let template = json!({"metadata": {"labels": labels, "annotations": {"millrace.dev/keys": digest(&self.keys.ca_pem)}}, "spec": pod});
+        let template = json!({"metadata": {"labels": labels, "annotations": {KEYS_ANNOTATION: digest(&self.keys.ca_pem)}}, "spec": pod});
         let (unavailable, settle_s) = if component == "client" { (json!("10%"), 0) } else { (json!(1), 5) };
         json!({
             "apiVersion": "apps/v1", "kind": "DaemonSet", "metadata": self.metadata(&name, component),

@@ -54,7 +54,13 @@ pub fn choose_members(
     let mut earlier: Vec<_> =
         nodes.iter().filter(|node| node.labels().contains_key(label)).filter_map(member).collect();
     earlier.sort_by(|a, b| a.node.cmp(&b.node));
-    if !earlier.is_empty() {
+    if let Some(count) = nodes.iter().find_map(|node| node.labels().get(label)) {
+        if *count != earlier.len().to_string() {
+            return Err(format!(
+                "{count} nodes held this cluster's metadata, and {} have the label {label}={count}: put it back on the others",
+                earlier.len()
+            ));
+        }
         return Ok(earlier);
     }
 
@@ -127,7 +133,12 @@ mod tests {
 
     #[test]
     fn earlier_members_are_adopted_and_mistakes_are_named() {
-        let nodes = nodes(&[json!({}), json!({"held": "true"})]);
+        assert!(
+            members(json!({"storage": [{"name": "s"}]}), &nodes(&[json!({"held": "3"})]))
+                .unwrap_err()
+                .contains("put it back")
+        );
+        let nodes = nodes(&[json!({}), json!({"held": "1"})]);
         assert_eq!(members(json!({"storage": [{"name": "s"}]}), &nodes).unwrap(), ["n1"]);
         assert!(
             members(json!({"storage": [{"name": "s"}, {"name": "t"}]}), &nodes)

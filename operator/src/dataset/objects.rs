@@ -36,11 +36,11 @@ fn import_spec(dataset: &Dataset) -> String {
         .replace('$', "\\u0024")
 }
 
-/// The name of the Dataset's volume in the pool, and of its PersistentVolume. The generation is that of
-/// the spec that was imported, so an import of a spec that has since been corrected is never published.
+/// The name of the Dataset's volume in the pool, and of its PersistentVolume. Until the status fixes it, it
+/// follows the source, so an import of a source that has since been corrected is never published.
 pub fn volume_name(dataset: &Dataset) -> String {
-    let imported = dataset.status.as_ref().and_then(|status| status.imported_generation);
-    format!("dataset-{}-{}", uid(dataset), imported.or(dataset.metadata.generation).unwrap_or(0))
+    let fixed = dataset.status.as_ref().and_then(|status| status.volume.clone());
+    fixed.unwrap_or_else(|| format!("dataset-{}-{:.8}", uid(dataset), digest(&import_spec(dataset))))
 }
 
 fn metadata(dataset: &Dataset, name: &str) -> Value {

@@ -18,10 +18,6 @@ pub struct Observed {
     pub obstacle: Option<(&'static str, String)>,
 }
 
-pub fn short(revision: &Revision) -> String {
-    format!("{:.12}", revision.digest)
-}
-
 fn eta(Progress { bytes, done_bytes, elapsed_ms, .. }: Progress) -> Option<String> {
     let left_ms = (u128::from(bytes.saturating_sub(done_bytes)) * u128::from(elapsed_ms))
         .checked_div(done_bytes.into())?;
@@ -74,8 +70,8 @@ pub fn plan(dataset: &Dataset, observed: Observed) -> DatasetStatus {
     let ready = match (&observed.volume, &state.revision, observed.obstacle.clone()) {
         (Some(volume), Some(revision), None) => {
             measure(&mut status, revision.files, revision.bytes, 100);
-            (status.revision, status.imported_generation) =
-                (Some(short(revision)), earlier.imported_generation.or(dataset.metadata.generation));
+            (status.revision, status.volume) =
+                (Some(format!("{:.12}", revision.digest)), Some(volume.spec.name.clone()));
             match observed.claim_is_bound {
                 true => {
                     (warm_nodes, warm) = warmth(dataset, &observed, volume, revision);

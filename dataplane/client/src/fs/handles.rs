@@ -28,7 +28,7 @@ pub struct OpenFile {
     pub reads: Mutex<Reads>,
     pub writes: Mutex<Writes>,
     /// How many things keep the journal saying that the file is unsynced.
-    pub unsynced: Mutex<u32>,
+    pub unsynced: Arc<Mutex<u32>>,
     pub may_be_locked: AtomicBool,
 }
 
@@ -37,6 +37,8 @@ pub struct Handle {
     pub writable: bool,
     /// Set when writes to the file have been lost. Every later write, sync and close reports it.
     pub failure: OnceLock<Error>,
+    /// The file's data version at the open, until the first read.
+    opened_version: Mutex<Option<u64>>,
 }
 
 impl Handle {
@@ -64,7 +66,7 @@ impl FileSystem {
                 striping: Mutex::default(),
                 reads: Mutex::default(),
                 writes: Mutex::default(),
-                unsynced: Mutex::default(),
+                unsynced: Arc::default(),
                 may_be_locked: false.into(),
             })
         });
@@ -103,16 +105,28 @@ impl FileSystem {
         self.journal
             .record(Fact::Open { handle, inode: attr.id, writable })
             .inspect_err(|_| self.let_go(&file))?;
-        self.table
-            .lock()
-            .handles
-            .insert(handle, Arc::new(Handle { file, writable, failure: OnceLock::new() }));
-        Ok(Opened { handle, attr, unchanged: self.kernel_is_current(&attr) })
+        self.table.lock().handles.insert(
+            handle,
+            Arc::new(Handle {
+                file,
+                writable,
+                failure: OnceLock::new(),
+                opened_version: Some(attr.data_version).into(),
+            }),
+        );
+        Ok(Opened {
+            handle,
+            attr,
+            unchanged: self.table.lock().kernel_versions.get(&attr.id) == Some(&attr.data_version),
+        })
     }
 
-    /// If not, the caller must have the kernel drop the file's pages.
-    pub(super) fn kernel_is_current(&self, attr: &Attr) -> bool {
-        self.table.lock().kernel_versions.put(attr.id, attr.data_version) == Some(attr.data_version)
+    /// A read through a handle shows that the kernel has finished opening it, and so has dropped the pages
+    /// of older versions. Until then, a concurrent open must not be told to keep them.
+    pub(super) fn note_read(&self, handle: &Handle) {
+        if let Some(version) = handle.opened_version.lock().take().filter(|_| handle.check().is_ok()) {
+            self.table.lock().kernel_versions.put(handle.file.inode, version);
+        }
     }
 
     pub async fn open(&self, inode: InodeId, writable: bool) -> Result<Opened> {
@@ -188,10 +202,15 @@ impl FileSystem {
             if let Fact::Open { handle, inode, writable } = *fact {
                 let file = self.hold(inode);
                 file.may_be_locked.store(true, Ordering::Relaxed);
-                self.table
-                    .lock()
-                    .handles
-                    .insert(handle, Arc::new(Handle { file, writable, failure: OnceLock::new() }));
+                self.table.lock().handles.insert(
+                    handle,
+                    Arc::new(Handle {
+                        file,
+                        writable,
+                        failure: OnceLock::new(),
+                        opened_version: None.into(),
+                    }),
+                );
             }
         }
         for fact in facts {

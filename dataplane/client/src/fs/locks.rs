@@ -23,18 +23,17 @@ impl FileSystem {
         file.session.query(&mut Context::default(), Query::TestLock { inode: file.inode, lock }).await
     }
 
-    /// With `wait`, polls until the lock is free or that token is cancelled. Returns whether the pages
-    /// that the kernel has cached still hold.
+    /// With `wait`, polls until the lock is free or that token is cancelled.
     pub async fn set_lock(
         self: &Arc<Self>,
         context: &mut Context,
         lock: Lock,
         wait: Option<&CancellationToken>,
-    ) -> Result<bool> {
+    ) -> Result<()> {
         let file = self.handle(lock.handle)?.file.clone();
         let inode = file.inode;
         if lock.mode == LockMode::Unlock && !file.may_be_locked.load(Ordering::Relaxed) {
-            return Ok(true);
+            return Ok(());
         }
         file.may_be_locked.store(true, Ordering::Relaxed);
         let _ = self.flush(&file).await;
@@ -42,7 +41,8 @@ impl FileSystem {
         loop {
             match (file.session.mutate::<Attr>(context, Mutation::SetLock { inode, lock }).await, wait) {
                 (Ok(attr), _) => {
-                    return Ok(lock.mode == LockMode::Unlock || self.kernel_is_current(&self.observe(attr)));
+                    self.observe(attr);
+                    return Ok(());
                 }
                 (Err(error), Some(cancel)) if error.errno() == libc::EAGAIN => {
                     context.held = None;
@@ -72,6 +72,6 @@ impl FileSystem {
         let synced = if self.handle(handle)?.writable { self.sync(handle).await } else { Ok(()) };
         let unlock =
             Lock { is_flock: false, mode: LockMode::Unlock, owner, handle, pid: 0, start: 0, end: u64::MAX };
-        synced.and(self.set_lock(&mut Context::default(), unlock, None).await.map(drop))
+        synced.and(self.set_lock(&mut Context::default(), unlock, None).await)
     }
 }

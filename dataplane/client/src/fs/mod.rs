@@ -64,7 +64,7 @@ struct Table {
     last_handle: u32,
     /// The results of this client's latest commits, which an answer already under way may not show.
     committed: LruCache<InodeId, Attr>,
-    /// The data version of each file when the kernel was last told whether to keep its pages.
+    /// The data version of each file that the kernel may have cached pages of.
     kernel_versions: LruCache<InodeId, u64>,
     /// Windows of files that were written in small pieces, for compaction to look at.
     fragmented: BTreeSet<(InodeId, u64)>,
@@ -123,7 +123,7 @@ impl FileSystem {
         if !session.has_ended() {
             return Ok(session);
         }
-        let closed = self.closed.lock().await;
+        let closed = self.pool.in_time(self.closed.lock()).await?;
         if !*closed && Arc::ptr_eq(&session, &self.session.read()) {
             tracing::warn!(
                 volume = session.volume.spec.name,

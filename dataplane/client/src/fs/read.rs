@@ -164,7 +164,9 @@ impl FileSystem {
 
     /// Short only where the file ends.
     pub async fn read(self: &Arc<Self>, handle: u64, offset: u64, len: u32) -> Result<Vec<Bytes>> {
-        let file = self.handle(handle)?.file.clone();
+        let handle = self.handle(handle)?;
+        self.note_read(&handle);
+        let file = handle.file.clone();
         let _ = self.flush(&file).await;
         let (mut parts, mut at, end) = (Vec::new(), offset, offset.saturating_add(len.into()));
         let mut refreshes = 0;

@@ -13,11 +13,12 @@ use futures::{
     FutureExt,
     future::{BoxFuture, Shared, join_all},
 };
-use millrace_core::buffer::Share;
+use millrace_core::{buffer::Share, ids::InodeId};
 use millrace_meta::{
     inode::{Attr, Extent, MAX_FILE_BYTES, Time},
     protocol::{Commit, Mutation, Piece},
 };
+use parking_lot::Mutex;
 
 use super::{
     Context, FileSystem,
@@ -27,6 +28,7 @@ use super::{
 use crate::{
     blob_writer::{BlobWriter, Sealed},
     error::{Error, Result},
+    session::Session,
 };
 
 /// Half of what a commit takes, since detours can split pieces.
@@ -46,25 +48,36 @@ pub enum Placement {
 }
 
 /// While one exists, the journal says that the file is unsynced.
-struct Unsynced(Arc<OpenFile>, Arc<Journal>);
+/// It must not hold the open file, which holds it: a file dropped with its session would never be freed.
+struct Unsynced {
+    inode: InodeId,
+    count: Arc<Mutex<u32>>,
+    session: Arc<Session>,
+    journal: Arc<Journal>,
+}
 
 impl Unsynced {
-    fn new(file: &Arc<OpenFile>, journal: &Arc<Journal>) -> Result<Self> {
+    fn new(file: &OpenFile, journal: &Arc<Journal>) -> Result<Self> {
         let mut count = file.unsynced.lock();
         if *count == 0 {
             journal.record(Fact::Unsynced(file.inode))?;
         }
         *count += 1;
-        Ok(Self(file.clone(), journal.clone()))
+        Ok(Self {
+            inode: file.inode,
+            count: file.unsynced.clone(),
+            session: file.session.clone(),
+            journal: journal.clone(),
+        })
     }
 
     /// Not done on drop: a process that stops without finishing must leave the fact behind.
     fn clear(&self) {
-        let mut count = self.0.unsynced.lock();
+        let mut count = self.count.lock();
         *count -= 1;
         // A later session may have recorded the same fact for itself.
-        if *count == 0 && !self.0.session.has_ended() {
-            self.1.forget(Fact::Unsynced(self.0.inode));
+        if *count == 0 && !self.session.has_ended() {
+            self.journal.forget(Fact::Unsynced(self.inode));
         }
     }
 }

@@ -164,3 +164,34 @@ async fn a_token_reaches_only_its_own_volume() {
         assert_eq!(record::decode::<Reply>(&reply.head).unwrap(), Err(TargetError::Denied));
     }
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_resent_mutation_fails_if_its_session_is_gone() {
+    let bed = Bed::new(3, "2+1", None).await;
+    let client = bed.client("a").await;
+    client.save("f", b"newer than the request").await.unwrap();
+    let removed = client.0.remove(&mut Context::new(42, true), InodeId::ROOT, b"f", false).await;
+    assert_eq!(removed.unwrap_err().errno(), libc::EIO);
+    assert!(client.stat("f").await.is_ok());
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn an_emptied_folder_is_a_lost_drive_and_unused_layouts_do_not_count() {
+    let mut bed = Bed::new(4, "2+2", None).await;
+    let weak =
+        bed.catalog.create_volume(VolumeSpec::new("weak", "3+1".parse().unwrap()), None).await.unwrap().0.id;
+    assert_eq!(bed.catalog.view().await.unwrap().can_lose(), Some(1));
+    bed.catalog.delete_volume(weak).await.unwrap();
+    assert_eq!(bed.catalog.view().await.unwrap().can_lose(), Some(2));
+
+    bed.stop(0).await;
+    std::fs::remove_dir_all(bed.drive(0)).and_then(|()| std::fs::create_dir(bed.drive(0))).unwrap();
+    bed.start(0).await;
+    let view = bed.catalog.view().await.unwrap();
+    assert_eq!((view.health(), view.map.targets.len()), (Health::Degraded, 4));
+    assert_eq!(
+        std::fs::read_dir(bed.drive(0)).unwrap().count(),
+        0,
+        "it may be a mount point whose disk is late"
+    );
+}

@@ -73,6 +73,7 @@ impl Namespace {
         self.last_call = Instant::now();
         let cacheable = matches!(call, Call::Query(..) | Call::Mutate(..));
         let reply = self.dispatch(call).await;
+        self.sessions.excuse(self.last_call.elapsed());
         match reply {
             Err(error @ Error::Unavailable(_)) => return Err(error),
             Err(_) => self.store.roll_back(),

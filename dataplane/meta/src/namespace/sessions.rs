@@ -80,6 +80,13 @@ impl Sessions {
         Ok(())
     }
 
+    /// Heartbeats queue behind a long call, which is not their senders' fault.
+    pub fn excuse(&mut self, busy: Duration) {
+        if busy > self.timeout / 100 {
+            self.live.values_mut().for_each(|(_, heard)| *heard += busy);
+        }
+    }
+
     pub fn grant_caching_ms(&mut self) -> u64 {
         if self.live.len() != 1 {
             return 0;
