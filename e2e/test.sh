@@ -15,7 +15,7 @@ results=$(mktemp)
 trap 'rm -f "$results"' EXIT
 
 scripts/install.sh build
-executables=$(cargo test --workspace --locked --no-run 2>&1 | tee /dev/stderr | sed -n 's/^ *Executable .*(\(.*\))$/\1/p')
+executables=$(cargo test --workspace --locked --no-run 2>&1 | tee >(cat >&2) | sed -n 's/^ *Executable .*(\(.*\))$/\1/p')
 e2e=$(grep millrace_e2e- <<<"$executables")
 transport=$(grep millrace_transport- <<<"$executables")
 
