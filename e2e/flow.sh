@@ -44,6 +44,7 @@ up() {
     CLUSTER_DRIVE_SIZE=$(($(du -smL "$DATA" | cut -f1) + 4096))M "$BED/cluster.sh" up 4
     "$BED/cluster.sh" load-image "$1"
     kubectl label nodes --all millrace.dev/storage=true >/dev/null
+    # shellcheck disable=SC2016 # The inner shell expands them.
     "$BED/cluster.sh" run setsid --fork bash -c 'echo $$ >"$1/s3.pid" && exec "$2" serve "$3" "$1/s3"' - \
         "$CLUSTER_DIR/live" "$BED/s3.sh" "$S3_ADDRESS" </dev/null &>"$CLUSTER_DIR/live/s3.log"
     "$BED/cluster.sh" run "$BED/s3.sh" rclone "$S3_ADDRESS" copy --copy-links --transfers 8 "$DATA" s3:training/corpus
