@@ -7,7 +7,7 @@ IMAGE ?= localhost/millrace:0.1.0
 PREFIX ?= /usr/local
 SUITES := unit mount rdma kubernetes
 
-.PHONY: build install image crds demo demo-down lint test $(addprefix test-,$(SUITES) libraries)
+.PHONY: build install image crds demo demo-down bench-datasets lint test $(addprefix test-,$(SUITES) libraries)
 .NOTPARALLEL:
 
 build:
@@ -30,6 +30,10 @@ demo:
 
 demo-down:
 	CLUSTER_DIR=$(MILLRACE_CACHE)/demo e2e/flow.sh down
+
+bench-datasets: build
+	scripts/install.sh bench
+	e2e/bench-datasets.sh
 
 lint:
 	scripts/install.sh build lint

@@ -68,12 +68,11 @@ train() {
             --from-literal=AWS_ACCESS_KEY_ID=millrace --from-literal=AWS_SECRET_ACCESS_KEY=millrace-test
         sed "s|endpoint: .*|endpoint: http://$S3_ADDRESS|" "$EXAMPLES/dataset.yaml" | kubectl "${here[@]}" apply -f -
     fi
+    # Applied at the same moment it would run too, but might read through FUSE on a node that is not yet warm.
+    kubectl "${here[@]}" wait --for=condition=Warm --timeout="$TIMEOUT" mds/corpus || explain "the Dataset is not warm"
     kubectl "${here[@]}" apply -f "$EXAMPLES/training-job.yaml"
-    kubectl "${here[@]}" wait --for=condition=Ready --timeout="$TIMEOUT" mds/corpus || explain "the Dataset was not imported"
     kubectl "${here[@]}" wait --for=jsonpath='{.status.conditions[0].status}'=True --timeout="$TIMEOUT" job/train >/dev/null ||
         explain "the Job did not finish"
-    [[ $CONTEXT ]] || kubectl "${here[@]}" wait --for=condition=Warm --timeout="$TIMEOUT" mds/corpus || explain "the Dataset is not warm"
-
     show get msc
     show "${here[@]}" get mds
     show "${here[@]}" get pvc

@@ -1,5 +1,6 @@
 # Two ranks on two nodes read the Dataset, and save sharded checkpoints to one shared volume.
 # The Job can be applied with the Dataset: its pods wait, unscheduled, until the data is in the pool.
+# To wait for a local copy too, require the node label in the Dataset's status.nodeLabel.
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata:

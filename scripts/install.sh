@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Installs what a make target needs and this machine lacks: from Debian, else conda-forge, else crates.io.
 #
-#   install.sh GROUP...    build, lint, unit, mount, libraries, rdma, image, cluster or client
+#   install.sh GROUP...    build, lint, unit, mount, libraries, bench, rdma, image, cluster or client
 set -euo pipefail
 # shellcheck source=scripts/environment.sh
 source "$(dirname "${BASH_SOURCE[0]}")/environment.sh"
@@ -64,7 +64,8 @@ for group; do
             crate pjdfstest 0.2.2
             crate fsx 0.3.2
             ;;
-        libraries) conda_prefix libraries python=3.12 pytorch-cpu numpy safetensors huggingface_hub ;;
+        libraries) conda_prefix libraries python=3.12 pytorch-cpu numpy safetensors huggingface_hub sentence-transformers webdataset ;;
+        bench) debian /usr/bin/time=time; conda minio minio-server; conda rclone rclone ;;
         rdma)
             debian mkfs.xfs=xfsprogs xz=xz-utils
             "$REPOSITORY/e2e/bed/vm.sh" prepare || { apt update && "$REPOSITORY/e2e/bed/vm.sh" prepare; }

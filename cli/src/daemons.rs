@@ -6,6 +6,7 @@ use anyhow::{Context, Result};
 use clap::Args;
 use millrace_client::metadata::Seed;
 use millrace_core::size;
+use millrace_crds::{Interval, cluster::DEFAULT_SCRUB_INTERVAL};
 use millrace_csi::server::{NodeConfig, serve_node};
 use millrace_daemon::{
     client,
@@ -234,6 +235,9 @@ pub struct Client {
     /// The most that staged Datasets may take
     #[arg(long, value_name = "SIZE", value_parser = size::parse)]
     cache_size: Option<u64>,
+    /// How often to check staged files against their digests
+    #[arg(long, value_name = "DURATION", default_value = DEFAULT_SCRUB_INTERVAL, value_parser = |text: &str| Interval(text.into()).duration())]
+    scrub_interval: Duration,
 }
 
 impl Client {
@@ -244,11 +248,21 @@ impl Client {
             run_dir,
             cache_dir,
             cache_size,
+            scrub_interval,
         } = self;
         serve_metrics(metrics_address).await?;
         let (seed, keys) = (Seed::Name(seed), Keys::load(&keys)?);
         client::run(
-            client::Config { node, seed, keys, transport, run_dir, cache_dir, cache_limit_bytes: cache_size },
+            client::Config {
+                node,
+                seed,
+                keys,
+                transport,
+                run_dir,
+                cache_dir,
+                cache_limit_bytes: cache_size,
+                scrub_interval,
+            },
             stop.cancelled(),
         )
         .await

@@ -1,63 +1,46 @@
-//! Importing and staging Datasets: from a manifest on one machine, and as a Job in Kubernetes.
+//! Importing and staging the Datasets of a manifest, on one machine.
 
 use std::{
     fs::File,
     io::Read,
-    net::SocketAddr,
     path::{Path, PathBuf},
     sync::Arc,
+    time::Instant,
 };
 
-use anyhow::{Context, Result, bail, ensure};
-use clap::{Args, Subcommand};
-use indicatif::{ProgressBar, ProgressStyle};
-use millrace_client::{
-    metadata::Seed,
-    pool::{DEFAULT_PATIENCE, Pool},
-};
-use millrace_core::ids::VolumeId;
+use anyhow::{Context, Error, Result, ensure};
+use clap::Subcommand;
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use millrace_client::pool::{DEFAULT_PATIENCE, Pool};
+use millrace_core::{ids::VolumeId, size};
 use millrace_crds::{
     dataset::DatasetSpec,
     manifest::{self, MAX_MANIFEST_BYTES, NamedDataset},
 };
 use millrace_daemon::{local::StateDir, status::DATASET_PREFIX};
 use millrace_dataset::{
-    cache::Cache,
+    cache::{self, Cache, Limits, Pace},
     import::{Import, report_failure},
-    source::{Filter, Source, directory::Directory, s3},
+    source::{Filter, Source},
 };
 use millrace_meta::{
+    dataset::{DatasetState, DatasetUpdate, Policy, Progress, Revision},
     protocol::Request,
-    volume::{Progress, Usage, Volume, VolumeSpec},
+    volume::{Usage, Volume, VolumeSpec},
 };
-use millrace_transport::{
-    credential::CredentialSource,
-    keys::{CA_FILE, Identity},
-    peers::Mode,
-};
-use tokio_util::sync::CancellationToken;
+use millrace_transport::peers::Mode;
 
-fn open_source(spec: &DatasetSpec) -> Result<(Arc<dyn Source>, Filter)> {
-    let source: Arc<dyn Source> = match (spec.source.s3.clone(), &spec.source.directory) {
-        (Some(s3), _) => Arc::new(s3::S3::new(s3::Settings {
-            url: s3.url,
-            endpoint: s3.endpoint,
-            region: s3.region,
-            ca_bundle: s3.ca_bundle,
-        })?),
-        (None, Some(directory)) => {
-            Arc::new(Directory(std::path::absolute(&directory.path).context("spec.source.directory.path")?))
-        }
-        (None, None) => bail!("spec.source is empty"),
-    };
-    Ok((source, Filter::new(&spec.include, &spec.exclude)?))
-}
+use crate::source::{self, Means};
+
+/// The name of this machine's worker, node and claim.
+const LOCAL: &str = "local";
 
 #[derive(Subcommand)]
 pub enum Command {
     /// Import and stage each Dataset in a manifest, and print its staged path
     ///
-    /// Credentials come from AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and AWS_SESSION_TOKEN.
+    /// Credentials come from the usual variables: AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and
+    /// AWS_SESSION_TOKEN; AWS_ROLE_ARN and AWS_WEB_IDENTITY_TOKEN_FILE; HF_TOKEN.
     Stage {
         /// The pool's folder
         #[arg(long, value_name = "DIR")]
@@ -65,6 +48,9 @@ pub enum Command {
         /// The manifest, or - for standard input
         #[arg(short, long, value_name = "FILE")]
         filename: PathBuf,
+        /// Also check the files that are staged already against their digests, and mend them
+        #[arg(long)]
+        scrub: bool,
     },
 }
 
@@ -80,44 +66,160 @@ fn read_manifest(path: &Path) -> Result<Vec<NamedDataset>> {
 /// Drawn on standard error, and only if that is a terminal.
 fn progress_bar(label: String, bytes: u64) -> Result<ProgressBar> {
     let style = ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}")?;
-    Ok(ProgressBar::new(bytes).with_style(style).with_message(label))
+    Ok(ProgressBar::new(bytes).with_style(style).with_message(label).with_finish(ProgressFinish::AndClear))
+}
+
+/// One Dataset of the manifest, for which no other process has the turn.
+struct Staging<'a> {
+    pool: &'a Arc<Pool>,
+    cache: &'a Arc<Cache>,
+    volume: VolumeId,
+    name: &'a str,
+    spec: &'a DatasetSpec,
+}
+
+impl Staging<'_> {
+    async fn update(&self, update: DatasetUpdate) -> Result<()> {
+        Ok(self.pool.metadata.call(Request::UpdateDataset(self.volume, update)).await?)
+    }
+
+    async fn state(&self) -> Result<DatasetState> {
+        let (volume, _): (Volume, Usage) = self.pool.metadata.call(Request::GetVolume(self.volume)).await?;
+        Ok(volume.dataset)
+    }
+
+    async fn import(&self, (source, filter): (Arc<dyn Source>, Filter)) -> Result<Revision> {
+        let (run, bar) =
+            (format!("{:032x}", fastrand::u128(..)), progress_bar(format!("importing {}", self.name), 0)?);
+        self.update(DatasetUpdate::Request { run: run.clone() }).await?;
+        let on_progress = |progress: Progress| {
+            bar.set_length(progress.bytes);
+            bar.set_position(progress.done_bytes);
+        };
+        let imported = Import {
+            pool: self.pool,
+            volume: self.volume,
+            run: &run,
+            worker: LOCAL,
+            source,
+            filter,
+            on_progress: &on_progress,
+        }
+        .run()
+        .await;
+        if let Err(error) = &imported {
+            report_failure(self.pool, self.volume, &run, error).await;
+        }
+        imported
+    }
+
+    /// A pinned revision needs nothing of the source, unless this pool has never had it.
+    async fn choose(&self, source: (Arc<dyn Source>, Filter)) -> Result<Revision> {
+        let wanted = self.spec.revision.as_deref();
+        let policy = Policy { revision: self.spec.revision.clone(), ..Policy::default() };
+        self.update(DatasetUpdate::Policy { claim: LOCAL.into(), policy }).await?;
+        self.update(DatasetUpdate::History(self.spec.history().map_err(Error::msg)?)).await?;
+        let state = self.state().await?;
+        if wanted.is_none() || state.revisions.is_empty() {
+            self.import(source).await?;
+        }
+        let state = self.state().await?;
+        let kept = || {
+            state
+                .revisions
+                .iter()
+                .map(|revision| format!("{:.12}", revision.digest))
+                .collect::<Vec<_>>()
+                .join(", ")
+        };
+        state
+            .revision(wanted)
+            .cloned()
+            .with_context(|| format!("spec.revision is none of the revisions that are kept: {}", kept()))
+    }
+
+    async fn fill(&self, revision: &Revision, scrub: bool) -> Result<PathBuf> {
+        let pace = |verb: &str, rate| {
+            let bar = progress_bar(format!("{verb} {}", self.name), revision.bytes)?;
+            anyhow::Ok(Pace::new(rate, move |bytes| bar.inc(bytes)))
+        };
+        let tree = self.cache.tree(self.volume, revision)?;
+        let contents = self.cache.contents(&tree, revision).await?;
+        let filled = async {
+            if tree.exists() && (scrub || !tree.is_trusted()) {
+                contents.scrub(&pace("checking", None)?).await?;
+            }
+            contents.inherit().await?;
+            contents.fill(&pace("staging", self.spec.bytes_per_second().map_err(Error::msg)?)?).await
+        };
+        let lacking = filled.await;
+        contents.close().await;
+        let lacking = lacking?;
+        ensure!(
+            lacking == 0,
+            "the disk of {} needs {} more free space",
+            tree.files().display(),
+            size::display(lacking)
+        );
+        Ok(tree.files())
+    }
+
+    async fn run(&self, source: (Arc<dyn Source>, Filter), scrub: bool) -> Result<PathBuf> {
+        let began = Instant::now();
+        let revision = self.choose(source).await?;
+        let imported = began.elapsed().as_secs_f64();
+        let path = self.fill(&revision, scrub).await?;
+        let staged = began.elapsed().as_secs_f64() - imported;
+        self.update(DatasetUpdate::Serve { claim: LOCAL.into(), digest: Some(revision.digest.clone()) })
+            .await?;
+        let state = self.state().await?;
+        for tree in
+            self.cache.trees_of(self.volume).iter().filter(|tree| state.revision(Some(&tree.key.1)).is_none())
+        {
+            self.cache.remove(tree).context("cannot remove an old revision's tree")?;
+        }
+        let Revision { digest, files, bytes, skipped, snapshot, .. } = revision;
+        let commit = snapshot.map(|commit| format!(" from commit {commit}")).unwrap_or_default();
+        let skipped = if skipped > 0 { format!(", {skipped} skipped") } else { String::new() };
+        eprintln!(
+            "{}: revision {digest:.12}{commit}, {files} files{skipped}, {}; imported in {imported:.2} s, staged in {staged:.2} s",
+            self.name,
+            size::display(bytes)
+        );
+        Ok(path)
+    }
 }
 
 impl Command {
     pub async fn run(self) -> Result<()> {
-        let Self::Stage { state, filename } = self;
+        let Self::Stage { state, filename, scrub } = self;
         let datasets = read_manifest(&filename).with_context(|| filename.display().to_string())?;
         // Every mistake that can be found without work is found before any is done.
-        let sources = datasets
-            .iter()
-            .map(|dataset| open_source(&dataset.spec).with_context(|| format!("Dataset {}", dataset.name)));
+        let sources = datasets.iter().map(|dataset| {
+            source::open(&dataset.spec, &Means::Environment)
+                .with_context(|| format!("Dataset {}", dataset.name))
+        });
         let sources: Vec<_> = sources.collect::<Result<_>>()?;
         let state = StateDir(state);
         let pool = state.connect(Mode::Auto, DEFAULT_PATIENCE).await?;
-        let cache = Cache::open(&std::path::absolute(state.cache())?, pool.clone(), "local", 0)?;
-        for (NamedDataset { namespace, name, .. }, (source, filter)) in datasets.into_iter().zip(sources) {
+        let settings = cache::Settings {
+            folder: std::path::absolute(state.cache())?,
+            node: LOCAL.into(),
+            limits: Limits::default(),
+            loans: None,
+        };
+        let cache = Cache::open(pool.clone(), settings)?;
+
+        for (NamedDataset { namespace, name, spec }, source) in datasets.iter().zip(sources) {
             let stage = async {
-                let spec = VolumeSpec {
+                let volume = VolumeSpec {
                     is_dataset: true,
                     ..VolumeSpec::new(format!("{DATASET_PREFIX}{namespace}/{name}"), state.protection()?)
                 };
-                let (Volume { id: volume, .. }, _): (Volume, Usage) =
-                    pool.metadata.call(Request::CreateVolume { spec, quota_bytes: None }).await?;
-                let _turn = cache.take_turn(volume).await?;
-                let bar = progress_bar(format!("importing {name}"), 0)?;
-                let on_progress = |progress: Progress| {
-                    bar.set_length(progress.bytes);
-                    bar.set_position(progress.done_bytes);
-                };
-                let imported =
-                    Import { pool: &pool, volume, source, filter, on_progress: &on_progress }.run().await;
-                bar.finish_and_clear();
-                if let Err(error) = &imported {
-                    report_failure(&pool, volume, error).await;
-                }
-                let revision = imported?;
-                let bar = progress_bar(format!("staging {name}"), revision.bytes)?;
-                cache.stage(volume, &revision, move |bytes| bar.inc(bytes)).await
+                let (volume, _): (Volume, Usage) =
+                    pool.metadata.call(Request::CreateVolume { spec: volume, quota_bytes: None }).await?;
+                let _turn = cache.take_turn(volume.id).await?;
+                Staging { pool: &pool, cache: &cache, volume: volume.id, name, spec }.run(source, scrub).await
             };
             crate::print(&format!(
                 "{}\n",
@@ -125,64 +227,5 @@ impl Command {
             ))?;
         }
         Ok(())
-    }
-}
-
-#[derive(Args)]
-pub struct ImportJob {
-    /// A metadata server, or a name for all of them
-    #[arg(long, value_name = "HOST:PORT")]
-    seed: String,
-    /// The Dataset's volume
-    #[arg(long, value_name = "ID")]
-    volume: u64,
-    /// A folder with the files token and ca.crt
-    #[arg(long, value_name = "DIR")]
-    credentials: PathBuf,
-    /// The Dataset's spec
-    #[arg(long, value_name = "JSON")]
-    spec: String,
-    /// Serve /metrics, /healthz and /readyz here
-    #[arg(long, value_name = "IP:PORT")]
-    metrics_address: SocketAddr,
-}
-
-impl ImportJob {
-    pub async fn run(self, stop: CancellationToken) -> Result<()> {
-        crate::daemons::serve_metrics(self.metrics_address).await?;
-        let authority = self.credentials.join(CA_FILE);
-        let ca_pem = std::fs::read_to_string(&authority)
-            .with_context(|| format!("cannot read {}", authority.display()))?;
-        let identity =
-            Identity { credential: CredentialSource::File(self.credentials.join("token")), ca_pem };
-        let job = async {
-            let (pool, volume) = (
-                Pool::connect(Seed::Name(self.seed), &identity, Mode::Tcp, DEFAULT_PATIENCE).await?,
-                VolumeId(self.volume),
-            );
-            millrace_telemetry::set_ready(true);
-            let import = async {
-                // A pod that is run again after its import succeeded must not make a second revision.
-                let (Volume { dataset, .. }, _): (Volume, Usage) =
-                    pool.metadata.call(Request::GetVolume(volume)).await?;
-                let (source, filter) = open_source(&serde_json::from_str(&self.spec).context("--spec")?)?;
-                match dataset.revision {
-                    Some(revision) => Ok(revision),
-                    None => Import { pool: &pool, volume, source, filter, on_progress: &|_| () }.run().await,
-                }
-            };
-            let imported = import.await;
-            match &imported {
-                Ok(revision) => tracing::info!(
-                    revision = revision.digest,
-                    files = revision.files,
-                    bytes = revision.bytes,
-                    "imported"
-                ),
-                Err(error) => report_failure(&pool, volume, error).await,
-            }
-            imported.map(drop)
-        };
-        stop.run_until_cancelled(job).await.context("stopped before the import was done")?
     }
 }

@@ -2,7 +2,9 @@
 
 mod daemons;
 mod dataset;
+mod import;
 mod local;
+mod source;
 
 use std::process::ExitCode;
 
@@ -40,7 +42,7 @@ enum Command {
     /// In Kubernetes: serve a node's mounts and Dataset cache
     Client(daemons::Client),
     /// In Kubernetes: import one Dataset
-    Import(dataset::ImportJob),
+    Import(import::ImportJob),
     /// Print the CustomResourceDefinitions
     Crds,
 }

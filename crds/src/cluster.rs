@@ -7,9 +7,10 @@ use kube::{CustomResource, KubeSchema};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::Quantity;
+use crate::{Interval, Quantity};
 
 pub const NODE_DOMAIN: &str = "kubernetes.io/hostname";
+pub const DEFAULT_SCRUB_INTERVAL: &str = "168h";
 pub const DRIVE_DOMAIN: &str = "Drive";
 
 /// Where a pool's drives are, how its data is protected, and which nodes can mount it.
@@ -111,19 +112,25 @@ pub struct Clients {
 }
 
 #[derive(JsonSchema, Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
+#[serde(default, rename_all = "camelCase")]
 pub struct Cache {
     /// A host folder, best on local NVMe. Each cluster keeps to a folder of its own name within it.
     #[schemars(pattern("^/."))]
     pub directory: String,
-    /// The most that staged Datasets may take on a node. By default, whatever the disk holds.
+    /// The most that staged Datasets may take on a node. With or without it, they give way to keep 11% of the disk free.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub size: Option<Quantity>,
+    /// How often each node checks its staged files against their digests.
+    pub scrub_interval: Interval,
 }
 
 impl Default for Cache {
     fn default() -> Self {
-        Self { directory: "/var/lib/millrace/cache".into(), size: None }
+        Self {
+            directory: "/var/lib/millrace/cache".into(),
+            size: None,
+            scrub_interval: Interval(DEFAULT_SCRUB_INTERVAL.into()),
+        }
     }
 }
 

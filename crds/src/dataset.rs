@@ -2,10 +2,15 @@
 
 use std::collections::BTreeMap;
 
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
 use kube::{CustomResource, KubeSchema};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+
+use crate::{Interval, Quantity, source::Source};
+
+const DEFAULT_HISTORY: i32 = 2;
+const MAX_HISTORY: i32 = 16;
 
 /// Where a Dataset's files come from, and which nodes keep a copy.
 #[derive(CustomResource, KubeSchema, Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -21,9 +26,6 @@ use serde::{Deserialize, Serialize};
     status = "DatasetStatus",
     doc = "Read-only files, imported once and staged on local disks, with a PersistentVolumeClaim of the same name."
 )]
-#[kube(validation = Rule::new(
-    "!has(oldSelf.status) || !has(oldSelf.status.revision) || (self.spec.source == oldSelf.spec.source && self.spec.include == oldSelf.spec.include && self.spec.exclude == oldSelf.spec.exclude)"
-).message("source, include and exclude cannot change once the Dataset is imported; make a new Dataset"))]
 #[kube(printcolumn = r#"{"name": "Phase", "type": "string", "jsonPath": ".status.phase"}"#)]
 #[kube(printcolumn = r#"{"name": "Size", "type": "string", "jsonPath": ".status.size"}"#)]
 #[kube(printcolumn = r#"{"name": "Files", "type": "integer", "jsonPath": ".status.files"}"#)]
@@ -33,69 +35,102 @@ use serde::{Deserialize, Serialize};
 #[kube(printcolumn = r#"{"name": "Revision", "type": "string", "jsonPath": ".status.revision"}"#)]
 #[kube(printcolumn = r#"{"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"}"#)]
 #[x_kube(validation = Rule::new("has(self.cluster) == has(oldSelf.cluster) && (!has(self.cluster) || self.cluster == oldSelf.cluster)").message("cluster is immutable"))]
+#[x_kube(validation = Rule::new("!has(self.source.dataset) || !(has(self.include) || has(self.exclude) || has(self.__import__) || has(self.refresh) || has(self.revisionHistoryLimit) || has(self.shareWith))")
+    .message("with source.dataset, include, exclude, import, refresh, revisionHistoryLimit and shareWith are the owner's to set"))]
 #[serde(rename_all = "camelCase")]
 pub struct DatasetSpec {
     /// The StorageCluster that holds the Dataset. Optional where there is only one. Immutable.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(length(min = 1, max = 30))]
     pub cluster: Option<String>,
-    /// Where the files come from.
+    /// Where the files come from. Changing it, include or exclude makes a new revision.
     pub source: Source,
     /// Globs for the paths to import; all by default. * stays within a directory, and ** crosses them.
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 256), inner(length(max = 1024)))]
     pub include: Vec<String>,
     /// Globs for paths to leave out, even if included.
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 256), inner(length(max = 1024)))]
     pub exclude: Vec<String>,
-    /// The nodes to stage on ahead of time. Any other client node stages when a pod there needs it.
+    /// How the source is read.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub import: Option<Import>,
+    /// When to look at the source again. Only what has changed is read.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub refresh: Option<Refresh>,
+    /// One of status.revisions, for pods to get in place of the newest.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(pattern("^[0-9a-f]{6,64}$"))]
+    pub revision: Option<String>,
+    /// How many revisions to keep besides the newest, and besides any that is pinned or in use; 2 by default.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 0, max = MAX_HISTORY))]
+    pub revision_history_limit: Option<i32>,
+    /// The nodes to stage on ahead of time. Any other client node stages files as pods there read them.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub warm: Option<Warm>,
+    /// When a node's cache is full, a Dataset takes room from those of lower priority; 0 by default.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub priority: Option<i32>,
+    /// The namespaces that may read this Dataset, through source.dataset of one of their own; "*" is all.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 128), inner(pattern(r"^(\*|[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?)$")))]
+    pub share_with: Vec<String>,
 }
 
-#[derive(KubeSchema, Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[x_kube(validation = Rule::new("has(self.s3)").message("source must have s3"))]
-pub struct Source {
-    /// Every object under a prefix, in S3 or a server that speaks its protocol.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub s3: Option<S3Source>,
-    /// Only for `millrace dataset stage`, and so not in the CRD.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    #[schemars(skip)]
-    pub directory: Option<DirectorySource>,
+/// Each error begins with the field at fault. The API server refuses all of these, and a file may not.
+impl DatasetSpec {
+    pub fn history(&self) -> Result<u8, String> {
+        let limit = self.revision_history_limit.unwrap_or(DEFAULT_HISTORY);
+        (0..=MAX_HISTORY)
+            .contains(&limit)
+            .then_some(limit as u8)
+            .ok_or_else(|| format!("spec.revisionHistoryLimit must be from 0 to {MAX_HISTORY}"))
+    }
+
+    pub fn refresh_interval(&self) -> Result<Option<std::time::Duration>, String> {
+        let interval = self.refresh.as_ref().and_then(|refresh| refresh.interval.as_ref());
+        interval.map(Interval::duration).transpose().map_err(|error| format!("spec.refresh.interval {error}"))
+    }
+
+    pub fn bytes_per_second(&self) -> Result<Option<u64>, String> {
+        match self.warm.as_ref().and_then(|warm| warm.bandwidth.as_ref()).map(Quantity::bytes).transpose() {
+Ok(Some(..1024)) => Err("spec.warm.bandwidth is in bytes a second, and must be at least 1Ki: write, for example, 500Mi".into()),
+other => other.map_err(|error| format!("spec.warm.bandwidth {error}")),
+}
+    }
+
+    pub fn skips_invalid_names(&self) -> bool {
+        self.import.as_ref().is_some_and(|import| import.skip_invalid_names)
+    }
 }
 
-#[derive(KubeSchema, Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct S3Source {
-    /// s3://bucket/prefix/. The prefix is a folder: "corpus" does not match "corpus-old/".
-    #[schemars(length(max = 2048))]
-    #[x_kube(validation = Rule::new("self.matches('^s3://[^/]')").message("url must look like s3://bucket/prefix/"))]
-    pub url: String,
-    /// The server, such as https://minio.storage.svc:9000, which is addressed in path style. AWS by default.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    #[schemars(length(max = 2048))]
-    #[x_kube(validation = Rule::new("self.matches('^https?://[^/]')").message("endpoint must begin with http:// or https://"))]
-    pub endpoint: Option<String>,
-    /// The bucket's region; us-east-1 by default.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    #[schemars(length(max = 64))]
-    pub region: Option<String>,
-    /// A Secret in this namespace with AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and, if needed,
-    /// AWS_SESSION_TOKEN. Without one, requests are anonymous.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    #[schemars(length(min = 1, max = 253))]
-    pub secret_name: Option<String>,
-    /// PEM certificates to trust for the endpoint, in place of the public authorities.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    #[schemars(length(max = 65536))]
-    pub ca_bundle: Option<String>,
+#[derive(JsonSchema, Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Import {
+    /// How many pods share the work.
+    #[schemars(range(min = 1, max = 64))]
+    pub parallelism: i32,
+    /// Leave out, and count, what cannot be a file, instead of failing.
+    pub skip_invalid_names: bool,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct DirectorySource {
-    pub path: String,
+impl Default for Import {
+    fn default() -> Self {
+        Self { parallelism: 1, skip_invalid_names: false }
+    }
+}
+
+#[derive(JsonSchema, Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Refresh {
+    /// How long after each import to start the next, such as 24h.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub interval: Option<Interval>,
+    /// Any text, such as the date. Changing it starts a refresh now.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 256))]
+    pub request: Option<String>,
 }
 
 #[derive(JsonSchema, Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -104,6 +139,12 @@ pub struct Warm {
     /// The labels that the nodes have. Empty means every client node.
     #[serde(default)]
     pub node_selector: BTreeMap<String, String>,
+    /// The bytes a second at which each node may warm, such as 500Mi. What pods read is not limited.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub bandwidth: Option<Quantity>,
+    /// Never evict it from those nodes, and evict any Dataset that is neither pinned nor in use to fit it.
+    #[serde(default)]
+    pub pinned: bool,
 }
 
 /// What exists of the Dataset, in the pool and on nodes.
@@ -120,17 +161,40 @@ pub struct DatasetStatus {
     pub bytes: Option<i64>,
     /// How many files there are.
     pub files: Option<i64>,
-    /// How much has been imported.
+    /// How many names were left out by import.skipInvalidNames.
+    pub skipped: Option<i64>,
+    /// How much of the latest import is done.
     pub progress: Option<String>,
+    /// How fast, while an import runs.
+    pub rate: Option<String>,
     /// How much longer the import should take.
     pub eta: Option<String>,
     /// Selected nodes that hold a verified copy, of all selected.
     pub warm: Option<String>,
-    /// The start of a digest of the files' paths, modes and contents.
+    /// The label that a node has, with the value "true", while it holds all of the revision.
+    pub node_label: Option<String>,
+    /// What pods get: the start of a digest of the files' paths, modes and contents.
     pub revision: Option<String>,
-    /// The name of its volume in the pool, and of its PersistentVolume, once it is imported.
-    pub volume: Option<String>,
-    /// Ready: a verified, protected copy is in the pool. Warm: every selected node has its own.
+    /// The revisions that are kept, newest first, up to 32.
+    #[serde(default)]
+    pub revisions: Vec<RevisionStatus>,
+    /// When an import last succeeded, whether or not it found a change.
+    pub last_refresh_time: Option<Time>,
+    /// Ready: a verified, protected copy is in the pool. Warm: every selected node has its own. UpToDate: no
+    /// refresh is under way, and pods get the revision that the spec asks for.
     #[serde(default)]
     pub conditions: Vec<Condition>,
+}
+
+#[derive(JsonSchema, Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct RevisionStatus {
+    /// As spec.revision takes it.
+    pub revision: String,
+    /// How many files it has.
+    pub files: i64,
+    /// Their total size.
+    pub bytes: i64,
+    /// The Hugging Face commit that it was read from.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub commit: Option<String>,
 }

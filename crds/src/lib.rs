@@ -4,9 +4,12 @@
 pub mod cluster;
 pub mod dataset;
 pub mod manifest;
+pub mod source;
 
+mod interval;
 mod quantity;
 
+pub use interval::Interval;
 use kube::CustomResourceExt;
 pub use quantity::Quantity;
 

@@ -3,9 +3,11 @@
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::{API_VERSION, dataset::DatasetSpec};
+use crate::{API_VERSION, dataset::DatasetSpec, source::Source};
 
 pub const MAX_MANIFEST_BYTES: u64 = 16 << 20;
+
+const SOURCES: &str = "s3, huggingFace, http or directory";
 
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
@@ -42,11 +44,15 @@ fn decode(bytes: &[u8]) -> Option<String> {
     }
 }
 
-/// Kubernetes reads a null as an absent field.
-fn drop_nulls(value: &mut Value) {
+/// Kubernetes reads a null as an absent field, and a number such as 1e6 as an integer.
+fn normalize(value: &mut Value) {
     if let Value::Object(fields) = value {
         fields.retain(|_, field| !field.is_null());
-        fields.values_mut().for_each(drop_nulls);
+        fields.values_mut().for_each(normalize);
+    } else if let Value::Array(items) = value {
+        items.iter_mut().for_each(normalize);
+    } else if let Some(whole) = value.as_f64().filter(|number| value.is_f64() && number.fract() == 0.0) {
+        *value = (whole as i64).into();
     }
 }
 
@@ -64,7 +70,7 @@ pub fn datasets(bytes: &[u8]) -> Result<Vec<NamedDataset>, Error> {
             .as_array()
             .filter(|_| document["kind"].as_str().is_some_and(|kind| kind.ends_with("List")));
         for mut item in items.cloned().unwrap_or_else(|| vec![document]) {
-            drop_nulls(&mut item);
+            normalize(&mut item);
             let dataset = parse(item).map_err(|reason| Error(format!("document {number}: {reason}")))?;
             if let Some(dataset) = dataset {
                 if found
@@ -88,6 +94,31 @@ pub fn datasets(bytes: &[u8]) -> Result<Vec<NamedDataset>, Error> {
     Ok(found)
 }
 
+/// What the API server would check, and what only a cluster can do.
+fn check(spec: &DatasetSpec) -> Result<(), String> {
+    let Source { s3, hugging_face, http, pvc, dataset, directory } = &spec.source;
+    if pvc.is_some() || dataset.is_some() {
+        return Err(format!(
+            "spec.source.pvc and spec.source.dataset need Kubernetes; here a source is {SOURCES}"
+        ));
+    }
+    if [s3.is_some(), hugging_face.is_some(), http.is_some(), directory.is_some()]
+        .into_iter()
+        .filter(|given| *given)
+        .count()
+        != 1
+    {
+        return Err(format!("spec.source must have exactly one of {SOURCES}"));
+    }
+    let is_digest = |text: &String| {
+        (6..=64).contains(&text.len()) && text.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
+    };
+    if !spec.revision.iter().all(is_digest) {
+        return Err("spec.revision must be the first 6 or more digits of a revision".into());
+    }
+    spec.history().and(spec.refresh_interval()).and(spec.bytes_per_second()).map(drop)
+}
+
 fn parse(item: Value) -> Result<Option<NamedDataset>, String> {
     let api_version = item["apiVersion"].as_str();
     let ours = api_version.is_none_or(|version| version.contains("millrace"));
@@ -108,7 +139,7 @@ fn parse(item: Value) -> Result<Option<NamedDataset>, String> {
     if let Some(field) =
         unknown.iter().find(|field| field.starts_with("spec.source.") && field.matches('.').count() == 2)
     {
-        return Err(format!("unknown field {field}; a source is s3 or directory"));
+        return Err(format!("unknown field {field}; a source is {SOURCES}"));
     }
     if !unknown.is_empty() {
         return Err(format!("unknown field {}", unknown.join(", ")));
@@ -117,9 +148,7 @@ fn parse(item: Value) -> Result<Option<NamedDataset>, String> {
     if api_version != API_VERSION {
         return Err(format!("apiVersion must be {API_VERSION}"));
     }
-    if spec.source.s3.is_some() == spec.source.directory.is_some() {
-        return Err("spec.source must have exactly one of s3 and directory".into());
-    }
+    check(&spec)?;
     let valid = |name: &String| {
         (1..=253).contains(&name.len())
             && name.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-' | b'.'))
@@ -158,7 +187,12 @@ mod tests {
     fn mistakes_are_named() {
         let cases = [
             (PLAIN.replace("url", "uri"), "unknown field spec.source.s3.uri"),
-            (PLAIN.replace("s3:", "gcs:"), "a source is s3 or directory"),
+            (PLAIN.replace("s3:", "gcs:"), "a source is s3, huggingFace"),
+            (format!("{PLAIN}  refresh: {{interval: 1d}}\n"), "spec.refresh.interval"),
+            (format!("{PLAIN}  warm: {{bandwidth: 100MB}}\n"), "spec.warm.bandwidth"),
+            (format!("{PLAIN}  warm: {{bandwidth: 100m}}\n"), "spec.warm.bandwidth"),
+            (format!("{PLAIN}  warm: {{bandwith: 1Gi}}\n"), "unknown field spec.warm.bandwith"),
+            (format!("{PLAIN}  revision: main\n"), "spec.revision"),
             (format!("{PLAIN}  include: '*.tar'\n"), "spec.include"),
             (format!("{PLAIN}    directory: {{path: /x}}\n"), "exactly one"),
             (format!("{PLAIN}---\n{PLAIN}"), "document 2: there is already"),
@@ -171,6 +205,21 @@ mod tests {
         for (text, expected) in cases {
             let error = datasets(text.as_bytes()).unwrap_err().to_string();
             assert!(error.contains(expected), "{error}");
+        }
+    }
+
+    #[test]
+    fn quantities_and_durations_are_those_of_kubernetes() {
+        for (bandwidth, bytes) in
+            [("1.5Ki", 1536), ("2M", 2_000_000), ("4096", 4096), ("\"1e6\"", 1_000_000), ("1e6", 1_000_000)]
+        {
+            let text =
+                format!("{PLAIN}  warm: {{bandwidth: {bandwidth}}}\n  refresh: {{interval: 1h0.5m}}\n");
+            let spec = datasets(text.as_bytes()).unwrap().remove(0).spec;
+            assert_eq!(
+                (spec.bytes_per_second(), spec.refresh_interval().unwrap().unwrap().as_secs()),
+                (Ok(Some(bytes)), 3630)
+            );
         }
     }
 }

@@ -11,6 +11,13 @@ use serde::{Deserialize, Serialize};
 #[serde(transparent)]
 pub struct Quantity(resource::Quantity);
 
+impl Quantity {
+    /// The error lacks only its subject.
+    pub fn bytes(&self) -> Result<u64, String> {
+        millrace_core::size::parse(&self.0.0).map_err(|error| error.to_string())
+    }
+}
+
 impl fmt::Display for Quantity {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.0.0)

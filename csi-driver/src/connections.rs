@@ -77,12 +77,30 @@ impl Connections {
         self.held.lock().values().any(|held| held.attachment.target == target && held.connection.is_alive())
     }
 
+    fn loan(&self, cluster: &str, target: &Path) -> PathBuf {
+        self.run_dir.join(cluster).join(handover::LOANS).join(handover::loan_name(target))
+    }
+
+    /// Whether what is mounted there is one of the cluster's Datasets.
+    pub fn has_loan(&self, cluster: &str, target: &Path) -> bool {
+        self.loan(cluster, target).exists()
+    }
+
+    pub fn end_loan(&self, target: &Path) {
+        self.clusters().for_each(|cluster| drop(std::fs::remove_file(self.loan(&cluster, target))));
+    }
+
+    fn clusters(&self) -> impl Iterator<Item = String> {
+        std::fs::read_dir(&self.run_dir)
+            .into_iter()
+            .flatten()
+            .filter_map(|entry| entry.ok()?.file_name().into_string().ok())
+    }
+
     /// Brings both sides to hold the same connections. Returns whether this process may exit.
     pub fn sync(&self, leaving: bool) -> bool {
         self.held.lock().retain(|_, held| held.connection.is_alive());
-        let folders = std::fs::read_dir(&self.run_dir).into_iter().flatten().flatten();
-        let mut clusters: Vec<String> =
-            folders.filter_map(|entry| entry.file_name().into_string().ok()).collect();
+        let mut clusters: Vec<String> = self.clusters().collect();
         clusters.extend(self.held.lock().values().map(|held| held.cluster.clone()));
         clusters.sort();
         clusters.dedup();

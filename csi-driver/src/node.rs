@@ -122,58 +122,66 @@ impl Node {
         let differs = || Error::Differs(format!("{} already has another mount", target.display()));
         if let Some(mount) = existing.as_ref().filter(|mount| mount.file_system_type == FILE_SYSTEM_TYPE) {
             let same = mount.source == Path::new(&handle.to_string())
-                && mount.read_only == access.flags.contains(MountFlags::RDONLY);
+                && (mount.read_only == access.flags.contains(MountFlags::RDONLY)
+                    || self.connections.has_loan(&handle.cluster, target));
             return if same { Ok(()) } else { Err(differs()) };
         }
-        let volume = self.describe(handle)?;
-        if volume.is_dataset {
-            let (_, tree) = self.connections.ask(
-                &handle.cluster,
-                &handover::Request::Tree { volume: volume.id, guarded: !pod_is_read_only },
-                None,
-                SLOW,
-            )?;
-            let tree = tree.ok_or_else(|| Error::NoSuchVolume(handle.to_string()))?;
-            if existing.is_some() {
-                return if bind::is_attached(&tree, target).map_err(step("inspect", target))? {
-                    Ok(())
-                } else {
-                    Err(differs())
-                };
-            }
-            std::fs::create_dir_all(target).map_err(step("create", target))?;
-            return bind::attach(&tree, target).map_err(step("bind the Dataset at", target));
-        }
         if existing.is_some() {
-            return Err(differs());
+            return if self.connections.has_loan(&handle.cluster, target) { Ok(()) } else { Err(differs()) };
         }
         unmount(target)?;
+        let mounted = self.mount(handle, access, pod_is_read_only, target);
+        if mounted.is_err() {
+            unmount(target)?;
+            self.connections.end_loan(target);
+        }
+        mounted
+    }
+
+    fn mount(
+        &self,
+        handle: &Handle,
+        access: &Access,
+        pod_is_read_only: bool,
+        target: &Path,
+    ) -> Result<(), Error> {
+        let volume = self.describe(handle)?;
         std::fs::create_dir_all(target).map_err(step("create", target))?;
-        let connection = Connection::mount(&handle.to_string(), target, access.flags)
-            .map_err(step("mount FUSE at", target))?;
+        let mut revision = None;
+        if volume.is_dataset {
+            let request = handover::Request::Lend {
+                volume: volume.id,
+                claim: handle.name.clone(),
+                target: target.into(),
+                guarded: !pod_is_read_only,
+            };
+            match self.connections.ask(&handle.cluster, &request, None, SLOW)? {
+                (Reply::Lent(_), Some(tree)) => {
+                    return bind::attach(&tree, target).map_err(step("bind the Dataset at", target));
+                }
+                (Reply::Lent(lent), None) => revision = Some(lent),
+                _ => return Err(Error::NoSuchVolume(handle.to_string())),
+            }
+        }
+        let flags = if volume.is_dataset { access.flags | MountFlags::RDONLY } else { access.flags };
+        let connection =
+            Connection::mount(&handle.to_string(), target, flags).map_err(step("mount FUSE at", target))?;
         let attachment = Attachment {
             id: fastrand::u64(..),
             pool: volume.pool,
             volume: volume.id,
             target: target.into(),
             group: access.group,
+            revision,
             init: connection.init.clone(),
         };
-        let served =
-            self.connections.add(&handle.cluster, attachment, connection).and_then(|()| {
-                match answers(target, SLOW) {
-                    Some(answer) => answer.map_err(step("use the new mount at", target)),
-                    None => Err(Error::Unavailable(format!(
-                        "the pool of StorageCluster {} does not answer",
-                        handle.cluster
-                    ))),
-                }
-            });
-        match served {
-            Ok(()) => raise_read_ahead(target),
-            Err(_) => unmount(target)?,
-        }
-        served
+        self.connections.add(&handle.cluster, attachment, connection)?;
+        let answer = answers(target, SLOW).ok_or_else(|| {
+            Error::Unavailable(format!("the pool of StorageCluster {} does not answer", handle.cluster))
+        })?;
+        answer.map_err(step("use the new mount at", target))?;
+        raise_read_ahead(target);
+        Ok(())
     }
 
     fn stats(&self, id: &str, path: &Path) -> Result<NodeGetVolumeStatsResponse, Error> {
@@ -243,9 +251,10 @@ impl node_server::Node for Node {
         request: Request<NodeUnpublishVolumeRequest>,
     ) -> Result<Response<NodeUnpublishVolumeResponse>, Status> {
         let NodeUnpublishVolumeRequest { volume_id, target_path } = request.into_inner();
-        let unpublish = self.on_target(&target_path, move |_, target| {
+        let unpublish = self.on_target(&target_path, move |node, target| {
             required("volume id", &volume_id)?;
             unmount(target)?;
+            node.connections.end_loan(target);
             match std::fs::remove_dir(target) {
                 Err(error) if error.kind() != io::ErrorKind::NotFound => Err(step("remove", target)(error)),
                 _ => Ok(NodeUnpublishVolumeResponse {}),

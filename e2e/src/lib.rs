@@ -15,4 +15,5 @@ mod mapping;
 mod mount;
 mod pool;
 mod rdma;
+mod relay;
 mod shell;

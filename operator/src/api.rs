@@ -1,7 +1,5 @@
 //! Writing to the API server.
 
-use std::hash::{DefaultHasher, Hash, Hasher};
-
 use anyhow::{Context, Result};
 use kube::{
     Api, Client, Resource, ResourceExt,
@@ -22,11 +20,9 @@ pub struct Kubernetes {
     recorder: Recorder,
 }
 
-/// For names and annotations, where a change between builds costs only a needless update.
+/// For names and annotations. It is the same in every build, or an upgrade would refresh every Dataset.
 pub fn digest(text: &str) -> String {
-    let mut hasher = DefaultHasher::new();
-    text.hash(&mut hasher);
-    format!("{:016x}", hasher.finish())
+    format!("{:.16}", blake3::hash(text.as_bytes()).to_string())
 }
 
 impl Kubernetes {

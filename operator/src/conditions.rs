@@ -9,7 +9,8 @@ use kube::{Resource, runtime::events::EventType};
 use crate::api::Kubernetes;
 
 /// Reasons for a false condition that are steps on the way, not faults.
-const EXPECTED: [&str; 6] = ["Starting", "Importing", "Staging", "NotReady", "NotRequested", "Binding"];
+const EXPECTED: [&str; 8] =
+    ["Refreshing", "InUse", "Starting", "Importing", "Staging", "NotReady", "NotRequested", "Binding"];
 
 /// A reason and a message, for a condition that holds or does not.
 pub type Verdict = Result<(&'static str, String), (&'static str, String)>;
@@ -38,10 +39,12 @@ pub async fn announce<K: Resource<DynamicType = ()>>(
     earlier: &[Condition],
     now: &[Condition],
 ) {
-    for new in now
-        .iter()
-        .filter(|new| !earlier.iter().any(|old| (&old.type_, &old.reason) == (&new.type_, &new.reason)))
-    {
+    for new in now.iter().filter(|new| {
+        !earlier.iter().any(|old| {
+            (&old.type_, &old.reason) == (&new.type_, &new.reason)
+                && (!new.reason.ends_with("Failed") || old.message == new.message)
+        })
+    }) {
         if !matches!(&*new.reason, "NotReady" | "NotRequested") {
             let kind = if new.status == "True" || EXPECTED.contains(&&*new.reason) {
                 EventType::Normal

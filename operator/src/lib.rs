@@ -11,6 +11,7 @@ mod dataset;
 mod nodes;
 mod pods;
 mod pools;
+mod scheduling;
 mod volume;
 
 use std::{fmt::Debug, path::PathBuf, sync::Arc, time::Duration};
@@ -64,6 +65,7 @@ struct Context {
     settings: Settings,
     kubernetes: Kubernetes,
     nodes: Store<Node>,
+    datasets: Store<Dataset>,
     pools: Arc<Pools>,
     csi: millrace_csi::controller::Controller,
 }
@@ -139,6 +141,7 @@ async fn reconcile_all(context: Arc<Context>) {
         drive("cluster", clusters, &context, cluster::reconcile),
         drive("dataset", datasets, &context, dataset::reconcile),
         dataset::sweep::run(&context),
+        scheduling::run(&context),
         provisioning,
     );
 }
@@ -147,7 +150,7 @@ async fn reconcile_all(context: Arc<Context>) {
 /// ends and nothing of its term lingers.
 pub async fn run(settings: Settings, stop: impl Future<Output = ()>) -> Result<()> {
     let client = Client::try_default().await.context("cannot reach Kubernetes")?;
-    let (nodes, clusters) = tokio::try_join!(cache(&client), cache(&client))?;
+    let (nodes, clusters, datasets) = tokio::try_join!(cache(&client), cache(&client), cache(&client))?;
     let pools = Arc::new(Pools::new(client.clone(), settings.namespace.clone(), clusters));
     let csi = millrace_csi::controller::Controller(pools.clone());
     let election = LeaseManagerBuilder::new(client.clone(), LEASE_NAME)
@@ -158,6 +161,7 @@ pub async fn run(settings: Settings, stop: impl Future<Output = ()>) -> Result<(
         kubernetes: Kubernetes::new(client, &settings.identity),
         settings,
         nodes,
+        datasets,
         pools,
         csi,
     });

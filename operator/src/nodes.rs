@@ -6,17 +6,17 @@ use k8s_openapi::api::core::v1::{Node, Taint, Toleration};
 use kube::ResourceExt;
 
 const GPU_TAINT: &str = "nvidia.com/gpu";
+/// New nodes may start with this, and lose it once they can mount.
+pub const STARTUP_TAINT: &str = "millrace.dev/not-ready";
 
-pub fn with_gpu_toleration(tolerations: &[Toleration]) -> Vec<Toleration> {
-    [
-        tolerations,
-        &[Toleration {
-            key: Some(GPU_TAINT.into()),
-            operator: Some("Exists".into()),
-            ..Toleration::default()
-        }],
-    ]
-    .concat()
+/// Adds what every DaemonSet of ours tolerates.
+pub fn with_defaults(tolerations: &[Toleration]) -> Vec<Toleration> {
+    let any = |key: &str| Toleration {
+        key: Some(key.into()),
+        operator: Some("Exists".into()),
+        ..Toleration::default()
+    };
+    [tolerations, &[GPU_TAINT, STARTUP_TAINT].map(any)].concat()
 }
 
 fn tolerates(toleration: &Toleration, taint: &Taint) -> bool {
@@ -38,7 +38,7 @@ pub fn selected<'a>(
     selector: &BTreeMap<String, String>,
     tolerations: &[Toleration],
 ) -> Vec<&'a Node> {
-    let tolerations = with_gpu_toleration(tolerations);
+    let tolerations = with_defaults(tolerations);
     let harmless = |taint: &Taint| {
         taint.effect == "PreferNoSchedule"
             || taint.key.starts_with("node.kubernetes.io/")

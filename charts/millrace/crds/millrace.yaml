@@ -57,12 +57,14 @@ spec:
                 default:
                   cache:
                     directory: /var/lib/millrace/cache
+                    scrubInterval: 168h
                   nodeSelector: {}
                 description: The nodes that mount volumes and stage Datasets.
                 properties:
                   cache:
                     default:
                       directory: /var/lib/millrace/cache
+                      scrubInterval: 168h
                     description: Where Datasets are staged on each node.
                     properties:
                       directory:
@@ -72,10 +74,22 @@ spec:
                           name within it.
                         pattern: ^/.
                         type: string
+                      scrubInterval:
+                        default: 168h
+                        description: How often each node checks its staged files against their digests.
+                        maxLength: 32
+                        type: string
+                        x-kubernetes-validations:
+                        - message: >-
+                            must be a duration of at least 10s, such as 30m or 24h; there is no unit for
+                            days
+                          rule: >-
+                            self.matches('^([0-9]*[.]?[0-9]+(h|m|s|ms|us|ns))+$') && duration(self) >=
+                            duration('10s')
                       size:
                         description: >-
-                          The most that staged Datasets may take on a node. By default, whatever the disk
-                          holds.
+                          The most that staged Datasets may take on a node. With or without it, they give
+                          way to keep 11% of the disk free.
                         minimum: 0.0
                         nullable: true
                         pattern: ^[0-9]{1,19}(\.[0-9]{1,9})?([KMGTP]i|[kMGTP]|[eE]1?[0-9])?$
@@ -529,15 +543,29 @@ spec:
                 nullable: true
                 type: string
               exclude:
-                default: []
                 description: Globs for paths to leave out, even if included.
                 items:
                   maxLength: 1024
                   type: string
                 maxItems: 256
                 type: array
+              import:
+                description: How the source is read.
+                nullable: true
+                properties:
+                  parallelism:
+                    default: 1
+                    description: How many pods share the work.
+                    format: int32
+                    maximum: 64.0
+                    minimum: 1.0
+                    type: integer
+                  skipInvalidNames:
+                    default: false
+                    description: Leave out, and count, what cannot be a file, instead of failing.
+                    type: boolean
+                type: object
               include:
-                default: []
                 description: >-
                   Globs for the paths to import; all by default. * stays within a directory, and
                   ** crosses them.
@@ -546,40 +574,257 @@ spec:
                   type: string
                 maxItems: 256
                 type: array
-              source:
-                description: Where the files come from.
+              priority:
+                description: >-
+                  When a node's cache is full, a Dataset takes room from those of lower priority;
+                  0 by default.
+                format: int32
+                nullable: true
+                type: integer
+              refresh:
+                description: When to look at the source again. Only what has changed is read.
+                nullable: true
                 properties:
+                  interval:
+                    description: How long after each import to start the next, such as 24h.
+                    maxLength: 32
+                    nullable: true
+                    type: string
+                    x-kubernetes-validations:
+                    - message: >-
+                        must be a duration of at least 10s, such as 30m or 24h; there is no unit for
+                        days
+                      rule: >-
+                        self.matches('^([0-9]*[.]?[0-9]+(h|m|s|ms|us|ns))+$') && duration(self) >=
+                        duration('10s')
+                  request:
+                    description: Any text, such as the date. Changing it starts a refresh now.
+                    maxLength: 256
+                    nullable: true
+                    type: string
+                type: object
+              revision:
+                description: One of status.revisions, for pods to get in place of the newest.
+                nullable: true
+                pattern: ^[0-9a-f]{6,64}$
+                type: string
+              revisionHistoryLimit:
+                description: >-
+                  How many revisions to keep besides the newest, and besides any that is pinned
+                  or in use; 2 by default.
+                format: int32
+                maximum: 16.0
+                minimum: 0.0
+                nullable: true
+                type: integer
+              shareWith:
+                description: >-
+                  The namespaces that may read this Dataset, through source.dataset of one of
+                  their own; "*" is all.
+                items:
+                  pattern: ^(\*|[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?)$
+                  type: string
+                maxItems: 128
+                type: array
+              source:
+                description: Where the files come from. Changing it, include or exclude makes a new revision.
+                properties:
+                  dataset:
+                    description: Another Dataset, whose shareWith names this namespace. Nothing is copied.
+                    nullable: true
+                    properties:
+                      name:
+                        description: The Dataset's name there.
+                        maxLength: 253
+                        minLength: 1
+                        type: string
+                      namespace:
+                        description: The owner's namespace.
+                        maxLength: 63
+                        minLength: 1
+                        type: string
+                    required:
+                    - name
+                    - namespace
+                    type: object
+                  http:
+                    description: Files named by their URLs.
+                    nullable: true
+                    properties:
+                      caBundle:
+                        description: PEM certificates to trust in place of the public authorities.
+                        maxLength: 65536
+                        nullable: true
+                        type: string
+                      files:
+                        description: The files. Archives are not unpacked.
+                        items:
+                          properties:
+                            path:
+                              description: Its path in the Dataset. By default, the last segment of the URL.
+                              maxLength: 3072
+                              minLength: 1
+                              nullable: true
+                              type: string
+                            sha256:
+                              description: The import fails unless the file has this SHA-256.
+                              nullable: true
+                              pattern: ^[0-9a-fA-F]{64}$
+                              type: string
+                            url:
+                              description: Where to get it. Redirects are followed.
+                              maxLength: 4096
+                              pattern: ^https?://[^/]
+                              type: string
+                          required:
+                          - url
+                          type: object
+                        maxItems: 1024
+                        minItems: 1
+                        type: array
+                      serviceAccountName:
+                        description: The ServiceAccount that the import runs as.
+                        maxLength: 253
+                        minLength: 1
+                        nullable: true
+                        type: string
+                    required:
+                    - files
+                    type: object
+                  huggingFace:
+                    description: One commit of a model or a dataset on the Hugging Face Hub.
+                    nullable: true
+                    properties:
+                      caBundle:
+                        description: PEM certificates to trust in place of the public authorities.
+                        maxLength: 65536
+                        nullable: true
+                        type: string
+                      endpoint:
+                        description: A mirror of the Hub.
+                        maxLength: 2048
+                        nullable: true
+                        pattern: ^https?://[^/]
+                        type: string
+                      repo:
+                        description: owner/name
+                        maxLength: 256
+                        pattern: ^[\w.-]+(/[\w.-]+)?$
+                        type: string
+                      revision:
+                        default: main
+                        description: >-
+                          A branch, a tag or a commit. Each import resolves it once, and status shows the
+                          commit.
+                        maxLength: 256
+                        minLength: 1
+                        type: string
+                      secretName:
+                        description: A Secret in this namespace with HF_TOKEN.
+                        maxLength: 253
+                        minLength: 1
+                        nullable: true
+                        type: string
+                      serviceAccountName:
+                        description: The ServiceAccount that the import runs as.
+                        maxLength: 253
+                        minLength: 1
+                        nullable: true
+                        type: string
+                      type:
+                        default: model
+                        description: model or dataset.
+                        enum:
+                        - model
+                        - dataset
+                        type: string
+                    required:
+                    - repo
+                    type: object
+                  pvc:
+                    description: A folder of another claim in this namespace, such as one on NFS or Lustre.
+                    nullable: true
+                    properties:
+                      claimName:
+                        description: The claim, which is mounted read-only.
+                        maxLength: 253
+                        minLength: 1
+                        type: string
+                      path:
+                        description: A folder within it. By default, all of it.
+                        maxLength: 3072
+                        nullable: true
+                        type: string
+                      runAsGroup:
+                        description: The group to read as. By default, the same number as the user.
+                        format: int32
+                        minimum: 0.0
+                        nullable: true
+                        type: integer
+                      runAsUser:
+                        description: The user to read as; 65534 by default.
+                        format: int32
+                        minimum: 0.0
+                        nullable: true
+                        type: integer
+                    required:
+                    - claimName
+                    type: object
                   s3:
                     description: Every object under a prefix, in S3 or a server that speaks its protocol.
                     nullable: true
                     properties:
                       caBundle:
-                        description: PEM certificates to trust for the endpoint, in place of the public authorities.
+                        description: PEM certificates to trust in place of the public authorities.
                         maxLength: 65536
                         nullable: true
                         type: string
                       endpoint:
-                        description: >-
-                          The server, such as https://minio.storage.svc:9000, which is addressed in path
-                          style. AWS by default.
+                        description: The server, such as https://minio.storage.svc:9000. AWS by default.
                         maxLength: 2048
                         nullable: true
+                        pattern: ^https?://[^/]
                         type: string
-                        x-kubernetes-validations:
-                        - message: endpoint must begin with http:// or https://
-                          rule: self.matches('^https?://[^/]')
+                      pathStyle:
+                        description: |-
+                          Whether the bucket goes in the path, not in the host's name. By default, if there is an endpoint or
+                          the bucket's name has a dot.
+                        nullable: true
+                        type: boolean
                       region:
                         description: The bucket's region; us-east-1 by default.
                         maxLength: 64
                         nullable: true
                         type: string
+                      roleArn:
+                        description: >-
+                          The role to assume. Not needed where a webhook takes it from the
+                          ServiceAccount, as on EKS.
+                        maxLength: 2048
+                        minLength: 1
+                        nullable: true
+                        type: string
                       secretName:
                         description: |-
                           A Secret in this namespace with AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and, if needed,
-                          AWS_SESSION_TOKEN. Without one, requests are anonymous.
+                          AWS_SESSION_TOKEN. With neither this nor a role, requests are anonymous.
                         maxLength: 253
                         minLength: 1
                         nullable: true
+                        type: string
+                      serviceAccountName:
+                        description: >-
+                          The ServiceAccount that the import runs as, and whose token it exchanges for a
+                          role.
+                        maxLength: 253
+                        minLength: 1
+                        nullable: true
+                        type: string
+                      stsEndpoint:
+                        description: Where to assume it. By default the endpoint, or else the region's STS.
+                        maxLength: 2048
+                        nullable: true
+                        pattern: ^https?://[^/]
                         type: string
                       url:
                         description: "s3://bucket/prefix/. The prefix is a folder: \"corpus\" does not match \"corpus-old/\"."
@@ -591,22 +836,43 @@ spec:
                     required:
                     - url
                     type: object
+                    x-kubernetes-validations:
+                    - message: roleArn needs serviceAccountName, and no secretName
+                      rule: "!has(self.roleArn) || (has(self.serviceAccountName) && !has(self.secretName))"
+                    - message: stsEndpoint needs serviceAccountName
+                      rule: "!has(self.stsEndpoint) || has(self.serviceAccountName)"
                 type: object
                 x-kubernetes-validations:
-                - message: source must have s3
-                  rule: has(self.s3)
+                - message: source must have exactly one of s3, huggingFace, http, pvc and dataset
+                  rule: "[has(self.s3), has(self.huggingFace), has(self.http), has(self.pvc), has(self.dataset)].exists_one(x, x)"
+                - message: source.dataset cannot be added, changed or removed; make a new Dataset
+                  rule: "has(self.dataset) ? has(oldSelf.dataset) && self.dataset == oldSelf.dataset : !has(oldSelf.dataset)"
               warm:
                 description: >-
-                  The nodes to stage on ahead of time. Any other client node stages when a pod
-                  there needs it.
+                  The nodes to stage on ahead of time. Any other client node stages files as pods
+                  there read them.
                 nullable: true
                 properties:
+                  bandwidth:
+                    description: >-
+                      The bytes a second at which each node may warm, such as 500Mi. What pods read
+                      is not limited.
+                    minimum: 0.0
+                    nullable: true
+                    pattern: ^[0-9]{1,19}(\.[0-9]{1,9})?([KMGTP]i|[kMGTP]|[eE]1?[0-9])?$
+                    x-kubernetes-int-or-string: true
                   nodeSelector:
                     additionalProperties:
                       type: string
                     default: {}
                     description: The labels that the nodes have. Empty means every client node.
                     type: object
+                  pinned:
+                    default: false
+                    description: >-
+                      Never evict it from those nodes, and evict any Dataset that is neither pinned
+                      nor in use to fit it.
+                    type: boolean
                 type: object
             required:
             - source
@@ -616,6 +882,10 @@ spec:
               rule: >-
                 has(self.cluster) == has(oldSelf.cluster) && (!has(self.cluster) ||
                 self.cluster == oldSelf.cluster)
+            - message: >-
+                with source.dataset, include, exclude, import, refresh, revisionHistoryLimit
+                and shareWith are the owner's to set
+              rule: "!has(self.source.dataset) || !(has(self.include) || has(self.exclude) || has(self.__import__) || has(self.refresh) || has(self.revisionHistoryLimit) || has(self.shareWith))"
           status:
             description: What exists of the Dataset, in the pool and on nodes.
             nullable: true
@@ -631,7 +901,9 @@ spec:
                 type: string
               conditions:
                 default: []
-                description: "Ready: a verified, protected copy is in the pool. Warm: every selected node has its own."
+                description: |-
+                  Ready: a verified, protected copy is in the pool. Warm: every selected node has its own. UpToDate: no
+                  refresh is under way, and pods get the revision that the spec asks for.
                 items:
                   description: >-
                     Condition contains details for one aspect of the current state of this API
@@ -687,28 +959,68 @@ spec:
                 format: int64
                 nullable: true
                 type: integer
+              lastRefreshTime:
+                description: When an import last succeeded, whether or not it found a change.
+                format: date-time
+                nullable: true
+                type: string
+              nodeLabel:
+                description: >-
+                  The label that a node has, with the value "true", while it holds all of the
+                  revision.
+                nullable: true
+                type: string
               phase:
                 description: Pending, Importing, Failed (and being tried again), Ready or Warm.
                 nullable: true
                 type: string
               progress:
-                description: How much has been imported.
+                description: How much of the latest import is done.
+                nullable: true
+                type: string
+              rate:
+                description: How fast, while an import runs.
                 nullable: true
                 type: string
               revision:
-                description: The start of a digest of the files' paths, modes and contents.
+                description: "What pods get: the start of a digest of the files' paths, modes and contents."
                 nullable: true
                 type: string
+              revisions:
+                default: []
+                description: The revisions that are kept, newest first, up to 32.
+                items:
+                  properties:
+                    bytes:
+                      description: Their total size.
+                      format: int64
+                      type: integer
+                    commit:
+                      description: The Hugging Face commit that it was read from.
+                      nullable: true
+                      type: string
+                    files:
+                      description: How many files it has.
+                      format: int64
+                      type: integer
+                    revision:
+                      description: As spec.revision takes it.
+                      type: string
+                  required:
+                  - bytes
+                  - files
+                  - revision
+                  type: object
+                type: array
               size:
                 description: The files' total size, rounded.
                 nullable: true
                 type: string
-              volume:
-                description: >-
-                  The name of its volume in the pool, and of its PersistentVolume, once it is
-                  imported.
+              skipped:
+                description: How many names were left out by import.skipInvalidNames.
+                format: int64
                 nullable: true
-                type: string
+                type: integer
               warm:
                 description: Selected nodes that hold a verified copy, of all selected.
                 nullable: true
@@ -718,11 +1030,6 @@ spec:
         - spec
         title: Dataset
         type: object
-        x-kubernetes-validations:
-        - message: >-
-            source, include and exclude cannot change once the Dataset is imported; make a
-            new Dataset
-          rule: "!has(oldSelf.status) || !has(oldSelf.status.revision) || (self.spec.source == oldSelf.spec.source && self.spec.include == oldSelf.spec.include && self.spec.exclude == oldSelf.spec.exclude)"
     served: true
     storage: true
     subresources:

@@ -16,7 +16,7 @@ spec:
       priorityClassName: system-cluster-critical
       enableServiceLinks: false
       nodeSelector: {{ toJson .Values.operator.nodeSelector }}
-      tolerations: {{ toJson .Values.operator.tolerations }}
+      tolerations: {{ append .Values.operator.tolerations (dict "key" "millrace.dev/not-ready" "operator" "Exists") | toJson }}
       topologySpreadConstraints:
         - maxSkew: 1
           topologyKey: kubernetes.io/hostname

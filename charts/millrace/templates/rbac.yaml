@@ -11,14 +11,15 @@ metadata: {name: millrace-operator}
 rules:
   - {apiGroups: [storage.millrace.dev], resources: [storageclusters, datasets], verbs: [list, watch]}
   - {apiGroups: [storage.millrace.dev], resources: [storageclusters/status, datasets/status], verbs: [patch]}
-  # patch labels the nodes that run etcd.
+  # patch labels the nodes that run etcd or hold a Dataset, and lifts the start-up taint.
   - {apiGroups: [""], resources: [nodes], verbs: [list, watch, patch]}
   - {apiGroups: [storage.k8s.io], resources: [storageclasses], verbs: [get, create, patch]}
+  - {apiGroups: [storage.k8s.io], resources: [csinodes], verbs: [get]}
   - {apiGroups: [""], resources: [persistentvolumes], verbs: [get, list, watch, create, patch, delete]}
   - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [get, list, watch, create, patch]}
   - {apiGroups: [""], resources: [persistentvolumeclaims/status], verbs: [patch]}
   - {apiGroups: [batch], resources: [jobs], verbs: [get, list, watch, create, patch, delete]}
-  # To say why an import's pod does not start.
+  # To say why an import's pod does not start, and to see whether a Dataset is in use.
   - {apiGroups: [""], resources: [pods], verbs: [list]}
   # One Secret in each namespace that has Datasets, and no other.
   - {apiGroups: [""], resources: [secrets], resourceNames: [millrace-import-tokens], verbs: [create, patch]}

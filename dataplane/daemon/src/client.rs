@@ -7,9 +7,9 @@ use std::{
         fd::{AsFd, OwnedFd},
         unix::fs::DirBuilderExt,
     },
-    path::PathBuf,
+    path::{Path, PathBuf},
     sync::{Arc, OnceLock},
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use anyhow::{Context, Result};
@@ -20,7 +20,7 @@ use millrace_client::{
     pool::{DEFAULT_PATIENCE, Pool},
 };
 use millrace_core::ids::VolumeId;
-use millrace_dataset::{cache::Cache, freeze};
+use millrace_dataset::cache::{self, Cache, Limits};
 use millrace_meta::{
     protocol::Request as MetaRequest,
     volume::{Usage, Volume},
@@ -33,14 +33,15 @@ use millrace_mount::{
 use millrace_telemetry::metrics::Gauge;
 use millrace_transport::{keys::Keys, peers::Mode};
 use parking_lot::Mutex;
+use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 
 use crate::{storage::persist, warmer::Warmer};
 
-/// How long a request from the plugin waits on the pool, or on staging.
+/// How long a request from the plugin waits on the pool.
 const ANSWER_WITHIN: Duration = Duration::from_secs(15);
 /// The cache may share a disk with etcd and the kubelet, which by default evicts pods at 10% free.
-const CACHE_DISK_RESERVE_PERCENT: u64 = 11;
+const CACHE_DISK_FREE_PERCENT: u64 = 11;
 const FLUSH_WITHIN: Duration = Duration::from_secs(60);
 
 static MOUNTS: Gauge<0> = Gauge::new("client_mounts", "FUSE connections that this daemon holds", []);
@@ -54,6 +55,7 @@ pub struct Config {
     pub run_dir: PathBuf,
     pub cache_dir: PathBuf,
     pub cache_limit_bytes: Option<u64>,
+    pub scrub_interval: Duration,
 }
 
 struct Mount {
@@ -72,7 +74,9 @@ struct Daemon {
     node: String,
     journals: PathBuf,
     pool: Arc<Pool>,
-    warmer: Arc<Warmer>,
+    cache: Arc<Cache>,
+    cache_dir: PathBuf,
+    wake_warmer: Arc<Notify>,
     held: Mutex<Held>,
     /// Cancelled, under the lock, once this daemon relies on the plugin to hold the connections.
     leaving: CancellationToken,
@@ -80,7 +84,8 @@ struct Daemon {
 
 /// Serves until `stop` completes and the plugin holds every connection, and then flushes.
 pub async fn run(config: Config, stop: impl Future<Output = ()>) -> Result<()> {
-    let Config { node, seed, keys, transport, run_dir, cache_dir, cache_limit_bytes } = config;
+    let Config { node, seed, keys, transport, run_dir, cache_dir, cache_limit_bytes, scrub_interval } =
+        config;
     let journals = run_dir.join("mounts");
     let private = |path| fs::DirBuilder::new().recursive(true).mode(0o700).create(path);
     private(&journals).with_context(|| format!("cannot create {}", journals.display()))?;
@@ -96,20 +101,26 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> Result<()> {
         pool = connect => pool?,
         () = &mut stop => return Ok(()),
     };
-    let cache = private(&cache_dir)
-        .and_then(|()| Cache::open(&cache_dir, pool.clone(), &node, CACHE_DISK_RESERVE_PERCENT));
-    let warmer = Warmer::new(
-        pool.clone(),
-        cache.with_context(|| format!("cannot use the cache {}", cache_dir.display()))?,
-        node.clone(),
-        cache_limit_bytes,
+    let limits = Limits { size_bytes: cache_limit_bytes, free_percent: CACHE_DISK_FREE_PERCENT };
+    let settings = cache::Settings {
+        folder: cache_dir.clone(),
+        node: node.clone(),
+        limits,
+        loans: Some(run_dir.join(handover::LOANS)),
+    };
+    let cache = private(&cache_dir).and_then(|()| Cache::open(pool.clone(), settings));
+    let cache = cache.with_context(|| format!("cannot use the cache {}", cache_dir.display()))?;
+    let wake_warmer = Arc::new(Notify::new());
+    let replaced = tokio::spawn(
+        Warmer::new(pool.clone(), cache.clone(), node.clone(), scrub_interval).run(wake_warmer.clone()),
     );
-    let replaced = tokio::spawn(warmer.clone().run());
     let daemon = Arc::new(Daemon {
         node,
         journals,
         pool,
-        warmer,
+        cache,
+        cache_dir,
+        wake_warmer,
         held: Mutex::default(),
         leaving: CancellationToken::new(),
     });
@@ -180,7 +191,9 @@ impl Daemon {
                 None => (Reply::NotFound, None),
             },
             Request::Describe(name) => (in_time(self.describe(&name)).await?, None),
-            Request::Tree { volume, guarded } => (Reply::Done, Some(self.tree(volume, guarded).await?)),
+            Request::Lend { volume, claim, target, guarded } => {
+                self.lend(volume, &claim, &target, guarded).await?
+            }
         })
     }
 
@@ -211,7 +224,7 @@ impl Daemon {
 
     /// Serves a connection for as long as it lives.
     async fn keep(self: Arc<Self>, mount: Arc<Mount>) {
-        let Attachment { id, pool, volume, ref target, group, .. } = mount.attachment;
+        let Attachment { id, pool, volume, ref target, group, ref revision, .. } = mount.attachment;
         let journal = self.journals.join(format!("{id:016x}"));
         while mount.connection.is_alive() {
             let serve = async {
@@ -220,6 +233,11 @@ impl Daemon {
                     "it belongs to another pool, {}: recreate its pod",
                     pool.uuid
                 );
+                if let Some(revision) = revision {
+                    let contents = self.cache.contents(&self.cache.tree(volume, revision)?, revision).await?;
+                    let _ = mount.connection.serve_dataset(contents, &journal)?.await;
+                    return Ok(());
+                }
                 let options =
                     Options { client: format!("{}:{id:016x}", self.node), journal: Some(journal.clone()) };
                 let fs = FileSystem::mount(self.pool.clone(), volume, options).await?;
@@ -249,45 +267,67 @@ impl Daemon {
     }
 
     async fn describe(&self, name: &str) -> Result<Reply> {
-        let Some((volume, usage)) = self.pool.metadata.find_volume(name).await? else {
-            return Ok(Reply::NotFound);
-        };
+        let metadata = &self.pool.metadata;
+        let mut found = metadata.find_volume(name).await?;
+        if found.is_none() {
+            let datasets: Vec<Volume> = metadata.call(MetaRequest::ListDatasets).await?;
+            found = datasets
+                .into_iter()
+                .find(|volume| volume.dataset.claim(name).is_some())
+                .map(|volume| (volume, Usage::default()));
+        }
+        let Some((volume, usage)) = found else { return Ok(Reply::NotFound) };
         let view = self.pool.view();
-        let (total_bytes, free_bytes) = view.space(volume.spec.layout.protection, usage);
+        let (total_bytes, used_bytes, free_bytes, inodes) =
+            match volume.dataset.claim(name).and_then(|claim| volume.dataset.served(claim)) {
+                Some(revision) => (revision.bytes, revision.bytes, 0, revision.files),
+                None => {
+                    let (total_bytes, free_bytes) = view.space(volume.spec.layout.protection, usage);
+                    (total_bytes, usage.stored_bytes, free_bytes, usage.inodes)
+                }
+            };
         let (id, is_dataset) = (volume.id, volume.spec.is_dataset);
-        let inodes = volume.dataset.revision.map_or(usage.inodes, |revision| revision.files);
+
         Ok(Reply::Described(Description {
             pool: view.map.pool,
             id,
             is_dataset,
             total_bytes,
-            used_bytes: usage.stored_bytes,
+            used_bytes,
             free_bytes,
             inodes,
             trouble: view.trouble(),
         }))
     }
 
-    /// Waits a little, so that a small Dataset mounts at the kubelet's first attempt.
-    async fn tree(&self, id: VolumeId, guarded: bool) -> Result<OwnedFd> {
-        let deadline = Instant::now() + ANSWER_WITHIN;
-        let (volume, _): (Volume, Usage) =
+    async fn lend(
+        &self,
+        id: VolumeId,
+        claim: &str,
+        target: &Path,
+        guarded: bool,
+    ) -> Result<(Reply, Option<OwnedFd>)> {
+        let (Volume { dataset, .. }, _): (Volume, Usage) =
             in_time(async { Ok(self.pool.metadata.call(MetaRequest::GetVolume(id)).await?) }).await?;
-        loop {
-            match self.warmer.demand(&volume) {
-                Ok(tree) => {
-                    if guarded && !freeze::is_frozen(&tree) {
-                        freeze::set(&tree, true).context(
-                            "the cache cannot be made immutable: set readOnly: true on the pod's volume",
-                        )?;
-                    }
-                    return bind::detached_read_only(&tree)
-                        .with_context(|| format!("cannot bind {}", tree.display()));
-                }
-                Err(reason) if Instant::now() > deadline => anyhow::bail!(reason),
-                Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
+        let revision =
+            dataset.claim(claim).filter(|claim| !claim.closed).and_then(|claim| dataset.served(claim));
+        let revision = revision
+            .context("the Dataset is changing its revision, or is no longer shared: see its conditions")?;
+        let tree = self.cache.tree(id, revision)?;
+        let is_whole = self.cache.lend(&tree, &handover::loan_name(target))?;
+        self.wake_warmer.notify_one();
+        let empty = self.cache_dir.join("empty");
+        let mount = is_whole.then(|| match guarded {
+            true => {
+                fs::create_dir_all(&empty).and_then(|()| bind::detached_unwritable(&tree.files(), &empty))
             }
-        }
+            false => bind::detached_read_only(&tree.files()),
+        });
+        // FUSE serves the same files.
+        let mount = mount.and_then(|mount| {
+            mount.inspect_err(|error| tracing::warn!(%error, guarded, "cannot mount a staged tree")).ok()
+        });
+        Ok((Reply::Lent(revision.clone()), mount))
     }
 }
 

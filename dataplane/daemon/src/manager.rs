@@ -9,9 +9,12 @@ use anyhow::Result;
 use futures::future::join_all;
 use millrace_client::{pool::Pool, repair};
 use millrace_core::ids::{BlobId, TargetId};
-use millrace_meta::{catalog::Catalog, membership::Membership, server::Server};
+use millrace_dataset::store;
+use millrace_meta::{catalog::Catalog, membership::Membership, server::Server, volume::Volume};
 use millrace_target::protocol::MAX_DELETES;
 use millrace_telemetry::metrics::Counter;
+use parking_lot::Mutex;
+use tokio_util::task::AbortOnDropHandle;
 
 const IDLE_INTERVAL: Duration = Duration::from_secs(1);
 const MAINTENANCE_INTERVAL: Duration = Duration::from_secs(60);
@@ -25,6 +28,7 @@ pub struct Manager {
     pub membership: Arc<Membership>,
     pub server: Arc<Server>,
     pub pool: Arc<Pool>,
+    pub removing: Mutex<Option<AbortOnDropHandle<()>>>,
 }
 
 impl Manager {
@@ -57,6 +61,7 @@ impl Manager {
             self.server.adopt_abandoned().await?;
         }
         let mut busy = self.catalog.purge_volumes().await? | self.catalog.sort_garbage().await?;
+        self.remove_retired().await?;
         let view = self.pool.view();
         let up =
             view.map.targets.iter().map(|target| target.id).filter(|target| view.served(*target).is_some());
@@ -64,6 +69,26 @@ impl Manager {
             busy |= outcome?;
         }
         Ok(self.repair(repair_cursor).await? || busy)
+    }
+
+    /// In the background, since a volume's owner may be out of reach for a while.
+    async fn remove_retired(&self) -> Result<()> {
+        if self.removing.lock().as_ref().is_some_and(|task| !task.is_finished()) {
+            return Ok(());
+        }
+        let (datasets, pool) = (self.catalog.datasets().await?, self.pool.clone());
+        let remove = async move {
+            for Volume { id, dataset, .. } in datasets {
+                for name in dataset.retired {
+                    if let Err(error) = store::remove_retired(&pool, id, &name).await {
+                        tracing::warn!(volume = %id, "cannot remove an old revision yet: {error:#}");
+                    }
+                }
+            }
+            tokio::time::sleep(IDLE_INTERVAL).await;
+        };
+        *self.removing.lock() = Some(AbortOnDropHandle::new(tokio::spawn(remove)));
+        Ok(())
     }
 
     async fn delete_on(&self, target: TargetId) -> Result<bool> {

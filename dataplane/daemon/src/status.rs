@@ -60,6 +60,8 @@ pub struct VolumeStatus {
 pub struct DatasetStatus {
     pub name: String,
     pub revision: Option<String>,
+    /// All that are kept, newest first.
+    pub revisions: Vec<String>,
     pub files: u64,
     pub bytes: u64,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -103,12 +105,13 @@ impl Status {
         let (datasets, volumes): (Vec<_>, Vec<_>) =
             volumes.into_iter().partition(|(volume, _)| volume.spec.is_dataset);
         let datasets = datasets.into_iter().map(|(Volume { spec, dataset, .. }, _)| {
-            let (files, bytes) =
-                dataset.revision.as_ref().map_or((0, 0), |revision| (revision.files, revision.bytes));
+            let current = dataset.claims.first().and_then(|claim| dataset.served(claim));
+            let (files, bytes) = current.map_or((0, 0), |revision| (revision.files, revision.bytes));
             let name = spec.name.strip_prefix(DATASET_PREFIX).unwrap_or(&spec.name).to_owned();
             DatasetStatus {
                 name,
-                revision: dataset.revision.map(|revision| revision.digest),
+                revision: current.map(|revision| revision.digest.clone()),
+                revisions: dataset.revisions.iter().map(|revision| revision.digest.clone()).collect(),
                 files,
                 bytes,
                 failure: dataset.failure,
@@ -154,7 +157,7 @@ impl fmt::Display for Status {
                 volume.inodes
             )?;
         }
-        for DatasetStatus { name, revision, files, bytes, failure } in &self.datasets {
+        for DatasetStatus { name, revision, files, bytes, failure, .. } in &self.datasets {
             let revision = revision.as_deref().unwrap_or("none");
             writeln!(
                 f,

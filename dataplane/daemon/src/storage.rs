@@ -113,7 +113,16 @@ impl StorageNode {
             Ok(Pool::connect(seed.clone(), &identity, transport, MANAGER_PATIENCE).await?)
         })
         .await?;
-        tasks.spawn(Manager { catalog, membership: membership.clone(), server, pool: client }.run());
+        tasks.spawn(
+            Manager {
+                catalog,
+                membership: membership.clone(),
+                server,
+                pool: client,
+                removing: Default::default(),
+            }
+            .run(),
+        );
         tracing::info!(pool = %pool.uuid, data = %data.address, rdma = data.rdma, metadata = %metadata_address, "serving");
         Ok(Self {
             metadata_address,

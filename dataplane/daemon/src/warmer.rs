@@ -1,73 +1,148 @@
 //! Keeps a node's cache in step with the pool's Datasets, and reports what it really holds.
 
 use std::{
-    collections::{HashMap, HashSet},
-    path::PathBuf,
+    collections::{BTreeMap, HashMap, HashSet},
     sync::Arc,
     time::{Duration, Instant},
 };
 
 use anyhow::Result;
 use millrace_client::{error::Error as ClientError, pool::Pool};
-use millrace_core::{ids::VolumeId, size};
-use millrace_dataset::cache::Cache;
+use millrace_dataset::cache::{Cache, Key, Pace, Rank, Tree};
 use millrace_meta::{
+    dataset::{CacheReport, Holding, Revision, node_key},
     engine::Lease,
     error::Error as MetaError,
     protocol::Request,
-    volume::{CacheReport, Revision, Usage, Volume},
+    volume::Volume,
 };
-use parking_lot::Mutex;
-use tokio::sync::Notify;
+use tokio::{sync::Notify, task::JoinHandle};
 use tokio_util::task::AbortOnDropHandle;
 
 const INTERVAL: Duration = Duration::from_secs(2);
 const RETRY_AFTER: Duration = Duration::from_secs(30);
-const CONCURRENT_STAGINGS: usize = 2;
+/// A tree that did not fit is tried again after this long, or sooner once there may be room.
+const REFIT_AFTER: Duration = Duration::from_secs(600);
+const REFIT_BYTES: u64 = 64 << 20;
+/// Of those with no bandwidth limit, which could otherwise hold up the rest for days.
+const CONCURRENT_FILLS: usize = 2;
+const SCRUB_BYTES_PER_SECOND: u64 = 256 << 20;
+
+/// What this node should do about one revision that the pool keeps.
+#[derive(Clone, Debug, PartialEq)]
+struct Want {
+    revision: Revision,
+    rank: Rank,
+    bytes_per_second: Option<u64>,
+}
+
+/// A node warms both what a claim's pods get now and what they will get next.
+fn plan(datasets: &[Volume], node: u64, lent: &HashSet<Key>) -> BTreeMap<Key, Want> {
+    let mut wants = BTreeMap::new();
+    for Volume { id, dataset, .. } in datasets {
+        for revision in &dataset.revisions {
+            let key = (*id, revision.digest.clone());
+            let claims = dataset.claims.iter().filter(|claim| {
+                [dataset.served(claim), dataset.revision(claim.policy.revision.as_deref())]
+                    .contains(&Some(revision))
+            });
+            let warming =
+                claims.clone().map(|claim| &claim.policy).filter(|policy| policy.warm_nodes.contains(&node));
+            let rank = Rank {
+                pinned: warming.clone().any(|policy| policy.pinned),
+                priority: claims.map(|claim| claim.policy.priority).max(),
+                in_use: lent.contains(&key),
+                warm: warming.clone().next().is_some(),
+            };
+            let fastest =
+                warming.map(|policy| policy.bytes_per_second).max_by_key(|rate| rate.unwrap_or(u64::MAX));
+            wants.insert(key, Want { revision: revision.clone(), rank, bytes_per_second: fastest.flatten() });
+        }
+    }
+    wants
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Job {
+    /// Urgent if the tree cannot be used until it is done.
+    Scrub {
+        urgent: bool,
+    },
+    Fill {
+        bytes_per_second: Option<u64>,
+    },
+    /// Sees whether use has made the tree whole.
+    Settle,
+}
+
+/// How a tree's last job ended, if it left something undone.
+struct Setback {
+    holding: Holding,
+    at: Instant,
+    spare_bytes: u64,
+}
 
 #[derive(Default)]
 struct Work {
-    /// Datasets that a pod here is waiting for, selected or not.
-    demanded: HashSet<VolumeId>,
-    staging: HashMap<VolumeId, AbortOnDropHandle<()>>,
-    failures: HashMap<VolumeId, (String, Instant)>,
+    running: Option<(Job, Instant, AbortOnDropHandle<Result<u64>>)>,
+    setback: Option<Setback>,
+    has_inherited: bool,
+    settle_after: Option<Instant>,
+    may_refit: bool,
 }
 
 pub struct Warmer {
     pool: Arc<Pool>,
-    cache: Cache,
+    cache: Arc<Cache>,
     node: String,
-    limit_bytes: Option<u64>,
-    work: Mutex<Work>,
-    wake: Notify,
+    scrub_interval: Duration,
+    wants: BTreeMap<Key, Want>,
+    work: HashMap<Key, Work>,
+    tidying: Option<JoinHandle<()>>,
+    lease: Option<Lease>,
+    /// A fill has changed who holds what, so trees that did not fit may now, or may lack more.
+    has_room_moved: bool,
+}
+
+async fn perform(
+    job: Job,
+    cache: Arc<Cache>,
+    tree: Arc<Tree>,
+    revision: Revision,
+    inherit: bool,
+) -> Result<u64> {
+    let contents = cache.contents(&tree, &revision).await?;
+    if inherit {
+        contents.inherit().await?;
+    }
+    match job {
+        Job::Scrub { urgent } => {
+            contents.scrub(&Pace::new((!urgent).then_some(SCRUB_BYTES_PER_SECOND), |_| ())).await.map(|()| 0)
+        }
+        Job::Fill { bytes_per_second } => contents.fill(&Pace::new(bytes_per_second, |_| ())).await,
+        Job::Settle => contents.settle().await.map(|()| 0),
+    }
 }
 
 impl Warmer {
-    pub fn new(pool: Arc<Pool>, cache: Cache, node: String, limit_bytes: Option<u64>) -> Arc<Self> {
-        Arc::new(Self { pool, cache, node, limit_bytes, work: Mutex::default(), wake: Notify::new() })
-    }
-
-    /// The staged tree, or why there is none yet. Asking starts the staging.
-    pub fn demand(&self, volume: &Volume) -> Result<PathBuf, String> {
-        let revision = volume.dataset.revision.as_ref().ok_or("the Dataset has not been imported yet")?;
-        self.cache.find(volume.id, revision).ok_or_else(|| {
-            let mut work = self.work.lock();
-            if work.demanded.insert(volume.id) {
-                self.wake.notify_one();
-            }
-            match work.failures.get(&volume.id) {
-                Some((reason, _)) => format!("the Dataset cannot be staged on this node: {reason}"),
-                None => "the Dataset is being staged on this node".into(),
-            }
-        })
+    pub fn new(pool: Arc<Pool>, cache: Arc<Cache>, node: String, scrub_interval: Duration) -> Self {
+        Self {
+            pool,
+            cache,
+            node,
+            scrub_interval,
+            wants: BTreeMap::new(),
+            work: HashMap::new(),
+            tidying: None,
+            lease: None,
+            has_room_moved: false,
+        }
     }
 
     /// Returns only if the servers now belong to another pool, which this process must not serve.
-    pub async fn run(self: Arc<Self>) -> anyhow::Error {
-        let mut lease = None;
+    pub async fn run(mut self, wake: Arc<Notify>) -> anyhow::Error {
         loop {
-            match self.round(lease).await {
-                Ok(renewed) => lease = Some(renewed),
+            match self.round(&wake).await {
                 Err(error)
                     if matches!(
                         error.downcast_ref(),
@@ -77,97 +152,152 @@ impl Warmer {
                     return error;
                 }
                 Err(error) => tracing::warn!(%error, "cannot check the pool's Datasets"),
+                Ok(()) => {}
             }
-            let _ = tokio::time::timeout(INTERVAL, self.wake.notified()).await;
+            let _ = tokio::time::timeout(INTERVAL, wake.notified()).await;
         }
     }
 
-    async fn round(self: &Arc<Self>, lease: Option<Lease>) -> Result<Lease> {
-        // Listed before the pool is asked, so that a Dataset made meanwhile is not taken for deleted.
-        let cached = self.cache.volumes();
-        let volumes: Vec<(Volume, Usage)> = self.pool.metadata.call(Request::ListVolumes).await?;
-        // An empty engine lists no volumes either; this fails unless the list was this pool's.
+    async fn round(&mut self, wake: &Arc<Notify>) -> Result<()> {
+        // Listed before the pool is asked, so that a revision made meanwhile is not taken for removed.
+        let on_disk = self.cache.survey();
+        let datasets: Vec<Volume> = self.pool.metadata.call(Request::ListDatasets).await?;
+        // An empty engine lists no Datasets either; this fails unless the list was this pool's.
         self.pool.refresh().await?;
-        let datasets = self.plan(&volumes);
-        for gone in cached.into_iter().filter(|id| volumes.iter().all(|(volume, _)| volume.id != *id)) {
-            let warmer = self.clone();
-            if let Err(error) = tokio::task::spawn_blocking(move || warmer.cache.remove(gone)).await? {
-                tracing::warn!(volume = %gone, %error, "cannot remove a deleted Dataset's tree");
+        let wants = plan(&datasets, node_key(&self.node), &self.cache.lent());
+        let has_changed = std::mem::take(&mut self.has_room_moved) || wants != self.wants;
+        self.wants = wants;
+        self.work.retain(|key, _| self.wants.contains_key(key));
+
+        let mut trees = Vec::new();
+        for (key, want) in &self.wants {
+            if want.rank.warm || want.rank.in_use || on_disk.iter().any(|tree| tree.key == *key) {
+                trees.push((self.cache.tree(key.0, &want.revision)?, want.clone()));
             }
         }
+        self.cache.set_ranks(|key| self.wants.get(key).map(|want| want.rank).unwrap_or_default());
+        trees.sort_by_key(|(_, want)| std::cmp::Reverse(want.rank));
+        let mut holdings = Vec::new();
+        for (tree, want) in &trees {
+            self.work.entry(tree.key.clone()).or_default().may_refit |= has_changed;
+            let holding = self.tend(tree, want, wake).await;
+            holdings.extend(holding.map(|holding| (tree.key.0, tree.key.1.clone(), holding)));
+        }
+        self.tidy(on_disk, &trees);
+
         let transports = self.pool.reach_all().await.unwrap_or_default().into_iter().collect();
-        let report = CacheReport { node: self.node.clone(), transports, datasets };
-        Ok(self.pool.metadata.call(Request::ReportCache { report, lease }).await?)
+        let report = CacheReport { node: self.node.clone(), transports, trees: holdings };
+        self.lease = Some(self.pool.metadata.call(Request::ReportCache { report, lease: self.lease }).await?);
+        Ok(())
     }
 
-    /// Starts what should be staged, and returns what is staged or has failed.
-    fn plan(self: &Arc<Self>, volumes: &[(Volume, Usage)]) -> Vec<(VolumeId, Result<String, String>)> {
-        let imported =
-            volumes.iter().filter_map(|(volume, _)| Some((volume, volume.dataset.revision.as_ref()?)));
-        let (staged, absent): (Vec<_>, Vec<_>) =
-            imported.partition(|(volume, revision)| self.cache.find(volume.id, revision).is_some());
-        let mut work = self.work.lock();
-        let is_absent = |id: &VolumeId| absent.iter().any(|(volume, _)| volume.id == *id);
-        // A task that has just renamed its tree into place is left to end its session.
-        work.staging
-            .retain(|id, task| !task.is_finished() && volumes.iter().any(|(volume, _)| volume.id == *id));
-        work.failures.retain(|id, _| is_absent(id));
-        work.demanded.retain(is_absent);
-
-        let under_way = absent.iter().filter(|(volume, _)| work.staging.contains_key(&volume.id));
-        let mut used_bytes = staged
-            .iter()
-            .chain(under_way)
-            .fold(0u64, |sum, (_, revision)| sum.saturating_add(revision.bytes));
-        for (volume, revision) in absent {
-            let wanted = work.demanded.contains(&volume.id) || volume.dataset.warm_nodes.contains(&self.node);
-            let resting = work.failures.get(&volume.id).is_some_and(|(_, at)| at.elapsed() < RETRY_AFTER);
-            if !wanted
-                || resting
-                || work.staging.contains_key(&volume.id)
-                || work.staging.len() >= CONCURRENT_STAGINGS
-            {
-                continue;
-            }
-            match self
-                .limit_bytes
-                .and_then(|limit| used_bytes.saturating_add(revision.bytes).checked_sub(limit))
-                .filter(|short| *short > 0)
-            {
-                Some(short) => {
-                    let reason = format!(
-                        "the cache is {} too small: raise spec.clients.cache.size or delete a Dataset",
-                        size::display(short)
-                    );
-                    work.failures.insert(volume.id, (reason, Instant::now()));
-                }
-                None => {
-                    used_bytes = used_bytes.saturating_add(revision.bytes);
-                    work.staging.insert(
-                        volume.id,
-                        AbortOnDropHandle::new(tokio::spawn(self.clone().stage(volume.id, revision.clone()))),
-                    );
-                }
-            }
-        }
-        let failed = work.failures.iter().map(|(id, (reason, _))| (*id, Err(reason.clone())));
-        let mut report: Vec<_> = staged
-            .iter()
-            .map(|(volume, revision)| (volume.id, Ok(revision.digest.clone())))
-            .chain(failed)
-            .collect();
-        report.sort();
-        report
+    fn count_running(&self, counts: impl Fn(Job) -> bool) -> usize {
+        self.work
+            .values()
+            .filter_map(|work| work.running.as_ref())
+            .filter(|(job, _, task)| counts(*job) && !task.is_finished())
+            .count()
     }
 
-    async fn stage(self: Arc<Self>, volume: VolumeId, revision: Revision) {
-        match self.cache.stage(volume, &revision, |_| ()).await {
-            Ok(tree) => tracing::info!(%volume, tree = %tree.display(), "staged a Dataset"),
-            Err(error) => {
-                tracing::warn!(%volume, "cannot stage a Dataset: {error:#}");
-                self.work.lock().failures.insert(volume, (format!("{error:#}"), Instant::now()));
-            }
+    /// Collects the tree's last job and starts its next. Returns what there is to report of it.
+    async fn tend(&mut self, tree: &Arc<Tree>, want: &Want, wake: &Arc<Notify>) -> Option<Holding> {
+        let (fill, scrub) =
+            (Job::Fill { bytes_per_second: want.bytes_per_second }, Job::Scrub { urgent: false });
+        let may_fill =
+            want.bytes_per_second.is_some() || self.count_running(|job| job == fill) < CONCURRENT_FILLS;
+        let may_scrub = self.count_running(|job| job == scrub) == 0;
+        let (work, spare_bytes) = (self.work.get_mut(&tree.key)?, self.cache.spare_bytes());
+
+        if let Some((job, began, task)) = work.running.take_if(|(.., task)| task.is_finished()) {
+            let holding = match task.await.map_err(anyhow::Error::from).flatten() {
+                Ok(0) => None,
+                Ok(lacking) => Some(Holding::Short(lacking)),
+                Err(error) => {
+                    tracing::warn!(volume = %tree.key.0, ?job, "cannot keep a Dataset staged: {error:#}");
+                    Some(Holding::Failed(format!("{:.300}", format!("{error:#}"))))
+                }
+            };
+            self.has_room_moved |= matches!(job, Job::Fill { .. })
+                && (holding.is_none() || holding.as_ref() != work.setback.as_ref().map(|last| &last.holding));
+            work.has_inherited |=
+                !matches!(job, Job::Scrub { .. }) && !matches!(holding, Some(Holding::Failed(_)));
+            work.setback = holding.map(|holding| Setback { holding, at: Instant::now(), spare_bytes });
+            work.settle_after = (job == Job::Settle).then(|| Instant::now() + began.elapsed());
         }
-        self.wake.notify_one();
+        // A fill goes on only as it is now wanted, and a routine scrub gives way to one.
+        let is_whole = tree.is_whole();
+        work.running.take_if(|(job, ..)| match job {
+            Job::Fill { .. } => !want.rank.warm || *job != fill,
+            _ => *job == scrub && want.rank.warm && !tree.exists(),
+        });
+
+        let (is_failed, is_short) = match &work.setback {
+            Some(Setback { holding: Holding::Short(lacking), at, spare_bytes: then }) => (
+                false,
+                !work.may_refit
+                    && at.elapsed() < REFIT_AFTER
+                    && spare_bytes < then + REFIT_BYTES.min(*lacking),
+            ),
+            other => (other.as_ref().is_some_and(|setback| setback.at.elapsed() < RETRY_AFTER), false),
+        };
+        let is_due = || tree.exists() && tree.scrubbed().elapsed().is_ok_and(|age| age > self.scrub_interval);
+        let job = match () {
+            _ if work.running.is_some() || is_failed => None,
+            _ if !tree.is_trusted() => Some(Job::Scrub { urgent: true }),
+            _ if !is_whole && want.rank.warm && !is_short => may_fill.then_some(fill),
+            _ if !is_whole
+                && !want.rank.warm
+                && work.settle_after.is_none_or(|at| at < Instant::now())
+                && (want.rank.in_use || tree.exists())
+                && tree.take_grown() =>
+            {
+                Some(Job::Settle)
+            }
+            _ => (may_scrub && is_due()).then_some(scrub),
+        };
+        if let Some(job) = job {
+            let inherit = !work.has_inherited
+                && !matches!(job, Job::Scrub { .. })
+                && (want.rank.warm || want.rank.in_use);
+            let (performing, wake) = (
+                perform(job, self.cache.clone(), tree.clone(), want.revision.clone(), inherit),
+                wake.clone(),
+            );
+            let task = tokio::spawn(async move {
+                let outcome = performing.await;
+                (job == fill).then(|| wake.notify_one());
+                outcome
+            });
+            (work.running, work.may_refit) =
+                (Some((job, Instant::now(), AbortOnDropHandle::new(task))), work.may_refit && job != fill);
+        }
+        if is_whole {
+            Some(Holding::Whole)
+        } else {
+            work.setback.as_ref().filter(|_| want.rank.warm).map(|setback| setback.holding.clone())
+        }
+    }
+
+    /// In the background, since removing a large tree takes longer than a report lasts.
+    fn tidy(&mut self, mut unwanted: Vec<Arc<Tree>>, trees: &[(Arc<Tree>, Want)]) {
+        if self.tidying.as_ref().is_some_and(|task| !task.is_finished()) {
+            return;
+        }
+        let is_heir = |(tree, want): &&(Arc<Tree>, Want)| {
+            (want.rank.warm || want.rank.in_use)
+                && !tree.is_whole()
+                && self.work.get(&tree.key).is_some_and(|work| !work.has_inherited)
+        };
+        let awaited: Vec<_> = trees.iter().filter(is_heir).map(|(tree, _)| tree.key.0).collect();
+        unwanted.retain(|tree| !self.wants.contains_key(&tree.key) && !awaited.contains(&tree.key.0));
+        let cache = self.cache.clone();
+        self.tidying = Some(tokio::task::spawn_blocking(move || {
+            for tree in unwanted {
+                if let Err(error) = cache.remove(&tree) {
+                    tracing::warn!(volume = %tree.key.0, %error, "cannot remove an old revision's tree");
+                }
+            }
+            cache.relieve();
+        }));
     }
 }

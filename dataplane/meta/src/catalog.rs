@@ -12,12 +12,13 @@ use millrace_core::{
 use serde::{Serialize, de::DeserializeOwned};
 
 use crate::{
+    dataset::{CacheReport, DatasetState, DatasetUpdate},
     engine::{Batch, Engine, Lease, decode},
     error::{Error, Result},
     inode::{Attr, Inode},
     keys,
     view::{Member, PoolView},
-    volume::{CacheReport, DatasetState, DatasetUpdate, MAX_STRIPE_COUNT, Totals, Usage, Volume, VolumeSpec},
+    volume::{MAX_STRIPE_COUNT, Totals, Usage, Volume, VolumeSpec},
 };
 
 const MAX_VOLUME_NAME_BYTES: usize = 512;
@@ -195,19 +196,20 @@ impl Catalog {
         }
     }
 
-    /// Without `may_replace`, a published revision is final.
-    pub async fn update_dataset(&self, id: VolumeId, update: DatasetUpdate, may_replace: bool) -> Result<()> {
+    pub async fn update_dataset(&self, id: VolumeId, update: DatasetUpdate) -> Result<()> {
         self.update(&keys::volume(id), Error::NoSuchVolume, |volume: &mut Volume, _| {
             if volume.deleting || !volume.spec.is_dataset {
                 return Err(Error::NoSuchVolume);
             }
-            let repeated = matches!(&update, DatasetUpdate::Imported(revision) if volume.dataset.revision.as_ref() == Some(revision));
- if volume.dataset.revision.is_some() && !may_replace && !repeated {
- return Err(Error::Conflict("the Dataset has been imported already".into()));
- }
- volume.dataset.apply(update.clone())
+            volume.dataset.apply(update.clone())
         })
         .await
+    }
+
+    pub async fn datasets(&self) -> Result<Vec<Volume>> {
+        let mut volumes: Vec<Volume> = self.engine.all(keys::under(keys::VOLUMES)).await?;
+        volumes.retain(|volume| volume.spec.is_dataset && !volume.deleting);
+        Ok(volumes)
     }
 
     /// Writes only if the report has changed or its lease has ended.

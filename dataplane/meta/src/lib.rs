@@ -5,6 +5,7 @@
 //! which orders its operations in memory and commits many in one fenced batch.
 
 pub mod catalog;
+pub mod dataset;
 pub mod engine;
 pub mod error;
 pub mod inode;

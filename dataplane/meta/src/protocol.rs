@@ -10,11 +10,12 @@ use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
 use crate::{
+    dataset::{CacheReport, DatasetUpdate},
     engine::Lease,
     error::{Error, Result},
     inode::{Attr, Entry, Extent, Name, Time},
     view::PoolView,
-    volume::{CacheReport, DatasetUpdate, Usage, Volume, VolumeSpec},
+    volume::{Usage, Volume, VolumeSpec},
 };
 
 /// How many mutations one session can have in flight.
@@ -38,6 +39,7 @@ pub enum Request {
     FindVolume(String),
     GetVolume(VolumeId),
     ListVolumes,
+    ListDatasets,
     DeleteVolume(VolumeId),
     UpdateDataset(VolumeId, DatasetUpdate),
     /// `lease` is what the last report returned.
@@ -321,6 +323,7 @@ replies! {
     View(PoolView),
     Volume((Volume, Usage)),
     Volumes(Vec<(Volume, Usage)>),
+    Datasets(Vec<Volume>),
     Lease(Lease),
     Caches(Vec<CacheReport>),
     Opened(Box<Opened>),

@@ -18,7 +18,6 @@ use crate::{
     membership::Membership,
     owner::{Job, Owner, QUEUE_DEPTH, refusal},
     protocol::{Call, Reply, Request, Response},
-    volume::DatasetUpdate,
 };
 
 pub const DEFAULT_SESSION_TIMEOUT: Duration = Duration::from_secs(60);
@@ -85,7 +84,7 @@ impl Server {
         response.await.unwrap_or_else(|_| refusal(Error::Unavailable("the volume's owner stopped".into())))
     }
 
-    async fn answer(&self, peer: Claims, request: Request) -> Result<Response> {
+    async fn answer(&self, request: Request) -> Result<Response> {
         let catalog = &self.catalog;
         let reply: Reply = match request {
             Request::Namespace(volume, call) => return Ok(self.forward(volume, call).await),
@@ -97,10 +96,9 @@ impl Server {
             Request::FindVolume(name) => catalog.find_volume(&name).await?.into(),
             Request::GetVolume(volume) => catalog.volume(volume).await?.into(),
             Request::ListVolumes => catalog.volumes().await?.into(),
+            Request::ListDatasets => catalog.datasets().await?.into(),
             Request::DeleteVolume(volume) => catalog.delete_volume(volume).await?.into(),
-            Request::UpdateDataset(volume, update) => {
-                catalog.update_dataset(volume, update, peer == Claims::Cluster).await?.into()
-            }
+            Request::UpdateDataset(volume, update) => catalog.update_dataset(volume, update).await?.into(),
             Request::ReportCache { report, lease } => catalog.report_cache(report, lease).await?.into(),
             Request::ListCaches => catalog.caches().await?.into(),
         };
@@ -111,8 +109,8 @@ impl Server {
 fn allows(peer: Claims, request: &Request) -> bool {
     match request {
         Request::View => true,
-        Request::UpdateDataset(_, DatasetUpdate::WarmNodes(_))
-        | Request::Namespace(_, Call::Expand { .. }) => peer == Claims::Cluster,
+        Request::UpdateDataset(_, update) if !update.is_an_importers() => peer == Claims::Cluster,
+        Request::Namespace(_, Call::Expand { .. }) => peer == Claims::Cluster,
         Request::GetVolume(volume) | Request::UpdateDataset(volume, _) | Request::Namespace(volume, _) => {
             peer.allows(*volume)
         }
@@ -131,7 +129,7 @@ impl Handler for Server {
                     Request::Namespace(..) => "session",
                     _ => "catalog",
                 };
-                let response = self.answer(peer, request).await.unwrap_or_else(refusal);
+                let response = self.answer(request).await.unwrap_or_else(refusal);
                 REQUESTS.with([kind, outcome(&response.reply)]).inc();
                 response
             }

@@ -9,6 +9,7 @@ use std::{
     time::SystemTime,
 };
 
+use bytes::Bytes;
 use fuser::*;
 use millrace_client::{
     error::{Error, Result},
@@ -26,8 +27,8 @@ use crate::{
 };
 
 pub const THREADS: usize = 4;
-const MAX_WRITE_BYTES: u32 = 1 << 20;
-const STATFS_BLOCK_BYTES: u64 = 4096;
+pub const MAX_WRITE_BYTES: u32 = 1 << 20;
+pub const STATFS_BLOCK_BYTES: u64 = 4096;
 /// Inode numbers are not a fixed stock, but `df -i` needs a figure.
 const FREE_INODES: u64 = 1 << 40;
 
@@ -60,6 +61,14 @@ fn id(inode: INodeNo) -> InodeId {
 
 fn entry(reply: ReplyEntry, served: &Served, context: &Context, attr: &Attr) {
     reply.entry(&context.cache_time(), &for_kernel(attr, served.group), Generation(0));
+}
+
+pub fn data(reply: ReplyData, parts: &[Bytes]) {
+    match parts.len() {
+        // One write takes at most 1,024 vectors.
+        ..256 => reply.data_vectored(&parts.iter().map(|part| IoSlice::new(part)).collect::<Vec<_>>()),
+        _ => reply.data(&parts.concat()),
+    }
 }
 
 fn is_writable(flags: i32) -> bool {
@@ -346,11 +355,7 @@ impl Filesystem for Adapter {
         _: Option<LockOwner>,
         reply: ReplyData,
     ) {
-        answer!(self, "read", request, reply, |s, cx| s.fs.read(handle.0, offset, len).await, parts => match parts.len() {
-            // One write takes at most 1,024 vectors.
-            ..256 => reply.data_vectored(&parts.iter().map(|part| IoSlice::new(part)).collect::<Vec<_>>()),
-            _ => reply.data(&parts.concat()),
-        });
+        answer!(self, "read", request, reply, |s, cx| s.fs.read(handle.0, offset, len).await, parts => data(reply, &parts));
     }
 
     fn write(

@@ -9,7 +9,7 @@ use millrace_meta::{
 };
 
 /// What programs that size their buffers by `st_blksize` should use.
-const PREFERRED_IO_BYTES: u32 = 1 << 17;
+pub const PREFERRED_IO_BYTES: u32 = 1 << 17;
 
 pub fn file_type(format: u32) -> FileType {
     match format {

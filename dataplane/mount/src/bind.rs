@@ -9,7 +9,10 @@ use std::{
 
 use rustix::{
     fs::CWD,
-    mount::{MoveMountFlags, OpenTreeFlags, move_mount, open_tree},
+    mount::{
+        FsMountFlags, FsOpenFlags, MountAttrFlags, MoveMountFlags, OpenTreeFlags, fsconfig_create,
+        fsconfig_set_string, fsmount, fsopen, move_mount, open_tree,
+    },
 };
 
 /// A mount of `tree` that is attached nowhere yet, so it is never visible without its restrictions.
@@ -35,12 +38,19 @@ pub fn detached_read_only(tree: &Path) -> io::Result<OwnedFd> {
     if result == 0 { Ok(mount) } else { Err(io::Error::last_os_error()) }
 }
 
-pub fn attach(mount: &OwnedFd, target: &Path) -> io::Result<()> {
-    Ok(move_mount(mount, "", CWD, target, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?)
+/// The same, for a pod that did not ask for a read-only mount. runc 1.2 and later clear a bind mount's flag
+/// for such a container, and its root could then change what other pods read. An overlay with no upper layer
+/// cannot be written whatever its flags. It needs a second layer, for which `empty` is an empty folder.
+pub fn detached_unwritable(tree: &Path, empty: &Path) -> io::Result<OwnedFd> {
+    let overlay = fsopen("overlay", FsOpenFlags::FSOPEN_CLOEXEC)?;
+    fsconfig_set_string(&overlay, "lowerdir", format!("{}:{}", tree.display(), empty.display()))?;
+    fsconfig_create(&overlay)?;
+    let attributes = MountAttrFlags::MOUNT_ATTR_RDONLY
+        | MountAttrFlags::MOUNT_ATTR_NOSUID
+        | MountAttrFlags::MOUNT_ATTR_NODEV;
+    Ok(fsmount(&overlay, FsMountFlags::FSMOUNT_CLOEXEC, attributes)?)
 }
 
-/// Whether `target` already shows the directory that `mount` does.
-pub fn is_attached(mount: &OwnedFd, target: &Path) -> io::Result<bool> {
-    let (ours, theirs) = (rustix::fs::fstat(mount)?, rustix::fs::stat(target)?);
-    Ok((ours.st_dev, ours.st_ino) == (theirs.st_dev, theirs.st_ino))
+pub fn attach(mount: &OwnedFd, target: &Path) -> io::Result<()> {
+    Ok(move_mount(mount, "", CWD, target, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?)
 }

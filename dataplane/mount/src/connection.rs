@@ -15,8 +15,9 @@ use std::{
     sync::Arc,
 };
 
-use fuser::{Config, Session, SessionACL};
+use fuser::{Config, Filesystem, Session, SessionACL};
 use millrace_client::fs::FileSystem;
+use millrace_dataset::cache::Contents;
 use rustix::{
     event::{PollFd, PollFlags, Timespec, poll},
     io::{DupFlags, dup3},
@@ -27,11 +28,12 @@ use tokio::sync::oneshot;
 
 use crate::{
     adapter::{Adapter, THREADS},
-    requests::{Served, WATERMARK_STEP},
+    dataset::DatasetAdapter,
+    requests::Served,
     table,
+    watermark::Watermark,
 };
 
-const WATERMARK: &str = "watermark";
 const NOTIFY_RESEND: i32 = 7;
 /// Where INIT has its second word of flags, and the bit of that word which offers resending.
 const INIT_FLAGS2_OFFSET: usize = 56;
@@ -95,13 +97,26 @@ impl Connection {
         group: Option<u32>,
         state: &Path,
     ) -> io::Result<(Arc<Served>, oneshot::Receiver<()>)> {
-        let watermark = state.join(WATERMARK);
-        let served = Served::new(fs, group, (!self.can_resend()).then(|| watermark.clone()));
+        let served = Served::new(fs, group, self.watermark(state));
+        Ok((served.clone(), self.resume(Adapter(served), state)?))
+    }
+
+    /// The same for a Dataset, whose server has no state to hand on.
+    pub fn serve_dataset(&self, contents: Arc<Contents>, state: &Path) -> io::Result<oneshot::Receiver<()>> {
+        std::fs::create_dir_all(state)?;
+        self.resume(DatasetAdapter::new(contents, self.watermark(state)), state)
+    }
+
+    fn watermark(&self, state: &Path) -> Option<Watermark> {
+        (!self.can_resend()).then(|| Watermark::new(state))
+    }
+
+    fn resume(&self, adapter: impl Filesystem, state: &Path) -> io::Result<oneshot::Receiver<()>> {
         let (ours, theirs) =
             socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
         let (mut ours, their_number) = (File::from(ours), theirs.as_raw_fd());
         ours.write_all(&self.init)?;
-        let session = Session::from_fd(Adapter(served.clone()), theirs, SessionACL::All, config())?;
+        let session = Session::from_fd(adapter, theirs, SessionACL::All, config())?;
         let mut reply = [0; 4096];
         let len = ours.read(&mut reply)?;
         // SAFETY: the session keeps that descriptor open, and this second owner is never dropped.
@@ -116,22 +131,13 @@ impl Connection {
             Err(rustix::io::Errno::NOENT) => self.fail_unanswered(state),
             other => other.map(drop)?,
         }
-        Ok((served, run(session)?))
+        run(session)
     }
 
     /// Before Linux 6.9 a request that a dead server had read waits for ever, and cannot be listed. So
     /// answer every number that it could have; the kernel ignores those that it is not waiting on.
     pub fn fail_unanswered(&self, state: &Path) {
-        let watermark = state.join(WATERMARK);
-        let entries = std::fs::read_dir(state).into_iter().flatten().flatten();
-        let waits =
-            entries.filter_map(|entry| entry.file_name().to_str()?.strip_prefix("watermark.")?.parse().ok());
-        let noted: u64 =
-            std::fs::read_to_string(watermark).ok().and_then(|text| text.parse().ok()).unwrap_or(0);
-        for unique in (noted.saturating_sub(128 * WATERMARK_STEP).max(2)..noted + 32 * WATERMARK_STEP)
-            .step_by(2)
-            .chain(waits)
-        {
+        for unique in Watermark::new(state).possibly_unanswered() {
             let _ = rustix::io::write(&self.device, &bare_reply(-libc::EIO, unique));
         }
     }
@@ -143,7 +149,7 @@ pub(crate) fn config() -> Config {
     config
 }
 
-pub(crate) fn run(session: Session<Adapter>) -> io::Result<oneshot::Receiver<()>> {
+pub(crate) fn run(session: Session<impl Filesystem>) -> io::Result<oneshot::Receiver<()>> {
     let (running, ended) = oneshot::channel();
     std::thread::Builder::new().name("fuse".into()).spawn(move || {
         if let Err(error) = session.run() {

@@ -17,6 +17,7 @@ use millrace_core::{
     ids::{PoolId, VolumeId},
     record,
 };
+use millrace_meta::{dataset::Revision, inode::cookie};
 use rustix::net::{
     self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType, sockopt::Timeout,
@@ -25,6 +26,9 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 /// The socket's name in a cluster's folder of the node's run directory.
 pub const SOCKET: &str = "client.sock";
+/// The folder beside it that has a file for each mount of a Dataset. The daemon makes them, and the plugin
+/// removes them, since unpublishing must not need the daemon.
+pub const LOANS: &str = "loans";
 const MAX_PACKET_BYTES: usize = 128 << 10;
 const PEER_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -38,6 +42,8 @@ pub struct Attachment {
     pub volume: VolumeId,
     pub target: PathBuf,
     pub group: Option<u32>,
+    /// Set for a Dataset.
+    pub revision: Option<Revision>,
     #[serde(with = "serde_bytes")]
     pub init: Vec<u8>,
 }
@@ -51,14 +57,20 @@ pub enum Request {
     /// With the connection's descriptor.
     Attach(Attachment),
     Fetch(u64),
-    /// A volume, by name.
+    /// A volume by its name, or a Dataset by that of one of its claims.
     Describe(String),
-    /// A detached, read-only mount of a Dataset's staged tree. Staging starts if it has to.
-    /// `guarded` is for a pod that has not itself asked for a read-only mount.
-    Tree {
+    /// Lends the revision that a claim has to the mount that is about to be made at `target`. `guarded` is
+    /// for a pod that has not itself asked for a read-only mount.
+    Lend {
         volume: VolumeId,
+        claim: String,
+        target: PathBuf,
         guarded: bool,
     },
+}
+
+pub fn loan_name(target: &Path) -> String {
+    format!("{:016x}", cookie(target.as_os_str().as_encoded_bytes()))
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -80,8 +92,9 @@ pub enum Reply {
         held: Vec<u64>,
         may_leave: bool,
     },
-    /// With a descriptor, after `Tree`.
     Done,
+    /// With a detached, read-only mount of its tree, if that is whole.
+    Lent(Revision),
     /// With the connection's descriptor.
     Attached(Attachment),
     Described(Description),
@@ -97,22 +110,19 @@ fn socket() -> io::Result<OwnedFd> {
 }
 
 impl Socket {
-    /// The caller must know that no other daemon is using `path`.
+    /// The caller must know that no other daemon is using `path`. Its mode keeps other users out: a peer's
+    /// credentials have no process id across PID namespaces, and `rustix` cannot read them without one.
     pub fn listen(path: &Path) -> io::Result<Self> {
         let listener = socket()?;
         let _ = std::fs::remove_file(path);
         net::bind(&listener, &SocketAddrUnix::new(path)?)?;
+        rustix::fs::chmod(path, rustix::fs::Mode::from_raw_mode(0o600))?;
         net::listen(&listener, 128)?;
         Ok(Self(listener))
     }
 
-    /// Only this process's own user is let in.
     pub fn accept(&self) -> io::Result<Self> {
-        let peer = net::accept_with(&self.0, SocketFlags::CLOEXEC)?;
-        if net::sockopt::socket_peercred(&peer)?.uid != rustix::process::geteuid() {
-            return Err(io::ErrorKind::PermissionDenied.into());
-        }
-        Self::limited(peer, PEER_TIMEOUT)
+        Self::limited(net::accept_with(&self.0, SocketFlags::CLOEXEC)?, PEER_TIMEOUT)
     }
 
     fn limited(socket: OwnedFd, limit: Duration) -> io::Result<Self> {

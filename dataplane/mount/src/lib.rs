@@ -9,6 +9,8 @@ pub mod table;
 
 mod adapter;
 mod attributes;
+mod dataset;
 mod requests;
+mod watermark;
 
 pub use requests::Served;

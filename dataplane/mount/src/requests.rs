@@ -1,13 +1,6 @@
 //! The life of the kernel's requests: each runs as a task, so that a slow one holds up no other.
 
-use std::{
-    collections::HashMap,
-    path::PathBuf,
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering},
-    },
-};
+use std::{collections::HashMap, sync::Arc};
 
 use fuser::Request;
 use millrace_client::fs::{Context, FileSystem};
@@ -16,12 +9,13 @@ use parking_lot::Mutex;
 use tokio::{runtime::Handle, sync::RwLock};
 use tokio_util::sync::CancellationToken;
 
+use crate::watermark::Watermark;
+
 /// Set in the number of a request that the kernel is sending again.
 const RESENT: u64 = 1 << 63;
-/// How far request numbers may run ahead of the watermark file.
-pub const WATERMARK_STEP: u64 = 4096;
 
-static REQUESTS: Counter<1> = Counter::new("fuse_requests", "Requests from the kernel", ["operation"]);
+pub(crate) static REQUESTS: Counter<1> =
+    Counter::new("fuse_requests", "Requests from the kernel", ["operation"]);
 
 /// One mount that this process is serving.
 pub struct Served {
@@ -32,8 +26,7 @@ pub struct Served {
     runtime: Handle,
     /// Read-locked by each request in progress.
     gate: RwLock<()>,
-    /// Where to note how far request numbers have got, on kernels that cannot resend.
-    watermark: Option<(PathBuf, AtomicU64)>,
+    watermark: Option<Watermark>,
 }
 
 fn origin(unique: u64) -> u64 {
@@ -41,8 +34,7 @@ fn origin(unique: u64) -> u64 {
 }
 
 impl Served {
-    pub(crate) fn new(fs: Arc<FileSystem>, group: Option<u32>, watermark: Option<PathBuf>) -> Arc<Self> {
-        let watermark = watermark.map(|path| (path, AtomicU64::new(0)));
+    pub(crate) fn new(fs: Arc<FileSystem>, group: Option<u32>, watermark: Option<Watermark>) -> Arc<Self> {
         Arc::new(Self {
             fs,
             group,
@@ -65,12 +57,7 @@ impl Served {
     {
         REQUESTS.with([operation]).inc();
         let unique = request.request_id().0;
-        if let Some((path, noted)) = &self.watermark
-            && noted.fetch_max(unique / WATERMARK_STEP, Ordering::Relaxed) < unique / WATERMARK_STEP
-        {
-            let _ = std::fs::write(path.with_extension("new"), unique.to_string())
-                .and_then(|()| std::fs::rename(path.with_extension("new"), path));
-        }
+        self.watermark.iter().for_each(|watermark| watermark.note(unique));
         let (served, work) =
             (self.clone(), work(self.clone(), Context::new(origin(unique), unique & RESENT != 0)));
         self.runtime.spawn(async move {
@@ -80,19 +67,14 @@ impl Served {
         });
     }
 
-    /// A wait can outlast any range of request numbers, so it is noted by its own.
-    fn wait_marker(&self, unique: u64) -> Option<PathBuf> {
-        self.watermark.as_ref().map(|(path, _)| path.with_extension(unique.to_string()))
-    }
-
     pub(crate) fn begin_wait(&self, unique: u64) -> CancellationToken {
-        let _ = self.wait_marker(unique).map(std::fs::File::create);
+        self.watermark.iter().for_each(|watermark| watermark.begin_wait(unique));
         self.waiting.lock().entry(origin(unique)).or_default().clone()
     }
 
     pub(crate) fn end_wait(&self, unique: u64) {
         if self.waiting.lock().remove(&origin(unique)).is_some() {
-            let _ = self.wait_marker(unique).map(std::fs::remove_file);
+            self.watermark.iter().for_each(|watermark| watermark.end_wait(unique));
         }
     }
 

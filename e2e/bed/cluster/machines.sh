@@ -26,7 +26,7 @@ run() {
     local pid
     pid=$(init_pid control) || die "the cluster is not up"
     KUBECONFIG=$SHARED/admin.kubeconfig KUBECACHEDIR=$LIVE/kubectl-cache \
-        no_proxy='*' NO_PROXY='*' nsenter --target "$pid" --net "$@"
+        no_proxy='*' NO_PROXY='*' "${LAUNCHER:-command}" nsenter --target "$pid" --net "$@"
 }
 kubectl() { run "$TOOLS/bin/kubectl" "$@"; }
 

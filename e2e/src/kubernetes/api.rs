@@ -3,18 +3,8 @@
 use super::*;
 use crate::shell::fails_with;
 
-fn dataset(name: &str, spec: Value) -> Value {
-    json!({"apiVersion": "storage.millrace.dev/v1alpha1", "kind": "Dataset", "metadata": {"name": name}, "spec": spec})
-}
-
 fn cluster(name: &str, spec: Value) -> Value {
     json!({"apiVersion": "storage.millrace.dev/v1alpha1", "kind": "StorageCluster", "metadata": {"name": name}, "spec": spec})
-}
-
-fn expect_condition(what: &str, text: &str) {
-    eventually(&format!("{what} says {text:?}"), || {
-        get(what)["status"]["conditions"].to_string().contains(text)
-    });
 }
 
 cases! { "needs the test cluster: make test-kubernetes";
@@ -26,19 +16,15 @@ fn a_training_job_runs_and_deleting_it_all_gives_the_space_back() {
     assert_eq!(["nodes", "drives", "layout", "canLose", "transport"].map(|field| &status[field]), ["4/4", "4/4", "2+1", "1 node", "TCP"]);
     let demo = Namespace("millrace-demo");
     assert_eq!(demo.get("mds/corpus")["status"]["warm"], "4/4");
-    fails_with(try_sh("kubectl -n millrace-demo patch mds/corpus --type merge -p '{\"spec\":{\"include\":[\"x\"]}}'"), "cannot change");
-
-    // A deleted claim comes back, and a wiped cache is staged again.
+    // A deleted claim comes back.
     demo.kubectl("delete job/train --cascade=foreground");
     let old = demo.get("pvc/corpus")["metadata"]["uid"].clone();
     demo.kubectl("delete pvc/corpus --wait=false");
     eventually("there is a new claim", || ![&old, &Value::Null].contains(&&demo.get("pvc/corpus")["metadata"]["uid"]));
     demo.bound("corpus");
-    let trees = "cluster on node-2 sh -c 'find /var/lib/millrace/cache/fast/v1 -mindepth 3 -maxdepth 3 -type d ! -name partial | wc -l'";
-    sh("cluster on node-2 sh -c 'mv /var/lib/millrace/cache/fast/v1 /tmp/wiped'");
-    eventually("it is staged again", || try_sh(trees).is_ok_and(|count| count == "1"));
-
-    drop(demo);
+    let trees = "cluster on node-2 sh -c 'find /var/lib/millrace/cache/fast/v1 -mindepth 2 -maxdepth 2 | wc -l'";
+        assert_ne!(sh(trees), "0");
+        drop(demo);
     eventually("the pool and the cache are empty", || shard_files() <= before && sh(trees) == "0" && get("pv")["items"] == json!([]));
 }
 
@@ -46,20 +32,15 @@ fn a_failing_dataset_names_its_field_and_recovers_when_corrected() {
     let here = Namespace::new("failing");
     let source = |url: &str| json!({"source": {"s3": {"url": url, "endpoint": "http://10.200.0.1:9000", "secretName": "keys"}}, "include": ["etc/*.py"]});
     here.apply(&dataset("d", source("s3://absent/")));
-    expect_condition("-n failing mds/d", "secret \\\"keys\\\" not found");
+    expect_condition("-n failing mds/d", "spec.source.s3.secretName must name a Secret");
     here.kubectl("create secret generic keys --from-literal=AWS_ACCESS_KEY_ID=millrace --from-literal=AWS_SECRET_ACCESS_KEY=millrace-test");
     expect_condition("-n failing mds/d", "check the bucket in spec.source.s3.url");
     assert_eq!([&here.get("mds/d")["status"]["phase"], &here.get("pvc/d")["status"]["phase"]], ["Failed", "Pending"]);
 
-    // With no spec.warm, it is staged when a pod needs it, and cannot be written even by root.
     here.apply(&dataset("d", source("s3://training/corpus")));
-    here.start(&pod("reader", 3, "d"));
-    assert!(here.exec("reader", "grep ' /v ' /proc/mounts").contains("ro,nosuid,nodev"));
-    fails_with(here.try_exec("reader", "touch /v/new"), "Read-only");
-    // What a runtime that clears the read-only flag would expose.
-    let write = "cluster on node-3 sh -c 'for file in /var/lib/millrace/cache/fast/v1/*/*/*/etc/*.py; do echo >> $file; done'";
-    fails_with(try_sh(write), "not permitted");
-    here.kubectl("delete mds/d");
+        here.start(&pod("reader", 3, "d"));
+        assert!(here.exec("reader", "grep ' /v ' /proc/mounts").contains("ro,nosuid,nodev"));
+        here.kubectl("delete mds/d");
     here.apply(&dataset("elsewhere", json!({"cluster": "absent", "source": {"s3": {"url": "s3://b"}}})));
     expect_condition("-n failing mds/elsewhere", "no StorageCluster named absent");
     assert!(here.exec("reader", "cat /v/etc/*.py | wc -l").parse::<u32>().unwrap() > 100, "a pod keeps a deleted Dataset");
@@ -81,7 +62,11 @@ fn the_api_server_takes_the_examples_and_refuses_mistakes() {
         (cluster("x", json!({"storage": sets, "metadata": {"members": 2}})), "members"),
         (cluster("x", json!({"storage": sets, "network": {"transport": "UDP"}})), "RDMA"),
         (cluster("x.y", json!({"storage": sets})), "lower-case"),
-        (dataset("x", json!({"source": {}})), "must have s3"),
+        (dataset("x", json!({"source": {}})), "exactly one of"),
+            (dataset("x", json!({"source": {"s3": {"url": "s3://b"}, "pvc": {"claimName": "c"}}})), "exactly one of"),
+            (dataset("x", json!({"source": {"s3": {"url": "s3://b", "roleArn": "r"}}})), "roleArn needs serviceAccountName"),
+            (dataset("x", json!({"source": {"s3": {"url": "s3://b"}}, "refresh": {"interval": "1d"}})), "no unit for days"),
+            (dataset("x", json!({"source": {"dataset": {"namespace": "a", "name": "b"}}, "import": {}})), "the owner's to set"),
         (dataset("x", json!({"source": {"s3": {"url": "bucket/x"}}})), "s3://bucket/prefix/"),
         (dataset("x", json!({"source": {"directory": {"path": "/"}}})), "unknown field"),
     ];

@@ -2,6 +2,7 @@
 //! run one at a time, and each leaves it so.
 
 mod api;
+mod datasets;
 mod lifecycle;
 mod mounts;
 mod plugin;
@@ -179,4 +180,14 @@ pub fn shard_files() -> u64 {
     let count =
         "find /proc/$(pgrep -f \"^millrace storage \")/root/drives/ -path \"*/shards/*\" -type f | wc -l";
     (1..=4).map(|node| sh(&format!("cluster on node-{node} sh -c '{count}'")).parse::<u64>().unwrap()).sum()
+}
+
+pub fn dataset(name: &str, spec: Value) -> Value {
+    json!({"apiVersion": "storage.millrace.dev/v1alpha1", "kind": "Dataset", "metadata": {"name": name}, "spec": spec})
+}
+
+pub fn expect_condition(what: &str, text: &str) {
+    eventually(&format!("{what} says {text:?}"), || {
+        get(what)["status"]["conditions"].to_string().contains(text)
+    });
 }

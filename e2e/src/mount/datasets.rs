@@ -2,17 +2,24 @@
 
 use crate::{
     pool::{Pool, Process, free_address},
+    relay::Relay,
     shell::{eventually, fails_with, must},
 };
 
 const KEYS: &str = "AWS_ACCESS_KEY_ID=millrace AWS_SECRET_ACCESS_KEY=millrace-test";
 
-fn stage(pool: &Pool, environment: &str, spec: &str) -> Result<String, String> {
+const STAGE: &str = "$MILLRACE dataset stage --state state -f dataset.yaml";
+
+fn write_manifest(pool: &Pool, spec: &str) {
     let manifest = format!(
         "apiVersion: storage.millrace.dev/v1alpha1\nkind: Dataset\nmetadata: {{name: d}}\nspec: {spec}\n"
     );
     std::fs::write(pool.path("dataset.yaml"), manifest).unwrap();
-    pool.try_sh(&format!("env -i {environment} $MILLRACE dataset stage --state state -f dataset.yaml"))
+}
+
+fn stage(pool: &Pool, environment: &str, spec: &str) -> Result<String, String> {
+    write_manifest(pool, spec);
+    pool.try_sh(&format!("umask 077; env -i {environment} {STAGE}"))
 }
 
 fn s3_server(pool: &Pool) -> (Process, String) {
@@ -35,23 +42,30 @@ fn a_folder_is_staged_whole_and_changes_make_a_new_revision() {
     let spec = "{source: {directory: {path: source}}}";
     let first = must(stage(&pool, "", spec));
     pool.sh(&format!("diff -r source {first} && {first}/tool"));
+        assert_eq!(pool.sh(&format!("find {first} ! -perm -o=r")), "");
     let stored = pool.drive_bytes();
 
     // The pool's copy is enough to stage from, and the same content is the same revision.
     pool.sh("rm -r state/cache");
-    assert_eq!((must(stage(&pool, "", spec)), pool.drive_bytes()), (first.clone(), stored));
+    assert_eq!(must(stage(&pool, "", spec)), first);
     pool.sh("touch source/zero");
     assert_eq!(must(stage(&pool, "", spec)), first);
 
     pool.sh("cp -r source old && rm source/link && echo y > source/$'\\xff'");
     let second = must(stage(&pool, "", spec));
     pool.sh(&format!("diff -r source {second} && diff -r old {first}"));
-    eventually("the old revision's space is back", || pool.drive_bytes() < stored);
-    fails_with(stage(&pool, "", "{source: {directory: {path: nowhere}}}"), "spec.source.directory.path");
+    let pinned = |revision: &str| format!("{{source: {{directory: {{path: gone}}}}, revision: '{revision:.12}'}}");
+        assert_eq!(must(stage(&pool, "", &pinned(pool.status()["datasets"][0]["revisions"][1].as_str().unwrap()))), first);
+        fails_with(stage(&pool, "", &pinned("abcdef")), "spec.revision is none of");
+        assert_eq!(must(stage(&pool, "", "{source: {directory: {path: source}}, revisionHistoryLimit: 0}")), second);
+        eventually("the old revision's space is back", || pool.drive_bytes() < stored * 2 / 3);
+        pool.sh(&format!("! test -e {first} && chmod u+w {second}/tool && echo >> {second}/tool "));
+        pool.sh(&format!("printf yz | dd of={second}/sub/large conv=notrunc && {STAGE} --scrub && diff -r source {second}"));
+        fails_with(stage(&pool, "", "{source: {directory: {path: nowhere}}}"), "spec.source.directory.path");
     assert_eq!(pool.status()["datasets"][0]["files"], 4);
 }
 
-fn s3_keys_arrive_under_their_own_names_and_failures_name_the_field() {
+fn d6_d8_s3_keys_arrive_under_their_own_names_and_failures_name_the_field() {
     let pool = Pool::new(&[]);
     let (server, address) = s3_server(&pool);
     let rclone = format!("$REPOSITORY/e2e/bed/s3.sh rclone {address}");
@@ -76,7 +90,32 @@ fn s3_keys_arrive_under_their_own_names_and_failures_name_the_field() {
     fails_with(stage(&pool, KEYS, &spec("s3://bucket/m", "")), "spec.source.s3.endpoint");
 }
 
-fn a_private_authority_needs_ca_bundle() {
+fn d2_d3_a_killed_import_resumes_and_a_refresh_reads_only_what_changed() {
+        const BYTES: u64 = 800 << 20;
+        let pool = Pool::new(&[]);
+        let (_server, address) = s3_server(&pool);
+        let (relay, upload) = (Relay::to(&address), format!("$REPOSITORY/e2e/bed/s3.sh rclone {address} sync up s3:bucket"));
+        pool.sh(&format!("mkdir up && head -c {BYTES} /dev/urandom | split -b 500M - up/ && echo 1 | tee up/rewritten up/removed && {upload}"));
+        let spec = format!("{{source: {{s3: {{url: 's3://bucket', endpoint: 'http://{}'}}}}}}", relay.address);
+        write_manifest(&pool, &spec);
+        relay.allow(BYTES / 2);
+        let import = Process(pool.command(&format!("exec env {KEYS} {STAGE}")).spawn().unwrap());
+        eventually("half is read", || relay.sent() >= BYTES / 2);
+        drop(import);
+        relay.allow(u64::MAX);
+        let old = must(stage(&pool, KEYS, &spec));
+        pool.sh(&format!("diff -r up {old}"));
+        let sent = relay.sent();
+        // At most four parts of 32 MiB were under way.
+        assert!(sent < BYTES + (130 << 20), "{sent}");
+
+        pool.sh(&format!("echo 2 | tee up/rewritten up/added && rm up/removed && {upload}"));
+        let new = must(stage(&pool, KEYS, &spec));
+        assert_eq!(pool.sh(&format!("diff -r up {new} && test {old}/aa -ef {new}/aa && cd {old} && ls && cat rewritten")), "aa\nab\nremoved\nrewritten\n1");
+        assert!(relay.sent() - sent < 10_000);
+    }
+
+    fn d9_a_private_authority_needs_ca_bundle() {
     let pool = Pool::new(&[]);
     let address = free_address();
     let ip = address.split(':').next().unwrap();

@@ -12,7 +12,7 @@ use super::{
 use crate::{
     Settings,
     api::{digest, owned_by, unprivileged},
-    nodes::with_gpu_toleration,
+    nodes::with_defaults,
 };
 
 pub const CLUSTER_LABEL: &str = "millrace.dev/cluster";
@@ -194,7 +194,7 @@ impl Objects<'_> {
             name: self.names.object(&format!("storage-{}", set.name)),
             component: "storage",
             node_selector: json!(set.node_selector),
-            tolerations: json!(with_gpu_toleration(&set.tolerations)),
+            tolerations: json!(with_defaults(&set.tolerations)),
             command,
             ports: vec![
                 ("metrics", Port::StorageMetrics),
@@ -215,13 +215,14 @@ impl Objects<'_> {
             format!("--seed={}", self.names.seed()),
             "--run-dir=/run/millrace".into(),
             "--cache-dir=/cache".into(),
+            format!("--scrub-interval={}", clients.cache.scrub_interval.0),
         ]);
         command.extend(clients.cache.size.iter().map(|size| format!("--cache-size={size}")));
         self.daemon_set(Workload {
             name: self.names.object("client"),
             component: "client",
             node_selector: json!(clients.node_selector),
-            tolerations: json!(with_gpu_toleration(&clients.tolerations)),
+            tolerations: json!(with_defaults(&clients.tolerations)),
             command,
             ports: vec![("metrics", Port::ClientMetrics)],
             probe_paths: ["/healthz", "/readyz"],

@@ -7,8 +7,8 @@ use millrace_crds::cluster::{
     ClusterStatus, DRIVE_DOMAIN, MetadataMember, NODE_DOMAIN, StorageCluster, UnusedDrive,
 };
 use millrace_meta::{
+    dataset::CacheReport,
     view::{DriveState, Health, PoolView},
-    volume::CacheReport,
 };
 
 use super::placement::Domains;

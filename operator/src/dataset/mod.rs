@@ -1,39 +1,46 @@
-//! Turns a Dataset into an import Job, a read-only claim, and staged copies on the selected nodes.
+//! Turns a Dataset into imports, a read-only claim, and staged copies on the selected nodes.
 
-mod objects;
-mod status;
+pub mod objects;
 pub mod sweep;
+
+mod job;
+mod status;
 
 use std::{sync::Arc, time::Duration};
 
 use anyhow::Result;
-use k8s_openapi::api::{
-    batch::v1::Job,
-    core::v1::{PersistentVolume, Pod},
-};
+use k8s_openapi::api::core::v1::{PersistentVolume, Pod};
 use kube::{
     Api, ResourceExt,
     api::{DynamicObject, ListParams},
-    runtime::controller::Action,
+    runtime::{controller::Action, reflector::ObjectRef},
 };
+use millrace_client::metadata::Metadata;
 use millrace_core::unix_seconds;
-use millrace_crds::{cluster::StorageCluster, dataset::Dataset};
+use millrace_crds::{cluster::StorageCluster, dataset::Dataset, source::SharedSource};
 use millrace_meta::{
+    dataset::{DatasetUpdate, Policy, node_key},
     error::Error as MetaError,
     protocol::Request,
-    volume::{DatasetUpdate, Usage, Volume, VolumeSpec},
+    volume::{Usage, Volume, VolumeSpec},
 };
-use millrace_transport::{credential::Claims, keys::Keys};
 
 use self::status::Observed;
-use crate::{Context, api, cluster::names::Names, conditions, nodes, pods};
+use crate::{Context, api, conditions, nodes};
 
 /// On everything that is made for a Dataset.
 pub const UID_LABEL: &str = "millrace.dev/dataset-uid";
-/// A token is replaced this often, and lasts from one to two such periods.
-const TOKEN_PERIOD_S: u64 = 1800;
 const BUSY_INTERVAL: Duration = Duration::from_secs(2);
-const SETTLED_INTERVAL: Duration = Duration::from_secs(10);
+const SETTLED_INTERVAL: Duration = Duration::from_secs(5);
+
+/// Something in the way, as a condition's reason and message.
+#[derive(Debug, thiserror::Error)]
+#[error("{1}")]
+struct Obstacle(&'static str, String);
+
+fn invalid(message: String) -> Obstacle {
+    Obstacle("InvalidSpec", message)
+}
 
 pub async fn reconcile(dataset: Arc<Dataset>, context: Arc<Context>) -> Result<Action> {
     if dataset.metadata.deletion_timestamp.is_some() {
@@ -42,7 +49,8 @@ pub async fn reconcile(dataset: Arc<Dataset>, context: Arc<Context>) -> Result<A
     let mut observed = Observed::default();
     if let Err(error) = converge(&dataset, &context, &mut observed).await {
         let reason = if error.is::<MetaError>() { "ClusterNotReady" } else { "ApplyFailed" };
-        observed.obstacle = Some((reason, format!("{error:#}")));
+        observed.obstacle =
+            Some((error.downcast_ref().map_or(reason, |Obstacle(reason, _)| reason), format!("{error:#}")));
     }
     let (earlier, status) = (dataset.status.clone().unwrap_or_default(), status::plan(&dataset, observed));
     if status != earlier {
@@ -50,99 +58,213 @@ pub async fn reconcile(dataset: Arc<Dataset>, context: Arc<Context>) -> Result<A
         conditions::announce(&context.kubernetes, &*dataset, &earlier.conditions, &status.conditions).await;
     }
     let busy = status.conditions.iter().any(|condition| {
-        matches!(&*condition.reason, "Importing" | "Binding" | "Staging" | "ClusterNotReady")
+        matches!(&*condition.reason, "Importing" | "Refreshing" | "Binding" | "Staging" | "ClusterNotReady")
     });
     Ok(Action::requeue(if busy { BUSY_INTERVAL } else { SETTLED_INTERVAL }))
 }
 
+/// A Dataset's record in its pool, kept as the pool has it.
+struct Record<'a> {
+    metadata: &'a Metadata,
+    volume: Volume,
+}
+
+impl Record<'_> {
+    async fn update(&mut self, update: DatasetUpdate) -> Result<()> {
+        self.metadata.call::<()>(Request::UpdateDataset(self.volume.id, update)).await?;
+        (self.volume, _) = self.metadata.call::<(Volume, Usage)>(Request::GetVolume(self.volume.id)).await?;
+        Ok(())
+    }
+}
+
+/// The Dataset that `source.dataset` names, if its owner has granted it.
+fn granted(
+    dataset: &Dataset,
+    SharedSource { namespace, name }: &SharedSource,
+    context: &Context,
+) -> Option<Arc<Dataset>> {
+    let grants = |owner: &Arc<Dataset>| {
+        owner.spec.source.dataset.is_none()
+            && (owner.namespace() == dataset.namespace()
+                || owner
+                    .spec
+                    .share_with
+                    .iter()
+                    .any(|given| given == "*" || Some(given) == dataset.metadata.namespace.as_ref()))
+    };
+    context.datasets.get(&ObjectRef::new(name).within(namespace)).filter(grants)
+}
+
+fn cluster_of(dataset: &Dataset) -> Option<&str> {
+    dataset.spec.cluster.as_deref().or(dataset.status.as_ref().and_then(|status| status.cluster.as_deref()))
+}
+
 async fn converge(dataset: &Dataset, context: &Context, observed: &mut Observed) -> Result<()> {
     let claim = context.kubernetes.ensure(objects::claim(dataset)).await?;
-    let name =
-        dataset.spec.cluster.as_ref().or(dataset.status.as_ref().and_then(|status| status.cluster.as_ref()));
-    let cluster = context
-        .pools
-        .cluster(name.map(String::as_str))
-        .map_err(|message| MetaError::Invalid(format!("spec.cluster: {message}")))?;
+    let (name, shared) = (objects::volume_name(dataset), dataset.spec.source.dataset.as_ref());
+    let owner = shared.and_then(|shared| granted(dataset, shared, context));
+    // The same whether or not it exists, which is not this namespace's to know.
+    let not_shared = || {
+        Obstacle(
+            "NotShared",
+            "spec.source.dataset names no Dataset whose spec.shareWith has this namespace".into(),
+        )
+    };
+    let cluster = match cluster_of(dataset).or(owner.as_deref().and_then(cluster_of)) {
+        None if shared.is_some() && owner.is_none() => return Err(not_shared().into()),
+        name => context
+            .pools
+            .cluster(name)
+            .map_err(|message| MetaError::Invalid(format!("spec.cluster: {message}")))?,
+    };
     observed.cluster = Some(cluster.name_any());
-    if let Some(warm) = &dataset.spec.warm {
-        let (all, clients) = (context.nodes.state(), &cluster.spec.clients);
-        let selected = nodes::selected(&all, &clients.node_selector, &clients.tolerations).into_iter();
-        observed.selected = selected
-            .filter(|node| nodes::has_labels(node, &warm.node_selector))
-            .map(|node| node.name_any())
-            .collect();
-    }
-
+    observed.selected = selected(dataset, context, &cluster);
     // Making a volume makes groups, and a new pool waits for all its nodes before it does that.
     if cluster.status.as_ref().is_none_or(|status| status.can_lose.is_none()) {
         return Err(MetaError::Invalid(format!("StorageCluster {} is not ready", cluster.name_any())).into());
     }
     let (keys, metadata) = context.pools.connect(&cluster).await?;
-    let protection = crate::cluster::protection(&cluster).map_err(anyhow::Error::msg)?;
-    let spec = VolumeSpec { is_dataset: true, ..VolumeSpec::new(objects::volume_name(dataset), protection) };
-    let (volume, _): (Volume, Usage) =
-        metadata.call(Request::CreateVolume { spec, quota_bytes: None }).await?;
-    observed.volume = Some(volume.clone());
-    if volume.dataset.warm_nodes != observed.selected {
-        metadata
-            .call::<()>(Request::UpdateDataset(
-                volume.id,
-                DatasetUpdate::WarmNodes(observed.selected.clone()),
-            ))
-            .await?;
-    }
-    let Some(revision) = &volume.dataset.revision else {
-        observed.obstacle = import(dataset, context, &cluster, &keys, &volume)
-            .await?
-            .map(|trouble| ("ImportFailed", trouble));
-        return Ok(());
+
+    let volume = if shared.is_some() {
+        let (home, volumes) = (
+            owner.as_deref().map(objects::volume_name),
+            metadata.call::<Vec<Volume>>(Request::ListDatasets).await?,
+        );
+        let (homes, others): (Vec<_>, Vec<_>) =
+            volumes.into_iter().partition(|volume| Some(&volume.spec.name) == home.as_ref());
+        let has_left = match others.into_iter().find(|volume| volume.dataset.claim(&name).is_some()) {
+            Some(volume) => leave(dataset, context, Record { metadata: &metadata, volume }).await?,
+            None => true,
+        };
+        match homes.into_iter().next() {
+            _ if owner.is_none() => return Err(not_shared().into()),
+            _ if !has_left => {
+                return Err(Obstacle(
+                    "InUse",
+                    "spec.source.dataset has been made anew, and pods still use the old one".into(),
+                )
+                .into());
+            }
+            volume => volume.ok_or_else(|| {
+                MetaError::Invalid(format!(
+                    "spec.source.dataset is not in StorageCluster {}: check spec.cluster",
+                    cluster.name_any()
+                ))
+            })?,
+        }
+    } else {
+        let protection = crate::cluster::protection(&cluster).map_err(anyhow::Error::msg)?;
+        let spec = VolumeSpec { is_dataset: true, ..VolumeSpec::new(&name, protection) };
+        metadata.call::<(Volume, Usage)>(Request::CreateVolume { spec, quota_bytes: None }).await?.0
     };
-    observed.caches = metadata.call(Request::ListCaches).await?;
-    observed.claim_is_bound = claim.data["status"]["phase"] == "Bound";
-    // Only once the status has the revision is the spec fixed, and so safe to publish.
-    if !observed.claim_is_bound && dataset.status.as_ref().is_some_and(|status| status.revision.is_some()) {
-        context.kubernetes.apply_as(&objects::uid(dataset), &objects::token(dataset, None)).await?;
-        publish(dataset, context, &cluster.name_any(), &claim, revision.bytes).await?;
+    let mut record = Record { metadata: &metadata, volume };
+
+    // The pin comes first, so that a shorter history cannot take its revision.
+    let policy = Policy {
+        revision: dataset.spec.revision.clone(),
+        warm_nodes: observed.selected.iter().map(|node| node_key(node)).collect(),
+        pinned: dataset.spec.warm.as_ref().is_some_and(|warm| warm.pinned),
+        priority: dataset.spec.priority.unwrap_or(0),
+        bytes_per_second: dataset.spec.bytes_per_second().map_err(invalid)?,
+    };
+    if record.volume.dataset.claim(&name).is_none_or(|claim| claim.policy != policy) {
+        record.update(DatasetUpdate::Policy { claim: name.clone(), policy }).await?;
     }
+    if shared.is_none() {
+        let history = dataset.spec.history().map_err(invalid)?;
+        if record.volume.dataset.history != history {
+            record.update(DatasetUpdate::History(history)).await?;
+        }
+        if let Some(run) = job::due(dataset, &record.volume.dataset, unix_seconds()).map_err(invalid)? {
+            record.update(DatasetUpdate::Request { run }).await?;
+        }
+        let kept = match &record.volume.dataset.requested {
+            Some(run) => job::keep(dataset, context, &cluster, &keys, record.volume.id, run).await,
+            None => job::end(dataset, context, &record.volume.dataset).await.map(|()| None),
+        };
+        observed.job_trouble = kept.unwrap_or_else(|error| Some(format!("{error:#}")));
+    }
+    observed.user = advance(dataset, context, &mut record).await?;
+
+    let state = &record.volume.dataset;
+    if let Some(revision) = state.claim(&name).and_then(|claim| state.served(claim)) {
+        observed.caches = metadata.call(Request::ListCaches).await?;
+        observed.claim_is_bound = claim.data["status"]["phase"] == "Bound";
+        if !observed.claim_is_bound {
+            publish(dataset, context, &cluster.name_any(), &claim, revision.bytes).await?;
+        }
+    }
+    observed.volume = Some(record.volume);
     Ok(())
 }
 
-/// Keeps the import Job running, and returns what is wrong with its pod, if anything.
-async fn import(
-    dataset: &Dataset,
-    context: &Context,
-    cluster: &StorageCluster,
-    keys: &Keys,
-    volume: &Volume,
-) -> Result<Option<String>> {
-    let (kubernetes, namespace) = (&context.kubernetes, dataset.namespace().unwrap_or_default());
-    let expires_unix_s = (unix_seconds() / TOKEN_PERIOD_S + 2) * TOKEN_PERIOD_S;
-    let token = keys.cluster_key.issue(Claims::Volume { volume: volume.id, expires_unix_s });
-    kubernetes
-        .apply_as(&objects::uid(dataset), &objects::token(dataset, Some((&token, &keys.ca_pem))))
-        .await?;
-    let seed = Names::of(cluster, &context.settings.namespace).seed();
-    let current = kubernetes.ensure(objects::job(dataset, &context.settings, &seed, volume.id)).await?;
+fn selected(dataset: &Dataset, context: &Context, cluster: &StorageCluster) -> Vec<String> {
+    let (all, clients) = (context.nodes.state(), &cluster.spec.clients);
+    let is_wanted = |node: &&_| {
+        dataset.spec.warm.as_ref().is_some_and(|warm| nodes::has_labels(node, &warm.node_selector))
+    };
+    nodes::selected(&all, &clients.node_selector, &clients.tolerations)
+        .into_iter()
+        .filter(is_wanted)
+        .map(|node| node.name_any())
+        .collect()
+}
 
-    let ours = ListParams::default().labels(&format!("{UID_LABEL}={}", objects::uid(dataset)));
-    let jobs = Api::<Job>::namespaced(kubernetes.client.clone(), &namespace);
-    for job in jobs.list(&ours).await? {
-        // One that has ended long ago with no revision to show, as in a pool that was replaced, runs again.
-        let conditions = job.status.iter().flat_map(|status| status.conditions.iter().flatten());
-        let ended_s = conditions
-            .filter(|condition| matches!(&*condition.type_, "Complete" | "Failed"))
-            .find_map(|ended| Some(ended.last_transition_time.as_ref()?.0.as_second()));
-        if job.uid() != current.uid() || ended_s.is_some_and(|at| at + 60 < unix_seconds() as i64) {
-            api::delete(&jobs, &job).await?;
+/// A pod that has the claim and has not ended, straight from the API server.
+async fn user(dataset: &Dataset, context: &Context) -> Result<Option<String>> {
+    let pods =
+        Api::<Pod>::namespaced(context.kubernetes.client.clone(), &dataset.namespace().unwrap_or_default());
+    let pods =
+        pods.list(&ListParams::default().fields("status.phase!=Succeeded,status.phase!=Failed")).await?;
+    let uses = |pod: &&Pod| {
+        let mut volumes = pod.spec.iter().flat_map(|spec| spec.volumes.iter().flatten());
+        volumes.any(|volume| {
+            volume
+                .persistent_volume_claim
+                .as_ref()
+                .is_some_and(|claim| claim.claim_name == dataset.name_any())
+        })
+    };
+    Ok(pods.iter().find(uses).map(ResourceExt::name_any))
+}
+
+/// Gives the claim the revision that the spec asks for. Returns the pod that stands in the way, if one does.
+///
+/// The claim is closed before the pods are listed for the last time. A pod that mounted earlier is in that
+/// list, and one that comes later gets the new revision, so pods that overlap never differ.
+async fn advance(dataset: &Dataset, context: &Context, record: &mut Record<'_>) -> Result<Option<String>> {
+    let (name, state) = (objects::volume_name(dataset), &record.volume.dataset);
+    let (current, was_closed) =
+        state.claim(&name).map_or((None, false), |claim| (claim.revision.clone(), claim.closed));
+    let wanted = state
+        .revision(dataset.spec.revision.as_deref())
+        .map(|revision| revision.digest.clone())
+        .or(current.clone());
+    let (mut blocker, mut is_closed) = (None, was_closed);
+    if current.is_some() && wanted != current {
+        blocker = user(dataset, context).await?;
+        if blocker.is_none() {
+            record.update(DatasetUpdate::Serve { claim: name.clone(), digest: None }).await?;
+            (blocker, is_closed) = (user(dataset, context).await?, true);
         }
     }
-    let running =
-        ListParams::default().labels(&format!("batch.kubernetes.io/job-name={}", current.name_any()));
-    Ok(Api::<Pod>::namespaced(kubernetes.client.clone(), &namespace)
-        .list(&running)
-        .await?
-        .iter()
-        .find_map(pods::trouble))
+    let next = if blocker.is_some() { &current } else { &wanted };
+    if next.is_some() && (is_closed || *next != current) {
+        record.update(DatasetUpdate::Serve { claim: name, digest: next.clone() }).await?;
+    }
+    Ok(blocker)
+}
+
+/// Ends a claim on a Dataset that is no longer granted. Pods that have it mounted keep it. Returns whether
+/// the last of them has gone.
+async fn leave(dataset: &Dataset, context: &Context, mut record: Record<'_>) -> Result<bool> {
+    let claim = objects::volume_name(dataset);
+    record.update(DatasetUpdate::Serve { claim: claim.clone(), digest: None }).await?;
+    let is_unused = user(dataset, context).await?.is_none();
+    if is_unused {
+        record.update(DatasetUpdate::Release { claim }).await?;
+    }
+    Ok(is_unused)
 }
 
 async fn publish(

@@ -7,10 +7,7 @@ use anyhow::Result;
 use k8s_openapi::api::core::v1::PersistentVolume;
 use kube::{Api, ResourceExt, api::ListParams};
 use millrace_crds::{cluster::StorageCluster, dataset::Dataset};
-use millrace_meta::{
-    protocol::Request,
-    volume::{Usage, Volume},
-};
+use millrace_meta::{dataset::DatasetUpdate, protocol::Request, volume::Volume};
 
 use super::{UID_LABEL, objects};
 use crate::{Context, api, volume::is_released};
@@ -32,30 +29,34 @@ pub async fn run(context: &Context) {
 /// is either seen or really gone.
 async fn sweep(context: &Context, cluster: &StorageCluster) -> Result<()> {
     let (_, metadata) = context.pools.connect(cluster).await?;
-    let mut stored: Vec<(Volume, Usage)> = metadata.call(Request::ListVolumes).await?;
-    stored.retain(|(volume, _)| volume.spec.is_dataset);
-    if stored.is_empty() {
-        return Ok(());
-    }
+    let stored: Vec<Volume> = metadata.call(Request::ListDatasets).await?;
     let client = &context.kubernetes.client;
-    let wanted: HashSet<String> = Api::<Dataset>::all(client.clone())
+    let mut wanted: HashSet<String> = Api::<Dataset>::all(client.clone())
         .list(&ListParams::default())
         .await?
         .iter()
         .map(objects::volume_name)
         .collect();
     let volumes = Api::<PersistentVolume>::all(client.clone());
-    for (volume, _) in stored.into_iter().filter(|(volume, _)| !wanted.contains(&volume.spec.name)) {
+    for published in volumes.list(&ListParams::default().labels(UID_LABEL)).await? {
         // A claim outlives its Dataset for as long as a pod uses it.
-        match volumes.get_opt(&volume.spec.name).await? {
-            Some(published) if !is_released(&published) || !published.labels().contains_key(UID_LABEL) => {
-                continue;
-            }
-            Some(published) => api::delete(&volumes, &published).await?,
-            None => {}
+        if !is_released(&published) {
+            wanted.insert(published.name_any());
+        } else if !wanted.contains(&published.name_any()) {
+            api::delete(&volumes, &published).await?;
         }
-        tracing::info!(volume = volume.spec.name, "removing a deleted Dataset from the pool");
-        metadata.call::<()>(Request::DeleteVolume(volume.id)).await?;
+    }
+    for Volume { id, spec, dataset, .. } in stored {
+        let (kept, ended): (Vec<_>, Vec<_>) =
+            dataset.claims.into_iter().map(|claim| claim.name).partition(|claim| wanted.contains(claim));
+        if kept.is_empty() && !wanted.contains(&spec.name) {
+            tracing::info!(volume = spec.name, "removing a deleted Dataset from the pool");
+            metadata.call::<()>(Request::DeleteVolume(id)).await?;
+            continue;
+        }
+        for claim in ended {
+            metadata.call::<()>(Request::UpdateDataset(id, DatasetUpdate::Release { claim })).await?;
+        }
     }
     Ok(())
 }

@@ -202,6 +202,27 @@ impl FileSystem {
         Ok(parts)
     }
 
+    /// For a file that never changes, and a caller that plans its own reads: the whole range is fetched at
+    /// once, with no read-ahead. Short only where the file ends.
+    pub async fn read_fixed(&self, handle: u64, mut offset: u64, len: u32) -> Result<Vec<Bytes>> {
+        let (file, end) = (self.handle(handle)?.file.clone(), offset.saturating_add(len.into()));
+        let mut parts = Vec::new();
+        while offset < end {
+            let cached = file.reads.lock().page(offset);
+            let page = match cached {
+                Some(page) => page,
+                None => self.load_page(&file, offset).await?,
+            };
+            let stop = end.min(page.end).min(page.attr.size);
+            if stop <= offset {
+                break;
+            }
+            parts.extend(fetch(&self.pool, &page, offset, stop).await?);
+            offset = stop;
+        }
+        Ok(parts)
+    }
+
     async fn read_within_chunk(
         &self,
         file: &OpenFile,

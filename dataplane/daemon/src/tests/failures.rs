@@ -1,9 +1,9 @@
 //! Nodes, drives and clients that fail.
 
 use millrace_meta::{
+    dataset::DatasetUpdate,
     protocol::{Call, Request},
     view::Health,
-    volume::DatasetUpdate,
 };
 use millrace_target::protocol::Error as TargetError;
 use millrace_transport::{credential::CredentialSource, keys::Identity};
@@ -136,7 +136,9 @@ async fn a_token_reaches_only_its_own_volume() {
         Request::GetVolume(bed.volume),
         Request::ListVolumes,
         Request::DeleteVolume(own),
-        Request::UpdateDataset(own, DatasetUpdate::WarmNodes(Vec::new())),
+        Request::ListDatasets,
+        Request::UpdateDataset(own, DatasetUpdate::History(0)),
+        Request::UpdateDataset(own, DatasetUpdate::Request { run: "mine".into() }),
     ] {
         assert_eq!(pool.metadata.call::<()>(request).await, Err(MetaError::Denied));
     }

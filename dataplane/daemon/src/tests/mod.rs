@@ -1,5 +1,6 @@
 //! Real storage nodes and real clients in one process, over loopback, with no kernel involved.
 
+mod datasets;
 mod failures;
 mod model;
 mod namespace;

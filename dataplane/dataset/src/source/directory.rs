@@ -1,71 +1,181 @@
-//! A folder of this machine. Symbolic links are followed.
+//! A folder of this machine, or of a mounted claim. Symbolic links are followed.
 
 use std::{
     ffi::OsStr,
     fs::{File, Metadata},
-    os::unix::{
-        ffi::OsStrExt,
-        fs::{FileExt, MetadataExt},
-    },
-    path::PathBuf,
+    io::{self, Read, Seek, SeekFrom},
+    os::unix::{ffi::OsStrExt, fs::MetadataExt},
+    path::{Path, PathBuf},
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use async_trait::async_trait;
 use bytes::Bytes;
 
-use super::{Kind, Object, Source};
+use super::{Changed, Filter, Kind, Listing, Object, Range, Source};
 
-pub struct Directory(pub PathBuf);
+const BATCH_FILES: usize = 256;
+
+#[derive(Clone)]
+pub struct Directory {
+    root: PathBuf,
+    /// Where a claim is mounted. A link that leaves it would read the importer's own files.
+    mount: Option<PathBuf>,
+    location: String,
+}
 
 /// The change time cannot be set back, so no rewrite goes unnoticed.
 fn version(metadata: &Metadata) -> String {
-    format!("{}-{}-{}.{}", metadata.ino(), metadata.len(), metadata.ctime(), metadata.ctime_nsec())
+    let fields = [
+        metadata.ino() as i64,
+        metadata.len() as i64,
+        metadata.ctime(),
+        metadata.ctime_nsec(),
+        metadata.mtime(),
+        metadata.mtime_nsec(),
+    ];
+    hex::encode(&blake3::hash(fields.map(i64::to_le_bytes).as_flattened()).as_bytes()[..10])
+}
+
+impl Directory {
+    pub fn local(path: &str) -> Result<Self> {
+        let root = std::path::absolute(path).context("spec.source.directory.path")?;
+        Ok(Self { location: root.display().to_string(), root, mount: None })
+    }
+
+    pub fn of_claim(claim: &str, mount: &Path, path: &str) -> Self {
+        let path = path.trim_start_matches('/');
+        Self {
+            root: mount.join(path),
+            mount: Some(mount.into()),
+            location: format!("/{path} of the claim {claim}"),
+        }
+    }
+
+    fn is_within_mount(&self, path: &Path) -> bool {
+        self.mount.as_ref().is_none_or(|mount| path.canonicalize().is_ok_and(|real| real.starts_with(mount)))
+    }
+
+    fn unreadable(&self, path: &[u8], error: &io::Error) -> anyhow::Error {
+        let name = format!("{:?}", String::from_utf8_lossy(path));
+        let rights =
+            if self.mount.is_some() { "set spec.source.pvc.runAsUser to a user that can, or " } else { "" };
+        match error.kind() {
+            io::ErrorKind::NotFound => Changed(name).into(),
+            _ => anyhow!(
+                "cannot read {name} in {}: {error}; {rights}leave it out with spec.exclude",
+                self.location
+            ),
+        }
+    }
+
+    fn walk(&self, filter: &Filter) -> Result<Listing> {
+        let field = if self.mount.is_some() { "pvc" } else { "directory" };
+        ensure!(
+            self.root.is_dir() && self.is_within_mount(&self.root),
+            "{} is not a folder: check spec.source.{field}.path",
+            self.location
+        );
+        let relative =
+            |path: &Path| path.strip_prefix(&self.root).unwrap_or(path).as_os_str().as_bytes().to_vec();
+        let (mut listing, mut walk) =
+            (Listing::default(), walkdir::WalkDir::new(&self.root).follow_links(true).into_iter());
+        // A folder is listed only while nothing has been found in it.
+        let mut empty: Option<(usize, Vec<u8>)> = None;
+        while let Some(next) = walk.next() {
+            let depth = next.as_ref().map_or_else(walkdir::Error::depth, walkdir::DirEntry::depth);
+            listing.objects.extend(
+                empty
+                    .take()
+                    .filter(|(own, _)| depth <= *own)
+                    .map(|(_, path)| Object::new(&path, Kind::Directory, 0, "")),
+            );
+            let (entry, metadata) = match next
+                .and_then(|entry| entry.metadata().map(|metadata| (entry, metadata)))
+            {
+                Ok(found) => found,
+                Err(error) => {
+                    let (path, is_link) =
+                        error.path().map_or((Vec::new(), false), |path| (relative(path), path.is_symlink()));
+                    match error.io_error() {
+                        None => listing.unusable.push((path.into(), "is a link to a folder above it")),
+                        Some(cause) if is_link && cause.kind() != io::ErrorKind::PermissionDenied => {
+                            listing.unusable.push((path.into(), "is a broken link"))
+                        }
+                        Some(_)
+                            if !path.is_empty()
+                                && (filter.excludes(&path)
+                                    || filter.excludes(&[&path[..], b"/"].concat())) => {}
+                        Some(cause) => return Err(self.unreadable(&path, cause)),
+                    }
+                    continue;
+                }
+            };
+            let path = relative(entry.path());
+            let escapes = entry.path_is_symlink() && !self.is_within_mount(entry.path());
+            let is_bookkeeping = self.mount.as_ref().is_some_and(|mount| {
+                entry.file_name() == "lost+found" && entry.path().parent() == Some(mount)
+            });
+            if escapes || is_bookkeeping {
+                metadata.is_dir().then(|| walk.skip_current_dir());
+                listing.unusable.extend(escapes.then(|| (path.into(), "is a link that leaves the volume")));
+            } else if metadata.is_file() {
+                let kind = if metadata.mode() & 0o100 == 0 { Kind::File } else { Kind::Executable };
+                listing.objects.push(Object::new(&path, kind, metadata.len(), &version(&metadata)));
+            } else if !metadata.is_dir() {
+                listing.unusable.push((path.into(), "is a socket, a pipe or a device"));
+            } else if depth > 0 {
+                empty = Some((depth, path));
+            }
+        }
+        listing.objects.extend(empty.map(|(_, path)| Object::new(&path, Kind::Directory, 0, "")));
+        Ok(listing)
+    }
+
+    fn read(&self, object: &Object, offset: u64, len: u64) -> Result<Bytes> {
+        let read = || {
+            let (mut file, mut bytes) = (
+                File::open(self.root.join(OsStr::from_bytes(&object.path)))?,
+                Vec::with_capacity(len as usize),
+            );
+            if offset > 0 {
+                file.seek(SeekFrom::Start(offset))?;
+            }
+            (&file).take(len).read_to_end(&mut bytes)?;
+            Ok((bytes, file.metadata()?))
+        };
+        let (bytes, metadata) = read().map_err(|error| self.unreadable(&object.path, &error))?;
+        ensure!(
+            *version(&metadata) == *object.version && bytes.len() as u64 == len,
+            Changed(format!("{:?}", object.name()))
+        );
+        Ok(bytes.into())
+    }
 }
 
 #[async_trait]
 impl Source for Directory {
     fn location(&self) -> String {
-        self.0.display().to_string()
+        self.location.clone()
     }
 
-    async fn list(&self) -> Result<Vec<Object>> {
-        let root = self.0.clone();
+    async fn list(&self, filter: &Filter) -> Result<Listing> {
+        let (directory, filter) = (self.clone(), filter.clone());
+        tokio::task::spawn_blocking(move || directory.walk(&filter)).await?
+    }
+
+    async fn read_all(&self, ranges: &[Range<'_>]) -> Result<Vec<Bytes>> {
+        let (directory, ranges) = (
+            self.clone(),
+            ranges.iter().map(|range| (range.object.clone(), range.offset, range.len)).collect::<Vec<_>>(),
+        );
         tokio::task::spawn_blocking(move || {
-            ensure!(root.is_dir(), "{} is not a folder: check spec.source.directory.path", root.display());
-            let mut objects = Vec::new();
-            for entry in walkdir::WalkDir::new(&root).min_depth(1).follow_links(true) {
-                let entry = entry?;
-                let (metadata, path) =
-                    (entry.metadata()?, entry.path().strip_prefix(&root)?.as_os_str().as_bytes().to_vec());
-                if metadata.is_file() {
-                    let kind = if metadata.mode() & 0o100 == 0 { Kind::File } else { Kind::Executable };
-                    objects.push(Object { path, kind, size: metadata.len(), version: version(&metadata) });
-                } else if !metadata.is_dir() {
-                    tracing::warn!(path = %entry.path().display(), "left out: neither a file nor a folder");
-                } else if std::fs::read_dir(entry.path())?.next().is_none() {
-                    objects.push(Object { path, kind: Kind::Directory, size: 0, version: String::new() });
-                }
-            }
-            Ok(objects)
+            ranges.iter().map(|(object, offset, len)| directory.read(object, *offset, *len)).collect()
         })
         .await?
     }
 
-    async fn read(&self, object: &Object, offset: u64, len: u64) -> Result<Bytes> {
-        let (path, listed) = (self.0.join(OsStr::from_bytes(&object.path)), object.version.clone());
-        tokio::task::spawn_blocking(move || {
-            let file = File::open(&path).with_context(|| format!("cannot open {}", path.display()))?;
-            let mut bytes = vec![0; len as usize];
-            let read = file.read_exact_at(&mut bytes, offset);
-            ensure!(
-                version(&file.metadata()?) == listed,
-                "{} changed during the import: try again",
-                path.display()
-            );
-            read.with_context(|| format!("cannot read {}", path.display()))?;
-            Ok(bytes.into())
-        })
-        .await?
+    fn batch(&self) -> usize {
+        BATCH_FILES
     }
 }

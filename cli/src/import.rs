@@ -1,0 +1,100 @@
+//! One pod of a Dataset's import Job. The operator writes this command line.
+
+use std::{net::SocketAddr, path::PathBuf};
+
+use anyhow::{Context, Result};
+use clap::Args;
+use millrace_client::{
+    metadata::Seed,
+    pool::{DEFAULT_PATIENCE, Pool},
+};
+use millrace_core::ids::VolumeId;
+use millrace_dataset::import::{Import, report_failure};
+use millrace_transport::{
+    credential::CredentialSource,
+    keys::{CA_FILE, Identity},
+    peers::Mode,
+};
+use tokio_util::sync::CancellationToken;
+
+use crate::source::{self, Means};
+
+#[derive(Args)]
+pub struct ImportJob {
+    /// A metadata server, or a name for all of them
+    #[arg(long, value_name = "HOST:PORT")]
+    seed: String,
+    /// The Dataset's volume
+    #[arg(long, value_name = "ID")]
+    volume: u64,
+    /// The name under which the import was requested
+    #[arg(long)]
+    run: String,
+    /// This pod's name among the import's, which it keeps when it is replaced
+    #[arg(long, env = "JOB_COMPLETION_INDEX")]
+    worker: String,
+    /// A folder with the files token and ca.crt
+    #[arg(long, value_name = "DIR")]
+    credentials: PathBuf,
+    /// A file with the Dataset's spec, as JSON
+    #[arg(long, value_name = "FILE")]
+    spec: PathBuf,
+    /// Where the source's Secret is mounted
+    #[arg(long, value_name = "DIR")]
+    secret_dir: Option<PathBuf>,
+    /// Where the source's claim is mounted
+    #[arg(long, value_name = "DIR")]
+    claim_dir: Option<PathBuf>,
+    /// Serve /metrics, /healthz and /readyz here
+    #[arg(long, value_name = "IP:PORT")]
+    metrics_address: SocketAddr,
+}
+
+impl ImportJob {
+    pub async fn run(self, stop: CancellationToken) -> Result<()> {
+        crate::daemons::serve_metrics(self.metrics_address).await?;
+        stop.run_until_cancelled(self.import()).await.context("stopped before the import was done")?
+    }
+
+    async fn import(self) -> Result<()> {
+        let read = |path: PathBuf| {
+            std::fs::read_to_string(&path).with_context(|| format!("cannot read {}", path.display()))
+        };
+        let identity = Identity {
+            credential: CredentialSource::File(self.credentials.join("token")),
+            ca_pem: read(self.credentials.join(CA_FILE))?,
+        };
+        let (pool, volume) = (
+            Pool::connect(Seed::Name(self.seed), &identity, Mode::Tcp, DEFAULT_PATIENCE).await?,
+            VolumeId(self.volume),
+        );
+        millrace_telemetry::set_ready(true);
+        let import = async {
+            let means = Means::Pod { secret: self.secret_dir.as_deref(), claim: self.claim_dir.as_deref() };
+            let (source, filter) =
+                source::open(&serde_json::from_str(&read(self.spec)?).context("--spec")?, &means)?;
+            Import {
+                pool: &pool,
+                volume,
+                run: &self.run,
+                worker: &self.worker,
+                source,
+                filter,
+                on_progress: &|_| (),
+            }
+            .run()
+            .await
+        };
+        let imported = import.await;
+        match &imported {
+            Ok(revision) => tracing::info!(
+                revision = revision.digest,
+                files = revision.files,
+                bytes = revision.bytes,
+                "imported"
+            ),
+            Err(error) => report_failure(&pool, volume, &self.run, error).await,
+        }
+        imported.map(drop)
+    }
+}

@@ -1,0 +1,229 @@
+//! Listing a source, and deciding what of it must be read.
+
+use std::{
+    collections::{HashMap, hash_map::Entry},
+    sync::Arc,
+};
+
+use anyhow::{Context as _, Result, ensure};
+use millrace_core::{ids::InodeId, record};
+use millrace_meta::dataset::{DatasetState, DatasetUpdate, Revision};
+use ring::digest::{self, SHA256};
+use serde::{Deserialize, Serialize};
+
+use super::{Import, LOCK, Site, pack::check_sha256};
+use crate::{
+    index::MAX_ENTRIES,
+    manifest::{Kind, Object, PIECE_BYTES, Page, Piece, Place, order, piece_count, piece_len},
+    source::Listing,
+    store::{Directory, File, MANIFEST, Packs, pack_name},
+};
+
+/// The outline, which is written last. Removing it voids the plan.
+pub const PLAN: &str = "plan";
+pub const PAGES: &str = "pages";
+const PAGE_PIECES: usize = 4096;
+/// A part is what a crash loses, and costs the engine a few records, so it grows with the Dataset.
+const PARTS: u64 = 128;
+const MAX_PART_BYTES: u64 = 1 << 30;
+
+#[derive(Serialize, Deserialize)]
+pub struct Part {
+    offset: u64,
+    pub bytes_to_do: u64,
+}
+
+pub struct Plan {
+    /// With no digest yet.
+    pub revision: Revision,
+    pub parts: Vec<Part>,
+    pub file: File,
+}
+
+impl Plan {
+    pub async fn open(directory: &Directory) -> Result<Option<Self>> {
+        let (Some(outline), Some(file)) = (directory.open(PLAN).await?, directory.open(PAGES).await?) else {
+            return Ok(None);
+        };
+        let (revision, parts) =
+            record::decode(&outline.read(0, outline.len.try_into()?, false).await?.concat())?;
+        Ok(Some(Self { revision, parts, file }))
+    }
+
+    pub async fn page(&self, part: usize) -> Result<Page> {
+        self.file.page(&mut { self.parts[part].offset }).await?.context("the import's plan is cut short")
+    }
+}
+
+/// What the pool already has of a listing.
+struct Known {
+    objects: Vec<Object>,
+    /// Where each object's pieces begin in `places`.
+    starts: Vec<usize>,
+    places: Vec<Option<Place>>,
+    /// Each pack's inode and size.
+    packs: HashMap<u64, (InodeId, u64)>,
+}
+
+impl Known {
+    fn new(objects: Vec<Object>) -> Self {
+        let mut count = 0;
+        let start = |object: &Object| {
+            count += piece_count(object.size) as usize;
+            count - piece_count(object.size) as usize
+        };
+        let starts = objects.iter().map(start).collect();
+        Self { objects, starts, places: vec![None; count], packs: HashMap::new() }
+    }
+
+    /// Notes the pieces of a manifest, a plan or a finished part that are still what the source has.
+    async fn learn(&mut self, source: &str, directory: &Directory, name: &str) -> Result<()> {
+        let (Some(file), mut offset) = (directory.open(name).await?, 0) else { return Ok(()) };
+        while let Some(page) = file.page(&mut offset).await?.filter(|page| page.source == source) {
+            for Piece { object, number, place, .. } in page.pieces {
+                let found = self.objects.binary_search_by(|listed| order(&listed.path, &object.path));
+                let (Ok(at), Some(place)) = (found, place) else { continue };
+                let (listed, slot) = (&mut self.objects[at], self.starts[at] + number as usize);
+                if (listed.size, &listed.version) != (object.size, &object.version)
+                    || self.places[slot].is_some()
+                {
+                    continue;
+                }
+                if let Entry::Vacant(vacant) = self.packs.entry(place.pack) {
+                    let Some(attr) = directory.stat(&pack_name(place.pack)).await? else { continue };
+                    vacant.insert((attr.id, attr.size));
+                }
+                self.places[slot] = Some(place);
+                // A version covers the checksum, which need not be checked twice.
+                listed.sha256.take_if(|_| object.sha256.is_none());
+            }
+        }
+        Ok(())
+    }
+
+    /// How much of each pack is still wanted.
+    fn live_bytes(&self) -> HashMap<u64, u64> {
+        let lens = self
+            .objects
+            .iter()
+            .flat_map(|object| (0..piece_count(object.size)).map(|number| piece_len(object.size, number)));
+        let mut live = HashMap::new();
+        for (place, len) in self.places.iter().zip(lens) {
+            place.inspect(|place| *live.entry(place.pack).or_default() += len);
+        }
+        live
+    }
+
+    async fn write(&self, source: &str, part_bytes: u64, file: &mut File) -> Result<Vec<Part>> {
+        let live = self.live_bytes();
+        let (mut parts, mut page, mut bytes_to_do) =
+            (Vec::new(), Page { source: source.into(), pieces: Vec::new() }, 0);
+        let mut slot = 0;
+        for object in &self.objects {
+            let count = piece_count(object.size);
+            for number in 0..count {
+                let place = self.places[slot];
+                let repack = place.is_some_and(|place| 2 * live[&place.pack] < self.packs[&place.pack].1);
+                let piece = Piece { object: object.clone(), number, place, repack };
+                bytes_to_do += if piece.is_to_do() { piece.len() } else { 0 };
+                page.pieces.push(piece);
+                slot += 1;
+                let is_full = bytes_to_do >= part_bytes || page.pieces.len() >= PAGE_PIECES;
+                if (is_full && (!object.sequential || number + 1 == count)) || slot == self.places.len() {
+                    parts.push(Part { offset: file.len, bytes_to_do: std::mem::take(&mut bytes_to_do) });
+                    file.append(&page.encode()?).await?;
+                    page.pieces.clear();
+                }
+            }
+        }
+        file.sync().await.map(|()| parts)
+    }
+}
+
+fn listing_digest(source: &str, objects: &[Object]) -> String {
+    let mut digest = blake3::Hasher::new();
+    digest.update(source.as_bytes());
+    for Object { path, kind, size, version, .. } in objects {
+        digest.update(format!("\0{kind:?}\0{size}\0{version}\0").as_bytes()).update(path);
+    }
+    digest.finalize().to_string()
+}
+
+impl Import<'_> {
+    /// `None` if the source has not changed, in which case the import is over.
+    pub(super) async fn plan(&self, root: &Directory, state: &DatasetState) -> Result<Option<Site>> {
+        let location = self.source.location();
+        let mut listing = self.source.list(&self.filter).await?;
+        let skipped = self.filter.select(&location, &mut listing)?;
+        let Listing { mut objects, snapshot, .. } = listing;
+        ensure!(
+            objects.len() <= MAX_ENTRIES,
+            "{location} has more than {MAX_ENTRIES} files: narrow spec.include, or pack them in archives"
+        );
+        for object in objects.iter_mut().filter(|object| object.size == 0) {
+            check_sha256(object, digest::Context::new(&SHA256))?;
+            object.sha256 = None;
+        }
+        let (source, name) =
+            (blake3::hash(location.as_bytes()).to_string(), format!("{:032x}", fastrand::u128(..)));
+        let revision = Revision {
+            digest: String::new(),
+            directory: name.clone(),
+            listing: listing_digest(&source, &objects),
+            snapshot,
+            files: objects.iter().filter(|object| object.kind != Kind::Directory).count() as u64,
+            bytes: objects.iter().map(|object| object.size).sum(),
+            skipped,
+        };
+        let mut abandoned = root.names().await?;
+        let is_kept = |name: &String| state.revisions.iter().any(|revision| revision.directory == *name);
+        abandoned.retain(|name| name != LOCK && !is_kept(name) && !state.retired.contains(name));
+        let started = DatasetUpdate::Started {
+            run: self.run.into(),
+            directory: name.clone(),
+            abandoned: abandoned.clone(),
+        };
+
+        if let Some(Revision { digest, directory, .. }) =
+            state.revision(None).filter(|newest| newest.listing == revision.listing).cloned()
+        {
+            self.update(started).await?;
+            self.update(DatasetUpdate::Imported {
+                run: self.run.into(),
+                revision: Revision { digest, directory, ..revision },
+            })
+            .await?;
+            return Ok(None);
+        }
+        // Neither the newest revision nor an abandoned attempt can be removed until this one has started.
+        let mut known = Known::new(objects);
+        for earlier in state.revision(None).map(|newest| &newest.directory).into_iter().chain(&abandoned) {
+            let Some(directory) = root.child(earlier).await? else { continue };
+            let mut names = directory.names().await?;
+            names.retain(|name| {
+                if is_kept(earlier) { name == MANIFEST } else { name == PAGES || name.starts_with("done-") }
+            });
+            names.sort();
+            for name in names {
+                known.learn(&source, &directory, &name).await?;
+            }
+        }
+        let directory = root.make_child(&name).await?;
+        let links: Vec<_> = known.packs.iter().map(|(pack, (inode, _))| (*inode, pack_name(*pack))).collect();
+        for batch in links.chunks(64) {
+            futures::future::try_join_all(batch.iter().map(|(inode, name)| directory.link(*inode, name)))
+                .await?;
+        }
+        let mut pages = directory.draft().await?;
+        let parts = known
+            .write(&source, (revision.bytes / PARTS).clamp(PIECE_BYTES, MAX_PART_BYTES), &mut pages.file)
+            .await?;
+        pages.finish(PAGES).await?;
+        let mut outline = directory.draft().await?;
+        outline.file.append(&record::stored(&(revision, parts))).await?;
+        outline.finish(PLAN).await?;
+        self.update(started).await?;
+        let plan = Plan::open(&directory).await?.context("the import's plan has gone")?;
+        Ok(Some(Site { name, packs: Arc::new(Packs::new(directory)), plan }))
+    }
+}

@@ -1,0 +1,201 @@
+//! A Hugging Face repository. The revision is resolved to a commit once, and every request then names that.
+
+use std::num::NonZeroUsize;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use async_trait::async_trait;
+use bytes::Bytes;
+use futures::future::try_join_all;
+use lru::LruCache;
+use parking_lot::Mutex;
+use reqwest::{RequestBuilder, Url, header::LINK};
+use serde::{Deserialize, de::DeserializeOwned};
+
+use super::{
+    Filter, Kind, Listing, Object, Range, Secrets, Source,
+    web::{Answer, MAX_DOCUMENT_BYTES, Web, parse_url, ranged},
+};
+
+const HUB: &str = "https://huggingface.co";
+const KEPT_REDIRECTS: NonZeroUsize = NonZeroUsize::new(256).expect("not zero");
+
+pub struct Settings {
+    pub repo: String,
+    pub is_dataset: bool,
+    pub revision: String,
+    pub endpoint: Option<String>,
+    pub ca_bundle: Option<String>,
+    pub secrets: Secrets,
+}
+
+pub struct Hub {
+    web: Web,
+    endpoint: Url,
+    settings: Settings,
+    /// Where the Hub last sent a file's reader, so that its rate limit is not spent on each range.
+    redirects: Mutex<LruCache<Url, Url>>,
+}
+
+#[derive(Deserialize)]
+struct Commit {
+    sha: String,
+}
+
+#[derive(Deserialize)]
+struct Entry {
+    #[serde(rename = "type")]
+    kind: String,
+    path: String,
+    oid: String,
+    #[serde(default)]
+    size: u64,
+    lfs: Option<Large>,
+}
+
+#[derive(Deserialize)]
+struct Large {
+    /// The SHA-256, which a gated repository may hide.
+    oid: String,
+}
+
+impl Hub {
+    pub fn new(settings: Settings) -> Result<Self> {
+        let is_name = |name: &str| {
+            !name.trim_matches('.').is_empty()
+                && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
+        };
+        let repo = &settings.repo;
+        ensure!(
+            repo.split('/').count() <= 2 && repo.split('/').all(is_name),
+            "spec.source.huggingFace.repo {repo:?} must look like owner/name"
+        );
+        let endpoint =
+            parse_url("spec.source.huggingFace.endpoint", settings.endpoint.as_deref().unwrap_or(HUB))?;
+        let web = Web::new("spec.source.huggingFace", "endpoint", settings.ca_bundle.as_deref())?;
+        Ok(Self { web, endpoint, settings, redirects: LruCache::new(KEPT_REDIRECTS).into() })
+    }
+
+    /// The repository's name between two runs of segments, each of which is escaped.
+    fn url<'a>(&'a self, before: &[&'a str], after: impl IntoIterator<Item = &'a str>) -> Url {
+        let mut url = self.endpoint.clone();
+        if let Ok(mut segments) = url.path_segments_mut() {
+            segments.pop_if_empty().extend(before).extend(self.settings.repo.split('/')).extend(after);
+        }
+        url
+    }
+
+    fn api(&self, what: &str, revision: &str) -> Url {
+        self.url(&["api", if self.settings.is_dataset { "datasets" } else { "models" }], [what, revision])
+    }
+
+    /// Returns only a successful answer. The token goes to the Hub itself, and to no host that it names.
+    async fn get(&self, url: Url, range: Option<&Range<'_>>) -> Result<Answer> {
+        let token = self.settings.secrets.get("HF_TOKEN");
+        ensure!(
+            token.is_some() || !self.settings.secrets.is_named(),
+            "spec.source.huggingFace.secretName must name a Secret of this namespace that has HF_TOKEN"
+        );
+        let dress = |url: &Url, mut request: RequestBuilder| {
+            if let Some(token) = token.as_ref().filter(|_| url.origin() == self.endpoint.origin()) {
+                request = request.bearer_auth(token);
+            }
+            range.iter().fold(request, |request, range| ranged(request, range.offset, range.len))
+        };
+        let answer = self.web.get(url, range.map_or(MAX_DOCUMENT_BYTES, |range| range.len), dress).await?;
+        let advice = match (answer.status.as_u16(), answer.header("x-error-code")) {
+            (200..300, _) => return Ok(answer),
+            (_, Some("RevisionNotFound")) => "check spec.source.huggingFace.revision",
+            (_, Some("GatedRepo")) => {
+                "accept the repository's terms, and give that account's HF_TOKEN (spec.source.huggingFace.secretName)"
+            }
+            (401 | 403 | 404, _) => {
+                "check spec.source.huggingFace.repo, type and revision; a private repository needs HF_TOKEN (secretName)"
+            }
+            _ => "check spec.source.huggingFace.endpoint",
+        };
+        Err(anyhow!("the server answered {}: {advice}", answer.status))
+    }
+
+    /// A document, and the URL of the next page.
+    async fn document<T: DeserializeOwned>(&self, url: Url) -> Result<(T, Option<Url>)> {
+        let answer = self.get(url, None).await.with_context(|| format!("cannot list {}", self.location()))?;
+        let document = serde_json::from_slice(&answer.body)
+            .ok()
+            .context("the server did not answer as the Hub does: check spec.source.huggingFace.endpoint")?;
+        let link = answer
+            .header(LINK)
+            .unwrap_or_default()
+            .split('<')
+            .find_map(|link| link.split_once('>').filter(|(_, rest)| rest.contains("next")));
+        // A mirror may pass on the Hub's own links, so only the query is taken.
+        let next = link.map(|(link, _)| {
+            let mut next = answer.url.clone();
+            next.set_query(link.split_once('?').map(|(_, query)| query));
+            next
+        });
+        ensure!(
+            next.as_ref() != Some(&answer.url),
+            "the listing does not advance: check spec.source.huggingFace.endpoint"
+        );
+        Ok((document, next))
+    }
+
+    async fn read(&self, range: &Range<'_>) -> Result<Bytes> {
+        let (commit, name) = (range.snapshot.context("the plan has no commit")?, range.object.name());
+        let url = self.url(
+            if self.settings.is_dataset { &["datasets"] } else { &[] },
+            ["resolve", commit].into_iter().chain(name.split('/')),
+        );
+        let known = self.redirects.lock().get(&url).cloned();
+        // Such a link expires.
+        if let Some(known) = known
+            && let Ok(answer) = self.get(known, Some(range)).await
+        {
+            return answer.into_range(range);
+        }
+        let answer =
+            self.get(url.clone(), Some(range)).await.with_context(|| format!("cannot read {name:?}"))?;
+        if answer.url != url && range.len < range.object.size {
+            self.redirects.lock().put(url, answer.url.clone());
+        }
+        answer.into_range(range)
+    }
+}
+
+#[async_trait]
+impl Source for Hub {
+    fn location(&self) -> String {
+        let kind = if self.settings.is_dataset { "dataset" } else { "model" };
+        format!("the {kind} {} at {}", self.settings.repo, self.endpoint.origin().ascii_serialization())
+    }
+
+    async fn list(&self, _: &Filter) -> Result<Listing> {
+        let (Commit { sha }, _) = self.document(self.api("revision", &self.settings.revision)).await?;
+        ensure!(
+            (1..=64).contains(&sha.len()) && hex::decode(&sha).is_ok(),
+            "the server named no commit: check spec.source.huggingFace.endpoint"
+        );
+        let mut first = self.api("tree", &sha);
+        first.set_query(Some("recursive=true"));
+        let (mut objects, mut next) = (Vec::new(), Some(first));
+        while let Some(url) = next {
+            let entries: Vec<Entry>;
+            (entries, next) = self.document(url).await?;
+            for Entry { path, oid, size, lfs, .. } in entries.into_iter().filter(|entry| entry.kind == "file")
+            {
+                let sha256 = lfs.and_then(|large| <[u8; 32] as hex::FromHex>::from_hex(large.oid).ok());
+                // Where the id is hidden too, only the commit tells versions apart.
+                let version = if hex::decode(&oid).is_ok() { &oid } else { &sha };
+                objects.push(Object {
+                    sha256: sha256.map(|digest| Box::new(digest.into())),
+                    ..Object::new(path.as_bytes(), Kind::File, size, version)
+                });
+            }
+        }
+        Ok(Listing { objects, snapshot: Some(sha), ..Listing::default() })
+    }
+
+    async fn read_all(&self, ranges: &[Range<'_>]) -> Result<Vec<Bytes>> {
+        try_join_all(ranges.iter().map(|range| self.read(range))).await
+    }
+}

@@ -1,0 +1,371 @@
+//! What the catalog knows of a Dataset: its revisions, the import under way, and who reads it.
+
+use millrace_core::{ids::VolumeId, unix_seconds};
+use serde::{Deserialize, Serialize};
+
+use crate::error::{Error, Result};
+
+pub const MAX_CLAIMS: usize = 128;
+/// Bounds the record, which a tenant's Job can add to.
+const MAX_RETIRED: usize = 256;
+const MAX_FAILURE_CHARS: usize = 2000;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct DatasetState {
+    /// Newest first. Each is whole and verified.
+    pub revisions: Vec<Revision>,
+    /// How many to keep besides the newest, and besides those that a claim has or asks for.
+    pub history: u8,
+    /// The name of the import that has been asked for. No other can publish, and it can only once.
+    pub requested: Option<String>,
+    /// The directory in which that import is being put together.
+    pub importing: Option<String>,
+    pub progress: Option<Progress>,
+    /// Why its last attempt failed.
+    pub failure: Option<String>,
+    /// The last import to succeed, and when, in seconds since the Unix epoch.
+    pub imported: Option<(String, u64)>,
+    /// Directories for the manager to remove.
+    pub retired: Vec<String>,
+    pub claims: Vec<Claim>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Revision {
+    /// Of paths, modes, sizes and contents, in hexadecimal.
+    pub digest: String,
+    /// The directory of the Dataset's volume that holds it.
+    pub directory: String,
+    /// A digest of the source's listing, which tells whether importing again would change anything.
+    pub listing: String,
+    /// The source's own name for what was read, such as a commit.
+    pub snapshot: Option<String>,
+    pub files: u64,
+    pub bytes: u64,
+    /// Keys that were left out because they cannot be files.
+    pub skipped: u64,
+}
+
+impl Revision {
+    /// The digest names a folder on every node, and comes from a tenant's Job.
+    pub fn is_well_formed(&self) -> bool {
+        let words = [&self.digest, &self.directory, &self.listing];
+        self.digest.len() == 64 && words.into_iter().chain(&self.snapshot).all(|text| is_word(text))
+    }
+}
+
+fn is_word(text: &str) -> bool {
+    (1..=64).contains(&text.len()) && text.bytes().all(|byte| byte.is_ascii_alphanumeric())
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Progress {
+    pub files: u64,
+    pub bytes: u64,
+    /// What is durable in the pool.
+    pub done_bytes: u64,
+    pub bytes_per_second: u64,
+}
+
+/// One reader of a Dataset: its owner, or another that it is shared with.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Claim {
+    pub name: String,
+    pub policy: Policy,
+    /// The digest of the revision that its pods get.
+    pub revision: Option<String>,
+    /// New mounts wait: the revision is about to change, or the grant has ended.
+    pub closed: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Policy {
+    /// The start of the digest of the revision to use in place of the newest.
+    pub revision: Option<String>,
+    /// The `node_key` of each client node that should keep a copy. Names would make the record too large.
+    pub warm_nodes: Vec<u64>,
+    pub pinned: bool,
+    pub priority: i32,
+    pub bytes_per_second: Option<u64>,
+}
+
+pub fn node_key(node: &str) -> u64 {
+    crate::inode::cookie(node.as_bytes())
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum DatasetUpdate {
+    Request {
+        run: String,
+    },
+    /// `abandoned` are the directories of earlier attempts.
+    Started {
+        run: String,
+        directory: String,
+        abandoned: Vec<String>,
+    },
+    Progress {
+        run: String,
+        progress: Progress,
+    },
+    Failed {
+        run: String,
+        reason: String,
+    },
+    Imported {
+        run: String,
+        revision: Revision,
+    },
+    History(u8),
+    /// Adds the claim if it is new.
+    Policy {
+        claim: String,
+        policy: Policy,
+    },
+    /// Gives the claim this revision, and opens it. With none, closes it.
+    Serve {
+        claim: String,
+        digest: Option<String>,
+    },
+    Release {
+        claim: String,
+    },
+    Removed {
+        directory: String,
+    },
+}
+
+impl DatasetUpdate {
+    pub(crate) fn is_an_importers(&self) -> bool {
+        matches!(
+            self,
+            Self::Started { .. } | Self::Progress { .. } | Self::Failed { .. } | Self::Imported { .. }
+        )
+    }
+}
+
+impl DatasetState {
+    /// By the start of its digest, or else the newest.
+    pub fn revision(&self, wanted: Option<&str>) -> Option<&Revision> {
+        self.revisions.iter().find(|revision| revision.digest.starts_with(wanted.unwrap_or_default()))
+    }
+
+    pub fn claim(&self, name: &str) -> Option<&Claim> {
+        self.claims.iter().find(|claim| claim.name == name)
+    }
+
+    /// What the claim's pods get now.
+    pub fn served(&self, claim: &Claim) -> Option<&Revision> {
+        self.revision(Some(claim.revision.as_deref()?))
+    }
+
+    pub fn has_imported(&self, run: &str) -> bool {
+        self.imported.as_ref().is_some_and(|(last, _)| last == run)
+    }
+
+    /// Every update is safe to repeat.
+    pub(crate) fn apply(&mut self, update: DatasetUpdate) -> Result<()> {
+        use DatasetUpdate::*;
+        match update {
+            Imported { run, .. } | Request { run } if self.has_imported(&run) => {}
+            Started { run, .. } | Progress { run, .. } | Failed { run, .. } | Imported { run, .. }
+                if self.requested.as_ref() != Some(&run) =>
+            {
+                return Err(Error::Conflict(
+                    "this import of the Dataset is no longer the one asked for".into(),
+                ));
+            }
+            Request { run } if self.requested.as_ref() == Some(&run) => {}
+            Request { run } => {
+                (self.requested, self.importing, self.progress, self.failure) = (Some(run), None, None, None)
+            }
+            Started { directory, abandoned, .. } => {
+                if !abandoned.iter().chain([&directory]).all(|name| is_word(name)) {
+                    return Err(Error::Invalid("a directory's name is malformed".into()));
+                }
+                self.importing = Some(directory);
+                let room = MAX_RETIRED.saturating_sub(self.retired.len());
+                abandoned.into_iter().take(room).for_each(|directory| self.retire(directory));
+            }
+            Progress { progress, .. } => {
+                // An attempt that will fail as the last did must not hide that by starting.
+                if self.progress.is_some_and(|earlier| earlier.done_bytes < progress.done_bytes) {
+                    self.failure = None;
+                }
+                self.progress = Some(progress);
+            }
+            Failed { reason, .. } => self.failure = Some(reason.chars().take(MAX_FAILURE_CHARS).collect()),
+            Imported { run, revision } => self.publish(run, revision)?,
+            History(count) => self.history = count,
+            Policy { claim, policy } => {
+                let count = self.claims.len();
+                match self.claims.iter_mut().find(|known| known.name == claim) {
+                    Some(known) => known.policy = policy,
+                    None if count < MAX_CLAIMS => {
+                        self.claims.push(Claim { name: claim, policy, ..Claim::default() })
+                    }
+                    None => {
+                        return Err(Error::Invalid(format!("a Dataset can have only {MAX_CLAIMS} readers")));
+                    }
+                }
+            }
+            Serve { digest: Some(digest), .. } if self.revisions.iter().all(|kept| kept.digest != digest) => {
+                return Err(Error::Conflict("that revision is no longer kept".into()));
+            }
+            Serve { claim, digest } => {
+                for claim in self.claims.iter_mut().filter(|known| known.name == claim) {
+                    (claim.closed, claim.revision) =
+                        (digest.is_none(), digest.clone().or(claim.revision.take()));
+                }
+            }
+            Release { claim } => self.claims.retain(|known| known.name != claim),
+            Removed { directory } => self.retired.retain(|name| *name != directory),
+        }
+        self.prune();
+        Ok(())
+    }
+
+    fn publish(&mut self, run: String, revision: Revision) -> Result<()> {
+        let known = self.revisions.iter().position(|known| known.digest == revision.digest);
+        // Nodes may be reading a revision that is imported again, so it stays where it is.
+        let home = known.map(|at| &self.revisions[at].directory).or(self.importing.as_ref());
+        if !revision.is_well_formed()
+            || home != Some(&revision.directory)
+            || self.retired.contains(&revision.directory)
+        {
+            return Err(Error::Conflict("the revision is not the one that is being imported".into()));
+        }
+        known.map(|at| self.revisions.remove(at));
+        self.revisions.insert(0, revision);
+        if let Some(directory) = self.importing.take() {
+            self.retire(directory);
+        }
+        (self.requested, self.progress, self.failure) = (None, None, None);
+        self.imported = Some((run, unix_seconds()));
+        Ok(())
+    }
+
+    fn retire(&mut self, directory: String) {
+        let live = self.revisions.iter().map(|revision| &revision.directory).chain(&self.importing);
+        if !live.chain(&self.retired).any(|name| *name == directory) {
+            self.retired.push(directory);
+        }
+    }
+
+    fn prune(&mut self) {
+        let named = self.claims.iter().flat_map(|claim| claim.revision.iter().chain(&claim.policy.revision));
+        let older = self.revisions.len().min(usize::from(self.history) + 1)..;
+        let unwanted =
+            |revision: &mut Revision| !named.clone().any(|start| revision.digest.starts_with(start));
+        for revision in self.revisions.extract_if(older, unwanted).collect::<Vec<_>>() {
+            self.retire(revision.directory);
+        }
+    }
+}
+
+/// What one client node has in its cache.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CacheReport {
+    pub node: String,
+    /// The transports over which it reaches the targets.
+    pub transports: Vec<millrace_transport::Kind>,
+    /// By volume and digest. Revisions that are on their way are left out.
+    pub trees: Vec<(VolumeId, String, Holding)>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Holding {
+    Whole,
+    Failed(String),
+    /// There is no room for this many of its bytes.
+    Short(u64),
+}
+
+impl CacheReport {
+    pub fn holding(&self, volume: VolumeId, digest: &str) -> Option<&Holding> {
+        self.trees.iter().find(|tree| (tree.0, &*tree.1) == (volume, digest)).map(|tree| &tree.2)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{DatasetUpdate::*, *};
+
+    fn revision(content: u8, directory: &str) -> Revision {
+        Revision {
+            digest: content.to_string().repeat(64),
+            directory: directory.into(),
+            listing: "l".into(),
+            ..Revision::default()
+        }
+    }
+
+    #[test]
+    fn no_order_of_updates_retires_what_is_needed_or_forgets_a_directory() {
+        for seed in 0..200 {
+            let (mut rng, mut state, mut published) =
+                (fastrand::Rng::with_seed(seed), DatasetState::default(), Vec::new());
+            for step in 0..200 {
+                let (run, claim, content) =
+                    (format!("r{}", step / 10 + rng.u8(..2)), rng.u8(..2).to_string(), rng.u8(..6));
+                let any_directory = format!("d{}", rng.u8(..=step));
+                let update = match rng.u8(..8) {
+                    0 => Request { run },
+                    1 => Started { run, directory: format!("d{step}"), abandoned: vec![any_directory] },
+                    2 | 3 => {
+                        let known =
+                            state.revision(Some(&content.to_string())).map(|known| known.directory.clone());
+                        Imported {
+                            run,
+                            revision: revision(
+                                content,
+                                &known.or(state.importing.clone()).unwrap_or(any_directory),
+                            ),
+                        }
+                    }
+                    4 => History(rng.u8(..3)),
+                    5 => DatasetUpdate::Policy {
+                        claim,
+                        policy: super::Policy {
+                            revision: rng.bool().then(|| content.to_string()),
+                            ..Default::default()
+                        },
+                    },
+                    6 => Serve { claim, digest: rng.bool().then(|| revision(content, "").digest) },
+                    _ => Release { claim },
+                };
+                if state.apply(update.clone()).is_ok() {
+                    let once = state.clone();
+                    assert!(state.apply(update).is_ok() && state == once, "seed {seed}");
+                }
+                let kept: Vec<_> =
+                    state.revisions.iter().map(|revision| revision.directory.clone()).collect();
+                published.extend(kept.first().cloned());
+                assert!(
+                    published.iter().all(|name| kept.contains(name) != state.retired.contains(name)),
+                    "seed {seed}"
+                );
+                assert!(
+                    state
+                        .claims
+                        .iter()
+                        .all(|claim| claim.revision.is_none() || state.served(claim).is_some())
+                );
+                assert!(kept.len() <= 1 + usize::from(state.history) + 2 * state.claims.len());
+            }
+        }
+    }
+
+    #[test]
+    fn an_import_publishes_only_when_asked_and_only_once() {
+        let (mut state, run) = (DatasetState::default(), || "run".to_owned());
+        let start = || Started { run: run(), directory: "d".into(), abandoned: Vec::new() };
+        assert!(state.apply(start()).is_err());
+        for update in [Request { run: run() }, start(), Imported { run: run(), revision: revision(1, "d") }] {
+            state.apply(update).unwrap();
+        }
+        assert!(state.apply(start()).is_err());
+        state.apply(Imported { run: run(), revision: revision(2, "d") }).unwrap();
+        assert_eq!(state.revisions, [revision(1, "d")]);
+    }
+}

@@ -1,0 +1,63 @@
+//! A TCP relay that counts what a real server sends, and can hold it up.
+
+use std::{
+    io::{self, Read, Write},
+    net::{Shutdown, TcpListener, TcpStream},
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    thread,
+    time::Duration,
+};
+
+pub struct Relay {
+    pub address: String,
+    sent: Arc<AtomicU64>,
+    allowed: Arc<AtomicU64>,
+}
+
+impl Relay {
+    pub fn to(server: &str) -> Self {
+        let (listener, server) = (TcpListener::bind("127.0.0.1:0").unwrap(), server.to_owned());
+        let relay = Self {
+            address: listener.local_addr().unwrap().to_string(),
+            sent: Arc::default(),
+            allowed: Arc::new(u64::MAX.into()),
+        };
+        let (sent, allowed) = (relay.sent.clone(), relay.allowed.clone());
+        thread::spawn(move || {
+            for client in listener.incoming().flatten() {
+                let ([client, upstream], sent, allowed) = (
+                    [client, TcpStream::connect(&server).unwrap()].map(Arc::new),
+                    sent.clone(),
+                    allowed.clone(),
+                );
+                let (from, to) = (client.clone(), upstream.clone());
+                thread::spawn(move || (io::copy(&mut &*from, &mut &*to), to.shutdown(Shutdown::Both)));
+                thread::spawn(move || {
+                    let mut buffer = vec![0; 1 << 18];
+                    while let Ok(len @ 1..) = (&*upstream).read(&mut buffer) {
+                        while sent.load(Relaxed) >= allowed.load(Relaxed) {
+                            thread::sleep(Duration::from_millis(10));
+                        }
+                        if (&*client).write_all(&buffer[..len]).is_err() {
+                            break;
+                        }
+                        sent.fetch_add(len as u64, Relaxed);
+                    }
+                    client.shutdown(Shutdown::Both)
+                });
+            }
+        });
+        relay
+    }
+
+    pub fn sent(&self) -> u64 {
+        self.sent.load(Relaxed)
+    }
+
+    pub fn allow(&self, total_bytes: u64) {
+        self.allowed.store(total_bytes, Relaxed);
+    }
+}
