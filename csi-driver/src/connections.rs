@@ -9,6 +9,7 @@ use std::{
     time::Duration,
 };
 
+use millrace_core::ids::VolumeId;
 use millrace_mount::{
     connection::Connection,
     handover::{self, Attachment, Reply, Request},
@@ -75,6 +76,14 @@ impl Connections {
     /// Whether this process holds a live connection that was mounted there.
     pub fn holds(&self, target: &Path) -> bool {
         self.held.lock().values().any(|held| held.attachment.target == target && held.connection.is_alive())
+    }
+
+    /// Where the volume is mounted, if it is.
+    pub fn target_of(&self, cluster: &str, volume: VolumeId) -> Option<PathBuf> {
+        let is_its = |held: &&Arc<Held>| {
+            held.cluster == cluster && held.attachment.volume == volume && held.connection.is_alive()
+        };
+        self.held.lock().values().find(is_its).map(|held| held.attachment.target.clone())
     }
 
     fn loan(&self, cluster: &str, target: &Path) -> PathBuf {

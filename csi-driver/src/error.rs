@@ -20,6 +20,8 @@ pub enum Error {
     NotPublished(PathBuf),
     #[error("{0}")]
     Differs(String),
+    #[error("the volume is for one pod, and is mounted at {0}")]
+    Taken(PathBuf),
     #[error("another call for {0} is in progress")]
     Busy(PathBuf),
     #[error("{0}")]
@@ -45,6 +47,7 @@ impl From<Error> for Status {
                 Code::NotFound
             }
             Error::Differs(_) | Error::Pool(MetaError::Conflict(_)) => Code::AlreadyExists,
+            Error::Taken(_) => Code::FailedPrecondition,
             Error::Busy(_) => Code::Aborted,
             Error::Pool(MetaError::TooSmall(_)) => Code::ResourceExhausted,
             Error::Unavailable(_) | Error::NoDaemon { .. } | Error::Pool(MetaError::Unavailable(_)) => {

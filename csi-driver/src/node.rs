@@ -146,6 +146,11 @@ impl Node {
         target: &Path,
     ) -> Result<(), Error> {
         let volume = self.describe(handle)?;
+        if access.is_exclusive
+            && let Some(other) = self.connections.target_of(&handle.cluster, volume.id)
+        {
+            return Err(Error::Taken(other));
+        }
         std::fs::create_dir_all(target).map_err(step("create", target))?;
         let mut revision = None;
         if volume.is_dataset {

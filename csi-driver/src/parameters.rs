@@ -50,6 +50,8 @@ impl Parameters {
 pub struct Access {
     pub flags: MountFlags,
     pub group: Option<u32>,
+    /// ReadWriteOncePod.
+    pub is_exclusive: bool,
 }
 
 impl Access {
@@ -84,7 +86,9 @@ impl Access {
         let group = group.map(|group| {
             group.parse().map_err(|_| Error::Invalid(format!("the mount group {group:?} is not a number")))
         });
-        Ok(Self { flags, group: group.transpose()? })
+        let is_exclusive =
+            capability.access_mode.is_some_and(|access| access.mode() == Mode::SingleNodeSingleWriter);
+        Ok(Self { flags, group: group.transpose()?, is_exclusive })
     }
 }
 

@@ -45,7 +45,11 @@ async fn observe(context: &Context, cluster: &StorageCluster) -> Result<Clients>
         volumes.iter().flat_map(|volume| volume.dataset.claims.iter().map(|claim| (volume.id, claim)));
     let served: Vec<_> = claims
         .filter_map(|(volume, claim)| {
-            Some((volume, claim.revision.as_ref().filter(|_| !claim.closed)?, labels.get(&claim.name)?))
+            Some((
+                volume,
+                claim.revision.as_ref().filter(|_| claim.closed_s.is_none())?,
+                labels.get(&claim.name)?,
+            ))
         })
         .collect();
     let earned = |report: &CacheReport| {

@@ -309,8 +309,10 @@ impl Daemon {
     ) -> Result<(Reply, Option<OwnedFd>)> {
         let (Volume { dataset, .. }, _): (Volume, Usage) =
             in_time(async { Ok(self.pool.metadata.call(MetaRequest::GetVolume(id)).await?) }).await?;
-        let revision =
-            dataset.claim(claim).filter(|claim| !claim.closed).and_then(|claim| dataset.served(claim));
+        let revision = dataset
+            .claim(claim)
+            .filter(|claim| claim.closed_s.is_none())
+            .and_then(|claim| dataset.served(claim));
         let revision = revision
             .context("the Dataset is changing its revision, or is no longer shared: see its conditions")?;
         let tree = self.cache.tree(id, revision)?;

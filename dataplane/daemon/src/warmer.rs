@@ -1,7 +1,7 @@
 //! Keeps a node's cache in step with the pool's Datasets, and reports what it really holds.
 
 use std::{
-    collections::{BTreeMap, HashMap, HashSet},
+    collections::{BTreeMap, HashMap},
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -36,8 +36,9 @@ struct Want {
     bytes_per_second: Option<u64>,
 }
 
-/// A node warms both what a claim's pods get now and what they will get next.
-fn plan(datasets: &[Volume], node: u64, lent: &HashSet<Key>) -> BTreeMap<Key, Want> {
+/// A node warms both what a claim's pods get now and what they will get next, and whatever a pod has
+/// bind-mounted, since nothing else could bring that pod a missing file.
+fn plan(datasets: &[Volume], node: u64, lent: &HashMap<Key, bool>) -> BTreeMap<Key, Want> {
     let mut wants = BTreeMap::new();
     for Volume { id, dataset, .. } in datasets {
         for revision in &dataset.revisions {
@@ -48,15 +49,23 @@ fn plan(datasets: &[Volume], node: u64, lent: &HashSet<Key>) -> BTreeMap<Key, Wa
             });
             let warming =
                 claims.clone().map(|claim| &claim.policy).filter(|policy| policy.warm_nodes.contains(&node));
+            let is_bound = lent.get(&key) == Some(&true);
             let rank = Rank {
                 pinned: warming.clone().any(|policy| policy.pinned),
                 priority: claims.map(|claim| claim.policy.priority).max(),
-                in_use: lent.contains(&key),
-                warm: warming.clone().next().is_some(),
+                in_use: lent.contains_key(&key),
+                warm: is_bound || warming.clone().next().is_some(),
             };
             let fastest =
                 warming.map(|policy| policy.bytes_per_second).max_by_key(|rate| rate.unwrap_or(u64::MAX));
-            wants.insert(key, Want { revision: revision.clone(), rank, bytes_per_second: fastest.flatten() });
+            wants.insert(
+                key,
+                Want {
+                    revision: revision.clone(),
+                    rank,
+                    bytes_per_second: fastest.flatten().filter(|_| !is_bound),
+                },
+            );
         }
     }
     wants
@@ -151,7 +160,11 @@ impl Warmer {
                 {
                     return error;
                 }
-                Err(error) => tracing::warn!(%error, "cannot check the pool's Datasets"),
+                Err(error) => {
+                    tracing::warn!(%error, "cannot check the pool's Datasets");
+                    // Before the first report, nothing is known of what is pinned.
+                    self.lease.is_some().then(|| self.tidy(Vec::new(), &[]));
+                }
                 Ok(()) => {}
             }
             let _ = tokio::time::timeout(INTERVAL, wake.notified()).await;
@@ -224,6 +237,7 @@ impl Warmer {
             work.setback = holding.map(|holding| Setback { holding, at: Instant::now(), spare_bytes });
             work.settle_after = (job == Job::Settle).then(|| Instant::now() + began.elapsed());
         }
+        work.has_inherited &= want.rank.warm || want.rank.in_use;
         // A fill goes on only as it is now wanted, and a routine scrub gives way to one.
         let is_whole = tree.is_whole();
         work.running.take_if(|(job, ..)| match job {

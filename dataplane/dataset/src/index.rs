@@ -12,11 +12,11 @@ use std::{
 use anyhow::{Context, Result, ensure};
 
 pub use crate::manifest::Kind;
-use crate::manifest::{Page, Piece, Place, piece_count};
+use crate::manifest::{Object, Page, Piece, Place, piece_count};
 
 pub const ROOT: u32 = 0;
 /// With the limit on names, this bounds what a tenant's manifest can take of a node's memory.
-pub const MAX_ENTRIES: usize = 50_000_000;
+const MAX_ENTRIES: usize = 50_000_000;
 const MAX_NAMES_BYTES: usize = 4_000_000_000;
 
 /// The years 2000 to 2019, in seconds since the Unix epoch.
@@ -38,6 +38,24 @@ pub struct Index {
     places: Vec<Place>,
     /// Every node but the root, by parent and then by name.
     children: Vec<u32>,
+}
+
+/// Fails unless nodes will be able to load a revision of these objects, which are in order.
+pub(crate) fn check_size(objects: &[Object]) -> Result<()> {
+    let (mut nodes, mut names, mut last) = (1, 0, &[][..]);
+    for Object { path, .. } in objects {
+        let mut shared = last.split(|&byte| byte == b'/');
+        for name in path.split(|&byte| byte == b'/').skip_while(|name| shared.next() == Some(name)) {
+            (nodes, names) = (nodes + 1, names + name.len());
+        }
+        last = path;
+    }
+    let pieces = objects.iter().map(|object| piece_count(object.size)).fold(0, u64::saturating_add);
+    ensure!(
+        nodes.max(pieces) <= MAX_ENTRIES as u64 && names <= MAX_NAMES_BYTES,
+        "a revision can have {MAX_ENTRIES} files and directories, with 4 GB of names: narrow spec.include, or pack the files in archives"
+    );
+    Ok(())
 }
 
 impl Index {
@@ -180,7 +198,7 @@ impl Index {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::manifest::{Object, order};
+    use crate::manifest::order;
 
     fn index(paths: &[Vec<u8>], damage: bool) -> Result<Index> {
         let piece = |path: &Vec<u8>| Piece {

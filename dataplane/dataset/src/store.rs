@@ -37,7 +37,8 @@ fn unless<T>(errno: i32, outcome: Result<T, Error>) -> Result<Option<T>> {
 }
 
 /// Ends the session when the last directory or file of it is dropped.
-struct Session(Arc<FileSystem>);
+/// The text is how its client's drafts are named.
+struct Session(Arc<FileSystem>, String);
 
 impl Drop for Session {
     fn drop(&mut self) {
@@ -61,8 +62,9 @@ pub(crate) struct Directory {
 impl Directory {
     /// The volume's root, in a session that ends any other named `client`.
     pub async fn root(pool: &Arc<Pool>, volume: VolumeId, client: String) -> Result<Self> {
+        let drafts = format!("draft-{:016x}-", cookie(client.as_bytes()));
         let fs = FileSystem::mount(pool.clone(), volume, Options { client, journal: None }).await?;
-        Ok(Self { session: Arc::new(Session(fs)), inode: InodeId::ROOT })
+        Ok(Self { session: Arc::new(Session(fs, drafts)), inode: InodeId::ROOT })
     }
 
     fn fs(&self) -> &Arc<FileSystem> {
@@ -106,7 +108,7 @@ impl Directory {
         Ok(Some(File { session: self.session.clone(), handle: opened.handle, len: opened.attr.size }))
     }
 
-    pub async fn create(&self, name: &str) -> Result<File> {
+    async fn create(&self, name: &str) -> Result<File> {
         let handle = self.fs().open_created(self.make(name, 0o100_444).await?, true)?.handle;
         Ok(File { session: self.session.clone(), handle, len: 0 })
     }
@@ -118,8 +120,15 @@ impl Directory {
 
     /// A file that is to get its name only when it is whole.
     pub async fn draft(&self) -> Result<Draft> {
-        let name = format!("draft-{:016x}", fastrand::u64(..));
+        let name = format!("{}{:016x}", self.session.1, fastrand::u64(..));
         Ok(Draft { file: self.create(&name).await?, directory: self.clone(), name })
+    }
+
+    /// Removes what earlier sessions of this client left unfinished.
+    pub async fn remove_drafts(&self) -> Result<()> {
+        let mut names = self.names().await?;
+        names.retain(|name| name.starts_with(&self.session.1));
+        self.remove_all(&names).await
     }
 
     pub async fn link(&self, file: InodeId, name: &str) -> Result<()> {

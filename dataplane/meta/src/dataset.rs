@@ -74,8 +74,8 @@ pub struct Claim {
     pub policy: Policy,
     /// The digest of the revision that its pods get.
     pub revision: Option<String>,
-    /// New mounts wait: the revision is about to change, or the grant has ended.
-    pub closed: bool,
+    /// Since when new mounts wait: the revision is about to change, or the grant has ended.
+    pub closed_s: Option<u64>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -214,8 +214,8 @@ impl DatasetState {
             }
             Serve { claim, digest } => {
                 for claim in self.claims.iter_mut().filter(|known| known.name == claim) {
-                    (claim.closed, claim.revision) =
-                        (digest.is_none(), digest.clone().or(claim.revision.take()));
+                    claim.closed_s = digest.is_none().then(|| claim.closed_s.unwrap_or_else(unix_seconds));
+                    claim.revision = digest.clone().or(claim.revision.take());
                 }
             }
             Release { claim } => self.claims.retain(|known| known.name != claim),

@@ -119,7 +119,7 @@ cases! { "needs the test cluster: make test-kubernetes";
         bucket.apply(json!({"warm": slow}));
         here.wait_for("Warm");
         sh("cluster on node-2 sh -c 'rm -rf /var/lib/millrace/cache/fast/v1 || true'");
-        here.wait_for("Warm=false");
+        timed("D1, from the wipe to not Warm", || here.wait_for("Warm=false"));
         eventually("the label is gone", || here.warm_nodes() == "node-3");
         bucket.apply(json!({"warm": on(2)}));
         here.start(&seeker);
@@ -134,7 +134,7 @@ cases! { "needs the test cluster: make test-kubernetes";
         bucket.apply(json!({"warm": on(1)}));
         here.wait_for("Warm");
         here.start(&reader("first", 1));
-        let (old, staged) = (here.status()["revision"].clone(), || client_metric(1, "millrace_dataset_staged_bytes_total{}"));
+        let (old, staged) = (here.status()["revision"].clone(), || client_metric(1, "millrace_dataset_staged_bytes_total"));
         let before = staged();
 
         let new_digest = bucket.edit("echo 2 > rewritten; rm removed; echo > added");
@@ -219,15 +219,18 @@ cases! { "needs the test cluster: make test-kubernetes";
         }
         assert_eq!(owner.exec("p", "stat -c '%d %i' /v/f"), guest.exec("p", "stat -c '%d %i' /v/f"), "one cached copy");
 
-        // Pods that run keep it, and no other gets it.
+        // Pods that run keep it, and no other gets it, even with the reader's own Dataset out of the way.
+        guest.kubectl("delete mds/d --cascade=orphan");
         owner.kubectl("delete pod/p mds/d");
-        guest.expect("names no Dataset");
+        eventually("the claim is closed", || sh("kubectl -n millrace-system logs --tail=-1 -l app.kubernetes.io/component=operator").contains("closed a claim"));
+        // Later than clocks may differ by, so that this pod is known not to have mounted.
+        std::thread::sleep(std::time::Duration::from_secs(7));
         guest.apply(&reader("late", 2));
         guest.expect_event("late", "no longer shared");
         assert_eq!(guest.digest("p"), digest);
         let cached = format!("cluster on node-2 find /var/lib/millrace/cache/fast -inum {}", guest.exec("p", "stat -c %i /v/f"));
         assert_ne!(sh(&cached), "");
-        guest.kubectl("delete pods p late");
+        guest.kubectl("delete pod/p");
         eventually("the copy is removed", || try_sh(&cached).is_ok_and(|found| found.is_empty()));
     }
 

@@ -12,7 +12,7 @@ use std::path::PathBuf;
 
 use serde_json::{Value, json};
 
-use crate::shell::{bash, eventually, must, outcome, repository};
+use crate::shell::{bash, eventually, must, outcome, repository, timed};
 
 /// A script with `kubectl`, `helm` and `cluster` (the test bed's script) at hand.
 pub fn try_sh(script: &str) -> Result<String, String> {

@@ -37,14 +37,18 @@ fn m1_descriptors_outlive_five_kills_of_each_daemon() {
         let made = std::thread::scope(|scope| {
             let folders = scope.spawn(|| {
                 let going = (0..).take_while(|_| !stop.load(std::sync::atomic::Ordering::Relaxed));
-                going.map(|n| mount.join(format!("d{n}"))).try_for_each(|path| fs::create_dir(&path).and_then(|()| fs::remove_dir(&path)))
+                let pause = |path| {
+                        let began = std::time::Instant::now();
+                        fs::create_dir(&path).and_then(|()| fs::remove_dir(&path)).map(|()| began.elapsed())
+                    };
+                    going.map(|n| pause(mount.join(format!("d{n}")))).collect::<Result<Vec<_>, _>>()
             });
             unsynced.write_all(b"unsynced").unwrap();
             crash(1, role);
             stop.store(true, std::sync::atomic::Ordering::Relaxed);
             folders.join().unwrap()
         });
-        made.unwrap();
+        println!("measured: M1, the longest pause when {role} is killed: {:.1?}", made.unwrap().iter().max().unwrap());
         match unsynced.sync_all() {
             Ok(()) => assert_eq!(fs::read(mount.join("unsynced")).unwrap(), b"unsynced"),
             Err(error) => assert!(role == "client" && error.raw_os_error() == Some(libc::EIO), "{error}"),
@@ -70,12 +74,12 @@ fn m4_the_plugin_registers_again_and_pods_notice_nothing() {
     sh(&format!("cluster on node-2 rm {socket} /var/lib/kubelet/plugins/csi.millrace.dev/csi.sock"));
     registered(false);
     signal(2, "csi", "CONT");
-    registered(true);
+        timed("M4, after the sockets were deleted", || registered(true));
 
     // Without the right to write its CSINode, the kubelet refuses the registration.
     let deny = json!({"apiVersion": "admissionregistration.k8s.io/v1", "kind": "ValidatingAdmissionPolicy", "metadata": {"name": "m4"}, "spec": {
         "matchConstraints": {"resourceRules": [{"apiGroups": ["storage.k8s.io"], "apiVersions": ["v1"], "operations": ["UPDATE"], "resources": ["csinodes"]}]},
-        "validations": [{"expression": "!has(object.spec.drivers) || size(object.spec.drivers) == 0"}]}});
+        "validations": [{"expression": "has(oldObject.spec.drivers) && oldObject.spec.drivers != null && !has(object.metadata.labels)"}]}});
     here.apply(&deny);
     here.apply(&json!({"apiVersion": "admissionregistration.k8s.io/v1", "kind": "ValidatingAdmissionPolicyBinding", "metadata": {"name": "m4"},
         "spec": {"policyName": "m4", "validationActions": ["Deny"]}}));
@@ -84,10 +88,10 @@ fn m4_the_plugin_registers_again_and_pods_notice_nothing() {
     let plugin = "$(kubectl -n millrace-system get pod -o name --field-selector spec.nodeName=node-2 -l app.kubernetes.io/component=csi)";
     eventually("a registration fails", || sh(&format!("kubectl -n millrace-system logs {plugin}")).contains("refused the registration"));
     sh("kubectl delete validatingadmissionpolicybinding/m4 validatingadmissionpolicy/m4");
-    registered(true);
+        timed("M4, after a refusal", || registered(true));
 
     sh("cluster on node-2 sh -c 'pid=$(pgrep -x kubelet); kill -KILL $pid; while kill -0 $pid; do sleep 0.1; done'; cluster start-kubelet 2");
-    here.start(&pod("late", 2, "v"));
+    timed("M4, from the kubelet's restart to a new pod", || here.start(&pod("late", 2, "v")));
     let container = &here.get("pod/busy")["status"]["containerStatuses"][0];
     assert!(container["restartCount"] == 0 && container["state"]["running"].is_object(), "{container}");
     wait_for_health();
@@ -118,7 +122,7 @@ fn m6_fs_group_shares_a_volume_with_no_chown() {
     for (name, node, user) in [("one", 2, 1000), ("two", 3, 1001)] {
         let mut pod = pod(name, node, "v");
         pod["spec"]["securityContext"] = json!({"runAsUser": user, "fsGroup": 2000});
-        here.start(&pod);
+            timed("M6, starting a pod", || here.start(&pod));
     }
     for name in ["one", "two", "one"] {
         here.exec(name, &format!("umask 022; cd /v/cache; mkdir -p sub; touch sub/{name}; echo {name} >> shared; echo x >> 7"));

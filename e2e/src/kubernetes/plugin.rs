@@ -42,12 +42,16 @@ impl Plugin {
     }
 
     fn publish(&self, readonly: bool) -> Result<(), Code> {
-        let access_mode = Some(AccessMode { mode: Mode::MultiNodeMultiWriter.into() });
+        self.publish_at(TARGET, Mode::MultiNodeMultiWriter, readonly)
+    }
+
+    fn publish_at(&self, target: &str, mode: Mode, readonly: bool) -> Result<(), Code> {
+        let access_mode = Some(AccessMode { mode: mode.into() });
         let volume_capability =
             Some(VolumeCapability { access_mode, access_type: Some(AccessType::Mount(Default::default())) });
         let request = NodePublishVolumeRequest {
             volume_id: self.volume_id.clone(),
-            target_path: TARGET.into(),
+            target_path: target.into(),
             volume_capability,
             readonly,
         };
@@ -74,6 +78,7 @@ fn m2_publishing_over_a_vanished_or_dead_mount_mounts_the_volume() {
     let plugin = Plugin::new("m2");
     plugin.expect_mounted_again();
     assert_eq!(plugin.publish(true), Err(Code::AlreadyExists));
+        assert_eq!(plugin.publish_at("/var/lib/kubelet/second", Mode::SingleNodeSingleWriter, false), Err(Code::FailedPrecondition));
     sh(&format!("cluster on node-{NODE} umount {TARGET}"));
     plugin.expect_mounted_again();
 
@@ -102,7 +107,7 @@ fn m3_unpublishing_needs_nothing_of_the_daemon_or_the_pool() {
     ];
     for (harm, mend) in cases {
         harm();
-        plugin.unpublish();
+            timed("M3, unpublishing", || plugin.unpublish());
         mend();
         plugin.expect_mounted_again();
     }

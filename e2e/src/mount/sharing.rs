@@ -16,7 +16,7 @@ use rustix::{
 use crate::{
     mapping::Mapping,
     pool::{Mount, Pool},
-    shell::{eventually, fails_with, random_bytes},
+    shell::{eventually, fails_with, random_bytes, timed},
 };
 
 fn pair(arguments: &[&str]) -> (Mount, Pool) {
@@ -137,7 +137,11 @@ fn l5_eight_mappers_fetch_a_file_once_and_shared_writes_arrive() {
     let ((b, pool), bytes) = (pair(&[]), random_bytes(5, 256 << 20));
     fs::write(pool.path("a/model"), &bytes).unwrap();
     let check = || assert!(Mapping::new(&File::open(pool.path("b/model")).unwrap(), false).bytes() == bytes);
-    thread::scope(|scope| drop([(); 8].map(|()| scope.spawn(check))));
+    let (_third, read) = (pool.mount(&["c"]), || pool.sh("cat c/model >/dev/null"));
+        timed("L5, one sequential read", read);
+        let touch = || Mapping::new(&File::open(pool.path("b/model")).unwrap(), false).bytes().iter().step_by(4096).fold(0, |sum, byte| sum ^ byte);
+        timed("L5, eight mappers", || thread::scope(|scope| drop([(); 8].map(|()| scope.spawn(touch)))));
+        check();
     let fetched = b.metric(&["transport_payload_bytes", "received"]) as f64 / bytes.len() as f64;
     assert!((1.0..1.2).contains(&fetched), "{fetched}");
 

@@ -32,6 +32,8 @@ const METRICS_PORT: u16 = 7402;
 const IMPORT_ATTEMPTS: u32 = 10_000;
 /// How long a Job may have no pod, or stand finished with nothing to show, before that counts.
 const GRACE_S: i64 = 15;
+/// The same for a pod that has not started, as when its source does not mount.
+const START_S: i64 = 120;
 
 /// What the importer needs of the spec, and nothing that may change without a new import.
 fn import_spec(Dataset { spec, .. }: &Dataset) -> String {
@@ -186,7 +188,15 @@ pub async fn keep(
         )));
     }
     let advice = if field == "pvc" { "; check spec.source.pvc.claimName" } else { "" };
-    Ok(pods.iter().find_map(pods::trouble).map(|trouble| format!("{trouble}{advice}")))
+    let stuck = |pod: &Pod| {
+        let is_old = pod.creation_timestamp()?.0.as_second() + START_S < unix_seconds() as i64;
+        (is_old && pod.status.as_ref()?.phase.as_deref() == Some("Pending"))
+            .then(|| format!("pod {} does not start: see its events", pod.name_any()))
+    };
+    Ok(pods
+        .iter()
+        .find_map(|pod| pods::trouble(pod).or_else(|| stuck(pod)))
+        .map(|trouble| format!("{trouble}{advice}")))
 }
 
 #[cfg(test)]

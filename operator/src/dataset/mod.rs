@@ -17,7 +17,7 @@ use kube::{
 };
 use millrace_client::metadata::Metadata;
 use millrace_core::unix_seconds;
-use millrace_crds::{cluster::StorageCluster, dataset::Dataset, source::SharedSource};
+use millrace_crds::{cluster::StorageCluster, dataset::Dataset};
 use millrace_meta::{
     dataset::{DatasetUpdate, Policy, node_key},
     error::Error as MetaError,
@@ -77,22 +77,13 @@ impl Record<'_> {
     }
 }
 
-/// The Dataset that `source.dataset` names, if its owner has granted it.
-fn granted(
-    dataset: &Dataset,
-    SharedSource { namespace, name }: &SharedSource,
-    context: &Context,
-) -> Option<Arc<Dataset>> {
-    let grants = |owner: &Arc<Dataset>| {
-        owner.spec.source.dataset.is_none()
-            && (owner.namespace() == dataset.namespace()
-                || owner
-                    .spec
-                    .share_with
-                    .iter()
-                    .any(|given| given == "*" || Some(given) == dataset.metadata.namespace.as_ref()))
-    };
-    context.datasets.get(&ObjectRef::new(name).within(namespace)).filter(grants)
+fn grants(owner: &Dataset, reader: &Dataset) -> bool {
+    let is_listed = owner
+        .spec
+        .share_with
+        .iter()
+        .any(|given| given == "*" || Some(given) == reader.metadata.namespace.as_ref());
+    owner.spec.source.dataset.is_none() && (owner.namespace() == reader.namespace() || is_listed)
 }
 
 fn cluster_of(dataset: &Dataset) -> Option<&str> {
@@ -102,7 +93,9 @@ fn cluster_of(dataset: &Dataset) -> Option<&str> {
 async fn converge(dataset: &Dataset, context: &Context, observed: &mut Observed) -> Result<()> {
     let claim = context.kubernetes.ensure(objects::claim(dataset)).await?;
     let (name, shared) = (objects::volume_name(dataset), dataset.spec.source.dataset.as_ref());
-    let owner = shared.and_then(|shared| granted(dataset, shared, context));
+    let owner = shared
+        .and_then(|shared| context.datasets.get(&ObjectRef::new(&shared.name).within(&shared.namespace)))
+        .filter(|owner| grants(owner, dataset));
     // The same whether or not it exists, which is not this namespace's to know.
     let not_shared = || {
         Obstacle(
@@ -132,10 +125,8 @@ async fn converge(dataset: &Dataset, context: &Context, observed: &mut Observed)
         );
         let (homes, others): (Vec<_>, Vec<_>) =
             volumes.into_iter().partition(|volume| Some(&volume.spec.name) == home.as_ref());
-        let has_left = match others.into_iter().find(|volume| volume.dataset.claim(&name).is_some()) {
-            Some(volume) => leave(dataset, context, Record { metadata: &metadata, volume }).await?,
-            None => true,
-        };
+        // The sweep ends a claim that is no longer granted.
+        let has_left = others.iter().all(|volume| volume.dataset.claim(&name).is_none());
         match homes.into_iter().next() {
             _ if owner.is_none() => return Err(not_shared().into()),
             _ if !has_left => {
@@ -210,22 +201,25 @@ fn selected(dataset: &Dataset, context: &Context, cluster: &StorageCluster) -> V
         .collect()
 }
 
-/// A pod that has the claim and has not ended, straight from the API server.
-async fn user(dataset: &Dataset, context: &Context) -> Result<Option<String>> {
-    let pods =
-        Api::<Pod>::namespaced(context.kubernetes.client.clone(), &dataset.namespace().unwrap_or_default());
-    let pods =
-        pods.list(&ListParams::default().fields("status.phase!=Succeeded,status.phase!=Failed")).await?;
-    let uses = |pod: &&Pod| {
+/// The pods that have a claim and have not ended, straight from the API server.
+async fn users(context: &Context, namespace: &str, claim: &str) -> Result<Vec<Pod>> {
+    let pods = Api::<Pod>::namespaced(context.kubernetes.client.clone(), namespace);
+    let mut pods =
+        pods.list(&ListParams::default().fields("status.phase!=Succeeded,status.phase!=Failed")).await?.items;
+    pods.retain(|pod| {
         let mut volumes = pod.spec.iter().flat_map(|spec| spec.volumes.iter().flatten());
         volumes.any(|volume| {
-            volume
-                .persistent_volume_claim
-                .as_ref()
-                .is_some_and(|claim| claim.claim_name == dataset.name_any())
+            volume.persistent_volume_claim.as_ref().is_some_and(|source| source.claim_name == claim)
         })
-    };
-    Ok(pods.iter().find(uses).map(ResourceExt::name_any))
+    });
+    Ok(pods)
+}
+
+async fn user(dataset: &Dataset, context: &Context) -> Result<Option<String>> {
+    Ok(users(context, &dataset.namespace().unwrap_or_default(), &dataset.name_any())
+        .await?
+        .first()
+        .map(ResourceExt::name_any))
 }
 
 /// Gives the claim the revision that the spec asks for. Returns the pod that stands in the way, if one does.
@@ -235,7 +229,7 @@ async fn user(dataset: &Dataset, context: &Context) -> Result<Option<String>> {
 async fn advance(dataset: &Dataset, context: &Context, record: &mut Record<'_>) -> Result<Option<String>> {
     let (name, state) = (objects::volume_name(dataset), &record.volume.dataset);
     let (current, was_closed) =
-        state.claim(&name).map_or((None, false), |claim| (claim.revision.clone(), claim.closed));
+        state.claim(&name).map_or((None, false), |claim| (claim.revision.clone(), claim.closed_s.is_some()));
     let wanted = state
         .revision(dataset.spec.revision.as_deref())
         .map(|revision| revision.digest.clone())
@@ -253,18 +247,6 @@ async fn advance(dataset: &Dataset, context: &Context, record: &mut Record<'_>) 
         record.update(DatasetUpdate::Serve { claim: name, digest: next.clone() }).await?;
     }
     Ok(blocker)
-}
-
-/// Ends a claim on a Dataset that is no longer granted. Pods that have it mounted keep it. Returns whether
-/// the last of them has gone.
-async fn leave(dataset: &Dataset, context: &Context, mut record: Record<'_>) -> Result<bool> {
-    let claim = objects::volume_name(dataset);
-    record.update(DatasetUpdate::Serve { claim: claim.clone(), digest: None }).await?;
-    let is_unused = user(dataset, context).await?.is_none();
-    if is_unused {
-        record.update(DatasetUpdate::Release { claim }).await?;
-    }
-    Ok(is_unused)
 }
 
 async fn publish(

@@ -164,6 +164,9 @@ pub fn plan(dataset: &Dataset, observed: Observed) -> DatasetStatus {
         Some(volume @ Volume { dataset: state, .. }) => {
             let served = state.claim(&objects::volume_name(dataset)).and_then(|claim| state.served(claim));
             measure(&mut status, state, served);
+            if observed.job_trouble.is_some() {
+                (status.rate, status.eta) = (None, None);
+            }
             match served {
                 None => currency(dataset, &observed, state, served),
                 Some(_) if !observed.claim_is_bound => {

@@ -1,18 +1,26 @@
-//! Removes from each pool the Datasets that no longer exist, once no pod can be using them. Client nodes
-//! then drop their staged copies.
+//! Ends claims that are no longer granted, and removes from each pool the Datasets that no longer exist, once no
+//! pod can be using them. Client nodes then drop their staged copies.
+//!
+//! This does not depend on a reader's own Dataset, whose namespace could otherwise keep a grant by removing it.
 
-use std::{collections::HashSet, time::Duration};
+use std::{collections::HashMap, time::Duration};
 
 use anyhow::Result;
 use k8s_openapi::api::core::v1::PersistentVolume;
 use kube::{Api, ResourceExt, api::ListParams};
 use millrace_crds::{cluster::StorageCluster, dataset::Dataset};
-use millrace_meta::{dataset::DatasetUpdate, protocol::Request, volume::Volume};
+use millrace_meta::{
+    dataset::{Claim, DatasetUpdate},
+    protocol::Request,
+    volume::Volume,
+};
 
-use super::{UID_LABEL, objects};
+use super::{UID_LABEL, grants, objects, users};
 use crate::{Context, api, volume::is_released};
 
-const INTERVAL: Duration = Duration::from_secs(10);
+const INTERVAL: Duration = Duration::from_secs(5);
+/// Allowed between the clocks of a metadata server and the API server.
+const SKEW_S: u64 = 5;
 
 pub async fn run(context: &Context) {
     loop {
@@ -31,32 +39,62 @@ async fn sweep(context: &Context, cluster: &StorageCluster) -> Result<()> {
     let (_, metadata) = context.pools.connect(cluster).await?;
     let stored: Vec<Volume> = metadata.call(Request::ListDatasets).await?;
     let client = &context.kubernetes.client;
-    let mut wanted: HashSet<String> = Api::<Dataset>::all(client.clone())
-        .list(&ListParams::default())
-        .await?
-        .iter()
-        .map(objects::volume_name)
-        .collect();
-    let volumes = Api::<PersistentVolume>::all(client.clone());
+    let datasets = Api::<Dataset>::all(client.clone()).list(&ListParams::default()).await?;
+    let datasets: HashMap<String, &Dataset> =
+        datasets.iter().map(|dataset| (objects::volume_name(dataset), dataset)).collect();
+    let (volumes, mut bound) = (Api::<PersistentVolume>::all(client.clone()), HashMap::new());
     for published in volumes.list(&ListParams::default().labels(UID_LABEL)).await? {
-        // A claim outlives its Dataset for as long as a pod uses it.
         if !is_released(&published) {
-            wanted.insert(published.name_any());
-        } else if !wanted.contains(&published.name_any()) {
+            bound.insert(published.name_any(), published);
+        } else if !datasets.contains_key(&published.name_any()) {
             api::delete(&volumes, &published).await?;
         }
     }
     for Volume { id, spec, dataset, .. } in stored {
-        let (kept, ended): (Vec<_>, Vec<_>) =
-            dataset.claims.into_iter().map(|claim| claim.name).partition(|claim| wanted.contains(claim));
-        if kept.is_empty() && !wanted.contains(&spec.name) {
+        let (owner, update) =
+            (datasets.get(&spec.name), |update| metadata.call::<()>(Request::UpdateDataset(id, update)));
+        if owner.is_none() && dataset.claims.is_empty() {
             tracing::info!(volume = spec.name, "removing a deleted Dataset from the pool");
             metadata.call::<()>(Request::DeleteVolume(id)).await?;
-            continue;
         }
-        for claim in ended {
-            metadata.call::<()>(Request::UpdateDataset(id, DatasetUpdate::Release { claim })).await?;
+        for Claim { name, closed_s, .. } in dataset.claims {
+            let is_wanted = match closed_s {
+                // The owner's claim outlives its Dataset for as long as a pod uses it.
+                _ if name == spec.name => owner.is_some() || bound.contains_key(&name),
+                _ if owner.zip(datasets.get(&name)).is_some_and(|(owner, reader)| grants(owner, reader)) => {
+                    true
+                }
+                Some(closed_s) => may_be_mounted(context, bound.get(&name), closed_s).await?,
+                None => {
+                    update(DatasetUpdate::Serve { claim: name.clone(), digest: None }).await?;
+                    tracing::info!(
+                        volume = spec.name,
+                        claim = name,
+                        "closed a claim that is no longer granted"
+                    );
+                    true
+                }
+            };
+            if !is_wanted {
+                update(DatasetUpdate::Release { claim: name }).await?;
+            }
         }
     }
     Ok(())
+}
+
+/// A pod that was made after the claim closed cannot mount it, and would otherwise be waited on for ever.
+async fn may_be_mounted(
+    context: &Context,
+    published: Option<&PersistentVolume>,
+    closed_s: u64,
+) -> Result<bool> {
+    let Some(claim) = published.and_then(|published| published.spec.as_ref()?.claim_ref.clone()) else {
+        return Ok(false);
+    };
+    let pods = users(context, &claim.namespace.unwrap_or_default(), &claim.name.unwrap_or_default()).await?;
+    Ok(pods.iter().any(|pod| {
+        pod.status.as_ref().is_none_or(|status| status.phase.as_deref() != Some("Pending"))
+            || pod.creation_timestamp().is_none_or(|made| made.0.as_second() <= (closed_s + SKEW_S) as i64)
+    }))
 }

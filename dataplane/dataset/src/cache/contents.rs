@@ -177,7 +177,7 @@ impl Contents {
 
     /// Stages the file if there is room, and returns whether it did.
     async fn stage_on_use(self: Arc<Self>, id: u32) -> bool {
-        let staged = self.stage(vec![id], &Pace::default(), true).await;
+        let staged = self.stage(vec![id], &Pace::default()).await;
         if let Err(error) = &staged {
             tracing::warn!(volume = %self.tree.key.0, "cannot stage a file that was read: {error:#}");
             *self.failed_at.lock() = Some(Instant::now());

@@ -106,7 +106,8 @@ impl<'a> Disk<'a> {
 
     pub fn read(&self, id: u32, offset: u64, len: usize) -> io::Result<Bytes> {
         let file = File::open(self.path(id))?;
-        if file.metadata()?.len() != self.index.node(id).size {
+        let (found, node) = (file.metadata()?, self.index.node(id));
+        if (found.len(), found.permissions().mode()) != (node.size, node.kind.mode()) {
             return Err(io::ErrorKind::NotFound.into());
         }
         let mut bytes = vec![0; len];

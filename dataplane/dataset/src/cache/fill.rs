@@ -155,14 +155,17 @@ impl Contents {
     }
 
     /// Takes as many of the files as no one else has and there is room for. Returns too what did not fit.
-    fn begin(self: &Arc<Self>, mut ids: Vec<u32>, may_be_staged: bool) -> Result<(Batch, u64)> {
+    fn begin(self: &Arc<Self>, mut ids: Vec<u32>) -> Result<(Batch, u64)> {
         let mut staging = self.staging.lock();
         ids.retain(|id| staging.insert(*id));
         drop(staging);
         let mut batch = Batch { contents: self.clone(), ids, _room: None };
-        if may_be_staged && batch.ids.iter().all(|&id| self.disk().has(id)) {
-            batch.release(0);
-        }
+        // A reader or a fill may have staged some since they were found missing.
+        let mut disk = self.disk();
+        let staged: Vec<u32> = batch.ids.extract_if(.., |id| disk.has(*id)).collect();
+        let absent = batch.ids.len();
+        batch.ids.extend(staged);
+        batch.release(absent);
         let wanted = self.cost(&batch.ids);
         while !batch.ids.is_empty() && batch._room.is_none() {
             batch._room = self
@@ -182,13 +185,8 @@ impl Contents {
     }
 
     /// Stages one batch, and returns how many bytes there was no room for.
-    pub(super) async fn stage(
-        self: &Arc<Self>,
-        ids: Vec<u32>,
-        pace: &Pace,
-        may_be_staged: bool,
-    ) -> Result<u64> {
-        let (batch, lacking) = self.on_disk(move |contents| contents.begin(ids, may_be_staged)).await?;
+    pub(super) async fn stage(self: &Arc<Self>, ids: Vec<u32>, pace: &Pace) -> Result<u64> {
+        let (batch, lacking) = self.on_disk(move |contents| contents.begin(ids)).await?;
         match batch.ids[..] {
             [] => {}
             [id] if self.index.node(id).size > CHUNK_BYTES => self
@@ -308,9 +306,8 @@ impl Contents {
             };
             let Some(batches) = self.on_disk(survey).await? else { return Ok(0) };
             let began = Instant::now();
-            let staged = stream::iter(batches)
-                .map(|ids| self.stage(ids, pace, false))
-                .buffer_unordered(CONCURRENT_BATCHES);
+            let staged =
+                stream::iter(batches).map(|ids| self.stage(ids, pace)).buffer_unordered(CONCURRENT_BATCHES);
             let lacking = staged
                 .try_fold(0u64, |sum, lacking| std::future::ready(Ok(sum.saturating_add(lacking))))
                 .await?;

@@ -12,7 +12,7 @@ mod scrub;
 mod tree;
 
 use std::{
-    collections::{HashMap, HashSet},
+    collections::HashMap,
     fs::{self, File},
     io,
     os::unix::fs::MetadataExt,
@@ -147,16 +147,18 @@ impl Cache {
     /// it is whole.
     pub fn lend(&self, tree: &Tree, name: &str) -> Result<bool> {
         let (_lending, (volume, digest)) = (self.lending.lock(), &tree.key);
+        let is_whole = tree.is_whole();
         fs::write(
             self.loans.as_ref().context("this cache cannot lend")?.join(name),
-            format!("{volume} {digest}"),
+            format!("{volume} {digest} {is_whole}"),
         )?;
         let _ = tree.set_time(USED, SystemTime::now());
-        Ok(tree.is_whole())
+        Ok(is_whole)
     }
 
-    pub fn lent(&self) -> HashSet<Key> {
-        let (_lending, Some(folder)) = (self.lending.lock(), &self.loans) else { return HashSet::new() };
+    /// Each with whether any borrower got it whole, and so counts on its staying so.
+    pub fn lent(&self) -> HashMap<Key, bool> {
+        let (_lending, Some(folder)) = (self.lending.lock(), &self.loans) else { return HashMap::new() };
         read_loans(folder)
     }
 
@@ -219,7 +221,7 @@ impl Cache {
     fn trim(&self, tree: &Tree, bytes: u64) -> io::Result<bool> {
         let _evicting = self.evicting.lock();
         let lending = self.lending.lock();
-        if self.loans.as_ref().is_some_and(|folder| read_loans(folder).contains(&tree.key)) {
+        if self.loans.as_ref().is_some_and(|folder| read_loans(folder).contains_key(&tree.key)) {
             return Ok(false);
         }
         tree.count_eviction();
@@ -265,10 +267,14 @@ fn remove_entry(entry: &walkdir::DirEntry) -> io::Result<u64> {
     }
 }
 
-fn read_loans(folder: &Path) -> HashSet<Key> {
-    let key = |text: String| {
-        text.split_once(' ')
-            .and_then(|(volume, digest)| Some((VolumeId(volume.parse().ok()?), digest.to_owned())))
-    };
-    names(folder).filter_map(|name| key(fs::read_to_string(folder.join(name)).ok()?)).collect()
+fn read_loans(folder: &Path) -> HashMap<Key, bool> {
+    let mut loans = HashMap::new();
+    for text in names(folder).filter_map(|name| fs::read_to_string(folder.join(name)).ok()) {
+        if let [volume, digest, whole] = text.split(' ').collect::<Vec<_>>()[..]
+            && let Ok(volume) = volume.parse()
+        {
+            *loans.entry((VolumeId(volume), digest.to_owned())).or_default() |= whole == "true";
+        }
+    }
+    loans
 }

@@ -98,7 +98,8 @@ impl Contents {
 
     /// Afterwards each file that is there is right, and a tree that was whole is so again if it can be.
     pub async fn scrub(self: &Arc<Self>, pace: &Pace) -> Result<()> {
-        let (began, was_whole) = (SystemTime::now(), self.tree.is_whole());
+        let (began, was_whole, was_trusted) =
+            (SystemTime::now(), self.tree.is_whole(), self.tree.is_trusted());
         let mut next: Piece = (0, 0);
         while next.0 < self.index.len() {
             let (mut step, mut bytes) = (Vec::new(), 0);
@@ -119,7 +120,7 @@ impl Contents {
             for piece in wrong {
                 tracing::warn!(path = %self.disk().path(piece.0).display(), "a staged file is damaged");
                 CORRUPT.with([]).inc();
-                if !was_whole || self.mend(piece).await.is_err() {
+                if !was_trusted || self.mend(piece).await.is_err() {
                     self.discard(piece.0).await?;
                 }
             }

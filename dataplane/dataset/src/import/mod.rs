@@ -138,6 +138,7 @@ impl Import<'_> {
         lock.lock(0).await?;
         let Some(site) = self.join(root).await? else { return Ok(()) };
         lock.unlock(0).await?;
+        site.directory().remove_drafts().await?;
         let worked = tokio::select! {
             worked = self.work(&site) => worked,
             failed = self.report(&site) => failed,

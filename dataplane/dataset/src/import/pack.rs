@@ -110,7 +110,8 @@ pub async fn pack(source: &Arc<dyn Source>, site: &Site, part: usize) -> Result<
     );
 
     let pack = fastrand::u64(1..);
-    let mut file = site.directory().create(&pack_name(pack)).await?;
+    let mut draft = site.directory().draft().await?;
+    let file = &mut draft.file;
     let (mut digest, mut sha256) = (blake3::Hasher::new(), digest::Context::new(&SHA256));
     while let Some(next) = fetched.try_next().await? {
         let (spans, read, _share) = next?;
@@ -146,6 +147,7 @@ pub async fn pack(source: &Arc<dyn Source>, site: &Site, part: usize) -> Result<
     }
     let mut done = site.directory().draft().await?;
     done.file.append(&page.encode()?).await?;
-    tokio::try_join!(file.sync(), done.file.sync())?;
+    let name = pack_name(pack);
+    tokio::try_join!(draft.finish(&name), done.file.sync())?;
     done.finish(&done_name(part)).await
 }

@@ -5,7 +5,7 @@ use std::{
     sync::Arc,
 };
 
-use anyhow::{Context as _, Result, ensure};
+use anyhow::{Context as _, Result};
 use millrace_core::{ids::InodeId, record};
 use millrace_meta::dataset::{DatasetState, DatasetUpdate, Revision};
 use ring::digest::{self, SHA256};
@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Import, LOCK, Site, pack::check_sha256};
 use crate::{
-    index::MAX_ENTRIES,
+    index,
     manifest::{Kind, Object, PIECE_BYTES, Page, Piece, Place, order, piece_count, piece_len},
     source::Listing,
     store::{Directory, File, MANIFEST, Packs, pack_name},
@@ -156,10 +156,7 @@ impl Import<'_> {
         let mut listing = self.source.list(&self.filter).await?;
         let skipped = self.filter.select(&location, &mut listing)?;
         let Listing { mut objects, snapshot, .. } = listing;
-        ensure!(
-            objects.len() <= MAX_ENTRIES,
-            "{location} has more than {MAX_ENTRIES} files: narrow spec.include, or pack them in archives"
-        );
+        index::check_size(&objects)?;
         for object in objects.iter_mut().filter(|object| object.size == 0) {
             check_sha256(object, digest::Context::new(&SHA256))?;
             object.sha256 = None;

@@ -12,7 +12,7 @@ use reqwest::{RequestBuilder, Url, header::LINK};
 use serde::{Deserialize, de::DeserializeOwned};
 
 use super::{
-    Filter, Kind, Listing, Object, Range, Secrets, Source,
+    Changed, Filter, Kind, Listing, Object, Range, Secrets, Source,
     web::{Answer, MAX_DOCUMENT_BYTES, Web, parse_url, ranged},
 };
 
@@ -104,6 +104,7 @@ impl Hub {
         let answer = self.web.get(url, range.map_or(MAX_DOCUMENT_BYTES, |range| range.len), dress).await?;
         let advice = match (answer.status.as_u16(), answer.header("x-error-code")) {
             (200..300, _) => return Ok(answer),
+            (404, _) if range.is_some() => return Err(Changed("the repository's history".into()).into()),
             (_, Some("RevisionNotFound")) => "check spec.source.huggingFace.revision",
             (_, Some("GatedRepo")) => {
                 "accept the repository's terms, and give that account's HF_TOKEN (spec.source.huggingFace.secretName)"

@@ -250,3 +250,31 @@ async fn a_new_revision_stages_only_what_changed_and_no_faster_than_it_may() {
     eventually("the old tree is removed", async || !old_root.parent().unwrap().exists()).await;
     assert!(read_tree(&new_root) == data);
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_fill_passes_over_what_a_reader_has_staged_meanwhile() {
+    let (bed, data) = (Bed::for_datasets().await, shards(1, 30));
+    let ((dataset, revision), told) =
+        (bed.imported("a", &data).await, Arc::new(std::sync::atomic::AtomicU64::new(0)));
+    let (_, contents) = dataset.open(&bed.cache(None).await, &revision).await;
+    let counter = told.clone();
+    let pace = Pace::new(None, move |bytes| _ = counter.fetch_add(bytes, Ordering::Relaxed));
+    // The first poll finds what is missing.
+    let mut fill = std::pin::pin!(contents.fill(&pace));
+    assert!(futures::poll!(&mut fill).is_pending());
+    epoch(&contents, &data, 0).await;
+    assert_eq!((fill.await.unwrap(), told.load(Ordering::Relaxed)), (0, 0));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_bind_mounted_tree_is_made_whole_again_on_any_node() {
+    let (bed, data) = (Bed::for_datasets().await, shards(1, 9));
+    let ((dataset, revision), (cache, _warmer)) =
+        (bed.imported("a", &data).await, bed.warmer(None, NEVER).await);
+    let (tree, contents) = dataset.open(&cache, &revision).await;
+    contents.fill(&Pace::default()).await.unwrap();
+    assert!(cache.lend(&tree, "pod").unwrap());
+    fs::rename(tree.files().join("1"), bed.dir.path().join("lost")).unwrap();
+    eventually("it is whole", async || tree.is_whole()).await;
+    assert!(read_tree(&tree.files()) == data);
+}

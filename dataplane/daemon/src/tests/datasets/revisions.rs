@@ -64,3 +64,28 @@ async fn any_edits_and_deaths_leave_every_kept_revision_exact_and_free_the_rest(
         .await;
     }
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn an_import_that_keeps_failing_takes_no_more_room_each_time() {
+    let (bed, objects) =
+        (Bed::for_datasets().await, files(&[("m/a", &random_bytes(1, 4 << 20)), ("m/b", b"forbidden")]));
+    let origin =
+        Origin::new(
+            move |asked| {
+                if asked.path == "/b/m/b" { reply(403, &[], "") } else { asked.bucket(&objects, 10) }
+            },
+        )
+        .await;
+    let dataset = bed.dataset("d").await;
+    let run = dataset.request().await;
+    for _ in 0..4 {
+        expect_error(
+            dataset.work(&run, "0", Arc::new(S3::new(s3_settings(&origin)).unwrap()), everything()).await,
+            &["403"],
+        );
+    }
+    eventually("one attempt's bytes are left", async || {
+        bed.catalog.volume(dataset.volume).await.unwrap().1.stored_bytes < 5 << 20
+    })
+    .await;
+}
