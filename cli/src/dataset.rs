@@ -52,6 +52,15 @@ pub enum Command {
         #[arg(long)]
         scrub: bool,
     },
+    /// Remove a Dataset from the pool, with all its revisions and staged paths
+    Remove {
+        /// The pool's folder
+        #[arg(long, value_name = "DIR")]
+        state: PathBuf,
+        /// As `millrace status` shows it; the namespace "default" can be left out
+        #[arg(value_name = "[NAMESPACE/]NAME")]
+        name: String,
+    },
 }
 
 fn read_manifest(path: &Path) -> Result<Vec<NamedDataset>> {
@@ -118,8 +127,10 @@ impl Staging<'_> {
         let wanted = self.spec.revision.as_deref();
         let policy = Policy { revision: self.spec.revision.clone(), ..Policy::default() };
         self.update(DatasetUpdate::Policy { claim: LOCAL.into(), policy }).await?;
-        self.update(DatasetUpdate::History(self.spec.history().map_err(Error::msg)?)).await?;
         let state = self.state().await?;
+        // A shorter history waits until the run has succeeded, so that a mistake drops nothing.
+        self.update(DatasetUpdate::History(state.history.max(self.spec.history().map_err(Error::msg)?)))
+            .await?;
         if wanted.is_none() || state.revisions.is_empty() {
             self.import(source).await?;
         }
@@ -154,7 +165,7 @@ impl Staging<'_> {
         };
         let lacking = filled.await;
         contents.close().await;
-        let lacking = lacking?;
+        let lacking = lacking.with_context(|| format!("cannot fill {}", tree.files().display()))?;
         ensure!(
             lacking == 0,
             "the disk of {} needs {} more free space",
@@ -172,6 +183,7 @@ impl Staging<'_> {
         let staged = began.elapsed().as_secs_f64() - imported;
         self.update(DatasetUpdate::Serve { claim: LOCAL.into(), digest: Some(revision.digest.clone()) })
             .await?;
+        self.update(DatasetUpdate::History(self.spec.history().map_err(Error::msg)?)).await?;
         let state = self.state().await?;
         for tree in
             self.cache.trees_of(self.volume).iter().filter(|tree| state.revision(Some(&tree.key.1)).is_none())
@@ -192,40 +204,59 @@ impl Staging<'_> {
 
 impl Command {
     pub async fn run(self) -> Result<()> {
-        let Self::Stage { state, filename, scrub } = self;
-        let datasets = read_manifest(&filename).with_context(|| filename.display().to_string())?;
-        // Every mistake that can be found without work is found before any is done.
-        let sources = datasets.iter().map(|dataset| {
-            source::open(&dataset.spec, &Means::Environment)
-                .with_context(|| format!("Dataset {}", dataset.name))
-        });
-        let sources: Vec<_> = sources.collect::<Result<_>>()?;
-        let state = StateDir(state);
-        let pool = state.connect(Mode::Auto, DEFAULT_PATIENCE).await?;
-        let settings = cache::Settings {
-            folder: std::path::absolute(state.cache())?,
-            node: LOCAL.into(),
-            limits: Limits::default(),
-            loans: None,
-        };
-        let cache = Cache::open(pool.clone(), settings)?;
-
-        for (NamedDataset { namespace, name, spec }, source) in datasets.iter().zip(sources) {
-            let stage = async {
-                let volume = VolumeSpec {
-                    is_dataset: true,
-                    ..VolumeSpec::new(format!("{DATASET_PREFIX}{namespace}/{name}"), state.protection()?)
-                };
-                let (volume, _): (Volume, Usage) =
-                    pool.metadata.call(Request::CreateVolume { spec: volume, quota_bytes: None }).await?;
-                let _turn = cache.take_turn(volume.id).await?;
-                Staging { pool: &pool, cache: &cache, volume: volume.id, name, spec }.run(source, scrub).await
-            };
-            crate::print(&format!(
-                "{}\n",
-                stage.await.with_context(|| format!("Dataset {name}"))?.display()
-            ))?;
+        match self {
+            Self::Stage { state, filename, scrub } => stage(StateDir(state), &filename, scrub).await,
+            Self::Remove { state, name } => remove(StateDir(state), &name).await,
         }
-        Ok(())
     }
+}
+
+async fn connect(state: &StateDir) -> Result<(Arc<Pool>, Arc<Cache>)> {
+    let pool = state.connect(Mode::Auto, DEFAULT_PATIENCE).await?;
+    let settings = cache::Settings {
+        folder: std::path::absolute(state.cache())?,
+        node: LOCAL.into(),
+        limits: Limits::default(),
+        loans: None,
+    };
+    Ok((pool.clone(), Cache::open(pool, settings)?))
+}
+
+async fn remove(state: StateDir, name: &str) -> Result<()> {
+    let ((pool, cache), namespace) =
+        (connect(&state).await?, if name.contains('/') { "" } else { "default/" });
+    let found = pool.metadata.find_volume(&format!("{DATASET_PREFIX}{namespace}{name}")).await?;
+    let (volume, _) = found
+        .with_context(|| format!("there is no Dataset {namespace}{name}: `millrace status` lists them"))?;
+    let _turn = cache.take_turn(volume.id).await?;
+    cache
+        .trees_of(volume.id)
+        .iter()
+        .try_for_each(|tree| cache.remove(tree))
+        .context("cannot remove its staged files")?;
+    Ok(pool.metadata.call(Request::DeleteVolume(volume.id)).await?)
+}
+
+async fn stage(state: StateDir, filename: &Path, scrub: bool) -> Result<()> {
+    let datasets = read_manifest(filename).with_context(|| filename.display().to_string())?;
+    // Every mistake that can be found without work is found before any is done.
+    let sources = datasets.iter().map(|dataset| {
+        source::open(&dataset.spec, &Means::Environment).with_context(|| format!("Dataset {}", dataset.name))
+    });
+    let sources: Vec<_> = sources.collect::<Result<_>>()?;
+    let (pool, cache) = connect(&state).await?;
+    for (NamedDataset { namespace, name, spec }, source) in datasets.iter().zip(sources) {
+        let stage = async {
+            let volume = VolumeSpec {
+                is_dataset: true,
+                ..VolumeSpec::new(format!("{DATASET_PREFIX}{namespace}/{name}"), state.protection()?)
+            };
+            let (volume, _): (Volume, Usage) =
+                pool.metadata.call(Request::CreateVolume { spec: volume, quota_bytes: None }).await?;
+            let _turn = cache.take_turn(volume.id).await?;
+            Staging { pool: &pool, cache: &cache, volume: volume.id, name, spec }.run(source, scrub).await
+        };
+        crate::print(&format!("{}\n", stage.await.with_context(|| format!("Dataset {name}"))?.display()))?;
+    }
+    Ok(())
 }

@@ -116,7 +116,9 @@ impl StateDir {
             "the pool is not running: start it with `millrace local --state {} --mount MNT`",
             self.0.display()
         );
-        let identity = Keys::load(&self.0.join("keys"))?.identity();
+        let identity = Keys::load(&self.0.join("keys"))
+            .context("only the user who runs the pool, or root, can reach it")?
+            .identity();
         Ok(Pool::connect(Seed::File(self.0.join("endpoint")), &identity, transport, patience).await?)
     }
 

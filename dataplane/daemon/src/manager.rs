@@ -55,6 +55,12 @@ impl Manager {
         if !self.membership.is_manager().await? {
             return Ok(false);
         }
+        // No trouble with the rest may hold up repair.
+        let (repaired, tidied) = (self.repair(repair_cursor).await, self.tidy(maintained).await);
+        Ok(repaired? | tidied?)
+    }
+
+    async fn tidy(&self, maintained: &mut Option<Instant>) -> Result<bool> {
         if maintained.is_none_or(|at| at.elapsed() > MAINTENANCE_INTERVAL) {
             *maintained = Some(Instant::now());
             self.catalog.engine.maintain().await?;
@@ -68,7 +74,7 @@ impl Manager {
         for outcome in join_all(up.map(|target| self.delete_on(target))).await {
             busy |= outcome?;
         }
-        Ok(self.repair(repair_cursor).await? || busy)
+        Ok(busy)
     }
 
     /// In the background, since a volume's owner may be out of reach for a while.

@@ -140,6 +140,9 @@ impl fmt::Display for Status {
         let note =
             |reason: &Option<String>| reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();
         writeln!(f, "health      {}{}", self.health, note(&self.reason))?;
+        if self.drives.is_empty() {
+            return Ok(());
+        }
         writeln!(f, "protection  {}; drives that can still be lost: {}", self.protection, self.can_lose)?;
         let [used, free, usable] =
             [self.capacity.used_bytes, self.capacity.free_bytes, self.capacity.usable_bytes]

@@ -34,6 +34,11 @@ pub fn prepare(target: &Path) -> io::Result<PathBuf> {
             _ => return Err(io::Error::other("another Millrace process is serving it")),
         }
     }
+    if let Err(error) = File::options().read(true).write(true).open("/dev/fuse") {
+        return Err(io::Error::other(format!(
+            "/dev/fuse: {error}; load the fuse module, and run as root or give /dev/fuse its usual mode, 666"
+        )));
+    }
     std::fs::create_dir_all(target)?;
     target.canonicalize()
 }

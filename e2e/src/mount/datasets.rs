@@ -38,7 +38,7 @@ cases! { "needs root and FUSE: make test-mount";
 fn a_folder_is_staged_whole_and_changes_make_a_new_revision() {
     let pool = Pool::new(&[]);
     pool.sh("mkdir -p source/{sub,empty} && cd source && head -c 9000001 /dev/urandom > sub/large && : > zero && echo x > $'\\xff' \
-        && install /bin/true tool && ln -s sub/large link");
+        && install /bin/true tool && ln -s sub/large link && ln -s link link-2");
     let spec = "{source: {directory: {path: source}}}";
     let first = must(stage(&pool, "", spec));
     pool.sh(&format!("diff -r source {first} && {first}/tool"));
@@ -51,18 +51,26 @@ fn a_folder_is_staged_whole_and_changes_make_a_new_revision() {
     pool.sh("touch source/zero");
     assert_eq!(must(stage(&pool, "", spec)), first);
 
-    pool.sh("cp -r source old && rm source/link && echo y > source/$'\\xff'");
+    pool.sh("cp -r source old && rm source/link* && echo y > source/$'\\xff'");
     let second = must(stage(&pool, "", spec));
     pool.sh(&format!("diff -r source {second} && diff -r old {first}"));
     let pinned = |revision: &str| format!("{{source: {{directory: {{path: gone}}}}, revision: '{revision:.12}'}}");
         assert_eq!(must(stage(&pool, "", &pinned(pool.status()["datasets"][0]["revisions"][1].as_str().unwrap()))), first);
-        fails_with(stage(&pool, "", &pinned("abcdef")), "spec.revision is none of");
+        for mistake in ["{source: {directory: {path: source}}, revision: abcdef", "{source: {directory: {path: gone}}"] {
+            fails_with(stage(&pool, "", &format!("{mistake}, revisionHistoryLimit: 0}}")), "spec.");
+            assert_eq!(pool.status()["datasets"][0]["revisions"].as_array().unwrap().len(), 2);
+        }
         assert_eq!(must(stage(&pool, "", "{source: {directory: {path: source}}, revisionHistoryLimit: 0}")), second);
         eventually("the old revision's space is back", || pool.drive_bytes() < stored * 2 / 3);
-        pool.sh(&format!("! test -e {first} && chmod u+w {second}/tool && echo >> {second}/tool "));
-        pool.sh(&format!("printf yz | dd of={second}/sub/large conv=notrunc && {STAGE} --scrub && diff -r source {second}"));
+        pool.sh(&format!("test ! -e {first}; chmod u+w {second}/tool && echo >> {second}/tool "));
+        pool.sh(&format!("printf yz | dd of={second}/sub/large conv=notrunc && {STAGE} && diff -r source {second}"));
+        pool.sh(&format!("touch -r {second}/tool time && printf yz | dd of={second}/tool conv=notrunc && touch -r time {second}/tool"));
+        pool.sh(&format!("mkdir {second}/stray && touch {second}/sub/stray && {STAGE} --scrub && diff -r source {second}"));
         fails_with(stage(&pool, "", "{source: {directory: {path: nowhere}}}"), "spec.source.directory.path");
     assert_eq!(pool.status()["datasets"][0]["files"], 4);
+        pool.sh(&format!("$MILLRACE dataset remove --state state d; test ! -e {second}"));
+        fails_with(pool.try_sh("$MILLRACE dataset remove --state state d"), "there is no Dataset default/d");
+        eventually("its space is back", || pool.drive_bytes() < stored / 10);
 }
 
 fn d6_d8_s3_keys_arrive_under_their_own_names_and_failures_name_the_field() {

@@ -163,7 +163,11 @@ async fn converge(dataset: &Dataset, context: &Context, observed: &mut Observed)
     }
     if shared.is_none() {
         let history = dataset.spec.history().map_err(invalid)?;
-        if record.volume.dataset.history != history {
+        // Nor can a mistyped pin lose the revision that was meant.
+        let state = &record.volume.dataset;
+        if state.history < history
+            || (state.history > history && state.revision(dataset.spec.revision.as_deref()).is_some())
+        {
             record.update(DatasetUpdate::History(history)).await?;
         }
         if let Some(run) = job::due(dataset, &record.volume.dataset, unix_seconds()).map_err(invalid)? {

@@ -3,7 +3,7 @@
 //!
 //! This does not depend on a reader's own Dataset, whose namespace could otherwise keep a grant by removing it.
 
-use std::{collections::HashMap, time::Duration};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use anyhow::Result;
 use k8s_openapi::api::core::v1::PersistentVolume;
@@ -24,9 +24,12 @@ const SKEW_S: u64 = 5;
 
 pub async fn run(context: &Context) {
     loop {
-        for cluster in context.pools.clusters.state() {
+        let has_started = |cluster: &Arc<StorageCluster>| {
+            cluster.status.as_ref().is_some_and(|status| status.can_lose.is_some())
+        };
+        for cluster in context.pools.clusters.state().into_iter().filter(has_started) {
             if let Err(error) = sweep(context, &cluster).await {
-                tracing::debug!(cluster = cluster.name_any(), "cannot look for deleted Datasets: {error:#}");
+                tracing::warn!(cluster = cluster.name_any(), "cannot look for deleted Datasets: {error:#}");
             }
         }
         tokio::time::sleep(INTERVAL).await;

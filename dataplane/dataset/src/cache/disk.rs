@@ -15,11 +15,12 @@ use std::{
         },
     },
     path::{Path, PathBuf},
+    time::{Duration, UNIX_EPOCH},
 };
 
 use bytes::Bytes;
 use rustix::{
-    fs::{AtFlags, CWD, Mode, OFlags},
+    fs::{AtFlags, CWD, Mode, OFlags, Stat},
     io::Errno,
 };
 
@@ -88,11 +89,41 @@ impl<'a> Disk<'a> {
         let stat = self
             .directory(node.parent)
             .and_then(|parent| Ok(rustix::fs::statat(parent, name, AtFlags::SYMLINK_NOFOLLOW)?));
-        // A file gets its mode last.
-        stat.is_ok_and(|stat| {
-            stat.st_mode == node.kind.mode()
-                && (node.kind == Kind::Directory || stat.st_size as u64 == node.size)
-        })
+        stat.is_ok_and(|stat| self.matches(id, &stat))
+    }
+
+    /// A file gets its mode last, and loses its time if anything writes to it.
+    fn matches(&self, id: u32, stat: &Stat) -> bool {
+        let (node, time) =
+            (self.index.node(id), UNIX_EPOCH.checked_add(Duration::from_secs(stat.st_mtime as u64)));
+        stat.st_mode == node.kind.mode()
+            && (node.kind == Kind::Directory
+                || (stat.st_size as u64, time) == (node.size, Some(self.index.modified(id))))
+    }
+
+    /// Removes whatever the index does not have.
+    pub fn remove_strays(&self) -> io::Result<usize> {
+        let (mut walk, mut count) = (walkdir::WalkDir::new(&self.root).min_depth(1).into_iter(), 0);
+        while let Some(entry) = walk.next() {
+            let Ok(entry) = entry else { continue };
+            let (path, is_directory) =
+                (entry.path().strip_prefix(&self.root).unwrap_or(entry.path()), entry.file_type().is_dir());
+            if self
+                .index
+                .find(path.as_os_str().as_bytes())
+                .is_none_or(|id| (self.index.node(id).kind == Kind::Directory) != is_directory)
+            {
+                tracing::warn!(path = %entry.path().display(), "removing what is no part of the revision");
+                is_directory.then(|| walk.skip_current_dir());
+                if is_directory {
+                    fs::remove_dir_all(entry.path())?
+                } else {
+                    fs::remove_file(entry.path())?
+                }
+                count += 1;
+            }
+        }
+        Ok(count)
     }
 
     /// What is not there, in the index's order.
@@ -106,8 +137,7 @@ impl<'a> Disk<'a> {
 
     pub fn read(&self, id: u32, offset: u64, len: usize) -> io::Result<Bytes> {
         let file = File::open(self.path(id))?;
-        let (found, node) = (file.metadata()?, self.index.node(id));
-        if (found.len(), found.permissions().mode()) != (node.size, node.kind.mode()) {
+        if !self.matches(id, &rustix::fs::fstat(&file)?) {
             return Err(io::ErrorKind::NotFound.into());
         }
         let mut bytes = vec![0; len];

@@ -130,6 +130,9 @@ impl Contents {
             Ok(contents.tree.vouch().and_then(|()| contents.tree.set_time(SCRUBBED, began))?)
         })
         .await?;
+        if self.on_disk(|contents| Ok(contents.disk().remove_strays()?)).await? > 0 {
+            self.cache.room.forget();
+        }
         if was_whole {
             // The label must not wait on the pool.
             self.on_disk(|contents| {

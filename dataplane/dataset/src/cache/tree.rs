@@ -2,7 +2,7 @@
 //!
 //! | Name | Holds |
 //! |---|---|
-//! | `files/` | the tree. A file with the right size and mode was verified before it had them. |
+//! | `files/` | the tree. A file with the right size, time and mode was verified before it had them. |
 //! | `drafts/` | large files on their way |
 //! | `manifest` | a copy of the pool's |
 //! | `whole` | the inode and time of `files/`, written once every file is there and synced |

@@ -23,6 +23,9 @@ impl Filter {
         let compile = |field: &str, patterns: &[String]| -> Result<GlobSet> {
             let mut set = GlobSetBuilder::new();
             for pattern in patterns {
+                let bare = pattern.trim_start_matches("./").trim_start_matches('/');
+                let meant = if bare.ends_with('/') { format!("{bare}**") } else { bare.into() };
+                ensure!(meant == *pattern, "{pattern:?} in spec.{field} can match no file: write {meant:?}");
                 set.add(
                     GlobBuilder::new(pattern)
                         .literal_separator(true)
@@ -54,7 +57,10 @@ impl Filter {
         Listing { objects, unusable, .. }: &mut Listing,
     ) -> Result<u64> {
         let has_files = |objects: &[Object]| objects.iter().any(|object| object.kind != Kind::Directory);
-        ensure!(has_files(objects) || !unusable.is_empty(), "{location} holds no files: check spec.source");
+        ensure!(
+            has_files(objects) || !unusable.is_empty(),
+            "{location} holds no files: check spec.source, which must name a folder; spec.include picks single files"
+        );
         objects.retain(|object| self.keeps(&object.path));
         unusable.retain(|(path, _)| self.keeps(path));
         objects.sort_unstable_by(|a, b| {
@@ -112,6 +118,9 @@ mod tests {
         let paths = ["b/c.tar", "a.tar", "b/d.txt", "tmp/e.tar"];
         assert_eq!(select(&["**/*.tar"], &["tmp/**"], false, &paths).unwrap().0, ["a.tar", "b/c.tar"]);
         assert!(select(&["*.txt"], &[], false, &paths).unwrap_err().to_string().contains("spec.include"));
+        assert!(
+            select(&[], &["./tmp/"], false, &paths).unwrap_err().to_string().contains("write \"tmp/**\"")
+        );
         assert!(select(&[], &[], false, &[]).unwrap_err().to_string().contains("holds no files"));
     }
 

@@ -126,7 +126,7 @@ fn refusal(answer: &Answer, has_keys: bool) -> anyhow::Error {
             "give AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY (spec.source.s3.secretName), or set spec.source.s3.serviceAccountName"
         }
         (401 | 403, _) | (_, "ExpiredToken" | "InvalidToken") => {
-            "check the credentials (spec.source.s3.secretName or serviceAccountName), and their rights"
+            "check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY (spec.source.s3.secretName) or the role, and their rights"
         }
         _ => "check spec.source.s3.endpoint",
     };

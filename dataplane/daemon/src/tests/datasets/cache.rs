@@ -34,10 +34,15 @@ async fn epoch(contents: &Arc<Contents>, data: &Files, seed: u64) -> f64 {
     f64::from(hits) / data.len() as f64
 }
 
+/// As a disk would, leaving no other trace.
 fn damage(path: &Path, offset: u64) {
+    let before = path.metadata().unwrap();
     fs::set_permissions(path, PermissionsExt::from_mode(0o644)).unwrap();
-    fs::File::options().write(true).open(path).unwrap().write_all_at(b"rot", offset).unwrap();
-    fs::set_permissions(path, PermissionsExt::from_mode(0o444)).unwrap();
+    let file = fs::File::options().write(true).open(path).unwrap();
+    file.write_all_at(b"rot", offset).unwrap();
+    file.set_modified(before.modified().unwrap())
+        .and_then(|()| file.set_permissions(before.permissions()))
+        .unwrap();
 }
 
 impl Bed {
