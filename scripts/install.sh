@@ -62,7 +62,8 @@ for group; do
             conda minio minio-server
             conda rclone rclone
             crate pjdfstest 0.2.2
-            crate fsx 0.3.2
+            # Unoptimised, it spends far longer making its bytes than the file system does storing them.
+            CARGO_PROFILE_DEV_OPT_LEVEL=2 CARGO_PROFILE_DEV_DEBUG_ASSERTIONS=false crate fsx 0.3.2
             ;;
         libraries) conda_prefix libraries python=3.12 pytorch-cpu numpy safetensors huggingface_hub sentence-transformers webdataset ;;
         bench) debian /usr/bin/time=time; conda minio minio-server; conda rclone rclone ;;
