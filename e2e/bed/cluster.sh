@@ -153,7 +153,7 @@ main() {
         start-kubelet) check_node "$@"; start_kubelet "$1" ;;
         cut-node) check_node "$@"; on control nft add element bridge faults cut "{ node-$1 }" ;;
         heal-node) check_node "$@"; on control nft delete element bridge faults cut "{ node-$1 }" ;;
-        run) LAUNCHER=exec run "$@" ;; # So that a signal to this process reaches the command.
+        run) LAUNCHER='exec' run "$@" ;; # So that a signal to this process reaches the command.
         on) (($# > 1)) || die "usage: $0 on MACHINE CMD..."; on "$@" ;;
         env) cmd_env ;;
         machine-init) (($$ == 1)) || die "machine-init is internal"; machine_init "$1" ;;
