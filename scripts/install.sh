@@ -65,7 +65,7 @@ for group; do
             # Unoptimised, it spends far longer making its bytes than the file system does storing them.
             CARGO_PROFILE_DEV_OPT_LEVEL=2 CARGO_PROFILE_DEV_DEBUG_ASSERTIONS=false crate fsx 0.3.2
             ;;
-        libraries) conda_prefix libraries python=3.12 pytorch-cpu numpy safetensors huggingface_hub sentence-transformers webdataset ;;
+        libraries) conda_prefix libraries python=3.12 pytorch-cpu numpy safetensors huggingface_hub 'sentence-transformers>=5' 'transformers>=4.50' webdataset ;;
         bench) debian /usr/bin/time=time; conda minio minio-server; conda rclone rclone ;;
         rdma)
             debian mkfs.xfs=xfsprogs xz=xz-utils
