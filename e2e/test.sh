@@ -10,11 +10,13 @@ set -euo pipefail
 source "$(dirname "${BASH_SOURCE[0]}")/../scripts/environment.sh"
 cd "$REPOSITORY"
 : "${ONLY:=}"
-export MILLRACE=$CARGO_TARGET_DIR/release/millrace CLUSTER_DIR=$MILLRACE_CACHE/test-cluster
+export MILLRACE=$MILLRACE_CACHE/test-binary/millrace CLUSTER_DIR=$MILLRACE_CACHE/test-cluster
 results=$(mktemp)
 trap 'rm -f "$results"' EXIT
 
 scripts/install.sh build
+cargo build --workspace --all-targets --locked
+install -D --strip "$CARGO_TARGET_DIR/debug/millrace" "$MILLRACE"
 executables=$(cargo test --workspace --locked --no-run 2>&1 | tee >(cat >&2) | sed -n 's/^ *Executable .*(\(.*\))$/\1/p')
 e2e=$(grep millrace_e2e- <<<"$executables")
 transport=$(grep millrace_transport- <<<"$executables")
@@ -38,8 +40,6 @@ needs_root() {
     echo "skipped $(names "$e2e" "$2" | wc -l)" >>"$results"
 }
 
-release() { cargo build --release --locked --package millrace; }
-
 suite() {
     local executable
     case $1 in
@@ -51,18 +51,18 @@ suite() {
             ;;
         mount | libraries)
             ! needs_root "$1" "^$1::" || return 0
-            scripts/install.sh "$1" && release
+            scripts/install.sh "$1"
             # In a mount namespace of their own, so that a failure leaves no mount behind.
             run "$e2e" "^$1::" 2 unshare --mount
             ;;
         rdma)
-            scripts/install.sh rdma && release
+            scripts/install.sh rdma
             run "$transport" '^suite::(rdma::|auto_chooses)' 1 env VM_DRIVES=0 e2e/bed/vm.sh run --
             run "$e2e" '^rdma::' 1 env VM_DRIVES=4 VM_DRIVE_SIZE=320M VM_ENV=MILLRACE e2e/bed/vm.sh run --
             ;;
         kubernetes)
             ! needs_root "$1" '^kubernetes::' || return 0
-            scripts/install.sh image cluster && release
+            scripts/install.sh image cluster
             image/build.sh localhost/millrace:0.1.0 "$MILLRACE_CACHE/test-image.tar" "$MILLRACE"
             unset CONTEXT IMAGE DATA NAMESPACE STORAGE_CLUSTER
             e2e/flow.sh down

@@ -6,14 +6,14 @@ use anyhow::{Context, Result};
 use clap::Args;
 use millrace_client::metadata::Seed;
 use millrace_core::size;
-use millrace_crds::{Interval, cluster::DEFAULT_SCRUB_INTERVAL};
+use millrace_crds::cluster::{DEFAULT_REBUILD_DELAY, DEFAULT_SCRUB_INTERVAL};
 use millrace_csi::server::{NodeConfig, serve_node};
 use millrace_daemon::{
     client,
     drives::{Domain, Sources},
-    storage::{self, StorageNode},
+    storage::{self, StorageNode, Timing},
 };
-use millrace_meta::{engine::etcd::Etcd, server::DEFAULT_SESSION_TIMEOUT};
+use millrace_meta::engine::etcd::Etcd;
 use millrace_target::select::Selector;
 use millrace_transport::{keys::Keys, peers::Mode};
 use tokio_util::sync::CancellationToken;
@@ -160,6 +160,12 @@ pub struct Storage {
     /// Make each drive a failure domain of its own
     #[arg(long, conflicts_with = "domain_file")]
     domain_per_drive: bool,
+    /// How long a node may be down before its drives are rebuilt
+    #[arg(long, value_name = "DURATION", default_value = DEFAULT_REBUILD_DELAY, value_parser = crate::interval)]
+    rebuild_delay: Duration,
+    /// How often each drive verifies its shards
+    #[arg(long, value_name = "DURATION", default_value = DEFAULT_SCRUB_INTERVAL, value_parser = crate::interval)]
+    scrub_interval: Duration,
 }
 
 impl Storage {
@@ -189,8 +195,12 @@ impl Storage {
         };
         let keys = Keys::load(&keys)?;
         let engine = Arc::new(Etcd::connect(&self.etcd, &keys).await?);
-        let (data_address, metadata_address, session_timeout) =
-            (self.data_address, self.metadata_address, DEFAULT_SESSION_TIMEOUT);
+        let (data_address, metadata_address) = (self.data_address, self.metadata_address);
+        let timing = Timing {
+            rebuild_delay: self.rebuild_delay,
+            scrub_interval: self.scrub_interval,
+            ..Timing::default()
+        };
         StorageNode::start(
             storage::Config {
                 node,
@@ -199,7 +209,7 @@ impl Storage {
                 data_address,
                 metadata_address,
                 transport,
-                session_timeout,
+                timing,
                 keys,
             },
             engine,
@@ -210,12 +220,18 @@ impl Storage {
     pub async fn run(self, stop: CancellationToken) -> Result<()> {
         serve_metrics(self.common.metrics_address).await?;
         let Some(node) = stop.run_until_cancelled(self.start()).await.transpose()? else { return Ok(()) };
-        while !stop.is_cancelled() {
-            millrace_telemetry::set_ready(node.membership.current().is_ok());
-            let _ = tokio::time::timeout(SECOND, stop.cancelled()).await;
-        }
+        let report = async {
+            while !stop.is_cancelled() {
+                millrace_telemetry::set_ready(node.membership.current().is_ok());
+                let _ = tokio::time::timeout(SECOND, stop.cancelled()).await;
+            }
+        };
+        let outcome = tokio::select! {
+            () = report => Ok(()),
+            error = node.orphaned() => Err(error),
+        };
         node.stop().await;
-        Ok(())
+        outcome
     }
 }
 
@@ -236,7 +252,7 @@ pub struct Client {
     #[arg(long, value_name = "SIZE", value_parser = size::parse)]
     cache_size: Option<u64>,
     /// How often to check staged files against their digests
-    #[arg(long, value_name = "DURATION", default_value = DEFAULT_SCRUB_INTERVAL, value_parser = |text: &str| Interval(text.into()).duration())]
+    #[arg(long, value_name = "DURATION", default_value = DEFAULT_SCRUB_INTERVAL, value_parser = crate::interval)]
     scrub_interval: Duration,
 }
 

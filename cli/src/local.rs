@@ -16,6 +16,7 @@ use millrace_core::layout::Protection;
 use millrace_daemon::{
     local::{DEFAULT_VOLUME, DriveChoice, LocalPool, MAX_DRIVES, Options, StateDir},
     status,
+    storage::Timing,
 };
 use millrace_meta::{
     protocol::Request,
@@ -100,7 +101,7 @@ pub struct Local {
     /// Where to mount the volume "default"
     #[arg(long, value_name = "MNT")]
     mount: PathBuf,
-    /// How many drive folders a new pool gets, each its own failure domain [default: 6]
+    /// How many drive folders the pool has, each its own failure domain; raise it to add some [default: 6]
     #[arg(long, value_name = "COUNT", value_parser = value_parser!(u32).range(1..=i64::from(MAX_DRIVES)))]
     drives: Option<u32>,
     /// A new pool's data and parity cells in a stripe [default: 4+2]
@@ -118,6 +119,9 @@ pub struct Local {
     /// How long a silent client keeps its locks and open files
     #[arg(long, value_name = "SECONDS", default_value_t = DEFAULT_SESSION_TIMEOUT.as_secs(), value_parser = value_parser!(u64).range(3..=3600))]
     session_timeout: u64,
+    /// How often each drive verifies its shards
+    #[arg(long, value_name = "DURATION", default_value = millrace_crds::cluster::DEFAULT_SCRUB_INTERVAL, value_parser = crate::interval)]
+    scrub_interval: Duration,
 }
 
 impl Local {
@@ -131,7 +135,11 @@ impl Local {
             protection: self.protection,
             address: self.address,
             transport: self.client.transport,
-            session_timeout: Duration::from_secs(self.session_timeout),
+            timing: Timing {
+                session_timeout: Duration::from_secs(self.session_timeout),
+                scrub_interval: self.scrub_interval,
+                ..Timing::default()
+            },
         };
         let state = StateDir(self.client.state.clone());
         let Some(pool) = stop.run_until_cancelled(LocalPool::start(&state, options)).await.transpose()?

@@ -1,5 +1,6 @@
 //! The `millrace` binary: argument parsing and wiring only.
 
+mod care;
 mod daemons;
 mod dataset;
 mod import;
@@ -33,6 +34,14 @@ enum Command {
     Dataset(dataset::Command),
     /// Show a local pool's health, drives, capacity, volumes and Datasets
     Status(local::Status),
+    /// Move a local pool's shards off a drive, so that it can be removed
+    Drain(care::Drain),
+    /// Check every file against the drives, and have them repair what they can
+    Fsck(care::Fsck),
+    /// Back up metadata onto the drives now
+    Backup(care::Backup),
+    /// Bring a pool back from the backups on its drives, after its metadata is lost
+    Restore(care::Restore),
     /// In Kubernetes: run the operator and the CSI Controller service
     Operator(daemons::Operator),
     /// In Kubernetes: run a node's CSI plugin
@@ -74,15 +83,32 @@ fn print(text: &str) -> Result<()> {
     }
 }
 
+fn interval(text: &str) -> Result<std::time::Duration, String> {
+    millrace_crds::Interval(text.into()).duration()
+}
+
 async fn run(command: Command) -> Result<()> {
-    let is_interactive =
-        matches!(command, Command::Local(_) | Command::Mount(_) | Command::Dataset(_) | Command::Status(_));
+    let is_interactive = matches!(
+        command,
+        Command::Local(_)
+            | Command::Mount(_)
+            | Command::Dataset(_)
+            | Command::Status(_)
+            | Command::Drain(_)
+            | Command::Fsck(_)
+            | Command::Backup(_)
+            | Command::Restore(_)
+    );
     millrace_telemetry::init_logs(if is_interactive { "warn" } else { "info" });
     match command {
         Command::Local(local) => local.run(stop_on_signal()?).await,
         Command::Mount(mount) => mount.run(stop_on_signal()?).await,
         Command::Dataset(command) => command.run().await,
         Command::Status(status) => status.run().await,
+        Command::Drain(drain) => drain.run().await,
+        Command::Fsck(fsck) => fsck.run().await,
+        Command::Backup(backup) => backup.run().await,
+        Command::Restore(restore) => restore.run().await,
         Command::Operator(operator) => operator.run(stop_on_signal()?).await,
         Command::Csi(csi) => csi.run(stop_on_signal()?).await,
         Command::Storage(storage) => storage.run(stop_on_signal()?).await,

@@ -11,6 +11,7 @@ use crate::{Interval, Quantity};
 
 pub const NODE_DOMAIN: &str = "kubernetes.io/hostname";
 pub const DEFAULT_SCRUB_INTERVAL: &str = "168h";
+pub const DEFAULT_REBUILD_DELAY: &str = "10m";
 pub const DRIVE_DOMAIN: &str = "Drive";
 
 /// Where a pool's drives are, how its data is protected, and which nodes can mount it.

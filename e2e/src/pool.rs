@@ -144,9 +144,9 @@ impl Pool {
         serde_json::from_str(&self.sh("$MILLRACE status --state state -o json || true")).unwrap()
     }
 
-    /// What the drive folders take of the disk.
+    /// What shard files take of the disk.
     pub fn drive_bytes(&self) -> u64 {
-        self.sh("du -sB1 state/drives 2>/dev/null | cut -f1 || true").parse().unwrap()
+        self.sh("find state/drives -path '*/shards/*' -type f -printf '%b\\n' 2>/dev/null | awk '{ sum += $1 } END { printf \"%.0f\", sum * 512 }' || true").parse().unwrap()
     }
 }
 

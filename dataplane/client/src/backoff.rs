@@ -1,6 +1,8 @@
 //! Waiting out passing trouble, up to a deadline.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
+
+use tokio::time::Instant;
 
 pub struct Backoff {
     deadline: Instant,

@@ -5,7 +5,9 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures::{StreamExt, future::try_join_all, stream::FuturesUnordered};
-use millrace_core::{blob::Blob, buffer::Buffer, checksum::BLOCK_BYTES, codec};
+use millrace_core::{
+    blob::Blob, buffer::Buffer, checksum::BLOCK_BYTES, codec, ids::TargetId, pool_map::PoolMap,
+};
 use millrace_target::protocol::Error as TargetError;
 use millrace_telemetry::metrics::Counter;
 
@@ -21,7 +23,14 @@ const HEDGE_AFTER: Duration = Duration::from_secs(1);
 static REBUILT: Counter<0> =
     Counter::new("client_rebuilt_bytes", "Bytes computed from parity while reading", []);
 
-pub async fn read(pool: &Pool, blob: &Blob, offset: u64, len: u64) -> Result<Vec<Bytes>> {
+/// `pinned` is for a blob that is not committed, and so has stayed where it was written.
+pub async fn read(
+    pool: &Pool,
+    blob: &Blob,
+    pinned: Option<&PoolMap>,
+    offset: u64,
+    len: u64,
+) -> Result<Vec<Bytes>> {
     if !blob.fits(&pool.view().map) && !blob.fits(&pool.refresh().await?.map) {
         return Err(Error::Unreadable(format!("blob {}: its record does not fit the pool", blob.id)));
     }
@@ -31,7 +40,8 @@ pub async fn read(pool: &Pool, blob: &Blob, offset: u64, len: u64) -> Result<Vec
         let start = offset.saturating_sub(cell * cell_bytes) as u32;
         let end = (offset + len - cell * cell_bytes).min(cell_bytes) as u32;
         let first = start - start % BLOCK_BYTES;
-        let range = Range { pool, blob, stripe, start: first, end: end.next_multiple_of(BLOCK_BYTES) };
+        let range =
+            Range { pool, blob, pinned, stripe, start: first, end: end.next_multiple_of(BLOCK_BYTES) };
         Ok(Bytes::from(range.read(index).await?).slice((start - first) as usize..(end - first) as usize))
     });
     try_join_all(parts).await
@@ -41,6 +51,7 @@ pub async fn read(pool: &Pool, blob: &Blob, offset: u64, len: u64) -> Result<Vec
 pub struct Range<'a> {
     pub pool: &'a Pool,
     pub blob: &'a Blob,
+    pub pinned: Option<&'a PoolMap>,
     pub stripe: u32,
     pub start: u32,
     pub end: u32,
@@ -51,24 +62,29 @@ impl Range<'_> {
         self.blob.shard_len(self.stripe, index).min(self.end).saturating_sub(self.start)
     }
 
+    fn target(&self, index: u8) -> Option<TargetId> {
+        self.blob.target(self.pinned.unwrap_or(&self.pool.view().map), self.stripe, index)
+    }
+
     fn is_usable(&self, index: u8) -> bool {
-        let view = self.pool.view();
-        self.blob
-            .target(&view.map, self.stripe, index)
-            .is_some_and(|target| self.pool.is_usable(&view, target))
+        self.target(index).is_some_and(|target| self.pool.is_usable(&self.pool.view(), target))
     }
 
     async fn fetch(&self, index: u8) -> (u8, std::result::Result<Buffer, TargetError>) {
-        let Some(target) = self.blob.target(&self.pool.view().map, self.stripe, index) else {
-            return (index, Err(TargetError::NotFound));
-        };
-        let shard = self.blob.shard(self.stripe, index);
-        (index, self.pool.get(target, shard, self.blob.layout.cell_bytes, self.start, self.len(index)).await)
+        let Some(target) = self.target(index) else { return (index, Err(TargetError::NotFound)) };
+        let (shard, cell_bytes) = (self.blob.shard(self.stripe, index), self.blob.layout.cell_bytes);
+        let outcome = self.pool.get(target, shard, cell_bytes, self.start, self.len(index)).await;
+        if matches!(outcome, Err(TargetError::Corrupt)) && self.pool.should_report(target, self.blob.id) {
+            let _ = self.pool.check(target, shard, cell_bytes, self.blob.shard_len(self.stripe, index)).await;
+        }
+        (index, outcome)
     }
 
     async fn read(&self, wanted: u8) -> Result<Buffer> {
         let mut backoff = Backoff::new(self.pool.metadata.patience);
+        let generation = |map: &PoolMap| self.blob.group(map, self.stripe).map(|group| group.generation);
         loop {
+            let before = generation(&self.pool.view().map);
             let failures = match self.attempt(wanted).await {
                 Ok(bytes) => return Ok(bytes),
                 Err(failures) => failures,
@@ -76,14 +92,12 @@ impl Range<'_> {
             let view = self.pool.refresh().await?;
             let hopeless = |(index, error): &&(u8, TargetError)| {
                 !matches!(error, TargetError::Unavailable(_))
-                    || self
-                        .blob
-                        .target(&view.map, self.stripe, *index)
-                        .is_none_or(|target| view.is_lost(target))
+                    || self.target(*index).is_none_or(|target| view.is_lost(target))
             };
-            if failures.iter().filter(hopeless).count() > self.blob.layout.protection.parity().into()
-                || !backoff.wait().await
-            {
+            let has_moved = generation(&view.map) != before;
+            let is_gone =
+                failures.iter().filter(hopeless).count() > self.blob.layout.protection.parity().into();
+            if (is_gone && !has_moved) || !backoff.wait().await {
                 let reasons: Vec<String> =
                     failures.iter().map(|(index, error)| format!("shard {index}: {error}")).collect();
                 return Err(Error::Unreadable(format!(
@@ -133,9 +147,7 @@ impl Range<'_> {
         }
         // The next reads go straight to parity, rather than each waiting for the slow drive.
         if asked && failures.iter().all(|(index, _)| *index != wanted) {
-            self.blob
-                .target(&self.pool.view().map, self.stripe, wanted)
-                .inspect(|target| self.pool.suspect(*target));
+            self.target(wanted).inspect(|target| self.pool.suspect(*target));
         }
         let sources = found.iter().map(|(index, bytes)| (*index, &bytes[..]));
         let sources: Vec<(u8, &[u8])> = sources.chain(empty.iter().map(|&index| (index, &[][..]))).collect();

@@ -1,14 +1,17 @@
 //! Writing a blob. Each stripe leaves as soon as it is full, while the next is being filled.
 //!
-//! A stripe that meets a failing drive makes a *detour*: it is stored as a blob of its own on a healthy
+//! A stripe that meets a failing or slow drive makes a *detour*: it is stored as a blob of its own on a healthy
 //! group. With no such group, it may go without one shard, which is queued for repair; otherwise it waits.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicU64, AtomicUsize, Ordering},
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicU64, AtomicUsize, Ordering},
+    },
+    time::Duration,
 };
 
-use futures::future::join_all;
+use futures::{StreamExt, stream::FuturesUnordered};
 use millrace_core::{
     blob::{Blob, Encoding, Location, MAX_BLOB_BYTES, MAX_STRIPES},
     buffer::{Buffer, Share},
@@ -19,15 +22,20 @@ use millrace_core::{
 use millrace_meta::{
     inode::Extent,
     protocol::{MAX_BLOBS, Piece, Written},
+    view::PoolView,
 };
 use millrace_target::protocol::Error as TargetError;
-use tokio::task::JoinHandle;
+use tokio::{task::JoinHandle, time::Instant};
 
 use crate::{
     backoff::Backoff,
     error::{Error, Result},
     pool::Pool,
 };
+
+/// A stripe gives up on a drive that is this late, and several times slower than the rest, if it can detour.
+const HEDGE_AFTER: Duration = Duration::from_secs(2);
+const MAX_DETOURS: usize = 8;
 
 /// The blob ids of one lease.
 pub struct BlobIds {
@@ -47,15 +55,36 @@ struct Shared {
     detours: AtomicUsize,
 }
 
+/// A blob, and the map by which it is written, whatever changes meanwhile.
+#[derive(Clone)]
+pub struct Draft {
+    pub blob: Blob,
+    pub view: Arc<PoolView>,
+    pub missing: Vec<ShardId>,
+}
+
+impl Draft {
+    pub fn written(&self) -> Written {
+        let (blob, map) = (self.blob.clone(), &self.view.map);
+        Written {
+            generations: blob.generations(map),
+            holders: blob.targets(map),
+            missing: self.missing.clone(),
+            blob,
+        }
+    }
+}
+
 struct Stored {
     /// Every detour tried. If there are any, the last one holds the stripe.
-    detours: Vec<Blob>,
+    detours: Vec<Draft>,
     missing: Result<Vec<ShardId>>,
 }
 
 pub struct BlobWriter {
     shared: Arc<Shared>,
     blob: Blob,
+    view: Arc<PoolView>,
     cells: Vec<Buffer>,
     share: Option<Share>,
     stripes: Vec<JoinHandle<Stored>>,
@@ -63,13 +92,14 @@ pub struct BlobWriter {
 
 /// `blobs` must be committed even after a failure, with no pieces, so that their shards are deleted.
 pub struct Sealed {
-    pub blobs: Vec<Written>,
+    pub blobs: Vec<Draft>,
     pub pieces: Result<Vec<Piece>>,
 }
 
 impl BlobWriter {
     pub fn new(pool: Arc<Pool>, ids: Arc<BlobIds>, (layout, stripe_count): (Layout, u8)) -> Self {
-        let location = Location::Groups(pool.choose_groups(layout.protection, stripe_count.into()).0);
+        let view = pool.view();
+        let location = Location::Groups(pool.choose_groups(&view, layout.protection, stripe_count.into()).0);
         let blob = Blob {
             id: ids.next(),
             len: 0,
@@ -79,7 +109,11 @@ impl BlobWriter {
             abandoned: Vec::new(),
         };
         let shared = Arc::new(Shared { pool, ids, detours: AtomicUsize::new(0) });
-        Self { shared, blob, cells: Vec::new(), share: None, stripes: Vec::new() }
+        Self { shared, blob, view, cells: Vec::new(), share: None, stripes: Vec::new() }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.blob.len == 0
     }
 
     pub fn room(&self) -> u64 {
@@ -125,11 +159,14 @@ impl BlobWriter {
     }
 
     fn dispatch(&mut self) {
-        let (shared, blob) = (self.shared.clone(), self.blob.clone());
+        let (shared, draft) = (
+            self.shared.clone(),
+            Draft { blob: self.blob.clone(), view: self.view.clone(), missing: Vec::new() },
+        );
         let (cells, share) = (std::mem::take(&mut self.cells), self.share.take());
         shared.pool.stripes_in_flight.fetch_add(1, Ordering::Relaxed);
         self.stripes.push(tokio::spawn(async move {
-            let stored = store(&shared, blob, cells).await;
+            let stored = store(&shared, draft, cells).await;
             shared.pool.stripes_in_flight.fetch_sub(1, Ordering::Relaxed);
             drop(share);
             stored
@@ -142,16 +179,16 @@ impl BlobWriter {
             self.dispatch();
         }
         async move {
-            let mut main = Written { blob: self.blob, missing: Vec::new() };
+            let (stripes, Location::Groups(groups)) = (self.blob.stripe_count(), &mut self.blob.location);
+            groups.truncate(stripes as usize);
+            let mut main = Draft { blob: self.blob, view: self.view, missing: Vec::new() };
             let (mut blobs, mut pieces) = (Vec::new(), Ok(pieces));
             for (stripe, task) in (0..).zip(self.stripes) {
                 let crashed = |error: tokio::task::JoinError| Stored {
                     detours: Vec::new(),
                     missing: Err(Error::Unwritable(error.to_string())),
                 };
-                let Stored { detours, missing } = task.await.unwrap_or_else(crashed);
-                let mut detours: Vec<Written> =
-                    detours.into_iter().map(|blob| Written { blob, missing: Vec::new() }).collect();
+                let Stored { mut detours, missing } = task.await.unwrap_or_else(crashed);
                 match (missing, detours.last_mut()) {
                     (Err(error), _) => pieces = pieces.and(Err(error)),
                     (Ok(missing), None) => main.missing.extend(missing),
@@ -195,10 +232,10 @@ fn redirect(pieces: Vec<Piece>, main: &Blob, stripe: u32, detour: BlobId) -> Vec
 /// Stores the last stripe of `blob`.
 async fn store(
     Shared { pool, ids, detours: detour_count }: &Shared,
-    mut blob: Blob,
+    mut draft: Draft,
     cells: Vec<Buffer>,
 ) -> Stored {
-    let protection = blob.layout.protection;
+    let protection = draft.blob.layout.protection;
     let stripe_len = cells.iter().map(|cell| cell.len() as u64).sum();
     let cell = |index: u8| (index, cells.get(usize::from(index)).map_or(&[][..], |cell| cell));
     let sources: Vec<(u8, &[u8])> = (0..protection.data()).map(cell).collect();
@@ -208,33 +245,25 @@ async fn store(
     let shards: Vec<(u8, Arc<Buffer>)> =
         (0..).zip(cells).chain(parity).map(|(index, bytes)| (index, Arc::new(bytes))).collect();
 
-    let (mut stripe, mut pending, mut detours) = (blob.stripe_count() - 1, shards.clone(), Vec::new());
-    let (mut backoff, mut retried) = (Backoff::new(pool.metadata.patience), false);
+    let (mut stripe, mut pending, mut detours) = (draft.blob.stripe_count() - 1, shards.clone(), Vec::new());
+    let (mut backoff, mut retried, slack) =
+        (Backoff::new(pool.metadata.patience), false, protection.write_slack().into());
     let missing = loop {
-        let view = pool.view();
-        let target = |index| blob.target(&view.map, stripe, index);
-        let put = async |(index, bytes): &(u8, Arc<Buffer>)| match target(*index) {
-            Some(target) => {
-                pool.put(target, blob.shard(stripe, *index), blob.layout.cell_bytes, bytes.clone()).await
-            }
-            None => Err(TargetError::Invalid("the pool has no group for this layout".into())),
-        };
-        let outcomes = join_all(pending.iter().map(put)).await;
-        let errors: Vec<TargetError>;
-        (pending, errors) = pending
-            .into_iter()
-            .zip(outcomes)
-            .filter_map(|(shard, outcome)| Some((shard, outcome.err()?)))
-            .unzip();
+        let may_detour = detours.len() < MAX_DETOURS && detour_count.load(Ordering::Relaxed) < MAX_BLOBS - 1;
+        let errors = send(pool, &draft, stripe, &mut pending, may_detour).await;
         let Some(error) = errors.first() else { break Ok(Vec::new()) };
 
-        if let (groups, 0) = pool.choose_groups(protection, 1)
+        let view = pool.view();
+        let (groups, troubled) = pool.choose_groups(&view, protection, 1);
+        if (troubled == 0 || (troubled <= slack && slack < pending.len()))
             && !groups.is_empty()
-            && detours.len() < 4
+            && may_detour
             && detour_count.fetch_add(1, Ordering::Relaxed) < MAX_BLOBS - 1
         {
-            blob = Blob { id: ids.next(), len: stripe_len, location: Location::Groups(groups), ..blob };
-            detours.push(blob.clone());
+            let blob =
+                Blob { id: ids.next(), len: stripe_len, location: Location::Groups(groups), ..draft.blob };
+            draft = Draft { blob, view, missing: Vec::new() };
+            detours.push(draft.clone());
             (stripe, pending) = (0, shards.clone());
             continue;
         }
@@ -242,21 +271,17 @@ async fn store(
         if errors.contains(&TargetError::Full) {
             break Err(Error::from_errno(libc::ENOSPC));
         }
-        let known_down = pending
-            .iter()
-            .all(|(index, _)| target(*index).is_some_and(|target| view.served(target).is_none()));
-        if pending.len() <= protection.write_slack().into() && (retried || known_down) {
-            break Ok(pending.iter().map(|(index, _)| blob.shard(stripe, *index)).collect());
+        let targets = || pending.iter().map(|(index, _)| draft.blob.target(&draft.view.map, stripe, *index));
+        let known_down = targets().all(|target| target.is_some_and(|target| view.served(target).is_none()));
+        if pending.len() <= slack && (retried || known_down) {
+            break Ok(pending.iter().map(|(index, _)| draft.blob.shard(stripe, *index)).collect());
         }
         let fresh = match pool.refresh().await {
             Ok(fresh) => fresh,
             Err(error) => break Err(error),
         };
-        let lost = pending
-            .iter()
-            .filter(|(index, _)| target(*index).is_none_or(|target| fresh.is_lost(target)))
-            .count();
-        if lost > protection.write_slack().into() || !backoff.wait().await {
+        let lost = targets().filter(|target| target.is_none_or(|target| fresh.is_lost(target))).count();
+        if (lost > slack && !fresh.may_become_writable(protection)) || !backoff.wait().await {
             let count = pending.len();
             break Err(Error::Unwritable(format!(
                 "a {protection} stripe safely: {count} of its drives failed ({error})"
@@ -265,4 +290,40 @@ async fn store(
         retried = true;
     };
     Stored { detours, missing }
+}
+
+/// Leaves in `pending` the shards that were not stored, and returns why.
+async fn send(
+    pool: &Pool,
+    Draft { blob, view, .. }: &Draft,
+    stripe: u32,
+    pending: &mut Vec<(u8, Arc<Buffer>)>,
+    may_detour: bool,
+) -> Vec<TargetError> {
+    let target = |index| blob.target(&view.map, stripe, index);
+    let put = async |(index, bytes): (u8, Arc<Buffer>)| match target(index) {
+        Some(target) => {
+            (index, pool.put(target, blob.shard(stripe, index), blob.layout.cell_bytes, bytes).await)
+        }
+        None => (index, Err(TargetError::Invalid("the pool has no group for this layout".into()))),
+    };
+    let mut in_flight: FuturesUnordered<_> = pending.iter().cloned().map(put).collect();
+    let (began, mut limit, mut errors) = (Instant::now(), HEDGE_AFTER, Vec::new());
+    loop {
+        match tokio::time::timeout(limit, in_flight.next()).await {
+            Ok(None) => return errors,
+            Ok(Some((_, Err(error)))) => errors.push(error),
+            Ok(Some((stored, Ok(())))) => {
+                pending.retain(|(index, _)| *index != stored);
+                limit = HEDGE_AFTER.max(began.elapsed() * 4);
+            }
+            Err(_) if may_detour && pending.len() <= blob.layout.protection.parity().into() => {
+                pending.iter().filter_map(|(index, _)| target(*index)).for_each(|late| pool.suspect(late));
+                if pool.choose_groups(&pool.view(), blob.layout.protection, 1).1 == 0 {
+                    return vec![TargetError::Unavailable("it is slow".into())];
+                }
+            }
+            Err(_) => {}
+        }
+    }
 }

@@ -1,6 +1,6 @@
 //! Reaching the metadata servers: finding one that answers, and following a volume to its owner.
 
-use std::{collections::HashMap, io, net::SocketAddr, path::PathBuf, time::Duration};
+use std::{collections::HashMap, io, net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
 
 use millrace_core::{ids::VolumeId, record};
 use millrace_meta::{
@@ -10,6 +10,7 @@ use millrace_meta::{
     volume::{Usage, Volume},
 };
 use millrace_transport::{
+    Transport,
     keys::Identity,
     peers::{Endpoint, Mode, Peers},
     tcp::Tcp,
@@ -28,11 +29,13 @@ pub enum Seed {
     Name(String),
     /// A file that holds `host:port`, and changes when a local pool restarts.
     File(PathBuf),
+    Addresses(Vec<SocketAddr>),
 }
 
 impl Seed {
     async fn resolve(&self) -> io::Result<Vec<SocketAddr>> {
         let name = match self {
+            Self::Addresses(addresses) => return Ok(addresses.clone()),
             Self::Name(name) => name.clone(),
             Self::File(path) => std::fs::read_to_string(path)?,
         };
@@ -58,8 +61,12 @@ pub struct Metadata {
 
 impl Metadata {
     pub fn new(seed: Seed, identity: &Identity, patience: Duration) -> io::Result<Self> {
-        let peers = Peers::new(Mode::Tcp, Tcp::tls_client(&identity.ca_pem)?, identity.credential.clone());
-        Ok(Self { peers, seed, routes: Mutex::default(), patience })
+        Ok(Self::over(Arc::new(Tcp::tls_client(&identity.ca_pem)?), seed, identity, patience))
+    }
+
+    pub fn over(transport: Arc<dyn Transport>, seed: Seed, identity: &Identity, patience: Duration) -> Self {
+        let peers = Peers::new(Mode::Tcp, transport, identity.credential.clone());
+        Self { peers, seed, routes: Mutex::default(), patience }
     }
 
     pub async fn call<T: TryFrom<Reply, Error = Error>>(&self, request: Request) -> Result<T> {

@@ -3,11 +3,13 @@
 
 use std::{
     collections::{BTreeSet, HashMap},
+    num::NonZeroUsize,
     sync::{Arc, Weak, atomic::AtomicUsize},
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use futures::future::join_all;
+use lru::LruCache;
 use millrace_core::{
     buffer::{Budget, Buffer},
     checksum::Checksums,
@@ -25,7 +27,7 @@ use millrace_transport::{
     tcp::Tcp,
 };
 use parking_lot::{Mutex, RwLock};
-use tokio::sync::Semaphore;
+use tokio::{sync::Semaphore, time::Instant};
 
 use crate::{
     error::Result,
@@ -40,8 +42,9 @@ const REFRESH_INTERVAL: Duration = Duration::from_secs(2);
 const SUSPICION: Duration = Duration::from_secs(5);
 const WRITE_BUFFER_BYTES: u32 = 128 << 20;
 const READ_AHEAD_BYTES: u32 = 128 << 20;
+const REMEMBERED_REPORTS: NonZeroUsize = NonZeroUsize::new(256).expect("not zero");
 const CONCURRENT_REBUILDS: usize = 16;
-/// A drive with less than this free gets new stripes only if there is no other.
+/// A drive with less room than this gets new stripes only if there is no other.
 const NEARLY_FULL_BYTES: u64 = 64 << 20;
 
 static CORRUPT: Counter<0> =
@@ -50,10 +53,12 @@ static CORRUPT: Counter<0> =
 pub struct Pool {
     pub metadata: Metadata,
     peers: Peers,
+    background: bool,
     view: RwLock<Arc<PoolView>>,
     /// When the last refresh began. Held while refreshing.
     refreshed: tokio::sync::Mutex<Instant>,
     suspects: Mutex<HashMap<TargetId, Instant>>,
+    reported: Mutex<LruCache<(TargetId, BlobId), ()>>,
     pub(crate) write_budget: Budget,
     pub(crate) read_ahead_budget: Budget,
     pub(crate) rebuilds: Semaphore,
@@ -69,12 +74,20 @@ impl Pool {
     ) -> Result<Arc<Self>> {
         let metadata =
             Metadata::new(seed, identity, patience).map_err(|error| MetaError::Invalid(error.to_string()))?;
+        Self::over(metadata, Peers::new(mode, Arc::new(Tcp::default()), identity.credential.clone()), false)
+            .await
+    }
+
+    /// `background` marks all its requests as repair's.
+    pub async fn over(metadata: Metadata, peers: Peers, background: bool) -> Result<Arc<Self>> {
         let pool = Arc::new(Self {
+            background,
             refreshed: Instant::now().into(),
             view: Arc::new(metadata.view().await?).into(),
             metadata,
-            peers: Peers::new(mode, Tcp::default(), identity.credential.clone()),
+            peers,
             suspects: Mutex::default(),
+            reported: LruCache::new(REMEMBERED_REPORTS).into(),
             write_budget: Budget::new(WRITE_BUFFER_BYTES),
             read_ahead_budget: Budget::new(READ_AHEAD_BYTES),
             rebuilds: Semaphore::new(CONCURRENT_REBUILDS),
@@ -101,7 +114,8 @@ impl Pool {
         if *refreshed < asked {
             let began = Instant::now();
             let view = self.metadata.view().await?;
-            if view.map.pool != self.view().map.pool {
+            let (new, old) = (view.map.pool, self.view().map.pool);
+            if new.uuid != old.uuid || new.incarnation < old.incarnation {
                 return Err(MetaError::Conflict("the servers now belong to another pool".into()).into());
             }
             (*self.view.write(), *refreshed) = (Arc::new(view), began);
@@ -125,15 +139,22 @@ impl Pool {
             && self.suspects.lock().get(&target).is_none_or(|since| since.elapsed() > SUSPICION)
     }
 
-    /// Up to `count` groups at random from among those with the fewest troubled drives, and that number.
-    pub(crate) fn choose_groups(&self, protection: Protection, count: usize) -> (Vec<GroupId>, usize) {
-        let view = self.view();
-        let roomy = |target| view.served(target).is_some_and(|drive| drive.free_bytes > NEARLY_FULL_BYTES);
+    /// Up to `count` open groups at random from among those with the fewest troubled drives, and that number.
+    pub(crate) fn choose_groups(
+        &self,
+        view: &PoolView,
+        protection: Protection,
+        count: usize,
+    ) -> (Vec<GroupId>, usize) {
+        let fit = |target| {
+            view.served(target)
+                .is_some_and(|drive| drive.room_bytes() > NEARLY_FULL_BYTES && !drive.activity.is_slow)
+                && view.map.target(target).is_some_and(|drive| !drive.draining)
+        };
         let mut rated: Vec<((usize, usize), GroupId)> = Vec::new();
-        for group in view.map.groups_of(protection) {
-            let troubled = group.targets.iter().filter(|&&target| !self.is_usable(&view, target)).count();
-            rated
-                .push(((troubled, group.targets.iter().filter(|&&target| !roomy(target)).count()), group.id));
+        for group in view.map.groups_of(protection).filter(|group| group.is_open()) {
+            let troubled = group.targets.iter().filter(|&&target| !self.is_usable(view, target)).count();
+            rated.push(((troubled, group.targets.iter().filter(|&&target| !fit(target)).count()), group.id));
         }
         let best = rated.iter().map(|(rating, _)| *rating).min().unwrap_or_default();
         let mut groups: Vec<GroupId> =
@@ -154,7 +175,7 @@ impl Pool {
             return Err(TargetError::Unavailable("it is down".into()));
         };
         let reply_capacity = if let Operation::Get { len, .. } = operation { len as usize } else { 0 };
-        let head = record::message(&Request { drive: known.drive, operation });
+        let head = record::message(&Request { drive: known.drive, operation, background: self.background });
         let request = millrace_transport::Request { head, payload, reply_capacity };
         let unavailable = |error: &dyn std::error::Error| TargetError::Unavailable(error.to_string());
         let outcome = match self.peers.call(served.endpoint, request, TARGET_TIMEOUT).await {
@@ -210,8 +231,21 @@ impl Pool {
         outcome
     }
 
-    pub async fn delete(&self, target: TargetId, blobs: Vec<BlobId>) -> std::result::Result<(), TargetError> {
-        self.call(target, Operation::Delete { blobs }, None).await.map(drop)
+    /// Has a target verify a shard of this length, and repair it if it is wrong.
+    pub(crate) async fn check(
+        &self,
+        target: TargetId,
+        shard: ShardId,
+        cell_bytes: u32,
+        len: u32,
+    ) -> std::result::Result<(), TargetError> {
+        self.call(target, Operation::Check { shard, cell_bytes, len }, None).await.map(drop)
+    }
+
+    /// Whether to tell a target that a shard of this blob is corrupt. Once for a blob is enough, and repair
+    /// finds out for itself.
+    pub(crate) fn should_report(&self, target: TargetId, blob: BlobId) -> bool {
+        !self.background && self.reported.lock().put((target, blob), ()).is_none()
     }
 }
 

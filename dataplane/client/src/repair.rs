@@ -1,8 +1,7 @@
-//! Storing the shards that a writer had to leave out.
+//! Getting the bytes of a whole shard, for a drive that should have it.
 
-use std::sync::Arc;
-
-use millrace_meta::protocol::Written;
+use millrace_core::{blob::Blob, buffer::Buffer, checksum::BLOCK_BYTES, ids::ShardId};
+use millrace_target::protocol::Error as TargetError;
 
 use crate::{
     blob_reader::Range,
@@ -10,23 +9,31 @@ use crate::{
     pool::Pool,
 };
 
-/// Returns false, having done nothing, while any of the shards' drives is still down.
-pub async fn fill_missing(pool: &Pool, Written { blob, missing }: &Written) -> Result<bool> {
-    let view = pool.view();
-    let up =
-        |stripe, index| blob.target(&view.map, stripe, index).filter(|target| view.served(*target).is_some());
-    let Some(targets) = missing.iter().map(|shard| up(shard.stripe, shard.index)).collect::<Option<Vec<_>>>()
-    else {
-        return Ok(false);
-    };
-    for (shard, target) in missing.iter().zip(targets) {
-        let whole = Range { pool, blob, stripe: shard.stripe, start: 0, end: blob.layout.cell_bytes };
-        let bytes = whole
+/// From its holder or, failing that, from the rest of its stripe. It does not wait for drives that are down.
+pub async fn recover(pool: &Pool, blob: &Blob, shard: ShardId) -> Result<Buffer> {
+    let (mut parts, mut ranges) =
+        (Vec::new(), vec![(0, blob.shard_len(shard.stripe, shard.index).next_multiple_of(BLOCK_BYTES))]);
+    while let Some((start, end)) = ranges.pop() {
+        match (Range { pool, blob, pinned: None, stripe: shard.stripe, start, end })
             .attempt(shard.index)
             .await
-            .map_err(|failures| Error::Unreadable(format!("{shard}: {failures:?}")))?;
-        let stored = pool.put(target, *shard, blob.layout.cell_bytes, Arc::new(bytes)).await;
-        stored.map_err(|error| Error::Unwritable(format!("{shard}: {error}")))?;
+        {
+            Ok(bytes) => parts.push(bytes),
+            // More shards than parity covers may be corrupt, and yet each in different blocks.
+            Err(failures)
+                if end - start > BLOCK_BYTES
+                    && failures.iter().any(|(_, error)| *error == TargetError::Corrupt) =>
+            {
+                let middle = start + ((end - start) / 2).next_multiple_of(BLOCK_BYTES);
+                ranges.extend([(middle, end), (start, middle)]);
+            }
+            Err(failures) => {
+                let reasons: Vec<String> = failures.iter().map(|(_, error)| error.to_string()).collect();
+                return Err(Error::Unreadable(format!("shard {shard}: {}", reasons.join("; "))));
+            }
+        }
     }
-    Ok(true)
+    let mut whole = parts.remove(0);
+    parts.iter().for_each(|part| whole.append(part));
+    Ok(whole)
 }

@@ -7,7 +7,7 @@ use std::{
         Arc,
         atomic::{AtomicBool, Ordering},
     },
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use millrace_core::ids::{BlobId, VolumeId};
@@ -17,7 +17,10 @@ use millrace_meta::{
     volume::Volume,
 };
 use parking_lot::Mutex;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::{
+    sync::{OwnedSemaphorePermit, Semaphore},
+    time::Instant,
+};
 
 use crate::{blob_writer::BlobIds, error::Result, pool::Pool};
 

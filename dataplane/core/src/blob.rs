@@ -1,5 +1,7 @@
 //! A blob: a run of bytes, written once, and the record that says how to read it.
 
+use std::collections::BTreeSet;
+
 use serde::{Deserialize, Serialize};
 
 use crate::{
@@ -74,22 +76,57 @@ impl Blob {
     }
 
     /// Roles rotate by blob and by stripe, so that small reads and parity spread over all of a group.
-    pub fn target(&self, map: &PoolMap, stripe: u32, index: u8) -> Option<TargetId> {
-        let targets = &self.group(map, stripe)?.targets;
-        let visit = u64::from(stripe) / self.groups().len() as u64;
-        let turn = self.id.spread().wrapping_add(visit).checked_rem(targets.len() as u64)?;
-        Some(targets[(turn as usize + usize::from(index)) % targets.len()])
+    fn position(&self, stripe: u32, index: u8) -> usize {
+        let (visit, width) =
+            (u64::from(stripe) / self.groups().len().max(1) as u64, self.layout.protection.width());
+        let turn = self.id.spread().wrapping_add(visit) % u64::from(width);
+        (turn as usize + usize::from(index)) % usize::from(width)
     }
 
-    /// Every target that holds a shard of this blob.
-    pub fn targets(&self, map: &PoolMap) -> Vec<TargetId> {
-        let mut targets: Vec<TargetId> = (0..self.stripe_count())
-            .flat_map(|stripe| (0..self.layout.protection.width()).map(move |index| (stripe, index)))
-            .filter(|&(stripe, index)| self.shard_len(stripe, index) > 0)
-            .filter_map(|(stripe, index)| self.target(map, stripe, index))
-            .collect();
-        targets.sort_unstable();
-        targets.dedup();
+    pub fn target(&self, map: &PoolMap, stripe: u32, index: u8) -> Option<TargetId> {
+        self.group(map, stripe)?.targets.get(self.position(stripe, index)).copied()
+    }
+
+    /// Every shard that a reader may need.
+    pub fn shards(&self) -> impl Iterator<Item = ShardId> {
+        let stripes = (0..self.stripe_count()).filter(|stripe| !self.abandoned.contains(stripe));
+        let all = stripes.flat_map(move |stripe| {
+            (0..self.layout.protection.width()).map(move |index| self.shard(stripe, index))
+        });
+        all.filter(|shard| self.shard_len(shard.stripe, shard.index) > 0)
+    }
+
+    /// The shards that a target holds, or is being given.
+    pub fn shards_on(&self, map: &PoolMap, target: TargetId) -> Vec<ShardId> {
+        let place = |stripe| self.group(map, stripe).and_then(|group| group.position_of(target));
+        self.shards()
+            .filter(|shard| place(shard.stripe) == Some(self.position(shard.stripe, shard.index)))
+            .collect()
+    }
+
+    /// Every target that may have a file of this blob.
+    pub fn targets(&self, map: &PoolMap) -> BTreeSet<TargetId> {
+        let mut targets = BTreeSet::new();
+        for stripe in 0..self.stripe_count() {
+            let Some(group) = self.group(map, stripe) else { continue };
+            let stored =
+                (0..self.layout.protection.width()).filter(|&index| self.shard_len(stripe, index) > 0);
+            for position in stored.map(|index| self.position(stripe, index)) {
+                targets.extend(group.targets.get(position));
+                targets.extend(
+                    group
+                        .moves
+                        .iter()
+                        .filter(|step| usize::from(step.position) == position)
+                        .map(|step| step.to),
+                );
+            }
+        }
         targets
+    }
+
+    /// What a commit is fenced on.
+    pub fn generations(&self, map: &PoolMap) -> Vec<u32> {
+        self.groups().iter().filter_map(|id| Some(map.group(*id)?.generation)).collect()
     }
 }

@@ -100,6 +100,21 @@ impl fmt::Display for BlobId {
     }
 }
 
+impl BlobId {
+    /// The reverse of `to_string`, and of nothing else.
+    pub fn parse(text: &str) -> Option<Self> {
+        let mut numbers = text.split('-').map(|part| u64::from_str_radix(part, 16).ok());
+        let mut next = || numbers.next().flatten();
+        let id = Self {
+            volume: VolumeId(next()?),
+            incarnation: next()?.try_into().ok()?,
+            lease: LeaseId(next()?),
+            serial: next()?,
+        };
+        (id.to_string() == text).then_some(id)
+    }
+}
+
 /// One cell, data or parity, of one stripe. Data cells have the indexes from 0, and parity follows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ShardId {

@@ -7,6 +7,7 @@ pub mod checksum;
 pub mod codec;
 pub mod ids;
 pub mod layout;
+pub mod placement;
 pub mod pool_map;
 pub mod record;
 pub mod size;

@@ -10,7 +10,12 @@ use crate::{
 };
 
 /// Each target is in at least this many groups of a layout, so that it shares stripes with many others.
-const GROUPS_PER_TARGET: u64 = 8;
+pub(crate) const GROUPS_PER_TARGET: u64 = 8;
+
+/// The part of a drive that clients cannot fill, so that a full pool can still be repaired.
+pub fn reserve_bytes(capacity_bytes: u64) -> u64 {
+    (capacity_bytes / 100).clamp(8 << 20, 64 << 30)
+}
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Target {
@@ -21,6 +26,29 @@ pub struct Target {
     pub path: String,
     pub domain: String,
     pub capacity_bytes: u64,
+    /// Asked to hand all its shards to other drives.
+    pub draining: bool,
+}
+
+/// In order of urgency.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Purpose {
+    /// The holder is gone.
+    Rebuild,
+    /// The holder has come to share a failure domain with another member.
+    Spread,
+    Drain,
+    Balance,
+}
+
+/// One place in a group on its way to another target, which copies the shards and then takes the place.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Move {
+    pub position: u8,
+    pub to: TargetId,
+    pub purpose: Purpose,
+    /// The group's generation when the move began, which tells it from a cancelled one like it.
+    pub began: u32,
 }
 
 /// As many targets as a stripe has shards, each in a different failure domain.
@@ -29,6 +57,31 @@ pub struct Group {
     pub id: GroupId,
     pub protection: Protection,
     pub targets: Vec<TargetId>,
+    /// Rises with every change. A blob is committed only to the generation that it was written to.
+    pub generation: u32,
+    pub moves: Vec<Move>,
+}
+
+impl Group {
+    /// A group takes no new blobs during a move, so that the list of those to copy is final.
+    pub fn is_open(&self) -> bool {
+        self.moves.is_empty()
+    }
+
+    /// The place that a target has, or is about to.
+    pub fn position_of(&self, target: TargetId) -> Option<usize> {
+        let arriving = || self.moves.iter().find(|step| step.to == target).map(|step| step.position.into());
+        self.targets.iter().position(|&member| member == target).or_else(arriving)
+    }
+
+    /// Gives the place to its new holder, unless the move has been cancelled.
+    pub fn finish(&mut self, step: Move) {
+        if self.moves.contains(&step) {
+            self.moves.retain(|other| *other != step);
+            self.targets[usize::from(step.position)] = step.to;
+            self.generation += 1;
+        }
+    }
 }
 
 /// Targets and groups are only ever added, and an id is a position in its list.
@@ -37,6 +90,9 @@ pub struct PoolMap {
     pub pool: PoolId,
     pub targets: Vec<Target>,
     pub groups: Vec<Group>,
+    /// Blobs of incarnations before this one may be unknown only because metadata was restored, so
+    /// their shards are never taken for orphans.
+    pub sweeps_from: u32,
 }
 
 #[derive(Debug, thiserror::Error, PartialEq, Eq)]
@@ -51,7 +107,17 @@ pub struct TooFewDomains {
 
 impl PoolMap {
     pub fn new(pool: PoolId) -> Self {
-        Self { pool, targets: Vec::new(), groups: Vec::new() }
+        Self { pool, targets: Vec::new(), groups: Vec::new(), sweeps_from: pool.incarnation }
+    }
+
+    /// Changes whenever any group does.
+    pub fn fence(&self) -> u64 {
+        self.groups.iter().map(|group| u64::from(group.generation)).sum()
+    }
+
+    /// Orders the maps of one pool by where shards are.
+    pub fn edition(&self) -> (u32, u64) {
+        (self.pool.incarnation, self.fence() + (self.groups.len() + self.targets.len()) as u64)
     }
 
     pub fn target(&self, id: TargetId) -> Option<&Target> {
@@ -81,8 +147,16 @@ impl PoolMap {
         let index =
             self.targets.iter().position(|target| target.drive == drive).unwrap_or(self.targets.len());
         let id = TargetId(index as u32);
-        let target =
-            Target { id, drive, node: node.into(), path: path.into(), domain: domain.into(), capacity_bytes };
+        let draining = self.target(id).is_some_and(|known| known.draining);
+        let target = Target {
+            id,
+            drive,
+            node: node.into(),
+            path: path.into(),
+            domain: domain.into(),
+            capacity_bytes,
+            draining,
+        };
         match self.targets.get_mut(index) {
             Some(known) => *known = target,
             None => self.targets.push(target),
@@ -90,33 +164,64 @@ impl PoolMap {
         id
     }
 
-    /// Adds groups of this protection until every target has its share of them.
-    pub fn cover(&mut self, protection: Protection) -> Result<(), TooFewDomains> {
-        let domains = self.targets.iter().map(|target| &target.domain).collect::<BTreeSet<_>>().len();
-        if domains < protection.width().into() {
-            return Err(TooFewDomains { protection, domains });
+    /// For each target, the groups of a protection that it will be in once all moves are done.
+    pub fn memberships(&self, protection: Protection) -> Vec<u64> {
+        let mut counts = vec![0; self.targets.len()];
+        for group in self.groups_of(protection) {
+            for (position, holder) in (0..).zip(&group.targets) {
+                let arriving = group.moves.iter().find(|step| step.position == position);
+                counts[arriving.map_or(*holder, |step| step.to).0 as usize] += 1;
+            }
         }
-        let mut memberships = vec![0; self.targets.len()];
-        for target in self.groups_of(protection).flat_map(|group| &group.targets) {
-            memberships[target.0 as usize] += 1;
+        counts
+    }
+
+    /// The emptiest for their size sort first. The checksum breaks ties differently for each group.
+    pub(crate) fn load(&self, target: TargetId, memberships: u64, group: GroupId) -> (u128, u32) {
+        let capacity_bytes = self.targets[target.0 as usize].capacity_bytes.max(1);
+        let shuffle = crate::checksum::crc32c(&(group.0.wrapping_mul(0x9e37_79b9) ^ target.0).to_be_bytes());
+        ((u128::from(memberships) << 64) / u128::from(capacity_bytes), shuffle)
+    }
+
+    /// A group that is not added yet, of the targets of lowest rank, each in a domain of its own.
+    pub(crate) fn draft<R: Ord>(
+        &self,
+        protection: Protection,
+        memberships: &[u64],
+        rank: impl Fn(&Target) -> Option<R>,
+    ) -> Result<Group, TooFewDomains> {
+        let id = GroupId(self.groups.len() as u32);
+        let load = |target: &Target| self.load(target.id, memberships[target.id.0 as usize], id);
+        let mut candidates: Vec<_> =
+            self.targets.iter().filter_map(|target| Some(((rank(target)?, load(target)), target))).collect();
+        candidates.sort_by(|a, b| a.0.cmp(&b.0));
+        let mut used = BTreeSet::new();
+        let chosen = candidates.into_iter().filter(|(_, target)| used.insert(&target.domain));
+        let targets: Vec<_> = chosen.take(protection.width().into()).map(|(_, target)| target.id).collect();
+        if targets.len() < protection.width().into() {
+            return Err(TooFewDomains { protection, domains: targets.len() });
         }
-        while let Some(needy) = memberships.iter().position(|&count| count < GROUPS_PER_TARGET) {
-            let id = GroupId(self.groups.len() as u32);
-            // The emptiest for their size go first. The checksum breaks ties differently each time.
-            let mut candidates: Vec<&Target> = self.targets.iter().collect();
-            candidates.sort_by_cached_key(|target| {
-                let index = target.id.0 as usize;
-                let load = (u128::from(memberships[index]) << 64) / u128::from(target.capacity_bytes.max(1));
-                let shuffle =
-                    crate::checksum::crc32c(&(id.0.wrapping_mul(0x9e37_79b9) ^ target.id.0).to_be_bytes());
-                (index != needy, load, shuffle)
-            });
-            let mut used = BTreeSet::new();
-            let chosen = candidates.into_iter().filter(|target| used.insert(&target.domain));
-            let targets: Vec<TargetId> =
-                chosen.take(protection.width().into()).map(|target| target.id).collect();
-            targets.iter().for_each(|target| memberships[target.0 as usize] += 1);
-            self.groups.push(Group { id, protection, targets });
+        Ok(Group { id, protection, targets, generation: 0, moves: Vec::new() })
+    }
+
+    /// Adds groups of this protection until every usable target has its share of them.
+    pub fn cover(
+        &mut self,
+        protection: Protection,
+        is_usable: impl Fn(TargetId) -> bool,
+    ) -> Result<(), TooFewDomains> {
+        let (mut memberships, takes) =
+            (self.memberships(protection), |target: &Target| is_usable(target.id) && !target.draining);
+        self.draft(protection, &memberships, |target| takes(target).then_some(()))?;
+        while let Some(needy) = self
+            .targets
+            .iter()
+            .find(|target| takes(target) && memberships[target.id.0 as usize] < GROUPS_PER_TARGET)
+        {
+            let group = self
+                .draft(protection, &memberships, |target| takes(target).then_some(target.id != needy.id))?;
+            group.targets.iter().for_each(|target| memberships[target.0 as usize] += 1);
+            self.groups.push(group);
         }
         Ok(())
     }
@@ -147,10 +252,10 @@ impl PoolMap {
 }
 
 #[cfg(test)]
-mod tests {
+pub(crate) mod tests {
     use super::*;
 
-    fn map_of(nodes: u32, drives: u32) -> PoolMap {
+    pub fn map_of(nodes: u32, drives: u32) -> PoolMap {
         let mut map = PoolMap::new(PoolId::generate());
         for n in 0..nodes * drives {
             let node = (n % nodes).to_string();
@@ -165,7 +270,7 @@ mod tests {
             let mut rng = fastrand::Rng::with_seed(seed);
             let protection = Protection::new(rng.u8(1..9), rng.u8(0..4)).unwrap();
             let mut map = map_of(u32::from(protection.width()) + rng.u32(0..6), rng.u32(1..5));
-            map.cover(protection).unwrap();
+            map.cover(protection, |_| true).unwrap();
             for group in &map.groups {
                 let domains: BTreeSet<_> =
                     group.targets.iter().map(|id| &map.target(*id).unwrap().domain).collect();
@@ -182,9 +287,9 @@ mod tests {
     #[test]
     fn can_lose_counts_down_and_sees_moved_drives() {
         let protection = Protection::new(4, 2).unwrap();
-        assert_eq!(map_of(5, 2).cover(protection), Err(TooFewDomains { protection, domains: 5 }));
+        assert_eq!(map_of(5, 2).cover(protection, |_| true), Err(TooFewDomains { protection, domains: 5 }));
         let mut map = map_of(6, 1);
-        map.cover(protection).unwrap();
+        map.cover(protection, |_| true).unwrap();
         assert_eq!([1, 2, 3].map(|lost| map.can_lose(&[protection], |id| id.0 >= lost).unwrap()), [1, 0, -1]);
         map.admit(map.targets[0].drive, ("1", ""), "1", 1 << 40);
         assert_eq!(map.can_lose(&[protection], |_| true), Some(1));

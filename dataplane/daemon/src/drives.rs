@@ -4,30 +4,44 @@ use std::{
     collections::BTreeMap,
     io,
     path::{Path, PathBuf},
-    sync::Arc,
+    sync::{Arc, atomic::Ordering},
     time::Duration,
 };
 
 use anyhow::Result;
-use millrace_core::ids::{PoolId, TargetId};
+use millrace_client::pool::Pool;
+use millrace_core::{
+    ids::{DriveId, PoolId, TargetId},
+    pool_map::PoolMap,
+};
 use millrace_meta::{
     catalog::Catalog,
+    error::Error,
     membership::Membership,
-    view::{DriveReport, DriveState},
+    view::{Activity, DriveReport, DriveState},
 };
 use millrace_target::{
     claim,
-    drive::{Drive, Usage},
+    drive::Drive,
+    medium::Usage,
     select::{Selector, beneath},
     server::Server,
 };
 use millrace_telemetry::metrics::Gauge;
 use parking_lot::Mutex;
-use tokio::task::{JoinSet, spawn_blocking};
+use tokio::{sync::SetOnce, task::spawn_blocking, time::Instant};
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::{backup, keeper::Keeper, storage::Timing};
 
 const PROBE_INTERVAL: Duration = Duration::from_secs(1);
 const PROBE_TIMEOUT: Duration = Duration::from_secs(15);
+/// A drive is slow while this many probes in a row have taken this long.
+const SLOW_PROBES: (u32, Duration) = (3, Duration::from_millis(500));
+const BUSY_FOR: Duration = Duration::from_secs(3);
 const RESCAN_INTERVAL: Duration = Duration::from_secs(30);
+/// A drive that hangs as it is opened must not keep the others from serving.
+const OPEN_TIMEOUT: Duration = Duration::from_secs(120);
 
 static DRIVES: Gauge<1> = Gauge::new("storage_drives", "This node's drives", ["state"]);
 
@@ -59,24 +73,18 @@ pub(crate) struct Drives {
     pub catalog: Catalog,
     pub server: Arc<Server>,
     pub membership: Arc<Membership>,
+    pub timing: Timing,
+    /// The node's own client, which can be made only once the node is serving.
+    pub client: SetOnce<Arc<Pool>>,
     pub states: Mutex<BTreeMap<PathBuf, DriveState>>,
 }
 
-fn up(target: TargetId, usage: Usage) -> DriveState {
-    DriveState::Up {
-        target,
-        disk: usage.disk,
-        capacity_bytes: usage.capacity_bytes,
-        free_bytes: usage.free_bytes,
-    }
+fn up(target: TargetId, Usage { disk, capacity_bytes, free_bytes }: Usage, activity: Activity) -> DriveState {
+    DriveState::Up { target, disk, capacity_bytes, free_bytes, activity }
 }
 
-/// The drives in service, each with the task that watches it.
-#[derive(Default)]
-pub(crate) struct Watched {
-    paths: Vec<PathBuf>,
-    tasks: JoinSet<()>,
-}
+/// The drives that have been opened, each with the task that watches and keeps it.
+pub(crate) type Watched = BTreeMap<PathBuf, (DriveId, AbortOnDropHandle<()>)>;
 
 impl Drives {
     fn set(&self, path: &Path, state: DriveState) {
@@ -103,6 +111,9 @@ impl Drives {
         type Open = Box<dyn FnOnce() -> io::Result<Drive> + Send>;
         let (Sources { devices, mount_root, folders, labelled_folders, host_root }, pool) =
             (self.sources.clone(), self.pool);
+        if devices.is_empty() && folders.is_empty() && labelled_folders.is_empty() {
+            return Ok(());
+        }
         let mut candidates: Vec<(PathBuf, Open)> = Vec::new();
         // A folder that was a drive and is now empty is more likely an unmounted disk than a new one.
         let known = self.catalog.map().await?.targets;
@@ -126,34 +137,22 @@ impl Drives {
                 Box::new(move || claim::folder(&claim::device(&device, pool, &mount_root)?, pool)),
             ));
         }
-        candidates.retain(|(path, _)| !watched.paths.contains(path));
-        let with_usage = |drive: Drive| Ok((drive.probe()?, Arc::new(drive)));
-        let opening: Vec<_> = candidates
-            .into_iter()
-            .map(|(path, open)| (path, spawn_blocking(move || open().and_then(with_usage))))
-            .collect();
+        // A failed drive stays locked, so opening its path succeeds only if something else is there now.
+        candidates.retain(|(path, _)| !matches!(self.states.lock().get(path), Some(DriveState::Up { .. })));
+        let deadline = Instant::now() + OPEN_TIMEOUT;
+        let opening: Vec<_> =
+            candidates.into_iter().map(|(path, open)| (path, spawn_blocking(open))).collect();
         for (path, task) in opening {
-            match task.await? {
-                Ok((usage, drive)) => {
-                    let domain = match &self.domain {
-                        Domain::Named(domain) => domain.clone(),
-                        Domain::EachDrive => drive.id().to_string(),
-                    };
-                    let target = self
-                        .catalog
-                        .admit(
-                            drive.id(),
-                            (&self.node, &path.to_string_lossy()),
-                            &domain,
-                            usage.capacity_bytes,
-                        )
-                        .await?;
-                    tracing::info!(drive = %path.display(), %target, "serving a drive");
-                    self.server.add(drive.clone());
-                    self.set(&path, up(target, usage));
-                    watched.paths.push(path.clone());
-                    watched.tasks.spawn(self.clone().watch(path, target, drive));
-                }
+            let open = async {
+                let drive = task.await??;
+                Ok((drive.probe().await?, drive))
+            };
+            match tokio::time::timeout_at(deadline, open)
+                .await
+                .unwrap_or_else(|_| Err(io::Error::other("it does not answer")))
+            {
+                Ok((usage, drive)) => self.serve(watched, path, Arc::new(drive), usage).await?,
+                Err(_) if watched.contains_key(&path) => {}
                 Err(error) if labelled_folders.contains(&path) => {
                     self.set(&path, DriveState::Failed { reason: error.to_string() })
                 }
@@ -163,17 +162,103 @@ impl Drives {
         Ok(())
     }
 
-    async fn watch(self: Arc<Self>, path: PathBuf, target: TargetId, drive: Arc<Drive>) {
+    pub async fn serve(
+        self: &Arc<Self>,
+        watched: &mut Watched,
+        path: PathBuf,
+        drive: Arc<Drive>,
+        usage: Usage,
+    ) -> Result<()> {
+        let twin = watched
+            .iter()
+            .find(|(other, (id, _))| *id == drive.id() && **other != path)
+            .map(|(other, _)| other.clone());
+        if let Some(twin) = twin {
+            if matches!(self.states.lock().get(&twin), Some(DriveState::Up { .. })) {
+                let reason = format!("it is a copy of {}", twin.display());
+                self.set(&path, DriveState::Refused { reason });
+                return Ok(());
+            }
+            watched.remove(&twin);
+            self.states.lock().remove(&twin);
+        }
+        let domain = match &self.domain {
+            Domain::Named(domain) => domain.clone(),
+            Domain::EachDrive => drive.id().to_string(),
+        };
+        let admit = |map: &mut PoolMap| match map.pool == self.pool {
+            true => Ok(map.admit(
+                drive.id(),
+                (&self.node, &path.to_string_lossy()),
+                &domain,
+                usage.capacity_bytes,
+            )),
+            false => Err(Error::Conflict("the engine now holds another pool".into())),
+        };
+        let target = self.catalog.update_map(admit).await?;
+        tracing::info!(drive = %path.display(), %target, "serving a drive");
+        watched.remove(&path);
+        self.server.add(drive.clone());
+        self.set(&path, up(target, usage, Activity::default()));
+        watched.insert(
+            path.clone(),
+            (drive.id(), AbortOnDropHandle::new(tokio::spawn(self.clone().attend(path, target, drive)))),
+        );
+        Ok(())
+    }
+
+    async fn attend(self: Arc<Self>, path: PathBuf, target: TargetId, drive: Arc<Drive>) {
+        let activity = Arc::new(Mutex::default());
+        let keep = async {
+            let (pool, catalog) = (self.client.wait().await.clone(), self.catalog.clone());
+            Keeper {
+                drive: drive.clone(),
+                target,
+                pool_id: self.pool,
+                catalog,
+                pool,
+                timing: self.timing,
+                activity: activity.clone(),
+            }
+            .run()
+            .await
+        };
+        let back_up = async {
+            if let Some(root) = drive.root() {
+                backup::run(
+                    self.catalog.clone(),
+                    self.client.wait().await.clone(),
+                    self.pool,
+                    target,
+                    root,
+                    &activity,
+                )
+                .await
+            }
+        };
+        tokio::join!(self.watch(&path, target, &drive, &activity), keep, back_up);
+    }
+
+    async fn watch(&self, path: &Path, target: TargetId, drive: &Drive, activity: &Mutex<Activity>) {
+        let (mut slow_probes, mut busy_until) = (0, Instant::now());
         loop {
             tokio::time::sleep(PROBE_INTERVAL).await;
-            let drive = drive.clone();
-            let mut probe = spawn_blocking(move || drive.probe());
-            match tokio::time::timeout(PROBE_TIMEOUT, &mut probe).await {
-                Ok(Ok(Ok(usage))) => self.set(&path, up(target, usage)),
-                Ok(Ok(Err(error))) => self.set(&path, DriveState::Failed { reason: error.to_string() }),
-                Ok(Err(_)) => return,
+            let (began, mut probe) = (Instant::now(), std::pin::pin!(drive.probe()));
+            let outcome = tokio::time::timeout(PROBE_TIMEOUT, &mut probe).await;
+            slow_probes = if began.elapsed() > SLOW_PROBES.1 { slow_probes + 1 } else { 0 };
+            if drive.client_requests.swap(0, Ordering::Relaxed) > 0 {
+                busy_until = Instant::now() + BUSY_FOR;
+            }
+            let activity = Activity {
+                is_busy: Instant::now() < busy_until,
+                is_slow: slow_probes >= SLOW_PROBES.0,
+                ..activity.lock().clone()
+            };
+            match outcome {
+                Ok(Ok(usage)) => self.set(path, up(target, usage, activity)),
+                Ok(Err(error)) => self.set(path, DriveState::Failed { reason: error.to_string() }),
                 Err(_) => {
-                    self.set(&path, DriveState::Failed { reason: "it does not answer".into() });
+                    self.set(path, DriveState::Failed { reason: "it does not answer".into() });
                     let _ = probe.await;
                 }
             }

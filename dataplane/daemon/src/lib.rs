@@ -3,9 +3,13 @@
 pub mod client;
 pub mod drives;
 pub mod local;
+pub mod restore;
 pub mod status;
 pub mod storage;
 
+mod archive;
+mod backup;
+mod keeper;
 mod manager;
 mod warmer;
 

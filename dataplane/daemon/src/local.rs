@@ -21,14 +21,22 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 use millrace_client::{metadata::Seed, pool::Pool};
 use millrace_core::layout::Protection;
-use millrace_meta::{catalog::Catalog, engine::embedded::Embedded, view::DriveState, volume::VolumeSpec};
-use millrace_target::{drive::Drive, select::Selector};
+use millrace_meta::{
+    catalog::Catalog,
+    engine::embedded::Embedded,
+    view::{DriveState, Stamp},
+    volume::VolumeSpec,
+};
+use millrace_target::{folder::Folder, select::Selector};
 use millrace_transport::{keys::Keys, peers::Mode};
 use serde::{Deserialize, Serialize};
+use uuid::Uuid;
 
 use crate::{
+    archive,
     drives::{Domain, Sources},
-    storage::{Config, StorageNode},
+    restore::{Holdings, decide},
+    storage::{Config, StorageNode, Timing},
 };
 
 pub const DEFAULT_VOLUME: &str = "default";
@@ -52,23 +60,47 @@ struct Shape {
 }
 
 pub struct Options {
-    /// These two default to what the pool was made with, and may not differ from it.
+    /// These two default to what the pool was made with. Only the number of folders can change, and only rise.
     pub drives: Option<DriveChoice>,
     pub protection: Option<Protection>,
     pub address: IpAddr,
     pub transport: Mode,
-    pub session_timeout: Duration,
+    pub timing: Timing,
 }
 
 pub struct StateDir(pub PathBuf);
 
 fn write_atomically(path: &Path, bytes: &[u8]) -> io::Result<()> {
-    let draft = path.with_extension("new");
-    let mut file = File::create(&draft)?;
-    file.write_all(bytes)?;
-    file.sync_all()?;
-    fs::rename(draft, path)?;
-    File::open(path.parent().unwrap_or(Path::new(".")))?.sync_all()
+    archive::replace(path, |file| {
+        file.write_all(bytes).and_then(|()| file.get_ref().set_permissions(Permissions::from_mode(0o644)))
+    })
+}
+
+impl Shape {
+    fn sources(&self, root: &Path) -> Result<Sources> {
+        let mut sources =
+            Sources { host_root: "/".into(), mount_root: root.join("drives"), ..Sources::default() };
+        match &self.drives {
+            DriveChoice::Devices { model, paths } => {
+                sources.devices = Selector::new(model.as_deref(), paths, 0)?
+            }
+            DriveChoice::Folders(count) => {
+                sources.labelled_folders =
+                    (0..*count).map(|number| sources.mount_root.join(number.to_string())).collect()
+            }
+        }
+        Ok(sources)
+    }
+
+    fn folders(&self) -> usize {
+        if let DriveChoice::Folders(count) = self.drives { count as usize } else { 0 }
+    }
+}
+
+fn unmount_devices(mount_root: &Path) {
+    for mount in fs::read_dir(mount_root).into_iter().flatten().flatten() {
+        let _ = rustix::mount::unmount(mount.path(), rustix::mount::UnmountFlags::DETACH);
+    }
 }
 
 impl StateDir {
@@ -122,6 +154,48 @@ impl StateDir {
         Ok(Pool::connect(Seed::File(self.0.join("endpoint")), &identity, transport, patience).await?)
     }
 
+    /// Makes the metadata again from the best backup on the drives, and returns which that was.
+    pub async fn restore(&self, incomplete: bool) -> Result<Stamp> {
+        self.protection()?;
+        let (_lock, root) = (self.lock().await?, self.0.canonicalize()?);
+        let (shape, database) = (self.shape()?.context("the pool has gone")?, root.join("metadata.redb"));
+        ensure!(
+            !fs::metadata(&database).is_ok_and(|file| file.len() > 0),
+            "{} exists, and a restore would lose what changed since the last backup; if it is damaged, move it away first",
+            database.display()
+        );
+        let sources = shape.sources(&root)?;
+        // A device's mount point is named for its file system, whose UUID begins as the pool's does.
+        let pool_of = |drive: fs::DirEntry| match Folder::identify(&drive.path()) {
+            Ok(Some((pool, _))) => Some(pool.uuid),
+            _ => drive.file_name().to_str()?.parse().ok(),
+        };
+        let pools: Vec<Uuid> =
+            fs::read_dir(&sources.mount_root).into_iter().flatten().flatten().filter_map(pool_of).collect();
+        let pool = *pools
+            .iter()
+            .max_by_key(|pool| pools.iter().filter(|other| other == pool).count())
+            .context("none of the pool's drives is there")?;
+        let draft = database.with_extension("new");
+        let load = async {
+            let holdings = Holdings::gather("local", &sources, pool).await?;
+            let (choice, _) = decide(std::slice::from_ref(&holdings.offer), incomplete)?;
+            let (stamp, _) = (choice.backup, fs::remove_file(&draft));
+            let catalog = Catalog { engine: Arc::new(Embedded::open(&draft)?) };
+            fs::set_permissions(&draft, Permissions::from_mode(0o600))?;
+            catalog.begin_restore(pool).await?;
+            holdings.load(&catalog, &catalog.choose(pool, choice).await?).await.map(|()| stamp)
+        };
+        let loaded = load.await;
+        if shape.folders() == 0 {
+            unmount_devices(&sources.mount_root);
+        }
+        let stamp = loaded?;
+        fs::rename(draft, database)?;
+        File::open(root)?.sync_all()?;
+        Ok(stamp)
+    }
+
     /// Other commands take the lock for an instant to see whether the pool is running.
     async fn lock(&self) -> Result<File> {
         let folder = File::open(&self.0)?;
@@ -146,7 +220,7 @@ impl StateDir {
 }
 
 fn settle_shape(stored: Option<Shape>, options: &Options) -> Result<Shape> {
-    let Some(shape) = stored else {
+    let Some(mut shape) = stored else {
         let drives = options.drives.clone().unwrap_or(DriveChoice::Folders(DEFAULT_DRIVES));
         let protection = options.protection.map_or_else(|| DEFAULT_PROTECTION.parse(), Ok)?;
         if let DriveChoice::Folders(count) = drives {
@@ -158,6 +232,11 @@ fn settle_shape(stored: Option<Shape>, options: &Options) -> Result<Shape> {
         }
         return Ok(Shape { format: FORMAT, drives, protection });
     };
+    if let (DriveChoice::Folders(count), Some(DriveChoice::Folders(wanted))) =
+        (&mut shape.drives, &options.drives)
+    {
+        *count = (*count).max(*wanted);
+    }
     let made_with = match &shape.drives {
         DriveChoice::Folders(count) => format!("--drives {count}"),
         DriveChoice::Devices { .. } => "block devices".into(),
@@ -165,7 +244,7 @@ fn settle_shape(stored: Option<Shape>, options: &Options) -> Result<Shape> {
     ensure!(
         options.drives.as_ref().is_none_or(|drives| *drives == shape.drives)
             && options.protection.is_none_or(|wanted| wanted == shape.protection),
-        "this pool was made with {made_with} and --protection {}, which cannot change: leave those options out, or use another --state",
+        "this pool was made with {made_with} and --protection {}, and can only gain folders: leave those options out, or use another --state",
         shape.protection
     );
     Ok(shape)
@@ -182,18 +261,20 @@ impl LocalPool {
         let shape = settle_shape(state.shape()?, &options)?;
         fs::create_dir_all(&state.0).with_context(|| format!("cannot create {}", state.0.display()))?;
         let lock = state.lock().await?;
-        let is_new = state.shape()?.is_none();
+        let stored = state.shape()?;
+        let (is_new, stored_folders) = (stored.is_none(), stored.map_or(0, |stored| stored.folders()));
         let root = state.0.canonicalize()?;
         let (database, drives) = (root.join("metadata.redb"), root.join("drives"));
 
         let holds_data = |drive: io::Result<fs::DirEntry>| {
-            drive.is_ok_and(|drive| !Drive::is_blank(&drive.path()).unwrap_or(false))
+            drive.is_ok_and(|drive| !Folder::is_blank(&drive.path()).unwrap_or(false))
         };
         ensure!(
             fs::metadata(&database).is_ok_and(|file| file.len() > 0)
                 || (is_new && !fs::read_dir(&drives).into_iter().flatten().any(holds_data)),
-            "{} is missing, and the drives cannot be read without it; they are untouched. Put it back, or use another --state",
-            database.display()
+            "{} is missing, and the drives cannot be read without it; they are untouched. Put it back, or run `millrace restore --state {}`",
+            database.display(),
+            state.0.display()
         );
         let engine = Arc::new(Embedded::open(&database)?);
         fs::set_permissions(&database, Permissions::from_mode(0o600))?;
@@ -208,28 +289,22 @@ impl LocalPool {
             write_atomically(&root.join("pool.draft"), &serde_json::to_vec(&shape)?)?;
         }
 
-        let mut sources = Sources { host_root: "/".into(), mount_root: drives.clone(), ..Sources::default() };
-        match &shape.drives {
-            DriveChoice::Devices { model, paths } => {
-                sources.devices = Selector::new(model.as_deref(), paths, 0)?
-            }
-            DriveChoice::Folders(count) => {
-                sources.labelled_folders = (0..*count).map(|number| drives.join(number.to_string())).collect()
-            }
-        }
-
-        let pool = catalog.open_pool().await?;
-        for folder in sources.labelled_folders.iter().filter(|_| is_new) {
+        let sources = shape.sources(&root)?;
+        let pool = catalog.open_pool().await?.context("the metadata holds an unfinished restore")?;
+        for folder in sources.labelled_folders.iter().skip(stored_folders) {
             let format = || {
                 fs::create_dir_all(folder).and_then(|()| {
-                    if Drive::is_blank(folder)? { Drive::format(folder, pool) } else { Ok(()) }
+                    if Folder::is_blank(folder)? { Folder::format(folder, pool) } else { Ok(()) }
                 })
             };
             format()
                 .and_then(|()| File::open(&drives)?.sync_all())
                 .with_context(|| format!("cannot make the drive {}", folder.display()))?;
         }
-        let Options { address, transport, session_timeout, .. } = options;
+        if !is_new && shape.folders() > stored_folders {
+            write_atomically(&root.join("pool.json"), &serde_json::to_vec(&shape)?)?;
+        }
+        let Options { address, transport, timing, .. } = options;
         let (data_address, metadata_address, keys) =
             ((address, 0).into(), (address, 0).into(), state.keys()?);
         let config = Config {
@@ -239,7 +314,7 @@ impl LocalPool {
             data_address,
             metadata_address,
             transport,
-            session_timeout,
+            timing,
             keys,
         };
         let node = StorageNode::start(config, engine).await?;
@@ -270,8 +345,8 @@ impl LocalPool {
 
     pub async fn stop(self) {
         self.node.stop().await;
-        for mount in self.device_mounts.iter().flat_map(fs::read_dir).flatten().flatten() {
-            let _ = rustix::mount::unmount(mount.path(), rustix::mount::UnmountFlags::DETACH);
+        if let Some(mount_root) = self.device_mounts {
+            unmount_devices(&mount_root);
         }
     }
 }

@@ -1,131 +1,175 @@
-//! The one node that directs garbage collection and repair.
+//! The one node that plans moves, sorts garbage and asks for backups. It touches no drive.
 
-use std::{
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use anyhow::Result;
-use futures::future::join_all;
-use millrace_client::{pool::Pool, repair};
-use millrace_core::ids::{BlobId, TargetId};
+use millrace_client::pool::Pool;
+use millrace_core::{
+    ids::TargetId,
+    placement::{self, Presence},
+    pool_map::{PoolMap, reserve_bytes},
+};
 use millrace_dataset::store;
-use millrace_meta::{catalog::Catalog, membership::Membership, server::Server, volume::Volume};
-use millrace_target::protocol::MAX_DELETES;
-use millrace_telemetry::metrics::Counter;
-use parking_lot::Mutex;
-use tokio_util::task::AbortOnDropHandle;
+use millrace_meta::{
+    catalog::Catalog, membership::Membership, queues::List, server::Server, view::PoolView, volume::Volume,
+};
+use millrace_telemetry::metrics::Gauge;
+use tokio::time::{Instant, sleep};
+
+use crate::storage::Timing;
 
 const IDLE_INTERVAL: Duration = Duration::from_secs(1);
 const MAINTENANCE_INTERVAL: Duration = Duration::from_secs(60);
+const BACKUP_INTERVAL: Duration = Duration::from_secs(300);
 
-static DELETED: Counter<0> = Counter::new("manager_deleted_files", "Shard files deleted from drives", []);
-static REPAIRED: Counter<0> =
-    Counter::new("manager_repaired_blobs", "Blobs whose missing shards were rewritten", []);
+static MOVES: Gauge<0> = Gauge::new("manager_moves", "Places in groups that are moving to other drives", []);
 
 pub struct Manager {
     pub catalog: Catalog,
     pub membership: Arc<Membership>,
     pub server: Arc<Server>,
     pub pool: Arc<Pool>,
-    pub removing: Mutex<Option<AbortOnDropHandle<()>>>,
+    pub timing: Timing,
+}
+
+#[derive(Default)]
+struct Planning {
+    down_since: BTreeMap<TargetId, Instant>,
+    /// What was last found to need no change.
+    settled: Option<(PoolMap, Vec<Presence>)>,
+}
+
+/// Repeats `step`, at once if it says that there is more to do.
+macro_rules! repeat {
+    ($what:literal, $interval:expr, $step:expr) => {
+        async {
+            loop {
+                match $step.await {
+                    Ok(true) => tokio::task::yield_now().await,
+                    Ok(false) => sleep($interval).await,
+                    Err(error) => {
+                        tracing::warn!("the manager will try again to {}: {error:#}", $what);
+                        sleep($interval).await;
+                    }
+                }
+            }
+        }
+    };
 }
 
 impl Manager {
     pub async fn run(self) {
-        let (mut maintained, mut repair_cursor) = (None, None);
         loop {
-            let round = self.round(&mut maintained, &mut repair_cursor).await;
-            if !round
-                .inspect_err(|error| tracing::warn!("the manager will try again: {error:#}"))
-                .unwrap_or(false)
-            {
-                tokio::time::sleep(IDLE_INTERVAL).await;
+            while !self.membership.is_manager().await.unwrap_or(false) {
+                sleep(IDLE_INTERVAL).await;
             }
+            let deposed = async {
+                while self.membership.is_manager().await.unwrap_or(true) {
+                    sleep(IDLE_INTERVAL).await;
+                }
+            };
+            // Side by side, so that trouble with one holds up no other.
+            let mut planning = Planning::default();
+            let duties = async {
+                tokio::join!(
+                    repeat!("plan moves", IDLE_INTERVAL, self.plan(&mut planning)),
+                    repeat!("sort garbage", IDLE_INTERVAL, self.tidy()),
+                    repeat!("remove old revisions", IDLE_INTERVAL, self.remove_retired()),
+                    repeat!("maintain metadata", MAINTENANCE_INTERVAL, self.maintain()),
+                    repeat!("back up metadata", IDLE_INTERVAL, self.back_up()),
+                )
+            };
+            tokio::select! {
+                biased;
+                () = deposed => MOVES.with([]).set(0),
+                _ = duties => unreachable!("they never end"),
+            };
         }
     }
 
-    /// Returns whether there may be more to do at once. Repair and deletion take turns, so that a repair
-    /// cannot put back a shard of a blob that has just been deleted.
-    async fn round(
+    fn presence(
         &self,
-        maintained: &mut Option<Instant>,
-        repair_cursor: &mut Option<BlobId>,
-    ) -> Result<bool> {
-        if !self.membership.is_manager().await? {
-            return Ok(false);
-        }
-        // No trouble with the rest may hold up repair.
-        let (repaired, tidied) = (self.repair(repair_cursor).await, self.tidy(maintained).await);
-        Ok(repaired? | tidied?)
-    }
-
-    async fn tidy(&self, maintained: &mut Option<Instant>) -> Result<bool> {
-        if maintained.is_none_or(|at| at.elapsed() > MAINTENANCE_INTERVAL) {
-            *maintained = Some(Instant::now());
-            self.catalog.engine.maintain().await?;
-            self.server.adopt_abandoned().await?;
-        }
-        let mut busy = self.catalog.purge_volumes().await? | self.catalog.sort_garbage().await?;
-        self.remove_retired().await?;
-        let view = self.pool.view();
-        let up =
-            view.map.targets.iter().map(|target| target.id).filter(|target| view.served(*target).is_some());
-        for outcome in join_all(up.map(|target| self.delete_on(target))).await {
-            busy |= outcome?;
-        }
-        Ok(busy)
-    }
-
-    /// In the background, since a volume's owner may be out of reach for a while.
-    async fn remove_retired(&self) -> Result<()> {
-        if self.removing.lock().as_ref().is_some_and(|task| !task.is_finished()) {
-            return Ok(());
-        }
-        let (datasets, pool) = (self.catalog.datasets().await?, self.pool.clone());
-        let remove = async move {
-            for Volume { id, dataset, .. } in datasets {
-                for name in dataset.retired {
-                    if let Err(error) = store::remove_retired(&pool, id, &name).await {
-                        tracing::warn!(volume = %id, "cannot remove an old revision yet: {error:#}");
-                    }
-                }
-            }
-            tokio::time::sleep(IDLE_INTERVAL).await;
+        view: &PoolView,
+        target: TargetId,
+        down_since: &mut BTreeMap<TargetId, Instant>,
+    ) -> Presence {
+        let Some(drive) = view.served(target) else {
+            let is_overdue =
+                down_since.entry(target).or_insert_with(Instant::now).elapsed() >= self.timing.rebuild_delay;
+            return if is_overdue || view.is_lost(target) { Presence::Gone } else { Presence::Away };
         };
-        *self.removing.lock() = Some(AbortOnDropHandle::new(tokio::spawn(remove)));
-        Ok(())
+        down_since.remove(&target);
+        match reserve_bytes(drive.capacity_bytes) {
+            reserve if drive.free_bytes < reserve / 2 => Presence::Full,
+            reserve if drive.free_bytes < reserve * 2 || drive.activity.is_slow => Presence::Strained,
+            _ => Presence::Up,
+        }
     }
 
-    async fn delete_on(&self, target: TargetId) -> Result<bool> {
-        let blobs = self.catalog.deletions(target, MAX_DELETES).await?;
-        if blobs.is_empty() {
-            return Ok(false);
+    async fn plan(&self, state: &mut Planning) -> Result<bool> {
+        let view = self.catalog.view().await?;
+        MOVES.with([]).set(view.map.groups.iter().map(|group| group.moves.len() as i64).sum());
+        let presence: Vec<Presence> = view
+            .map
+            .targets
+            .iter()
+            .map(|target| self.presence(&view, target.id, &mut state.down_since))
+            .collect();
+        if state.settled.as_ref().is_none_or(|(map, earlier)| (map, earlier) != (&view.map, &presence)) {
+            let plan = |map: &mut PoolMap| {
+                placement::plan(map, &presence);
+                Ok(*map == view.map)
+            };
+            state.settled =
+                self.catalog.update_map(plan).await?.then(|| (view.map.clone(), presence.clone()));
         }
-        if let Err(error) = self.pool.delete(target, blobs.clone()).await {
-            tracing::debug!(%target, %error, "deletions wait for the drive");
-            return Ok(false);
-        }
-        DELETED.with([]).inc_by(blobs.len() as u64);
-        self.catalog.finish_deletions(target, &blobs).await?;
-        Ok(true)
+        Ok(false)
     }
 
-    async fn repair(&self, cursor: &mut Option<BlobId>) -> Result<bool> {
-        let page = self.catalog.repairs(*cursor).await?;
-        *cursor = page.last().map(|written| written.blob.id);
-        let mut repaired = false;
-        for written in page {
-            match repair::fill_missing(&self.pool, &written).await {
-                Ok(true) => {
-                    self.catalog.finish_repair(written.blob.id).await?;
-                    REPAIRED.with([]).inc();
-                    repaired = true;
-                }
-                Ok(false) => {}
-                Err(error) => tracing::warn!(%error, "a repair will be tried again"),
+    async fn tidy(&self) -> Result<bool> {
+        Ok(self.catalog.purge_volumes().await? | self.catalog.sort_garbage().await?)
+    }
+
+    async fn maintain(&self) -> Result<bool> {
+        self.server.adopt_abandoned().await?;
+        // Should such a drive return, its first sweep deletes whatever it has.
+        let view = self.catalog.view().await?;
+        let is_retired = |id: &TargetId| view.served(*id).is_none() && !view.is_needed(*id);
+        for target in view.map.targets.iter().map(|target| target.id).filter(is_retired) {
+            let list = List::Deletions(target);
+            while let blobs @ [_, ..] = &self.catalog.page(list, None, 1024).await?[..] {
+                self.catalog.strike(list, blobs).await?;
             }
         }
-        Ok(repaired)
+        self.catalog.engine.maintain().await?;
+        Ok(false)
+    }
+
+    /// Large metadata is backed up less often, so that it takes at most a twentieth of the time.
+    async fn back_up(&self) -> Result<bool> {
+        if self.pool.view().backup_holders().is_empty() {
+            return Ok(false);
+        }
+        let (began, serial) = (Instant::now(), self.catalog.ask_for_backup().await?);
+        while self.pool.view().backup().is_none_or(|stamp| stamp.serial < serial) {
+            sleep(IDLE_INTERVAL).await;
+            // A holder that keeps failing must not leave the others' copies to grow old.
+            if began.elapsed() > 6 * BACKUP_INTERVAL {
+                return Ok(false);
+            }
+        }
+        sleep((20 * began.elapsed()).clamp(BACKUP_INTERVAL, 12 * BACKUP_INTERVAL)).await;
+        Ok(false)
+    }
+
+    async fn remove_retired(&self) -> Result<bool> {
+        for Volume { id, dataset, .. } in self.catalog.datasets().await? {
+            for name in dataset.retired {
+                if let Err(error) = store::remove_retired(&self.pool, id, &name).await {
+                    tracing::warn!(volume = %id, "cannot remove an old revision yet: {error:#}");
+                }
+            }
+        }
+        Ok(false)
     }
 }

@@ -2,9 +2,10 @@
 
 use std::fmt;
 
-use millrace_core::{layout::Protection, size};
+use millrace_core::{layout::Protection, size, unix_seconds};
 use millrace_meta::{
-    view::{DriveState, Health, PoolView},
+    report::DriveStatus,
+    view::{Health, PoolView},
     volume::{Usage, Volume},
 };
 use serde::Serialize;
@@ -18,6 +19,11 @@ pub struct Status {
     pub health: Health,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reason: Option<String>,
+    /// What is being rebuilt, drained or balanced.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub progress: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub backup_age_seconds: Option<u64>,
     pub protection: String,
     /// Drives.
     pub can_lose: u32,
@@ -37,15 +43,6 @@ pub struct Capacity {
     /// The bytes in files.
     pub used_bytes: u64,
     pub free_bytes: u64,
-}
-
-#[derive(Serialize)]
-pub struct DriveStatus {
-    pub path: String,
-    /// `Up`, `Lost` or `Refused`.
-    pub state: &'static str,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub reason: Option<String>,
 }
 
 #[derive(Serialize)]
@@ -74,6 +71,8 @@ impl Status {
         Self {
             health: Health::Unavailable,
             reason: Some(reason),
+            progress: None,
+            backup_age_seconds: None,
             protection: protection.to_string(),
             can_lose: 0,
             capacity: Capacity::default(),
@@ -92,16 +91,6 @@ impl Status {
             used_bytes,
             free_bytes: protection.usable(raw_free),
         };
-        let drives =
-            view.members.iter().flat_map(|member| member.drives.clone()).map(|drive| match drive.state {
-                DriveState::Up { .. } => DriveStatus { path: drive.path, state: "Up", reason: None },
-                DriveState::Failed { reason } => {
-                    DriveStatus { path: drive.path, state: "Lost", reason: Some(reason) }
-                }
-                DriveState::Refused { reason } => {
-                    DriveStatus { path: drive.path, state: "Refused", reason: Some(reason) }
-                }
-            });
         let (datasets, volumes): (Vec<_>, Vec<_>) =
             volumes.into_iter().partition(|(volume, _)| volume.spec.is_dataset);
         let datasets = datasets.into_iter().map(|(Volume { spec, dataset, .. }, _)| {
@@ -128,7 +117,9 @@ impl Status {
             protection: protection.to_string(),
             can_lose: view.can_lose().unwrap_or(0),
             capacity,
-            drives: drives.collect(),
+            progress: view.progress(),
+            backup_age_seconds: view.backup().map(|stamp| unix_seconds().saturating_sub(stamp.unix_s)),
+            drives: view.drives(),
             volumes: volumes.into_iter().map(volume).collect(),
             datasets: datasets.collect(),
         }
@@ -143,13 +134,19 @@ impl fmt::Display for Status {
         if self.drives.is_empty() {
             return Ok(());
         }
+        if let Some(progress) = &self.progress {
+            writeln!(f, "moves       {progress}")?;
+        }
         writeln!(f, "protection  {}; drives that can still be lost: {}", self.protection, self.can_lose)?;
         let [used, free, usable] =
             [self.capacity.used_bytes, self.capacity.free_bytes, self.capacity.usable_bytes]
                 .map(size::display);
         writeln!(f, "capacity    {used} in files, {free} free of {usable} usable")?;
+        if let Some(age) = self.backup_age_seconds {
+            writeln!(f, "backup      of metadata, {age} s old")?;
+        }
         for drive in &self.drives {
-            writeln!(f, "drive       {}  {}{}", drive.path, drive.state, note(&drive.reason))?;
+            writeln!(f, "drive       {}  {:?}{}", drive.path, drive.state, note(&drive.reason))?;
         }
         for volume in &self.volumes {
             writeln!(

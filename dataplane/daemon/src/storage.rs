@@ -1,14 +1,25 @@
 //! The storage daemon: a target for each drive, a metadata server, and a candidate for manager.
 
-use std::{net::SocketAddr, sync::Arc, time::Duration};
+use std::{net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
 
-use anyhow::{Context, Result};
-use millrace_client::{metadata::Seed, pool::Pool};
-use millrace_meta::{catalog::Catalog, engine::Engine, membership::Membership, server::Server, view::Member};
+use anyhow::{Context, Result, anyhow};
+use millrace_client::{
+    metadata::{Metadata, Seed},
+    pool::Pool,
+};
+use millrace_core::ids::PoolId;
+use millrace_meta::{
+    catalog::Catalog,
+    engine::Engine,
+    membership::Membership,
+    server::{DEFAULT_SESSION_TIMEOUT, Server},
+    view::Member,
+};
+use millrace_target::drive::Drive;
 use millrace_transport::{
     Listener, Service, Transport,
     keys::Keys,
-    peers::{Endpoint, Mode},
+    peers::{Endpoint, Mode, Peers},
     rdma::Rdma,
     tcp::Tcp,
 };
@@ -17,10 +28,43 @@ use tokio::task::JoinSet;
 use crate::{
     drives::{Domain, Drives, Sources, Watched},
     manager::Manager,
+    restore,
 };
 
-/// The manager skips what it cannot reach, and comes back to it.
-const MANAGER_PATIENCE: Duration = Duration::from_secs(10);
+/// Background work skips what it cannot reach, and comes back to it.
+const BACKGROUND_PATIENCE: Duration = Duration::from_secs(10);
+const IDENTITY_CHECK_INTERVAL: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Copy)]
+pub struct Timing {
+    /// How long a silent client keeps its locks and open files.
+    pub session_timeout: Duration,
+    /// How long a node may be down before its drives are rebuilt.
+    pub rebuild_delay: Duration,
+    /// From the end of one scrub of a drive to the start of the next.
+    pub scrub_interval: Duration,
+    /// Between sweeps that no crash or move has called for.
+    pub sweep_interval: Duration,
+}
+
+impl Default for Timing {
+    fn default() -> Self {
+        Self {
+            session_timeout: DEFAULT_SESSION_TIMEOUT,
+            rebuild_delay: Duration::from_mins(10),
+            scrub_interval: Duration::from_hours(168),
+            sweep_interval: Duration::from_hours(24),
+        }
+    }
+}
+
+/// What a node runs on, which a simulation replaces.
+pub(crate) struct Hardware {
+    pub data: Arc<dyn Transport>,
+    pub metadata: Arc<dyn Transport>,
+    /// Besides those that the sources name.
+    pub drives: Vec<(PathBuf, Arc<Drive>)>,
+}
 
 #[derive(Clone)]
 pub struct Config {
@@ -31,7 +75,7 @@ pub struct Config {
     pub data_address: SocketAddr,
     pub metadata_address: SocketAddr,
     pub transport: Mode,
-    pub session_timeout: Duration,
+    pub timing: Timing,
     pub keys: Keys,
 }
 
@@ -39,6 +83,8 @@ pub struct Config {
 pub struct StorageNode {
     pub metadata_address: SocketAddr,
     pub membership: Arc<Membership>,
+    catalog: Catalog,
+    pool: PoolId,
     tasks: JoinSet<()>,
     _listeners: Vec<Listener>,
 }
@@ -46,23 +92,34 @@ pub struct StorageNode {
 impl StorageNode {
     /// Returns once the node is serving. It waits for as long as the engine is unavailable.
     pub async fn start(config: Config, engine: Arc<dyn Engine>) -> Result<Self> {
-        let Config {
-            node,
-            domain,
-            sources,
-            data_address,
-            metadata_address,
-            transport,
-            session_timeout,
-            keys,
-        } = config;
+        let (data, metadata) = (Arc::new(Tcp::default()), Arc::new(Tcp::tls_server(&config.keys)?));
+        Self::start_on(Hardware { data, metadata, drives: Vec::new() }, config, engine).await
+    }
+
+    pub(crate) async fn start_on(
+        hardware: Hardware,
+        config: Config,
+        engine: Arc<dyn Engine>,
+    ) -> Result<Self> {
+        let Config { node, domain, sources, data_address, metadata_address, transport, timing, keys } =
+            config;
         let catalog = Catalog { engine: engine.clone() };
-        let pool = persist("open the pool", async || Ok(catalog.open_pool().await?)).await?;
+        let mut holdings = None;
+        let pool = loop {
+            if let Some(pool) = persist("open the pool", async || Ok(catalog.open_pool().await?)).await? {
+                break pool;
+            }
+            persist("restore metadata", async || {
+                restore::stand_by(&catalog, &node, &sources, &mut holdings).await
+            })
+            .await?;
+        };
 
         let targets = Arc::new(millrace_target::server::Server::default());
         let service = Service::new(keys.cluster_key.clone(), targets.clone());
         // TCP is always served: import Jobs have no RDMA device.
-        let tcp = Tcp::default()
+        let tcp = hardware
+            .data
             .listen(data_address, service.clone())
             .await
             .with_context(|| format!("cannot listen on {data_address}"))?;
@@ -83,9 +140,13 @@ impl StorageNode {
 
         let member = Member { node: node.clone(), metadata: metadata_address, data, drives: Vec::new() };
         let membership = Arc::new(Membership::new(engine, member));
-        let server = Server::new(catalog.clone(), membership.clone(), session_timeout);
+        let server = Server::new(catalog.clone(), membership.clone(), timing.session_timeout);
         let metadata = server
-            .listen(metadata_address, &keys, server.clone())
+            .listen(
+                &*hardware.metadata,
+                metadata_address,
+                Service::new(keys.cluster_key.clone(), server.clone()),
+            )
             .await
             .with_context(|| format!("cannot listen on {metadata_address}"))?;
         let metadata_address = metadata.address;
@@ -99,27 +160,45 @@ impl StorageNode {
             catalog: catalog.clone(),
             server: targets,
             membership: membership.clone(),
+            timing,
+            client: Default::default(),
             states: Default::default(),
         };
         let (drives, mut watched) = (Arc::new(drives), Watched::default());
+        for (path, drive) in hardware.drives {
+            if let Ok(usage) = drive.probe().await {
+                persist("admit a drive", async || {
+                    drives.serve(&mut watched, path.clone(), drive.clone(), usage).await
+                })
+                .await?;
+            }
+        }
         persist("admit drives", async || drives.scan(&mut watched).await).await?;
         persist("join the pool", async || Ok(membership.renew().await?)).await?;
         let mut tasks = JoinSet::new();
         tasks.spawn(membership.clone().keep());
-        tasks.spawn(drives.keep_scanning(watched));
+        tasks.spawn(drives.clone().keep_scanning(watched));
 
-        let (seed, identity) = (Seed::Name(metadata_address.to_string()), keys.identity());
+        let (seed, identity) = (Seed::Addresses(vec![metadata_address]), keys.identity());
         let client = persist("read the pool map", async || {
-            Ok(Pool::connect(seed.clone(), &identity, transport, MANAGER_PATIENCE).await?)
+            let metadata =
+                Metadata::over(hardware.metadata.clone(), seed.clone(), &identity, BACKGROUND_PATIENCE);
+            Ok(Pool::over(
+                metadata,
+                Peers::new(transport, hardware.data.clone(), identity.credential.clone()),
+                true,
+            )
+            .await?)
         })
         .await?;
+        let _ = drives.client.set(client.clone());
         tasks.spawn(
             Manager {
-                catalog,
+                catalog: catalog.clone(),
                 membership: membership.clone(),
                 server,
                 pool: client,
-                removing: Default::default(),
+                timing,
             }
             .run(),
         );
@@ -127,9 +206,24 @@ impl StorageNode {
         Ok(Self {
             metadata_address,
             membership,
+            catalog,
+            pool,
             tasks,
             _listeners: [tcp, metadata].into_iter().chain(rdma).collect(),
         })
+    }
+
+    /// Returns if the engine is emptied or restored. The node must then stop, and start afresh.
+    pub async fn orphaned(&self) -> anyhow::Error {
+        loop {
+            tokio::time::sleep(IDENTITY_CHECK_INTERVAL).await;
+            if self.catalog.find_map().await.is_ok_and(|map| map.is_none_or(|map| map.pool != self.pool)) {
+                return anyhow!(
+                    "the metadata no longer holds the pool {}; its drives are untouched",
+                    self.pool.uuid
+                );
+            }
+        }
     }
 
     /// Hands this node's volumes on at once, rather than when its lease runs out.

@@ -1,10 +1,10 @@
 //! What is pool-wide: the map, the list of volumes, and what nodes report. Any server can change it, by
 //! compare-and-swap.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use millrace_core::{
-    ids::{DriveId, InodeId, PoolId, TargetId, VolumeId},
+    ids::{InodeId, PoolId, TargetId, VolumeId},
     layout::{Protection, is_valid_cell_size},
     pool_map::PoolMap,
     record,
@@ -17,7 +17,7 @@ use crate::{
     error::{Error, Result},
     inode::{Attr, Inode},
     keys,
-    view::{Member, PoolView},
+    view::{Member, Notices, PoolView},
     volume::{MAX_STRIPE_COUNT, Totals, Usage, Volume, VolumeSpec},
 };
 
@@ -63,41 +63,73 @@ impl Catalog {
         self.find_map().await?.ok_or_else(no_pool)
     }
 
-    /// An empty engine gets a pool with a new id, which no existing drive will match.
-    pub async fn open_pool(&self) -> Result<PoolId> {
+    /// An empty engine gets a pool with a new id, which no existing drive will match. `None` while a
+    /// restore is under way.
+    pub async fn open_pool(&self) -> Result<Option<PoolId>> {
         let mut batch = Batch::default();
-        batch.guard(keys::POOL.to_vec(), None).put(keys::POOL.to_vec(), &PoolMap::new(PoolId::generate()));
+        batch.guard(keys::POOL.to_vec(), None).guard(keys::RESTORE.to_vec(), None);
+        batch.put(keys::POOL.to_vec(), &PoolMap::new(PoolId::generate())).put(keys::FENCE.to_vec(), &0u64);
         self.engine.commit(batch).await?;
-        Ok(self.map().await?.pool)
+        Ok(self.find_map().await?.map(|map| map.pool))
     }
 
-    /// Adds a drive to the map and to groups of each protection in use, or notes where it now is.
-    pub async fn admit(
-        &self,
-        drive: DriveId,
-        place: (&str, &str),
-        domain: &str,
-        capacity_bytes: u64,
-    ) -> Result<TargetId> {
-        self.update(keys::POOL, no_pool(), |map: &mut PoolMap, _| {
-            let target = map.admit(drive, place, domain, capacity_bytes);
-            // Moving drives can leave too few domains for new groups; the old ones still serve.
-            map.protections().into_iter().for_each(|protection| drop(map.cover(protection)));
-            Ok(target)
+    pub async fn update_map<R>(&self, change: impl Fn(&mut PoolMap) -> Result<R>) -> Result<R> {
+        let fenced = |map: &mut PoolMap, batch: &mut Batch| {
+            let outcome = change(map)?;
+            batch.put(keys::FENCE.to_vec(), &map.fence());
+            Ok(outcome)
+        };
+        self.update(keys::POOL, no_pool(), fenced).await
+    }
+
+    /// Gives a protection its first groups, on the drives that are up.
+    pub async fn cover(&self, protection: Protection) -> Result<()> {
+        let view = self.view().await?;
+        self.update_map(|map| {
+            if map.groups_of(protection).next().is_some() {
+                return Ok(());
+            }
+            map.cover(protection, |target| view.served(target).is_some())
+                .map_err(|error| Error::TooSmall(error.to_string()))
         })
         .await
     }
 
-    pub async fn cover(&self, protection: Protection) -> Result<()> {
-        let cover = |map: &mut PoolMap, _: &mut Batch| {
-            map.cover(protection).map_err(|error| Error::TooSmall(error.to_string()))
-        };
-        self.update(keys::POOL, no_pool(), cover).await
+    pub async fn set_draining(&self, wanted: &BTreeSet<TargetId>) -> Result<()> {
+        self.update_map(|map| {
+            map.targets.iter_mut().for_each(|target| target.draining = wanted.contains(&target.id));
+            Ok(())
+        })
+        .await
+    }
+
+    pub async fn reclaim(&self) -> Result<()> {
+        self.update_map(|map| {
+            map.sweeps_from = 0;
+            Ok(())
+        })
+        .await
+    }
+
+    pub async fn ask_for_backup(&self) -> Result<u64> {
+        loop {
+            let old = self.engine.get(keys::BACKUP_WANTED).await?;
+            let (serial, mut batch) = (decode::<u64>(old.as_deref())?.unwrap_or(0) + 1, Batch::default());
+            batch.guard(keys::BACKUP_WANTED.to_vec(), old).put(keys::BACKUP_WANTED.to_vec(), &serial);
+            if self.engine.commit(batch).await? {
+                return Ok(serial);
+            }
+        }
     }
 
     pub async fn view(&self) -> Result<PoolView> {
         let members: Vec<Member> = self.engine.all(keys::under(keys::MEMBERS)).await?;
-        let repairs_pending = !self.engine.scan(keys::under(keys::REPAIRS), 1).await?.is_empty();
+        let notices = self.engine.records::<u64>(keys::under(keys::NOTICES), 8).await?;
+        let notice =
+            |wanted: &[u8]| notices.iter().find(|(key, _)| key == wanted).map_or(0, |(_, value)| *value);
+        let notices =
+            Notices { backup_wanted: notice(keys::BACKUP_WANTED), last_crash: notice(keys::LAST_CRASH) };
+        let incomplete = self.targets_with_repairs().await?;
         let map = self.map().await?;
         // The pool's first protection counts even while no volume has it.
         let mut in_use = Vec::from_iter(map.groups.first().map(|group| group.protection));
@@ -108,7 +140,7 @@ impl Catalog {
                 in_use.push(protection);
             }
         }
-        Ok(PoolView::new(map, members, repairs_pending, in_use))
+        Ok(PoolView::new(map, members, incomplete, in_use, notices))
     }
 
     pub async fn create_volume(&self, spec: VolumeSpec, quota_bytes: Option<u64>) -> Result<(Volume, Usage)> {

@@ -23,6 +23,8 @@ pub enum Error {
     Denied,
     #[error("the session has ended")]
     SessionEnded,
+    #[error("a group has changed since the blob was written to it")]
+    Moved,
     #[error("the volume is served from {0}")]
     NotOwner(SocketAddr),
     /// Worth retrying. A mutation may or may not have been applied.

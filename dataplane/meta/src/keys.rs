@@ -3,8 +3,11 @@
 //! | Key | Value |
 //! |---|---|
 //! | `pool` | the pool map |
+//! | `fence` | a number that changes with any group, on which batches that commit blobs are guarded |
+//! | `restore`, `F` node | a restore under way, and what a node's drives offer it |
+//! | `n` letter | a notice to every drive: `b`, the backup wanted; `c`, the last writer to crash |
 //! | `last-volume` | the last volume id given out |
-//! | `manager` | the member that directs garbage collection and repair (leased) |
+//! | `manager` | the member that plans moves and sorts garbage (leased) |
 //! | `M` member | a live storage node (leased) |
 //! | `C` node | what a client node has staged (leased) |
 //! | `N` name | a volume's id |
@@ -13,7 +16,10 @@
 //! | `O` volume | its owner and epoch, on which the owner's batches are guarded |
 //! | `G` blob | a blob that nothing refers to any more |
 //! | `D` target blob | a deletion that a target has yet to do |
-//! | `R` blob | the shards that a blob's writer could not store |
+//! | `R` target blob | that the target lacks shards of the blob |
+//! | `B` group blob | that the blob has stripes in the group |
+//! | `S` target | how far its scrub has come |
+//! | `X` lease | an export under way, whose revision must be kept (leased; etcd only) |
 //! | `v` volume `t` | the volume's totals and counters |
 //! | `v` volume `b` blob | a blob's record |
 //! | `v` volume `r` blob inode | how many of that inode's extents refer to the blob |
@@ -29,17 +35,26 @@
 
 use std::ops::Range;
 
-use millrace_core::ids::{BlobId, InodeId, LeaseId, SessionId, TargetId, VolumeId};
+use millrace_core::ids::{BlobId, GroupId, InodeId, LeaseId, SessionId, TargetId, VolumeId};
 
 use crate::engine::Key;
 
 pub const POOL: &[u8] = b"pool";
+pub const FENCE: &[u8] = b"fence";
+pub const RESTORE: &[u8] = b"restore";
+pub const OFFERS: &[u8] = b"F";
+pub const NOTICES: &[u8] = b"n";
+pub const BACKUP_WANTED: &[u8] = b"nb";
+pub const LAST_CRASH: &[u8] = b"nc";
+pub const EXPORTS: &[u8] = b"X";
+pub const OWNERS: &[u8] = b"O";
 pub const LAST_VOLUME: &[u8] = b"last-volume";
 pub const MANAGER: &[u8] = b"manager";
 pub const MEMBERS: &[u8] = b"M";
 pub const CACHES: &[u8] = b"C";
 pub const VOLUMES: &[u8] = b"V";
 pub const GARBAGE: &[u8] = b"G";
+pub const DELETIONS: &[u8] = b"D";
 pub const REPAIRS: &[u8] = b"R";
 
 pub fn with(prefix: &[u8], number: u64) -> Key {
@@ -74,11 +89,28 @@ pub fn users_of(protection: millrace_core::layout::Protection) -> Key {
 }
 
 pub fn owner(volume: VolumeId) -> Key {
-    with(b"O", volume.0)
+    with(OWNERS, volume.0)
 }
 
 pub fn deletions(target: TargetId) -> Key {
-    with(b"D", target.0.into())
+    with(DELETIONS, target.0.into())
+}
+
+pub fn repairs(target: TargetId) -> Key {
+    with(REPAIRS, target.0.into())
+}
+
+pub fn blobs_in(group: GroupId) -> Key {
+    with(b"B", group.0.into())
+}
+
+pub fn scrub(target: TargetId) -> Key {
+    with(b"S", target.0.into())
+}
+
+/// For a key of a volume's namespace, the letter that follows the volume.
+pub fn namespace_kind(key: &[u8]) -> Option<u8> {
+    key.strip_prefix(b"v")?.get(8).copied()
 }
 
 /// The keys that only a volume's owner writes.

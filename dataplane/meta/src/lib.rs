@@ -12,6 +12,8 @@ pub mod inode;
 pub mod membership;
 pub mod protocol;
 pub mod queues;
+pub mod report;
+pub mod restore;
 pub mod server;
 pub mod view;
 pub mod volume;

@@ -4,14 +4,12 @@
 //! that id is never valid again. The node times its lease from when it sent the renewal, less a margin,
 //! so it has stopped answering before anyone can see the key gone.
 
-use std::{
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{sync::Arc, time::Duration};
 
 use millrace_core::record;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
+use tokio::time::Instant;
 
 use crate::{
     engine::{Batch, Engine, Key, Lease},

@@ -52,8 +52,10 @@ impl Owner {
             Ok(()) => Error::Unavailable("the volume's owner went idle".into()),
             Err(error) => error,
         };
-        if matches!(error, Error::Damaged(_)) || !waiting.is_empty() {
+        if matches!(error, Error::Damaged(_)) {
             tracing::warn!(volume = %self.volume, %error, "gave up a volume");
+        } else if !waiting.is_empty() {
+            tracing::info!(volume = %self.volume, %error, "gave up a volume");
         }
         queue.close();
         let queued = std::iter::from_fn(|| queue.try_recv().ok()).map(|(_, caller)| caller);
@@ -106,10 +108,13 @@ impl Owner {
         let (mut jobs, mut backlog) = (Vec::new(), false);
         loop {
             tokio::select! {
-                count = queue.recv_many(&mut jobs, QUEUE_DEPTH) => if count == 0 { return Ok(()) },
+                biased;
                 _ = housekeeping.tick() => backlog = true,
+                count = queue.recv_many(&mut jobs, QUEUE_DEPTH) => if count == 0 { return Ok(()) },
                 () = tokio::task::yield_now(), if backlog => {}
             }
+            // Housekeeping that takes a whole interval must not shut requests out.
+            jobs.extend(std::iter::from_fn(|| queue.try_recv().ok()).take(QUEUE_DEPTH - jobs.len()));
             still_owner()?;
             for (call, caller) in jobs.drain(..) {
                 let response = namespace.call(call).await?;

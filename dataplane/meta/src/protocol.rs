@@ -1,9 +1,11 @@
 //! What a client can ask of a metadata server. Messages are encoded by name (see `record::message`), so
 //! a variant or a defaulted field can be added without a new protocol version.
 
+use std::collections::BTreeSet;
+
 use millrace_core::{
     blob::Blob,
-    ids::{InodeId, LeaseId, SessionId, ShardId, VolumeId},
+    ids::{InodeId, LeaseId, SessionId, ShardId, TargetId, VolumeId},
     layout::Protection,
 };
 use serde::{Deserialize, Serialize};
@@ -48,6 +50,14 @@ pub enum Request {
         lease: Option<Lease>,
     },
     ListCaches,
+    /// Exactly these targets are to be drained.
+    SetDraining(BTreeSet<TargetId>),
+    /// Asks for a backup of metadata, and returns its serial number.
+    BackUp,
+    /// Lets drives delete the shards that restored metadata does not know.
+    Reclaim,
+    /// Whether anything that was deleted has yet to leave a drive.
+    HasGarbage,
     /// For the volume's owner.
     Namespace(VolumeId, Call),
 }
@@ -229,6 +239,10 @@ pub struct Written {
     pub blob: Blob,
     /// Shards that could not be stored, and need repair.
     pub missing: Vec<ShardId>,
+    /// Of the blob's groups, as they were when it was written. If one has changed, the commit is refused.
+    pub generations: Vec<u32>,
+    /// Where it was sent, which may no longer be where the map says.
+    pub holders: BTreeSet<TargetId>,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -336,4 +350,6 @@ replies! {
     Copied((u64, Attr)),
     Lock(Option<Lock>),
     Usage(Usage),
+Serial(u64),
+YesOrNo(bool),
 }

@@ -1,21 +1,68 @@
-//! The manager's work lists: garbage, deletions, repairs and deleted volumes. Every step can be repeated,
-//! so it does no harm if a manager dies in one, or if two overlap for a moment.
+//! Lists of background work: garbage, deletions, repairs, scrubs and deleted volumes. Every step can be
+//! repeated, so it does no harm if a process dies in one, or if two managers overlap for a moment.
 
+use std::collections::{BTreeMap, BTreeSet};
+
+use futures::future::try_join_all;
 use millrace_core::{
     blob::Blob,
-    ids::{BlobId, TargetId},
+    ids::{BlobId, GroupId, LeaseId, PoolId, TargetId, VolumeId},
+    pool_map::PoolMap,
 };
+use serde::{Deserialize, Serialize};
 
 use crate::{
     catalog::Catalog,
-    engine::{Batch, MAX_BATCH_WRITES, successor},
-    error::Result,
+    engine::{Batch, Key, MAX_BATCH_WRITES, successor},
+    error::{Error, Result},
     keys,
-    protocol::Written,
+    namespace::Session,
     volume::Volume,
 };
 
 const PAGE: usize = 512;
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Garbage {
+    pub blob: Blob,
+    /// Targets that may have it besides those that the map gives it.
+    pub holders: BTreeSet<TargetId>,
+}
+
+/// A list of blobs, in order of id.
+#[derive(Clone, Copy)]
+pub enum List {
+    /// Those that a target has yet to delete.
+    Deletions(TargetId),
+    /// Those of which a target lacks shards.
+    Repairs(TargetId),
+    /// Those with stripes in a group, and perhaps some that have just been deleted.
+    Group(GroupId),
+}
+
+impl List {
+    fn prefix(self) -> Key {
+        match self {
+            Self::Deletions(target) => keys::deletions(target),
+            Self::Repairs(target) => keys::repairs(target),
+            Self::Group(group) => keys::blobs_in(group),
+        }
+    }
+
+    pub(crate) fn key(self, blob: BlobId) -> Key {
+        keys::with_blob(&self.prefix(), blob)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Scrub {
+    /// Since then, in seconds since the Unix epoch.
+    Resting(u64),
+    Checking {
+        group: GroupId,
+        after: Option<BlobId>,
+    },
+}
 
 impl Catalog {
     async fn apply(&self, batch: Batch) -> Result<bool> {
@@ -25,48 +72,115 @@ impl Catalog {
     /// Turns garbage into deletions for each target, so that a target that is down holds up only its
     /// own. Returns whether there was any.
     pub async fn sort_garbage(&self) -> Result<bool> {
-        let garbage = self.engine.records::<Blob>(keys::under(keys::GARBAGE), PAGE).await?;
+        let garbage = self.engine.records::<Garbage>(keys::under(keys::GARBAGE), PAGE).await?;
         if garbage.is_empty() {
             return Ok(false);
         }
+        // Read after the garbage, so that it shows every move that could have copied some of it.
         let (map, mut batch) = (self.map().await?, Batch::default());
-        for (key, blob) in garbage {
-            let targets = blob.targets(&map);
-            if batch.writes.len() + targets.len() + 2 > MAX_BATCH_WRITES {
+        for (key, Garbage { blob, holders }) in garbage {
+            let targets = &blob.targets(&map) | &holders;
+            if batch.writes.len() + targets.len() + blob.groups().len() >= MAX_BATCH_WRITES {
                 break;
             }
-            batch.delete(key).delete(keys::with_blob(keys::REPAIRS, blob.id));
+            batch.delete(key);
+            batch.writes.extend(blob.groups().iter().map(|group| (List::Group(*group).key(blob.id), None)));
             for target in targets {
-                batch.put(keys::with_blob(&keys::deletions(target), blob.id), &blob.id);
+                batch.put(List::Deletions(target).key(blob.id), &blob.id);
             }
         }
         self.apply(batch).await
     }
 
-    pub async fn deletions(&self, target: TargetId, limit: usize) -> Result<Vec<BlobId>> {
-        let page = self.engine.records(keys::under(&keys::deletions(target)), limit).await?;
-        Ok(page.into_iter().map(|(_, blob)| blob).collect())
+    pub async fn page(&self, list: List, after: Option<BlobId>, limit: usize) -> Result<Vec<BlobId>> {
+        let mut range = keys::under(&list.prefix());
+        if let Some(after) = after {
+            range.start = successor(&list.key(after));
+        }
+        Ok(self.engine.records(range, limit).await?.into_iter().map(|(_, blob)| blob).collect())
     }
 
-    pub async fn finish_deletions(&self, target: TargetId, blobs: &[BlobId]) -> Result<()> {
-        let writes =
-            blobs.iter().map(|blob| (keys::with_blob(&keys::deletions(target), *blob), None)).collect();
+    pub async fn count(&self, list: List) -> Result<u64> {
+        let (mut count, mut after) = (0, None);
+        while let page @ [.., last] = &self.page(list, after, 4096).await?[..] {
+            (count, after) = (count + page.len() as u64, Some(*last));
+        }
+        Ok(count)
+    }
+
+    pub async fn enlist(&self, list: List, blobs: &[BlobId]) -> Result<()> {
+        let mut batch = Batch::default();
+        for blob in blobs {
+            batch.put(list.key(*blob), blob);
+        }
+        self.apply(batch).await.map(drop)
+    }
+
+    pub async fn strike(&self, list: List, blobs: &[BlobId]) -> Result<()> {
+        let writes = blobs.iter().map(|blob| (list.key(*blob), None)).collect();
         self.apply(Batch { writes, ..Batch::default() }).await.map(drop)
     }
 
-    /// A page of the blobs that have shards missing.
-    pub async fn repairs(&self, after: Option<BlobId>) -> Result<Vec<Written>> {
-        let mut range = keys::under(keys::REPAIRS);
-        if let Some(after) = after {
-            range.start = successor(&keys::with_blob(keys::REPAIRS, after));
+    pub(crate) async fn targets_with_repairs(&self) -> Result<BTreeSet<TargetId>> {
+        let (mut found, mut next) = (BTreeSet::new(), 0);
+        while let Some((key, _)) = self.engine.scan(keys::from(keys::REPAIRS, next), 1).await?.pop() {
+            let number = key[keys::REPAIRS.len()..].first_chunk().map(|bytes| u64::from_be_bytes(*bytes));
+            let target = number.and_then(|number| u32::try_from(number).ok());
+            let target = target.ok_or_else(|| Error::Damaged("a repair's key is malformed".into()))?;
+            found.insert(TargetId(target));
+            next = u64::from(target) + 1;
         }
-        Ok(self.engine.records(range, PAGE).await?.into_iter().map(|(_, written)| written).collect())
+        Ok(found)
     }
 
-    pub async fn finish_repair(&self, blob: BlobId) -> Result<()> {
+    /// Each blob's record if it has one, and a map that is no older. Empty or restored metadata would have
+    /// no record of live blobs, so this fails unless the engine still holds `pool` afterwards.
+    pub async fn locate(&self, pool: PoolId, blobs: &[BlobId]) -> Result<(Vec<Option<Blob>>, PoolMap)> {
+        let record =
+            async |blob: &BlobId| self.engine.record(&keys::Namespace(blob.volume).blob(*blob)).await;
+        let records: Vec<Option<Blob>> = try_join_all(blobs.iter().map(record)).await?;
+        let map = self.map().await?;
+        if map.pool != pool {
+            return Err(Error::Conflict("the engine now holds another pool".into()));
+        }
+        match records.iter().flatten().find(|blob| !blob.fits(&map)) {
+            Some(blob) => Err(Error::Damaged(format!("blob {} does not fit the pool", blob.id))),
+            None => Ok((records, map)),
+        }
+    }
+
+    /// The leases under which blobs can still be committed.
+    pub async fn live_leases(
+        &self,
+        volumes: BTreeSet<VolumeId>,
+    ) -> Result<BTreeMap<VolumeId, BTreeSet<LeaseId>>> {
+        let mut leases = BTreeMap::new();
+        for volume in volumes {
+            let sessions =
+                self.engine.all::<Session>(keys::under(&keys::Namespace(volume).sessions())).await?;
+            leases.insert(volume, sessions.iter().map(|session| session.tenure.lease).collect());
+        }
+        Ok(leases)
+    }
+
+    pub async fn scrub(&self, target: TargetId) -> Result<Option<Scrub>> {
+        self.engine.record(&keys::scrub(target)).await
+    }
+
+    pub async fn set_scrub(&self, target: TargetId, scrub: Scrub) -> Result<()> {
         let mut batch = Batch::default();
-        batch.delete(keys::with_blob(keys::REPAIRS, blob));
+        batch.put(keys::scrub(target), &scrub);
         self.apply(batch).await.map(drop)
+    }
+
+    /// Whether anything that was deleted has yet to leave a drive.
+    pub async fn has_garbage(&self) -> Result<bool> {
+        let mut found =
+            self.engine.all::<Volume>(keys::under(keys::VOLUMES)).await?.iter().any(|volume| volume.deleting);
+        for prefix in [keys::GARBAGE, keys::DELETIONS] {
+            found |= !self.engine.scan(keys::under(prefix), 1).await?.is_empty();
+        }
+        Ok(found)
     }
 
     /// Does one batch of the work of removing a deleted volume. Returns whether there was any.
@@ -75,7 +189,9 @@ impl Catalog {
         let Some(volume) = volumes.into_iter().find(|volume| volume.deleting) else { return Ok(false) };
         let (namespace, mut batch) = (keys::Namespace(volume.id), Batch::default());
         for (key, blob) in self.engine.records::<Blob>(keys::under(&namespace.blobs()), PAGE).await? {
-            batch.delete(key).put(keys::with_blob(keys::GARBAGE, blob.id), &blob);
+            batch
+                .delete(key)
+                .put(keys::with_blob(keys::GARBAGE, blob.id), &Garbage { blob, holders: BTreeSet::new() });
         }
         if batch.writes.is_empty() {
             let rest = self.engine.scan(keys::under(&namespace.all()), PAGE).await?;

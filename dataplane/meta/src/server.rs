@@ -5,9 +5,7 @@ use std::{collections::HashMap, io, net::SocketAddr, sync::Arc, time::Duration};
 use async_trait::async_trait;
 use millrace_core::{ids::VolumeId, record};
 use millrace_telemetry::metrics::{Counter, outcome};
-use millrace_transport::{
-    Handler, Listener, Message, Service, Transport, credential::Claims, keys::Keys, tcp::Tcp,
-};
+use millrace_transport::{Handler, Listener, Message, Service, Transport, credential::Claims};
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot};
 
@@ -37,15 +35,14 @@ impl Server {
         Arc::new(Self { catalog, membership, session_timeout, owners: Mutex::default() })
     }
 
-    /// Serves `handler` over TLS, and gives the address as this member's.
+    /// Gives the address as this member's. `transport` should be TLS.
     pub async fn listen(
         &self,
+        transport: &dyn Transport,
         address: SocketAddr,
-        keys: &Keys,
-        handler: Arc<dyn Handler>,
+        service: Service,
     ) -> io::Result<Listener> {
-        let service = Service::new(keys.cluster_key.clone(), handler);
-        let listener = Tcp::tls_server(keys)?.listen(address, service).await.map_err(io::Error::other)?;
+        let listener = transport.listen(address, service).await.map_err(io::Error::other)?;
         self.membership.set_metadata_address(listener.address);
         Ok(listener)
     }
@@ -101,6 +98,10 @@ impl Server {
             Request::UpdateDataset(volume, update) => catalog.update_dataset(volume, update).await?.into(),
             Request::ReportCache { report, lease } => catalog.report_cache(report, lease).await?.into(),
             Request::ListCaches => catalog.caches().await?.into(),
+            Request::SetDraining(targets) => catalog.set_draining(&targets).await?.into(),
+            Request::BackUp => catalog.ask_for_backup().await?.into(),
+            Request::HasGarbage => catalog.has_garbage().await?.into(),
+            Request::Reclaim => catalog.reclaim().await?.into(),
         };
         Ok(Response { reply: Ok(reply), cache_ms: 0 })
     }

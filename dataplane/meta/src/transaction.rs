@@ -25,6 +25,8 @@ pub struct Transaction {
     pub engine: Arc<dyn Engine>,
     /// The owner's key and value, on which every batch is guarded.
     fence: (Key, Value),
+    /// What else the batch being built rests on.
+    premises: Writes,
     operation: Writes,
     batch: Writes,
     batch_bytes: usize,
@@ -37,6 +39,7 @@ impl Transaction {
         Self {
             engine,
             fence,
+            premises: Writes::new(),
             operation: Writes::new(),
             batch: Writes::new(),
             batch_bytes: 0,
@@ -78,6 +81,16 @@ impl Transaction {
         self.operation.insert(key, None);
     }
 
+    /// Makes the operation in hand apply only while a key that others write has this value.
+    pub async fn assume<T: Serialize>(&mut self, key: Key, value: &T) -> Result<()> {
+        let value = Some(record::stored(value));
+        if self.premises.get(&key).is_some_and(|earlier| *earlier != value) {
+            self.commit().await?;
+        }
+        self.premises.insert(key, value);
+        Ok(())
+    }
+
     /// Forgets the operation in hand.
     pub fn roll_back(&mut self) {
         self.operation.clear();
@@ -107,12 +120,21 @@ impl Transaction {
             return Ok(());
         }
         let (key, value) = self.fence.clone();
-        let batch = Batch { guards: vec![(key, Some(value))], writes: self.batch.clone(), lease: None };
+        let guards = [(key, Some(value))].into_iter().chain(self.premises.clone()).collect();
+        let batch = Batch { guards, writes: self.batch.clone(), lease: None };
         match self.engine.commit(batch).await {
             Ok(true) => {}
-            Ok(false) => return Err(Error::Unavailable("the volume has a new owner".into())),
+            Ok(false) => {
+                return Err(Error::Unavailable(
+                    "the volume has a new owner, or the pool map has changed".into(),
+                ));
+            }
             Err(error @ Error::Unavailable(_)) => return Err(error),
             Err(error) => return Err(Error::Unavailable(error.to_string())),
+        }
+        // An operation that is still in hand goes into the next batch, and rests on them too.
+        if self.operation.is_empty() {
+            self.premises.clear();
         }
         self.batch_bytes = 0;
         std::mem::take(&mut self.batch).into_iter().for_each(|(key, value)| self.remember(key, value));

@@ -1,21 +1,56 @@
 //! The pool as it is now: the map, and which of its drives are being served.
 
 use std::{
-    collections::{HashMap, HashSet},
+    collections::{BTreeMap, BTreeSet, HashSet},
     fmt,
     net::SocketAddr,
 };
 
-use millrace_core::{ids::TargetId, layout::Protection, pool_map::PoolMap};
+use millrace_core::{
+    ids::TargetId,
+    layout::Protection,
+    pool_map::{PoolMap, reserve_bytes},
+};
 use millrace_transport::peers::Endpoint;
 use serde::{Deserialize, Serialize};
 
 use crate::volume::Usage;
 
+/// How a working drive is doing.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Activity {
+    /// Clients have used it in the last few seconds.
+    pub is_busy: bool,
+    pub is_slow: bool,
+    /// For the moves to it: the blobs that it has copied, and all that it must.
+    pub copied: (u64, u64),
+    /// Why a move to it cannot end.
+    pub stuck_move: Option<String>,
+    /// Why shards that it lacks cannot be rebuilt.
+    pub stuck_repair: Option<String>,
+    pub backup: Option<Stamp>,
+}
+
+/// Tells backups of metadata apart. A later one is greater.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Stamp {
+    pub incarnation: u32,
+    pub serial: u64,
+    pub unix_s: u64,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Notices {
+    /// The serial number of the last backup asked for.
+    pub backup_wanted: u64,
+    /// Changes when a writer has died, perhaps with shards uncommitted.
+    pub last_crash: u64,
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum DriveState {
     /// `disk` tells apart the file systems of one node.
-    Up { target: TargetId, disk: u64, capacity_bytes: u64, free_bytes: u64 },
+    Up { target: TargetId, disk: u64, capacity_bytes: u64, free_bytes: u64, activity: Activity },
     /// One of the pool's drives that no longer works.
     Failed { reason: String },
     /// Named by the selector, and left untouched.
@@ -37,12 +72,20 @@ pub struct Member {
     pub drives: Vec<DriveReport>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Served {
     pub endpoint: Endpoint,
     pub disk: u64,
     pub capacity_bytes: u64,
     pub free_bytes: u64,
+    pub activity: Activity,
+}
+
+impl Served {
+    /// What clients can still write.
+    pub fn room_bytes(&self) -> u64 {
+        self.free_bytes.saturating_sub(reserve_bytes(self.capacity_bytes))
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -64,11 +107,14 @@ impl fmt::Display for Health {
 pub struct PoolView {
     pub map: PoolMap,
     pub members: Vec<Member>,
-    /// Whether any blob was written with a shard missing, and awaits repair.
-    pub repairs_pending: bool,
+    /// The targets that lack shards which they should have.
+    pub incomplete: BTreeSet<TargetId>,
+    pub notices: Notices,
     /// Groups outlive the volumes that they were made for; only these protections bear on health.
     in_use: Vec<Protection>,
-    served: HashMap<TargetId, Served>,
+    served: BTreeMap<TargetId, Served>,
+    /// The targets in groups of those protections.
+    holders: BTreeSet<TargetId>,
 }
 
 impl PoolView {
@@ -76,21 +122,29 @@ impl PoolView {
     pub fn new(
         map: PoolMap,
         mut members: Vec<Member>,
-        repairs_pending: bool,
+        incomplete: BTreeSet<TargetId>,
         in_use: Vec<Protection>,
+        notices: Notices,
     ) -> Self {
         members.reverse();
         members.sort_by(|a, b| a.node.cmp(&b.node));
         members.dedup_by(|a, b| a.node == b.node);
-        let mut served = HashMap::new();
+        let mut served = BTreeMap::new();
         for member in &members {
             for drive in &member.drives {
-                if let DriveState::Up { target, disk, capacity_bytes, free_bytes } = drive.state {
-                    served.insert(target, Served { endpoint: member.data, disk, capacity_bytes, free_bytes });
+                if let DriveState::Up { target, disk, capacity_bytes, free_bytes, activity } =
+                    drive.state.clone()
+                {
+                    served.insert(
+                        target,
+                        Served { endpoint: member.data, disk, capacity_bytes, free_bytes, activity },
+                    );
                 }
             }
         }
-        Self { map, members, repairs_pending, in_use, served }
+        let groups = map.groups.iter().filter(|group| in_use.contains(&group.protection));
+        let holders = groups.flat_map(|group| &group.targets).copied().collect();
+        Self { map, members, incomplete, notices, in_use, served, holders }
     }
 
     /// `None` if the target is down.
@@ -105,8 +159,46 @@ impl PoolView {
             && self.map.target(target).is_some_and(|target| node_is_up(&target.node))
     }
 
+    /// Whether anything would be lost with the target.
+    pub fn is_needed(&self, target: TargetId) -> bool {
+        self.holders.contains(&target)
+    }
+
     pub fn drives_up(&self) -> usize {
         self.served.len()
+    }
+
+    /// Those that are down and have been rebuilt or drained do not count.
+    pub fn drives_down(&self) -> usize {
+        self.holders.iter().filter(|target| !self.served.contains_key(target)).count()
+    }
+
+    pub fn activities(&self) -> impl Iterator<Item = &Activity> {
+        self.served.values().map(|drive| &drive.activity)
+    }
+
+    /// Whether enough failure domains are left, or may yet return, to take a stripe.
+    pub fn may_become_writable(&self, protection: Protection) -> bool {
+        let left = self.map.targets.iter().filter(|target| !self.is_lost(target.id));
+        left.map(|target| &target.domain).collect::<BTreeSet<_>>().len()
+            >= (protection.width() - protection.write_slack()).into()
+    }
+
+    /// One drive in each of as many failure domains as must go for data to be lost.
+    pub fn backup_holders(&self) -> Vec<TargetId> {
+        let (copies, mut domains) =
+            (self.in_use.iter().map(|protection| protection.parity() + 1).max(), BTreeSet::new());
+        let fit =
+            self.map.targets.iter().filter(|target| !target.draining && self.served.contains_key(&target.id));
+        fit.filter(|target| domains.insert(&target.domain))
+            .take(copies.unwrap_or(0).into())
+            .map(|target| target.id)
+            .collect()
+    }
+
+    /// The oldest of the holders' backups, if they all have one.
+    pub fn backup(&self) -> Option<Stamp> {
+        self.backup_holders().iter().map(|target| self.served[target].activity.backup).min()?
     }
 
     /// The size of the drives that are up, and what is free on them, before parity. Folders that share a
@@ -114,7 +206,7 @@ impl PoolView {
     pub fn raw_bytes(&self) -> (u64, u64) {
         let mut disks = HashSet::new();
         let drives = self.served.values().filter(|drive| disks.insert((drive.endpoint, drive.disk)));
-        drives.fold((0, 0), |(all, free), drive| (all + drive.capacity_bytes, free + drive.free_bytes))
+        drives.fold((0, 0), |(all, free), drive| (all + drive.capacity_bytes, free + drive.room_bytes()))
     }
 
     /// A volume's size and free space. A quota counts as the size, and nothing is free that the pool lacks.
@@ -124,32 +216,15 @@ impl PoolView {
         (usage.quota_bytes.unwrap_or(protection.usable(all)), protection.usable(free).min(left))
     }
 
-    /// Why the pool is not healthy.
-    pub fn trouble(&self) -> Option<String> {
-        let (known, down) = (self.map.targets.len(), self.map.targets.len().saturating_sub(self.drives_up()));
-        Some(match self.health() {
-            Health::Healthy => return None,
-            Health::Unavailable if self.map.groups.is_empty() => {
-                "the pool has too few drives to hold a stripe".into()
-            }
-            Health::Unavailable => {
-                format!("{down} of {known} drives are down, which is more than parity covers")
-            }
-            Health::Degraded if down > 0 => format!("{down} of {known} drives are down"),
-            Health::Degraded if self.repairs_pending => {
-                "shards that were written while a drive was down await repair".into()
-            }
-            Health::Degraded => "drives that share stripes have moved into one failure domain".into(),
-        })
-    }
-
     /// How many more failure domains can go with no loss, or `None` if data is already out of reach or
-    /// the pool has no groups yet. A blob that awaits repair counts as one loss more, to be safe.
+    /// the pool has no groups yet.
     pub fn can_lose(&self) -> Option<u32> {
-        let margin =
-            u32::try_from(self.map.can_lose(&self.in_use, |target| self.served.contains_key(&target))?)
-                .ok()?;
-        Some(margin.saturating_sub(self.repairs_pending.into()))
+        let is_up = |target| self.served.contains_key(&target);
+        let if_complete = self.map.can_lose(&self.in_use, is_up).filter(|margin| *margin >= 0)?;
+        let if_empty =
+            self.map.can_lose(&self.in_use, |target| is_up(target) && !self.incomplete.contains(&target))?;
+        // A writer leaves out at most one shard of a stripe, however many drives lack some.
+        Some(if_empty.max(if_complete - 1).max(0) as u32)
     }
 
     pub fn health(&self) -> Health {
@@ -158,8 +233,8 @@ impl PoolView {
             None => Health::Unavailable,
             whole
                 if whole == least_parity
-                    && self.drives_up() >= self.map.targets.len()
-                    && !self.repairs_pending =>
+                    && self.drives_down() == 0
+                    && self.incomplete.is_disjoint(&self.holders) =>
             {
                 Health::Healthy
             }

@@ -12,42 +12,49 @@ use millrace_core::{ids::PoolId, size};
 use rustix::mount::{MountFlags, mount};
 use uuid::Uuid;
 
-use crate::{drive::Drive, probe, select::Device};
+use crate::{drive::Drive, folder::Folder, probe, select::Device};
 
 /// The least that `mkfs.xfs` accepts.
 const MIN_DEVICE_BYTES: u64 = 300 << 20;
 
 /// Opens a folder as a drive, labelling it first if it is blank.
 pub fn folder(root: &Path, pool: PoolId) -> io::Result<Drive> {
-    if Drive::is_blank(root)? {
-        Drive::format(root, pool)?;
+    if Folder::is_blank(root)? {
+        Folder::format(root, pool)?;
     }
     Drive::open(root, pool)
 }
 
 /// Mounts a device beneath `mount_root`, formatting it first if it is blank, and returns where.
+pub fn device(device: &Device, pool: PoolId, mount_root: &Path) -> io::Result<PathBuf> {
+    if let Some(root) = existing_device(device, pool.uuid, mount_root)? {
+        return Ok(root);
+    }
+    if let Some(objection) = probe::objection(device)? {
+        return Err(io::Error::other(objection));
+    }
+    let uuid = Uuid::from_u64_pair(pool.uuid.as_u64_pair().0, Uuid::new_v4().as_u64_pair().1);
+    format(device, uuid)?;
+    attach(device, uuid, mount_root)
+}
+
+/// Mounts a device if it is this pool's. `None` means that it is no pool's.
 ///
 /// The file system's UUID begins with the first half of the pool's, so the superblock alone tells this
 /// pool's drives from another's. Mounting to find out would replay a stranger's log.
-pub fn device(device: &Device, pool: PoolId, mount_root: &Path) -> io::Result<PathBuf> {
-    let prefix = pool.uuid.as_u64_pair().0;
-    let uuid = match probe::millrace_uuid(device)? {
-        Some(uuid) if uuid.as_u64_pair().0 == prefix => uuid,
+pub fn existing_device(device: &Device, pool: Uuid, mount_root: &Path) -> io::Result<Option<PathBuf>> {
+    match probe::millrace_uuid(device)? {
+        Some(uuid) if uuid.as_u64_pair().0 == pool.as_u64_pair().0 => {
+            attach(device, uuid, mount_root).map(Some)
+        }
         Some(uuid) => {
-            return Err(io::Error::other(format!(
-                "it belongs to another pool, {}-…",
-                &uuid.to_string()[..18]
-            )));
+            Err(io::Error::other(format!("it belongs to another pool, {}-…", &uuid.to_string()[..18])))
         }
-        None => {
-            if let Some(objection) = probe::objection(device)? {
-                return Err(io::Error::other(objection));
-            }
-            let uuid = Uuid::from_u64_pair(prefix, Uuid::new_v4().as_u64_pair().1);
-            format(device, uuid)?;
-            uuid
-        }
-    };
+        None => Ok(None),
+    }
+}
+
+fn attach(device: &Device, uuid: Uuid, mount_root: &Path) -> io::Result<PathBuf> {
     let root = mount_root.join(uuid.to_string());
     fs::create_dir_all(&root)?;
     if fs::metadata(&root)?.dev() != fs::metadata(&device.local_path)?.rdev() {

@@ -1,40 +1,41 @@
-//! The shard store: a labelled folder, normally the root of a file system on one drive.
+//! The shard store.
 //!
-//! `shards/NN/BLOB` holds this drive's shards of one blob. A drive has at most one shard of a stripe, in
-//! the slot of that stripe's number. A slot is a header, padded to whole pages, and then the cell. The
-//! header names the shard and carries its checksums, so a drive describes itself and needs no index.
+//! A drive has at most one shard of a stripe, in the slot of that stripe's number in its blob's file. A
+//! slot is a header, padded to whole pages, and then the cell. The header names the shard and carries its
+//! checksums, so a drive describes itself and needs no index.
 
 use std::{
-    fs::{self, File},
+    collections::BTreeSet,
     io,
-    num::NonZeroUsize,
-    os::unix::fs::{MetadataExt, OpenOptionsExt},
     path::{Path, PathBuf},
-    sync::{Arc, OnceLock},
+    sync::{
+        OnceLock,
+        atomic::{AtomicU32, Ordering},
+    },
 };
 
-use lru::LruCache;
 use millrace_core::{
     blob::MAX_BLOB_BYTES,
     buffer::{Buffer, PAGE_BYTES},
     checksum::{BLOCK_BYTES, Checksums},
     ids::{BlobId, DriveId, PoolId, ShardId},
     layout::is_valid_cell_size,
+    pool_map::reserve_bytes,
     record,
 };
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    direct_io::{DirectIo, blocking},
-    flush::Flushed,
-    label::{self, Label},
+    direct_io::DirectIo,
+    folder::Folder,
+    medium::{BlobFile, Medium, Usage},
     protocol::Error,
 };
 
-const SHARDS: &str = "shards";
-const FOLDERS: u64 = 16;
-const OPEN_FILES: NonZeroUsize = NonZeroUsize::new(64).expect("not zero");
+/// A few bad blocks are rewritten. After this many I/O errors a drive is given up.
+const MAX_IO_ERRORS: u32 = 32;
+const MAX_DAMAGED: usize = 4096;
 
 #[derive(PartialEq, Serialize, Deserialize)]
 struct Header {
@@ -47,19 +48,19 @@ struct Header {
 struct Slot {
     offset: u64,
     header_bytes: usize,
+    cell_bytes: u32,
 }
 
 impl Slot {
-    fn of(shard: ShardId, cell_bytes: u32) -> Result<Self, Error> {
-        if !is_valid_cell_size(cell_bytes)
-            || u64::from(shard.stripe) * u64::from(cell_bytes) >= MAX_BLOB_BYTES
-        {
+    fn of(stripe: u32, cell_bytes: u32) -> Result<Self, Error> {
+        if !is_valid_cell_size(cell_bytes) || u64::from(stripe) * u64::from(cell_bytes) >= MAX_BLOB_BYTES {
             return Err(Error::Invalid("the cell size or the stripe is out of range".into()));
         }
         let header_bytes = (128 + 4 * (cell_bytes / BLOCK_BYTES) as usize).next_multiple_of(PAGE_BYTES);
         Ok(Self {
-            offset: u64::from(shard.stripe) * (header_bytes as u64 + u64::from(cell_bytes)),
+            offset: u64::from(stripe) * (header_bytes as u64 + u64::from(cell_bytes)),
             header_bytes,
+            cell_bytes,
         })
     }
 
@@ -72,148 +73,104 @@ impl Slot {
         buffer
     }
 
-    async fn header(self, io: &DirectIo, file: &Arc<File>) -> Result<Header, Error> {
-        let bytes = io.read(file, self.offset, self.header_bytes).await?;
-        match bytes.split_first_chunk::<4>().map(|(len, rest)| (u32::from_le_bytes(*len) as usize, rest)) {
-            None | Some((0, _)) => Err(Error::NotFound),
-            Some((len, rest)) => {
-                rest.get(..len).and_then(|body| record::decode(body).ok()).ok_or(Error::Corrupt)
-            }
-        }
+    async fn header(self, file: &dyn BlobFile) -> io::Result<Result<Header, Error>> {
+        let bytes = file.read(self.offset, self.header_bytes).await?;
+        Ok(
+            match bytes.split_first_chunk::<4>().map(|(len, rest)| (u32::from_le_bytes(*len) as usize, rest))
+            {
+                None | Some((0, _)) => Err(Error::NotFound),
+                Some((len, rest)) => {
+                    rest.get(..len).and_then(|body| record::decode(body).ok()).ok_or(Error::Corrupt)
+                }
+            },
+        )
     }
 }
 
-struct BlobFile {
-    flushed: Flushed,
-    /// Set once the file's name is known to be durable.
-    named: OnceLock<()>,
+/// Who is writing.
+#[derive(Clone, Copy, PartialEq)]
+enum Writer {
+    Client,
+    /// The drive's own node, which knows from metadata what belongs in the slot. It may replace other
+    /// bytes, and use most of the reserve.
+    Repair,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Usage {
-    /// The device number of the file system.
-    pub disk: u64,
-    pub capacity_bytes: u64,
-    pub free_bytes: u64,
+/// Held while a slot is written, so that two writers cannot both find it empty.
+struct Turn<'a>(&'a Drive, (BlobId, u32));
+
+impl Drop for Turn<'_> {
+    fn drop(&mut self) {
+        self.0.writing.lock().remove(&self.1);
+    }
 }
 
 pub struct Drive {
-    root: PathBuf,
-    label: Label,
-    io: DirectIo,
-    open_flags: i32,
-    folders: Vec<Flushed>,
-    files: Mutex<LruCache<BlobId, Arc<BlobFile>>>,
-    /// The slots being written, so that two writers cannot both find one empty.
-    writing: Mutex<Vec<(BlobId, u32)>>,
+    id: DriveId,
+    root: Option<PathBuf>,
+    medium: Box<dyn Medium>,
+    writing: Mutex<BTreeSet<(BlobId, u32)>>,
+    damaged: Mutex<BTreeSet<BlobId>>,
     failure: OnceLock<String>,
-    /// Keeps a second daemon off the drive.
-    _lock: File,
+    io_errors: AtomicU32,
+    /// Requests from clients, as opposed to other drives, since this was last reset.
+    pub client_requests: AtomicU32,
 }
 
 impl Drive {
-    /// Whether the folder holds nothing but, at most, an interrupted format.
-    pub fn is_blank(root: &Path) -> io::Result<bool> {
-        let interrupted = root.join(label::DRAFT_FILE).exists();
-        for entry in fs::read_dir(root)? {
-            let name = entry?.file_name();
-            if name != "lost+found" && !(interrupted && (name == label::DRAFT_FILE || name == SHARDS)) {
-                return Ok(false);
-            }
-        }
-        Ok(true)
-    }
-
-    /// Labels a blank folder, and refuses any other.
-    pub fn format(root: &Path, pool: PoolId) -> io::Result<()> {
-        if !Self::is_blank(root)? {
-            return Err(io::Error::other("it holds other files"));
-        }
-        Label::generate(pool).write(root, || {
-            (0..FOLDERS).try_for_each(|number| fs::create_dir_all(folder(root, number)))?;
-            File::open(root.join(SHARDS))?.sync_all()
-        })
-    }
-
     pub fn open(root: &Path, pool: PoolId) -> io::Result<Self> {
         Self::open_with(root, pool, DirectIo::best)
     }
 
     fn open_with(root: &Path, pool: PoolId, io: impl FnOnce() -> DirectIo) -> io::Result<Self> {
-        let Some(label) = Label::read(root)? else {
-            return Err(io::Error::other(match Self::is_blank(root) {
-                Ok(true) => "it is empty".into(),
-                Ok(false) => "it holds other files, and no label".into(),
-                Err(error) if error.kind() == io::ErrorKind::NotFound => "it is missing".into(),
-                Err(error) => error.to_string(),
-            }));
-        };
-        if label.pool != pool {
-            return Err(io::Error::other(format!("it belongs to another pool, {}", label.pool.uuid)));
-        }
-        let lock = File::open(root)?;
-        lock.try_lock().map_err(|_| io::Error::other("another Millrace process is using it"))?;
-        let direct =
-            File::options().read(true).custom_flags(libc::O_DIRECT).open(root.join(label::FILE)).is_ok();
-        if !direct {
-            tracing::warn!(drive = %root.display(), "the file system has no O_DIRECT; using the page cache");
-        }
-        let folders = (0..FOLDERS).map(|number| File::open(folder(root, number)).map(Flushed::new));
-        Ok(Self {
-            root: root.into(),
-            label,
-            io: io(),
-            open_flags: if direct { libc::O_DIRECT } else { 0 },
-            folders: folders.collect::<io::Result<_>>()?,
-            files: Mutex::new(LruCache::new(OPEN_FILES)),
-            writing: Mutex::default(),
-            failure: OnceLock::new(),
-            _lock: lock,
-        })
+        let folder = Folder::open(root, pool, io)?;
+        Ok(Self { root: Some(root.into()), ..Self::on(folder.label.drive, Box::new(folder)) })
+    }
+
+    pub fn on(id: DriveId, medium: Box<dyn Medium>) -> Self {
+        let (writing, damaged, failure, io_errors, client_requests) = Default::default();
+        Self { id, root: None, medium, writing, damaged, failure, io_errors, client_requests }
     }
 
     pub fn id(&self) -> DriveId {
-        self.label.drive
+        self.id
     }
 
-    /// Checks that the drive is still there and has not failed. This blocks.
-    pub fn probe(&self) -> io::Result<Usage> {
+    /// Its folder, if it was opened from one.
+    pub fn root(&self) -> Option<&Path> {
+        self.root.as_deref()
+    }
+
+    pub fn medium(&self) -> &dyn Medium {
+        &*self.medium
+    }
+
+    /// Checks that the drive is still there and has not failed.
+    pub async fn probe(&self) -> io::Result<Usage> {
         if let Some(failure) = self.failure.get() {
             return Err(io::Error::other(failure.clone()));
         }
-        if Label::read(&self.root)? != Some(self.label) || !self.root.join(SHARDS).is_dir() {
-            return Err(io::Error::other("its contents are gone"));
-        }
-        let stats = rustix::fs::statvfs(&self.root)?;
-        Ok(Usage {
-            disk: fs::metadata(&self.root)?.dev(),
-            capacity_bytes: stats.f_blocks * stats.f_frsize,
-            free_bytes: stats.f_bavail * stats.f_frsize,
-        })
+        self.medium.probe().await?;
+        self.medium.usage()
     }
 
-    fn path(&self, blob: BlobId) -> PathBuf {
-        folder(&self.root, blob.spread() % FOLDERS).join(blob.to_string())
+    fn count(&self, error: io::Error) -> Error {
+        if error.raw_os_error() == Some(libc::EIO)
+            && self.io_errors.fetch_add(1, Ordering::Relaxed) + 1 >= MAX_IO_ERRORS
+        {
+            let _ = self.failure.set(format!("it has returned {MAX_IO_ERRORS} I/O errors"));
+        }
+        error.into()
     }
 
-    async fn file(&self, blob: BlobId, create: bool) -> io::Result<Arc<BlobFile>> {
-        if let Some(file) = self.files.lock().get(&blob) {
-            return Ok(file.clone());
+    fn turn(&self, blob: BlobId, stripe: u32) -> Result<Turn<'_>, Error> {
+        if let Some(failure) = self.failure.get() {
+            return Err(Error::Unavailable(failure.clone()));
         }
-        let mut options = File::options();
-        options.read(true).write(true).create(create).mode(0o600).custom_flags(self.open_flags);
-        let path = self.path(blob);
-        let file = blocking(move || options.open(path)).await?;
-        let mut files = self.files.lock();
-        // Checked under the lock that `delete` takes, or a cached descriptor could pin a deleted file.
-        if file.metadata()?.nlink() == 0 {
-            return Err(io::ErrorKind::NotFound.into());
-        }
-        Ok(files
-            .get_or_insert(blob, || {
-                Arc::new(BlobFile { flushed: Flushed::new(file), named: OnceLock::new() })
-            })
-            .clone())
+        let is_free = self.writing.lock().insert((blob, stripe));
+        is_free
+            .then(|| Turn(self, (blob, stripe)))
+            .ok_or_else(|| Error::Unavailable("the shard is being written".into()))
     }
 
     /// Returns once the shard is durable. Storing the same bytes again is harmless.
@@ -224,57 +181,55 @@ impl Drive {
         checksums: Checksums,
         bytes: Buffer,
     ) -> Result<(), Error> {
-        let slot = Slot::of(shard, cell_bytes)?;
-        if bytes.is_empty() || bytes.len() > cell_bytes as usize {
-            return Err(Error::Invalid("a shard must hold from one byte to one cell".into()));
-        }
         if !checksums.matches(shard, 0, &bytes) {
             return Err(Error::Corrupt);
         }
-        if let Some(failure) = self.failure.get() {
-            return Err(Error::Unavailable(failure.clone()));
-        }
-        let key = (shard.blob, shard.stripe);
-        {
-            let mut writing = self.writing.lock();
-            if writing.contains(&key) {
-                return Err(Error::Unavailable("the shard is being written".into()));
-            }
-            writing.push(key);
-        }
-        let outcome = self.store(slot, Header { shard, len: bytes.len() as u32, checksums }, bytes).await;
-        self.writing.lock().retain(|other| *other != key);
-        outcome
+        self.store(Writer::Client, cell_bytes, Header { shard, len: bytes.len() as u32, checksums }, bytes)
+            .await
     }
 
-    async fn store(&self, slot: Slot, header: Header, mut bytes: Buffer) -> Result<(), Error> {
-        let blob = header.shard.blob;
-        let entry = self.file(blob, true).await?;
-        let file = &entry.flushed.file;
-        if file.metadata()?.len() > slot.offset
-            && slot.header(&self.io, file).await.is_ok_and(|old| old != header)
+    /// Stores a shard that was rebuilt or copied, whatever is in its slot.
+    pub async fn replace(&self, shard: ShardId, cell_bytes: u32, bytes: Buffer) -> Result<(), Error> {
+        let header = Header { shard, len: bytes.len() as u32, checksums: Checksums::of(shard, 0, &bytes) };
+        self.store(Writer::Repair, cell_bytes, header, bytes).await
+    }
+
+    async fn store(
+        &self,
+        writer: Writer,
+        cell_bytes: u32,
+        header: Header,
+        mut bytes: Buffer,
+    ) -> Result<(), Error> {
+        let (ShardId { blob, stripe, .. }, slot) = (header.shard, Slot::of(header.shard.stripe, cell_bytes)?);
+        if bytes.is_empty() || bytes.len() > cell_bytes as usize {
+            return Err(Error::Invalid("a shard must hold from one byte to one cell".into()));
+        }
+        let (_turn, usage) = (self.turn(blob, stripe)?, self.medium.usage()?);
+        if usage.free_bytes
+            < reserve_bytes(usage.capacity_bytes) / if writer == Writer::Client { 1 } else { 4 }
+        {
+            return Err(Error::Full);
+        }
+        let file = self.medium.file(blob, true).await.map_err(|error| self.count(error))?;
+        if writer == Writer::Client
+            && file.size()? > slot.offset
+            && matches!(slot.header(&*file).await, Ok(Ok(old)) if old != header)
         {
             return Err(Error::Conflict);
         }
         bytes.pad_to_page();
-        self.io.write(file, slot.offset, [slot.encode(&header), bytes]).await?;
-        let name = async {
-            if entry.named.get().is_none() {
-                self.folders[(blob.spread() % FOLDERS) as usize].flush(&self.io).await?;
-                let _ = entry.named.set(());
+        file.write(slot.offset, [slot.encode(&header), bytes]).await.map_err(|error| self.count(error))?;
+        self.flush(&*file).await
+    }
+
+    async fn flush(&self, file: &dyn BlobFile) -> Result<(), Error> {
+        file.flush().await.map_err(|error| {
+            if error.kind() != io::ErrorKind::NotFound {
+                let _ = self.failure.set(format!("a flush failed: {error}"));
             }
-            Ok(())
-        };
-        let (data, name) = tokio::join!(entry.flushed.flush(&self.io), name);
-        if let Err(error) = data.and(name) {
-            let _ = self.failure.set(format!("a flush failed: {error}"));
-            return Err(Error::Unavailable(error.to_string()));
-        }
-        if file.metadata()?.nlink() == 0 {
-            self.files.lock().pop(&blob);
-            return Err(Error::Unavailable("the shard's file was removed".into()));
-        }
-        Ok(())
+            Error::Unavailable(error.to_string())
+        })
     }
 
     /// The bytes are not checked here: the reader does that, which covers the network as well.
@@ -285,19 +240,22 @@ impl Drive {
         offset: u32,
         len: u32,
     ) -> Result<(Checksums, Buffer), Error> {
-        let slot = Slot::of(shard, cell_bytes)?;
+        let slot = Slot::of(shard.stripe, cell_bytes)?;
         if len == 0 || !offset.is_multiple_of(BLOCK_BYTES) || offset.saturating_add(len) > cell_bytes {
             return Err(Error::Invalid("the range must start at a block and lie within the cell".into()));
         }
-        let entry = match self.file(shard.blob, false).await {
+        let file = match self.medium.file(shard.blob, false).await {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Err(Error::NotFound),
-            other => other?,
+            other => other.map_err(|error| self.count(error))?,
         };
-        let file = &entry.flushed.file;
         let start = slot.offset + slot.header_bytes as u64 + u64::from(offset);
-        let data = self.io.read(file, start, (len as usize).next_multiple_of(PAGE_BYTES));
-        let (header, data) = tokio::join!(slot.header(&self.io, file), data);
-        let (header, mut data) = (header?, data?);
+        let data = file.read(start, (len as usize).next_multiple_of(PAGE_BYTES));
+        let (header, data) = tokio::join!(slot.header(&*file), data);
+        let (header, mut data) = header.and_then(|header| Ok((header, data?))).map_err(|error| {
+            self.note_damage(shard.blob);
+            self.count(error)
+        })?;
+        let header = header?;
         if header.shard != shard || offset + len > header.len || data.len() < len as usize {
             return Err(Error::Corrupt);
         }
@@ -305,30 +263,40 @@ impl Drive {
         Ok((header.checksums.slice(offset, len).ok_or(Error::Corrupt)?, data))
     }
 
-    pub async fn delete(&self, blobs: &[BlobId]) -> Result<(), Error> {
-        let paths: Vec<PathBuf> = blobs.iter().map(|blob| self.path(*blob)).collect();
-        blocking(move || {
-            paths.iter().try_for_each(|path| match fs::remove_file(path) {
-                Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
-                other => other,
-            })
-        })
-        .await?;
-        let closing: Vec<_> = blobs.iter().filter_map(|blob| self.files.lock().pop(blob)).collect();
-        // Closing the last descriptor of a large deleted file takes a while.
-        tokio::task::spawn_blocking(|| drop(closing));
-        // Unflushed, a deletion could be undone by a power cut after its record has gone.
-        for (number, folder) in (0..).zip(&self.folders) {
-            if blobs.iter().any(|blob| blob.spread() % FOLDERS == number) {
-                folder.flush(&self.io).await?;
-            }
-        }
-        Ok(())
+    /// Reads a whole shard, and verifies it.
+    pub async fn check(&self, shard: ShardId, cell_bytes: u32, len: u32) -> Result<(), Error> {
+        let (checksums, bytes) = self.get(shard, cell_bytes, 0, len).await?;
+        if checksums.matches(shard, 0, &bytes) { Ok(()) } else { Err(Error::Corrupt) }
     }
-}
 
-fn folder(root: &Path, number: u64) -> PathBuf {
-    root.join(format!("{SHARDS}/{number:02}"))
+    /// A shard that reads back right may still be one whose writer died before it was flushed.
+    pub async fn make_durable(&self, blob: BlobId) -> Result<(), Error> {
+        self.flush(&*self.medium.file(blob, false).await?).await
+    }
+
+    /// Empties the slot of a shard that the drive no longer holds. Returns whether it had one.
+    pub async fn clear(&self, blob: BlobId, stripe: u32, cell_bytes: u32) -> Result<bool, Error> {
+        let (slot, _turn) = (Slot::of(stripe, cell_bytes)?, self.turn(blob, stripe)?);
+        let file = self.medium.file(blob, false).await?;
+        if slot.header(&*file).await?.is_err_and(|error| error == Error::NotFound) {
+            return Ok(false);
+        }
+        file.punch(slot.offset, slot.header_bytes as u64 + u64::from(slot.cell_bytes)).await?;
+        Ok(true)
+    }
+
+    /// Asks for a blob to be looked at ahead of the next scrub.
+    pub fn note_damage(&self, blob: BlobId) {
+        let mut damaged = self.damaged.lock();
+        if damaged.len() < MAX_DAMAGED {
+            damaged.insert(blob);
+        }
+    }
+
+    pub fn take_damaged(&self, limit: usize) -> Vec<BlobId> {
+        let mut damaged = self.damaged.lock();
+        std::iter::from_fn(|| damaged.pop_first()).take(limit).collect()
+    }
 }
 
 #[cfg(test)]

@@ -2,7 +2,7 @@
 
 use std::{
     fs::{self, File},
-    io::{self, Write},
+    io::{self, Read, Write},
     path::Path,
 };
 
@@ -18,6 +18,7 @@ pub const DRAFT_FILE: &str = "label.new";
 const MAGIC: &[u8] = b"millrace drive\n";
 /// The version of the drive's whole layout: folders, file names and shard headers.
 const FORMAT: u32 = 1;
+const MAX_BYTES: u64 = 4096;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Label {
@@ -32,10 +33,15 @@ impl Label {
     }
 
     pub fn read(root: &Path) -> io::Result<Option<Self>> {
-        let bytes = match fs::read(root.join(FILE)) {
+        let mut bytes = Vec::new();
+        match File::open(root.join(FILE)).and_then(|file| file.take(MAX_BYTES).read_to_end(&mut bytes)) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
             other => other?,
         };
+        Self::decode(&bytes).map(Some)
+    }
+
+    pub fn decode(bytes: &[u8]) -> io::Result<Self> {
         let body =
             bytes.strip_prefix(MAGIC).ok_or_else(|| io::Error::other("its label is not Millrace's"))?;
         let label: Self =
@@ -46,7 +52,7 @@ impl Label {
                 "it has format {format}, and this build reads {FORMAT}: upgrade Millrace"
             )));
         }
-        Ok(Some(label))
+        Ok(label)
     }
 
     /// The drive has a label only once `prepare` has succeeded.

@@ -3,6 +3,8 @@
 
 pub mod claim;
 pub mod drive;
+pub mod folder;
+pub mod medium;
 pub mod protocol;
 pub mod select;
 pub mod server;

@@ -1,39 +1,28 @@
-//! What a client can ask of a target.
+//! What a client can ask of a target. Nothing here deletes or overwrites: only a drive's own node does.
 
 use millrace_core::{
     checksum::Checksums,
-    ids::{BlobId, DriveId, ShardId},
+    ids::{DriveId, ShardId},
 };
 use serde::{Deserialize, Serialize};
-
-/// So that a request fits the smallest head that a transport carries.
-pub const MAX_DELETES: usize = 128;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Request {
     /// The label, not an address, so that a request can never land on the wrong drive or pool.
     pub drive: DriveId,
     pub operation: Operation,
+    /// Repair's own traffic, which repair does not slow down for.
+    pub background: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Operation {
     /// Stores the payload as a shard, and answers once it is durable.
-    Put {
-        shard: ShardId,
-        cell_bytes: u32,
-        checksums: Checksums,
-    },
+    Put { shard: ShardId, cell_bytes: u32, checksums: Checksums },
     /// Reads whole blocks of a shard; the range may end with the shard instead.
-    Get {
-        shard: ShardId,
-        cell_bytes: u32,
-        offset: u32,
-        len: u32,
-    },
-    Delete {
-        blobs: Vec<BlobId>,
-    },
+    Get { shard: ShardId, cell_bytes: u32, offset: u32, len: u32 },
+    /// Verifies a shard of this length where it is. The drive then repairs one that is wrong.
+    Check { shard: ShardId, cell_bytes: u32, len: u32 },
 }
 
 /// The checksums of the payload, which only `Get` has.

@@ -1,6 +1,9 @@
 //! Serves all of a node's drives behind one address.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{
+    collections::HashMap,
+    sync::{Arc, atomic::Ordering},
+};
 
 use async_trait::async_trait;
 use millrace_core::{buffer::Buffer, checksum::Checksums, ids::DriveId, record};
@@ -34,15 +37,14 @@ impl Server {
         request: Request,
         payload: Option<Buffer>,
     ) -> Result<(Checksums, Option<Buffer>), Error> {
-        let allowed = match &request.operation {
-            Operation::Put { shard, .. } | Operation::Get { shard, .. } => peer.allows(shard.blob.volume),
-            Operation::Delete { .. } => peer == Claims::Cluster,
-        };
-        if !allowed {
+        let (Operation::Put { shard, .. } | Operation::Get { shard, .. } | Operation::Check { shard, .. }) =
+            request.operation;
+        if !peer.allows(shard.blob.volume) {
             return Err(Error::Denied);
         }
         let drive = self.drives.read().get(&request.drive).cloned();
         let drive = drive.ok_or_else(|| Error::Unavailable("this node does not have it".into()))?;
+        drive.client_requests.fetch_add((!request.background).into(), Ordering::Relaxed);
         match request.operation {
             Operation::Put { shard, cell_bytes, checksums } => {
                 let bytes = payload.ok_or_else(|| Error::Invalid("a shard must have a payload".into()))?;
@@ -55,7 +57,9 @@ impl Server {
                 BYTES.with(["get"]).inc_by(len.into());
                 return Ok((checksums, Some(bytes)));
             }
-            Operation::Delete { blobs } => drive.delete(&blobs).await?,
+            Operation::Check { shard, cell_bytes, len } => {
+                drive.check(shard, cell_bytes, len).await.inspect_err(|_| drive.note_damage(shard.blob))?
+            }
         }
         Ok((Checksums::default(), None))
     }
@@ -69,7 +73,7 @@ impl Handler for Server {
                 let name = match request.operation {
                     Operation::Put { .. } => "put",
                     Operation::Get { .. } => "get",
-                    Operation::Delete { .. } => "delete",
+                    Operation::Check { .. } => "check",
                 };
                 let served = self.serve(peer, request, message.payload).await;
                 REQUESTS.with([name, outcome(&served)]).inc();

@@ -35,16 +35,24 @@ pub(crate) fn random_bytes() -> [u8; 32] {
     bytes
 }
 
+/// Never empty. The first issues credentials; during a rotation, a second is accepted too.
 #[derive(Clone)]
-pub struct ClusterKey(pub(crate) [u8; 32]);
+pub struct ClusterKey(pub(crate) Vec<[u8; 32]>);
 
 impl ClusterKey {
     pub fn generate() -> Self {
-        Self(random_bytes())
+        Self(vec![random_bytes()])
     }
 
     pub fn issue(&self, claims: Claims) -> Credential {
-        Credential { claims, secret: *blake3::keyed_hash(&self.0, &record::stored(&claims)).as_bytes() }
+        self.accepted(claims).next().expect("never empty")
+    }
+
+    pub(crate) fn accepted(&self, claims: Claims) -> impl Iterator<Item = Credential> {
+        self.0.iter().map(move |key| Credential {
+            claims,
+            secret: *blake3::keyed_hash(key, &record::stored(&claims)).as_bytes(),
+        })
     }
 }
 

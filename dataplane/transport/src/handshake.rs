@@ -62,11 +62,13 @@ pub async fn as_server(channel: &mut dyn Channel, key: &ClusterKey) -> Result<Cl
     let challenge = Challenge { version: PROTOCOL_VERSION, nonce: random_bytes() };
     let challenge = record::message(&Verdict::Ok(challenge));
     channel.send(challenge.clone()).await?;
-    let credential = key.issue(claims);
+
     let answer: [u8; 32] = record::decode(&channel.receive().await?)?;
-    if proof(&credential, b"client", &hello, &challenge) != answer {
+    let Some(credential) =
+        key.accepted(claims).find(|known| proof(known, b"client", &hello, &challenge) == answer)
+    else {
         return refuse(channel, "the credential was not issued by this cluster".into()).await;
-    }
+    };
     if claims.expired() {
         return refuse(channel, "the token has expired".into()).await;
     }

@@ -22,12 +22,28 @@ pub const CA_FILE: &str = "ca.crt";
 pub const CERTIFICATE_FILE: &str = "tls.crt";
 pub const PRIVATE_KEY_FILE: &str = "tls.key";
 
+const AUTHORITY_KEY_FILE: &str = "ca.key";
+
+/// During a rotation there are two cluster keys and two authorities. The first of each is in use, and the
+/// second is only trusted.
 #[derive(Clone)]
 pub struct Keys {
     pub cluster_key: ClusterKey,
     pub ca_pem: String,
+    pub authority_key_pem: String,
     pub certificate_pem: String,
     pub private_key_pem: String,
+}
+
+fn authority() -> CertificateParams {
+    let mut ca = CertificateParams::default();
+    ca.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
+    ca.distinguished_name.push(DnType::CommonName, "Millrace cluster authority");
+    ca
+}
+
+fn pem_blocks(text: &str) -> Vec<String> {
+    text.split("-----BEGIN").skip(1).map(|rest| format!("-----BEGIN{rest}")).collect()
 }
 
 /// What a client needs: proof of who it is, and the authority that signed the servers' certificate.
@@ -40,45 +56,77 @@ pub struct Identity {
 impl Keys {
     /// The certificate also serves etcd, which checks its peers' addresses against `etcd_addresses`.
     pub fn generate(etcd_addresses: &[String]) -> io::Result<Self> {
-        let generate = || -> Result<Self, rcgen::Error> {
-            let mut ca = CertificateParams::default();
-            ca.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
-            ca.distinguished_name.push(DnType::CommonName, "Millrace cluster authority");
-            let ca_key = KeyPair::generate()?;
-            let ca_pem = ca.self_signed(&ca_key)?.pem();
+        let key = KeyPair::generate().map_err(io::Error::other)?;
+        let ca_pem = authority().self_signed(&key).map_err(io::Error::other)?.pem();
+        let (certificate_pem, private_key_pem) = Default::default();
+        let (cluster_key, authority_key_pem) = (ClusterKey::generate(), key.serialize_pem());
+        Self { cluster_key, ca_pem, authority_key_pem, certificate_pem, private_key_pem }
+            .certified(etcd_addresses)
+    }
 
+    /// With a new certificate from the authority in use.
+    pub fn certified(self, etcd_addresses: &[String]) -> io::Result<Self> {
+        let certify = || -> Result<(String, String), rcgen::Error> {
             let mut leaf = CertificateParams::new([&[SERVER_NAME.to_owned()], etcd_addresses].concat())?;
             leaf.distinguished_name.push(DnType::CommonName, SERVER_NAME);
             leaf.extended_key_usages =
                 vec![ExtendedKeyUsagePurpose::ServerAuth, ExtendedKeyUsagePurpose::ClientAuth];
-            let key = KeyPair::generate()?;
-            let certificate_pem = leaf.signed_by(&key, &Issuer::new(ca, ca_key))?.pem();
-            Ok(Self {
-                cluster_key: ClusterKey::generate(),
-                ca_pem,
-                certificate_pem,
-                private_key_pem: key.serialize_pem(),
-            })
+            let (key, issuer) =
+                (KeyPair::generate()?, Issuer::new(authority(), KeyPair::from_pem(&self.authority_key_pem)?));
+            Ok((leaf.signed_by(&key, &issuer)?.pem(), key.serialize_pem()))
         };
-        generate().map_err(io::Error::other)
+        let (certificate_pem, private_key_pem) = certify().map_err(io::Error::other)?;
+        Ok(Self { certificate_pem, private_key_pem, ..self })
+    }
+
+    /// The first step of a rotation: new keys are trusted. Each step must reach every process before the next.
+    pub fn with_successor(mut self) -> io::Result<Self> {
+        let next = Self::generate(&[])?;
+        self.cluster_key.0.extend(next.cluster_key.0);
+        self.ca_pem += &next.ca_pem;
+        self.authority_key_pem += &next.authority_key_pem;
+        Ok(self)
+    }
+
+    /// The second: the new keys are used.
+    pub fn switched(mut self, etcd_addresses: &[String]) -> io::Result<Self> {
+        self.cluster_key.0.reverse();
+        for text in [&mut self.ca_pem, &mut self.authority_key_pem] {
+            *text = pem_blocks(text).into_iter().rev().collect();
+        }
+        self.certified(etcd_addresses)
+    }
+
+    /// The last: the old keys are refused.
+    pub fn without_predecessor(mut self) -> Self {
+        self.cluster_key.0.truncate(1);
+        for text in [&mut self.ca_pem, &mut self.authority_key_pem] {
+            *text = pem_blocks(text).into_iter().take(1).collect();
+        }
+        self
     }
 
     pub fn to_files(&self) -> BTreeMap<&'static str, String> {
         BTreeMap::from([
-            (CLUSTER_KEY_FILE, hex::encode(self.cluster_key.0)),
+            (CLUSTER_KEY_FILE, self.cluster_key.0.iter().map(|key| hex::encode(key) + "\n").collect()),
             (CA_FILE, self.ca_pem.clone()),
+            (AUTHORITY_KEY_FILE, self.authority_key_pem.clone()),
             (CERTIFICATE_FILE, self.certificate_pem.clone()),
             (PRIVATE_KEY_FILE, self.private_key_pem.clone()),
         ])
     }
 
     pub fn from_files(read: impl Fn(&str) -> io::Result<String>) -> io::Result<Self> {
-        let mut key = [0; 32];
-        hex::decode_to_slice(read(CLUSTER_KEY_FILE)?.trim(), &mut key)
-            .map_err(|_| io::Error::other(format!("{CLUSTER_KEY_FILE} must hold 64 hexadecimal digits")))?;
+        let keys: Option<Vec<[u8; 32]>> = read(CLUSTER_KEY_FILE)?
+            .split_whitespace()
+            .map(|line| hex::FromHex::from_hex(line).ok())
+            .collect();
+        let malformed =
+            || io::Error::other(format!("{CLUSTER_KEY_FILE} must hold lines of 64 hexadecimal digits"));
         Ok(Self {
-            cluster_key: ClusterKey(key),
+            cluster_key: ClusterKey(keys.filter(|keys| !keys.is_empty()).ok_or_else(malformed)?),
             ca_pem: read(CA_FILE)?,
+            authority_key_pem: read(AUTHORITY_KEY_FILE)?,
             certificate_pem: read(CERTIFICATE_FILE)?,
             private_key_pem: read(PRIVATE_KEY_FILE)?,
         })
@@ -130,9 +178,12 @@ impl Keys {
 
 pub(crate) fn connector(ca_pem: &str) -> io::Result<TlsConnector> {
     let mut roots = rustls::RootCertStore::empty();
-    roots
-        .add(CertificateDer::from_pem_slice(ca_pem.as_bytes()).map_err(io::Error::other)?)
-        .map_err(io::Error::other)?;
+    for authority in CertificateDer::pem_slice_iter(ca_pem.as_bytes()) {
+        roots.add(authority.map_err(io::Error::other)?).map_err(io::Error::other)?;
+    }
+    if roots.is_empty() {
+        return Err(io::Error::other(format!("{CA_FILE} holds no certificate")));
+    }
     let builder =
         rustls::ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions();
     Ok(Arc::new(builder.map_err(io::Error::other)?.with_root_certificates(roots).with_no_client_auth())

@@ -147,7 +147,7 @@ pub trait Handler: Send + Sync {
 #[derive(Clone)]
 pub struct Service {
     key: ClusterKey,
-    handler: Arc<dyn Handler>,
+    pub handler: Arc<dyn Handler>,
     budget: Budget,
 }
 
@@ -161,6 +161,12 @@ impl Service {
 pub struct Listener {
     pub address: SocketAddr,
     _task: AbortOnDropHandle<()>,
+}
+
+impl Listener {
+    pub fn new(address: SocketAddr, accept: impl Future<Output = ()> + Send + 'static) -> Self {
+        Self { address, _task: AbortOnDropHandle::new(tokio::spawn(accept)) }
+    }
 }
 
 #[async_trait]

@@ -5,16 +5,15 @@ use std::{
     net::SocketAddr,
     str::FromStr,
     sync::Arc,
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use millrace_telemetry::metrics::Counter;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
+use tokio::time::Instant;
 
-use crate::{
-    Connection, Error, Kind, Message, Request, Transport, credential::CredentialSource, rdma::Rdma, tcp::Tcp,
-};
+use crate::{Connection, Error, Kind, Message, Request, Transport, credential::CredentialSource, rdma::Rdma};
 
 /// After a failed attempt, callers get the same error for this long rather than each waiting in turn.
 const RECONNECT_DELAY: Duration = Duration::from_millis(250);
@@ -78,8 +77,8 @@ pub struct Peers {
 }
 
 impl Peers {
-    pub fn new(mode: Mode, tcp: Tcp, credential: CredentialSource) -> Self {
-        Self { mode, tcp: Arc::new(tcp), rdma: Arc::new(Rdma), credential, peers: Mutex::default() }
+    pub fn new(mode: Mode, tcp: Arc<dyn Transport>, credential: CredentialSource) -> Self {
+        Self { mode, tcp, rdma: Arc::new(Rdma), credential, peers: Mutex::default() }
     }
 
     /// A call that outlasts `limit` closes its connection, so that the next one starts afresh.

@@ -46,7 +46,7 @@ impl Bed {
 
     async fn auto_choice(&self, rdma: bool) -> Vec<Kind> {
         let credential = CredentialSource::Fixed(self.key.issue(Claims::Cluster));
-        let peers = Peers::new(Mode::Auto, Tcp::default(), credential);
+        let peers = Peers::new(Mode::Auto, Arc::new(Tcp::default()), credential);
         let endpoint = Endpoint { address: self.listener.address, rdma };
         peers.call(endpoint, request(0, b"x"), Duration::from_secs(30)).await.unwrap();
         peers.kinds_in_use().into_iter().collect()
@@ -159,8 +159,11 @@ suite!(rdma, Bed::new(Rdma, rdma_ip()), #[ignore = "needs an RDMA device: make t
 async fn auto_falls_back_to_tcp_and_rdma_mode_does_not() {
     let bed = Bed::new(Tcp::default(), LOOPBACK).await;
     assert_eq!(bed.auto_choice(true).await, [Kind::Tcp]);
-    let strict =
-        Peers::new(Mode::Rdma, Tcp::default(), CredentialSource::Fixed(bed.key.issue(Claims::Cluster)));
+    let strict = Peers::new(
+        Mode::Rdma,
+        Arc::new(Tcp::default()),
+        CredentialSource::Fixed(bed.key.issue(Claims::Cluster)),
+    );
     assert!(strict.connection(Endpoint { address: bed.listener.address, rdma: true }).await.is_err());
 }
 

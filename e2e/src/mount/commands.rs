@@ -22,7 +22,7 @@ fn mistakes_are_named_and_lose_nothing() {
     pool.stop();
     assert_eq!(pool.status()["health"], "Unavailable");
     refused(&pool, "mount --state state b", "not running");
-    refused(&pool, "local --state state --mount a --drives 6", "--drives 3");
+    refused(&pool, "local --state state --mount a --drives 2", "--drives 3");
     pool.sh("mv state/metadata.redb state/pool.json .");
     refused(&pool, "local --state state --mount a", "they are untouched");
     pool.sh("mv metadata.redb state");

@@ -13,9 +13,9 @@ use millrace_meta::{
 };
 use millrace_telemetry::metrics::Counter;
 
-use super::{Context, FileSystem, read};
+use super::{Context, FileSystem, read, rewrite};
 use crate::{
-    blob_writer::{BlobWriter, Sealed},
+    blob_writer::{BlobWriter, Draft, Sealed},
     error::Result,
 };
 
@@ -88,8 +88,13 @@ impl FileSystem {
             .filter(|_| blobs.iter().all(|written| written.missing.is_empty()))
             .unwrap_or_default();
         let rewritten = !pieces.is_empty();
-        let commit = Commit { inode, blobs, pieces, replaces: Some(old) };
-        session.mutate::<Attr>(&mut Context::default(), Mutation::Commit(commit)).await?;
+        let commit =
+            Commit { inode, blobs: blobs.iter().map(Draft::written).collect(), pieces, replaces: Some(old) };
+        let committed = session.mutate::<Attr>(&mut Context::default(), Mutation::Commit(commit)).await;
+        if committed == Err(rewrite::MOVED) {
+            rewrite::discard(&session, inode, &blobs).await;
+        }
+        committed?;
         if !rewritten {
             return Ok(end);
         }

@@ -1,16 +1,18 @@
 //! A volume as a file system, in terms of inodes and handles. The FUSE adapter, the dataset importer and
 //! the tests all drive this. `docs/semantics.md` says what it promises.
 
+mod check;
 mod compaction;
 mod handles;
 mod journal;
 mod locks;
 mod names;
 mod read;
+mod rewrite;
 mod write;
 
 use std::{
-    collections::{BTreeSet, HashMap},
+    collections::{BTreeMap, BTreeSet, HashMap},
     num::NonZeroUsize,
     path::PathBuf,
     sync::{Arc, Weak},
@@ -27,7 +29,11 @@ use millrace_meta::{
 };
 use parking_lot::{Mutex, RwLock};
 
-pub use self::{handles::Opened, write::Placement};
+pub use self::{
+    check::{Checked, Finding},
+    handles::Opened,
+    write::Placement,
+};
 use self::{
     handles::{Handle, OpenFile},
     journal::Journal,
@@ -60,7 +66,7 @@ pub struct Space {
 /// No other lock is taken, and nothing is awaited, while this is held.
 struct Table {
     handles: HashMap<u64, Arc<Handle>>,
-    files: HashMap<InodeId, Arc<OpenFile>>,
+    files: BTreeMap<InodeId, Arc<OpenFile>>,
     last_handle: u32,
     /// The results of this client's latest commits, which an answer already under way may not show.
     committed: LruCache<InodeId, Attr>,
@@ -85,7 +91,7 @@ impl FileSystem {
         let session = Session::open(pool.clone(), volume, &options.client, options.journal.is_some()).await?;
         let table = Table {
             handles: HashMap::new(),
-            files: HashMap::new(),
+            files: BTreeMap::new(),
             last_handle: 0,
             committed: LruCache::new(REMEMBERED_COMMITS),
             kernel_versions: LruCache::new(REMEMBERED_INODES),
@@ -135,6 +141,7 @@ impl FileSystem {
             table.handles.clear();
             table.files.clear();
             table.kernel_versions.clear();
+            table.committed.clear();
             *self.session.write() = Arc::new(fresh);
         }
         Ok(self.session.read().clone())

@@ -3,7 +3,7 @@
 use std::{
     collections::{BTreeMap, VecDeque, btree_map::Entry},
     sync::{Arc, LazyLock},
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use bytes::Bytes;
@@ -16,6 +16,7 @@ use millrace_meta::{
     inode::{Attr, Extent},
     protocol::{Page, Query},
 };
+use tokio::time::Instant;
 
 use super::{Context, FileSystem, handles::OpenFile};
 use crate::{
@@ -131,7 +132,7 @@ pub(super) async fn fetch(pool: &Pool, page: &Page, start: u64, end: u64) -> Res
             .find(|blob| blob.id == extent.blob && extent.blob_offset + extent.len <= blob.len);
         let blob = blob
             .ok_or_else(|| Error::Unreadable(format!("an extent that is not within blob {}", extent.blob)))?;
-        Ok::<_, Error>((extent, blob_reader::read(pool, blob, extent.blob_offset, extent.len).await?))
+        Ok::<_, Error>((extent, blob_reader::read(pool, blob, None, extent.blob_offset, extent.len).await?))
     };
     let reads: Vec<_> = extents_within(page, start, end).map(read).collect();
     let (mut parts, mut at) = (Vec::new(), start);

@@ -6,7 +6,7 @@
 
 use std::{
     sync::{Arc, atomic::Ordering},
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use futures::{
@@ -16,9 +16,10 @@ use futures::{
 use millrace_core::{buffer::Share, ids::InodeId};
 use millrace_meta::{
     inode::{Attr, Extent, MAX_FILE_BYTES, Time},
-    protocol::{Commit, Mutation, Piece},
+    protocol::Piece,
 };
 use parking_lot::Mutex;
+use tokio::time::Instant;
 
 use super::{
     Context, FileSystem,
@@ -26,7 +27,7 @@ use super::{
     journal::{Fact, Journal},
 };
 use crate::{
-    blob_writer::{BlobWriter, Sealed},
+    blob_writer::BlobWriter,
     error::{Error, Result},
     session::Session,
 };
@@ -99,14 +100,13 @@ struct Batch {
     unsynced: Unsynced,
 }
 
-impl Batch {
-    fn add(&mut self, extent: Extent, append: bool) {
-        match self.pieces.last_mut() {
-            Some(last) if last.append == append && (append || last.extent.end() == extent.offset) => {
-                last.extent.len += extent.len
-            }
-            _ => self.pieces.push(Piece { extent, append }),
+/// Adds the piece that comes next in a blob.
+pub(super) fn add_piece(pieces: &mut Vec<Piece>, extent: Extent, append: bool) {
+    match pieces.last_mut() {
+        Some(last) if last.append == append && (append || last.extent.end() == extent.offset) => {
+            last.extent.len += extent.len
         }
+        _ => pieces.push(Piece { extent, append }),
     }
 }
 
@@ -170,7 +170,7 @@ impl FileSystem {
             let count =
                 if append { bytes.len() } else { bytes.len().min(batch.writer.room_in_stripe() as usize) };
             let extent = batch.writer.append(offset, &bytes[..count], &mut share);
-            batch.add(extent, append);
+            add_piece(&mut batch.pieces, extent, append);
             (bytes, offset) = (&bytes[count..], offset + count as u64);
             let ripe = batch.writer.at_stripe_end() && batch.began.elapsed() > RIPE;
             let full = batch.writer.room() == 0 || batch.pieces.len() >= BATCH_PIECES;
@@ -250,16 +250,6 @@ impl FileSystem {
                 .boxed()
                 .shared(),
         );
-    }
-
-    async fn commit(&self, file: &OpenFile, Sealed { blobs, pieces }: Sealed) -> Result<()> {
-        let commit =
-            Commit { inode: file.inode, blobs, pieces: pieces.clone().unwrap_or_default(), replaces: None };
-        let committed = file.session.mutate(&mut Context::default(), Mutation::Commit(commit)).await;
-        let (pieces, attr) = (pieces?, committed?);
-        self.changed(attr);
-        self.note_fragments(&attr, &pieces);
-        Ok(())
     }
 
     /// Notes the result of this client's own change to a file.

@@ -38,7 +38,7 @@ async fn a_shard_left_out_is_counted_and_then_repaired() {
     let (client, bytes) =
         (bed.client_with("a", None, Duration::from_secs(3)).await, random_bytes(2, 9 * CELL_BYTES + 1));
     client.save("f", &bytes).await.unwrap();
-    assert!(bed.catalog.view().await.unwrap().repairs_pending);
+    assert_eq!(bed.catalog.view().await.unwrap().incomplete.len(), 1);
 
     bed.stop(2).await;
     assert_eq!(
@@ -137,6 +137,9 @@ async fn a_token_reaches_only_its_own_volume() {
         Request::ListVolumes,
         Request::DeleteVolume(own),
         Request::ListDatasets,
+        Request::SetDraining(Default::default()),
+        Request::BackUp,
+        Request::Reclaim,
         Request::UpdateDataset(own, DatasetUpdate::History(0)),
         Request::UpdateDataset(own, DatasetUpdate::Request { run: "mine".into() }),
     ] {
@@ -148,15 +151,20 @@ async fn a_token_reaches_only_its_own_volume() {
     let view = pool.view();
     let blob = BlobId { volume: bed.volume, incarnation: 1, lease: LeaseId(1), serial: 0 };
     let (shard, cell_bytes) = (ShardId { blob, stripe: 0, index: 0 }, CELL_BYTES as u32);
-    let peers = millrace_transport::peers::Peers::new(Mode::Tcp, Default::default(), identity.credential);
+    let peers = millrace_transport::peers::Peers::new(
+        Mode::Tcp,
+        Arc::new(millrace_transport::tcp::Tcp::default()),
+        identity.credential,
+    );
     for operation in [
         Operation::Get { shard, cell_bytes, offset: 0, len: 1 },
         Operation::Put { shard, cell_bytes, checksums: Default::default() },
-        Operation::Delete { blobs: vec![blob] },
+        Operation::Check { shard, cell_bytes, len: 1 },
     ] {
         let head = record::message(&millrace_target::protocol::Request {
             drive: view.map.targets[0].drive,
             operation,
+            background: false,
         });
         let request = millrace_transport::Request { head, ..Default::default() };
         let reply = peers
@@ -196,4 +204,44 @@ async fn an_emptied_folder_is_a_lost_drive_and_unused_layouts_do_not_count() {
         0,
         "it may be a mount point whose disk is late"
     );
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn l8_a_save_outlives_two_of_eight_nodes_and_its_owner_and_past_that_waits_and_fails() {
+    let mut bed = Bed::new(8, "4+2", None).await;
+    let (client, bytes) = (bed.client("a").await, random_bytes(8, 80 * CELL_BYTES));
+    client.create("f").await.unwrap();
+    let (handle, owner) = (client.open("f").await.unwrap(), bed.owner().await);
+    for (number, part) in bytes.chunks(8 * CELL_BYTES).enumerate() {
+        client.write(handle, number * 8 * CELL_BYTES, part).await.unwrap();
+        if number == 4 {
+            (bed.nodes[owner], bed.nodes[(owner + 1) % 8]) = (None, None);
+            bed.publish_seed();
+        }
+    }
+    let began = Instant::now();
+    client.0.release(handle).await.unwrap();
+    println!("measured: from the death of a volume's owner to the end of a save: {:.1?}", began.elapsed());
+    assert!(client.load("f").await.unwrap() == bytes);
+
+    let (patience, hasty) =
+        (Duration::from_secs(2), bed.client_with("b", None, Duration::from_secs(2)).await);
+    let owner = bed.owner().await;
+    for node in (0..8)
+        .filter(|node| *node != owner)
+        .filter(|node| bed.nodes[*node].is_some())
+        .take(3)
+        .collect::<Vec<_>>()
+    {
+        bed.stop(node).await;
+    }
+    for reads in [true, false] {
+        let began = Instant::now();
+        let error = if reads {
+            hasty.load("f").await.unwrap_err()
+        } else {
+            hasty.save("g", &bytes).await.unwrap_err()
+        };
+        assert!(error.errno() == libc::EIO && began.elapsed() >= patience / 2, "{error}");
+    }
 }

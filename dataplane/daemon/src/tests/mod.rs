@@ -2,8 +2,10 @@
 
 mod datasets;
 mod failures;
+mod healing;
 mod model;
 mod namespace;
+mod simulation;
 
 use std::{
     ops::Range,
@@ -22,19 +24,27 @@ use millrace_client::{
     metadata::Seed,
     pool::Pool,
 };
-use millrace_core::ids::{InodeId, VolumeId};
+use millrace_core::{
+    ids::{InodeId, LeaseId, SessionId, VolumeId},
+    record,
+};
 use millrace_meta::{
     catalog::Catalog,
     engine::{Batch, Engine, Key, Lease, Value, embedded::Embedded},
     error::{Error as MetaError, Result as MetaResult},
     inode::Attr,
+    protocol::{Call, Request, Response, Tenure},
     volume::VolumeSpec,
 };
-use millrace_transport::{keys::Keys, peers::Mode};
+use millrace_transport::{
+    keys::Keys,
+    peers::{Endpoint, Mode, Peers},
+    tcp::Tcp,
+};
 
 use crate::{
     drives::{Domain, Sources},
-    storage::{Config, StorageNode},
+    storage::{Config, StorageNode, Timing},
 };
 
 const CELL_BYTES: usize = 64 << 10;
@@ -78,6 +88,9 @@ impl Engine for Doubtful {
     async fn revoke(&self, lease: Lease) -> MetaResult<()> {
         self.engine.revoke(lease).await
     }
+    async fn export(&self, pages: tokio::sync::mpsc::Sender<Vec<(Key, Value)>>) -> MetaResult<()> {
+        self.engine.export(pages).await
+    }
     async fn maintain(&self) -> MetaResult<()> {
         self.engine.maintain().await
     }
@@ -92,6 +105,7 @@ struct Bed {
     engine: Arc<Doubtful>,
     catalog: Catalog,
     keys: Keys,
+    timing: Timing,
     volume: VolumeId,
     dir: tempfile::TempDir,
 }
@@ -118,6 +132,7 @@ impl Bed {
             engine,
             catalog,
             keys,
+            timing: Timing { session_timeout: Duration::from_secs(600), ..Timing::default() },
             volume: VolumeId(0),
             dir,
         };
@@ -144,7 +159,7 @@ impl Bed {
         std::fs::write(self.dir.path().join("seed"), address.to_string()).unwrap();
     }
 
-    async fn start(&mut self, node: usize) {
+    async fn config(&self, node: usize) -> Config {
         let (name, address) = (node.to_string(), "127.0.0.1:0".parse().unwrap());
         let sources =
             Sources { folders: vec![self.drive(node)], host_root: "/".into(), ..Sources::default() };
@@ -153,17 +168,21 @@ impl Bed {
             std::fs::File::open(self.drive(node)).unwrap().try_lock().is_ok()
         })
         .await;
-        let config = Config {
+        Config {
             node: name.clone(),
             domain: Domain::Named(name),
             sources,
             data_address: address,
             metadata_address: address,
             transport: Mode::Tcp,
-            session_timeout: Duration::from_secs(600),
+            timing: self.timing,
             keys: self.keys.clone(),
-        };
-        self.nodes[node] = Some(StorageNode::start(config, self.engine.clone()).await.unwrap());
+        }
+    }
+
+    async fn start(&mut self, node: usize) {
+        self.nodes[node] =
+            Some(StorageNode::start(self.config(node).await, self.engine.clone()).await.unwrap());
         self.publish_seed();
     }
 
@@ -190,6 +209,30 @@ impl Bed {
             .await
             .unwrap(),
         )
+    }
+
+    /// The node that owns the volume, as the others say.
+    async fn owner(&self) -> usize {
+        let (identity, head) = (
+            self.keys.identity(),
+            record::message(&Request::Namespace(
+                self.volume,
+                Call::Close(Tenure { session: SessionId(0), lease: LeaseId(0) }),
+            )),
+        );
+        let tls = Tcp::tls_server(&self.keys).unwrap();
+        let peers = Peers::new(Mode::Tcp, Arc::new(tls), identity.credential);
+        let mut address = self.nodes.iter().flatten().next().unwrap().metadata_address;
+        let request = millrace_transport::Request { head, ..Default::default() };
+        let reply =
+            peers.call(Endpoint { address, rdma: false }, request, Duration::from_secs(60)).await.unwrap();
+        if let Err(MetaError::NotOwner(owner)) = record::decode::<Response>(&reply.head).unwrap().reply {
+            address = owner;
+        }
+        self.nodes
+            .iter()
+            .position(|node| node.as_ref().is_some_and(|node| node.metadata_address == address))
+            .unwrap()
     }
 
     fn shard_files(&self) -> usize {

@@ -10,7 +10,7 @@ use millrace_meta::{
     server::Server,
     view::Member,
 };
-use millrace_transport::{Handler, Message, credential::Claims, peers::Endpoint};
+use millrace_transport::{Handler, Message, Service, credential::Claims, peers::Endpoint, tcp::Tcp};
 
 use super::*;
 
@@ -173,7 +173,9 @@ async fn run(seed: u64) {
     let membership = Arc::new(Membership::new(bed.engine.clone(), member));
     let server = Server::new(bed.catalog.clone(), membership.clone(), Duration::from_secs(600));
     let lossy = Arc::new(Lossy(server.clone(), 0.into()));
-    let listener = server.listen(address, &bed.keys, lossy.clone()).await.unwrap();
+    let (tls, service) =
+        (Tcp::tls_server(&bed.keys).unwrap(), Service::new(bed.keys.cluster_key.clone(), lossy.clone()));
+    let listener = server.listen(&tls, address, service).await.unwrap();
     let renewing = tokio::spawn(membership.clone().keep());
     std::fs::write(bed.dir.path().join("seed"), listener.address.to_string()).unwrap();
     let direct =

@@ -85,11 +85,11 @@ async fn deleting_a_volume_removes_all_of_it_and_fences_its_clients() {
     bed.expect_no_shards().await;
     eventually("its keys are gone", async || {
         bed.engine
-            .scan(b"N".to_vec()..b"w".to_vec(), 9)
+            .scan(b"N".to_vec()..b"w".to_vec(), 99)
             .await
             .unwrap()
             .iter()
-            .all(|(key, _)| b"lmp".contains(&key[0]))
+            .all(|(key, _)| b"Slmnp".contains(&key[0]))
     })
     .await;
 }

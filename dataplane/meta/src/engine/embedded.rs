@@ -13,8 +13,9 @@ use std::{
 use async_trait::async_trait;
 use parking_lot::{Mutex, MutexGuard, RwLock};
 use redb::{Database, ReadableDatabase, ReadableTable, TableDefinition};
+use tokio::sync::mpsc;
 
-use super::{Batch, Engine, Key, Lease, Value, unavailable};
+use super::{Batch, EXPORT_PAGE, Engine, Key, Lease, Value, unavailable};
 use crate::error::{Error, Result};
 
 const TABLE: TableDefinition<&[u8], &[u8]> = TableDefinition::new("millrace");
@@ -180,6 +181,24 @@ impl Engine for Embedded {
     async fn revoke(&self, lease: Lease) -> Result<()> {
         self.0.leases().terms.remove(&lease);
         Ok(())
+    }
+
+    async fn export(&self, pages: mpsc::Sender<Vec<(Key, Value)>>) -> Result<()> {
+        let table = self.0.with(|database| Ok(database.begin_read()?.open_table(TABLE)?))?;
+        let send = move || {
+            let mut entries = table.iter().map_err(unavailable)?.peekable();
+            while entries.peek().is_some() {
+                let page = entries
+                    .by_ref()
+                    .take(EXPORT_PAGE)
+                    .map(|entry| entry.map(|(key, value)| (key.value().to_vec(), value.value().to_vec())));
+                pages
+                    .blocking_send(page.collect::<std::result::Result<_, _>>().map_err(unavailable)?)
+                    .map_err(unavailable)?;
+            }
+            Ok(())
+        };
+        tokio::task::spawn_blocking(send).await.map_err(unavailable)?
     }
 
     /// `redb` reuses freed pages by itself.

@@ -11,17 +11,23 @@ use std::{
 
 use async_trait::async_trait;
 use etcd_client::{
-    Certificate, Client, Compare, CompareOp, ConnectOptions, GetOptions, Identity, PutOptions, TlsOptions,
-    Txn, TxnOp,
+    AlarmAction, AlarmOptions, AlarmType, Certificate, Client, Compare, CompareOp, ConnectOptions,
+    GetOptions, Identity, PutOptions, TlsOptions, Txn, TxnOp,
 };
 use millrace_transport::keys::{Keys, SERVER_NAME};
+use tokio::{sync::mpsc, time::Instant};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{Batch, Engine, Key, Lease, MAX_BATCH_BYTES, MAX_BATCH_WRITES, Value, unavailable};
-use crate::error::Result;
+use super::{
+    Batch, EXPORT_PAGE, Engine, Key, Lease, MAX_BATCH_BYTES, MAX_BATCH_WRITES, Value, successor, unavailable,
+};
+use crate::{error::Result, keys};
 
 pub const QUOTA_BYTES: i64 = 8 << 30;
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(3);
+const EXPORT_TTL: Duration = Duration::from_secs(60);
+const MIN_WASTE_BYTES: i64 = 64 << 20;
+const DEFRAGMENT_TIMEOUT: Duration = Duration::from_secs(300);
 const SIZE_CHECK_INTERVAL: Duration = Duration::from_secs(10);
 
 /// What etcd must be started with to take Millrace's largest batch.
@@ -31,6 +37,19 @@ pub fn server_flags() -> [String; 3] {
         format!("--max-request-bytes={}", 2 * MAX_BATCH_BYTES),
         format!("--quota-backend-bytes={QUOTA_BYTES}"),
     ]
+}
+
+/// Both sides prove themselves with the cluster's certificate. The connection is made on first use.
+pub(super) async fn client(url: &str, keys: &Keys) -> Result<Client> {
+    let tls = TlsOptions::new()
+        .domain_name(SERVER_NAME)
+        .ca_certificate(Certificate::from_pem(&keys.ca_pem))
+        .identity(Identity::from_pem(&keys.certificate_pem, &keys.private_key_pem));
+    let options = ConnectOptions::new()
+        .with_tls(tls)
+        .with_connect_timeout(REQUEST_TIMEOUT)
+        .with_keep_alive(Duration::from_secs(10), REQUEST_TIMEOUT);
+    Client::connect([url], Some(options)).await.map_err(unavailable)
 }
 
 /// Requests stay with one member while it answers. A balanced channel would keep sending a share of
@@ -62,6 +81,40 @@ impl Members {
         outcome
     }
 
+    /// Defragments at most one member, since it answers nothing meanwhile, and only if all are up. A full
+    /// etcd stays read-only until its alarm is cleared.
+    async fn shrink(&self) -> Result<()> {
+        let mut sizes = Vec::new();
+        for mut client in self.clients.iter().cloned() {
+            let Ok(Ok(status)) = tokio::time::timeout(REQUEST_TIMEOUT, client.status()).await else {
+                return Ok(());
+            };
+            sizes.push((status.db_size(), status.raft_used_db_size(), client));
+        }
+        let wasteful = |(all, used, _): &&mut (i64, i64, Client)| {
+            all - used > (*used).clamp(MIN_WASTE_BYTES, QUOTA_BYTES / 10)
+        };
+        if let Some((.., client)) = sizes.iter_mut().find(wasteful) {
+            tracing::info!("defragmenting an etcd member");
+            let done = tokio::time::timeout(DEFRAGMENT_TIMEOUT, client.defragment()).await;
+            return done.map_err(unavailable)?.map(drop).map_err(unavailable);
+        }
+        if sizes.iter().all(|(all, ..)| *all < QUOTA_BYTES / 10 * 9) {
+            let raised = self
+                .call(async |mut client| client.alarm(AlarmAction::Get, AlarmType::None, None).await)
+                .await?;
+            for alarm in raised.alarms().iter().filter(|alarm| alarm.alarm() == AlarmType::Nospace) {
+                let mut options = AlarmOptions::new();
+                options.with_member(alarm.member_id());
+                self.call(async |mut client| {
+                    client.alarm(AlarmAction::Deactivate, AlarmType::Nospace, Some(options)).await
+                })
+                .await?;
+            }
+        }
+        Ok(())
+    }
+
     async fn watch_size(self: Arc<Self>) {
         loop {
             if let Ok(status) = self.call(async |mut client| client.status().await).await {
@@ -79,19 +132,10 @@ pub struct Etcd {
 }
 
 impl Etcd {
-    /// Both sides prove themselves with the cluster's certificate. Connections are made on first use.
     pub async fn connect(urls: &[String], keys: &Keys) -> Result<Self> {
-        let tls = TlsOptions::new()
-            .domain_name(SERVER_NAME)
-            .ca_certificate(Certificate::from_pem(&keys.ca_pem))
-            .identity(Identity::from_pem(&keys.certificate_pem, &keys.private_key_pem));
-        let options = ConnectOptions::new()
-            .with_tls(tls)
-            .with_connect_timeout(REQUEST_TIMEOUT)
-            .with_keep_alive(Duration::from_secs(10), REQUEST_TIMEOUT);
         let mut clients = Vec::new();
         for url in urls {
-            clients.push(Client::connect([url], Some(options.clone())).await.map_err(unavailable)?);
+            clients.push(client(url, keys).await?);
         }
         let current =
             fastrand::choice(0..clients.len()).ok_or_else(|| unavailable("no etcd member is named"))?;
@@ -162,8 +206,44 @@ impl Engine for Etcd {
         self.members.call(async |mut client| client.lease_revoke(lease.0).await).await.map(drop)
     }
 
-    /// Nothing reads old revisions, so all of them can go.
+    async fn export(&self, pages: mpsc::Sender<Vec<(Key, Value)>>) -> Result<()> {
+        let lease = self.grant(EXPORT_TTL).await?;
+        let mut mark = Batch { lease: Some(lease), ..Batch::default() };
+        mark.put(keys::with(keys::EXPORTS, lease.0 as u64), &());
+        self.commit(mark).await?;
+        let (mut from, mut revision, mut renewed) = (vec![0], 0, Instant::now());
+        loop {
+            let options =
+                GetOptions::new().with_from_key().with_limit(EXPORT_PAGE as i64).with_revision(revision);
+            let get = async |client: Client| {
+                client
+                    .kv_client()
+                    .max_decoding_message_size(usize::MAX)
+                    .get(from.clone(), Some(options))
+                    .await
+            };
+            let mut reply = self.members.call(get).await?;
+            if revision == 0 {
+                revision = reply.header().ok_or_else(|| unavailable("etcd gave no revision"))?.revision();
+            }
+            let entries = reply.take_kvs();
+            let Some(last) = entries.last() else { return self.revoke(lease).await };
+            from = successor(last.key());
+            let kept =
+                entries.into_iter().filter(|entry| entry.lease() == 0).map(|entry| entry.into_key_value());
+            pages.send(kept.collect()).await.map_err(unavailable)?;
+            if renewed.elapsed() > EXPORT_TTL / 4 {
+                renewed = Instant::now();
+                self.renew(lease).await?;
+            }
+        }
+    }
+
+    /// Only an export reads old revisions, so between exports all of them can go.
     async fn maintain(&self) -> Result<()> {
+        if !self.scan(keys::under(keys::EXPORTS), 1).await?.is_empty() {
+            return Ok(());
+        }
         let compact = async |mut client: Client| {
             let revision = client.status().await?.header().map_or(0, |header| header.revision());
             match client.compact(revision, None).await {
@@ -175,7 +255,8 @@ impl Engine for Etcd {
                 other => other.map(drop),
             }
         };
-        self.members.call(compact).await
+        self.members.call(compact).await?;
+        self.members.shrink().await
     }
 
     fn nearly_full(&self) -> bool {

@@ -13,12 +13,15 @@ use std::{collections::BTreeMap, ops::Range, time::Duration};
 use async_trait::async_trait;
 use millrace_core::record;
 use serde::{Serialize, de::DeserializeOwned};
+use tokio::sync::mpsc;
 
 use crate::error::{Error, Result};
 
 /// Every engine takes a batch up to these sizes, and refuses a larger one.
 pub const MAX_BATCH_WRITES: usize = 4096;
 pub const MAX_BATCH_BYTES: usize = 4 << 20;
+
+pub const EXPORT_PAGE: usize = 512;
 
 pub type Key = Vec<u8>;
 pub type Value = Vec<u8>;
@@ -77,6 +80,9 @@ pub trait Engine: Send + Sync {
     /// False if the lease has ended.
     async fn renew(&self, lease: Lease) -> Result<bool>;
     async fn revoke(&self, lease: Lease) -> Result<()>;
+    /// Sends every key that has no lease, as they all were at one instant, in order and in pages of at most
+    /// `EXPORT_PAGE`. It fails if the receiver goes.
+    async fn export(&self, pages: mpsc::Sender<Vec<(Key, Value)>>) -> Result<()>;
     /// Gives back the space of overwritten and deleted values. Called about once a minute, by one server.
     async fn maintain(&self) -> Result<()>;
     /// True when so little room is left that only deletion is safe.

@@ -159,6 +159,28 @@ async fn ends_leased_keys_with_their_lease(bed: Bed) {
     assert!(engine.commit(Batch { lease: Some(short), ..writing(&[(b"late", Some(b"x"))]) }).await.is_err());
 }
 
+async fn exports_one_instant_without_leased_keys(bed: Bed) {
+    let write = async |value: u8| {
+        let writes =
+            (0..3 * EXPORT_PAGE as u64).map(|n| (n.to_be_bytes().to_vec(), Some(vec![value]))).collect();
+        assert!(bed.engine.commit(Batch { writes, ..Batch::default() }).await.unwrap());
+    };
+    write(1).await;
+    let lease = Some(bed.engine.grant(Duration::from_secs(600)).await.unwrap());
+    bed.engine.commit(Batch { lease, ..writing(&[(b"leased", Some(b"x"))]) }).await.unwrap();
+    let (sender, mut pages) = mpsc::channel::<Vec<(Key, Value)>>(1);
+    let receive = async {
+        let mut values = Vec::new();
+        while let Some(page) = pages.recv().await {
+            values.extend(page.into_iter().flat_map(|(_, value)| value));
+            write(2).await;
+            bed.engine.maintain().await.unwrap();
+        }
+        values
+    };
+    assert_eq!(tokio::join!(bed.engine.export(sender), receive), (Ok(()), vec![1; 3 * EXPORT_PAGE]));
+}
+
 macro_rules! suite {
     ($($case:ident),*) => {
         mod on_embedded {
@@ -181,7 +203,8 @@ suite!(
     agrees_with_a_sorted_map_and_survives_a_restart,
     lets_one_of_many_racers_win,
     takes_the_largest_batch_and_no_larger,
-    ends_leased_keys_with_their_lease
+    ends_leased_keys_with_their_lease,
+    exports_one_instant_without_leased_keys
 );
 
 #[tokio::test]

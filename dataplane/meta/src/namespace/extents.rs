@@ -7,11 +7,11 @@
 //! A blob has one reference key for each inode that uses it, counting that inode's extents, pending ones
 //! included. The batch that drops the last key also queues the blob for deletion.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use millrace_core::{
     blob::Blob,
-    ids::{BlobId, InodeId},
+    ids::{BlobId, InodeId, TargetId},
 };
 
 use super::Namespace;
@@ -20,6 +20,7 @@ use crate::{
     inode::{Extent, Inode, Replacement},
     keys,
     protocol::{PAGE_EXTENTS, Page},
+    queues::Garbage,
 };
 
 /// How many extents one step of an edit may remove or add. Each costs at most four writes.
@@ -169,13 +170,13 @@ impl Namespace {
         if self.store.scan::<u64>(keys::under(&references), 1).await?.is_empty() {
             let record = self.blob(blob).await?;
             self.store.delete(self.keys.blob(blob));
-            self.discard(&record);
+            self.discard(record, BTreeSet::new());
         }
         Ok(())
     }
 
     /// Queues the deletion of a blob that has no record.
-    pub(super) fn discard(&mut self, blob: &Blob) {
-        self.store.put(keys::with_blob(keys::GARBAGE, blob.id), blob);
+    pub(super) fn discard(&mut self, blob: Blob, holders: BTreeSet<TargetId>) {
+        self.store.put(keys::with_blob(keys::GARBAGE, blob.id), &Garbage { blob, holders });
     }
 }

@@ -2,7 +2,8 @@
 
 use millrace_core::{
     blob::Blob,
-    ids::{InodeId, LeaseId},
+    ids::{GroupId, InodeId, LeaseId},
+    pool_map::Group,
 };
 
 use super::Namespace;
@@ -12,7 +13,11 @@ use crate::{
     inode::{Attr, Extent, Inode, MAX_FILE_BYTES, Replacement},
     keys,
     protocol::{Commit, MAX_BLOBS, MAX_PIECES, PAGE_EXTENTS, Written},
+    queues::List,
 };
+
+/// The keys that a commit may add to groups' lists and repair lists; its other writes take the rest of a batch.
+const MAX_LIST_ENTRIES: usize = 768;
 
 fn end_of(offset: u64, len: u64) -> Result<u64> {
     offset.checked_add(len).filter(|&end| end <= MAX_FILE_BYTES).ok_or(Error::Errno(libc::EFBIG))
@@ -47,8 +52,17 @@ impl Namespace {
         if commit.pieces.len() > MAX_PIECES || commit.blobs.len() > MAX_BLOBS {
             return invalid("is too large");
         }
-        for (position, Written { blob, missing }) in commit.blobs.iter().enumerate() {
-            if !blob.fits(&self.map) {
+        let entries = |Written { blob, missing, .. }: &Written| blob.groups().len() + missing.len();
+        if commit.blobs.iter().map(entries).sum::<usize>() > MAX_LIST_ENTRIES {
+            return invalid("is too large");
+        }
+        for (position, Written { blob, missing, generations, holders }) in commit.blobs.iter().enumerate() {
+            let is_newer =
+                generations.iter().zip(blob.generations(&self.map)).any(|(theirs, ours)| *theirs > ours);
+            if !blob.fits(&self.map)
+                || is_newer
+                || holders.iter().any(|target| self.map.target(*target).is_none())
+            {
                 self.map = Catalog { engine: self.store.engine.clone() }.map().await?;
             }
             let leased = (blob.id.volume, blob.id.incarnation, blob.id.lease)
@@ -59,6 +73,8 @@ impl Namespace {
             }
             let width = blob.layout.protection.width();
             if !blob.fits(&self.map)
+                || holders.len() > blob.groups().len() * usize::from(width)
+                || holders.iter().any(|target| self.map.target(*target).is_none())
                 || missing.len()
                     > blob.stripe_count() as usize * usize::from(blob.layout.protection.write_slack())
                 || missing.iter().any(|shard| {
@@ -81,17 +97,29 @@ impl Namespace {
         }
     }
 
+    /// A move copies only the blobs that its group had when it began, so none may be added after that.
+    async fn record(&mut self, Written { blob, missing, generations, .. }: &Written) -> Result<()> {
+        let is_open = |id: &GroupId| self.map.group(*id).is_some_and(Group::is_open);
+        if *generations != blob.generations(&self.map) || !blob.groups().iter().all(is_open) {
+            return Err(Error::Moved);
+        }
+        self.store.assume(keys::FENCE.to_vec(), &self.map.fence()).await?;
+        self.store.put(self.keys.blob(blob.id), blob);
+        let lacking = missing.iter().filter_map(|shard| blob.target(&self.map, shard.stripe, shard.index));
+        for list in blob.groups().iter().copied().map(List::Group).chain(lacking.map(List::Repairs)) {
+            self.store.put(list.key(blob.id), &blob.id);
+        }
+        Ok(())
+    }
+
     pub(super) async fn commit(&mut self, lease: LeaseId, commit: &Commit) -> Result<Attr> {
         self.check_commit(lease, commit).await?;
         let mut inode = self.settled(commit.inode).await?;
         for written in &commit.blobs {
-            if commit.pieces.iter().all(|piece| piece.extent.blob != written.blob.id) {
-                self.discard(&written.blob);
-                continue;
-            }
-            self.store.put(self.keys.blob(written.blob.id), &written.blob);
-            if !written.missing.is_empty() {
-                self.store.put(keys::with_blob(keys::REPAIRS, written.blob.id), written);
+            if commit.pieces.iter().any(|piece| piece.extent.blob == written.blob.id) {
+                self.record(written).await?;
+            } else {
+                self.discard(written.blob.clone(), written.holders.clone());
             }
         }
         if commit.pieces.is_empty() {

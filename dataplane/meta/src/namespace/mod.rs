@@ -8,14 +8,16 @@ mod files;
 mod locks;
 mod sessions;
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use millrace_core::{
     ids::{InodeId, SessionId},
     pool_map::PoolMap,
 };
 use serde::{Deserialize, Serialize};
+use tokio::time::Instant;
 
+pub(crate) use self::sessions::Session;
 use self::sessions::Sessions;
 use crate::{
     error::{Error, Result, errno},
@@ -142,7 +144,10 @@ impl Namespace {
             (Err(Error::Unavailable(_)), _) => return reply,
             (Err(Error::Errno(_)), Mutation::Commit(commit)) => {
                 self.store.roll_back();
-                commit.blobs.iter().for_each(|written| self.discard(&written.blob));
+                commit
+                    .blobs
+                    .iter()
+                    .for_each(|written| self.discard(written.blob.clone(), written.holders.clone()));
             }
             (Err(_), _) => self.store.roll_back(),
         }

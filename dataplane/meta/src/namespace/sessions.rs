@@ -5,12 +5,13 @@
 //! it does not have it open. A new owner simply asks again.
 
 use std::{
-    collections::{BTreeMap, BTreeSet, HashMap},
-    time::{Duration, Instant},
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
 };
 
 use millrace_core::ids::{InodeId, LeaseId, SessionId};
 use serde::{Deserialize, Serialize};
+use tokio::time::Instant;
 
 use super::{Namespace, Slot};
 use crate::{
@@ -32,14 +33,14 @@ const ORPHANS_PER_ROUND: usize = 128;
 const KEPT_SLOTS: usize = 8 * SLOTS as usize;
 
 #[derive(Clone, Serialize, Deserialize)]
-struct Session {
-    tenure: Tenure,
+pub struct Session {
+    pub tenure: Tenure,
     client: String,
 }
 
 pub struct Sessions {
     /// With when each was last heard from. Time without an owner is not counted against a session.
-    live: HashMap<SessionId, (Session, Instant)>,
+    live: BTreeMap<SessionId, (Session, Instant)>,
     timeout: Duration,
     cached_until: Instant,
     /// For each orphan, the sessions that may have it open.
@@ -53,7 +54,7 @@ impl Sessions {
         let stored = engine.all::<Session>(keys::under(&keys.sessions())).await?;
         let orphans = engine.all::<InodeId>(keys::under(&keys.orphans())).await?;
         let now = Instant::now();
-        let live: HashMap<_, _> =
+        let live: BTreeMap<_, _> =
             stored.into_iter().map(|session| (session.tenure.session, (session, now))).collect();
         let mut sessions = Self {
             live,
@@ -126,6 +127,9 @@ impl Namespace {
         }
         let mut earlier =
             self.sessions.live.iter().find(|(_, (session, _))| session.client == client).map(|(id, _)| *id);
+        if let Some(id) = earlier {
+            self.note_crash(self.sessions.live[&id].0.tenure);
+        }
         if let Some(id) = earlier.take_if(|_| !resume) {
             self.end_session(id).await?;
         }
@@ -156,6 +160,11 @@ impl Namespace {
         Ok(unanswered.map(|(inode, _)| *inode).take(ORPHANS_PER_HEARTBEAT).collect())
     }
 
+    /// Has every drive look for shards that were never committed. The number only has to differ from the last.
+    fn note_crash(&mut self, tenure: Tenure) {
+        self.store.put(keys::LAST_CRASH.to_vec(), &(self.volume.id.0.rotate_left(32) ^ tenure.lease.0));
+    }
+
     /// Its locks need no visit: those of a session that is not live count for nothing.
     pub(super) async fn end_session(&mut self, id: SessionId) -> Result<()> {
         for (key, _) in self.store.scan::<Slot>(keys::under(&self.keys.slots(id)), 2 * KEPT_SLOTS).await? {
@@ -172,6 +181,7 @@ impl Namespace {
         let silent = self.sessions.live.values().filter(|(_, heard)| heard.elapsed() > self.sessions.timeout);
         for session in silent.map(|(session, _)| session.clone()).collect::<Vec<_>>() {
             tracing::warn!(volume = self.volume.spec.name, client = session.client, "a session expired");
+            self.note_crash(session.tenure);
             self.end_session(session.tenure.session).await?;
         }
         Ok(())

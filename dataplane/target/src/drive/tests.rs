@@ -1,6 +1,9 @@
+use std::fs;
+
 use millrace_core::ids::{LeaseId, VolumeId};
 
 use super::*;
+use crate::label;
 
 const CELL: u32 = 1 << 16;
 const BLOB: BlobId = BlobId { volume: VolumeId(1), incarnation: 1, lease: LeaseId(1), serial: 1 };
@@ -15,7 +18,7 @@ async fn put(drive: &Drive, stripe: u32, bytes: &[u8]) -> Result<(), Error> {
 
 async fn stores_and_deletes(io: fn() -> DirectIo) {
     let (dir, pool) = (tempfile::tempdir().unwrap(), PoolId::generate());
-    Drive::format(dir.path(), pool).unwrap();
+    Folder::format(dir.path(), pool).unwrap();
     let drive = Drive::open_with(dir.path(), pool, io).unwrap();
     let bytes: Vec<u8> = (0..10_000u32).map(|n| (n % 251) as u8).collect();
     put(&drive, 3, &bytes).await.unwrap();
@@ -35,9 +38,15 @@ async fn stores_and_deletes(io: fn() -> DirectIo) {
         assert_eq!(drive.get(shard(absent), CELL, 0, 1).await.err(), Some(Error::NotFound));
     }
     assert!(matches!(drive.get(shard(3), CELL, 1, 1).await, Err(Error::Invalid(_))));
-    drive.delete(&[BLOB]).await.unwrap();
+    assert_eq!((drive.clear(BLOB, 3, CELL).await, drive.clear(BLOB, 3, CELL).await), (Ok(true), Ok(false)));
+    put(&drive, 3, b"other").await.unwrap();
+    drive.replace(shard(3), CELL, Buffer::copy_of(&bytes)).await.unwrap();
+    drive.check(shard(3), CELL, 10_000).await.unwrap();
+    let files = async || drive.medium.list(BLOB.spread() % crate::medium::FOLDERS).await.unwrap();
+    assert_eq!(files().await, [BLOB]);
+    drive.medium.remove(&[BLOB]).await.unwrap();
     assert_eq!(drive.get(shard(3), CELL, 0, 1).await.err(), Some(Error::NotFound));
-    assert!(!drive.path(BLOB).exists());
+    assert_eq!(files().await, []);
 }
 
 #[tokio::test]
@@ -55,23 +64,24 @@ async fn only_its_own_pool_opens_a_drive_and_only_once() {
     let (dir, pool) = (tempfile::tempdir().unwrap(), PoolId::generate());
     let reason = |pool| Drive::open(dir.path(), pool).err().unwrap().to_string();
     assert_eq!(reason(pool), "it is empty");
-    Drive::format(dir.path(), pool).unwrap();
-    assert!(Drive::format(dir.path(), pool).is_err());
+    Folder::format(dir.path(), pool).unwrap();
+    assert!(Folder::format(dir.path(), pool).is_err());
     assert!(reason(PoolId::generate()).contains("another pool"));
-    assert!(reason(PoolId { incarnation: 2, ..pool }).contains("another pool"));
-    let _first = Drive::open(dir.path(), pool).unwrap();
-    assert!(reason(pool).contains("another Millrace process"));
+    let restored = PoolId { incarnation: 2, ..pool };
+    let _first = Drive::open(dir.path(), restored).unwrap();
+    assert!(reason(pool).contains("restored later"));
+    assert!(reason(restored).contains("another Millrace process"));
     fs::remove_file(dir.path().join(label::FILE)).unwrap();
-    assert!(Drive::format(dir.path(), pool).is_err(), "shards without a label are not blank");
+    assert!(Folder::format(dir.path(), pool).is_err(), "shards without a label are not blank");
 }
 
 #[tokio::test]
 async fn a_write_to_a_removed_drive_is_not_acknowledged() {
     let (dir, pool) = (tempfile::tempdir().unwrap(), PoolId::generate());
-    Drive::format(dir.path(), pool).unwrap();
+    Folder::format(dir.path(), pool).unwrap();
     let drive = Drive::open(dir.path(), pool).unwrap();
     put(&drive, 0, b"first").await.unwrap();
     fs::remove_dir_all(dir.path()).unwrap();
     assert!(matches!(put(&drive, 1, b"through the open descriptor").await, Err(Error::Unavailable(_))));
-    assert!(drive.probe().is_err());
+    assert!(drive.probe().await.is_err());
 }

@@ -1,0 +1,223 @@
+//! The commands that look after a pool. Without `--state` they work on the cluster of the storage pod that
+//! they are run in.
+
+use std::{collections::BTreeSet, path::PathBuf, sync::Arc, time::Duration};
+
+use anyhow::{Context, Result, ensure};
+use clap::Args;
+use millrace_client::{
+    fs::{FileSystem, Finding, Options},
+    metadata::Seed,
+    pool::Pool,
+};
+use millrace_core::unix_seconds;
+use millrace_daemon::{local::StateDir, restore};
+use millrace_meta::{
+    catalog::Catalog,
+    engine::etcd::Etcd,
+    protocol::Request,
+    volume::{Usage, Volume},
+};
+use millrace_transport::{keys::Keys, peers::Mode};
+use tokio::time::Instant;
+
+use crate::print;
+
+const PATIENCE: Duration = Duration::from_secs(30);
+const BACKUP_DEADLINE: Duration = Duration::from_secs(600);
+const POLL_INTERVAL: Duration = Duration::from_millis(250);
+
+fn from_pod(name: &str) -> Result<String> {
+    std::env::var(name)
+        .ok()
+        .context("give --state DIR for a local pool, or run this in a storage pod with `kubectl exec`")
+}
+
+fn pod_keys() -> Result<Keys> {
+    Ok(Keys::load(from_pod("MILLRACE_KEYS")?.as_ref())?)
+}
+
+#[derive(Args)]
+struct Place {
+    /// A local pool's folder; not needed in a storage pod
+    #[arg(long, value_name = "DIR")]
+    state: Option<PathBuf>,
+}
+
+impl Place {
+    async fn connect(self) -> Result<Arc<Pool>> {
+        match self.state {
+            Some(state) => StateDir(state).connect(Mode::Tcp, PATIENCE).await,
+            None => Ok(Pool::connect(
+                Seed::Name(from_pod("MILLRACE_SEED")?),
+                &pod_keys()?.identity(),
+                Mode::Tcp,
+                PATIENCE,
+            )
+            .await?),
+        }
+    }
+}
+
+#[derive(Args)]
+pub struct Drain {
+    /// The pool's folder
+    #[arg(long, value_name = "DIR")]
+    state: PathBuf,
+    /// The drive's path, as status shows it
+    drive: PathBuf,
+    /// Let the drive take shards again
+    #[arg(long)]
+    undo: bool,
+}
+
+impl Drain {
+    pub async fn run(self) -> Result<()> {
+        let pool = StateDir(self.state).connect(Mode::Tcp, PATIENCE).await?;
+        let (view, name) = (pool.view(), self.drive.display());
+        let paths = [Ok(self.drive.clone()), self.drive.canonicalize(), std::path::absolute(&self.drive)];
+        let named =
+            view.map.targets.iter().rfind(|target| paths.iter().flatten().any(|path| *path == target.path));
+        let named = named
+            .with_context(|| format!("{name} is not one of the pool's drives: `millrace status` lists them"))?
+            .id;
+        let is_draining = |target: &&millrace_core::pool_map::Target| {
+            if target.id == named { !self.undo } else { target.draining }
+        };
+        let draining: BTreeSet<_> =
+            view.map.targets.iter().filter(is_draining).map(|target| target.id).collect();
+        let left = view
+            .map
+            .targets
+            .iter()
+            .filter(|target| view.served(target.id).is_some() && !draining.contains(&target.id))
+            .count();
+        let width = view
+            .map
+            .protections()
+            .iter()
+            .map(|protection| usize::from(protection.width()))
+            .max()
+            .unwrap_or(0);
+        ensure!(
+            self.undo || left >= width,
+            "a stripe needs {width} drives, and {left} would be left: first add one, by raising --drives"
+        );
+        pool.metadata.call::<()>(Request::SetDraining(draining)).await?;
+        if self.undo {
+            return print(&format!("{name} takes shards again\n"));
+        }
+        let mut said = None;
+        loop {
+            let view = pool.refresh().await?;
+            if !view.is_needed(named) {
+                return print(&format!("{name} is drained, and can be removed\n"));
+            }
+            if let Some(progress) = view.progress().filter(|progress| said.as_ref() != Some(progress)) {
+                eprintln!("{}", said.insert(progress));
+            }
+            tokio::time::sleep(4 * POLL_INTERVAL).await;
+        }
+    }
+}
+
+/// Exits with 1 if any file cannot be read.
+#[derive(Args)]
+pub struct Fsck {
+    #[command(flatten)]
+    place: Place,
+    /// After a restore: also delete, for good, the shards that were written after the backup
+    #[arg(long)]
+    reclaim: bool,
+}
+
+impl Fsck {
+    pub async fn run(self) -> Result<()> {
+        let (pool, mut unreadable) = (self.place.connect().await?, 0);
+        for (Volume { id, spec, .. }, _) in
+            pool.metadata.call::<Vec<(Volume, Usage)>>(Request::ListVolumes).await?
+        {
+            let fs = FileSystem::mount(
+                pool.clone(),
+                id,
+                Options { client: format!("fsck-{:x}", fastrand::u64(..)), journal: None },
+            )
+            .await?;
+            let report = |path: &str, finding: &Finding| {
+                let (word, reason) = match finding {
+                    Finding::Degraded(reason) => ("degraded", reason),
+                    Finding::Unreadable(reason) => ("UNREADABLE", reason),
+                };
+                let _ = print(&format!("{word}  {}:{}  ({reason})\n", spec.name, path.escape_debug()));
+            };
+            let (checked, unmounted) = (fs.check(report).await, fs.unmount().await);
+            let checked = unmounted.and(checked)?;
+            print(&format!(
+                "{}: {} files, {} shards; {} degraded, {} unreadable\n",
+                spec.name, checked.files, checked.shards, checked.degraded, checked.unreadable
+            ))?;
+            unreadable += checked.unreadable;
+        }
+        if self.reclaim {
+            pool.metadata.call::<()>(Request::Reclaim).await?;
+        }
+        ensure!(
+            unreadable == 0,
+            "{unreadable} files cannot be read: bring back the drives that are down, or delete the files"
+        );
+        Ok(())
+    }
+}
+
+#[derive(Args)]
+pub struct Backup {
+    #[command(flatten)]
+    place: Place,
+}
+
+impl Backup {
+    pub async fn run(self) -> Result<()> {
+        let (pool, began) = (self.place.connect().await?, Instant::now());
+        let serial: u64 = pool.metadata.call(Request::BackUp).await?;
+        while pool.refresh().await?.backup().is_none_or(|stamp| stamp.serial < serial) {
+            ensure!(
+                began.elapsed() < BACKUP_DEADLINE,
+                "the backup has not finished in ten minutes: see the storage daemons' logs"
+            );
+            tokio::time::sleep(POLL_INTERVAL).await;
+        }
+        print(&format!("metadata is backed up on {} drives\n", pool.view().backup_holders().len()))
+    }
+}
+
+#[derive(Args)]
+pub struct Restore {
+    #[command(flatten)]
+    place: Place,
+    /// In a storage pod: the pool's UUID, which is status.poolId of the StorageCluster
+    #[arg(long, value_name = "UUID", required_unless_present = "state", conflicts_with = "state")]
+    pool: Option<uuid::Uuid>,
+    /// Go on even if more drives are absent than parity covers
+    #[arg(long)]
+    incomplete: bool,
+}
+
+impl Restore {
+    pub async fn run(self) -> Result<()> {
+        let stamp = match self.place.state {
+            Some(state) => StateDir(state).restore(self.incomplete).await?,
+            None => {
+                let urls: Vec<String> = from_pod("MILLRACE_ETCD")?.split(',').map(Into::into).collect();
+                let catalog = Catalog { engine: Arc::new(Etcd::connect(&urls, &pod_keys()?).await?) };
+                restore::direct(&catalog, self.pool.context("give --pool")?, self.incomplete, |step| {
+                    eprintln!("{step}")
+                })
+                .await?
+            }
+        };
+        let age_s = unix_seconds().saturating_sub(stamp.unix_s);
+        print(&format!(
+            "restored metadata as it was {age_s} s ago; once the pool runs, `millrace fsck` names the files whose data has been deleted since\n"
+        ))
+    }
+}

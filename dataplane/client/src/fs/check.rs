@@ -1,0 +1,138 @@
+//! Checking a volume's metadata against the drives, while it is in use. Each shard is verified where it
+//! lies, and its drive repairs what it can.
+
+use std::{collections::BTreeSet, sync::Arc};
+
+use futures::{StreamExt, stream};
+use millrace_core::{
+    blob::Blob,
+    ids::{InodeId, ShardId},
+};
+use millrace_meta::{
+    inode::cookie,
+    protocol::{Page, Query},
+};
+
+use super::{Context, FileSystem};
+use crate::{error::Result, repair};
+
+const CONCURRENT_FILES: usize = 8;
+const CONCURRENT_SHARDS: usize = 8;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Checked {
+    pub files: u64,
+    pub shards: u64,
+    /// Files that can be read, with shards that are missing, corrupt or on drives that are down.
+    pub degraded: u64,
+    pub unreadable: u64,
+}
+
+#[derive(Debug)]
+pub enum Finding {
+    Degraded(String),
+    Unreadable(String),
+}
+
+impl FileSystem {
+    /// `found` is given the path of each file or directory that is not whole.
+    pub async fn check(self: &Arc<Self>, mut found: impl FnMut(&str, &Finding)) -> Result<Checked> {
+        let (mut checked, mut directories) = (Checked::default(), vec![(InodeId::ROOT, String::new(), 0)]);
+        let mut note = |checked: &mut Checked, path: &str, finding: Finding| {
+            *if matches!(finding, Finding::Degraded(_)) {
+                &mut checked.degraded
+            } else {
+                &mut checked.unreadable
+            } += 1;
+            found(path, &finding);
+        };
+        while let Some((directory, path, after)) = directories.pop() {
+            let entries = match self.list(directory, after, 256).await {
+                Ok(listing) => listing.entries,
+                Err(error) if error.errno() != libc::EIO => continue,
+                Err(error) => {
+                    note(&mut checked, &format!("{path}/"), Finding::Unreadable(error.to_string()));
+                    continue;
+                }
+            };
+            directories.extend(entries.last().map(|last| (directory, path.clone(), cookie(&last.name))));
+            let mut files = Vec::new();
+            for entry in entries {
+                let path = format!("{path}/{}", String::from_utf8_lossy(&entry.name));
+                match entry.format {
+                    libc::S_IFDIR => directories.push((entry.inode, path, 0)),
+                    libc::S_IFREG => files.push((entry.inode, path)),
+                    _ => {}
+                }
+            }
+            let checks = stream::iter(files).map(async |(inode, path)| (path, self.check_file(inode).await));
+            for (path, outcome) in checks.buffered(CONCURRENT_FILES).collect::<Vec<_>>().await {
+                let (shards, finding) = match outcome {
+                    Ok(outcome) => outcome,
+                    // It has been removed meanwhile.
+                    Err(error) if error.errno() != libc::EIO => continue,
+                    Err(error) => (0, Some(Finding::Unreadable(error.to_string()))),
+                };
+                (checked.files, checked.shards) = (checked.files + 1, checked.shards + shards);
+                finding.into_iter().for_each(|finding| note(&mut checked, &path, finding));
+            }
+        }
+        Ok(checked)
+    }
+
+    async fn check_file(&self, inode: InodeId) -> Result<(u64, Option<Finding>)> {
+        let map =
+            async |offset| self.query::<Page>(&mut Context::default(), Query::Map { inode, offset }).await;
+        let (mut offset, mut shards, mut finding, mut seen) = (0, 0, None, BTreeSet::new());
+        while offset < u64::MAX {
+            let page = map(offset).await?;
+            for blob in page.blobs.iter().filter(|blob| seen.insert(blob.id)) {
+                shards += blob.shards().count() as u64;
+                let Some(flaw) = self.check_blob(blob, &page).await? else { continue };
+                // An overwrite may have deleted it meanwhile.
+                if map(offset).await?.blobs.contains(blob) {
+                    if matches!(flaw, Finding::Unreadable(_)) {
+                        return Ok((shards, Some(flaw)));
+                    }
+                    finding = Some(flaw);
+                }
+            }
+            offset = page.end;
+        }
+        Ok((shards, finding))
+    }
+
+    async fn check_blob(&self, blob: &Blob, page: &Page) -> Result<Option<Finding>> {
+        let check = async |shard: ShardId| {
+            let target = blob.target(&self.pool.view().map, shard.stripe, shard.index);
+            let len = blob.shard_len(shard.stripe, shard.index);
+            match target {
+                Some(target) => self
+                    .pool
+                    .check(target, shard, blob.layout.cell_bytes, len)
+                    .await
+                    .map_err(|error| (shard, error.to_string())),
+                None => Err((shard, "its group is not in the pool map".into())),
+            }
+        };
+        let outcomes: Vec<_> =
+            stream::iter(blob.shards()).map(check).buffered(CONCURRENT_SHARDS).collect().await;
+        let mut finding = None;
+        for (shard, _) in outcomes.into_iter().filter_map(std::result::Result::err) {
+            // It may only have moved.
+            self.pool.refresh().await?;
+            let Err((_, reason)) = check(shard).await else { continue };
+            let start = u64::from(shard.stripe) * blob.layout.stripe_bytes();
+            let mut extents = page.extents.iter().filter(|extent| extent.blob == blob.id);
+            let is_used = extents.any(|extent| {
+                extent.blob_offset < start + blob.layout.stripe_bytes()
+                    && start < extent.blob_offset + extent.len
+            });
+            match repair::recover(&self.pool, blob, shard).await {
+                Err(error) if is_used => return Ok(Some(Finding::Unreadable(error.to_string()))),
+                _ => finding = Some(Finding::Degraded(format!("shard {shard}: {reason}"))),
+            }
+        }
+        Ok(finding)
+    }
+}

@@ -1,0 +1,116 @@
+//! Committing a batch. If a move has closed one of its groups since it was begun, the commit is refused,
+//! and the batch is read back and written again elsewhere.
+
+use millrace_core::ids::InodeId;
+use millrace_meta::{
+    error::Error as MetaError,
+    inode::Attr,
+    protocol::{Commit, Mutation, Piece},
+};
+use millrace_telemetry::metrics::Counter;
+
+use super::{Context, FileSystem, handles::OpenFile, write::add_piece};
+use crate::{
+    backoff::Backoff,
+    blob_reader,
+    blob_writer::{BlobWriter, Draft, Sealed},
+    error::{Error, Result},
+    session::Session,
+};
+
+pub(super) const MOVED: Error = Error::Metadata(MetaError::Moved);
+
+static REWRITTEN: Counter<0> =
+    Counter::new("client_rewritten_bytes", "Bytes written again because a move closed their group", []);
+
+/// A blob that no piece uses is deleted.
+async fn send(session: &Session, inode: InodeId, blobs: &[Draft], pieces: Vec<Piece>) -> Result<Attr> {
+    let commit = Commit { inode, blobs: blobs.iter().map(Draft::written).collect(), pieces, replaces: None };
+    session.mutate(&mut Context::default(), Mutation::Commit(commit)).await
+}
+
+/// If this fails, the shards are left for the sweep that follows the session's end.
+pub(super) async fn discard(session: &Session, inode: InodeId, blobs: &[Draft]) {
+    let _ = send(session, inode, blobs, Vec::new()).await;
+}
+
+impl FileSystem {
+    pub(super) async fn commit(&self, file: &OpenFile, mut sealed: Sealed) -> Result<()> {
+        let (mut backoff, mut stripe_count) = (Backoff::new(self.pool.metadata.patience), u8::MAX);
+        loop {
+            let Sealed { blobs, pieces } = sealed;
+            let committed = send(&file.session, file.inode, &blobs, pieces.clone().unwrap_or_default()).await;
+            let pieces = pieces?;
+            if committed != Err(MOVED) {
+                let attr = committed?;
+                self.changed(attr);
+                self.note_fragments(&attr, &pieces);
+                return Ok(());
+            }
+            // With fewer groups each time, there is less chance of meeting the next move.
+            stripe_count = stripe_count
+                .min(blobs.iter().map(|draft| draft.blob.groups().len() as u8).max().unwrap_or(1))
+                .div_ceil(2);
+            let again = if backoff.wait().await {
+                self.rewrite(&file.session, &blobs, &pieces, stripe_count).await
+            } else {
+                Err(MOVED)
+            };
+            discard(&file.session, file.inode, &blobs).await;
+            sealed = again?;
+        }
+    }
+
+    async fn rewrite(
+        &self,
+        session: &Session,
+        blobs: &[Draft],
+        pieces: &[Piece],
+        stripe_count: u8,
+    ) -> Result<Sealed> {
+        self.pool.refresh().await?;
+        let layout = blobs.first().ok_or(MOVED)?.blob.layout;
+        let mut writer = BlobWriter::new(self.pool.clone(), session.blob_ids.clone(), (layout, stripe_count));
+        let (mut moved, mut left) = (Vec::new(), pieces.iter().map(|piece| piece.extent.len).sum::<u64>());
+        REWRITTEN.with([]).inc_by(left);
+        let copy = async {
+            let mut share = None;
+            for Piece { extent, append } in pieces {
+                let Draft { blob, view, .. } =
+                    blobs.iter().find(|draft| draft.blob.id == extent.blob).ok_or(MOVED)?;
+                let mut done = 0;
+                while done < extent.len {
+                    // A stripe's worth at once: writers that each held part of one could all wait for ever.
+                    let share = match &mut share {
+                        Some(share) if !writer.at_stripe_end() => share,
+                        spent => spent.insert(
+                            self.pool.write_budget.take(left.min(layout.stripe_bytes()) as usize).await,
+                        ),
+                    };
+                    let count = writer.room_in_stripe().min(extent.len - done);
+                    let bytes = blob_reader::read(
+                        &self.pool,
+                        blob,
+                        Some(&view.map),
+                        extent.blob_offset + done,
+                        count,
+                    )
+                    .await?;
+                    add_piece(
+                        &mut moved,
+                        writer.append(extent.offset + done, &bytes.concat(), share),
+                        *append,
+                    );
+                    (done, left) = (done + count, left - count);
+                }
+            }
+            Ok(())
+        };
+        let copied: Result<()> = copy.await;
+        if writer.is_empty() {
+            return Err(copied.err().unwrap_or(MOVED));
+        }
+        let Sealed { blobs, pieces } = writer.seal(moved).await;
+        Ok(Sealed { blobs, pieces: copied.and(pieces) })
+    }
+}

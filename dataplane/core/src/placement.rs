@@ -1,0 +1,300 @@
+//! Deciding which shards should move: off drives that are gone or draining, and onto new ones.
+//!
+//! This only edits the map. A move copies one place of a group and nothing else, and ends only when every
+//! shard has arrived, so no decision here can lose data; a poor one wastes work.
+
+use crate::{
+    ids::{GroupId, TargetId},
+    layout::Protection,
+    pool_map::{GROUPS_PER_TARGET, Group, Move, PoolMap, Purpose, Target},
+};
+
+/// From best to worst.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Presence {
+    Up,
+    /// Slow or nearly full: it takes shards only to restore protection.
+    Strained,
+    Full,
+    /// Down, and expected back.
+    Away,
+    Gone,
+}
+
+/// One round of planning. `presence` has an entry for each target.
+pub fn plan(map: &mut PoolMap, presence: &[Presence]) {
+    for protection in map.protections() {
+        let mut planner = Planner { memberships: Vec::new(), map, presence, protection };
+        planner.cancel_moves();
+        planner.memberships = planner.map.memberships(protection);
+        planner.keep_writable();
+        planner.replace();
+        planner.balance();
+        planner.keep_writable();
+    }
+}
+
+struct Planner<'a> {
+    map: &'a mut PoolMap,
+    presence: &'a [Presence],
+    protection: Protection,
+    memberships: Vec<u64>,
+}
+
+impl Planner<'_> {
+    /// A target that joined after the presences were taken is waited for.
+    fn presence(&self, target: TargetId) -> Presence {
+        self.presence.get(target.0 as usize).copied().unwrap_or(Presence::Away)
+    }
+
+    fn target(&self, id: TargetId) -> &Target {
+        &self.map.targets[id.0 as usize]
+    }
+
+    fn groups(&self) -> Vec<Group> {
+        self.map.groups_of(self.protection).cloned().collect()
+    }
+
+    fn down(&self, group: &Group) -> usize {
+        group.targets.iter().filter(|&&target| self.presence(target) >= Presence::Away).count()
+    }
+
+    /// Why a place must change hands.
+    fn need(&self, group: &Group, position: usize) -> Option<Purpose> {
+        let holder = self.target(group.targets[position]);
+        if self.presence(holder.id) == Presence::Gone {
+            Some(Purpose::Rebuild)
+        } else if group.targets[..position].iter().any(|&other| self.target(other).domain == holder.domain) {
+            Some(Purpose::Spread)
+        } else {
+            holder.draining.then_some(Purpose::Drain)
+        }
+    }
+
+    /// Protection comes before a drain.
+    fn accepts(&self, target: TargetId, purpose: Purpose) -> bool {
+        let worst = if purpose <= Purpose::Spread { Presence::Strained } else { Presence::Up };
+        self.presence(target) <= worst && (purpose == Purpose::Rebuild || !self.target(target).draining)
+    }
+
+    /// Whether the group would keep its members in distinct domains.
+    fn suits(&self, group: &Group, position: usize, to: TargetId) -> bool {
+        let holders = group.targets.iter().copied().enumerate();
+        let arriving = group.moves.iter().map(|step| (usize::from(step.position), step.to));
+        group.targets[position] != to
+            && holders
+                .chain(arriving)
+                .all(|(at, other)| at == position || self.target(other).domain != self.target(to).domain)
+    }
+
+    fn cancel_moves(&mut self) {
+        for group in self.groups() {
+            let still_good = |step: &Move| {
+                let (position, need) = (step.position.into(), self.need(&group, step.position.into()));
+                // A new manager takes a drive that is gone for one that is away, and must not start over.
+                let wanted = need.is_some()
+                    || step.purpose == Purpose::Balance
+                    || self.presence(group.targets[position]) == Presence::Away;
+                wanted
+                    && self.accepts(step.to, need.unwrap_or(step.purpose))
+                    && self.suits(&group, position, step.to)
+            };
+            let moves: Vec<Move> = group.moves.iter().copied().filter(still_good).collect();
+            if moves != group.moves {
+                self.map.groups[group.id.0 as usize] =
+                    Group { moves, generation: group.generation + 1, ..group };
+            }
+        }
+    }
+
+    /// Writers need one open group that is as whole as the pool allows.
+    fn keep_writable(&mut self) {
+        let rank = |target: &Target| {
+            Some((self.presence(target.id) >= Presence::Away, target.draining, self.presence(target.id)))
+        };
+        let Ok(draft) = self.map.draft(self.protection, &self.memberships, rank) else { return };
+        let flaws = |group: &Group| {
+            (self.down(group), group.targets.iter().filter(|&&id| self.target(id).draining).count())
+        };
+        if self.map.groups_of(self.protection).all(|group| !group.is_open() || flaws(group) > flaws(&draft)) {
+            self.add(draft);
+        }
+    }
+
+    /// The last open group stays open.
+    fn begin(&mut self, id: GroupId, position: usize, to: TargetId, purpose: Purpose) {
+        if self.map.groups_of(self.protection).all(|group| group.id == id || !group.is_open()) {
+            return;
+        }
+        let group = &mut self.map.groups[id.0 as usize];
+        self.memberships[group.targets[position].0 as usize] -= 1;
+        self.memberships[to.0 as usize] += 1;
+        group.generation += 1;
+        group.moves.push(Move { position: position as u8, to, purpose, began: group.generation });
+    }
+
+    fn may_close_another(&self) -> bool {
+        let closed = self.map.groups_of(self.protection).filter(|group| !group.is_open()).count();
+        2 * closed < self.map.groups_of(self.protection).count()
+    }
+
+    fn load(&self, target: TargetId, change: i64, group: GroupId) -> (u128, u32) {
+        self.map.load(target, self.memberships[target.0 as usize].saturating_add_signed(change), group)
+    }
+
+    /// The least protected groups choose first.
+    fn replace(&mut self) {
+        let mut groups = self.groups();
+        groups.sort_by_key(|group| std::cmp::Reverse(self.down(group)));
+        for (id, position) in
+            groups.iter().flat_map(|group| (0..group.targets.len()).map(|position| (group.id, position)))
+        {
+            let group = &self.map.groups[id.0 as usize];
+            let Some(purpose) = self.need(group, position) else { continue };
+            let under_way = group.moves.iter().any(|step| usize::from(step.position) == position);
+            if under_way || (purpose == Purpose::Drain && group.is_open() && !self.may_close_another()) {
+                continue;
+            }
+            let candidates = self.map.targets.iter().map(|target| target.id);
+            let candidates =
+                candidates.filter(|&to| self.accepts(to, purpose) && self.suits(group, position, to));
+            if let Some(to) = candidates
+                .min_by_key(|&to| (self.target(to).draining, self.presence(to), self.load(to, 1, id)))
+            {
+                self.begin(id, position, to, purpose);
+            }
+        }
+    }
+
+    /// A place moves only if its new holder is then no fuller than its old one, so this comes to an end.
+    fn balance(&mut self) {
+        let groups = self.groups();
+        let moves = || groups.iter().flat_map(|group| &group.moves);
+        if groups.iter().any(|group| self.down(group) > 0)
+            || moves().any(|step| step.purpose != Purpose::Balance)
+        {
+            return;
+        }
+        let mut takers: Vec<TargetId> = self
+            .map
+            .targets
+            .iter()
+            .map(|target| target.id)
+            .filter(|&to| self.accepts(to, Purpose::Balance))
+            .collect();
+        takers.sort_by_key(|&to| self.load(to, 1, GroupId(0)));
+        for &to in takers.iter().filter(|&&to| moves().all(|step| step.to != to)) {
+            let open = self.map.groups_of(self.protection).filter(|group| group.is_open());
+            let places =
+                open.flat_map(|group| (0..group.targets.len()).map(move |position| (group, position)));
+            // By count alone first: it rules out nearly every place of a balanced pool cheaply.
+            let capacity = |target| u128::from(self.target(target).capacity_bytes.max(1));
+            let count = |target: TargetId| u128::from(self.memberships[target.0 as usize]);
+            let evens_out = |from| (count(to) + 1) * capacity(from) <= (count(from) - 1) * capacity(to);
+            let best = places
+                .filter(|(group, position)| {
+                    evens_out(group.targets[*position]) && self.suits(group, *position, to)
+                })
+                .max_by_key(|(group, position)| self.load(group.targets[*position], 0, group.id))
+                .map(|(group, position)| (group.id, position));
+            if let Some((id, position)) = best.filter(|_| self.may_close_another()) {
+                self.begin(id, position, to, Purpose::Balance);
+            }
+        }
+        // Only now, or new drives would be given empty groups in place of their share of the data.
+        let is_settled = self.map.groups_of(self.protection).all(Group::is_open);
+        while is_settled && self.memberships.iter().sum::<u64>() < GROUPS_PER_TARGET * takers.len() as u64 {
+            let rank = |target: &Target| self.accepts(target.id, Purpose::Balance).then_some(());
+            let Ok(draft) = self.map.draft(self.protection, &self.memberships, rank) else { return };
+            self.add(draft);
+        }
+    }
+
+    fn add(&mut self, group: Group) {
+        group.targets.iter().for_each(|target| self.memberships[target.0 as usize] += 1);
+        self.map.groups.push(group);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{ids::DriveId, pool_map::tests::map_of};
+
+    /// Plans and finishes moves until there are none, and returns them all.
+    fn settle(map: &mut PoolMap, presence: &[Presence]) -> Vec<Move> {
+        let mut done = Vec::new();
+        for _ in 0..1000 {
+            let before = map.clone();
+            plan(map, presence);
+            assert!(map.groups.iter().any(Group::is_open));
+            for group in &mut map.groups {
+                done.extend(group.moves.clone().into_iter().inspect(|step| group.finish(*step)));
+            }
+            if *map == before {
+                return done;
+            }
+        }
+        panic!("the plan never settles");
+    }
+
+    fn pool(rng: &mut fastrand::Rng) -> (PoolMap, Protection) {
+        let protection = Protection::new(rng.u8(1..6), rng.u8(1..3)).unwrap();
+        let mut map = map_of(u32::from(protection.width()) + rng.u32(3..6), rng.u32(1..4));
+        map.cover(protection, |_| true).unwrap();
+        settle(&mut map, &[Presence::Up; 99]);
+        (map, protection)
+    }
+
+    #[test]
+    fn gone_draining_and_moved_drives_are_replaced_and_absent_ones_are_waited_for() {
+        for seed in 0..60 {
+            let (mut rng, mut presence) = (fastrand::Rng::with_seed(seed), [Presence::Up; 99]);
+            let (mut map, protection) = pool(&mut rng);
+            presence[0] = Presence::Away;
+            assert_eq!(settle(&mut map, &presence), [], "seed {seed}");
+            presence[0] = Presence::Gone;
+            map.targets[1].draining = true;
+            map.targets[2].domain = map.targets[3].domain.clone();
+            settle(&mut map, &presence);
+            assert_eq!(map.memberships(protection)[..2], [0, 0], "seed {seed}");
+            assert_eq!(
+                map.can_lose(&[protection], |id| id.0 > 1),
+                Some(protection.parity().into()),
+                "seed {seed}"
+            );
+        }
+    }
+
+    #[test]
+    fn a_rebuild_is_called_off_when_the_drive_returns() {
+        let ((mut map, _), mut presence) = (pool(&mut fastrand::Rng::with_seed(1)), [Presence::Up; 99]);
+        presence[0] = Presence::Gone;
+        plan(&mut map, &presence);
+        let mut group = map.groups.iter().find(|group| !group.is_open()).unwrap().clone();
+        let step = group.moves[0];
+        plan(&mut map, &[Presence::Up; 99]);
+        assert!(
+            map.groups.iter().flat_map(|group| &group.moves).all(|step| step.purpose == Purpose::Balance)
+        );
+        group = map.groups[group.id.0 as usize].clone();
+        group.finish(step);
+        assert_eq!(group, map.groups[group.id.0 as usize]);
+    }
+
+    #[test]
+    fn a_new_drive_takes_a_share_by_its_size_and_little_else_moves() {
+        for seed in 0..60 {
+            let mut rng = fastrand::Rng::with_seed(seed);
+            let (mut map, protection) = pool(&mut rng);
+            let (size, groups) = (rng.u64(1..=3) << 39, map.groups.len());
+            let new = map.admit(DriveId(uuid::Uuid::max()), ("new", ""), "new", size);
+            let moves = settle(&mut map, &[Presence::Up; 99]);
+            let all: u64 = map.targets.iter().map(|target| target.capacity_bytes).sum();
+            let share = groups as f64 * f64::from(protection.width()) * size as f64 / all as f64;
+            let taken = moves.iter().filter(|step| step.to == new).count() as f64;
+            assert!((taken - share).abs() <= 1.0 + share / 6.0, "seed {seed}: {taken} of {share}");
+            assert!(moves.len() as f64 <= 2.0 + share * 1.2, "seed {seed}: {} for {share}", moves.len());
+        }
+    }
+}

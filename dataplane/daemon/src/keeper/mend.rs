@@ -1,0 +1,121 @@
+//! Making the drive hold what the map says it should.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use futures::{StreamExt, stream};
+use millrace_client::repair;
+use millrace_core::{
+    blob::Blob,
+    ids::{BlobId, GroupId, ShardId},
+};
+use millrace_meta::{queues::List, view::PoolView};
+use millrace_telemetry::metrics::Counter;
+use tokio::time::Instant;
+
+use super::Keeper;
+
+pub const BLOBS_PER_TURN: usize = 128;
+const BYTES_PER_TURN: u64 = 32 << 20;
+const CONCURRENT_SHARDS: usize = 8;
+const RETRY_INTERVAL: Duration = Duration::from_secs(5);
+
+static WRITTEN: Counter<0> =
+    Counter::new("storage_rebuilt_bytes", "Shard bytes that drives rebuilt or copied", []);
+static VERIFIED: Counter<0> =
+    Counter::new("storage_verified_bytes", "Shard bytes that drives checked and found right", []);
+
+/// What one turn did with a list of blobs.
+pub struct Mended {
+    /// How many it got through, from the start of the list.
+    pub count: usize,
+    pub failed: Vec<BlobId>,
+    pub reason: String,
+}
+
+#[derive(Default)]
+pub struct Repair {
+    after: Option<BlobId>,
+    failures: usize,
+    resting_until: Option<Instant>,
+}
+
+impl Keeper {
+    /// `flush` is for shards that no writer was told are durable.
+    pub(super) async fn mend(&self, blobs: &[BlobId], only: Option<GroupId>, flush: bool) -> Result<Mended> {
+        let (records, map) = self.catalog.locate(self.pool_id, blobs).await?;
+        let (mut work, mut bytes, mut mended) =
+            (Vec::new(), 0, Mended { count: 0, failed: Vec::new(), reason: String::new() });
+        for record in &records {
+            if bytes >= BYTES_PER_TURN {
+                break;
+            }
+            mended.count += 1;
+            let Some(blob) = record else { continue };
+            for shard in blob.shards_on(&map, self.target) {
+                if only
+                    .is_none_or(|only| blob.group(&map, shard.stripe).is_some_and(|group| group.id == only))
+                {
+                    bytes += u64::from(blob.shard_len(shard.stripe, shard.index));
+                    work.push(async move { (blob.id, self.mend_shard(blob, shard, flush).await) });
+                }
+            }
+        }
+        for (blob, outcome) in
+            stream::iter(work).buffer_unordered(CONCURRENT_SHARDS).collect::<Vec<_>>().await
+        {
+            if let Err(error) = outcome {
+                mended.failed.push(blob);
+                mended.reason = error.to_string();
+            }
+        }
+        mended.failed.sort();
+        mended.failed.dedup();
+        Ok(mended)
+    }
+
+    async fn mend_shard(&self, blob: &Blob, shard: ShardId, flush: bool) -> Result<()> {
+        let (cell_bytes, len) = (blob.layout.cell_bytes, blob.shard_len(shard.stripe, shard.index));
+        if self.drive.check(shard, cell_bytes, len).await.is_ok() {
+            VERIFIED.with([]).inc_by(len.into());
+            return if flush { Ok(self.drive.make_durable(blob.id).await?) } else { Ok(()) };
+        }
+        self.drive.replace(shard, cell_bytes, repair::recover(&self.pool, blob, shard).await?).await?;
+        WRITTEN.with([]).inc_by(len.into());
+        Ok(())
+    }
+
+    /// Sees to the blobs that readers found damaged, and those that writers had to store without this drive.
+    pub(super) async fn repair(&self, state: &mut Repair, view: &PoolView) -> Result<bool> {
+        let (list, damaged) = (List::Repairs(self.target), self.drive.take_damaged(BLOBS_PER_TURN));
+        if !damaged.is_empty() {
+            let mended = self.mend(&damaged, None, false).await?;
+            damaged[mended.count..].iter().for_each(|blob| self.drive.note_damage(*blob));
+            self.catalog.enlist(list, &mended.failed).await?;
+        }
+        if !view.incomplete.contains(&self.target) {
+            (*state, self.activity.lock().stuck_repair) = Default::default();
+        } else if state.resting_until.is_none_or(|until| until < Instant::now()) {
+            let blobs = self.catalog.page(list, state.after, BLOBS_PER_TURN).await?;
+            let Mended { count, failed, reason } = self.mend(&blobs, None, true).await?;
+            let whole: Vec<BlobId> =
+                blobs[..count].iter().copied().filter(|blob| !failed.contains(blob)).collect();
+            self.catalog.strike(list, &whole).await?;
+            state.after = blobs[..count].last().copied();
+            if !failed.is_empty() {
+                state.failures += 1;
+                self.activity.lock().stuck_repair = Some(stuck(&reason));
+            }
+            if !blobs.is_empty() {
+                return Ok(true);
+            }
+            state.resting_until =
+                (std::mem::take(&mut state.failures) > 0).then(|| Instant::now() + RETRY_INTERVAL);
+        }
+        Ok(!damaged.is_empty())
+    }
+}
+
+pub fn stuck(reason: &str) -> String {
+    format!("some shards cannot be rebuilt yet, and `millrace fsck` names their files ({reason:.300})")
+}

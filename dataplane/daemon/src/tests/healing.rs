@@ -1,0 +1,247 @@
+//! Rebuilding, scrubbing, sweeping, growing and shrinking, on real folders and sockets.
+
+use std::{collections::BTreeSet, fs, os::unix::fs::FileExt};
+
+use millrace_client::fs::Checked;
+use millrace_core::ids::TargetId;
+use millrace_meta::{report::Standing, view::Health};
+
+use super::*;
+
+impl Bed {
+    fn files_on(&self, node: usize) -> Vec<PathBuf> {
+        walkdir::WalkDir::new(self.drive(node).join("shards"))
+            .min_depth(2)
+            .into_iter()
+            .flatten()
+            .map(|entry| entry.into_path())
+            .collect()
+    }
+
+    async fn settle(&self) {
+        eventually("the pool is healthy and still", async || {
+            let view = self.catalog.view().await.unwrap();
+            view.health() == Health::Healthy && view.progress().is_none()
+        })
+        .await;
+    }
+
+    async fn fill(&self, client: &Client, count: u64) {
+        futures::future::try_join_all(
+            (0..count).map(async |n| client.save(&n.to_string(), &contents(n)).await),
+        )
+        .await
+        .unwrap();
+    }
+
+    async fn expect_all(&self, count: u64) {
+        let client = self.client("reader").await;
+        for n in 0..count {
+            assert!(client.load(&n.to_string()).await.unwrap() == contents(n), "file {n}");
+        }
+    }
+
+    async fn check(&self) -> (Checked, Vec<String>) {
+        let mut paths = Vec::new();
+        (self.client("fsck").await.0.check(|path, _| paths.push(path.to_owned())).await.unwrap(), paths)
+    }
+}
+
+fn contents(n: u64) -> Vec<u8> {
+    random_bytes(n, 1 + (n as usize * 77_777) % (12 * CELL_BYTES))
+}
+
+fn rot(path: &std::path::Path, at: u64) {
+    fs::File::options().write(true).open(path).unwrap().write_all_at(b"rot", at).unwrap();
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_node_is_waited_for_and_then_rebuilt() {
+    let mut bed = Bed::new(4, "2+1", None).await;
+    bed.fill(&bed.client("a").await, 20).await;
+    let before = bed.catalog.map().await.unwrap().fence();
+    bed.stop(3).await;
+    tokio::time::sleep(Duration::from_secs(3)).await;
+    assert_eq!(bed.catalog.map().await.unwrap().fence(), before, "a reboot must not start a rebuild");
+
+    bed.timing.rebuild_delay = Duration::from_secs(2);
+    for node in 0..3 {
+        bed.stop(node).await;
+        bed.start(node).await;
+    }
+    bed.settle().await;
+    bed.stop(0).await;
+    bed.expect_all(20).await;
+    bed.start(0).await;
+    bed.start(3).await;
+    eventually("it takes its share again", async || bed.catalog.view().await.unwrap().is_needed(TargetId(3)))
+        .await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_new_drive_takes_a_share_and_a_drained_one_ends_empty_while_a_client_writes() {
+    let mut bed = Bed::new(4, "2+1", None).await;
+    let client = bed.client("a").await;
+    bed.fill(&client, 40).await;
+    bed.nodes.push(None);
+    fs::create_dir(bed.drive(4)).unwrap();
+    bed.start(4).await;
+    eventually("it has a share of the old data", async || bed.files_on(4).len() > 15).await;
+
+    // Written before the drain begins, and committed after.
+    let (long, _) = (random_bytes(1, 16 * CELL_BYTES), client.create("long").await.unwrap());
+    let handle = client.open("long").await.unwrap();
+    client.write(handle, 0, &long).await.unwrap();
+    bed.catalog
+        .update_map(|map| {
+            map.groups.iter_mut().for_each(|group| group.generation += 1);
+            Ok(())
+        })
+        .await
+        .unwrap();
+    bed.pool(Duration::from_secs(60))
+        .await
+        .metadata
+        .call::<()>(Request::SetDraining(BTreeSet::from([TargetId(0)])))
+        .await
+        .unwrap();
+    client.0.release(handle).await.unwrap();
+    eventually("it is drained and empty", async || {
+        client.save("more", &long).await.and(client.remove("more").await).unwrap();
+        bed.catalog.view().await.unwrap().drives()[0].state == Standing::Drained && bed.files_on(0).is_empty()
+    })
+    .await;
+    bed.stop(0).await;
+    bed.settle().await;
+    bed.stop(1).await;
+    bed.expect_all(40).await;
+    assert!(client.load("long").await.unwrap() == long);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_scrub_repairs_rot_and_missing_files_that_nobody_reads() {
+    let mut bed = Bed::new(3, "2+1", None).await;
+    bed.fill(&bed.client("a").await, 12).await;
+    bed.stop(0).await;
+    let files = bed.files_on(0);
+    let before: Vec<_> = files.iter().map(|path| fs::read(path).unwrap()).collect();
+    for (number, (path, bytes)) in files.iter().zip(&before).enumerate() {
+        match number % 2 {
+            0 => fs::remove_file(path).unwrap(),
+            _ => rot(path, bytes.len() as u64 - 4096),
+        }
+    }
+    bed.timing.scrub_interval = Duration::from_secs(1);
+    bed.start(0).await;
+    eventually("every file is as it was", async || {
+        files.iter().zip(&before).all(|(path, bytes)| fs::read(path).is_ok_and(|now| now == *bytes))
+    })
+    .await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn fsck_names_damaged_files_and_a_lost_one_holds_up_a_rebuild_until_it_is_deleted() {
+    let mut bed = Bed::new(3, "2+1", None).await;
+    let client = bed.client("a").await;
+    client.save("doomed", &random_bytes(1, 2 * CELL_BYTES)).await.unwrap();
+    let doomed = [0, 1].map(|node| bed.files_on(node).remove(0));
+    bed.fill(&client, 5).await;
+    assert_eq!(bed.check().await.0.files, 6);
+
+    // Two shards of a stripe, in different blocks.
+    rot(&doomed[0], 4096);
+    rot(&doomed[1], 40_960);
+    assert_eq!(bed.check().await.1, ["/doomed"]);
+    eventually("the drives have repaired it", async || bed.check().await.1.is_empty()).await;
+
+    fs::remove_dir_all(bed.drive(0)).unwrap();
+    fs::remove_file(&doomed[1]).unwrap();
+    bed.nodes.push(None);
+    fs::create_dir(bed.drive(3)).unwrap();
+    bed.start(3).await;
+    eventually("status says why it is stuck", async || {
+        bed.catalog.view().await.unwrap().progress().is_some_and(|text| text.contains("fsck"))
+    })
+    .await;
+    assert_eq!(bed.check().await.0.unreadable, 1);
+    client.remove("doomed").await.unwrap();
+    bed.client("fsck").await.0.unmount().await.unwrap();
+    client.0.unmount().await.unwrap();
+    bed.settle().await;
+    bed.stop(1).await;
+    bed.expect_all(5).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn what_a_crashed_writer_left_is_reclaimed() {
+    let bed = Arc::new(Bed::new(3, "2+1", None).await);
+    let shared = bed.clone();
+    let write = async move || {
+        let client = shared.client("a").await;
+        client.create("f").await.unwrap();
+
+        client.write(client.open("f").await.unwrap(), 0, &random_bytes(1, 4 * CELL_BYTES)).await.unwrap();
+        eventually("the shards are there", async || shared.shard_files() == 3).await;
+    };
+    let crash =
+        move || tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(write());
+    tokio::task::spawn_blocking(crash).await.unwrap();
+
+    bed.client("a").await.remove("f").await.unwrap();
+    bed.expect_no_shards().await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn emptied_metadata_erases_nothing_and_is_restored_after_shards_have_moved() {
+    let mut bed = Bed::new(4, "2+1", None).await;
+    let client = bed.client("a").await;
+    bed.fill(&client, 12).await;
+    let serial = bed.catalog.ask_for_backup().await.unwrap();
+    eventually("it is backed up", async || {
+        bed.catalog.view().await.unwrap().backup().is_some_and(|stamp| stamp.serial >= serial)
+    })
+    .await;
+    client.save("later", &random_bytes(1, 9 * CELL_BYTES)).await.unwrap();
+    bed.catalog.set_draining(&BTreeSet::from([TargetId(3)])).await.unwrap();
+    eventually("it is drained", async || bed.files_on(3).is_empty()).await;
+
+    let (pool, files) = (bed.catalog.map().await.unwrap().pool, bed.shard_files());
+    assert!(matches!(bed.catalog.begin_restore(pool.uuid).await, Err(MetaError::Conflict(_))));
+    let writes = bed
+        .engine
+        .scan(vec![0]..vec![0xff], 4000)
+        .await
+        .unwrap()
+        .into_iter()
+        .map(|(key, _)| (key, None))
+        .collect();
+    bed.engine.commit(Batch { writes, ..Batch::default() }).await.unwrap();
+    for node in 0..4 {
+        bed.nodes[node].as_ref().unwrap().orphaned().await;
+    }
+    bed.nodes.fill_with(|| None);
+
+    bed.catalog.begin_restore(pool.uuid).await.unwrap();
+    let mut configs = Vec::new();
+    for node in 0..4 {
+        configs.push(bed.config(node).await);
+    }
+    let nodes = futures::future::try_join_all(
+        configs.into_iter().map(|config| StorageNode::start(config, bed.engine.clone())),
+    );
+    let restore = crate::restore::direct(&bed.catalog, pool.uuid, false, |_| ());
+    bed.nodes = tokio::try_join!(restore, nodes).unwrap().1.into_iter().map(Some).collect();
+    bed.publish_seed();
+    bed.expect_all(12).await;
+    assert_eq!(bed.check().await.1, [""; 0]);
+    assert!(
+        bed.shard_files() >= files,
+        "what was written after the backup must be kept until it is given up"
+    );
+
+    let client = bed.client("b").await;
+    assert!(client.stat("later").await.is_err());
+    bed.catalog.reclaim().await.unwrap();
+    bed.catalog.delete_volume(bed.volume).await.unwrap();
+    bed.expect_no_shards().await;
+}

@@ -1,0 +1,192 @@
+//! The real client, target, metadata and repair code on a simulated clock, network, engine and disks.
+//!
+//! A seed fixes everything. `SIMULATION_SEEDS=from..to` runs other seeds, and a failure prints its history.
+
+mod cluster;
+mod disk;
+mod engine;
+mod network;
+mod workload;
+mod world;
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
+    time::Duration,
+};
+
+use millrace_core::{ids::InodeId, layout::Protection};
+use millrace_meta::{catalog::Catalog, view::Health, volume::VolumeSpec};
+use tokio::time::{Instant, sleep};
+
+use self::{
+    cluster::{Cluster, mount},
+    engine::RemoteEngine,
+    workload::{LOG, Model},
+    world::{Bug, Checker, ENGINE_HOST, Process, World},
+};
+use crate::storage::Timing;
+
+const STORM: Duration = Duration::from_secs(40);
+const SETTLING: Duration = Duration::from_secs(200);
+
+fn seconds(range: std::ops::Range<u64>) -> Duration {
+    Duration::from_millis(fastrand::u64(range.start * 1000..range.end * 1000))
+}
+
+/// Waits until `trouble` finds none.
+async fn settle(world: &World, checker: Checker, trouble: impl AsyncFn() -> Option<String>) {
+    let deadline = Instant::now() + SETTLING;
+    while let Some(trouble) = trouble().await {
+        if Instant::now() > deadline {
+            return world.violate(checker, trouble);
+        }
+        sleep(Duration::from_secs(2)).await;
+    }
+}
+
+async fn scenario(world: Arc<World>) {
+    let protection: Protection =
+        fastrand::choice(["1+1", "2+1", "2+1", "2+2", "2+2", "2+3"]).unwrap().parse().unwrap();
+    let (is_strict, outsider) = (fastrand::bool(), Process::new(&world, ENGINE_HOST));
+    let timing = Timing {
+        session_timeout: if is_strict { Duration::from_secs(600) } else { seconds(5..20) },
+        rebuild_delay: if fastrand::bool() { Duration::from_secs(600) } else { seconds(1..10) },
+        scrub_interval: seconds(15..40),
+        sweep_interval: seconds(10..30),
+    };
+    let (catalog, model) =
+        (Catalog { engine: Arc::new(RemoteEngine(outsider.clone())) }, Model::new(world.clone(), is_strict));
+    let (disks, nodes, clients, stop_clients, harmed) = Default::default();
+    let mut cluster = Cluster {
+        world: world.clone(),
+        catalog: catalog.clone(),
+        protection,
+        timing,
+        model: model.clone(),
+        disks,
+        nodes,
+        clients,
+        stop_clients,
+        harmed,
+    };
+    (0..protection.width() + fastrand::u8(..3)).for_each(|_| cluster.add_node());
+    world.note(format!("{protection} on {} nodes; strict: {is_strict}", cluster.nodes.len()));
+    sleep(Duration::from_secs(1)).await;
+    let mut spec = VolumeSpec::new("test", protection);
+    spec.layout.cell_bytes = 4096;
+    catalog.create_volume(spec, None).await.unwrap();
+    let first = mount(&outsider).await;
+    first.create(LOG).await.unwrap();
+    first.0.unmount().await.unwrap();
+    drop(first);
+    cluster.clients = (0..2).map(|number| cluster.client(number, Instant::now())).collect();
+
+    let (calm, gap_s) = (Instant::now() + STORM, fastrand::u64(3..14));
+    while Instant::now() < calm {
+        sleep(seconds(0..gap_s)).await;
+        cluster.strike(calm.min(Instant::now() + seconds(0..20))).await;
+    }
+    cluster.stop_clients.cancel();
+    settle(&world, Checker::NoErrorWithinTolerance, async || {
+        cluster.clients.iter().any(|client| !client.task.is_finished()).then(|| "a client hangs".into())
+    })
+    .await;
+
+    let last = mount(&outsider).await;
+    model.check_all(&last).await;
+    settle(&world, Checker::ProtectionReturns, async || {
+        let view = catalog.view().await.unwrap();
+        let is_moving = view.map.groups.iter().any(|group| !group.is_open());
+        if view.health() != Health::Healthy || is_moving {
+            Some(format!("{:?}; {:?}", view.trouble(), view.progress()))
+        } else {
+            cluster.flaw().await
+        }
+    })
+    .await;
+    settle(&world, Checker::NothingDeadIsLeft, async || cluster.leftover()).await;
+    model.check_all(&last).await;
+
+    for entry in last.0.list(InodeId::ROOT, 0, 999).await.unwrap().entries {
+        last.remove(str::from_utf8(&entry.name).unwrap()).await.unwrap();
+    }
+    settle(&world, Checker::NothingDeadIsLeft, async || {
+        let is_dead = |key: &&Vec<u8>| {
+            b"BG".contains(&key[0]) || engine::kind(key).is_some_and(|kind| b"brow".contains(&kind))
+        };
+        let key =
+            world.store.lock().keys.keys().find(is_dead).map(|key| format!("the key {}", key.escape_ascii()));
+        key.or_else(|| cluster.leftover())
+    })
+    .await;
+}
+
+fn run(seed: u64, bug: Option<Bug>) -> Arc<World> {
+    fastrand::seed(seed);
+    let runtime =
+        tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
+    let world = tokio::task::LocalSet::new().block_on(&runtime, async {
+        let world = World::new(bug);
+        world.violated.run_until_cancelled(scenario(world.clone())).await;
+        world
+    });
+    drop(runtime);
+    world.listeners.lock().clear();
+    world
+}
+
+#[test]
+fn no_seed_breaks_a_promise() {
+    let seeds = std::env::var("SIMULATION_SEEDS").unwrap_or("0..150".into());
+    let (from, to) = seeds.split_once("..").unwrap();
+    let (next, to) = (AtomicU64::new(from.parse().unwrap()), to.parse().unwrap());
+    let work = || {
+        let mut failed = Vec::new();
+        for seed in
+            std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed)).take_while(|seed| *seed < to)
+        {
+            let world = std::panic::catch_unwind(|| run(seed, None))
+                .unwrap_or_else(|_| panic!("seed {seed} panicked"));
+            if let Some(violation) = world.violation.lock().clone() {
+                if failed.is_empty() {
+                    println!("{}", world.history.lock().0.join("\n"));
+                }
+                println!("seed {seed}: {violation:?}");
+                failed.push(seed);
+            }
+        }
+        failed
+    };
+    let failed: Vec<u64> = std::thread::scope(|scope| {
+        let threads: Vec<_> =
+            (0..std::thread::available_parallelism().unwrap().get()).map(|_| scope.spawn(work)).collect();
+        threads.into_iter().flat_map(|thread| thread.join().unwrap()).collect()
+    });
+    assert_eq!(failed, [0; 0]);
+}
+
+#[test]
+fn a_seed_replays_exactly() {
+    let prints = [1, 2, 3, 1, 2, 3].map(|seed| run(seed, None).fingerprint());
+    assert!(prints[..3] == prints[3..] && prints[0] != prints[1]);
+}
+
+#[test]
+fn each_checker_catches_its_bug() {
+    for (bug, checker) in [
+        (Bug::FlushDoesNothing, Checker::AcknowledgedDataSurvives),
+        (Bug::ChecksumsFollowTheBytes, Checker::ReadsAreRight),
+        (Bug::ResultsAreNotStored, Checker::MutationsApplyOnce),
+        (Bug::LeasesLookEnded, Checker::NothingLiveIsFreed),
+        (Bug::FilesAreNotRemoved, Checker::NothingDeadIsLeft),
+        (Bug::ClientsGiveUpAtOnce, Checker::NoErrorWithinTolerance),
+        (Bug::GroupsListNoBlobs, Checker::ProtectionReturns),
+    ] {
+        let caught =
+            |seed| run(seed, Some(bug)).violation.lock().as_ref().is_some_and(|(found, _)| *found == checker);
+        assert!((0..100).any(caught), "{checker:?} does not catch {bug:?}");
+    }
+}

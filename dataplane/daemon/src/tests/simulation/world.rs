@@ -1,0 +1,139 @@
+//! What the simulated processes share, and what each of them suffers.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    hash::{DefaultHasher, Hash, Hasher},
+    net::SocketAddr,
+    sync::Arc,
+    time::Duration,
+};
+
+use millrace_core::ids::BlobId;
+use millrace_transport::Service;
+use parking_lot::Mutex;
+use tokio::time::{Instant, sleep, sleep_until};
+use tokio_util::sync::CancellationToken;
+
+use super::engine::Store;
+
+pub const ENGINE_HOST: u8 = 255;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Checker {
+    AcknowledgedDataSurvives,
+    ReadsAreRight,
+    MutationsApplyOnce,
+    NothingLiveIsFreed,
+    NothingDeadIsLeft,
+    NoErrorWithinTolerance,
+    ProtectionReturns,
+}
+
+/// Planted to show that a checker sees what it should.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Bug {
+    FlushDoesNothing,
+    ChecksumsFollowTheBytes,
+    ResultsAreNotStored,
+    LeasesLookEnded,
+    FilesAreNotRemoved,
+    ClientsGiveUpAtOnce,
+    GroupsListNoBlobs,
+}
+
+pub struct World {
+    pub bug: Option<Bug>,
+    pub began: Instant,
+    pub store: Mutex<Store>,
+    pub listeners: Mutex<BTreeMap<SocketAddr, (Arc<Process>, Service)>>,
+    /// Messages from the first host to the second are lost until then.
+    pub cuts: Mutex<BTreeMap<(u8, u8), Instant>>,
+    /// Until then, any message may be lost or very late.
+    pub lossy_until: Mutex<Instant>,
+    /// Blobs that a drive deleted while they had no record, and that must therefore never get one.
+    pub freed: Mutex<BTreeSet<BlobId>>,
+    pub violation: Mutex<Option<(Checker, String)>>,
+    pub violated: CancellationToken,
+    pub history: Mutex<(Vec<String>, DefaultHasher)>,
+}
+
+impl World {
+    pub fn new(bug: Option<Bug>) -> Arc<Self> {
+        let (store, listeners, cuts, freed, violation, violated, history) = Default::default();
+        let began = Instant::now();
+        Arc::new(Self {
+            bug,
+            began,
+            store,
+            listeners,
+            cuts,
+            lossy_until: began.into(),
+            freed,
+            violation,
+            violated,
+            history,
+        })
+    }
+
+    pub fn note(&self, event: String) {
+        let line = format!("{:8.3} {event}", self.began.elapsed().as_secs_f64());
+        let mut history = self.history.lock();
+        line.hash(&mut history.1);
+        history.0.push(line);
+    }
+
+    pub fn fingerprint(&self) -> u64 {
+        self.history.lock().1.finish()
+    }
+
+    pub fn violate(&self, checker: Checker, detail: String) {
+        self.note(format!("{checker:?}: {detail}"));
+        self.violation.lock().get_or_insert((checker, detail));
+        self.violated.cancel();
+    }
+
+    /// Waits as a message does, and says whether it arrived.
+    pub async fn carry(&self, from: u8, to: u8) -> bool {
+        let is_lossy = Instant::now() < *self.lossy_until.lock() && from != to;
+        let delay_ms = if is_lossy && fastrand::u8(..40) == 0 {
+            fastrand::u64(..9000)
+        } else {
+            fastrand::u64(..4).saturating_sub(1)
+        };
+        if delay_ms > 0 {
+            sleep(Duration::from_millis(delay_ms)).await;
+        }
+        self.cuts.lock().get(&(from, to)).is_none_or(|until| *until <= Instant::now())
+            && !(is_lossy && fastrand::u8(..12) == 0)
+    }
+}
+
+/// One run of a daemon or a client. All that it does to the world passes `step` first.
+pub struct Process {
+    pub world: Arc<World>,
+    pub host: u8,
+    pub paused_until: Mutex<Instant>,
+    pub dead: CancellationToken,
+}
+
+impl Process {
+    pub fn new(world: &Arc<World>, host: u8) -> Arc<Self> {
+        Arc::new(Self {
+            world: world.clone(),
+            host,
+            paused_until: Instant::now().into(),
+            dead: CancellationToken::new(),
+        })
+    }
+
+    /// Never returns to a process that has died.
+    pub async fn step(&self) {
+        let until = *self.paused_until.lock();
+        if until > Instant::now() {
+            sleep_until(until).await;
+        }
+        if self.dead.is_cancelled() {
+            std::future::pending().await
+        }
+    }
+}

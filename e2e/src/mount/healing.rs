@@ -1,0 +1,80 @@
+//! A pool on one machine that loses, gains and gives up drives, and loses its metadata.
+
+use crate::{
+    pool::Pool,
+    shell::{eventually, fails_with, timed},
+};
+
+fn settle(pool: &Pool, up: usize) {
+    eventually("the pool is healthy and still", || {
+        let status = pool.status();
+        let drives = status["drives"].as_array().unwrap().iter().filter(|drive| drive["state"] == "Up");
+        status["health"] == "Healthy" && status["progress"].is_null() && drives.count() == up
+    });
+}
+
+fn fill(pool: &Pool, mebibytes: u32) {
+    pool.sh(&format!(
+        "mkdir source && head -c {mebibytes}M /dev/urandom > source/large
+        head -c 3M /dev/urandom | split -b 31k - source/small && cp -r source a/"
+    ));
+}
+
+/// A fresh mount has nothing in the kernel's cache.
+fn compare(pool: &Pool) {
+    let reader = pool.mount(&["b"]);
+    pool.sh("diff -r source b/source");
+    reader.process.terminate();
+}
+
+cases! { "needs root and FUSE: make test-mount";
+
+fn eight_drives_lose_two_heal_and_lose_two_more() {
+    let pool = Pool::new(&["--drives", "8"]);
+    fill(&pool, 300);
+    pool.sh("rm -r state/drives/1 state/drives/6");
+    timed("from losing two of eight drives with 303 MiB to Healthy", || settle(&pool, 6));
+    assert_eq!(pool.status()["canLose"], 2);
+    pool.sh("rm -r state/drives/0 state/drives/4");
+    compare(&pool);
+    eventually("status says what it waits for", || pool.status()["progress"].to_string().contains("waiting for a drive"));
+}
+
+fn a_pool_gains_a_drive_and_gives_up_another() {
+    let mut pool = Pool::new(&["--drives", "3", "--protection", "2+1"]);
+    fill(&pool, 40);
+    fails_with(pool.try_sh("$MILLRACE drain --state state state/drives/0"), "raising --drives");
+    fails_with(pool.try_sh("$MILLRACE drain --state state state/drives/9"), "not one of the pool's drives");
+    pool.stop();
+    pool.start(&["--drives", "4"]);
+    assert!(pool.sh("$MILLRACE drain --state state state/drives/0").contains("can be removed"));
+    pool.sh("rm -r state/drives/0");
+    settle(&pool, 3);
+    pool.sh("$MILLRACE fsck --state state && rm -r state/drives/1");
+    compare(&pool);
+}
+
+fn lost_metadata_is_restored_and_fsck_names_what_has_gone_since() {
+    let mut pool = Pool::new(&[]);
+    fill(&pool, 20);
+    let kept = pool.drive_bytes();
+    pool.sh("head -c 1M /dev/urandom > a/deleted && $MILLRACE backup --state state && rm a/deleted");
+    eventually("its shards are gone", || pool.drive_bytes() == kept);
+    pool.sh("head -c 1M /dev/urandom > a/later");
+    fails_with(pool.try_sh("$MILLRACE restore --state state"), "already running");
+    pool.stop();
+    fails_with(pool.try_sh("$MILLRACE restore --state state"), "move it away first");
+
+    pool.sh("rm -r state/metadata.redb state/drives/0");
+    fails_with(pool.try_sh("$MILLRACE local --state state --mount a"), "millrace restore");
+    pool.sh("$MILLRACE restore --state state");
+    pool.start(&[]);
+    compare(&pool);
+    fails_with(pool.try_sh("$MILLRACE fsck --state state"), "UNREADABLE  default:/deleted");
+    let before = pool.drive_bytes();
+    pool.sh("rm a/deleted && test ! -e a/later && $MILLRACE fsck --state state --reclaim");
+    eventually("what was written after the backup is given up", || pool.drive_bytes() < before);
+    compare(&pool);
+}
+
+}
