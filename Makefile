@@ -7,7 +7,7 @@ IMAGE ?= localhost/millrace:0.1.0
 PREFIX ?= /usr/local
 SUITES := unit mount rdma kubernetes
 
-.PHONY: build install image crds demo demo-down bench-datasets lint test $(addprefix test-,$(SUITES) libraries)
+.PHONY: build install image crds demo demo-down chaos bench-datasets lint test $(addprefix test-,$(SUITES) libraries)
 .NOTPARALLEL:
 
 build:
@@ -23,13 +23,17 @@ image: build
 
 crds:
 	scripts/install.sh build
-	yaml=$$(cargo run --quiet --package millrace -- crds) && echo "$$yaml" >charts/millrace/crds/millrace.yaml
+	cargo build --workspace --all-targets
+	yaml=$$($(CARGO_TARGET_DIR)/debug/millrace crds) && echo "$$yaml" >charts/millrace/crds/millrace.yaml
 
 demo:
 	e2e/demo.sh
 
 demo-down:
 	CLUSTER_DIR=$(MILLRACE_CACHE)/demo e2e/flow.sh down
+
+chaos:
+	e2e/test.sh chaos
 
 bench-datasets: build
 	scripts/install.sh bench

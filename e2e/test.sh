@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Runs test suites, installing what each needs, and ends with one count of them all.
 #
-#   test.sh SUITE...    unit, mount, libraries, rdma or kubernetes
+#   test.sh SUITE...    unit, mount, libraries, rdma, kubernetes or chaos
 #
 # ONLY=word runs just the tests whose names have that word. A suite that this machine cannot run is
 # announced and counted as skipped.
@@ -60,8 +60,10 @@ suite() {
             run "$transport" '^suite::(rdma::|auto_chooses)' 1 env VM_DRIVES=0 e2e/bed/vm.sh run --
             run "$e2e" '^rdma::' 1 env VM_DRIVES=4 VM_DRIVE_SIZE=320M VM_ENV=MILLRACE e2e/bed/vm.sh run --
             ;;
-        kubernetes)
-            ! needs_root "$1" '^kubernetes::' || return 0
+        kubernetes | chaos)
+            local pattern='^kubernetes::([^c]|c[^h])'
+            [[ $1 != chaos ]] || export RUST_TEST_NOCAPTURE=1 pattern='^kubernetes::chaos::'
+            ! needs_root "$1" "$pattern" || return 0
             scripts/install.sh image cluster
             image/build.sh localhost/millrace:0.1.0 "$MILLRACE_CACHE/test-image.tar" "$MILLRACE"
             unset CONTEXT IMAGE DATA NAMESPACE STORAGE_CLUSTER
@@ -69,7 +71,7 @@ suite() {
             [[ ${KEEP:-} ]] || trap 'e2e/flow.sh down' EXIT
             e2e/flow.sh up "$MILLRACE_CACHE/test-image.tar"
             e2e/flow.sh install
-            run "$e2e" '^kubernetes::' 1
+            run "$e2e" "$pattern" 1
             ;;
         *) die "unknown suite: $1" ;;
     esac

@@ -58,7 +58,7 @@ for group; do
         unit) conda etcd etcd ;;
         mount)
             debian fusermount3=fuse3 mkfs.xfs=xfsprogs fio=fio rsync=rsync git=git sfdisk=fdisk mkfs.ext4=e2fsprogs \
-                cryptsetup=cryptsetup-bin pvcreate=lvm2 openssl=openssl /usr/include/sys/acl.h=libacl1-dev
+                xz=xz-utils cryptsetup=cryptsetup-bin pvcreate=lvm2 openssl=openssl /usr/include/sys/acl.h=libacl1-dev
             conda minio minio-server
             conda rclone rclone
             crate pjdfstest 0.2.2
@@ -75,7 +75,7 @@ for group; do
         client) conda helm kubernetes-helm; conda kubectl kubernetes-client ;;
         cluster)
             debian /bin/busybox=busybox-static catatonit=catatonit /usr/bin/containerd=containerd /usr/lib/cni/bridge=containernetworking-plugins \
-                ip=iproute2 iptables=iptables nft=nftables openssl=openssl sysctl=procps runc=runc
+                curl=curl ip=iproute2 iptables=iptables nft=nftables openssl=openssl sysctl=procps runc=runc
             # The cluster's machines see only /usr and this prefix, so these cannot come from PATH.
             conda_prefix cluster kubernetes-{server,node,client}="$KUBERNETES_VERSION" etcd coredns
             conda helm kubernetes-helm

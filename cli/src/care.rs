@@ -38,21 +38,21 @@ fn pod_keys() -> Result<Keys> {
 }
 
 #[derive(Args)]
-struct Place {
+pub struct Place {
     /// A local pool's folder; not needed in a storage pod
     #[arg(long, value_name = "DIR")]
-    state: Option<PathBuf>,
+    pub state: Option<PathBuf>,
 }
 
 impl Place {
-    async fn connect(self) -> Result<Arc<Pool>> {
+    pub async fn connect(self, patience: Duration) -> Result<Arc<Pool>> {
         match self.state {
-            Some(state) => StateDir(state).connect(Mode::Tcp, PATIENCE).await,
+            Some(state) => StateDir(state).connect(Mode::Tcp, patience).await,
             None => Ok(Pool::connect(
                 Seed::Name(from_pod("MILLRACE_SEED")?),
                 &pod_keys()?.identity(),
                 Mode::Tcp,
-                PATIENCE,
+                patience,
             )
             .await?),
         }
@@ -133,7 +133,7 @@ pub struct Fsck {
 
 impl Fsck {
     pub async fn run(self) -> Result<()> {
-        let (pool, mut unreadable) = (self.place.connect().await?, 0);
+        let (pool, mut unreadable) = (self.place.connect(PATIENCE).await?, 0);
         for (Volume { id, spec, .. }, _) in
             pool.metadata.call::<Vec<(Volume, Usage)>>(Request::ListVolumes).await?
         {
@@ -177,7 +177,7 @@ pub struct Backup {
 
 impl Backup {
     pub async fn run(self) -> Result<()> {
-        let (pool, began) = (self.place.connect().await?, Instant::now());
+        let (pool, began) = (self.place.connect(PATIENCE).await?, Instant::now());
         let serial: u64 = pool.metadata.call(Request::BackUp).await?;
         while pool.refresh().await?.backup().is_none_or(|stamp| stamp.serial < serial) {
             ensure!(

@@ -1,6 +1,9 @@
 //! The processes that run in Kubernetes. The chart and the operator write these command lines.
 
-use std::{net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
+use std::{
+    net::SocketAddr, os::unix::process::CommandExt, path::PathBuf, process::Command, sync::Arc,
+    time::Duration,
+};
 
 use anyhow::{Context, Result};
 use clap::Args;
@@ -11,9 +14,10 @@ use millrace_csi::server::{NodeConfig, serve_node};
 use millrace_daemon::{
     client,
     drives::{Domain, Sources},
+    restore,
     storage::{self, StorageNode, Timing},
 };
-use millrace_meta::engine::etcd::Etcd;
+use millrace_meta::{catalog::Catalog, engine::etcd::Etcd};
 use millrace_target::select::Selector;
 use millrace_transport::{keys::Keys, peers::Mode};
 use tokio_util::sync::CancellationToken;
@@ -166,10 +170,29 @@ pub struct Storage {
     /// How often each drive verifies its shards
     #[arg(long, value_name = "DURATION", default_value = DEFAULT_SCRUB_INTERVAL, value_parser = crate::interval)]
     scrub_interval: Duration,
+    /// A file that names the pool once there is one. Empty metadata then waits for a restore
+    #[arg(long, value_name = "PATH")]
+    pool_file: Option<PathBuf>,
+    /// Make this pool's drives blank, and then only answer /readyz
+    #[arg(long, value_name = "UUID")]
+    erase: Option<uuid::Uuid>,
 }
 
 impl Storage {
+    fn sources(&self) -> Result<Sources> {
+        let devices = Selector::new(self.drive_model.as_deref(), &self.drive_path, self.drive_min_size)
+            .context("spec.storage[].drives")?;
+        Ok(Sources {
+            devices,
+            mount_root: self.mount_root.clone(),
+            folders: self.drive_directory.clone(),
+            labelled_folders: Vec::new(),
+            host_root: self.host_root.clone(),
+        })
+    }
+
     async fn start(self) -> Result<StorageNode> {
+        let sources = self.sources()?;
         let Node { node, keys, transport, .. } = self.common;
         let domain = match self.domain_file {
             Some(path) => loop {
@@ -184,17 +207,12 @@ impl Storage {
             None if self.domain_per_drive => Domain::EachDrive,
             None => Domain::Named(node.clone()),
         };
-        let devices = Selector::new(self.drive_model.as_deref(), &self.drive_path, self.drive_min_size)
-            .context("spec.storage[].drives")?;
-        let sources = Sources {
-            devices,
-            mount_root: self.mount_root,
-            folders: self.drive_directory,
-            labelled_folders: Vec::new(),
-            host_root: self.host_root,
-        };
         let keys = Keys::load(&keys)?;
         let engine = Arc::new(Etcd::connect(&self.etcd, &keys).await?);
+        let pool = self.pool_file.map(std::fs::read_to_string).transpose().context("--pool-file")?;
+        if let Some(pool) = pool.filter(|pool| !pool.is_empty()) {
+            restore::await_metadata(&Catalog { engine: engine.clone() }, &pool).await?;
+        }
         let (data_address, metadata_address) = (self.data_address, self.metadata_address);
         let timing = Timing {
             rebuild_delay: self.rebuild_delay,
@@ -219,6 +237,13 @@ impl Storage {
 
     pub async fn run(self, stop: CancellationToken) -> Result<()> {
         serve_metrics(self.common.metrics_address).await?;
+        if let Some(pool) = self.erase {
+            let sources = self.sources()?;
+            tokio::task::spawn_blocking(move || millrace_daemon::erase::drives(&sources, pool)).await??;
+            millrace_telemetry::set_ready(true);
+            stop.cancelled().await;
+            return Ok(());
+        }
         let Some(node) = stop.run_until_cancelled(self.start()).await.transpose()? else { return Ok(()) };
         let report = async {
             while !stop.is_cancelled() {
@@ -226,12 +251,19 @@ impl Storage {
                 let _ = tokio::time::timeout(SECOND, stop.cancelled()).await;
             }
         };
-        let outcome = tokio::select! {
-            () = report => Ok(()),
-            error = node.orphaned() => Err(error),
+        let orphaned = tokio::select! {
+            () = report => None,
+            reason = node.orphaned() => Some(reason),
         };
         node.stop().await;
-        outcome
+        let Some(reason) = orphaned else { return Ok(()) };
+        // Exiting would end a `millrace restore` in this container, and meet the kubelet's back-off.
+        tracing::warn!("starting afresh: {reason}");
+        Err(Command::new(std::env::current_exe()?)
+            .arg0("millrace")
+            .args(std::env::args_os().skip(1))
+            .exec()
+            .into())
     }
 }
 

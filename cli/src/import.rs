@@ -12,7 +12,7 @@ use millrace_core::ids::VolumeId;
 use millrace_dataset::import::{Import, report_failure};
 use millrace_transport::{
     credential::CredentialSource,
-    keys::{CA_FILE, Identity},
+    keys::{Authority, CA_FILE, Identity},
     peers::Mode,
 };
 use tokio_util::sync::CancellationToken;
@@ -62,7 +62,7 @@ impl ImportJob {
         };
         let identity = Identity {
             credential: CredentialSource::File(self.credentials.join("token")),
-            ca_pem: read(self.credentials.join(CA_FILE))?,
+            authority: Authority::File(self.credentials.join(CA_FILE)),
         };
         let (pool, volume) = (
             Pool::connect(Seed::Name(self.seed), &identity, Mode::Tcp, DEFAULT_PATIENCE).await?,

@@ -7,7 +7,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow, ensure};
-use clap::{Args, ValueEnum, value_parser};
+use clap::{Args, value_parser};
 use millrace_client::{
     fs::{self, FileSystem},
     pool::DEFAULT_PATIENCE,
@@ -15,20 +15,16 @@ use millrace_client::{
 use millrace_core::layout::Protection;
 use millrace_daemon::{
     local::{DEFAULT_VOLUME, DriveChoice, LocalPool, MAX_DRIVES, Options, StateDir},
-    status,
     storage::Timing,
 };
 use millrace_meta::{
     protocol::Request,
     server::DEFAULT_SESSION_TIMEOUT,
-    view::Health,
     volume::{Usage, Volume, VolumeSpec},
 };
 use millrace_mount::foreground;
 use millrace_transport::peers::Mode;
 use tokio_util::sync::CancellationToken;
-
-const STATUS_PATIENCE: Duration = Duration::from_secs(3);
 
 #[derive(Args)]
 struct Client {
@@ -175,46 +171,5 @@ impl Mount {
         StateDir(self.client.state.clone()).protection()?;
         let target = self.client.prepare(&self.mount).await?;
         self.client.mount(&self.volume, &target, stop).await
-    }
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-enum Format {
-    Text,
-    Json,
-}
-
-/// Exits with 1 if the pool is Unavailable.
-#[derive(Args)]
-pub struct Status {
-    /// The pool's folder
-    #[arg(long, value_name = "DIR")]
-    state: PathBuf,
-    /// The format
-    #[arg(short, long, value_enum, default_value_t = Format::Text)]
-    output: Format,
-}
-
-impl Status {
-    pub async fn run(self) -> Result<()> {
-        let state = StateDir(self.state);
-        let protection = state.protection()?;
-        let observe = async {
-            let pool = state.connect(Mode::Tcp, STATUS_PATIENCE).await?;
-            anyhow::Ok(status::Status::new(
-                protection,
-                &pool.view(),
-                pool.metadata.call(Request::ListVolumes).await?,
-            ))
-        };
-        let status = observe
-            .await
-            .unwrap_or_else(|error| status::Status::unavailable(protection, format!("{error:#}")));
-        crate::print(&match self.output {
-            Format::Text => status.to_string(),
-            Format::Json => serde_json::to_string_pretty(&status)? + "\n",
-        })?;
-        ensure!(status.health != Health::Unavailable, status.reason.unwrap_or_default());
-        Ok(())
     }
 }

@@ -3,9 +3,11 @@
 mod care;
 mod daemons;
 mod dataset;
+mod etcd;
 mod import;
 mod local;
 mod source;
+mod status;
 
 use std::process::ExitCode;
 
@@ -32,8 +34,8 @@ enum Command {
     /// Work with the Datasets of a running local pool
     #[command(subcommand)]
     Dataset(dataset::Command),
-    /// Show a local pool's health, drives, capacity, volumes and Datasets
-    Status(local::Status),
+    /// Show a pool's health, drives, capacity, volumes and Datasets
+    Status(status::Status),
     /// Move a local pool's shards off a drive, so that it can be removed
     Drain(care::Drain),
     /// Check every file against the drives, and have them repair what they can
@@ -50,6 +52,10 @@ enum Command {
     Storage(daemons::Storage),
     /// In Kubernetes: serve a node's mounts and Dataset cache
     Client(daemons::Client),
+    /// In Kubernetes: run an etcd member
+    Etcd(etcd::Member),
+    /// In Kubernetes: wait, as the pod whose eviction a node's drain must ask for
+    Guard,
     /// In Kubernetes: import one Dataset
     Import(import::ImportJob),
     /// Print the CustomResourceDefinitions
@@ -114,7 +120,12 @@ async fn run(command: Command) -> Result<()> {
         Command::Storage(storage) => storage.run(stop_on_signal()?).await,
         Command::Client(client) => client.run(stop_on_signal()?).await,
         Command::Import(import) => import.run(stop_on_signal()?).await,
-        Command::Crds => print(&millrace_crds::definitions()),
+        Command::Etcd(member) => member.run(stop_on_signal()?).await,
+        Command::Guard => {
+            stop_on_signal()?.cancelled().await;
+            Ok(())
+        }
+        Command::Crds => print(&millrace_crds::definitions_yaml()),
     }
 }
 

@@ -35,6 +35,8 @@ pub const DRIVE_DOMAIN: &str = "Drive";
 #[kube(printcolumn = r#"{"name": "Used", "type": "string", "jsonPath": ".status.used"}"#)]
 #[kube(printcolumn = r#"{"name": "Transport", "type": "string", "jsonPath": ".status.transport"}"#)]
 #[kube(printcolumn = r#"{"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"}"#)]
+#[x_kube(validation = Rule::new("(self.deletionPolicy == 'Erase') == has(self.erasePoolId)")
+    .message("deletionPolicy: Erase and erasePoolId, which must be status.poolId, go together"))]
 #[serde(rename_all = "camelCase")]
 pub struct StorageClusterSpec {
     /// Named sets of nodes that hold the pool. A node can be in only one.
@@ -55,10 +57,52 @@ pub struct StorageClusterSpec {
     #[serde(default)]
     #[x_kube(validation = Rule::new("self == oldSelf").message("metadata is immutable"))]
     pub metadata: Metadata,
+    /// When drives are rebuilt and verified.
+    #[serde(default)]
+    pub repair: Repair,
+    /// Nodes and drives to empty. They can be removed once the condition Drained is true.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 1024))]
+    pub drain: Vec<Drain>,
+    /// Changing this number replaces the cluster's keys, with no downtime.
+    #[serde(default)]
+    pub key_generation: i32,
     /// What deleting this object does to the pool. With Retain, drives and metadata stay as they are, and
-    /// applying the object again adopts them.
+    /// applying the object again adopts them. Erase destroys all data, and needs erasePoolId.
     #[serde(default)]
     pub deletion_policy: DeletionPolicy,
+    /// The pool that deletionPolicy: Erase may destroy, as status.poolId names it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(pattern("^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$"))]
+    pub erase_pool_id: Option<String>,
+}
+
+#[derive(JsonSchema, Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Repair {
+    /// How long a node may be down before its drives are rebuilt and its etcd member is replaced. A drive
+    /// that fails on a running node is rebuilt at once.
+    pub rebuild_delay: Interval,
+    /// How often each drive verifies its shards.
+    pub scrub_interval: Interval,
+}
+
+impl Default for Repair {
+    fn default() -> Self {
+        Self {
+            rebuild_delay: Interval(DEFAULT_REBUILD_DELAY.into()),
+            scrub_interval: Interval(DEFAULT_SCRUB_INTERVAL.into()),
+        }
+    }
+}
+
+#[derive(JsonSchema, Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Drain {
+    /// The node's name.
+    pub node: String,
+    /// One of its drives. Without it, all of them are drained, and the node's etcd member moves too.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub path: Option<String>,
 }
 
 #[derive(JsonSchema, Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -203,6 +247,7 @@ impl Default for Metadata {
 pub enum DeletionPolicy {
     #[default]
     Retain,
+    Erase,
 }
 
 /// The pool as the operator last saw it.
@@ -227,13 +272,31 @@ pub struct ClusterStatus {
     pub transport: Option<String>,
     /// The UUID in the labels of the pool's drives.
     pub pool_id: Option<String>,
-    /// Where etcd runs. It is chosen once.
+    /// What is being rebuilt, drained or balanced, and how far that is.
+    pub progress: Option<String>,
+    /// Where etcd runs.
     #[serde(default)]
     pub metadata_members: Vec<MetadataMember>,
+    /// When those were chosen, in seconds since the Unix epoch.
+    #[serde(default)]
+    pub metadata_chosen_at: i64,
+    /// Whether the members may start an empty etcd: from when they are first chosen, or reset, until they have.
+    #[serde(default)]
+    pub metadata_founding: bool,
+    /// How often etcd has been reset by the annotation millrace.dev/reset-metadata.
+    #[serde(default)]
+    pub metadata_resets: i32,
+    /// How many drives are in each state.
+    #[serde(default)]
+    pub drive_states: BTreeMap<String, i32>,
+    /// Up to 100 of the pool's drives that are not simply up, the worst first.
+    #[serde(default)]
+    pub troubled_drives: Vec<DriveStatus>,
     /// Up to 100 drives that the selectors name and the pool does not use, each with the reason.
     #[serde(default)]
-    pub unused_drives: Vec<UnusedDrive>,
-    /// Ready: volumes can be used. Healthy: nothing is down.
+    pub unused_drives: Vec<DriveStatus>,
+    /// Ready: volumes can be used. Healthy: nothing is down. UpToDate: every pod has the current image, spec and
+    /// keys. DrainAllowed: any one storage node can be drained. Drained, Erasing: present when the spec asks for them.
     #[serde(default)]
     pub conditions: Vec<Condition>,
 }
@@ -247,11 +310,13 @@ pub struct MetadataMember {
 }
 
 #[derive(JsonSchema, Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct UnusedDrive {
+pub struct DriveStatus {
     /// The node's name.
     pub node: String,
     /// The device or folder.
     pub path: String,
-    /// Why it is not in use.
+    /// Lost, Away, Slow, Full, Draining, Drained, Retired, Refused or Up.
+    pub state: String,
+    /// Why it is in that state.
     pub reason: String,
 }

@@ -10,15 +10,24 @@ mod interval;
 mod quantity;
 
 pub use interval::Interval;
-use kube::CustomResourceExt;
+use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
+use kube::{CustomResourceExt, ResourceExt};
 pub use quantity::Quantity;
 
 pub const API_VERSION: &str = "storage.millrace.dev/v1alpha1";
 
-/// Both CustomResourceDefinitions, as YAML.
-pub fn definitions() -> String {
-    let definitions = [cluster::StorageCluster::crd(), dataset::Dataset::crd()];
-    let yaml = serde_saphyr::to_string_multiple(&definitions).expect("plain data always encodes");
+/// On each definition: the version of Millrace that it came from.
+pub const VERSION_ANNOTATION: &str = "millrace.dev/version";
+
+pub fn definitions() -> [CustomResourceDefinition; 2] {
+    [cluster::StorageCluster::crd(), dataset::Dataset::crd()].map(|mut definition| {
+        definition.annotations_mut().insert(VERSION_ANNOTATION.into(), env!("CARGO_PKG_VERSION").into());
+        definition
+    })
+}
+
+pub fn definitions_yaml() -> String {
+    let yaml = serde_saphyr::to_string_multiple(&definitions()).expect("plain data always encodes");
     format!("# Generated from crds/src by `make crds`.\n{yaml}")
 }
 
@@ -27,6 +36,6 @@ mod tests {
     #[test]
     fn the_chart_has_the_current_definitions() {
         let committed = include_str!("../../charts/millrace/crds/millrace.yaml");
-        assert!(committed == super::definitions(), "the chart's CRDs are stale: run `make crds`");
+        assert!(committed == super::definitions_yaml(), "the chart's CRDs are stale: run `make crds`");
     }
 }

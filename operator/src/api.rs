@@ -1,16 +1,20 @@
 //! Writing to the API server.
 
 use anyhow::{Context, Result};
+use k8s_openapi::api::core::v1::Pod;
 use kube::{
     Api, Client, Resource, ResourceExt,
-    api::{ApiResource, DeleteParams, DynamicObject, GroupVersionKind, Patch, PatchParams, Preconditions},
+    api::{
+        ApiResource, DeleteParams, DynamicObject, GroupVersionKind, ObjectMeta, Patch, PatchParams,
+        Preconditions,
+    },
     core::TypeMeta,
     runtime::events::{Event, EventType, Recorder, Reporter},
 };
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 
-const MANAGER: &str = "millrace-operator";
+pub const MANAGER: &str = "millrace-operator";
 /// A digest of what was last applied, so that an unchanged plan costs no write.
 const PLAN_ANNOTATION: &str = "millrace.dev/plan";
 const MAX_NOTE_CHARS: usize = 900;
@@ -135,6 +139,12 @@ pub async fn delete<K: Resource + Clone + DeserializeOwned + std::fmt::Debug>(
         Err(kube::Error::Api(status)) if status.code == 404 => Ok(()),
         other => Ok(other.map(drop)?),
     }
+}
+
+/// The same, however it has changed since.
+pub async fn delete_pod(api: &Api<Pod>, pod: &Pod) -> Result<()> {
+    let metadata = ObjectMeta { name: pod.metadata.name.clone(), uid: pod.uid(), ..ObjectMeta::default() };
+    delete(api, &Pod { metadata, ..Pod::default() }).await
 }
 
 /// So that an object goes when its owner does. It does not block that, which would need another right.

@@ -9,8 +9,21 @@ use kube::{Resource, runtime::events::EventType};
 use crate::api::Kubernetes;
 
 /// Reasons for a false condition that are steps on the way, not faults.
-const EXPECTED: [&str; 8] =
-    ["Refreshing", "InUse", "Starting", "Importing", "Staging", "NotReady", "NotRequested", "Binding"];
+const EXPECTED: &[&str] = &[
+    "Refreshing",
+    "InUse",
+    "Starting",
+    "Importing",
+    "Staging",
+    "NotReady",
+    "NotRequested",
+    "Binding",
+    "RollingOut",
+    "RotatingKeys",
+    "Draining",
+    "Waiting",
+    "Armed",
+];
 
 /// A reason and a message, for a condition that holds or does not.
 pub type Verdict = Result<(&'static str, String), (&'static str, String)>;

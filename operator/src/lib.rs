@@ -1,13 +1,14 @@
 //! The operator. Each reconciler observes, plans with pure functions, applies and reports.
 //!
-//! Nothing of Millrace's has a finalizer but a volume that is to be deleted with its claim, so deleting
-//! objects never hangs on the operator. The data plane keeps serving while it is down.
+//! Only what is to destroy data as it goes has a finalizer: a volume that is deleted with its claim, and
+//! a StorageCluster that is to be erased. The data plane keeps serving while it is down.
 
 mod api;
 mod claim;
 mod cluster;
 mod conditions;
 mod dataset;
+mod definitions;
 mod nodes;
 mod pods;
 mod pools;
@@ -150,6 +151,8 @@ async fn reconcile_all(context: Arc<Context>) {
 /// ends and nothing of its term lingers.
 pub async fn run(settings: Settings, stop: impl Future<Output = ()>) -> Result<()> {
     let client = Client::try_default().await.context("cannot reach Kubernetes")?;
+    let kubernetes = Kubernetes::new(client.clone(), &settings.identity);
+    definitions::upgrade(&kubernetes).await?;
     let (nodes, clusters, datasets) = tokio::try_join!(cache(&client), cache(&client), cache(&client))?;
     let pools = Arc::new(Pools::new(client.clone(), settings.namespace.clone(), clusters));
     let csi = millrace_csi::controller::Controller(pools.clone());
@@ -157,14 +160,7 @@ pub async fn run(settings: Settings, stop: impl Future<Output = ()>) -> Result<(
         .with_namespace(&settings.namespace)
         .with_identity(&settings.identity);
     let (mut is_leader, election) = election.with_duration(15).with_grace(5).build().await?.watch().await;
-    let context = Arc::new(Context {
-        kubernetes: Kubernetes::new(client, &settings.identity),
-        settings,
-        nodes,
-        datasets,
-        pools,
-        csi,
-    });
+    let context = Arc::new(Context { kubernetes, settings, nodes, datasets, pools, csi });
     millrace_telemetry::set_ready(true);
     LEADER.with([]).set(0);
 

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use k8s_openapi::api::core::v1::{Node, Taint, Toleration};
+use k8s_openapi::api::core::v1::{Node, NodeCondition, Taint, Toleration};
 use kube::ResourceExt;
 
 const GPU_TAINT: &str = "nvidia.com/gpu";
@@ -61,7 +61,29 @@ pub fn internal_address(node: &Node) -> Option<&str> {
         .find(|address| !address.contains(':'))
 }
 
+fn readiness(node: &Node) -> Option<&NodeCondition> {
+    node.status
+        .iter()
+        .flat_map(|status| status.conditions.iter().flatten())
+        .find(|condition| condition.type_ == "Ready")
+}
+
 pub fn is_ready(node: &Node) -> bool {
-    let mut conditions = node.status.iter().flat_map(|status| status.conditions.iter().flatten());
-    conditions.any(|condition| condition.type_ == "Ready" && condition.status == "True")
+    readiness(node).is_some_and(|condition| condition.status == "True")
+}
+
+/// In seconds since the Unix epoch.
+pub fn down_since(node: &Node) -> Option<i64> {
+    Some(
+        readiness(node)
+            .filter(|condition| condition.status != "True")?
+            .last_transition_time
+            .as_ref()?
+            .0
+            .as_second(),
+    )
+}
+
+pub fn is_cordoned(node: &Node) -> bool {
+    node.spec.as_ref().is_some_and(|spec| spec.unschedulable == Some(true))
 }

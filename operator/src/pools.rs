@@ -6,6 +6,7 @@ use anyhow::{Context, Result};
 use k8s_openapi::api::core::v1::Secret;
 use kube::{
     Api, Client, ResourceExt,
+    api::ObjectMeta,
     runtime::reflector::{ObjectRef, Store},
 };
 use millrace_client::metadata::{Metadata, Seed};
@@ -46,20 +47,20 @@ impl Pools {
     }
 
     /// `None` if the Secret is missing, or is left from an earlier object of the same name.
-    pub async fn keys(&self, cluster: &StorageCluster) -> Result<Option<Keys>> {
+    pub async fn keys(&self, cluster: &StorageCluster) -> Result<Option<(Keys, ObjectMeta)>> {
         let name = Names::of(cluster, &self.namespace).keys();
         let secret = Api::<Secret>::namespaced(self.client.clone(), &self.namespace).get_opt(&name).await?;
         let ours = |secret: &Secret| {
             secret.owner_references().iter().any(|owner| Some(&owner.uid) == cluster.metadata.uid.as_ref())
         };
-        let Some(data) = secret.filter(ours).and_then(|secret| secret.data) else { return Ok(None) };
+        let Some(Secret { data: Some(data), metadata, .. }) = secret.filter(ours) else { return Ok(None) };
         let read = |file: &str| {
             data.get(file)
                 .map(|bytes| String::from_utf8_lossy(&bytes.0).into())
                 .ok_or_else(|| io::Error::other(format!("it has no {file}")))
         };
         Keys::from_files(read)
-            .map(Some)
+            .map(|keys| Some((keys, metadata)))
             .with_context(|| format!("the Secret {name} is damaged; delete it to have new keys made"))
     }
 
@@ -80,7 +81,7 @@ impl Pools {
     }
 
     pub async fn connect(&self, cluster: &StorageCluster) -> Result<(Keys, Arc<Metadata>)> {
-        let keys = self
+        let (keys, _) = self
             .keys(cluster)
             .await?
             .with_context(|| format!("StorageCluster {} has not started", cluster.name_any()))?;

@@ -2,6 +2,8 @@
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:
+  annotations:
+    millrace.dev/version: "0.1.0"
   name: storageclusters.storage.millrace.dev
 spec:
   group: storage.millrace.dev
@@ -145,10 +147,41 @@ spec:
                 default: Retain
                 description: |-
                   What deleting this object does to the pool. With Retain, drives and metadata stay as they are, and
-                  applying the object again adopts them.
+                  applying the object again adopts them. Erase destroys all data, and needs erasePoolId.
                 enum:
                 - Retain
+                - Erase
                 type: string
+              drain:
+                description: >-
+                  Nodes and drives to empty. They can be removed once the condition Drained is
+                  true.
+                items:
+                  properties:
+                    node:
+                      description: The node's name.
+                      type: string
+                    path:
+                      description: >-
+                        One of its drives. Without it, all of them are drained, and the node's etcd
+                        member moves too.
+                      nullable: true
+                      type: string
+                  required:
+                  - node
+                  type: object
+                maxItems: 1024
+                type: array
+              erasePoolId:
+                description: "The pool that deletionPolicy: Erase may destroy, as status.poolId names it."
+                nullable: true
+                pattern: ^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$
+                type: string
+              keyGeneration:
+                default: 0
+                description: Changing this number replaces the cluster's keys, with no downtime.
+                format: int32
+                type: integer
               metadata:
                 default:
                   directory: /var/lib/millrace/metadata
@@ -236,6 +269,39 @@ spec:
                 x-kubernetes-validations:
                 - message: protection is immutable; a StorageClass can set another
                   rule: self == oldSelf
+              repair:
+                default:
+                  rebuildDelay: 10m
+                  scrubInterval: 168h
+                description: When drives are rebuilt and verified.
+                properties:
+                  rebuildDelay:
+                    default: 10m
+                    description: |-
+                      How long a node may be down before its drives are rebuilt and its etcd member is replaced. A drive
+                      that fails on a running node is rebuilt at once.
+                    maxLength: 32
+                    type: string
+                    x-kubernetes-validations:
+                    - message: >-
+                        must be a duration of at least 10s, such as 30m or 24h; there is no unit for
+                        days
+                      rule: >-
+                        self.matches('^([0-9]*[.]?[0-9]+(h|m|s|ms|us|ns))+$') && duration(self) >=
+                        duration('10s')
+                  scrubInterval:
+                    default: 168h
+                    description: How often each drive verifies its shards.
+                    maxLength: 32
+                    type: string
+                    x-kubernetes-validations:
+                    - message: >-
+                        must be a duration of at least 10s, such as 30m or 24h; there is no unit for
+                        days
+                      rule: >-
+                        self.matches('^([0-9]*[.]?[0-9]+(h|m|s|ms|us|ns))+$') && duration(self) >=
+                        duration('10s')
+                type: object
               storage:
                 description: Named sets of nodes that hold the pool. A node can be in only one.
                 items:
@@ -341,6 +407,9 @@ spec:
             required:
             - storage
             type: object
+            x-kubernetes-validations:
+            - message: "deletionPolicy: Erase and erasePoolId, which must be status.poolId, go together"
+              rule: (self.deletionPolicy == 'Erase') == has(self.erasePoolId)
           status:
             description: The pool as the operator last saw it.
             nullable: true
@@ -351,7 +420,9 @@ spec:
                 type: string
               conditions:
                 default: []
-                description: "Ready: volumes can be used. Healthy: nothing is down."
+                description: |-
+                  Ready: volumes can be used. Healthy: nothing is down. UpToDate: every pod has the current image, spec and
+                  keys. DrainAllowed: any one storage node can be drained. Drained, Erasing: present when the spec asks for them.
                 items:
                   description: >-
                     Condition contains details for one aspect of the current state of this API
@@ -398,6 +469,13 @@ spec:
                   - type
                   type: object
                 type: array
+              driveStates:
+                additionalProperties:
+                  format: int32
+                  type: integer
+                default: {}
+                description: How many drives are in each state.
+                type: object
               drives:
                 description: Drives that are up, of those in the pool.
                 nullable: true
@@ -410,9 +488,18 @@ spec:
                 description: Data and parity cells in a stripe.
                 nullable: true
                 type: string
+              metadataChosenAt:
+                default: 0
+                description: When those were chosen, in seconds since the Unix epoch.
+                format: int64
+                type: integer
+              metadataFounding:
+                default: false
+                description: "Whether the members may start an empty etcd: from when they are first chosen, or reset, until they have."
+                type: boolean
               metadataMembers:
                 default: []
-                description: Where etcd runs. It is chosen once.
+                description: Where etcd runs.
                 items:
                   properties:
                     address:
@@ -426,6 +513,11 @@ spec:
                   - node
                   type: object
                 type: array
+              metadataResets:
+                default: 0
+                description: How often etcd has been reset by the annotation millrace.dev/reset-metadata.
+                format: int32
+                type: integer
               nodes:
                 description: Storage nodes that are serving, of those selected.
                 nullable: true
@@ -434,10 +526,38 @@ spec:
                 description: The UUID in the labels of the pool's drives.
                 nullable: true
                 type: string
+              progress:
+                description: What is being rebuilt, drained or balanced, and how far that is.
+                nullable: true
+                type: string
               transport:
                 description: "What client nodes reach the drives over: RDMA, TCP or Mixed."
                 nullable: true
                 type: string
+              troubledDrives:
+                default: []
+                description: Up to 100 of the pool's drives that are not simply up, the worst first.
+                items:
+                  properties:
+                    node:
+                      description: The node's name.
+                      type: string
+                    path:
+                      description: The device or folder.
+                      type: string
+                    reason:
+                      description: Why it is in that state.
+                      type: string
+                    state:
+                      description: Lost, Away, Slow, Full, Draining, Drained, Retired, Refused or Up.
+                      type: string
+                  required:
+                  - node
+                  - path
+                  - reason
+                  - state
+                  type: object
+                type: array
               unusedDrives:
                 default: []
                 description: >-
@@ -452,12 +572,16 @@ spec:
                       description: The device or folder.
                       type: string
                     reason:
-                      description: Why it is not in use.
+                      description: Why it is in that state.
+                      type: string
+                    state:
+                      description: Lost, Away, Slow, Full, Draining, Drained, Retired, Refused or Up.
                       type: string
                   required:
                   - node
                   - path
                   - reason
+                  - state
                   type: object
                 type: array
               usable:
@@ -486,6 +610,8 @@ spec:
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:
+  annotations:
+    millrace.dev/version: "0.1.0"
   name: datasets.storage.millrace.dev
 spec:
   group: storage.millrace.dev

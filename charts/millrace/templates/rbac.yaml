@@ -11,6 +11,13 @@ metadata: {name: millrace-operator}
 rules:
   - {apiGroups: [storage.millrace.dev], resources: [storageclusters, datasets], verbs: [list, watch]}
   - {apiGroups: [storage.millrace.dev], resources: [storageclusters/status, datasets/status], verbs: [patch]}
+  # For the finalizer of a StorageCluster that is to be erased.
+  - {apiGroups: [storage.millrace.dev], resources: [storageclusters], verbs: [patch]}
+  # Helm does not upgrade these.
+  - apiGroups: [apiextensions.k8s.io]
+    resources: [customresourcedefinitions]
+    resourceNames: [storageclusters.storage.millrace.dev, datasets.storage.millrace.dev]
+    verbs: [get, create, patch]
   # patch labels the nodes that run etcd or hold a Dataset, and lifts the start-up taint.
   - {apiGroups: [""], resources: [nodes], verbs: [list, watch, patch]}
   - {apiGroups: [storage.k8s.io], resources: [storageclasses], verbs: [get, create, patch]}
@@ -39,8 +46,9 @@ metadata:
 rules:
   - {apiGroups: [apps], resources: [daemonsets], verbs: [get, list, create, patch, delete]}
   - {apiGroups: [""], resources: [secrets, services, configmaps], verbs: [get, create, patch]}
-  # To restart pods whose keys have been replaced.
-  - {apiGroups: [""], resources: [pods], verbs: [delete]}
+  # To restart outdated pods in a safe order, and to guard nodes against unsafe drains.
+  - {apiGroups: [""], resources: [pods], verbs: [get, create, patch, delete]}
+  - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [get, create, patch]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, create, patch, update]}
 {{- range list "ClusterRole" "Role" }}
 ---

@@ -74,7 +74,9 @@ impl Range<'_> {
         let Some(target) = self.target(index) else { return (index, Err(TargetError::NotFound)) };
         let (shard, cell_bytes) = (self.blob.shard(self.stripe, index), self.blob.layout.cell_bytes);
         let outcome = self.pool.get(target, shard, cell_bytes, self.start, self.len(index)).await;
-        if matches!(outcome, Err(TargetError::Corrupt)) && self.pool.should_report(target, self.blob.id) {
+        if matches!(outcome, Err(TargetError::Corrupt | TargetError::NotFound))
+            && self.pool.should_report(target, self.blob.id)
+        {
             let _ = self.pool.check(target, shard, cell_bytes, self.blob.shard_len(self.stripe, index)).await;
         }
         (index, outcome)
@@ -92,7 +94,7 @@ impl Range<'_> {
             let view = self.pool.refresh().await?;
             let hopeless = |(index, error): &&(u8, TargetError)| {
                 !matches!(error, TargetError::Unavailable(_))
-                    || self.target(*index).is_none_or(|target| view.is_lost(target))
+                    || self.target(*index).is_none_or(|target| view.is_hopeless(target))
             };
             let has_moved = generation(&view.map) != before;
             let is_gone =

@@ -280,7 +280,7 @@ async fn store(
             Ok(fresh) => fresh,
             Err(error) => break Err(error),
         };
-        let lost = targets().filter(|target| target.is_none_or(|target| fresh.is_lost(target))).count();
+        let lost = targets().filter(|target| target.is_none_or(|target| fresh.is_hopeless(target))).count();
         if (lost > slack && !fresh.may_become_writable(protection)) || !backoff.wait().await {
             let count = pending.len();
             break Err(Error::Unwritable(format!(

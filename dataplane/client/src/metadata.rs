@@ -61,7 +61,7 @@ pub struct Metadata {
 
 impl Metadata {
     pub fn new(seed: Seed, identity: &Identity, patience: Duration) -> io::Result<Self> {
-        Ok(Self::over(Arc::new(Tcp::tls_client(&identity.ca_pem)?), seed, identity, patience))
+        Ok(Self::over(Arc::new(Tcp::tls_client(&identity.authority)?), seed, identity, patience))
     }
 
     pub fn over(transport: Arc<dyn Transport>, seed: Seed, identity: &Identity, patience: Duration) -> Self {

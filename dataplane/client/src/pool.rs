@@ -242,7 +242,7 @@ impl Pool {
         self.call(target, Operation::Check { shard, cell_bytes, len }, None).await.map(drop)
     }
 
-    /// Whether to tell a target that a shard of this blob is corrupt. Once for a blob is enough, and repair
+    /// Whether to tell a target that a shard of this blob is corrupt or missing. Once for a blob is enough, and repair
     /// finds out for itself.
     pub(crate) fn should_report(&self, target: TargetId, blob: BlobId) -> bool {
         !self.background && self.reported.lock().put((target, blob), ()).is_none()

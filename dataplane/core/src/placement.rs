@@ -107,10 +107,14 @@ impl Planner<'_> {
         }
     }
 
-    /// Writers need one open group that is as whole as the pool allows.
+    /// Writers need one open group that is as whole as the pool allows. A drive that has been drained may
+    /// be pulled at any moment, so it is not used.
     fn keep_writable(&mut self) {
         let rank = |target: &Target| {
-            Some((self.presence(target.id) >= Presence::Away, target.draining, self.presence(target.id)))
+            let is_drained = target.draining && self.memberships[target.id.0 as usize] == 0;
+            (!is_drained).then(|| {
+                (self.presence(target.id) >= Presence::Away, target.draining, self.presence(target.id))
+            })
         };
         let Ok(draft) = self.map.draft(self.protection, &self.memberships, rank) else { return };
         let flaws = |group: &Group| {
@@ -263,6 +267,19 @@ mod tests {
                 Some(protection.parity().into()),
                 "seed {seed}"
             );
+        }
+    }
+
+    #[test]
+    fn a_drained_drive_stays_empty_through_a_reboot_and_not_through_a_loss() {
+        let (protection, mut map, mut presence) =
+            (Protection::new(2, 1).unwrap(), map_of(4, 1), [Presence::Up; 4]);
+        map.cover(protection, |_| true).unwrap();
+        map.targets[3].draining = true;
+        for (state, is_used) in [(Presence::Up, false), (Presence::Away, false), (Presence::Gone, true)] {
+            presence[0] = state;
+            settle(&mut map, &presence);
+            assert_eq!(map.memberships(protection)[3] > 0, is_used, "{state:?}");
         }
     }
 

@@ -109,6 +109,16 @@ pub fn backup(root: &Path) -> io::Result<(Stamp, impl Iterator<Item = io::Result
     Ok((stamp, std::iter::from_fn(next)))
 }
 
+pub fn erase(root: &Path) -> io::Result<()> {
+    for path in [MAP, BACKUP].iter().flat_map(|name| [root.join(name), root.join(name).with_extension("new")])
+    {
+        if path.try_exists()? {
+            fs::remove_file(path)?;
+        }
+    }
+    Ok(())
+}
+
 /// The stamp of a backup that reads through to its end.
 pub fn verify(root: &Path) -> io::Result<Stamp> {
     let (stamp, mut pages) = backup(root)?;

@@ -97,7 +97,9 @@ impl Drives {
         states.insert(path.into(), state);
         let count = |wanted: fn(&&DriveState) -> bool| states.values().filter(wanted).count() as i64;
         DRIVES.with(["up"]).set(count(|state| matches!(state, DriveState::Up { .. })));
-        DRIVES.with(["failed"]).set(count(|state| matches!(state, DriveState::Failed { .. })));
+        DRIVES
+            .with(["failed"])
+            .set(count(|state| matches!(state, DriveState::Failed { .. } | DriveState::Hung { .. })));
         DRIVES.with(["refused"]).set(count(|state| matches!(state, DriveState::Refused { .. })));
         let report = |(path, state): (&PathBuf, &DriveState)| DriveReport {
             path: path.display().to_string(),
@@ -258,7 +260,8 @@ impl Drives {
                 Ok(Ok(usage)) => self.set(path, up(target, usage, activity)),
                 Ok(Err(error)) => self.set(path, DriveState::Failed { reason: error.to_string() }),
                 Err(_) => {
-                    self.set(path, DriveState::Failed { reason: "it does not answer".into() });
+                    tracing::warn!(drive = %path.display(), "it does not answer");
+                    self.set(path, DriveState::Hung { target });
                     let _ = probe.await;
                 }
             }

@@ -2,6 +2,7 @@
 
 pub mod client;
 pub mod drives;
+pub mod erase;
 pub mod local;
 pub mod restore;
 pub mod status;

@@ -331,7 +331,7 @@ impl LocalPool {
                     DriveState::Failed { reason } | DriveState::Refused { reason } => {
                         Some(format!("\n  {}: {reason}", drive.path))
                     }
-                    DriveState::Up { .. } => None,
+                    DriveState::Up { .. } | DriveState::Hung { .. } => None,
                 });
                 let message = format!("{error}{}", reasons.collect::<String>());
                 local.stop().await;

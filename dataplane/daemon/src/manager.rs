@@ -1,6 +1,10 @@
 //! The one node that plans moves, sorts garbage and asks for backups. It touches no drive.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use anyhow::Result;
 use millrace_client::pool::Pool;
@@ -20,6 +24,7 @@ use crate::storage::Timing;
 
 const IDLE_INTERVAL: Duration = Duration::from_secs(1);
 const MAINTENANCE_INTERVAL: Duration = Duration::from_secs(60);
+const OVERFILL_PAUSE: Duration = Duration::from_hours(1);
 const BACKUP_INTERVAL: Duration = Duration::from_secs(300);
 
 static MOVES: Gauge<0> = Gauge::new("manager_moves", "Places in groups that are moving to other drives", []);
@@ -35,8 +40,37 @@ pub struct Manager {
 #[derive(Default)]
 struct Planning {
     down_since: BTreeMap<TargetId, Instant>,
+    rooms: BTreeMap<TargetId, Room>,
     /// What was last found to need no change.
     settled: Option<(PoolMap, Vec<Presence>)>,
+}
+
+/// How a drive stands for space. Nothing knows how large a move is until it is done, so one that overfills a
+/// drive is called off, and must not begin again as soon as its copies are swept.
+#[derive(Default)]
+struct Room {
+    free_before_moves: u64,
+    overfilled: Option<(Presence, Instant)>,
+}
+
+impl Room {
+    fn presence(&mut self, free_bytes: u64, reserve: u64, is_filling: bool) -> Presence {
+        let now = match free_bytes {
+            free if free < reserve / 2 => Presence::Full,
+            free if free < reserve * 2 => Presence::Strained,
+            _ => Presence::Up,
+        };
+        self.overfilled.take_if(|(_, since)| {
+            free_bytes > self.free_before_moves + reserve || since.elapsed() > OVERFILL_PAUSE
+        });
+        let worst = self.overfilled.map_or(now, |(earlier, _)| earlier.max(now));
+        if is_filling && worst > Presence::Up {
+            self.overfilled = Some((worst, Instant::now()));
+        } else if !is_filling && self.overfilled.is_none() {
+            self.free_before_moves = free_bytes;
+        }
+        worst
+    }
 }
 
 /// Repeats `step`, at once if it says that there is more to do.
@@ -91,7 +125,8 @@ impl Manager {
         &self,
         view: &PoolView,
         target: TargetId,
-        down_since: &mut BTreeMap<TargetId, Instant>,
+        Planning { down_since, rooms, .. }: &mut Planning,
+        is_filling: bool,
     ) -> Presence {
         let Some(drive) = view.served(target) else {
             let is_overdue =
@@ -99,21 +134,24 @@ impl Manager {
             return if is_overdue || view.is_lost(target) { Presence::Gone } else { Presence::Away };
         };
         down_since.remove(&target);
-        match reserve_bytes(drive.capacity_bytes) {
-            reserve if drive.free_bytes < reserve / 2 => Presence::Full,
-            reserve if drive.free_bytes < reserve * 2 || drive.activity.is_slow => Presence::Strained,
-            _ => Presence::Up,
-        }
+        let room = rooms.entry(target).or_default().presence(
+            drive.free_bytes,
+            reserve_bytes(drive.capacity_bytes),
+            is_filling,
+        );
+        room.max(if drive.activity.is_slow { Presence::Strained } else { Presence::Up })
     }
 
     async fn plan(&self, state: &mut Planning) -> Result<bool> {
         let view = self.catalog.view().await?;
         MOVES.with([]).set(view.map.groups.iter().map(|group| group.moves.len() as i64).sum());
+        let filling: BTreeSet<TargetId> =
+            view.map.groups.iter().flat_map(|group| &group.moves).map(|step| step.to).collect();
         let presence: Vec<Presence> = view
             .map
             .targets
             .iter()
-            .map(|target| self.presence(&view, target.id, &mut state.down_since))
+            .map(|target| self.presence(&view, target.id, state, filling.contains(&target.id)))
             .collect();
         if state.settled.as_ref().is_none_or(|(map, earlier)| (map, earlier) != (&view.map, &presence)) {
             let plan = |map: &mut PoolMap| {
@@ -154,7 +192,12 @@ impl Manager {
         while self.pool.view().backup().is_none_or(|stamp| stamp.serial < serial) {
             sleep(IDLE_INTERVAL).await;
             // A holder that keeps failing must not leave the others' copies to grow old.
-            if began.elapsed() > 6 * BACKUP_INTERVAL {
+            let has_one = self
+                .pool
+                .view()
+                .activities()
+                .any(|drive| drive.backup.is_some_and(|stamp| stamp.serial >= serial));
+            if began.elapsed() > if has_one { BACKUP_INTERVAL } else { 6 * BACKUP_INTERVAL } {
                 return Ok(false);
             }
         }
@@ -171,5 +214,21 @@ impl Manager {
             }
         }
         Ok(false)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{Presence::*, *};
+
+    #[test]
+    fn a_drive_that_a_move_overfilled_takes_no_other_until_it_has_more_room() {
+        let mut room = Room::default();
+        let steps =
+            [(500, false), (300, true), (150, true), (40, true), (40, false), (500, false), (700, false)];
+        assert_eq!(
+            steps.map(|(free, is_filling)| room.presence(free, 100, is_filling)),
+            [Up, Up, Strained, Full, Full, Full, Up]
+        );
     }
 }

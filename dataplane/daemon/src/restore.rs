@@ -11,7 +11,7 @@ use millrace_core::pool_map::PoolMap;
 use millrace_meta::{
     catalog::Catalog,
     error::Error,
-    restore::{Choice, Offer, Restore},
+    restore::{Choice, Offer, Restore, map_in},
     view::Stamp,
 };
 use millrace_target::{claim, folder::Folder, select::beneath};
@@ -21,8 +21,8 @@ use uuid::Uuid;
 use crate::{archive, drives::Sources, storage::persist};
 
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
-/// Storage pods restart to take part, which the kubelet may delay by minutes.
-const GATHERING: Duration = Duration::from_secs(360);
+/// How long drives that the pool needs are waited for.
+const GATHERING: Duration = Duration::from_secs(120);
 
 /// What a node has, and the drive with its best backup.
 pub(crate) struct Holdings {
@@ -59,8 +59,15 @@ impl Holdings {
         let offer = &mut self.offer;
         offer.drives.push(drive);
         offer.incarnation = offer.incarnation.max(served.incarnation);
-        let map = archive::map(root).ok().filter(|map| map.pool.uuid == served.uuid);
-        offer.map = offer.map.take().into_iter().chain(map).max_by_key(PoolMap::edition);
+        // The backup may be a moment newer than any saved map.
+        let pages = archive::backup(root).into_iter().flat_map(|(_, pages)| pages.flatten());
+        let maps = archive::map(root).into_iter().chain(pages.filter_map(|page| map_in(&page)).take(1));
+        offer.map = offer
+            .map
+            .take()
+            .into_iter()
+            .chain(maps.filter(|map| map.pool.uuid == served.uuid))
+            .max_by_key(PoolMap::edition);
         match archive::verify(root) {
             Ok(stamp) if Some(stamp) > offer.backup => {
                 (offer.backup, self.backup_root) = (Some(stamp), Some(root.into()))
@@ -80,6 +87,17 @@ impl Holdings {
     }
 }
 
+/// Returns once the engine has a pool or a restore has begun. A new pool made meanwhile would claim blank drives.
+pub async fn await_metadata(catalog: &Catalog, pool: &str) -> Result<()> {
+    // In this order, since a restore ends by putting the pool in its own place.
+    let is_there = async || Ok(catalog.restore().await?.is_some() || catalog.find_map().await?.is_some());
+    while !persist("open the pool", is_there).await? {
+        tracing::warn!("the metadata is empty; waiting for `millrace restore --pool {pool}`");
+        tokio::time::sleep(2 * POLL_INTERVAL).await;
+    }
+    Ok(())
+}
+
 /// One round of a storage node's part, while the engine has no pool.
 pub(crate) async fn stand_by(
     catalog: &Catalog,
@@ -88,7 +106,10 @@ pub(crate) async fn stand_by(
     known: &mut Option<(Uuid, Holdings)>,
 ) -> Result<()> {
     let Some(restore) = catalog.restore().await? else { return Ok(()) };
-    let holdings = match known.take().filter(|(pool, _)| *pool == restore.pool) {
+    // A restore that starts over has no offers, and drives may have been brought back for it.
+    let has_offered =
+        restore.choice.is_some() || catalog.offers().await?.iter().any(|offer| offer.node == node);
+    let holdings = match known.take().filter(|(pool, _)| *pool == restore.pool && has_offered) {
         Some(earlier) => &known.insert(earlier).1,
         None => &known.insert((restore.pool, Holdings::gather(node, sources, restore.pool).await?)).1,
     };
@@ -125,7 +146,7 @@ pub(crate) fn decide(offers: &[Offer], incomplete: bool) -> Result<(Choice, Vec<
 /// Directs a cluster's restore, and returns the backup that it used.
 pub async fn direct(catalog: &Catalog, pool: Uuid, incomplete: bool, say: impl Fn(&str)) -> Result<Stamp> {
     persist("begin the restore", async || Ok(catalog.begin_restore(pool).await?)).await?;
-    say("waiting for the storage pods to restart and look at their drives");
+    say("waiting for the storage pods to look at their drives");
     let began = Instant::now();
     let choice = loop {
         tokio::time::sleep(POLL_INTERVAL).await;

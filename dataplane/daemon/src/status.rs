@@ -25,7 +25,7 @@ pub struct Status {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub backup_age_seconds: Option<u64>,
     pub protection: String,
-    /// Drives.
+    /// Failure domains, which in a local pool are drives.
     pub can_lose: u32,
     pub capacity: Capacity,
     pub drives: Vec<DriveStatus>,
@@ -137,7 +137,11 @@ impl fmt::Display for Status {
         if let Some(progress) = &self.progress {
             writeln!(f, "moves       {progress}")?;
         }
-        writeln!(f, "protection  {}; drives that can still be lost: {}", self.protection, self.can_lose)?;
+        writeln!(
+            f,
+            "protection  {}; failure domains that can still be lost: {}",
+            self.protection, self.can_lose
+        )?;
         let [used, free, usable] =
             [self.capacity.used_bytes, self.capacity.free_bytes, self.capacity.usable_bytes]
                 .map(size::display);
@@ -146,7 +150,8 @@ impl fmt::Display for Status {
             writeln!(f, "backup      of metadata, {age} s old")?;
         }
         for drive in &self.drives {
-            writeln!(f, "drive       {}  {:?}{}", drive.path, drive.state, note(&drive.reason))?;
+            let node = if drive.node.is_empty() { String::new() } else { format!("{}:", drive.node) };
+            writeln!(f, "drive       {node}{}  {:?}{}", drive.path, drive.state, note(&drive.reason))?;
         }
         for volume in &self.volumes {
             writeln!(

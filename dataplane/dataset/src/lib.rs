@@ -7,7 +7,6 @@
 pub mod cache;
 pub mod import;
 pub mod index;
+pub mod manifest;
 pub mod source;
 pub mod store;
-
-mod manifest;

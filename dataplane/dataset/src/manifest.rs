@@ -87,7 +87,7 @@ pub struct Piece {
 }
 
 impl Piece {
-    pub fn len(&self) -> u64 {
+    pub(crate) fn len(&self) -> u64 {
         piece_len(self.object.size, self.number)
     }
 

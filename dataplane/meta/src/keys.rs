@@ -6,6 +6,7 @@
 //! | `fence` | a number that changes with any group, on which batches that commit blobs are guarded |
 //! | `restore`, `F` node | a restore under way, and what a node's drives offer it |
 //! | `n` letter | a notice to every drive: `b`, the backup wanted; `c`, the last writer to crash |
+//! | `roster` | when etcd's members were last chosen, as text (etcd only) |
 //! | `last-volume` | the last volume id given out |
 //! | `manager` | the member that plans moves and sorts garbage (leased) |
 //! | `M` member | a live storage node (leased) |

@@ -56,8 +56,6 @@ pub enum Request {
     BackUp,
     /// Lets drives delete the shards that restored metadata does not know.
     Reclaim,
-    /// Whether anything that was deleted has yet to leave a drive.
-    HasGarbage,
     /// For the volume's owner.
     Namespace(VolumeId, Call),
 }
@@ -350,6 +348,5 @@ replies! {
     Copied((u64, Attr)),
     Lock(Option<Lock>),
     Usage(Usage),
-Serial(u64),
-YesOrNo(bool),
+    Serial(u64),
 }

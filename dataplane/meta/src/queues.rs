@@ -173,16 +173,6 @@ impl Catalog {
         self.apply(batch).await.map(drop)
     }
 
-    /// Whether anything that was deleted has yet to leave a drive.
-    pub async fn has_garbage(&self) -> Result<bool> {
-        let mut found =
-            self.engine.all::<Volume>(keys::under(keys::VOLUMES)).await?.iter().any(|volume| volume.deleting);
-        for prefix in [keys::GARBAGE, keys::DELETIONS] {
-            found |= !self.engine.scan(keys::under(prefix), 1).await?.is_empty();
-        }
-        Ok(found)
-    }
-
     /// Does one batch of the work of removing a deleted volume. Returns whether there was any.
     pub async fn purge_volumes(&self) -> Result<bool> {
         let volumes = self.engine.all::<Volume>(keys::under(keys::VOLUMES)).await?;

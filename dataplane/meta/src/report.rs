@@ -1,6 +1,6 @@
 //! The state of a pool and its drives, in words.
 
-use millrace_core::pool_map::{Purpose, Target};
+use millrace_core::pool_map::{Group, Purpose, Target, reserve_bytes};
 use serde::Serialize;
 
 use crate::view::{DriveState, Health, PoolView, Served};
@@ -23,7 +23,7 @@ pub enum Standing {
 
 #[derive(Clone, Debug, Serialize)]
 pub struct DriveStatus {
-    #[serde(skip)]
+    #[serde(skip_serializing_if = "String::is_empty")]
     pub node: String,
     pub path: String,
     pub state: Standing,
@@ -52,14 +52,28 @@ impl PoolView {
         })
     }
 
+    /// What a group waits for, if one of its places must change hands.
+    fn wait_of(&self, group: &Group) -> Option<&'static str> {
+        let members = || group.targets.iter().filter_map(|id| self.map.target(*id));
+        let leaving = members()
+            .find(|target| self.is_needed(target.id) && (target.draining || self.is_lost(target.id)))?;
+        let fits = |new: &Target| {
+            let has_room = self.served(new.id).is_some_and(|drive| {
+                drive.room_bytes() > reserve_bytes(drive.capacity_bytes) && !drive.activity.is_slow
+            });
+            has_room && !new.draining && members().all(|old| old.id == leaving.id || old.domain != new.domain)
+        };
+        Some(match self.map.targets.iter().any(fits) {
+            true => "planning the next moves, or waiting to retry one that did not fit",
+            false => "waiting for a drive with room, in a failure domain that the stripes do not use yet",
+        })
+    }
+
     /// What is being moved, or why what should be is not.
     pub fn progress(&self) -> Option<String> {
         let moves = || self.map.groups.iter().flat_map(|group| &group.moves);
         let Some(purpose) = moves().map(|step| step.purpose).min() else {
-            let waits =
-                |target: &Target| self.is_needed(target.id) && (target.draining || self.is_lost(target.id));
-            let advice = "waiting for a drive with room, in a failure domain that the stripes do not use yet";
-            return self.map.targets.iter().any(waits).then(|| advice.into());
+            return self.map.groups.iter().filter_map(|group| self.wait_of(group)).max().map(Into::into);
         };
         let verb = match purpose {
             Purpose::Rebuild => "rebuilding",
@@ -115,6 +129,10 @@ impl PoolView {
                 {
                     (Standing::Lost, Some(reason.clone()))
                 }
+                DriveState::Hung { target } => (
+                    if self.is_needed(*target) { Standing::Lost } else { Standing::Retired },
+                    Some("it does not answer".into()),
+                ),
                 DriveState::Failed { reason } => {
                     (Standing::Retired, Some(format!("{reason}; the pool no longer needs it")))
                 }

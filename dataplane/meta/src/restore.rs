@@ -41,6 +41,11 @@ pub struct Offer {
     pub map: Option<PoolMap>,
 }
 
+/// The pool map, if a page of an export has it.
+pub fn map_in(page: &[(Key, Value)]) -> Option<PoolMap> {
+    record::decode(&page.iter().find(|(key, _)| key == keys::POOL)?.1).ok()
+}
+
 impl Choice {
     pub fn among(offers: &[Offer]) -> Option<Self> {
         let (backup, offer) =

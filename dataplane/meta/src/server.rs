@@ -100,7 +100,6 @@ impl Server {
             Request::ListCaches => catalog.caches().await?.into(),
             Request::SetDraining(targets) => catalog.set_draining(&targets).await?.into(),
             Request::BackUp => catalog.ask_for_backup().await?.into(),
-            Request::HasGarbage => catalog.has_garbage().await?.into(),
             Request::Reclaim => catalog.reclaim().await?.into(),
         };
         Ok(Response { reply: Ok(reply), cache_ms: 0 })

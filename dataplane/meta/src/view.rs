@@ -53,6 +53,8 @@ pub enum DriveState {
     Up { target: TargetId, disk: u64, capacity_bytes: u64, free_bytes: u64, activity: Activity },
     /// One of the pool's drives that no longer works.
     Failed { reason: String },
+    /// One that has stopped answering, and may yet again.
+    Hung { target: TargetId },
     /// Named by the selector, and left untouched.
     Refused { reason: String },
 }
@@ -152,11 +154,17 @@ impl PoolView {
         self.served.get(&target)
     }
 
-    /// Whether the target's node is running without it, so that waiting will not bring it back.
+    /// Whether the target's node is running without it, so that it is rebuilt at once.
     pub fn is_lost(&self, target: TargetId) -> bool {
         let node_is_up = |node: &str| self.members.iter().any(|member| member.node == node);
         self.served(target).is_none()
             && self.map.target(target).is_some_and(|target| node_is_up(&target.node))
+    }
+
+    /// Whether waiting will not bring the target back.
+    pub fn is_hopeless(&self, target: TargetId) -> bool {
+        let mut drives = self.members.iter().flat_map(|member| &member.drives);
+        self.is_lost(target) && !drives.any(|drive| drive.state == DriveState::Hung { target })
     }
 
     /// Whether anything would be lost with the target.
@@ -179,7 +187,7 @@ impl PoolView {
 
     /// Whether enough failure domains are left, or may yet return, to take a stripe.
     pub fn may_become_writable(&self, protection: Protection) -> bool {
-        let left = self.map.targets.iter().filter(|target| !self.is_lost(target.id));
+        let left = self.map.targets.iter().filter(|target| !self.is_hopeless(target.id));
         left.map(|target| &target.domain).collect::<BTreeSet<_>>().len()
             >= (protection.width() - protection.write_slack()).into()
     }
@@ -190,7 +198,12 @@ impl PoolView {
             (self.in_use.iter().map(|protection| protection.parity() + 1).max(), BTreeSet::new());
         let fit =
             self.map.targets.iter().filter(|target| !target.draining && self.served.contains_key(&target.id));
-        fit.filter(|target| domains.insert(&target.domain))
+        let (roomy, full): (Vec<_>, Vec<_>) =
+            fit.partition(|target| self.served[&target.id].room_bytes() > 0);
+        roomy
+            .into_iter()
+            .chain(full)
+            .filter(|target| domains.insert(&target.domain))
             .take(copies.unwrap_or(0).into())
             .map(|target| target.id)
             .collect()
@@ -223,8 +236,9 @@ impl PoolView {
         let if_complete = self.map.can_lose(&self.in_use, is_up).filter(|margin| *margin >= 0)?;
         let if_empty =
             self.map.can_lose(&self.in_use, |target| is_up(target) && !self.incomplete.contains(&target))?;
-        // A writer leaves out at most one shard of a stripe, however many drives lack some.
-        Some(if_empty.max(if_complete - 1).max(0) as u32)
+        // A writer leaves out at most one shard of a stripe, however many drives lack some. Rot knows no such limit.
+        let is_stuck = self.activities().any(|activity| activity.stuck_repair.is_some());
+        Some(if_empty.max(if is_stuck { 0 } else { if_complete - 1 }).max(0) as u32)
     }
 
     pub fn health(&self) -> Health {

@@ -3,13 +3,16 @@
 
 use std::{
     fs, io,
-    os::unix::fs::MetadataExt,
+    os::unix::fs::{MetadataExt, OpenOptionsExt},
     path::{Path, PathBuf},
     process::Command,
 };
 
 use millrace_core::{ids::PoolId, size};
-use rustix::mount::{MountFlags, mount};
+use rustix::{
+    fs::{FallocateFlags, fallocate},
+    mount::{MountFlags, mount},
+};
 use uuid::Uuid;
 
 use crate::{drive::Drive, folder::Folder, probe, select::Device};
@@ -83,4 +86,20 @@ fn format(device: &Device, uuid: Uuid) -> io::Result<()> {
         )));
     }
     Ok(())
+}
+
+/// Makes a device blank again if it is this pool's, and says whether it was.
+pub fn erase_device(device: &Device, pool: Uuid) -> io::Result<bool> {
+    const HEAD_BYTES: u64 = 1 << 20;
+    if probe::millrace_uuid(device)?.is_none_or(|uuid| uuid.as_u64_pair().0 != pool.as_u64_pair().0) {
+        return Ok(false);
+    }
+    let file = fs::File::options().write(true).custom_flags(libc::O_EXCL).open(&device.local_path)?;
+    // The superblock goes last, so that an interrupted erasure is taken up again.
+    for (offset, len) in [(HEAD_BYTES, device.size_bytes - HEAD_BYTES), (0, HEAD_BYTES)] {
+        let zero = |how| fallocate(&file, how | FallocateFlags::KEEP_SIZE, offset, len);
+        zero(FallocateFlags::PUNCH_HOLE).or_else(|_| zero(FallocateFlags::ZERO_RANGE))?;
+        file.sync_all()?;
+    }
+    Ok(true)
 }

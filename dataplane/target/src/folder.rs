@@ -49,6 +49,16 @@ pub struct Folder {
 }
 
 impl Folder {
+    /// Deletes the shards, and then the label, so that an interrupted erasure is taken up again.
+    pub fn erase(root: &Path) -> io::Result<()> {
+        if root.join(SHARDS).try_exists()? {
+            fs::remove_dir_all(root.join(SHARDS))?;
+        }
+        rustix::fs::syncfs(File::open(root)?)?;
+        fs::remove_file(root.join(label::FILE))?;
+        File::open(root)?.sync_all()
+    }
+
     /// Whether the folder holds nothing but, at most, an interrupted format.
     pub fn is_blank(root: &Path) -> io::Result<bool> {
         let interrupted = root.join(label::DRAFT_FILE).exists();

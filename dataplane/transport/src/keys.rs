@@ -5,7 +5,7 @@ use std::{
     fs,
     io::{self, Write},
     os::unix::fs::{DirBuilderExt, OpenOptionsExt},
-    path::Path,
+    path::{Path, PathBuf},
     sync::Arc,
 };
 
@@ -42,6 +42,11 @@ fn authority() -> CertificateParams {
     ca
 }
 
+fn read(path: &Path) -> io::Result<String> {
+    fs::read_to_string(path)
+        .map_err(|error| io::Error::new(error.kind(), format!("{}: {error}", path.display())))
+}
+
 fn pem_blocks(text: &str) -> Vec<String> {
     text.split("-----BEGIN").skip(1).map(|rest| format!("-----BEGIN{rest}")).collect()
 }
@@ -50,7 +55,14 @@ fn pem_blocks(text: &str) -> Vec<String> {
 #[derive(Clone)]
 pub struct Identity {
     pub credential: CredentialSource,
-    pub ca_pem: String,
+    pub authority: Authority,
+}
+
+#[derive(Clone)]
+pub enum Authority {
+    Fixed(String),
+    /// Read for each new connection, so that it follows a rotation.
+    File(PathBuf),
 }
 
 impl Keys {
@@ -133,11 +145,7 @@ impl Keys {
     }
 
     pub fn load(folder: &Path) -> io::Result<Self> {
-        Self::from_files(|name| {
-            let path = folder.join(name);
-            fs::read_to_string(&path)
-                .map_err(|error| io::Error::new(error.kind(), format!("{}: {error}", path.display())))
-        })
+        Self::from_files(|name| read(&folder.join(name)))
     }
 
     /// Writes files that only the caller's user can read.
@@ -159,7 +167,7 @@ impl Keys {
     pub fn identity(&self) -> Identity {
         Identity {
             credential: CredentialSource::Fixed(self.cluster_key.issue(Claims::Cluster)),
-            ca_pem: self.ca_pem.clone(),
+            authority: Authority::Fixed(self.ca_pem.clone()),
         }
     }
 
@@ -176,7 +184,11 @@ impl Keys {
     }
 }
 
-pub(crate) fn connector(ca_pem: &str) -> io::Result<TlsConnector> {
+pub(crate) fn connector(authority: &Authority) -> io::Result<TlsConnector> {
+    let ca_pem = match authority {
+        Authority::Fixed(text) => text,
+        Authority::File(path) => &read(path)?,
+    };
     let mut roots = rustls::RootCertStore::empty();
     for authority in CertificateDer::pem_slice_iter(ca_pem.as_bytes()) {
         roots.add(authority.map_err(io::Error::other)?).map_err(io::Error::other)?;

@@ -173,3 +173,33 @@ async fn auto_chooses_for_each_peer() {
     assert_eq!(Bed::new(Rdma, rdma_ip()).await.auto_choice(true).await, [Kind::Rdma]);
     assert_eq!(Bed::new(Tcp::default(), rdma_ip()).await.auto_choice(true).await, [Kind::Tcp]);
 }
+
+mod tcp_keys {
+    use super::*;
+
+    #[tokio::test]
+    async fn neighbouring_steps_of_a_rotation_work_together_and_old_keys_end_refused() {
+        let old = Keys::generate(&[]).unwrap();
+        let trusting = old.clone().with_successor().unwrap();
+        let switched = trusting.clone().switched(&[]).unwrap();
+        let steps = [old, trusting, switched.clone(), switched.without_predecessor()]
+            .map(|keys| Keys::from_files(|name| Ok(keys.to_files()[name].clone())).unwrap());
+        for (server_step, server) in steps.iter().enumerate() {
+            let service = Service::new(server.cluster_key.clone(), Arc::new(Mirror));
+            let listener =
+                Tcp::tls_server(server).unwrap().listen((LOOPBACK, 0).into(), service).await.unwrap();
+            for (client_step, client) in steps.iter().enumerate() {
+                let (transport, credential) = (
+                    Tcp::tls_client(&client.identity().authority).unwrap(),
+                    client.cluster_key.issue(Claims::Cluster),
+                );
+                let connected = transport.connect(listener.address, &credential).await.is_ok();
+                assert_eq!(
+                    connected,
+                    server_step.abs_diff(client_step) <= 1,
+                    "{client_step} to {server_step}"
+                );
+            }
+        }
+    }
+}

@@ -14,7 +14,7 @@ use tokio::{
     task::JoinSet,
     time::timeout,
 };
-use tokio_rustls::{TlsAcceptor, TlsConnector};
+use tokio_rustls::TlsAcceptor;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
@@ -23,7 +23,7 @@ use crate::{
     check_sizes,
     credential::Credential,
     handshake::{self, Channel, MAX_HANDSHAKE_BYTES},
-    keys::{self, Keys, SERVER_NAME},
+    keys::{self, Authority, Keys, SERVER_NAME},
 };
 
 pub const MAX_HEAD_BYTES: usize = 8 << 20;
@@ -33,17 +33,18 @@ const STALL_TIMEOUT: Duration = Duration::from_secs(20);
 
 #[derive(Clone, Default)]
 pub struct Tcp {
-    connector: Option<TlsConnector>,
+    authority: Option<Authority>,
     acceptor: Option<TlsAcceptor>,
 }
 
 impl Tcp {
-    pub fn tls_client(ca_pem: &str) -> io::Result<Self> {
-        Ok(Self { connector: Some(keys::connector(ca_pem)?), acceptor: None })
+    pub fn tls_client(authority: &Authority) -> io::Result<Self> {
+        keys::connector(authority)?;
+        Ok(Self { authority: Some(authority.clone()), acceptor: None })
     }
 
     pub fn tls_server(keys: &Keys) -> io::Result<Self> {
-        Ok(Self { acceptor: Some(keys.acceptor()?), ..Self::tls_client(&keys.ca_pem)? })
+        Ok(Self { acceptor: Some(keys.acceptor()?), ..Self::tls_client(&keys.identity().authority)? })
     }
 }
 
@@ -253,10 +254,10 @@ impl Transport for Tcp {
         let connect = async {
             let socket = TcpStream::connect(address).await?;
             tune(&socket)?;
-            let mut stream = match &self.connector {
-                Some(connector) => {
+            let mut stream = match &self.authority {
+                Some(authority) => {
                     let name = SERVER_NAME.try_into().expect("a valid name");
-                    Stream::tls(connector.connect(name, socket).await?)
+                    Stream::tls(keys::connector(authority)?.connect(name, socket).await?)
                 }
                 None => Stream::plain(socket),
             };

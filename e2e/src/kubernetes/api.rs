@@ -3,7 +3,7 @@
 use super::*;
 use crate::shell::fails_with;
 
-fn cluster(name: &str, spec: Value) -> Value {
+pub fn cluster(name: &str, spec: Value) -> Value {
     json!({"apiVersion": "storage.millrace.dev/v1alpha1", "kind": "StorageCluster", "metadata": {"name": name}, "spec": spec})
 }
 
@@ -85,6 +85,9 @@ fn a_second_cluster_says_what_it_lacks_and_leaves_the_first_ones_drives_alone() 
         json!({"storage": storage, "clients": {"nodeSelector": {"rack": "a"}}, "protection": protection, "network": {"port": 7500}})
     };
     let apply = |selector, drives| must(try_apply("", &cluster("second", spec(selector, drives))));
+    must(try_apply("", &cluster("second", json!({"storage": [{"name": "s"}], "network": {"port": 7406}}))));
+    expect_condition("msc/second", "fast has ports 7400 to 7406");
+    sh("kubectl delete msc/second");
     apply(json!({}), json!({}));
     expect_condition("msc/second", "has no label rack");
     sh("kubectl label node node-1 small=yes rack=a && kubectl label node node-2 small=yes rack=b");
@@ -96,17 +99,24 @@ fn a_second_cluster_says_what_it_lacks_and_leaves_the_first_ones_drives_alone() 
     assert_eq!([&status["drives"], &status["canLose"]], ["2/2", "0 racks"], "one etcd member can lose nothing");
     assert!(status["unusedDrives"][1]["reason"].as_str().unwrap().contains("another pool"), "{status}");
     sh("kubectl delete msc/second");
-    eventually("its objects are gone", || get("-A daemonsets,storageclasses,secrets -l millrace.dev/cluster=second")["items"] == json!([]));
+    eventually("its objects are gone", || get("-A pods,daemonsets,storageclasses,secrets -l millrace.dev/cluster=second")["items"] == json!([]));
     wait_for_health();
 }
 
-fn every_process_has_probes_and_metrics() {
+fn every_server_has_probes_and_metrics_and_etcd_wants_a_certificate() {
     wait_for_health();
     for pod in get("-n millrace-system pods")["items"].as_array().unwrap() {
         let container = &pod["spec"]["containers"][0];
+        if container["name"] == "guard" {
+            continue;
+        }
         let url = format!("http://{}:{}/metrics", pod["status"]["podIP"].as_str().unwrap(), container["ports"][0]["containerPort"]);
         let expected = if container["name"] == "etcd" { "etcd_server_has_leader 1" } else { "millrace_build_info" };
         assert!(container["readinessProbe"].is_object() && sh(&format!("cluster on control busybox wget -qO- {url}")).contains(expected), "{url}");
+    }
+    for port in [7404, 7405] {
+        let ask = || try_sh(&format!("cluster run curl -sSk --tls-max 1.2 --noproxy '*' --max-time 60 https://10.200.0.1{}:{port}/version", members()[0]));
+        fails_with(ask(), "certificate");
     }
     let can = |what: &str| try_sh(&format!("kubectl auth can-i --as system:serviceaccount:millrace-system:millrace-operator {what}")).is_ok();
     assert!(can("patch secret/millrace-import-tokens") && !can("get secrets") && !can("create secrets") && !can("delete nodes"));

@@ -1,69 +1,104 @@
 //! The installation as a whole: upgrades, lost nodes, and starting over.
 
-use super::{volumes::claim_again, *};
+use super::{checkpoints::Checkpoints, volumes::claim_again, *};
+use crate::shell::fails_with;
 
-/// Saves and verifies checkpoints without pause, keeping one descriptor open throughout.
-const LOOP: &str = "exec 3>>/v/log; n=0; while :; do n=$((n + 1))
-    head -c 6000000 /dev/urandom > /tmp/c; cp /tmp/c /v/c$((n % 3)); cmp /tmp/c /v/c$((n % 3)); echo $n >&3; sleep 0.5; done";
+fn storage_pods() -> String {
+    sh(
+        "kubectl -n millrace-system get pods -l 'app.kubernetes.io/component in (storage, etcd)' -o jsonpath='{.items[*].metadata.uid}'",
+    )
+}
 
-fn start_loop(here: &Namespace, node: u32) -> impl Fn() {
-    here.apply(&claim("v", "fast", "1Gi"));
-    let mut pod = pod("loop", node, "v");
-    pod["spec"]["containers"][0]["command"] = json!(["sh", "-ec", LOOP]);
-    pod["spec"]["restartPolicy"] = "Never".into();
-    here.start(&pod);
-    let rounds = || {
-        assert_eq!(here.get("pod/loop")["status"]["phase"], "Running", "{}", here.kubectl("logs loop"));
-        here.exec("loop", "touch /v/log; awk '$1 != NR { exit 1 } END { print NR }' /v/log")
-            .parse::<u32>()
+fn wait_for_templates(log_level: &str) {
+    eventually("every DaemonSet has changed", || {
+        let sets = get("-n millrace-system daemonsets");
+        sets["items"]
+            .as_array()
             .unwrap()
-    };
-    move || {
-        let before = rounds();
-        eventually("the loop goes on", || rounds() > before + 2);
-    }
+            .iter()
+            .all(|set| set["spec"].to_string().contains(&format!("\"{log_level}\"")))
+    });
 }
 
 cases! { "needs the test cluster: make test-kubernetes";
 
-fn an_upgrade_that_restarts_every_pod_causes_no_error() {
-    let here = Namespace::new("upgrade");
-    let expect_progress = start_loop(&here, 1);
+fn o5_an_upgrade_waits_for_a_lost_node_brings_its_fields_and_rolls_back_with_no_error() {
+    let checkpoints = Checkpoints::start("o5", 4);
+    let older = json!([{"op": "remove", "path": "/spec/versions/0/schema/openAPIV3Schema/properties/spec/properties/drain"}]);
+    sh(&format!("kubectl patch crd/storageclusters.storage.millrace.dev --type=json -p '{older}'"));
+    let use_field = || try_sh(r#"kubectl patch msc/fast --dry-run=server --type=merge -p '{"spec": {"drain": [{"node": "x"}]}}' -o jsonpath={.spec.drain}"#);
+    eventually("the field is unknown", || use_field() == Ok(String::new()));
+
+    sh("cluster kill-node 1; kubectl wait --for=condition=Ready=Unknown --timeout=240s node/node-1");
+    checkpoints.expect_progress();
+    eventually("status tells the truth", || {
+        let status = &get("msc/fast")["status"];
+        [&status["health"], &status["drives"], &status["canLose"], &status["troubledDrives"][0]["state"]] == ["Degraded", "3/4", "0 nodes", "Away"]
+    });
+    let before = storage_pods();
     sh("helm upgrade millrace charts/millrace -n millrace-system --reuse-values --set 'logLevel=info\\,h2=warn'");
-    eventually("every DaemonSet has changed", || {
-        get("-n millrace-system daemonsets")["items"].as_array().unwrap().iter().all(|set| set["spec"].to_string().contains("h2=warn"))
+    wait_for_templates("info,h2=warn");
+    expect_condition("msc/fast", "outdated, and wait while node-1 has a drive that is down");
+    assert_ne!(must(use_field()), "");
+    checkpoints.expect_progress();
+    assert_eq!(storage_pods(), before);
+
+    sh("kubectl -n millrace-system scale deployment/millrace-operator --replicas=0; cluster start-node 1");
+    checkpoints.expect_progress();
+    sh("kubectl -n millrace-system scale deployment/millrace-operator --replicas=2");
+    timed("O5, a rollout", wait_for_health);
+    assert!(storage_pods().split(' ').all(|uid| !before.contains(uid)));
+    sh("helm rollback millrace -n millrace-system");
+    wait_for_templates("info");
+    wait_for_health();
+    checkpoints.expect_whole();
+}
+
+fn o6_a_second_drain_waits_until_the_first_node_is_back_and_repaired() {
+    let checkpoints = Checkpoints::start("o6", 1);
+    let drain = |node: u32, seconds: u32| try_sh(&format!("kubectl drain node-{node} --ignore-daemonsets --delete-emptydir-data --timeout={seconds}s"));
+    wait_until("DrainAllowed");
+    must(drain(3, 200));
+    fails_with(drain(4, 3), "disruption budget");
+    expect_condition("msc/fast", "waits while node-3 has been drained");
+    sh("cluster kill-node 3; kubectl uncordon node-3");
+    expect_condition("msc/fast", "waits while node-3 has a drive that is down");
+    fails_with(drain(4, 3), "disruption budget");
+    checkpoints.expect_progress();
+    sh("cluster start-node 3");
+    must(drain(4, 200));
+    assert_eq!(get("msc/fast")["status"]["health"], "Healthy");
+    sh("kubectl uncordon node-4");
+    wait_until("DrainAllowed");
+    wait_for_health();
+    checkpoints.expect_whole();
+}
+
+fn keys_rotate_with_no_error() {
+    let checkpoints = Checkpoints::start("rotation", 2);
+    let keys = || ["ca.crt", "cluster.key"].map(|file| sh(&format!("kubectl -n millrace-system get secret/millrace-fast-keys -o go-template='{{{{index .data \"{file}\" | base64decode}}}}'")));
+    let before = keys();
+    edit_spec(json!({"keyGeneration": 1}));
+    timed("a rotation of keys", || {
+        eventually("the new keys are in use", || !keys()[1].starts_with(&before[1]));
+        eventually("the old keys are gone", || keys().iter().zip(&before).all(|(now, old)| !now.contains(old)));
+        wait_until("UpToDate");
     });
     wait_for_health();
-    expect_progress();
+    checkpoints.expect_whole();
 }
 
 fn deleted_keys_are_replaced() {
-    let here = Namespace::new("keys");
     let authority = || get("-n millrace-system secret/millrace-fast-keys")["data"]["ca.crt"].clone();
     let digest = || get("-n millrace-system daemonset/millrace-fast-storage-nvme")["spec"]["template"]["metadata"]["annotations"].clone();
     let before = (authority(), digest());
     sh("kubectl -n millrace-system delete secret/millrace-fast-keys");
     eventually("there are new keys", || ![&before.0, &Value::Null].contains(&&authority()) && digest() != before.1);
     wait_for_health();
-    start_loop(&here, 2)();
+    Checkpoints::start("keys", 2).expect_progress();
 }
 
-fn training_goes_on_without_a_node_and_without_the_operator() {
-    let here = Namespace::new("outage");
-    let expect_progress = start_loop(&here, 4);
-    sh("cluster kill-node 1");
-    expect_progress();
-    eventually("status tells the truth", || {
-        let status = &get("msc/fast")["status"];
-        [&status["health"], &status["drives"], &status["canLose"]] == ["Degraded", "3/4", "0 nodes"]
-    });
-    sh("kubectl -n millrace-system scale deployment/millrace-operator --replicas=0; cluster start-node 1");
-    expect_progress();
-    sh("kubectl -n millrace-system scale deployment/millrace-operator --replicas=2");
-    wait_for_health();
-}
-
-fn uninstalling_everything_erases_nothing() {
+fn o3_uninstalling_everything_erases_nothing_and_erasing_needs_the_pools_id() {
     let here = Namespace::new("reinstall");
     here.apply(&claim("v", "fast", "1Gi"));
     here.start(&pod("writer", 1, "v"));
@@ -78,6 +113,50 @@ fn uninstalling_everything_erases_nothing() {
     claim_again(&here, &format!("fast/{volume}"));
     here.start(&pod("reader", 2, "old-checkpoints"));
     assert_eq!(here.exec("reader", "sha256sum < /v/f"), digest);
+
+    here.kubectl("delete pod/reader");
+    fails_with(try_sh(r#"kubectl patch msc/fast --type=merge -p '{"spec": {"deletionPolicy": "Erase"}}'"#), "erasePoolId");
+    edit_spec(json!({"deletionPolicy": "Erase", "erasePoolId": "00000000-0000-0000-0000-000000000000"}));
+    expect_condition("msc/fast", "keeps the pool");
+    edit_spec(json!({"erasePoolId": pool}));
+    expect_condition("msc/fast", "destroys the pool");
+    sh("kubectl delete msc/fast --timeout=240s");
+    sh("for image in $CLUSTER_DIR/live/node-*/nvme*.img; do cmp -n $(stat -c %s $image) $image /dev/zero; done");
+    assert_eq!(sh("for n in 1 2 3 4; do cluster on node-$n ls -A /var/lib/millrace/metadata/fast; done"), "");
+    sh("e2e/flow.sh install");
+    assert!(get("msc/fast")["status"]["poolId"] != pool && shard_files() == 0);
+}
+
+fn o4_no_order_of_deletions_hangs() {
+    sh("kubectl label node node-1 node-2 small=yes --overwrite");
+    let spec = json!({
+        "storage": [{"name": "s", "nodeSelector": {"small": "yes"}, "drives": {"directories": ["/var/lib/doomed"]}}],
+        "clients": {"nodeSelector": {"kubernetes.io/hostname": "node-1"}}, "protection": {"data": 1, "parity": 1}, "network": {"port": 7600},
+    });
+    for (seed, name) in [(1, "o4-a"), (2, "o4-b")] {
+        must(try_apply("", &api::cluster("doomed", spec.clone())));
+        let here = Namespace::new(name);
+        here.kubectl("create secret generic keys --from-literal=AWS_ACCESS_KEY_ID=millrace --from-literal=AWS_SECRET_ACCESS_KEY=millrace-test");
+        let source = json!({"s3": {"url": "s3://training/corpus", "endpoint": "http://10.200.0.1:9000", "secretName": "keys"}});
+        here.apply(&dataset("d", json!({"cluster": "doomed", "source": source, "include": ["etc/*.py"]})));
+        here.apply(&claim("v", "doomed", "1Gi"));
+        here.apply(&pod("reader", 1, "d"));
+        here.start(&pod("writer", 1, "v"));
+        here.kubectl("wait --for=condition=Ready --timeout=240s pod/reader");
+        let volume = here.bound("v");
+
+        let (dataset, namespace) = (format!("-n {name} mds/d"), format!("namespace/{name}"));
+        let mut objects = ["node/node-2", "-n millrace-system secret/millrace-doomed-keys", &dataset, "msc/doomed", &namespace];
+        fastrand::Rng::with_seed(seed).shuffle(&mut objects);
+        for object in objects {
+            timed(&format!("O4, deleting {object}"), || sh(&format!("kubectl delete {object} --ignore-not-found --timeout=240s")));
+        }
+        sh(&format!("kubectl delete pv/{volume} --ignore-not-found --timeout=240s"));
+        // A kubelet registers its node only as it starts.
+        sh("cluster kill-node 2; cluster start-node 2; kubectl label node node-2 small=yes millrace.dev/storage=true");
+        eventually("the cluster's objects are gone", || get("-A pods,daemonsets,pdb,secrets -l millrace.dev/cluster=doomed")["items"] == json!([]));
+        wait_for_health();
+    }
 }
 
 }

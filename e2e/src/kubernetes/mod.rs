@@ -2,7 +2,10 @@
 //! run one at a time, and each leaves it so.
 
 mod api;
+mod chaos;
+mod checkpoints;
 mod datasets;
+mod healing;
 mod lifecycle;
 mod mounts;
 mod plugin;
@@ -42,7 +45,7 @@ pub fn on_node(node: u32, path: &str) -> PathBuf {
 
 /// Signals `millrace ROLE` on a node, whose own PID namespace holds only what the test bed started.
 pub fn signal(node: u32, role: &str, signal: &str) {
-    let kill = format!("cluster on node-{node} sh -c 'kill -{signal} $(pgrep -f \"^millrace {role} \")'");
+    let kill = format!("cluster on node-{node} sh -c 'kill -{signal} $(pgrep -f \"^(millrace )?{role} \")'");
     eventually(&format!("{role} runs on node-{node}"), || try_sh(&kill).is_ok());
 }
 
@@ -78,7 +81,38 @@ pub fn wait_for_pods() {
 
 pub fn wait_for_health() {
     wait_for_pods();
-    eventually("the pool is healthy", || get("msc/fast")["status"]["health"] == "Healthy");
+    wait_until("Healthy");
+}
+
+/// Until a condition of the StorageCluster is true of its current spec.
+pub fn wait_until(kind: &str) {
+    eventually(&format!("the StorageCluster is {kind}"), || {
+        let cluster = get("msc/fast");
+        let mut conditions = cluster["status"]["conditions"].as_array().into_iter().flatten();
+        conditions.any(|condition| {
+            condition["type"] == kind
+                && condition["status"] == "True"
+                && condition["observedGeneration"] == cluster["metadata"]["generation"]
+        })
+    });
+}
+
+pub fn edit_spec(changes: Value) {
+    sh(&format!("kubectl patch msc/fast --type=merge -p '{}'", json!({"spec": changes})));
+}
+
+/// The numbers of the nodes that run etcd.
+pub fn members() -> Vec<u32> {
+    let number = |member: &Value| member["node"].as_str().unwrap()["node-".len()..].parse().unwrap();
+    get("msc/fast")["status"]["metadataMembers"].as_array().unwrap().iter().map(number).collect()
+}
+
+/// Runs `millrace` in a node's storage pod.
+pub fn administer(node: u32, arguments: &str) -> Result<String, String> {
+    let pod = format!(
+        "kubectl -n millrace-system get pods -o name --field-selector spec.nodeName=node-{node} -l app.kubernetes.io/instance=millrace-fast-storage-nvme"
+    );
+    try_sh(&format!("kubectl -n millrace-system exec $({pod}) -- millrace {arguments}"))
 }
 
 /// Deleted, with all in it, when dropped.
@@ -151,7 +185,7 @@ impl Drop for Namespace {
             println!(
                 "{:?}",
                 try_sh(&format!(
-                    "kubectl get msc; kubectl get pods -A -o wide; kubectl -n {} get mds,pvc,events",
+                    "kubectl get msc -o yaml; kubectl get pods -A -o wide; kubectl -n {} get mds,pvc,events",
                     self.0
                 ))
                 .map(|text| println!("{text}"))

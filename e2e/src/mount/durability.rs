@@ -29,13 +29,15 @@ cases! { "needs root and FUSE: make test-mount";
 
 fn the_toolchain_survives_two_lost_drives_and_two_rotten_ones() {
     // Eight at a time, as a small file costs a round trip and a flush.
-    const DIGESTS: &str = "find . -type f -print0 | xargs -0 -P 8 -n 16 b2sum -l 128 | sort";
+    const DIGESTS: &str = "xargs -0 -P 8 -n 16 b2sum -l 128 | sort";
     let mut pool = Pool::new(&[]);
     let source = pool.sh("cd $REPOSITORY && rustc --print sysroot");
+    // Its 50,000 pages of documentation would take a quarter of CI's time, so most are left out unless asked for.
+    let files = format!("find . -type f {} -print0", if std::env::var("WHOLE_TOOLCHAIN").is_ok() { "" } else { "! -path '*/html/core/*' ! -path '*/html/s*'" });
     pool.sh(&format!("to=$PWD/a && cd '{source}' && find . -type d -print0 | (cd $to && xargs -0 mkdir -p)
-        find . -type f -print0 | xargs -0 -P 8 -n 200 cp --parents -t $to"));
-    let expected = pool.sh(&format!("cd '{source}' && {DIGESTS}"));
-    let compare = |pool: &Pool| assert!(pool.sh(&format!("cd a && {DIGESTS}")) == expected);
+        {files} | xargs -0 -P 8 -n 200 cp --parents -t $to"));
+    let expected = pool.sh(&format!("cd '{source}' && {files} | {DIGESTS}"));
+    let compare = |pool: &Pool| assert!(pool.sh(&format!("cd a && find . -type f -print0 | {DIGESTS}")) == expected);
     pool.kill();
     pool.sh("mv state/drives/1 state/drives/4 .");
     pool.start(&[]);

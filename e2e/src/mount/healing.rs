@@ -47,7 +47,8 @@ fn a_pool_gains_a_drive_and_gives_up_another() {
     fails_with(pool.try_sh("$MILLRACE drain --state state state/drives/9"), "not one of the pool's drives");
     pool.stop();
     pool.start(&["--drives", "4"]);
-    assert!(pool.sh("$MILLRACE drain --state state state/drives/0").contains("can be removed"));
+    let said = pool.sh("$MILLRACE drain --state state state/drives/0 2>&1");
+    assert!(said.contains("can be removed") && !said.contains("waiting for a drive"), "{said}");
     pool.sh("rm -r state/drives/0");
     settle(&pool, 3);
     pool.sh("$MILLRACE fsck --state state && rm -r state/drives/1");

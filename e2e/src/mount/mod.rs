@@ -4,6 +4,7 @@ mod commands;
 mod datasets;
 mod drives;
 mod durability;
+mod formats;
 mod healing;
 mod old_kernels;
 mod posix;

@@ -1,44 +1,47 @@
-//! Turns a StorageCluster into keys, etcd members, DaemonSets and a StorageClass.
+//! Turns a StorageCluster into keys, etcd members, DaemonSets, guards and a StorageClass.
 
+mod disruption;
+mod erase;
+mod fleet;
+mod guards;
+mod keys;
+mod members;
 pub mod names;
 mod objects;
 mod placement;
+mod pool;
 mod status;
+#[cfg(test)]
+mod tests;
 
 use std::{sync::Arc, time::Duration};
 
 use anyhow::Result;
 use k8s_openapi::{
-    api::{
-        apps::v1::DaemonSet,
-        core::v1::{Node, Pod},
-    },
+    api::{apps::v1::DaemonSet, core::v1::Pod},
     jiff::Timestamp,
 };
 use kube::{
     Api, ResourceExt,
-    api::{ListParams, Patch, PatchParams},
-    runtime::controller::Action,
+    api::ListParams,
+    runtime::{controller::Action, events::EventType},
 };
-use millrace_client::metadata::Metadata;
 use millrace_core::layout::Protection;
-use millrace_crds::cluster::StorageCluster;
-use millrace_meta::{error::Error as MetaError, protocol::Request};
+use millrace_crds::cluster::{ClusterStatus, StorageCluster};
 use millrace_transport::keys::Keys;
-use serde_json::json;
 
 use self::{
+    fleet::{Fleet, component},
+    members::Choice,
     names::Names,
-    objects::{CLUSTER_LABEL, KEYS_ANNOTATION, Objects},
+    objects::{CLIENT, CLUSTER_LABEL, GUARD, KEYS_ANNOTATION, LINEAGE_ANNOTATION, Objects},
     status::Observed,
 };
-use crate::{Context, api, conditions};
+use crate::{Context, api, conditions, pods};
 
 /// The pool's health is polled, since it is not in any Kubernetes object.
 const POLL_INTERVAL: Duration = Duration::from_secs(5);
-const STARTING_INTERVAL: Duration = Duration::from_secs(2);
-/// A new pool waits this long for every selected node, so that its first groups spread over all of them.
-const GATHERING_SECONDS: i64 = 120;
+const BUSY_INTERVAL: Duration = Duration::from_secs(2);
 
 pub fn protection(cluster: &StorageCluster) -> Result<Protection, String> {
     let wanted = &cluster.spec.protection;
@@ -46,21 +49,63 @@ pub fn protection(cluster: &StorageCluster) -> Result<Protection, String> {
 }
 
 pub async fn reconcile(cluster: Arc<StorageCluster>, context: Arc<Context>) -> Result<Action> {
-    if cluster.metadata.deletion_timestamp.is_some() {
+    let (kubernetes, is_doomed) = (&context.kubernetes, erase::doomed(&cluster).is_some());
+    let is_deleted = cluster.metadata.deletion_timestamp.is_some();
+    erase::hold(kubernetes, &cluster, is_doomed && (!is_deleted || erase::is_held(&cluster))).await?;
+    if is_deleted && !(is_doomed && erase::is_held(&cluster)) {
         return Ok(Action::await_change());
     }
     let protection = protection(&cluster).map_err(anyhow::Error::msg)?;
     let earlier = cluster.status.clone().unwrap_or_default();
-    let mut observed = Observed { members: earlier.metadata_members.clone(), ..Observed::default() };
+    let etcd = Choice {
+        members: earlier.metadata_members.clone(),
+        chosen_s: earlier.metadata_chosen_at,
+        founding: earlier.metadata_founding,
+        resets: earlier.metadata_resets,
+    };
+    let mut observed = Observed { etcd, erasing: erase::outlook(&cluster), ..Observed::default() };
     if let Err(error) = converge(&cluster, protection, &context, &mut observed).await {
         observed.obstacle.get_or_insert(("ApplyFailed", format!("{error:#}")));
     }
     let status = status::plan(&cluster, protection, observed);
     if status != earlier {
-        context.kubernetes.set_status(&*cluster, &status).await?;
-        conditions::announce(&context.kubernetes, &*cluster, &earlier.conditions, &status.conditions).await;
+        kubernetes.set_status(&*cluster, &status).await?;
+        conditions::announce(kubernetes, &*cluster, &earlier.conditions, &status.conditions).await;
+        announce_losses(&context, &cluster, &earlier, &status).await;
     }
-    Ok(Action::requeue(if status.transport.is_some() { POLL_INTERVAL } else { STARTING_INTERVAL }))
+    let is_still =
+        status.transport.is_some() && status.conditions.iter().all(|condition| condition.status == "True");
+    Ok(Action::requeue(if is_still { POLL_INTERVAL } else { BUSY_INTERVAL }))
+}
+
+async fn announce_losses(
+    context: &Context,
+    cluster: &StorageCluster,
+    earlier: &ClusterStatus,
+    now: &ClusterStatus,
+) {
+    let drives = now.troubled_drives.iter().filter(|drive| {
+        let is_known = earlier
+            .troubled_drives
+            .iter()
+            .any(|old| (&old.node, &old.path) == (&drive.node, &drive.path) && old.state == drive.state);
+        ["Lost", "Retired"].contains(&&*drive.state) && !is_known
+    });
+    let mut notes: Vec<_> = drives
+        .map(|drive| {
+            (format!("Drive{}", drive.state), format!("{} on {}: {}", drive.path, drive.node, drive.reason))
+        })
+        .collect();
+    let moved = earlier.metadata_members.iter().zip(&now.metadata_members).filter(|(old, new)| old != new);
+    notes.extend(moved.map(|(old, new)| {
+        (
+            "MemberReplaced".into(),
+            format!("the etcd member on {} is replaced by one on {}", old.node, new.node),
+        )
+    }));
+    for (reason, note) in notes {
+        context.kubernetes.event(cluster, EventType::Warning, &reason, &note).await;
+    }
 }
 
 async fn converge(
@@ -72,114 +117,125 @@ async fn converge(
     let (kubernetes, nodes) = (&context.kubernetes, context.nodes.state());
     let names = Names::of(cluster, &context.settings.namespace);
     let domains = placement::storage_nodes(cluster, &nodes);
-    observed.domains = domains.clone().unwrap_or_default();
     observed.obstacle = domains.clone().err().map(|message| ("InvalidNodes", message));
-
-    // The choice is acted on only once it has been read back from the status, so it is made just once.
-    if observed.members.is_empty() {
-        match domains
-            .and_then(|domains| placement::choose_members(cluster, &names.member_label(), &nodes, &domains))
-        {
-            Ok(members) => observed.members = members,
+    if observed.etcd.members.is_empty() {
+        if let Some(clash) = placement::port_clash(cluster, &context.pools.clusters.state(), &nodes) {
+            observed.obstacle = Some(("PortsInUse", clash));
+            return Ok(());
+        }
+        let label = names.member_label();
+        match domains.and_then(|domains| placement::choose_members(cluster, &label, &nodes, &domains)) {
+            Ok(members) => {
+                observed.etcd = Choice {
+                    members,
+                    chosen_s: Timestamp::now().as_second(),
+                    founding: nodes.iter().all(|node| !node.labels().contains_key(&label)),
+                    resets: 0,
+                }
+            }
             Err(message) => drop(observed.obstacle.get_or_insert(("TooFewNodes", message))),
         }
         return Ok(());
     }
-    let is_member = |node: &&Arc<Node>| observed.members.iter().any(|member| member.node == node.name_any());
-    for node in
-        nodes.iter().filter(is_member).filter(|node| !node.labels().contains_key(&names.member_label()))
-    {
-        let label = Patch::Merge(
-            json!({"metadata": {"labels": {names.member_label(): observed.members.len().to_string()}}}),
-        );
-        Api::<Node>::all(kubernetes.client.clone())
-            .patch(&node.name_any(), &PatchParams::default(), &label)
-            .await?;
-    }
 
-    let stored = context.pools.keys(cluster).await?;
-    let addresses: Vec<String> = observed.members.iter().map(|member| member.address.clone()).collect();
-    let keys = stored.clone().map_or_else(|| Keys::generate(&addresses), Ok)?;
+    let (etcd, pod_api) =
+        (observed.etcd.clone(), Api::<Pod>::namespaced(kubernetes.client.clone(), names.namespace));
+    let all = pod_api.list(&ours(&names)).await?.items;
+    observed.fleet =
+        Fleet::new(Timestamp::now().as_second(), nodes, domains.clone().unwrap_or_default(), all);
+    let have_arrived = |keys: &Keys| {
+        let current = api::digest(&keys.ca_pem);
+        let mut holders = observed.fleet.pods_in_reach().filter(|pod| component(pod) != GUARD);
+        holders.all(|pod| pod.annotations().get(KEYS_ANNOTATION) == Some(&current) && pods::readiness(pod).0)
+    };
+    let keyring = keys::keep(cluster, context, &names, &etcd.members, have_arrived).await?;
+    observed.is_rotating =
+        keyring.state.step != keys::Step::Settled || keyring.state.generation != cluster.spec.key_generation;
+    let erase = erase::doomed(cluster).filter(|_| cluster.metadata.deletion_timestamp.is_some());
     let objects = Objects {
         cluster,
         settings: &context.settings,
         names: &names,
-        members: &observed.members,
-        keys: &keys,
+        etcd: &etcd,
+        keyring: &keyring,
+        erase,
     };
-    if stored.is_none() {
-        kubernetes.ensure(objects.secret()).await?;
-    }
-    let mut applied = Vec::new();
-    for object in objects.all(domains.as_ref().ok()) {
-        applied.push(kubernetes.ensure(object).await?);
-    }
-    observed.members_ready = applied[0].data["status"]["numberReady"].as_u64().unwrap_or(0) as usize;
-    let ours = ListParams::default().labels(&format!("{CLUSTER_LABEL}={}", names.cluster));
-    let daemon_sets = Api::<DaemonSet>::namespaced(kubernetes.client.clone(), names.namespace);
-    for daemon_set in daemon_sets.list(&ours).await? {
-        if domains.is_ok() && applied.iter().all(|object| object.uid() != daemon_set.uid()) {
-            api::delete(&daemon_sets, &daemon_set).await?;
-        }
+    apply(context, &objects, &mut observed.fleet, domains.is_ok()).await?;
+    // Any storage node may have been a member once, and still have its data.
+    let is_chosen =
+        |node: &str| etcd.includes(node) || (erase.is_some() && observed.fleet.domains.contains_key(node));
+    members::label(context, &names, &observed.fleet, etcd.members.len(), is_chosen).await?;
+
+    if erase.is_some() {
+        let wait = match domains {
+            Ok(_) => erase::advance(&pod_api, &observed.fleet, &etcd.members).await?,
+            Err(message) => Some(message),
+        };
+        let Some(wait) = wait else {
+            members::label(context, &names, &observed.fleet, 0, |_| false).await?;
+            return erase::hold(kubernetes, cluster, false).await;
+        };
+        (observed.obstacle, observed.erasing) =
+            (Some(("Erasing", "the pool is being destroyed".into())), Some(Ok(("Erasing", wait))));
+        return Ok(());
     }
 
-    let metadata = context.pools.connection(cluster, &keys)?;
-    if let Err(error) = observe_pool(cluster, protection, &metadata, observed).await {
-        let pod_api = Api::<Pod>::namespaced(kubernetes.client.clone(), names.namespace);
-        let pods = pod_api.list(&ours).await?;
-        // A pod with new keys cannot join those with old ones, so a rolling update would never end.
-        let current = api::digest(&keys.ca_pem);
-        for pod in pods.iter().filter(|pod| pod.metadata.deletion_timestamp.is_none()) {
-            if pod.annotations().get(KEYS_ANNOTATION).is_some_and(|digest| *digest != current) {
-                api::delete(&pod_api, pod).await?;
-            }
-        }
-        let has_served = cluster.status.as_ref().is_some_and(|status| status.pool_id.is_some());
-        observed.obstacle.get_or_insert(match (error, pods.iter().find_map(crate::pods::trouble)) {
-            (MetaError::TooSmall(message), _) => {
-                ("TooFewDrives", format!("{message}; see spec.storage[].drives and status.unusedDrives"))
-            }
-            (_, Some(trouble)) => ("PodFailing", trouble),
-            (error, None) if has_served => ("MetadataUnavailable", error.to_string()),
-            (_, None) => ("Starting", "waiting for etcd and the storage pods".into()),
-        });
+    // Pods whose keys are unrelated cannot work together, so nothing is gained by taking them in turns.
+    let is_estranged = |pod: &&Pod| {
+        pod.annotations().get(LINEAGE_ANNOTATION).is_some_and(|lineage| *lineage != keyring.state.lineage)
+    };
+    for pod in
+        observed.fleet.pods().filter(|pod| pod.metadata.deletion_timestamp.is_none()).filter(is_estranged)
+    {
+        api::delete_pod(&pod_api, pod).await?;
     }
-    let clients = &applied[1].data["status"];
-    if clients["numberReady"] == 0 && observed.obstacle.is_none() {
-        observed.obstacle = Some(("Starting", "no client pod is ready: check them, and spec.clients".into()));
+    let metadata = context.pools.connection(cluster, &keyring.keys)?;
+    pool::observe(cluster, protection, &metadata, observed).await;
+    if !observed.fleet.pods().any(|pod| component(pod) == CLIENT && pods::readiness(pod).0) {
+        observed
+            .obstacle
+            .get_or_insert(("Starting", "no client pod is ready: check them, and spec.clients".into()));
+    }
+    if domains.is_ok() {
+        let plan = disruption::plan(&observed.fleet, &etcd.members, observed.view.as_ref());
+        if cluster.status.as_ref().is_some_and(|status| status.pool_id.is_some()) {
+            guards::keep(kubernetes, &objects, &observed.fleet, &plan).await?;
+        }
+        for pod in &plan.restart {
+            tracing::info!(pod = pod.name_any(), node = pods::node(pod), "restarting an outdated pod");
+            api::delete_pod(&pod_api, pod).await?;
+        }
+        // One change at a time: a member that is about to restart still looks ready.
+        if plan.restart.is_empty() {
+            observed.etcd = etcd.next(cluster, &observed.fleet);
+        }
+        observed.hold = plan.hold;
     }
     Ok(())
 }
 
-async fn observe_pool(
-    cluster: &StorageCluster,
-    protection: Protection,
-    metadata: &Metadata,
-    observed: &mut Observed,
-) -> Result<(), MetaError> {
-    let view = metadata.view().await?;
-    if let Some(known) = cluster
-        .status
-        .as_ref()
-        .and_then(|status| status.pool_id.as_ref())
-        .filter(|known| **known != view.map.pool.uuid.to_string())
-    {
-        let message = format!(
-            "etcd no longer holds the pool {known}, whose drives are untouched: restore spec.metadata.directory on its nodes"
-        );
-        observed.obstacle = Some(("PoolReplaced", message));
-        return Ok(());
+fn ours(names: &Names) -> ListParams {
+    ListParams::default().labels(&format!("{CLUSTER_LABEL}={}", names.cluster))
+}
+
+async fn apply(
+    context: &Context,
+    objects: &Objects<'_>,
+    fleet: &mut Fleet,
+    knows_domains: bool,
+) -> Result<()> {
+    let mut applied = Vec::new();
+    fleet.expect(&guards::template(objects));
+    for object in objects.all(knows_domains.then_some(&fleet.domains)) {
+        fleet.expect(&object["spec"]["template"]);
+        applied.push(context.kubernetes.ensure(object).await?.uid());
     }
-    let view = observed.view.insert(view);
-    let age_s = cluster
-        .creation_timestamp()
-        .map_or(0, |created| Timestamp::now().as_second() - created.0.as_second());
-    if view.map.groups_of(protection).next().is_none()
-        && (view.members.len() >= observed.domains.len() || age_s > GATHERING_SECONDS)
-    {
-        metadata.call::<()>(Request::Cover(protection)).await?;
-        *view = metadata.view().await?;
+    let daemon_sets =
+        Api::<DaemonSet>::namespaced(context.kubernetes.client.clone(), objects.names.namespace);
+    for daemon_set in daemon_sets.list(&ours(objects.names)).await? {
+        if knows_domains && !applied.contains(&daemon_set.uid()) {
+            api::delete(&daemon_sets, &daemon_set).await?;
+        }
     }
-    observed.caches = metadata.call(Request::ListCaches).await?;
     Ok(())
 }

@@ -3,6 +3,8 @@
 use kube::ResourceExt;
 use millrace_crds::cluster::StorageCluster;
 
+pub const PORT_COUNT: i32 = Port::EtcdMetrics as i32 + 1;
+
 /// Offsets from `spec.network.port`.
 #[derive(Clone, Copy)]
 pub enum Port {

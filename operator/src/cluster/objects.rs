@@ -1,11 +1,13 @@
 //! The Kubernetes objects that a StorageCluster becomes.
 
 use kube::ResourceExt;
-use millrace_crds::cluster::{DRIVE_DOMAIN, MetadataMember, NODE_DOMAIN, StorageCluster, StorageSet};
-use millrace_transport::keys::{CA_FILE, CERTIFICATE_FILE, Keys, PRIVATE_KEY_FILE};
+use millrace_crds::cluster::{DRIVE_DOMAIN, NODE_DOMAIN, StorageCluster, StorageSet};
+use millrace_meta::engine::roster::{Founding, Roster};
 use serde_json::{Value, json};
 
 use super::{
+    keys::Keyring,
+    members::{self, Choice},
     names::{Names, Port},
     placement::Domains,
 };
@@ -16,17 +18,28 @@ use crate::{
 };
 
 pub const CLUSTER_LABEL: &str = "millrace.dev/cluster";
-/// A digest of the keys that a pod was started with.
+pub const COMPONENT_LABEL: &str = "app.kubernetes.io/component";
+pub const INSTANCE_LABEL: &str = "app.kubernetes.io/instance";
+pub const STORAGE: &str = "storage";
+pub const ETCD: &str = "etcd";
+pub const CLIENT: &str = "client";
+pub const GUARD: &str = "guard";
+/// Digests of a pod's whole template, of the keys that it was started with, and of those keys' first ancestor.
+pub const TEMPLATE_ANNOTATION: &str = "millrace.dev/template";
 pub const KEYS_ANNOTATION: &str = "millrace.dev/keys";
+pub const LINEAGE_ANNOTATION: &str = "millrace.dev/key-lineage";
 const KEYS_DIR: &str = "/etc/millrace/keys";
 const DOMAINS_DIR: &str = "/etc/millrace/domains";
+const ROSTER_DIR: &str = "/etc/millrace/roster";
 
 pub struct Objects<'a> {
     pub cluster: &'a StorageCluster,
     pub settings: &'a Settings,
     pub names: &'a Names<'a>,
-    pub members: &'a [MetadataMember],
-    pub keys: &'a Keys,
+    pub etcd: &'a Choice,
+    pub keyring: &'a Keyring,
+    /// The pool that the pods are to erase, in place of serving it.
+    pub erase: Option<&'a str>,
 }
 
 /// What differs between a cluster's DaemonSets.
@@ -49,22 +62,35 @@ fn host_folder(path: String) -> Value {
     json!({"hostPath": {"path": path, "type": "DirectoryOrCreate"}})
 }
 
+fn labels(names: &Names, component: &str) -> Value {
+    json!({"app.kubernetes.io/name": "millrace", COMPONENT_LABEL: component, CLUSTER_LABEL: names.cluster})
+}
+
+pub fn metadata(cluster: &StorageCluster, names: &Names, name: &str, component: &str) -> Value {
+    json!({"name": name, "namespace": names.namespace, "labels": labels(names, component), "ownerReferences": owned_by(cluster)})
+}
+
 impl Objects<'_> {
-    fn labels(&self, component: &str) -> Value {
-        json!({"app.kubernetes.io/name": "millrace", "app.kubernetes.io/component": component, CLUSTER_LABEL: self.names.cluster})
+    pub fn labels(&self, component: &str) -> Value {
+        labels(self.names, component)
     }
 
-    fn metadata(&self, name: &str, component: &str) -> Value {
-        json!({"name": name, "namespace": self.names.namespace, "labels": self.labels(component), "ownerReferences": owned_by(self.cluster)})
+    pub fn metadata(&self, name: &str, component: &str) -> Value {
+        metadata(self.cluster, self.names, name, component)
     }
 
-    pub fn secret(&self) -> Value {
-        json!({"apiVersion": "v1", "kind": "Secret", "metadata": self.metadata(&self.names.keys(), "keys"), "stringData": self.keys.to_files()})
+    pub fn template(&self, workload: &str, component: &str, annotations: Value, spec: Value) -> Value {
+        let mut template =
+            json!({"metadata": {"labels": self.labels(component), "annotations": annotations}, "spec": spec});
+        template["metadata"]["labels"][INSTANCE_LABEL] = workload.into();
+        template["metadata"]["annotations"][TEMPLATE_ANNOTATION] = digest(&template.to_string()).into();
+        template
     }
 
-    /// Everything but the Secret, with etcd's and the clients' DaemonSets first. `domains` is `None` while they cannot be told.
+    /// All but the Secret and the guards. `domains` is `None` while they cannot be told.
     pub fn all(&self, domains: Option<&Domains>) -> Vec<Value> {
-        let mut objects = vec![self.etcd(), self.client(), self.service(), self.storage_class()];
+        let mut objects =
+            vec![self.roster(), self.etcd(), self.client(), self.service(), self.storage_class()];
         if let Some(domains) = domains {
             let metadata = self.metadata(&self.names.object("domains"), "storage");
             objects.extend(self.has_domain_files().then(
@@ -94,46 +120,44 @@ impl Objects<'_> {
         })
     }
 
-    fn url(&self, address: &str, port: Port) -> String {
-        format!("https://{address}:{}", self.names.port(port))
+    fn etcd_urls(&self) -> Vec<String> {
+        self.etcd
+            .members
+            .iter()
+            .map(|member| format!("https://{}:{}", member.address, self.names.port(Port::EtcdClient)))
+            .collect()
+    }
+
+    /// It is not in the pods' template, so that replacing one member restarts no other.
+    fn roster(&self) -> Value {
+        let Choice { members, chosen_s, founding, resets } = self.etcd;
+        let roster = Roster {
+            members: members
+                .iter()
+                .filter_map(|member| Some((member.node.clone(), member.address.parse().ok()?)))
+                .collect(),
+            chosen_unix_s: *chosen_s,
+            client_port: self.names.port(Port::EtcdClient) as u16,
+            peer_port: self.names.port(Port::EtcdPeer) as u16,
+            founding: founding.then(|| Founding {
+                token: members::founding_token(self.cluster, *resets),
+                is_reset: *resets > 0,
+            }),
+        };
+        let metadata = self.metadata(&self.names.object(ETCD), ETCD);
+        let pool =
+            self.cluster.status.as_ref().and_then(|status| status.pool_id.as_deref()).unwrap_or_default();
+        json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": {"roster.json": json!(roster).to_string(), "pool": pool}})
     }
 
     fn etcd(&self) -> Value {
-        let peers: Vec<String> = self
-            .members
-            .iter()
-            .map(|member| format!("{}={}", member.node, self.url(&member.address, Port::EtcdPeer)))
-            .collect();
-        let (client, peer) =
-            (self.url("$(HOST_IP)", Port::EtcdClient), self.url("$(HOST_IP)", Port::EtcdPeer));
-        let mut command = vec![
-            "etcd".into(),
-            "--name=$(NODE_NAME)".into(),
-            "--data-dir=/data/etcd".into(),
-            "--logger=zap".into(),
-            "--enable-grpc-gateway=false".into(),
-            format!("--initial-cluster={}", peers.join(",")),
-            format!("--initial-cluster-token={}", self.names.object("etcd")),
-            format!("--listen-client-urls={client}"),
-            format!("--advertise-client-urls={client}"),
-            format!("--listen-peer-urls={peer}"),
-            format!("--initial-advertise-peer-urls={peer}"),
-            format!("--listen-metrics-urls=http://$(HOST_IP):{}", self.names.port(Port::EtcdMetrics)),
-        ];
-        command.extend(millrace_meta::engine::etcd::server_flags());
-        for side in ["", "peer-"] {
-            let files = [
-                ("cert-file", CERTIFICATE_FILE),
-                ("key-file", PRIVATE_KEY_FILE),
-                ("trusted-ca-file", CA_FILE),
-            ];
-            command.extend(files.map(|(flag, file)| format!("--{side}{flag}={KEYS_DIR}/{file}")));
-            command.push(format!("--{side}client-cert-auth"));
-        }
+        let mut command = self.millrace(ETCD, Port::EtcdMetrics);
+        command.extend([format!("--roster={ROSTER_DIR}/roster.json"), "--data-dir=/data".into()]);
+        command.extend(self.erase.map(|_| "--erase".into()));
         self.daemon_set(Workload {
             name: self.names.object("etcd"),
-            component: "etcd",
-            node_selector: json!({self.names.member_label(): self.members.len().to_string()}),
+            component: ETCD,
+            node_selector: json!({self.names.member_label(): self.etcd.members.len().to_string()}),
             tolerations: json!([{"operator": "Exists"}]),
             command,
             ports: vec![
@@ -142,36 +166,41 @@ impl Objects<'_> {
                 ("peer", Port::EtcdPeer),
             ],
             // A member without a quorum is not helped by a restart.
-            probe_paths: ["", "/health"],
+            probe_paths: ["", if self.erase.is_some() { "/readyz" } else { "/health" }],
             security: unprivileged(0),
             memory: "128Mi",
-            volumes: vec![(
-                host_folder(format!("{}/{}", self.cluster.spec.metadata.directory, self.names.cluster)),
-                "/data".into(),
-            )],
+            volumes: vec![
+                (
+                    host_folder(format!("{}/{}", self.cluster.spec.metadata.directory, self.names.cluster)),
+                    "/data".into(),
+                ),
+                (json!({"configMap": {"name": self.names.object(ETCD)}}), ROSTER_DIR.into()),
+            ],
         })
     }
 
     fn millrace(&self, role: &str, metrics: Port) -> Vec<String> {
-        vec![
+        let mut command = vec![
             "millrace".into(),
             role.into(),
             "--node=$(NODE_NAME)".into(),
             format!("--keys={KEYS_DIR}"),
-            format!("--transport={:?}", self.cluster.spec.network.transport),
             format!("--metrics-address=$(HOST_IP):{}", self.names.port(metrics)),
-        ]
+        ];
+        command
+            .extend((role != ETCD).then(|| format!("--transport={:?}", self.cluster.spec.network.transport)));
+        command
     }
 
     fn storage(&self, set: &StorageSet) -> Value {
         let (drives, mut command) = (&set.drives, self.millrace("storage", Port::StorageMetrics));
         command.push(format!("--data-address=$(HOST_IP):{}", self.names.port(Port::Data)));
         command.push(format!("--metadata-address=$(HOST_IP):{}", self.names.port(Port::Metadata)));
-        command.extend(
-            self.members
-                .iter()
-                .map(|member| format!("--etcd={}", self.url(&member.address, Port::EtcdClient))),
-        );
+        command.extend(self.etcd_urls().iter().map(|url| format!("--etcd={url}")));
+        command.push(format!("--rebuild-delay={}", self.cluster.spec.repair.rebuild_delay.0));
+        command.push(format!("--scrub-interval={}", self.cluster.spec.repair.scrub_interval.0));
+        command.push(format!("--pool-file={ROSTER_DIR}/pool"));
+        command.extend(self.erase.map(|pool| format!("--erase={pool}")));
         command.extend(["--host-root=/host".into(), "--mount-root=/drives".into()]);
         command.extend(drives.model.iter().map(|model| format!("--drive-model={model}")));
         command.extend(drives.paths.iter().map(|path| format!("--drive-path={path}")));
@@ -180,6 +209,7 @@ impl Objects<'_> {
         let mut volumes = vec![
             (json!({"hostPath": {"path": "/dev"}}), "/host/dev".into()),
             (json!({"emptyDir": {}}), "/drives".into()),
+            (json!({"configMap": {"name": self.names.object(ETCD)}}), ROSTER_DIR.into()),
         ];
         volumes.extend(
             drives.directories.iter().map(|path| (host_folder(path.clone()), format!("/host{path}"))),
@@ -192,7 +222,7 @@ impl Objects<'_> {
         }
         self.daemon_set(Workload {
             name: self.names.object(&format!("storage-{}", set.name)),
-            component: "storage",
+            component: STORAGE,
             node_selector: json!(set.node_selector),
             tolerations: json!(with_defaults(&set.tolerations)),
             command,
@@ -220,7 +250,7 @@ impl Objects<'_> {
         command.extend(clients.cache.size.iter().map(|size| format!("--cache-size={size}")));
         self.daemon_set(Workload {
             name: self.names.object("client"),
-            component: "client",
+            component: CLIENT,
             node_selector: json!(clients.node_selector),
             tolerations: json!(with_defaults(&clients.tolerations)),
             command,
@@ -262,10 +292,24 @@ impl Objects<'_> {
             .into_iter()
             .map(|(name, port)| json!({"name": name, "containerPort": self.names.port(port)}))
             .collect();
+        let value = |name: &str, value: &str| json!({"name": name, "value": value});
+        let mut env = vec![
+            field("NODE_NAME", "spec.nodeName"),
+            field("HOST_IP", "status.hostIP"),
+            value("RUST_LOG", &self.settings.log_level),
+        ];
+        if component == STORAGE {
+            // For the commands that an administrator runs there.
+            env.extend([
+                value("MILLRACE_KEYS", KEYS_DIR),
+                value("MILLRACE_SEED", &self.names.seed()),
+                value("MILLRACE_ETCD", &self.etcd_urls().join(",")),
+            ]);
+        }
         let mut container = json!({
             "name": component, "image": self.settings.image, "imagePullPolicy": self.settings.image_pull_policy,
             "command": command, "ports": ports, "securityContext": security, "volumeMounts": mounts,
-            "env": [field("NODE_NAME", "spec.nodeName"), field("HOST_IP", "status.hostIP"), {"name": "RUST_LOG", "value": self.settings.log_level}],
+            "env": env,
             "resources": {"requests": {"cpu": "100m", "memory": memory}},
             "readinessProbe": {"httpGet": {"path": ready, "port": "metrics"}, "periodSeconds": 2, "timeoutSeconds": 5},
             "terminationMessagePolicy": "FallbackToLogsOnError",
@@ -273,24 +317,26 @@ impl Objects<'_> {
         if !alive.is_empty() {
             container["livenessProbe"] = json!({"httpGet": {"path": alive, "port": "metrics"}, "timeoutSeconds": 10, "failureThreshold": 6});
         }
-        let mut labels = self.labels(component);
-        labels["app.kubernetes.io/instance"] = name.clone().into();
         let pod = json!({
             "hostNetwork": true, "dnsPolicy": "ClusterFirstWithHostNet", "automountServiceAccountToken": false, "enableServiceLinks": false,
             "priorityClassName": "system-node-critical",
             // A client daemon does not exit until the CSI plugin holds every mount.
-            "terminationGracePeriodSeconds": if component == "client" { 3600 } else { 60 },
+            "terminationGracePeriodSeconds": if component == CLIENT { 3600 } else { 60 },
             "nodeSelector": node_selector, "tolerations": tolerations, "containers": [container], "volumes": sources,
         });
         // Pods read their keys once, so new keys must restart them.
-        let template = json!({"metadata": {"labels": labels, "annotations": {KEYS_ANNOTATION: digest(&self.keys.ca_pem)}}, "spec": pod});
-        let (unavailable, settle_s) = if component == "client" { (json!("10%"), 0) } else { (json!(1), 5) };
+        let mut annotations = json!({KEYS_ANNOTATION: digest(&self.keyring.keys.ca_pem), LINEAGE_ANNOTATION: self.keyring.state.lineage});
+        if component == ETCD {
+            annotations["millrace.dev/resets"] = self.etcd.resets.to_string().into();
+        }
+        let template = self.template(&name, component, annotations, pod);
+        let strategy = match component {
+            CLIENT => json!({"type": "RollingUpdate", "rollingUpdate": {"maxUnavailable": "10%"}}),
+            _ => json!({"type": "OnDelete"}),
+        };
         json!({
             "apiVersion": "apps/v1", "kind": "DaemonSet", "metadata": self.metadata(&name, component),
-            "spec": {
-                "selector": {"matchLabels": labels}, "template": template, "minReadySeconds": settle_s,
-                "updateStrategy": {"type": "RollingUpdate", "rollingUpdate": {"maxUnavailable": unavailable}},
-            },
+            "spec": {"selector": {"matchLabels": template["metadata"]["labels"]}, "template": template, "updateStrategy": strategy},
         })
     }
 }

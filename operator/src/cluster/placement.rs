@@ -1,11 +1,15 @@
 //! Which nodes hold the pool, and which of them run etcd.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use k8s_openapi::api::core::v1::Node;
 use kube::ResourceExt;
 use millrace_crds::cluster::{DRIVE_DOMAIN, MetadataMember, NODE_DOMAIN, StorageCluster};
 
+use super::names::PORT_COUNT;
 use crate::nodes;
 
 /// Each storage node's failure domain, by the node's name.
@@ -40,24 +44,54 @@ pub fn storage_nodes(cluster: &StorageCluster, nodes: &[Arc<Node>]) -> Result<Do
     Ok(domains)
 }
 
+pub fn member_on(node: &Node) -> Option<MetadataMember> {
+    Some(MetadataMember { node: node.name_any(), address: nodes::internal_address(node)?.into() })
+}
+
+/// An older cluster that has some of the same ports on some of the same nodes.
+pub fn port_clash(
+    cluster: &StorageCluster,
+    all: &[Arc<StorageCluster>],
+    nodes: &[Arc<Node>],
+) -> Option<String> {
+    let hosts = |cluster: &StorageCluster| -> BTreeSet<String> {
+        let sets = cluster.spec.storage.iter().map(|set| (&set.node_selector, &set.tolerations));
+        let sets = sets.chain([(&cluster.spec.clients.node_selector, &cluster.spec.clients.tolerations)]);
+        sets.flat_map(|(selector, tolerations)| nodes::selected(nodes, selector, tolerations))
+            .map(ResourceExt::name_any)
+            .collect()
+    };
+    let age = |cluster: &StorageCluster| (cluster.creation_timestamp(), cluster.name_any());
+    let overlaps = |other: &&Arc<StorageCluster>| {
+        (other.spec.network.port - cluster.spec.network.port).abs() < PORT_COUNT
+    };
+    let other = all
+        .iter()
+        .filter(overlaps)
+        .find(|other| age(other) < age(cluster) && !hosts(other).is_disjoint(&hosts(cluster)))?;
+    let (name, first) = (other.name_any(), other.spec.network.port);
+    Some(format!(
+        "StorageCluster {name} has ports {first} to {} on the same nodes: delete this object, and apply it with another spec.network.port",
+        first + PORT_COUNT - 1
+    ))
+}
+
 /// Nodes that held this cluster's metadata before are chosen again. Otherwise the choice waits until the
-/// pool could work, since it is made once, and spreads over failure domains.
+/// pool could work, and spreads over failure domains.
 pub fn choose_members(
     cluster: &StorageCluster,
     label: &str,
     nodes: &[Arc<Node>],
     domains: &Domains,
 ) -> Result<Vec<MetadataMember>, String> {
-    let member = |node: &Arc<Node>| {
-        Some(MetadataMember { node: node.name_any(), address: nodes::internal_address(node)?.into() })
-    };
+    let member = |node: &Arc<Node>| member_on(node);
     let mut earlier: Vec<_> =
         nodes.iter().filter(|node| node.labels().contains_key(label)).filter_map(member).collect();
     earlier.sort_by(|a, b| a.node.cmp(&b.node));
     if let Some(count) = nodes.iter().find_map(|node| node.labels().get(label)) {
         if *count != earlier.len().to_string() {
             return Err(format!(
-                "{count} nodes held this cluster's metadata, and {} have the label {label}={count}: put it back on the others",
+                "{count} nodes held this cluster's metadata, and {} have the label {label}={count}: put it back on the others, or on their replacements",
                 earlier.len()
             ));
         }

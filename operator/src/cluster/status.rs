@@ -3,53 +3,124 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use millrace_core::{layout::Protection, size};
-use millrace_crds::cluster::{
-    ClusterStatus, DRIVE_DOMAIN, MetadataMember, NODE_DOMAIN, StorageCluster, UnusedDrive,
-};
+use millrace_crds::cluster::{ClusterStatus, DRIVE_DOMAIN, DriveStatus, NODE_DOMAIN, StorageCluster};
 use millrace_meta::{
     dataset::CacheReport,
-    view::{DriveState, Health, PoolView},
+    report::Standing,
+    view::{Health, PoolView},
 };
 
-use super::placement::Domains;
+use super::{
+    fleet::{Fleet, component},
+    members::{self, Choice},
+    objects::{CLIENT, ETCD},
+    pool,
+};
 use crate::conditions::{Verdict, condition};
 
-const MAX_UNUSED_DRIVES: usize = 100;
+const MAX_LISTED_DRIVES: usize = 100;
 
 #[derive(Default)]
 pub struct Observed {
-    pub members: Vec<MetadataMember>,
-    pub members_ready: usize,
-    pub domains: Domains,
+    pub etcd: Choice,
+    pub fleet: Fleet,
     pub view: Option<PoolView>,
     pub caches: Vec<CacheReport>,
     /// The first thing that is in the way, as a reason and a message.
     pub obstacle: Option<(&'static str, String)>,
+    /// Why no further storage node may be drained or restarted.
+    pub hold: Option<String>,
+    pub is_rotating: bool,
+    pub erasing: Option<Verdict>,
 }
 
 impl Observed {
     /// How many failure domains can go before etcd loses its quorum.
-    fn metadata_margin(&self) -> u32 {
+    fn metadata_margin(&self, view: &PoolView) -> u32 {
         let mut per_domain: BTreeMap<&String, usize> = BTreeMap::new();
-        self.members.iter().for_each(|member| {
-            *per_domain.entry(self.domains.get(&member.node).unwrap_or(&member.node)).or_default() += 1
-        });
-        (self.members_ready.saturating_sub(self.members.len() / 2 + 1)
-            / per_domain.into_values().max().unwrap_or(1)) as u32
+        // The pool misses a dead node well before Kubernetes does.
+        let is_up = |node: &&String| {
+            self.fleet.is_ready(ETCD, node)
+                && (!self.fleet.domains.contains_key(*node)
+                    || view.members.iter().any(|member| member.node == **node))
+        };
+        for node in self.etcd.members.iter().map(|member| &member.node).filter(is_up) {
+            *per_domain.entry(self.fleet.domains.get(node).unwrap_or(node)).or_default() += 1;
+        }
+        let spare = per_domain.values().sum::<usize>().saturating_sub(self.etcd.members.len() / 2 + 1);
+        (spare / per_domain.into_values().max().unwrap_or(1)) as u32
     }
 
     fn trouble(&self, view: &PoolView) -> Option<String> {
-        let absent: Vec<&str> = self
-            .domains
-            .keys()
-            .filter(|node| view.members.iter().all(|member| member.node != **node))
-            .map(|node| &**node)
-            .collect();
-        let nodes = (!absent.is_empty())
-            .then(|| format!("storage is not running on {}", absent[..absent.len().min(5)].join(", ")));
-        let etcd = (self.members_ready < self.members.len())
-            .then(|| format!("{} of {} etcd members are ready", self.members_ready, self.members.len()));
+        // Once all of a node's drives have been rebuilt or drained, its absence costs nothing.
+        let is_missed = |node: &&str| {
+            let mut own = view.map.targets.iter().filter(|target| target.node == *node).peekable();
+            view.members.iter().all(|member| member.node != *node)
+                && (own.peek().is_none() || own.any(|target| view.is_needed(target.id)))
+        };
+        let absent: Vec<&str> =
+            self.fleet.domains.keys().map(String::as_str).filter(is_missed).take(5).collect();
+        let nodes = (!absent.is_empty()).then(|| format!("storage is not running on {}", absent.join(", ")));
+        let (ready, all) = (self.etcd.ready(&self.fleet), self.etcd.members.len());
+        let etcd = (ready < all).then(|| format!("{ready} of {all} etcd members are ready"));
         [view.trouble(), nodes, etcd].into_iter().flatten().reduce(|all, next| format!("{all}; {next}"))
+    }
+
+    fn up_to_date(&self) -> Verdict {
+        let stale: Vec<_> = self.fleet.pods_in_reach().filter(|pod| self.fleet.is_stale(pod)).collect();
+        let mut message = format!("{} pods are outdated", stale.len());
+        if let Some(hold) = self.hold.as_ref().filter(|_| stale.iter().any(|pod| component(pod) != CLIENT)) {
+            message += &format!(", and wait while {hold}");
+        }
+        match stale.len() {
+            _ if self.is_rotating => Err(("RotatingKeys", message)),
+            0 => Ok(("UpToDate", "every pod on a ready node has the current image, spec and keys".into())),
+            _ => Err(("RollingOut", message)),
+        }
+    }
+
+    fn drain_allowed(&self) -> Verdict {
+        self.hold.as_ref().map_or(Ok(("Allowed", "any one storage node can be drained".into())), |hold| {
+            Err(("Waiting", format!("a drain in any other failure domain waits while {hold}")))
+        })
+    }
+
+    fn drained(&self, cluster: &StorageCluster, view: &PoolView) -> Verdict {
+        let mut left = 0;
+        for (number, drain) in cluster.spec.drain.iter().enumerate() {
+            let named: Vec<_> = view.map.targets.iter().filter(|target| pool::names(drain, target)).collect();
+            if named.is_empty() && (drain.path.is_some() || !self.fleet.domains.contains_key(&drain.node)) {
+                return Err((
+                    "NoSuchDrive",
+                    format!(
+                        "spec.drain[{number}] names none of the pool's drives: `millrace status` in a storage pod lists them"
+                    ),
+                ));
+            }
+            left += named.iter().filter(|target| view.is_needed(target.id)).count();
+        }
+        if left > 0 {
+            return Err((
+                "Draining",
+                format!("{left} drives still hold shards; {}", view.progress().unwrap_or_default()),
+            ));
+        }
+        match self.etcd.members.iter().find(|member| members::is_drained(cluster, &member.node)) {
+            Some(member) if self.etcd.members.len() == 1 => {
+                Err(("OnlyMember", format!("{} has the only etcd member, which cannot move", member.node)))
+            }
+            Some(member) => Err((
+                "Draining",
+                format!(
+                    "the etcd member on {} moves once the others are ready and a storage node has none",
+                    member.node
+                ),
+            )),
+            None if self.etcd.ready(&self.fleet) < self.etcd.members.len() => {
+                Err(("Draining", "waiting for every etcd member".into()))
+            }
+            None => Ok(("Drained", "all that spec.drain names can be removed".into())),
+        }
     }
 }
 
@@ -59,7 +130,10 @@ pub fn plan(cluster: &StorageCluster, protection: Protection, observed: Observed
         health: Some(Health::Unavailable.to_string()),
         layout: Some(protection.to_string()),
         pool_id: earlier.pool_id,
-        metadata_members: observed.members.clone(),
+        metadata_members: observed.etcd.members.clone(),
+        metadata_chosen_at: observed.etcd.chosen_s,
+        metadata_founding: observed.etcd.founding,
+        metadata_resets: observed.etcd.resets,
         ..ClusterStatus::default()
     };
     let obstacle =
@@ -75,16 +149,31 @@ pub fn plan(cluster: &StorageCluster, protection: Protection, observed: Observed
                 status.health =
                     Some(if trouble.is_some() { Health::Degraded } else { Health::Healthy }.to_string());
                 ready = observed.obstacle.clone().map_or(Ok(("Serving", "volumes can be used".into())), Err);
-                healthy = trouble.map_or(Ok(("Healthy", "every drive and node is up".into())), |trouble| {
-                    Err(("Degraded", trouble))
-                });
+                healthy = trouble
+                    .map_or(Ok(("Healthy", "all that the pool needs is up".into())), |trouble| {
+                        Err(("Degraded", trouble))
+                    });
             }
         }
     }
-    let conditions = [("Ready", ready), ("Healthy", healthy)];
-    status.conditions = conditions
-        .map(|(kind, verdict)| condition(kind, verdict, cluster.metadata.generation, &earlier.conditions))
-        .into();
+    let when_serving = |verdict: &dyn Fn(&PoolView) -> Verdict| {
+        observed.view.as_ref().map_or(Err(("NotReady", "the pool is not serving".into())), verdict)
+    };
+    let conditions = [
+        ("Ready", Some(ready)),
+        ("Healthy", Some(healthy)),
+        ("UpToDate", Some(when_serving(&|_| observed.up_to_date()))),
+        ("DrainAllowed", Some(when_serving(&|_| observed.drain_allowed()))),
+        (
+            "Drained",
+            (!cluster.spec.drain.is_empty()).then(|| when_serving(&|view| observed.drained(cluster, view))),
+        ),
+        ("Erasing", observed.erasing.clone()),
+    ];
+    let conditions = conditions.into_iter().filter_map(|(kind, verdict)| {
+        Some(condition(kind, verdict?, cluster.metadata.generation, &earlier.conditions))
+    });
+    status.conditions = conditions.collect();
     status
 }
 
@@ -96,29 +185,44 @@ fn describe(
     status: &mut ClusterStatus,
 ) {
     let (all, free) = view.raw_bytes();
-    status.pool_id = Some(view.map.pool.uuid.to_string());
-    status.nodes = Some(format!("{}/{}", view.members.len(), observed.domains.len().max(view.members.len())));
-    status.drives = Some(format!("{}/{}", view.drives_up(), view.map.targets.len()));
+    // A pool with no groups holds nothing, and a restore may yet take its place.
+    if !view.map.groups.is_empty() {
+        status.pool_id = Some(view.map.pool.uuid.to_string());
+    }
+    status.progress = view.progress();
+    status.nodes =
+        Some(format!("{}/{}", view.members.len(), observed.fleet.domains.len().max(view.members.len())));
+    status.drives = Some(format!("{}/{}", view.drives_up(), view.drives_up() + view.drives_down()));
     status.usable = Some(size::display(protection.usable(all)));
     status.used = Some(size::display(protection.usable(all.saturating_sub(free))));
     status.can_lose = view.can_lose().map(|margin| {
         let (count, unit) = match cluster.spec.protection.failure_domain.as_str() {
             DRIVE_DOMAIN => (margin, "drive"),
-            NODE_DOMAIN => (margin.min(observed.metadata_margin()), "node"),
-            label => (margin.min(observed.metadata_margin()), label.rsplit('/').next().unwrap_or(label)),
+            NODE_DOMAIN => (margin.min(observed.metadata_margin(view)), "node"),
+            label => (margin.min(observed.metadata_margin(view)), label.rsplit('/').next().unwrap_or(label)),
         };
         format!("{count} {unit}{}", if count == 1 { "" } else { "s" })
     });
     let transports: BTreeSet<_> = observed.caches.iter().flat_map(|cache| &cache.transports).collect();
     status.transport =
         transports.first().map(|kind| if transports.len() > 1 { "Mixed" } else { kind.name() }.into());
-    let drives =
-        view.members.iter().flat_map(|member| member.drives.iter().map(|drive| (&member.node, drive)));
-    let unused = drives.filter_map(|(node, drive)| match &drive.state {
-        DriveState::Failed { reason } | DriveState::Refused { reason } => {
-            Some(UnusedDrive { node: node.clone(), path: drive.path.clone(), reason: reason.clone() })
+    let mut drives = view.drives();
+    drives.sort_by_key(|drive| drive.state);
+    for drive in drives {
+        let state = format!("{:?}", drive.state);
+        *status.drive_states.entry(state.clone()).or_default() += 1;
+        let list = if drive.state == Standing::Refused {
+            &mut status.unused_drives
+        } else {
+            &mut status.troubled_drives
+        };
+        if let Some(reason) = drive.reason.filter(|_| list.len() < MAX_LISTED_DRIVES) {
+            list.push(DriveStatus {
+                node: drive.node,
+                path: drive.path,
+                state,
+                reason: format!("{reason:.300}"),
+            });
         }
-        DriveState::Up { .. } => None,
-    });
-    status.unused_drives = unused.take(MAX_UNUSED_DRIVES).collect();
+    }
 }

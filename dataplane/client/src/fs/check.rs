@@ -86,9 +86,14 @@ impl FileSystem {
         let (mut offset, mut shards, mut finding, mut seen) = (0, 0, None, BTreeSet::new());
         while offset < u64::MAX {
             let page = map(offset).await?;
-            for blob in page.blobs.iter().filter(|blob| seen.insert(blob.id)) {
+            for blob in &page.blobs {
+                // A flawed blob is looked at again, since this page may use other stripes of it.
+                if !seen.insert(blob.id) {
+                    continue;
+                }
                 shards += blob.shards().count() as u64;
                 let Some(flaw) = self.check_blob(blob, &page).await? else { continue };
+                seen.remove(&blob.id);
                 // An overwrite may have deleted it meanwhile.
                 if map(offset).await?.blobs.contains(blob) {
                     if matches!(flaw, Finding::Unreadable(_)) {
@@ -130,7 +135,8 @@ impl FileSystem {
             });
             match repair::recover(&self.pool, blob, shard).await {
                 Err(error) if is_used => return Ok(Some(Finding::Unreadable(error.to_string()))),
-                _ => finding = Some(Finding::Degraded(format!("shard {shard}: {reason}"))),
+                Err(_) => finding = Some(Finding::Degraded("a stripe that it no longer uses is lost, and holds up any rebuild: replace the file with a copy of its bytes".into())),
+                Ok(_) => drop(finding.get_or_insert(Finding::Degraded(format!("shard {shard}: {reason}")))),
             }
         }
         Ok(finding)

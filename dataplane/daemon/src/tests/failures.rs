@@ -240,7 +240,7 @@ async fn l8_a_save_outlives_two_of_eight_nodes_and_its_owner_and_past_that_waits
         let error = if reads {
             hasty.load("f").await.unwrap_err()
         } else {
-            hasty.save("g", &bytes).await.unwrap_err()
+            hasty.save("g", &bytes[..8 * CELL_BYTES]).await.unwrap_err()
         };
         assert!(error.errno() == libc::EIO && began.elapsed() >= patience / 2, "{error}");
     }

@@ -173,6 +173,29 @@ async fn fsck_names_damaged_files_and_a_lost_one_holds_up_a_rebuild_until_it_is_
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn a_reader_has_a_missing_file_repaired() {
+    let bed = Bed::new(3, "2+1", None).await;
+    let (client, bytes) = (bed.client("a").await, random_bytes(1, 2 * CELL_BYTES));
+    client.save("f", &bytes).await.unwrap();
+    // Two of the three hold data, which a read asks for.
+    let mut repaired = 0;
+    for node in 0..3 {
+        let path = bed.files_on(node).remove(0);
+        let kept = fs::read(&path).unwrap();
+        fs::remove_file(&path).unwrap();
+        assert!(bed.client("b").await.load("f").await.unwrap() == bytes);
+        let blob: millrace_core::blob::Blob = record::decode(&bed.stored(b"b").await).unwrap();
+        if blob.target(&bed.catalog.map().await.unwrap(), 0, 2) == Some(TargetId(node as u32)) {
+            fs::write(&path, kept).unwrap();
+        } else {
+            eventually("it is back", async || fs::read(&path).is_ok_and(|now| now == kept)).await;
+            repaired += 1;
+        }
+    }
+    assert_eq!(repaired, 2);
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn what_a_crashed_writer_left_is_reclaimed() {
     let bed = Arc::new(Bed::new(3, "2+1", None).await);
     let shared = bed.clone();

@@ -1,6 +1,7 @@
 //! Real storage nodes and real clients in one process, over loopback, with no kernel involved.
 
 mod datasets;
+mod decoders;
 mod failures;
 mod healing;
 mod model;

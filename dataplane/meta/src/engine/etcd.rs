@@ -115,11 +115,33 @@ impl Members {
         Ok(())
     }
 
+    async fn compact(&self) -> Result<()> {
+        let compact = async |mut client: Client| {
+            let revision = client.status().await?.header().map_or(0, |header| header.revision());
+            match client.compact(revision, None).await {
+                Err(etcd_client::Error::GRpcStatus(status))
+                    if status.message().contains("has been compacted") =>
+                {
+                    Ok(())
+                }
+                other => other.map(drop),
+            }
+        };
+        self.call(compact).await?;
+        self.shrink().await
+    }
+
     async fn watch_size(self: Arc<Self>) {
         loop {
             if let Ok(status) = self.call(async |mut client| client.status().await).await {
                 // A full etcd refuses even the batch that deletes a file.
                 self.nearly_full.store(status.raft_used_db_size() > QUOTA_BYTES / 5 * 4, Ordering::Relaxed);
+                // It grants no lease then, so there may be no manager to do this.
+                if status.errors().iter().any(|error| error.contains("NOSPACE"))
+                    && let Err(error) = self.compact().await
+                {
+                    tracing::warn!(%error, "etcd is full, and cannot be compacted yet");
+                }
             }
             tokio::time::sleep(SIZE_CHECK_INTERVAL).await;
         }
@@ -144,6 +166,38 @@ impl Etcd {
             _size_watcher: AbortOnDropHandle::new(tokio::spawn(members.clone().watch_size())),
             members,
         })
+    }
+
+    async fn export_under(&self, lease: Lease, pages: mpsc::Sender<Vec<(Key, Value)>>) -> Result<()> {
+        let mut mark = Batch { lease: Some(lease), ..Batch::default() };
+        mark.put(keys::with(keys::EXPORTS, lease.0 as u64), &());
+        self.commit(mark).await?;
+        let (mut from, mut revision, mut renewed) = (vec![0], 0, Instant::now());
+        loop {
+            let options =
+                GetOptions::new().with_from_key().with_limit(EXPORT_PAGE as i64).with_revision(revision);
+            let get = async |client: Client| {
+                client
+                    .kv_client()
+                    .max_decoding_message_size(usize::MAX)
+                    .get(from.clone(), Some(options))
+                    .await
+            };
+            let mut reply = self.members.call(get).await?;
+            if revision == 0 {
+                revision = reply.header().ok_or_else(|| unavailable("etcd gave no revision"))?.revision();
+            }
+            let entries = reply.take_kvs();
+            let Some(last) = entries.last() else { return Ok(()) };
+            from = successor(last.key());
+            let kept =
+                entries.into_iter().filter(|entry| entry.lease() == 0).map(|entry| entry.into_key_value());
+            pages.send(kept.collect()).await.map_err(unavailable)?;
+            if renewed.elapsed() > EXPORT_TTL / 4 {
+                renewed = Instant::now();
+                self.renew(lease).await?;
+            }
+        }
     }
 
     async fn range(&self, key: Key, options: Option<GetOptions>) -> Result<Vec<(Key, Value)>> {
@@ -208,55 +262,16 @@ impl Engine for Etcd {
 
     async fn export(&self, pages: mpsc::Sender<Vec<(Key, Value)>>) -> Result<()> {
         let lease = self.grant(EXPORT_TTL).await?;
-        let mut mark = Batch { lease: Some(lease), ..Batch::default() };
-        mark.put(keys::with(keys::EXPORTS, lease.0 as u64), &());
-        self.commit(mark).await?;
-        let (mut from, mut revision, mut renewed) = (vec![0], 0, Instant::now());
-        loop {
-            let options =
-                GetOptions::new().with_from_key().with_limit(EXPORT_PAGE as i64).with_revision(revision);
-            let get = async |client: Client| {
-                client
-                    .kv_client()
-                    .max_decoding_message_size(usize::MAX)
-                    .get(from.clone(), Some(options))
-                    .await
-            };
-            let mut reply = self.members.call(get).await?;
-            if revision == 0 {
-                revision = reply.header().ok_or_else(|| unavailable("etcd gave no revision"))?.revision();
-            }
-            let entries = reply.take_kvs();
-            let Some(last) = entries.last() else { return self.revoke(lease).await };
-            from = successor(last.key());
-            let kept =
-                entries.into_iter().filter(|entry| entry.lease() == 0).map(|entry| entry.into_key_value());
-            pages.send(kept.collect()).await.map_err(unavailable)?;
-            if renewed.elapsed() > EXPORT_TTL / 4 {
-                renewed = Instant::now();
-                self.renew(lease).await?;
-            }
-        }
+        // Left to run out, the marks of an export that keeps failing would stop compaction for good.
+        self.export_under(lease, pages).await.and(self.revoke(lease).await)
     }
 
     /// Only an export reads old revisions, so between exports all of them can go.
     async fn maintain(&self) -> Result<()> {
-        if !self.scan(keys::under(keys::EXPORTS), 1).await?.is_empty() {
-            return Ok(());
+        match self.scan(keys::under(keys::EXPORTS), 1).await?.is_empty() {
+            true => self.members.compact().await,
+            false => Ok(()),
         }
-        let compact = async |mut client: Client| {
-            let revision = client.status().await?.header().map_or(0, |header| header.revision());
-            match client.compact(revision, None).await {
-                Err(etcd_client::Error::GRpcStatus(status))
-                    if status.message().contains("has been compacted") =>
-                {
-                    Ok(())
-                }
-                other => other.map(drop),
-            }
-        };
-        self.members.call(compact).await?;
-        self.members.shrink().await
     }
 
     fn nearly_full(&self) -> bool {

@@ -179,6 +179,8 @@ async fn exports_one_instant_without_leased_keys(bed: Bed) {
         values
     };
     assert_eq!(tokio::join!(bed.engine.export(sender), receive), (Ok(()), vec![1; 3 * EXPORT_PAGE]));
+    assert!(bed.engine.export(mpsc::channel(1).0).await.is_err());
+    assert_eq!(bed.engine.scan(crate::keys::under(crate::keys::EXPORTS), 1).await.unwrap(), []);
 }
 
 macro_rules! suite {
@@ -217,4 +219,33 @@ async fn etcd_errors_are_never_absence_and_strangers_are_refused() {
     assert!(stranger.get(b"x").await.is_err());
     drop(server);
     assert!(matches!(bed.engine.get(b"x").await, Err(Error::Unavailable(_))));
+}
+
+#[tokio::test]
+#[ignore = "needs etcd on PATH: make test-unit"]
+async fn a_full_etcd_is_reopened_with_no_manager_and_an_outdated_roster_changes_no_member() {
+    let bed = Bed::etcd(tempfile::tempdir().unwrap()).await;
+    let (url, keys) = (bed.server.as_ref().unwrap().1.clone(), Keys::load(bed.dir.path()).unwrap());
+    let mut client = etcd::client(&url, &keys).await.unwrap();
+    let mut options = etcd_client::AlarmOptions::new();
+    options.with_member(client.status().await.unwrap().header().unwrap().member_id());
+    client
+        .alarm(etcd_client::AlarmAction::Activate, etcd_client::AlarmType::Nospace, Some(options))
+        .await
+        .unwrap();
+    let engine = Etcd::connect(std::slice::from_ref(&url), &keys).await.unwrap();
+    eventually("the alarm to end", async || engine.commit(writing(&[(b"roster", Some(b"9"))])).await.is_ok())
+        .await;
+
+    let address: std::net::SocketAddr = url["https://".len()..].parse().unwrap();
+    let members = [("serving".into(), address.ip()), ("replaced".into(), [127, 0, 0, 1].into())].into();
+    let roster = roster::Roster {
+        members,
+        chosen_unix_s: 8,
+        client_port: address.port(),
+        peer_port: 1,
+        founding: None,
+    };
+    let refusal = roster.prepare("replaced", bed.dir.path(), &keys, Duration::ZERO).await.unwrap_err();
+    assert!(refusal.to_string().contains("chosen again"), "{refusal}");
 }

@@ -264,9 +264,18 @@ async fn a_fill_passes_over_what_a_reader_has_staged_meanwhile() {
     let (_, contents) = dataset.open(&bed.cache(None).await, &revision).await;
     let counter = told.clone();
     let pace = Pace::new(None, move |bytes| _ = counter.fetch_add(bytes, Ordering::Relaxed));
-    // The first poll finds what is missing.
+    // The first poll asks what is missing, of a disk thread that is kept busy until that poll is over.
+    let (disk, (release, gate)) = (
+        tokio::runtime::Builder::new_current_thread().max_blocking_threads(1).build().unwrap(),
+        std::sync::mpsc::channel::<()>(),
+    );
+    disk.spawn_blocking(move || gate.recv());
     let mut fill = std::pin::pin!(contents.fill(&pace));
-    assert!(futures::poll!(&mut fill).is_pending());
+    let entered = disk.enter();
+    assert!(futures::FutureExt::now_or_never(&mut fill).is_none());
+    drop((entered, release));
+    disk.spawn_blocking(|| ()).await.unwrap();
+    disk.shutdown_background();
     epoch(&contents, &data, 0).await;
     assert_eq!((fill.await.unwrap(), told.load(Ordering::Relaxed)), (0, 0));
 }

@@ -55,6 +55,14 @@ async fn any_edits_and_deaths_leave_every_kept_revision_exact_and_free_the_rest(
                 );
             }
         }
+        // A worker that died as it mounted may have left a session, which holds freed files until it expires.
+        let options = Options { client: "import:1".into(), journal: None };
+        FileSystem::mount(dataset.pool.clone(), dataset.volume, options)
+            .await
+            .unwrap()
+            .unmount()
+            .await
+            .unwrap();
         *objects.lock() = files(&[("m/kept", b"always")]);
         dataset.update(DatasetUpdate::History(0)).await;
         dataset.work(&dataset.request().await, "0", source(), everything()).await.unwrap();

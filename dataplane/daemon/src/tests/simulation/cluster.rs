@@ -213,7 +213,7 @@ impl Cluster {
                 *self.world.lossy_until.lock() = until;
                 "the network is lossy".into()
             }
-            10 if until < Instant::now() + Duration::from_secs(5) || !self.model.is_strict => {
+            10 => {
                 *self.disks[node].stalled_until.lock() = until;
                 format!("disk {node} stalls")
             }

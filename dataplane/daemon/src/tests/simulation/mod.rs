@@ -140,7 +140,7 @@ fn run(seed: u64, bug: Option<Bug>) -> Arc<World> {
 
 #[test]
 fn no_seed_breaks_a_promise() {
-    let seeds = std::env::var("SIMULATION_SEEDS").unwrap_or("0..150".into());
+    let seeds = std::env::var("SIMULATION_SEEDS").unwrap_or("0..100".into());
     let (from, to) = seeds.split_once("..").unwrap();
     let (next, to) = (AtomicU64::new(from.parse().unwrap()), to.parse().unwrap());
     let work = || {

@@ -1,0 +1,72 @@
+//! `make chaos`: one fault after another, while checkpoints are saved and verified on node 4.
+
+use std::time::{Duration, Instant};
+
+use super::{checkpoints::Checkpoints, *};
+
+fn setting(name: &str) -> Option<u64> {
+    std::env::var(name).ok().map(|text| text.parse().unwrap_or_else(|_| panic!("{name} must be a number")))
+}
+
+/// Node 4 keeps its power, and its client daemon is only ever restarted: writes that were still in a dead
+/// client's memory are rightly reported as lost.
+fn strike(fault: u32, rng: &mut fastrand::Rng) {
+    let (any, other, member, seconds) =
+        (rng.u32(1..=4), rng.u32(1..=3), rng.choice(members()).unwrap(), rng.u32(5..45));
+    let say = |what: String| println!("{} {what}", sh("date +%T"));
+    let run = |script: String| {
+        say(script.clone());
+        sh(&script);
+    };
+    let on_node_4 = "kubectl -n millrace-system delete pod --field-selector spec.nodeName=node-4 -l app.kubernetes.io/component";
+    match fault {
+        0 => run(format!("cluster kill-node {other}; sleep {seconds}; cluster start-node {other}")),
+        1 => run(format!("cluster cut-node {other}; sleep {seconds}; cluster heal-node {other}")),
+        2 => run(format!("cluster cut-node 4; sleep {}; cluster heal-node 4", seconds / 2)),
+        3 => run(format!("cluster kill-node {other}; (cd $CLUSTER_DIR/live/node-{other}; truncate -r nvme0n1.img blank; mv blank nvme0n1.img); cluster start-node {other}")),
+        4 => run(format!("{on_node_4}=client")),
+        5 => run("kubectl -n millrace-system delete pod --grace-period=0 --force -l app.kubernetes.io/component=operator".into()),
+        6..=8 => {
+            let (node, role) = [(any, "storage"), (member, "etcd"), (4, "csi")][fault as usize - 6];
+            say(format!("kill {role} on node {node}"));
+            crash(node, role);
+        }
+        _ => {
+            let (node, role) = if fault == 9 { (any, "storage") } else { (member, "etcd") };
+            say(format!("pause {role} on node {node} for {seconds} s"));
+            signal(node, role, "STOP");
+            std::thread::sleep(Duration::from_secs(seconds.into()));
+            // The operator may have replaced it meanwhile.
+            let _ = try_sh(&format!("cluster on node-{node} sh -c 'kill -CONT $(pgrep -f \"^(millrace )?{role} \")'"));
+        }
+    }
+}
+
+cases! { "needs the test cluster: make chaos";
+
+fn no_fault_within_tolerance_causes_an_error_or_a_wrong_byte() {
+    let (seed, minutes) = (setting("CHAOS_SEED").unwrap_or(fastrand::u64(..1_000_000)), setting("CHAOS_MINUTES").unwrap_or(20));
+    println!("CHAOS_SEED={seed}");
+    // Short enough that some of the faults lead to a rebuild and a new etcd member.
+    edit_spec(json!({"repair": {"rebuildDelay": "20s", "scrubInterval": "2m"}}));
+    wait_until("UpToDate");
+    wait_for_health();
+    let (checkpoints, began) = (Checkpoints::start("chaos", 4), Instant::now());
+    let (mut rng, mut deck, mut faults) = (fastrand::Rng::with_seed(seed), Vec::new(), 0);
+    while began.elapsed() < Duration::from_mins(minutes) {
+        if deck.is_empty() {
+            deck = (0..11).collect();
+            rng.shuffle(&mut deck);
+        }
+        strike(deck.pop().unwrap(), &mut rng);
+        checkpoints.expect_progress();
+        wait_for_health();
+        wait_until("DrainAllowed");
+        faults += 1;
+    }
+    checkpoints.expect_whole();
+    println!("{}", must(administer(4, "fsck")));
+    println!("measured: {faults} faults and {} verified checkpoints in {:.0?}", checkpoints.verified(), began.elapsed());
+}
+
+}

@@ -1,0 +1,92 @@
+//! Destroying a pool with its StorageCluster, where the spec names the pool. The storage and etcd pods are
+//! replaced by ones that erase, and are ready when they have.
+
+use anyhow::Result;
+use k8s_openapi::api::core::v1::Pod;
+use kube::{
+    Api, ResourceExt,
+    api::{Patch, PatchParams},
+};
+use millrace_crds::cluster::{DeletionPolicy, MetadataMember, StorageCluster};
+use serde_json::json;
+
+use super::{
+    fleet::{Fleet, component},
+    objects::{ETCD, STORAGE},
+};
+use crate::{
+    api::{self, Kubernetes},
+    conditions::Verdict,
+    pods,
+};
+
+const FINALIZER: &str = "millrace.dev/erase";
+
+/// The pool that deleting the object destroys.
+pub fn doomed(cluster: &StorageCluster) -> Option<&str> {
+    let named = cluster
+        .spec
+        .erase_pool_id
+        .as_deref()
+        .filter(|_| cluster.spec.deletion_policy == DeletionPolicy::Erase);
+    named.filter(|_| named == cluster.status.as_ref().and_then(|status| status.pool_id.as_deref()))
+}
+
+/// The condition `Erasing` of an object that has not been deleted.
+pub fn outlook(cluster: &StorageCluster) -> Option<Verdict> {
+    let named = cluster.spec.erase_pool_id.as_ref()?;
+    Some(Err(match doomed(cluster) {
+        Some(_) => (
+            "Armed",
+            format!(
+                "deleting this object destroys the pool {named}, and waits until the operator has done that"
+            ),
+        ),
+        None => (
+            "WrongPool",
+            "spec.erasePoolId is not status.poolId, so deleting this object keeps the pool".into(),
+        ),
+    }))
+}
+
+pub fn is_held(cluster: &StorageCluster) -> bool {
+    cluster.finalizers().iter().any(|name| name == FINALIZER)
+}
+
+pub async fn hold(kubernetes: &Kubernetes, cluster: &StorageCluster, wanted: bool) -> Result<()> {
+    if is_held(cluster) != wanted {
+        let others = cluster.finalizers().iter().map(String::as_str).filter(|name| *name != FINALIZER);
+        let finalizers: Vec<&str> = others.chain(wanted.then_some(FINALIZER)).collect();
+        let patch =
+            json!({"metadata": {"resourceVersion": cluster.resource_version(), "finalizers": finalizers}});
+        Api::<StorageCluster>::all(kubernetes.client.clone())
+            .patch(&cluster.name_any(), &PatchParams::default(), &Patch::Merge(patch))
+            .await?;
+    }
+    Ok(())
+}
+
+/// Returns what it is waiting for.
+pub async fn advance(api: &Api<Pod>, fleet: &Fleet, members: &[MetadataMember]) -> Result<Option<String>> {
+    let is_outdated = |pod: &&Pod| {
+        [STORAGE, ETCD].contains(&component(pod))
+            && pod.metadata.deletion_timestamp.is_none()
+            && fleet.is_stale(pod)
+    };
+    for pod in fleet.pods().filter(is_outdated) {
+        api::delete_pod(api, pod).await?;
+    }
+    let members = members.iter().filter(|member| fleet.nodes.contains_key(&member.node));
+    let mut wanted = fleet
+        .domains
+        .keys()
+        .flat_map(|node| [(STORAGE, node), (ETCD, node)])
+        .chain(members.map(|member| (ETCD, &member.node)));
+    let late = wanted.find(|(kind, node)| {
+        !fleet.is_ready(kind, node) || fleet.pod(kind, node).is_some_and(|pod| fleet.is_stale(pod))
+    });
+    Ok(late.map(|(kind, node)| {
+        let trouble = fleet.pod(kind, node).and_then(pods::trouble).map(|trouble| format!(" ({trouble})")).unwrap_or_default();
+        format!("waiting for the {kind} pod on {node}{trouble}; deletionPolicy: Retain ends the wait, and leaves what is not yet erased")
+    }))
+}

@@ -1,0 +1,106 @@
+//! Asking the pool how it is, and telling it what the spec wants of it.
+
+use std::collections::BTreeSet;
+
+use kube::ResourceExt;
+use millrace_client::metadata::Metadata;
+use millrace_core::{layout::Protection, pool_map::Target};
+use millrace_crds::cluster::{Drain, StorageCluster};
+use millrace_meta::{error::Error, protocol::Request};
+
+use super::{
+    members::{self, NO_QUORUM, RESET_ANNOTATION},
+    status::Observed,
+};
+use crate::pods;
+
+/// A new pool waits this long for every selected node, so that its first groups spread over all of them.
+const GATHERING_SECONDS: i64 = 120;
+
+pub fn names(drain: &Drain, target: &Target) -> bool {
+    drain.node == target.node && drain.path.as_ref().is_none_or(|path| *path == target.path)
+}
+
+fn is_young(cluster: &StorageCluster, observed: &Observed) -> bool {
+    cluster
+        .creation_timestamp()
+        .is_none_or(|created| observed.fleet.now_s - created.0.as_second() <= GATHERING_SECONDS)
+}
+
+fn restoring(cluster: &StorageCluster) -> String {
+    let pool = cluster.status.as_ref().and_then(|status| status.pool_id.as_deref()).unwrap_or_default();
+    format!("run `millrace restore --pool {pool}` in a storage pod")
+}
+
+pub async fn observe(
+    cluster: &StorageCluster,
+    protection: Protection,
+    metadata: &Metadata,
+    observed: &mut Observed,
+) {
+    let Err(error) = exchange(cluster, protection, metadata, observed).await else { return };
+    let (Observed { etcd, fleet, .. }, has_served) =
+        (&*observed, cluster.status.as_ref().is_some_and(|status| status.pool_id.is_some()));
+    let failing = fleet.pods().find_map(pods::trouble);
+    let obstacle = match error {
+        Error::TooSmall(message) => {
+            ("TooFewDrives", format!("{message}; see spec.storage[].drives and status.unusedDrives"))
+        }
+        _ if !etcd.founding && !etcd.has_quorum(fleet) && (has_served || !is_young(cluster, observed)) => {
+            let failing = failing.map(|trouble| format!(" ({trouble})")).unwrap_or_default();
+            let advice = members::reset_token(cluster, etcd.resets).map(|token| {
+                format!("; only if most have lost their data for good, annotate this object {RESET_ANNOTATION}={token} and restore a backup")
+            });
+            (
+                NO_QUORUM,
+                format!(
+                    "{} of {} etcd members are ready{failing}{}",
+                    etcd.ready(fleet),
+                    etcd.members.len(),
+                    advice.unwrap_or_default()
+                ),
+            )
+        }
+        error => match failing {
+            Some(trouble) => ("PodFailing", trouble),
+            None if has_served && etcd.resets > 0 && etcd.has_quorum(fleet) => (
+                "MetadataUnavailable",
+                format!("{error}; if etcd has just been reset, {}", restoring(cluster)),
+            ),
+            None if has_served => ("MetadataUnavailable", error.to_string()),
+            None => ("Starting", "waiting for etcd and the storage pods".into()),
+        },
+    };
+    observed.obstacle.get_or_insert(obstacle);
+}
+
+async fn exchange(
+    cluster: &StorageCluster,
+    protection: Protection,
+    metadata: &Metadata,
+    observed: &mut Observed,
+) -> Result<(), Error> {
+    let (view, is_young) = (metadata.view().await?, is_young(cluster, observed));
+    let known = cluster.status.as_ref().and_then(|status| status.pool_id.as_ref());
+    if known.is_some_and(|known| *known != view.map.pool.uuid.to_string()) {
+        let message =
+            format!("etcd no longer holds the pool, whose drives are untouched: {}", restoring(cluster));
+        observed.obstacle = Some(("PoolReplaced", message));
+        return Ok(());
+    }
+    let view = observed.view.insert(view);
+    let is_named = |target: &&Target| cluster.spec.drain.iter().any(|drain| names(drain, target));
+    let draining: BTreeSet<_> = view.map.targets.iter().filter(is_named).map(|target| target.id).collect();
+    if view.map.targets.iter().any(|target| target.draining != draining.contains(&target.id)) {
+        metadata.call::<()>(Request::SetDraining(draining)).await?;
+        *view = metadata.view().await?;
+    }
+    if view.map.groups_of(protection).next().is_none()
+        && (view.members.len() >= observed.fleet.domains.len() || !is_young)
+    {
+        metadata.call::<()>(Request::Cover(protection)).await?;
+        *view = metadata.view().await?;
+    }
+    observed.caches = metadata.call(Request::ListCaches).await?;
+    Ok(())
+}

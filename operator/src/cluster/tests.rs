@@ -1,0 +1,258 @@
+//! The plans for restarts, drains, etcd members and status, on made-up pools.
+
+use std::collections::BTreeSet;
+
+use k8s_openapi::api::core::v1::Node;
+use millrace_core::{
+    ids::{DriveId, PoolId},
+    pool_map::PoolMap,
+};
+use millrace_meta::view::{DriveReport, DriveState, Member, Notices, PoolView};
+use millrace_transport::peers::Endpoint;
+use serde_json::{Value, json};
+
+use super::{
+    objects::{COMPONENT_LABEL, ETCD, INSTANCE_LABEL, STORAGE, TEMPLATE_ANNOTATION},
+    *,
+};
+
+const NOW_S: i64 = 100_000;
+
+/// Nodes `n0` onwards, two to a rack, with a 2+1 pool.
+#[derive(Clone, Default)]
+struct Scene {
+    nodes: usize,
+    drives: usize,
+    members: Vec<usize>,
+    /// With how many seconds ago each went down.
+    down: Vec<(usize, i64)>,
+    /// No pod is ready, and the new ones cannot start.
+    is_stalled: bool,
+    drained: Vec<usize>,
+    incomplete: Vec<usize>,
+    stale: BTreeSet<(String, String)>,
+}
+
+fn readiness(is_ready: bool, ago_s: i64) -> Value {
+    json!([{"type": "Ready", "status": if is_ready { "True" } else { "False" }, "lastTransitionTime": Timestamp::from_second(NOW_S - ago_s).unwrap().to_string()}])
+}
+
+fn template(kind: &str, version: &str) -> Value {
+    json!({"labels": {COMPONENT_LABEL: kind, INSTANCE_LABEL: kind}, "annotations": {TEMPLATE_ANNOTATION: version}})
+}
+
+fn cluster(drain: Value) -> StorageCluster {
+    let protection = json!({"data": 2, "parity": 1, "failureDomain": "rack"});
+    StorageCluster::new(
+        "fast",
+        serde_json::from_value(json!({"storage": [{"name": "s"}], "protection": protection, "drain": drain}))
+            .unwrap(),
+    )
+}
+
+impl Scene {
+    fn new() -> Self {
+        Self { nodes: 8, drives: 1, members: vec![0, 2, 4], ..Self::default() }
+    }
+
+    fn outdated(mut self) -> Self {
+        self.stale =
+            self.observe().fleet.pods().map(|pod| (component(pod).into(), pods::node(pod).into())).collect();
+        self
+    }
+
+    fn observe(&self) -> Observed {
+        let (mut map, mut nodes, mut all, mut serving) =
+            (PoolMap::new(PoolId::generate()), Vec::new(), Vec::new(), Vec::new());
+        let mut incomplete = BTreeSet::new();
+        for n in 0..self.nodes {
+            let (name, rack, down) =
+                (format!("n{n}"), format!("r{}", n / 2), self.down.iter().find(|(node, _)| *node == n));
+            let status = json!({"conditions": readiness(down.is_none(), down.map_or(9999, |(_, ago_s)| *ago_s)), "addresses": [{"type": "InternalIP", "address": format!("192.0.2.{n}")}]});
+            let node = json!({"metadata": {"name": name, "labels": {"rack": rack}}, "spec": {"unschedulable": self.drained.contains(&n)}, "status": status});
+            nodes.push(Arc::new(serde_json::from_value::<Node>(node).unwrap()));
+            for (kind, _) in
+                [(STORAGE, true), (ETCD, self.members.contains(&n)), (GUARD, !self.drained.contains(&n))]
+                    .into_iter()
+                    .filter(|(_, runs)| *runs)
+            {
+                let version = if self.stale.contains(&(kind.into(), name.clone())) { "old" } else { "new" };
+                let mut status = status.clone();
+                if self.is_stalled {
+                    let state = if version == "new" {
+                        json!({"waiting": {"reason": "ErrImagePull"}})
+                    } else {
+                        json!({})
+                    };
+                    status =
+                        json!({"conditions": readiness(false, 60), "containerStatuses": [{"state": state}]});
+                }
+                all.push(serde_json::from_value(json!({"metadata": template(kind, version), "spec": {"nodeName": name, "containers": []}, "status": status})).unwrap());
+            }
+            let drive = |number| {
+                let path = format!("/dev/nvme{number}n1");
+                let target = map.admit(DriveId(PoolId::generate().uuid), (&name, &path), &rack, 1 << 40);
+                incomplete.extend(self.incomplete.contains(&n).then_some(target));
+                DriveReport {
+                    path,
+                    state: DriveState::Up {
+                        target,
+                        disk: number as u64,
+                        capacity_bytes: 1 << 40,
+                        free_bytes: 1 << 39,
+                        activity: Default::default(),
+                    },
+                }
+            };
+            let (drives, address) = ((0..self.drives).map(drive).collect(), ([192, 0, 2, n as u8], 1).into());
+            serving.extend(down.is_none().then_some(Member {
+                node: name,
+                metadata: address,
+                data: Endpoint { address, rdma: false },
+                drives,
+            }));
+        }
+        let cluster = cluster(json!([]));
+        let protection = protection(&cluster).unwrap();
+        map.cover(protection, |_| true).unwrap();
+        let members = self.members.iter().map(|n| placement::member_on(&nodes[*n]).unwrap()).collect();
+        let mut fleet =
+            Fleet::new(NOW_S, nodes.clone(), placement::storage_nodes(&cluster, &nodes).unwrap(), all);
+        [STORAGE, ETCD, GUARD]
+            .into_iter()
+            .for_each(|kind| fleet.expect(&json!({"metadata": template(kind, "new")})));
+        let view = PoolView::new(
+            map,
+            serving,
+            incomplete,
+            vec![protection],
+            Notices { backup_wanted: 0, last_crash: 0 },
+        );
+        Observed {
+            etcd: Choice { members, ..Choice::default() },
+            fleet,
+            view: Some(view),
+            ..Observed::default()
+        }
+    }
+
+    /// The pods to restart, the nodes that are free to drain, and why the others are not.
+    fn plan(&self) -> (Vec<(String, String)>, String, String) {
+        let observed = self.observe();
+        let plan = disruption::plan(&observed.fleet, &observed.etcd.members, observed.view.as_ref());
+        let restart =
+            plan.restart.iter().map(|pod| (component(pod).into(), pods::node(pod).into())).collect();
+        (restart, Vec::from_iter(plan.exempt).join(" "), plan.hold.unwrap_or_default())
+    }
+
+    fn next_members(&self, drain: Value) -> String {
+        let observed = self.observe();
+        observed
+            .etcd
+            .next(&cluster(drain), &observed.fleet)
+            .members
+            .into_iter()
+            .map(|member| member.node)
+            .collect::<Vec<_>>()
+            .join(" ")
+    }
+}
+
+#[test]
+fn a_rollout_takes_one_rack_and_one_etcd_member_at_a_time_and_ends() {
+    for members in [vec![0, 2, 4], vec![0, 1, 2, 4, 6]] {
+        let mut scene = Scene { members, ..Scene::new() }.outdated();
+        while !scene.stale.is_empty() {
+            let (restart, ..) = scene.plan();
+            let racks: BTreeSet<_> =
+                restart.iter().map(|(_, node)| node[1..].parse::<usize>().unwrap() / 2).collect();
+            assert!(
+                racks.len() == 1 && restart.iter().filter(|(kind, _)| kind == ETCD).count() <= 1,
+                "{restart:?}"
+            );
+            scene.stale.retain(|pod| !restart.contains(pod));
+        }
+        assert_eq!(scene.plan(), Default::default());
+    }
+}
+
+#[test]
+fn only_the_rack_that_is_already_out_may_be_disturbed() {
+    let scenes = [
+        (Scene { down: vec![(3, 60)], ..Scene::new() }, "n3 has a drive that is down"),
+        (Scene { incomplete: vec![3], ..Scene::new() }, "n3 has shards that await repair"),
+        (Scene { drained: vec![3], ..Scene::new() }, "n3 has been drained, and is not yet uncordoned"),
+    ];
+    for (scene, reason) in scenes {
+        let mut scene = scene.outdated();
+        let (restart, exempt, hold) = scene.plan();
+        assert!(
+            !restart.is_empty() && restart.iter().all(|(_, node)| node == "n2" || node == "n3"),
+            "{restart:?}"
+        );
+        assert_eq!([exempt, hold], ["n2 n3", reason]);
+        scene.incomplete.push(7);
+        let (restart, exempt, _) = scene.plan();
+        assert_eq!((restart, exempt), Default::default());
+    }
+    let crowded = Scene { members: vec![0, 1, 2], drained: vec![1], ..Scene::new() };
+    assert_eq!(crowded.plan().1, "n1", "the rack's other member is needed for a quorum");
+}
+
+#[test]
+fn a_member_is_replaced_when_it_is_overdue_or_drained_and_the_others_can_spare_it() {
+    let with = |down: &[(usize, i64)], drain| Scene { down: down.into(), ..Scene::new() }.next_members(drain);
+    assert_eq!(with(&[(2, 500)], json!([])), "n0 n2 n4");
+    assert_eq!(with(&[(2, 700)], json!([])), "n0 n3 n4");
+    assert_eq!(with(&[(2, 700), (4, 700)], json!([])), "n0 n2 n4");
+    assert_eq!(with(&[], json!([{"node": "n2"}, {"node": "n3"}])), "n0 n6 n4");
+    assert_eq!(with(&[], json!([{"node": "n2", "path": "/dev/nvme0n1"}])), "n0 n2 n4");
+    assert_eq!(with(&[(4, 5)], json!([{"node": "n2"}])), "n0 n2 n4");
+}
+
+#[test]
+fn a_reset_needs_a_lost_quorum_and_the_current_token() {
+    let mut cluster = cluster(json!([]));
+    let outage = |cluster: &mut StorageCluster, since_s| {
+        let mut ready = conditions::condition("Ready", Err((members::NO_QUORUM, String::new())), None, &[]);
+        ready.last_transition_time.0 = Timestamp::from_second(since_s).unwrap();
+        cluster.status = Some(ClusterStatus { conditions: vec![ready], ..ClusterStatus::default() });
+    };
+    outage(&mut cluster, NOW_S - 9);
+    let token = members::reset_token(&cluster, 0).unwrap();
+    cluster.annotations_mut().insert(members::RESET_ANNOTATION.into(), token);
+    let (whole, broken) =
+        (Scene::new().observe(), Scene { down: vec![(2, 9), (4, 9)], ..Scene::new() }.observe());
+    assert_eq!(whole.etcd.next(&cluster, &whole.fleet).resets, 0);
+    let reset = broken.etcd.next(&cluster, &broken.fleet);
+    assert!(
+        reset.founding
+            && reset.chosen_s == NOW_S
+            && reset.members.iter().all(|member| broken.fleet.is_in_reach(&member.node))
+    );
+    assert_eq!(reset.next(&cluster, &broken.fleet).resets, 1);
+    outage(&mut cluster, NOW_S);
+    assert_eq!(broken.etcd.next(&cluster, &broken.fleet).resets, 0, "it was for an earlier outage");
+}
+
+#[test]
+fn a_lost_quorum_does_not_spread_a_broken_image() {
+    let mut scene = Scene { is_stalled: true, ..Scene::new() }.outdated();
+    assert!(scene.plan().0.len() > 8);
+    scene.stale.remove(&(STORAGE.into(), "n0".into()));
+    assert_eq!(scene.plan().0, []);
+}
+
+#[test]
+fn status_is_true_and_small_with_thousands_of_drives() {
+    let cluster = cluster(json!([]));
+    let status = |scene: Scene| status::plan(&cluster, protection(&cluster).unwrap(), scene.observe());
+    assert_eq!(status(Scene::new()).can_lose.unwrap(), "1 rack");
+    assert_eq!(status(Scene { members: vec![0, 1, 2], ..Scene::new() }).can_lose.unwrap(), "0 racks");
+    let large = status(Scene { drives: 260, down: vec![(6, 60), (7, 60)], ..Scene::new() });
+    assert_eq!(
+        [large.health.clone(), large.drives.clone(), large.can_lose.clone()].map(Option::unwrap),
+        ["Degraded", "1560/2080", "0 racks"]
+    );
+    assert!(large.drive_states["Away"] == 520 && json!(large).to_string().len() < 16_000);
+}
