@@ -14,8 +14,19 @@ export MILLRACE=$MILLRACE_CACHE/test-binary/millrace CLUSTER_DIR=$MILLRACE_CACHE
 results=$(mktemp)
 trap 'rm -f "$results"' EXIT
 
+groups=()
+for name; do
+    case $name in
+        kubernetes | chaos) ((EUID != 0)) || groups+=(image cluster) ;;
+        mount | libraries) ((EUID != 0)) || groups+=("$name") ;;
+        unit | rdma) groups+=("$name") ;;
+        *) die "unknown suite: $name" ;;
+    esac
+done
 scripts/install.sh build
+scripts/install.sh "${groups[@]}" &
 cargo build --workspace --all-targets --locked
+wait $!
 install -D --strip "$CARGO_TARGET_DIR/debug/millrace" "$MILLRACE"
 executables=$(cargo test --workspace --locked --no-run 2>&1 | tee >(cat >&2) | sed -n 's/^ *Executable .*(\(.*\))$/\1/p')
 e2e=$(grep millrace_e2e- <<<"$executables")
@@ -30,7 +41,11 @@ run() {
     mapfile -t tests < <(names "$1" "$2")
     shift 3
     ((${#tests[@]})) || return 0
-    "$@" "$executable" --include-ignored --exact --test-threads "$threads" "${tests[@]}" 2>&1 | tee -a "$results"
+    "$@" "$executable" --include-ignored --exact --test-threads "$threads" "${tests[@]}" 2>&1 |
+        while IFS= read -r line; do
+            printf '%s\n' "$line"
+            [[ $line != "test result:"* ]] || printf '%s\n' "$line" >>"$results"
+        done
 }
 
 # needs_root SUITE PATTERN
@@ -44,19 +59,16 @@ suite() {
     local executable
     case $1 in
         unit)
-            scripts/install.sh unit
             for executable in $executables; do
                 [[ $executable == "$e2e" ]] || run "$executable" '^([^s]|s[^u]|suite::(tcp|tls|auto_falls))' 2
             done
             ;;
         mount | libraries)
             ! needs_root "$1" "^$1::" || return 0
-            scripts/install.sh "$1"
             # In a mount namespace of their own, so that a failure leaves no mount behind.
             run "$e2e" "^$1::" 2 unshare --mount
             ;;
         rdma)
-            scripts/install.sh rdma
             run "$transport" '^suite::(rdma::|auto_chooses)' 1 env VM_DRIVES=0 e2e/bed/vm.sh run --
             run "$e2e" '^rdma::' 1 env VM_DRIVES=4 VM_DRIVE_SIZE=320M VM_ENV=MILLRACE e2e/bed/vm.sh run --
             ;;
@@ -64,7 +76,6 @@ suite() {
             local pattern='^kubernetes::([^c]|c[^h])'
             [[ $1 != chaos ]] || export RUST_TEST_NOCAPTURE=1 pattern='^kubernetes::chaos::'
             ! needs_root "$1" "$pattern" || return 0
-            scripts/install.sh image cluster
             image/build.sh localhost/millrace:0.1.0 "$MILLRACE_CACHE/test-image.tar" "$MILLRACE"
             unset CONTEXT IMAGE DATA NAMESPACE STORAGE_CLUSTER
             e2e/flow.sh down
@@ -73,20 +84,28 @@ suite() {
             e2e/flow.sh install
             run "$e2e" "$pattern" 1
             ;;
-        *) die "unknown suite: $1" ;;
     esac
 }
 
-broken=()
-for name; do
-    began=$SECONDS
+timed_suite() {
+    local began=$SECONDS status
     set +e
-    (set -e; suite "$name")
+    (set -e; suite "$1")
     status=$?
     set -e
-    ((status == 0)) || broken+=("$name")
-    log "the $name suite took $((SECONDS - began)) s"
-done
+    ((status == 0)) || echo "broken $1" >>"$results"
+    log "the $1 suite took $((SECONDS - began)) s"
+}
+
+# The cluster's tests mostly wait, so they run beside the others, and their lines are marked.
+if (($# > 1)) && [[ " $* " == *" kubernetes "* && " $* " != *" chaos "* ]]; then
+    timed_suite kubernetes 2>&1 | sed -u 's/^/[kubernetes] /' &
+    for name; do [[ $name == kubernetes ]] || timed_suite "$name"; done
+    wait
+else
+    for name; do timed_suite "$name"; done
+fi
+mapfile -t broken < <(sed -n 's/^broken //p' "$results")
 awk -v broken=${#broken[@]} '/^test result:/ { passed += $4; failed += $6 } /^skipped / { skipped += $2 }
     END { printf "total: %d passed, %d failed, %d skipped\n", passed, failed ? failed : broken, skipped }' "$results"
 ((${#broken[@]} == 0)) || die "failed: ${broken[*]}"

@@ -44,9 +44,14 @@ pub fn fails_with(outcome: Result<String, String>, expected: &str) {
 #[track_caller]
 pub fn eventually(what: &str, mut check: impl FnMut() -> bool) {
     let deadline = Instant::now() + Duration::from_secs(240);
-    while !check() {
+    loop {
+        let began = Instant::now();
+        if check() {
+            return;
+        }
         assert!(Instant::now() < deadline, "timed out waiting until {what}");
-        std::thread::sleep(Duration::from_millis(50));
+        // A check that starts programs must not take a core from what it waits for.
+        std::thread::sleep((began.elapsed() * 3).clamp(Duration::from_millis(50), Duration::from_secs(1)));
     }
 }
 
