@@ -81,6 +81,10 @@ impl Drain {
         let named = named
             .with_context(|| format!("{name} is not one of the pool's drives: `millrace status` lists them"))?
             .id;
+        ensure!(
+            !self.undo || view.served(named).is_some(),
+            "{name} is not working, so it cannot take shards: see `millrace status`"
+        );
         let is_draining = |target: &&millrace_core::pool_map::Target| {
             if target.id == named { !self.undo } else { target.draining }
         };
@@ -160,10 +164,11 @@ impl Fsck {
         }
         if self.reclaim {
             pool.metadata.call::<()>(Request::Reclaim).await?;
+            print("the drives will now delete what was written after the restored backup\n")?;
         }
         ensure!(
             unreadable == 0,
-            "{unreadable} files cannot be read: bring back the drives that are down, or delete the files"
+            "files that cannot be read: {unreadable}. If `millrace status` shows drives that are down, bring them back; otherwise the data is gone, and the files can only be deleted"
         );
         Ok(())
     }
@@ -195,7 +200,7 @@ pub struct Restore {
     #[command(flatten)]
     place: Place,
     /// In a storage pod: the pool's UUID, which is status.poolId of the StorageCluster
-    #[arg(long, value_name = "UUID", required_unless_present = "state", conflicts_with = "state")]
+    #[arg(long, value_name = "UUID", conflicts_with = "state")]
     pool: Option<uuid::Uuid>,
     /// Go on even if more drives are absent than parity covers
     #[arg(long)]
@@ -209,9 +214,12 @@ impl Restore {
             None => {
                 let urls: Vec<String> = from_pod("MILLRACE_ETCD")?.split(',').map(Into::into).collect();
                 let catalog = Catalog { engine: Arc::new(Etcd::connect(&urls, &pod_keys()?).await?) };
-                restore::direct(&catalog, self.pool.context("give --pool")?, self.incomplete, |step| {
-                    eprintln!("{step}")
-                })
+                restore::direct(
+                    &catalog,
+                    self.pool.context("give --pool UUID, which is status.poolId of the StorageCluster")?,
+                    self.incomplete,
+                    |step| eprintln!("{step}"),
+                )
                 .await?
             }
         };

@@ -1,5 +1,6 @@
 //! The `millrace` binary: argument parsing and wiring only.
 
+mod bench;
 mod care;
 mod daemons;
 mod dataset;
@@ -44,6 +45,8 @@ enum Command {
     Backup(care::Backup),
     /// Bring a pool back from the backups on its drives, after its metadata is lost
     Restore(care::Restore),
+    /// Measure any file system with training, checkpoint and IO500-like workloads
+    Bench(bench::Bench),
     /// In Kubernetes: run the operator and the CSI Controller service
     Operator(daemons::Operator),
     /// In Kubernetes: run a node's CSI plugin
@@ -115,6 +118,7 @@ async fn run(command: Command) -> Result<()> {
         Command::Fsck(fsck) => fsck.run().await,
         Command::Backup(backup) => backup.run().await,
         Command::Restore(restore) => restore.run().await,
+        Command::Bench(bench) => bench.run(stop_on_signal()?).await,
         Command::Operator(operator) => operator.run(stop_on_signal()?).await,
         Command::Csi(csi) => csi.run(stop_on_signal()?).await,
         Command::Storage(storage) => storage.run(stop_on_signal()?).await,

@@ -12,7 +12,7 @@ use crate::care::Place;
 const PATIENCE: Duration = Duration::from_secs(3);
 
 #[derive(Clone, Copy, ValueEnum)]
-enum Format {
+pub enum Format {
     Text,
     Json,
 }

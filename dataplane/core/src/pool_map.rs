@@ -93,6 +93,10 @@ pub struct PoolMap {
     /// Blobs of incarnations before this one may be unknown only because metadata was restored, so
     /// their shards are never taken for orphans.
     pub sweeps_from: u32,
+    /// Rises as drives start, and with each regular backup. Drives keep it, to know an old copy of metadata,
+    /// by which every later blob would be an orphan.
+    #[serde(default)]
+    pub epoch: u64,
 }
 
 #[derive(Debug, thiserror::Error, PartialEq, Eq)]
@@ -107,7 +111,7 @@ pub struct TooFewDomains {
 
 impl PoolMap {
     pub fn new(pool: PoolId) -> Self {
-        Self { pool, targets: Vec::new(), groups: Vec::new(), sweeps_from: pool.incarnation }
+        Self { pool, targets: Vec::new(), groups: Vec::new(), sweeps_from: pool.incarnation, epoch: 0 }
     }
 
     /// Changes whenever any group does.
@@ -117,7 +121,13 @@ impl PoolMap {
 
     /// Orders the maps of one pool by where shards are.
     pub fn edition(&self) -> (u32, u64) {
-        (self.pool.incarnation, self.fence() + (self.groups.len() + self.targets.len()) as u64)
+        (self.pool.incarnation, self.epoch + self.fence() + (self.groups.len() + self.targets.len()) as u64)
+    }
+
+    /// Whether this is from an older copy of the metadata that `other` came from.
+    pub fn predates(&self, other: &Self) -> bool {
+        self.pool.uuid == other.pool.uuid
+            && (self.pool.incarnation, self.epoch) < (other.pool.incarnation, other.epoch)
     }
 
     pub fn target(&self, id: TargetId) -> Option<&Target> {

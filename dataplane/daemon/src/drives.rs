@@ -32,7 +32,7 @@ use parking_lot::Mutex;
 use tokio::{sync::SetOnce, task::spawn_blocking, time::Instant};
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::{backup, keeper::Keeper, storage::Timing};
+use crate::{archive, backup, keeper::Keeper, storage::Timing};
 
 const PROBE_INTERVAL: Duration = Duration::from_secs(1);
 const PROBE_TIMEOUT: Duration = Duration::from_secs(15);
@@ -188,16 +188,39 @@ impl Drives {
             Domain::Named(domain) => domain.clone(),
             Domain::EachDrive => drive.id().to_string(),
         };
-        let admit = |map: &mut PoolMap| match map.pool == self.pool {
-            true => Ok(map.admit(
-                drive.id(),
-                (&self.node, &path.to_string_lossy()),
-                &domain,
-                usage.capacity_bytes,
-            )),
-            false => Err(Error::Conflict("the engine now holds another pool".into())),
+        let root = drive.root().map(Path::to_owned);
+        let saved = match root.clone() {
+            Some(folder) => spawn_blocking(move || archive::map(&folder).ok()).await?,
+            None => None,
         };
-        let target = self.catalog.update_map(admit).await?;
+        let admit = |map: &mut PoolMap| {
+            if map.pool != self.pool {
+                return Err(Error::Conflict("the engine now holds another pool".into()));
+            }
+            if saved.as_ref().is_some_and(|saved| map.predates(saved)) {
+                return Ok(None);
+            }
+            map.epoch += u64::from(map.targets.iter().any(|target| target.drive == drive.id()));
+            Ok(Some((
+                map.admit(drive.id(), (&self.node, &path.to_string_lossy()), &domain, usage.capacity_bytes),
+                map.clone(),
+            )))
+        };
+        let Some((target, map)) = self.catalog.update_map(admit).await? else {
+            self.set(
+                &path,
+                DriveState::Refused {
+                    reason: "it has served later metadata than this, which must be an old copy".into(),
+                },
+            );
+            return Ok(());
+        };
+        // A full drive must still serve, and its keeper tries again.
+        if let Some(root) = root
+            && let Err(error) = spawn_blocking(move || archive::save_map(&root, &map)).await?
+        {
+            tracing::warn!(drive = %path.display(), %error, "cannot save the pool map");
+        }
         tracing::info!(drive = %path.display(), %target, "serving a drive");
         watched.remove(&path);
         self.server.add(drive.clone());

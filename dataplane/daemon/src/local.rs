@@ -157,6 +157,7 @@ impl StateDir {
     /// Makes the metadata again from the best backup on the drives, and returns which that was.
     pub async fn restore(&self, incomplete: bool) -> Result<Stamp> {
         self.protection()?;
+        ensure!(!self.is_running(), "the pool is running: stop it first");
         let (_lock, root) = (self.lock().await?, self.0.canonicalize()?);
         let (shape, database) = (self.shape()?.context("the pool has gone")?, root.join("metadata.redb"));
         ensure!(
@@ -244,7 +245,7 @@ fn settle_shape(stored: Option<Shape>, options: &Options) -> Result<Shape> {
     ensure!(
         options.drives.as_ref().is_none_or(|drives| *drives == shape.drives)
             && options.protection.is_none_or(|wanted| wanted == shape.protection),
-        "this pool was made with {made_with} and --protection {}, and can only gain folders: leave those options out, or use another --state",
+        "this pool has {made_with} and --protection {}, and can only gain folders: leave those options out, or use another --state",
         shape.protection
     );
     Ok(shape)
@@ -276,7 +277,11 @@ impl LocalPool {
             database.display(),
             state.0.display()
         );
-        let engine = Arc::new(Embedded::open(&database)?);
+        let restoring = format!("move it away and run `millrace restore --state {}`", state.0.display());
+        let engine = Arc::new(
+            Embedded::open(&database)
+                .with_context(|| format!("cannot open the metadata; if it is damaged, {restoring}"))?,
+        );
         fs::set_permissions(&database, Permissions::from_mode(0o600))?;
 
         let catalog = Catalog { engine: engine.clone() };
@@ -285,6 +290,24 @@ impl LocalPool {
             "{} is missing; the pool is untouched. Put it back: docs/local.md shows what it holds",
             root.join("pool.json").display()
         );
+        if let Some(map) = catalog.find_map().await? {
+            let mut saved = fs::read_dir(&drives)
+                .into_iter()
+                .flatten()
+                .flatten()
+                .filter_map(|drive| archive::map(&drive.path()).ok());
+            ensure!(
+                !saved.any(|saved| map.predates(&saved)),
+                "{} is an old copy: the drives have served later metadata, and are untouched. Put the current file back, or {restoring}",
+                database.display()
+            );
+            let made_with = map.groups.first().map_or(shape.protection, |group| group.protection);
+            ensure!(
+                is_new || made_with == shape.protection,
+                "the pool's protection is {made_with}: correct {}",
+                root.join("pool.json").display()
+            );
+        }
         if is_new {
             write_atomically(&root.join("pool.draft"), &serde_json::to_vec(&shape)?)?;
         }

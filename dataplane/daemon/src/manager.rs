@@ -188,6 +188,14 @@ impl Manager {
         if self.pool.view().backup_holders().is_empty() {
             return Ok(false);
         }
+        if self.pool.view().can_lose().is_some() {
+            self.catalog
+                .update_map(|map| {
+                    map.epoch += 1;
+                    Ok(())
+                })
+                .await?;
+        }
         let (began, serial) = (Instant::now(), self.catalog.ask_for_backup().await?);
         while self.pool.view().backup().is_none_or(|stamp| stamp.serial < serial) {
             sleep(IDLE_INTERVAL).await;

@@ -124,7 +124,7 @@ pub(crate) async fn stand_by(
 
 /// The choice, and the drives that the pool needs and no node offers.
 pub(crate) fn decide(offers: &[Offer], incomplete: bool) -> Result<(Choice, Vec<String>)> {
-    let choice = Choice::among(offers).context("no drive of that pool has a whole backup of metadata")?;
+    let choice = Choice::among(offers).context("none of the drives that are here has a whole backup of metadata, which only `parity + 1` of them keep: bring back any that are absent")?;
     let map = &choice.map;
     let is_offered = |id| {
         map.target(id).is_some_and(|target| offers.iter().any(|offer| offer.drives.contains(&target.drive)))

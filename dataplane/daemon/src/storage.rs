@@ -213,15 +213,20 @@ impl StorageNode {
         })
     }
 
-    /// Returns if the engine is emptied or restored. The node must then stop, and start afresh.
+    /// Returns if the engine is emptied, restored or put back to an old copy. The node must then stop, and start afresh.
     pub async fn orphaned(&self) -> anyhow::Error {
+        let mut epoch = 0;
         loop {
             tokio::time::sleep(IDENTITY_CHECK_INTERVAL).await;
-            if self.catalog.find_map().await.is_ok_and(|map| map.is_none_or(|map| map.pool != self.pool)) {
-                return anyhow!(
-                    "the metadata no longer holds the pool {}; its drives are untouched",
-                    self.pool.uuid
-                );
+            match self.catalog.find_map().await {
+                Ok(Some(map)) if map.pool == self.pool && map.epoch >= epoch => epoch = map.epoch,
+                Ok(_) => {
+                    return anyhow!(
+                        "the metadata no longer holds the pool {} as it was; its drives are untouched",
+                        self.pool.uuid
+                    );
+                }
+                Err(_) => {}
             }
         }
     }

@@ -51,7 +51,22 @@ fn a_pool_gains_a_drive_and_gives_up_another() {
     assert!(said.contains("can be removed") && !said.contains("waiting for a drive"), "{said}");
     pool.sh("rm -r state/drives/0");
     settle(&pool, 3);
+    fails_with(pool.try_sh("$MILLRACE drain --state state state/drives/0 --undo"), "is not working");
     pool.sh("$MILLRACE fsck --state state && rm -r state/drives/1");
+    compare(&pool);
+}
+
+fn an_old_copy_of_metadata_is_refused_and_erases_nothing() {
+    let mut pool = Pool::new(&[]);
+    pool.stop();
+    pool.sh("cp state/metadata.redb old");
+    pool.start(&[]);
+    fill(&pool, 5);
+    pool.kill();
+    pool.sh("mv state/metadata.redb current && cp old state/metadata.redb");
+    fails_with(pool.try_sh("timeout 60 $MILLRACE local --state state --mount a"), "is an old copy");
+    pool.sh("mv current state/metadata.redb");
+    pool.start(&[]);
     compare(&pool);
 }
 
@@ -62,7 +77,7 @@ fn lost_metadata_is_restored_and_fsck_names_what_has_gone_since() {
     pool.sh("head -c 1M /dev/urandom > a/deleted && $MILLRACE backup --state state && rm a/deleted");
     eventually("its shards are gone", || pool.drive_bytes() == kept);
     pool.sh("head -c 1M /dev/urandom > a/later");
-    fails_with(pool.try_sh("$MILLRACE restore --state state"), "already running");
+    fails_with(pool.try_sh("$MILLRACE restore --state state"), "stop it first");
     pool.stop();
     fails_with(pool.try_sh("$MILLRACE restore --state state"), "move it away first");
 

@@ -1,5 +1,6 @@
 //! Real FUSE mounts of a local pool.
 
+mod bench;
 mod commands;
 mod datasets;
 mod drives;

@@ -23,6 +23,8 @@ use tokio::time::Instant;
 use crate::storage::Timing;
 
 const IDLE_INTERVAL: Duration = Duration::from_secs(1);
+/// A turn that took long because the node was paused or cut off has earned no long rest.
+const MAX_REST: Duration = Duration::from_secs(10);
 const DELETIONS_PER_TURN: usize = 512;
 
 static DELETED: Counter<0> = Counter::new("storage_deleted_files", "Shard files deleted from drives", []);
@@ -78,9 +80,9 @@ impl Keeper {
             };
             *due = Instant::now()
                 + match outcome {
-                    Ok(true) => {
-                        began.elapsed() * chore.rest(view.activities().any(|activity| activity.is_busy))
-                    }
+                    Ok(true) => MAX_REST.min(
+                        began.elapsed() * chore.rest(view.activities().any(|activity| activity.is_busy)),
+                    ),
                     Ok(false) => IDLE_INTERVAL,
                     Err(error) => {
                         tracing::info!(target = %self.target, ?chore, "will try again: {error:#}");

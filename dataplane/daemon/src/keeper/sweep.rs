@@ -3,7 +3,7 @@
 
 use std::collections::BTreeSet;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use millrace_core::{
     ids::{BlobId, GroupId},
     pool_map::PoolMap,
@@ -88,6 +88,7 @@ impl Keeper {
         // In this order: a blob that has no record after its lease has ended never will.
         let leases = self.catalog.live_leases(files.iter().map(|blob| blob.volume).collect()).await?;
         let (records, map) = self.catalog.locate(self.pool_id, files).await?;
+        ensure!(map.edition() >= state.saved_edition, "the metadata has gone back to an old copy");
         let mut unwanted = Vec::new();
         for (id, record) in files.iter().zip(records) {
             let Some(blob) = record else {

@@ -215,6 +215,24 @@ async fn what_a_crashed_writer_left_is_reclaimed() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn drives_refuse_an_old_copy_of_metadata() {
+    let mut bed = Bed::new(3, "2+1", None).await;
+    let map = bed.catalog.map().await.unwrap();
+    bed.stop(2).await;
+    bed.start(2).await;
+    bed.stop(2).await;
+    let mut batch = Batch::default();
+    batch.put(b"pool".to_vec(), &map);
+    // Nothing else may run meanwhile, or the manager could raise the epoch again.
+    bed.stop(1).await;
+    bed.nodes[0].take().unwrap().stop().await;
+    bed.engine.commit(batch).await.unwrap();
+    bed.start(2).await;
+    let drives = bed.catalog.view().await.unwrap().drives();
+    assert!(drives[0].reason.as_ref().unwrap().contains("old copy"), "{drives:?}");
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn emptied_metadata_erases_nothing_and_is_restored_after_shards_have_moved() {
     let mut bed = Bed::new(4, "2+1", None).await;
     let client = bed.client("a").await;

@@ -3,7 +3,7 @@
 use std::{
     collections::BTreeSet,
     net::SocketAddr,
-    sync::{Arc, LazyLock},
+    sync::{Arc, LazyLock, Weak},
     time::Duration,
 };
 
@@ -63,6 +63,8 @@ pub struct Cluster {
     pub stop_clients: CancellationToken,
     /// The drives that have been harmed since the pool was last seen whole.
     pub harmed: BTreeSet<usize>,
+    /// The steps that were under way at each harm. What they have not committed is not rebuilt.
+    pub exposed: Vec<Weak<()>>,
 }
 
 pub async fn mount(process: &Arc<Process>) -> Client {
@@ -155,14 +157,26 @@ impl Cluster {
 
     /// A writer may leave a stripe one shard short, so that much of the parity is not the faults' to spend.
     async fn may_harm(&mut self, node: usize) -> bool {
-        if !self.harmed.is_empty() && self.flaw().await.is_none() {
+        if !self.harmed.is_empty()
+            && self.exposed.iter().all(|era| era.strong_count() == 0)
+            && self.flaw().await.is_none()
+        {
             self.harmed.clear();
         }
         let allowed = self.harmed.len() < (self.protection.parity() - self.protection.write_slack()).into();
         if allowed {
             self.harmed.insert(node);
+            self.exposed.push(Arc::downgrade(&std::mem::take(&mut *self.model.era.lock())));
         }
         allowed
+    }
+
+    /// Without one, a death leaves too few drives for a stripe, and writes rightly fail until another has joined.
+    fn has_spare(&self) -> bool {
+        let map = self.world.store.lock().map();
+        let joined =
+            self.disks.iter().filter(|disk| map.targets.iter().any(|target| target.drive == disk.id));
+        joined.filter(|disk| !*disk.is_dead.lock()).count() > self.protection.width().into()
     }
 
     /// Starts one fault, which is over by `until` unless it is for good.
@@ -217,7 +231,9 @@ impl Cluster {
                 *self.disks[node].stalled_until.lock() = until;
                 format!("disk {node} stalls")
             }
-            11 | 12 if has_room && self.may_harm(node).await => {
+            11 | 12
+                if has_room && (!self.model.is_strict || self.has_spare()) && self.may_harm(node).await =>
+            {
                 *self.disks[node].is_dead.lock() = true;
                 self.add_node();
                 format!("disk {node} dies, and a node joins")

@@ -59,7 +59,7 @@ async fn scenario(world: Arc<World>) {
     };
     let (catalog, model) =
         (Catalog { engine: Arc::new(RemoteEngine(outsider.clone())) }, Model::new(world.clone(), is_strict));
-    let (disks, nodes, clients, stop_clients, harmed) = Default::default();
+    let (disks, nodes, clients, stop_clients, harmed, exposed) = Default::default();
     let mut cluster = Cluster {
         world: world.clone(),
         catalog: catalog.clone(),
@@ -71,6 +71,7 @@ async fn scenario(world: Arc<World>) {
         clients,
         stop_clients,
         harmed,
+        exposed,
     };
     (0..protection.width() + fastrand::u8(..3)).for_each(|_| cluster.add_node());
     world.note(format!("{protection} on {} nodes; strict: {is_strict}", cluster.nodes.len()));

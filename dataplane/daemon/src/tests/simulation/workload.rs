@@ -32,11 +32,19 @@ pub struct Model {
     files: Mutex<BTreeMap<String, File>>,
     /// For each record sent to the log, whether it was acknowledged.
     records: Mutex<Vec<bool>>,
+    /// Every step holds a clone of the one that was current when it began.
+    pub era: Mutex<Arc<()>>,
 }
 
 impl Model {
     pub fn new(world: Arc<World>, is_strict: bool) -> Arc<Self> {
-        Arc::new(Self { world, is_strict, files: Default::default(), records: Default::default() })
+        Arc::new(Self {
+            world,
+            is_strict,
+            files: Default::default(),
+            records: Default::default(),
+            era: Default::default(),
+        })
     }
 
     fn choose(&self, fits: impl Fn(&File) -> bool) -> Option<String> {
@@ -56,6 +64,7 @@ impl Model {
 
     pub async fn step(&self, client: &Client) {
         let is_settled = |file: &File| file.doubt.is_none() && !file.may_be_absent && file.readers == 0;
+        let _era = self.era.lock().clone();
         let fresh = format!("f{:x}", fastrand::u32(..));
         let (what, name, outcome) =
             match (fastrand::u8(..10), self.choose(is_settled), self.choose(|file| !file.may_be_absent)) {

@@ -1,0 +1,35 @@
+# Measures a volume from one node: kubectl apply -f bench-job.yaml, then kubectl logs -f job/bench
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  name: bench
+spec:
+  storageClassName: fast
+  accessModes: [ReadWriteMany]
+  resources:
+    requests:
+      storage: 8Gi
+---
+apiVersion: batch/v1
+kind: Job
+metadata:
+  name: bench
+spec:
+  backoffLimit: 0
+  template:
+    spec:
+      restartPolicy: Never
+      containers:
+        - name: bench
+          image: localhost/millrace:0.1.0 # the image that the chart was installed with
+          command: [millrace, bench, resnet50, /volume, --size=4Gi]
+          volumeMounts: [{name: volume, mountPath: /volume}]
+          securityContext:
+            runAsUser: 65534
+            runAsNonRoot: true
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
+            seccompProfile: {type: RuntimeDefault}
+      volumes:
+        - name: volume
+          persistentVolumeClaim: {claimName: bench}
