@@ -179,7 +179,8 @@ async fn exports_one_instant_without_leased_keys(bed: Bed) {
         values
     };
     assert_eq!(tokio::join!(bed.engine.export(sender), receive), (Ok(()), vec![1; 3 * EXPORT_PAGE]));
-    assert!(bed.engine.export(mpsc::channel(1).0).await.is_err());
+    let (unheard, _) = mpsc::channel(1);
+    assert!(bed.engine.export(unheard).await.is_err());
     assert_eq!(bed.engine.scan(crate::keys::under(crate::keys::EXPORTS), 1).await.unwrap(), []);
 }
 
