@@ -29,7 +29,7 @@ pub fn doomed(cluster: &StorageCluster) -> Option<&str> {
         .erase_pool_id
         .as_deref()
         .filter(|_| cluster.spec.deletion_policy == DeletionPolicy::Erase);
-    named.filter(|_| named == cluster.status.as_ref().and_then(|status| status.pool_id.as_deref()))
+    named.filter(|_| named == super::pool_id(cluster))
 }
 
 /// The condition `Erasing` of an object that has not been deleted.

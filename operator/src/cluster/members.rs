@@ -78,7 +78,7 @@ pub fn is_drained(cluster: &StorageCluster, node: &str) -> bool {
     cluster.spec.drain.iter().any(|drain| drain.node == node && drain.path.is_none())
 }
 
-fn majority(members: usize) -> usize {
+pub fn majority(members: usize) -> usize {
     members / 2 + 1
 }
 

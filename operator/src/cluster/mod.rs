@@ -48,6 +48,11 @@ pub fn protection(cluster: &StorageCluster) -> Result<Protection, String> {
     Protection::new(wanted.data as u8, wanted.parity as u8).map_err(|error| error.to_string())
 }
 
+/// `None` until the pool has served.
+fn pool_id(cluster: &StorageCluster) -> Option<&str> {
+    cluster.status.as_ref()?.pool_id.as_deref()
+}
+
 pub async fn reconcile(cluster: Arc<StorageCluster>, context: Arc<Context>) -> Result<Action> {
     let (kubernetes, is_doomed) = (&context.kubernetes, erase::doomed(&cluster).is_some());
     let is_deleted = cluster.metadata.deletion_timestamp.is_some();
@@ -198,7 +203,7 @@ async fn converge(
     }
     if domains.is_ok() {
         let plan = disruption::plan(&observed.fleet, &etcd.members, observed.view.as_ref());
-        if cluster.status.as_ref().is_some_and(|status| status.pool_id.is_some()) {
+        if pool_id(cluster).is_some() {
             guards::keep(kubernetes, &objects, &observed.fleet, &plan).await?;
         }
         for pod in &plan.restart {

@@ -145,8 +145,7 @@ impl Objects<'_> {
             }),
         };
         let metadata = self.metadata(&self.names.object(ETCD), ETCD);
-        let pool =
-            self.cluster.status.as_ref().and_then(|status| status.pool_id.as_deref()).unwrap_or_default();
+        let pool = super::pool_id(self.cluster).unwrap_or_default();
         json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": {"roster.json": json!(roster).to_string(), "pool": pool}})
     }
 

@@ -28,7 +28,7 @@ fn is_young(cluster: &StorageCluster, observed: &Observed) -> bool {
 }
 
 fn restoring(cluster: &StorageCluster) -> String {
-    let pool = cluster.status.as_ref().and_then(|status| status.pool_id.as_deref()).unwrap_or_default();
+    let pool = super::pool_id(cluster).unwrap_or_default();
     format!("run `millrace restore --pool {pool}` in a storage pod")
 }
 
@@ -39,8 +39,7 @@ pub async fn observe(
     observed: &mut Observed,
 ) {
     let Err(error) = exchange(cluster, protection, metadata, observed).await else { return };
-    let (Observed { etcd, fleet, .. }, has_served) =
-        (&*observed, cluster.status.as_ref().is_some_and(|status| status.pool_id.is_some()));
+    let (Observed { etcd, fleet, .. }, has_served) = (&*observed, super::pool_id(cluster).is_some());
     let failing = fleet.pods().find_map(pods::trouble);
     let obstacle = match error {
         Error::TooSmall(message) => {
@@ -81,8 +80,8 @@ async fn exchange(
     observed: &mut Observed,
 ) -> Result<(), Error> {
     let (view, is_young) = (metadata.view().await?, is_young(cluster, observed));
-    let known = cluster.status.as_ref().and_then(|status| status.pool_id.as_ref());
-    if known.is_some_and(|known| *known != view.map.pool.uuid.to_string()) {
+    let known = super::pool_id(cluster);
+    if known.is_some_and(|known| known != view.map.pool.uuid.to_string()) {
         let message =
             format!("etcd no longer holds the pool, whose drives are untouched: {}", restoring(cluster));
         observed.obstacle = Some(("PoolReplaced", message));

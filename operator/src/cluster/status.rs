@@ -47,7 +47,8 @@ impl Observed {
         for node in self.etcd.members.iter().map(|member| &member.node).filter(is_up) {
             *per_domain.entry(self.fleet.domains.get(node).unwrap_or(node)).or_default() += 1;
         }
-        let spare = per_domain.values().sum::<usize>().saturating_sub(self.etcd.members.len() / 2 + 1);
+        let spare =
+            per_domain.values().sum::<usize>().saturating_sub(members::majority(self.etcd.members.len()));
         (spare / per_domain.into_values().max().unwrap_or(1)) as u32
     }
 
