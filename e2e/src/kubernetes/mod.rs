@@ -51,10 +51,13 @@ pub fn signal(node: u32, role: &str, signal: &str) {
 
 /// Kills a daemon outright. Its pod is replaced too, or the kubelet would restart it ever more slowly.
 pub fn crash(node: u32, role: &str) {
+    let pods = format!(
+        "-n millrace-system pods --field-selector spec.nodeName=node-{node} -l app.kubernetes.io/component={role}"
+    );
     signal(node, role, "KILL");
-    sh(&format!(
-        "kubectl -n millrace-system delete pod --grace-period=1 --wait=false --field-selector spec.nodeName=node-{node} -l app.kubernetes.io/component={role}"
-    ));
+    sh(&format!("kubectl delete {pods} --grace-period=1"));
+    // A DaemonSet's counts lag behind its pods, so they cannot show that this one is back.
+    eventually("the pod is replaced", || get(&pods)["items"][0].is_object());
     wait_for_pods();
 }
 

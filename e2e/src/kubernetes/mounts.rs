@@ -26,8 +26,6 @@ fn m1_descriptors_outlive_five_kills_of_each_daemon() {
     let (reader, mut writer) = (File::open(mount.join("read")).unwrap(), File::create(mount.join("written")).unwrap());
     let mut mapping = Mapping::new(&File::open(mount.join("mapped")).unwrap(), false);
     fs::remove_file(mount.join("mapped")).unwrap();
-    let mounts = || sh("cluster on node-1 grep -c pods/.*/mount /proc/mounts");
-    let before = mounts();
 
     for (round, role) in ["csi", "client"].repeat(5).into_iter().enumerate() {
         let (range, mut read) = (round * PART..(round + 1) * PART, vec![0; PART]);
@@ -58,7 +56,7 @@ fn m1_descriptors_outlive_five_kills_of_each_daemon() {
         writer.write_all(&read).and_then(|()| writer.sync_all()).unwrap();
     }
     assert!(fs::read(mount.join("written")).unwrap() == bytes);
-    assert_eq!(mounts(), before);
+    assert_eq!(sh(&format!("cluster on node-1 grep -c {}/mount /proc/mounts", here.bound("v"))), "1");
 }
 
 fn m4_the_plugin_registers_again_and_pods_notice_nothing() {

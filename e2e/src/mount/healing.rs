@@ -50,6 +50,7 @@ fn a_pool_gains_a_drive_and_gives_up_another() {
     let said = pool.sh("$MILLRACE drain --state state state/drives/0 2>&1");
     assert!(said.contains("can be removed") && !said.contains("waiting for a drive"), "{said}");
     pool.sh("rm -r state/drives/0");
+    eventually("it is missed", || pool.status()["drives"][0]["state"] == "Retired");
     settle(&pool, 3);
     fails_with(pool.try_sh("$MILLRACE drain --state state state/drives/0 --undo"), "is not working");
     pool.sh("$MILLRACE fsck --state state && rm -r state/drives/1");
