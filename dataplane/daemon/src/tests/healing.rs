@@ -4,7 +4,10 @@ use std::{collections::BTreeSet, fs, os::unix::fs::FileExt};
 
 use millrace_client::fs::Checked;
 use millrace_core::ids::TargetId;
-use millrace_meta::{report::Standing, view::Health};
+use millrace_meta::{
+    report::Standing,
+    view::{DriveState, Health, PoolView},
+};
 
 use super::*;
 
@@ -170,6 +173,59 @@ async fn fsck_names_damaged_files_and_a_lost_one_holds_up_a_rebuild_until_it_is_
     bed.settle().await;
     bed.stop(1).await;
     bed.expect_all(5).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn fsck_finds_a_lost_stripe_that_only_a_later_page_of_extents_uses() {
+    let bed = Bed::new(3, "2+1", None).await;
+    let client = bed.client("a").await;
+    eventually("the pieces are in one blob, which a slow moment can prevent", async || {
+        let _ = client.remove("f").await;
+        bed.expect_no_shards().await;
+        let handle = client.create("f").await.and(client.open("f").await).unwrap();
+        for piece in 0..400 {
+            client.write(handle, 1024 * piece, &[7; 512]).await.unwrap();
+        }
+        client.0.release(handle).await.unwrap();
+        bed.shard_files() == 3
+    })
+    .await;
+    (0..2).for_each(|node| rot(&bed.files_on(node)[0], CELL_BYTES as u64 + 2 * 4096));
+    assert_eq!(bed.check().await.0.unreadable, 1);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_repair_that_is_stuck_lowers_can_lose() {
+    let view = Bed::new(4, "2+2", None).await.catalog.view().await.unwrap();
+    let can_lose = |stuck: Option<&str>| {
+        let mut members = view.members.clone();
+        let DriveState::Up { activity, .. } = &mut members[0].drives[0].state else { panic!() };
+        activity.stuck_repair = stuck.map(Into::into);
+        let incomplete = [TargetId(0), TargetId(1)].into();
+        PoolView::new(view.map.clone(), members, incomplete, vec!["2+2".parse().unwrap()], view.notices)
+            .can_lose()
+    };
+    assert_eq!([can_lose(None), can_lose(Some("rot"))], [Some(1), Some(0)]);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_second_restore_finds_a_drive_that_came_back_and_the_map_in_its_backup() {
+    let mut bed = Bed::new(1, "1+0", None).await;
+    eventually("it is backed up", async || bed.catalog.view().await.unwrap().backup().is_some()).await;
+    let (pool, away) = (bed.catalog.map().await.unwrap().pool.uuid, bed.dir.path().join("away"));
+    bed.nodes[0].take().unwrap().stop().await;
+    let (sources, mut known) = (bed.config(0).await.sources, None);
+    fs::rename(bed.drive(0), &away).unwrap();
+    let _ = fs::remove_file(away.join("map"));
+    let catalog = Catalog { engine: Arc::new(Embedded::open(&bed.dir.path().join("empty")).unwrap()) };
+    let mut offer = async || {
+        catalog.begin_restore(pool).await.unwrap();
+        crate::restore::stand_by(&catalog, "0", &sources, &mut known).await.unwrap();
+        catalog.offers().await.unwrap().remove(0)
+    };
+    assert_eq!(offer().await.drives, []);
+    fs::rename(&away, bed.drive(0)).unwrap();
+    assert_eq!(offer().await.map.unwrap().pool.uuid, pool);
 }
 
 #[tokio::test(flavor = "multi_thread")]
