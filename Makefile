@@ -7,7 +7,7 @@ IMAGE ?= localhost/millrace:0.1.0
 PREFIX ?= /usr/local
 SUITES := unit mount rdma kubernetes
 
-.PHONY: build install image crds demo demo-down chaos bench-datasets lint test $(addprefix test-,$(SUITES) libraries)
+.PHONY: build install image crds demo demo-down chaos bench bench-limits bench-scale bench-datasets lint test $(addprefix test-,$(SUITES) libraries)
 .NOTPARALLEL:
 
 build:
@@ -35,16 +35,28 @@ demo-down:
 chaos:
 	e2e/test.sh chaos
 
+bench: build
+	e2e/bench/run.sh
+
+bench-limits: build
+	e2e/bench/limits.sh
+
+bench-scale: build
+	scripts/install.sh unit
+	cargo build --release --locked --package millrace --example scale
+	e2e/bench/scale.sh
+
 bench-datasets: build
 	scripts/install.sh bench
-	e2e/bench-datasets.sh
+	e2e/bench/datasets.sh
 
 lint:
 	scripts/install.sh build lint
 	cargo fmt --all --check
 	cargo clippy --workspace --all-targets --locked -- -D warnings
-	shellcheck --external-sources --check-sourced .ci/run $(wildcard scripts/*.sh image/*.sh e2e/*.sh e2e/bed/*.sh)
+	shellcheck --external-sources --check-sourced .ci/run $(wildcard scripts/*.sh image/*.sh e2e/*.sh e2e/bed/*.sh e2e/bench/*.sh)
 	ruff check --no-cache . && ruff format --no-cache --check .
+	mypy --strict --cache-dir=/dev/null e2e/bench
 	helm lint --strict charts/millrace
 	helm lint --strict charts/millrace --set sidecars.enabled=true
 

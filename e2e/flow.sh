@@ -90,15 +90,17 @@ train() {
 }
 
 down() {
-    local pid
+    local pid server
     if [[ $CONTEXT ]]; then
         kubectl delete namespace "$NAMESPACE" --ignore-not-found
         log "Millrace and the StorageCluster stay installed in $CONTEXT; see docs/kubernetes.md to remove them"
         return
     fi
-    if pid=$(cat "$CLUSTER_DIR/live/s3.pid" 2>/dev/null) && grep -qsF "$CLUSTER_DIR/live/s3" "/proc/$pid/cmdline"; then
-        kill -KILL "$pid"
-    fi
+    for server in "$CLUSTER_DIR"/live/{s3,postgres}; do
+        if pid=$(cat "$server.pid" 2>/dev/null) && grep -qsF "$server" "/proc/$pid/cmdline"; then
+            kill -KILL "$pid"
+        fi
+    done
     "$BED/cluster.sh" down
 }
 

@@ -37,7 +37,7 @@ names() { "$1" --list | sed -n 's/: test$//p' | grep -E "$2" | grep -F "$ONLY" |
 
 # run EXECUTABLE PATTERN THREADS [LAUNCHER...]
 run() {
-    local executable=$1 threads=$3 tests
+    local executable=$1 threads=$3 left=0 tests
     mapfile -t tests < <(names "$1" "$2")
     shift 3
     ((${#tests[@]})) || return 0
@@ -45,6 +45,8 @@ run() {
         while IFS= read -r line; do
             printf '%s\n' "$line"
             [[ $line != "test result:"* ]] || printf '%s\n' "$line" >>"$results"
+            [[ $line != "thread '"*" panicked at "* ]] || left=4
+            ((left-- <= 0)) || printf 'panic %s\n' "${line:0:500}" >>"$results"
         done
 }
 
@@ -60,7 +62,7 @@ suite() {
     case $1 in
         unit)
             for executable in $executables; do
-                [[ $executable == "$e2e" ]] || run "$executable" '^([^s]|s[^u]|suite::(tcp|tls|auto_falls))' 2
+                [[ $executable == "$e2e" ]] || run "$executable" '^([^rs]|r[^d]|s[^u]|suite::(tcp|tls|auto_falls|calls))' 2
             done
             ;;
         mount | libraries)
@@ -69,7 +71,7 @@ suite() {
             run "$e2e" "^$1::" 2 unshare --mount
             ;;
         rdma)
-            run "$transport" '^suite::(rdma::|auto_chooses)' 1 env VM_DRIVES=0 e2e/bed/vm.sh run --
+            run "$transport" '^(suite::)?(rdma::|auto_chooses)' 1 env VM_DRIVES=0 e2e/bed/vm.sh run --
             run "$e2e" '^rdma::' 1 env VM_DRIVES=4 VM_DRIVE_SIZE=320M VM_ENV=MILLRACE e2e/bed/vm.sh run --
             ;;
         kubernetes | chaos)
@@ -106,6 +108,8 @@ else
     for name; do timed_suite "$name"; done
 fi
 mapfile -t broken < <(sed -n 's/^broken //p' "$results")
+# Said again here, since the suites' output is long and interleaved.
+((${#broken[@]} == 0)) || sed -n 's/^panic //p' "$results"
 awk -v broken=${#broken[@]} '/^test result:/ { passed += $4; failed += $6 } /^skipped / { skipped += $2 }
     END { printf "total: %d passed, %d failed, %d skipped\n", passed, failed ? failed : broken, skipped }' "$results"
 ((${#broken[@]} == 0)) || die "failed: ${broken[*]}"

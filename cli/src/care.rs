@@ -14,7 +14,6 @@ use millrace_core::unix_seconds;
 use millrace_daemon::{local::StateDir, restore};
 use millrace_meta::{
     catalog::Catalog,
-    engine::etcd::Etcd,
     protocol::Request,
     volume::{Usage, Volume},
 };
@@ -205,6 +204,8 @@ pub struct Restore {
     /// Go on even if more drives are absent than parity covers
     #[arg(long)]
     incomplete: bool,
+    #[command(flatten, next_help_heading = "Set for you in a storage pod")]
+    engine: crate::engine::Choice,
 }
 
 impl Restore {
@@ -212,8 +213,7 @@ impl Restore {
         let stamp = match self.place.state {
             Some(state) => StateDir(state).restore(self.incomplete).await?,
             None => {
-                let urls: Vec<String> = from_pod("MILLRACE_ETCD")?.split(',').map(Into::into).collect();
-                let catalog = Catalog { engine: Arc::new(Etcd::connect(&urls, &pod_keys()?).await?) };
+                let catalog = Catalog { engine: self.engine.connect(&pod_keys()?).await? };
                 restore::direct(
                     &catalog,
                     self.pool.context("give --pool UUID, which is status.poolId of the StorageCluster")?,

@@ -1,9 +1,6 @@
 //! The processes that run in Kubernetes. The chart and the operator write these command lines.
 
-use std::{
-    net::SocketAddr, os::unix::process::CommandExt, path::PathBuf, process::Command, sync::Arc,
-    time::Duration,
-};
+use std::{net::SocketAddr, os::unix::process::CommandExt, path::PathBuf, process::Command, time::Duration};
 
 use anyhow::{Context, Result};
 use clap::Args;
@@ -17,9 +14,9 @@ use millrace_daemon::{
     restore,
     storage::{self, StorageNode, Timing},
 };
-use millrace_meta::{catalog::Catalog, engine::etcd::Etcd};
+use millrace_meta::catalog::Catalog;
 use millrace_target::select::Selector;
-use millrace_transport::{keys::Keys, peers::Mode};
+use millrace_transport::{keys::Keys, network, peers::Mode, rdma};
 use tokio_util::sync::CancellationToken;
 
 const SECOND: Duration = Duration::from_secs(1);
@@ -122,6 +119,9 @@ struct Node {
     /// Auto, RDMA or TCP
     #[arg(long, default_value = "Auto")]
     transport: Mode,
+    /// The DSCP of RDMA traffic, for a lossless RoCE fabric [default: the device's]
+    #[arg(long, value_parser = clap::value_parser!(u8).range(1..64))]
+    dscp: Option<u8>,
     /// Serve /metrics, /healthz and /readyz here
     #[arg(long, value_name = "IP:PORT")]
     metrics_address: SocketAddr,
@@ -134,12 +134,14 @@ pub struct Storage {
     /// Where to serve shards
     #[arg(long, value_name = "IP:PORT")]
     data_address: SocketAddr,
+    /// Also serve shards on the addresses in this range, or of the interfaces that match; clients prefer them
+    #[arg(long, value_name = "CIDR|GLOB")]
+    storage_network: Vec<network::Selector>,
     /// Where to serve metadata
     #[arg(long, value_name = "IP:PORT")]
     metadata_address: SocketAddr,
-    /// An etcd member
-    #[arg(long, value_name = "URL", required = true)]
-    etcd: Vec<String>,
+    #[command(flatten)]
+    engine: crate::engine::Choice,
     /// Where the host's / is, for the drives' paths
     #[arg(long, value_name = "DIR", default_value = "/")]
     host_root: PathBuf,
@@ -193,7 +195,9 @@ impl Storage {
 
     async fn start(self) -> Result<StorageNode> {
         let sources = self.sources()?;
-        let Node { node, keys, transport, .. } = self.common;
+        let Node { node, keys, transport, dscp, .. } = self.common;
+        dscp.into_iter().for_each(rdma::set_dscp);
+        let storage_addresses = network::addresses(&self.storage_network).context("spec.network.storage")?;
         let domain = match self.domain_file {
             Some(path) => loop {
                 match std::fs::read_to_string(&path) {
@@ -208,7 +212,7 @@ impl Storage {
             None => Domain::Named(node.clone()),
         };
         let keys = Keys::load(&keys)?;
-        let engine = Arc::new(Etcd::connect(&self.etcd, &keys).await?);
+        let engine = self.engine.connect(&keys).await?;
         let pool = self.pool_file.map(std::fs::read_to_string).transpose().context("--pool-file")?;
         if let Some(pool) = pool.filter(|pool| !pool.is_empty()) {
             restore::await_metadata(&Catalog { engine: engine.clone() }, &pool).await?;
@@ -225,6 +229,7 @@ impl Storage {
                 domain,
                 sources,
                 data_address,
+                storage_addresses,
                 metadata_address,
                 transport,
                 timing,
@@ -240,6 +245,7 @@ impl Storage {
         if let Some(pool) = self.erase {
             let sources = self.sources()?;
             tokio::task::spawn_blocking(move || millrace_daemon::erase::drives(&sources, pool)).await??;
+            self.engine.erase(pool).await?;
             millrace_telemetry::set_ready(true);
             stop.cancelled().await;
             return Ok(());
@@ -291,7 +297,7 @@ pub struct Client {
 impl Client {
     pub async fn run(self, stop: CancellationToken) -> Result<()> {
         let Self {
-            common: Node { node, keys, transport, metrics_address },
+            common: Node { node, keys, transport, dscp, metrics_address },
             seed,
             run_dir,
             cache_dir,
@@ -299,6 +305,7 @@ impl Client {
             scrub_interval,
         } = self;
         serve_metrics(metrics_address).await?;
+        dscp.into_iter().for_each(rdma::set_dscp);
         let (seed, keys) = (Seed::Name(seed), Keys::load(&keys)?);
         client::run(
             client::Config {

@@ -4,6 +4,7 @@ mod bench;
 mod care;
 mod daemons;
 mod dataset;
+mod engine;
 mod etcd;
 mod import;
 mod local;
@@ -52,7 +53,7 @@ enum Command {
     /// In Kubernetes: run a node's CSI plugin
     Csi(daemons::Csi),
     /// In Kubernetes: serve a node's drives and metadata
-    Storage(daemons::Storage),
+    Storage(Box<daemons::Storage>),
     /// In Kubernetes: serve a node's mounts and Dataset cache
     Client(daemons::Client),
     /// In Kubernetes: run an etcd member

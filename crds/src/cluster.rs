@@ -53,9 +53,10 @@ pub struct StorageClusterSpec {
     #[serde(default)]
     #[x_kube(validation = Rule::new("self.port == oldSelf.port").message("port is immutable"))]
     pub network: Network,
-    /// The etcd members that hold file names and the pool's map. Immutable.
+    /// What holds file names and the pool's map. Immutable.
     #[serde(default)]
     #[x_kube(validation = Rule::new("self == oldSelf").message("metadata is immutable"))]
+    #[x_kube(validation = Rule::new("!has(self.postgres) || !has(self.members)").message("members is for etcd: leave it out with postgres"))]
     pub metadata: Metadata,
     /// When drives are rebuilt and verified.
     #[serde(default)]
@@ -207,11 +208,25 @@ pub struct Network {
     /// The first of the seven host ports that the cluster uses. Immutable.
     #[schemars(range(min = 1024, max = 65529))]
     pub port: i32,
+    /// A separate network for shards: IPv4 ranges such as 10.1.0.0/16, or interfaces such as ib*. Clients use all of a
+    /// storage node's addresses that match, and its own address only while none of them works.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[schemars(
+        length(max = 16),
+        inner(pattern(
+            r"^([0-9]{1,3}([.][0-9]{1,3}){3}/([12]?[0-9]|3[0-2])|[a-zA-Z*?][a-zA-Z0-9*?._-]{0,30})$"
+        ))
+    )]
+    pub storage: Vec<String>,
+    /// The DSCP of RDMA traffic, by which a RoCE fabric puts it in its lossless class. By default, the device's own.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 1, max = 63))]
+    pub dscp: Option<i32>,
 }
 
 impl Default for Network {
     fn default() -> Self {
-        Self { transport: Transport::Auto, port: 7400 }
+        Self { transport: Transport::Auto, port: 7400, storage: Vec::new(), dscp: None }
     }
 }
 
@@ -235,11 +250,22 @@ pub struct Metadata {
     /// A host folder for the members' data. Each cluster keeps to a folder of its own name within it.
     #[schemars(pattern("^/."))]
     pub directory: String,
+    /// In place of etcd: a PostgreSQL server that you run, for more files than etcd holds.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub postgres: Option<Postgres>,
+}
+
+#[derive(JsonSchema, Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Postgres {
+    /// A Secret in the operator's namespace, with the key uri and, unless a public authority vouches for the server, ca.crt.
+    #[schemars(length(min = 1, max = 253))]
+    pub secret_name: String,
 }
 
 impl Default for Metadata {
     fn default() -> Self {
-        Self { members: None, directory: "/var/lib/millrace/metadata".into() }
+        Self { members: None, postgres: None, directory: "/var/lib/millrace/metadata".into() }
     }
 }
 

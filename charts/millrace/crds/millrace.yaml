@@ -185,7 +185,7 @@ spec:
               metadata:
                 default:
                   directory: /var/lib/millrace/metadata
-                description: The etcd members that hold file names and the pool's map. Immutable.
+                description: What holds file names and the pool's map. Immutable.
                 properties:
                   directory:
                     default: /var/lib/millrace/metadata
@@ -205,16 +205,41 @@ spec:
                     format: int32
                     nullable: true
                     type: integer
+                  postgres:
+                    description: "In place of etcd: a PostgreSQL server that you run, for more files than etcd holds."
+                    nullable: true
+                    properties:
+                      secretName:
+                        description: >-
+                          A Secret in the operator's namespace, with the key uri and, unless a public
+                          authority vouches for the server, ca.crt.
+                        maxLength: 253
+                        minLength: 1
+                        type: string
+                    required:
+                    - secretName
+                    type: object
                 type: object
                 x-kubernetes-validations:
                 - message: metadata is immutable
                   rule: self == oldSelf
+                - message: "members is for etcd: leave it out with postgres"
+                  rule: "!has(self.postgres) || !has(self.members)"
               network:
                 default:
                   port: 7400
                   transport: Auto
                 description: How data travels.
                 properties:
+                  dscp:
+                    description: >-
+                      The DSCP of RDMA traffic, by which a RoCE fabric puts it in its lossless class.
+                      By default, the device's own.
+                    format: int32
+                    maximum: 63.0
+                    minimum: 1.0
+                    nullable: true
+                    type: integer
                   port:
                     default: 7400
                     description: The first of the seven host ports that the cluster uses. Immutable.
@@ -222,6 +247,16 @@ spec:
                     maximum: 65529.0
                     minimum: 1024.0
                     type: integer
+                  storage:
+                    description: |-
+                      A separate network for shards: IPv4 ranges such as 10.1.0.0/16, or interfaces such as ib*. Clients use all of a
+                      storage node's addresses that match, and its own address only while none of them works.
+                    items:
+                      pattern: >-
+                        ^([0-9]{1,3}([.][0-9]{1,3}){3}/([12]?[0-9]|3[0-2])|[a-zA-Z*?][a-zA-Z0-9*?._-]{0,30})$
+                      type: string
+                    maxItems: 16
+                    type: array
                   transport:
                     default: Auto
                     description: >-

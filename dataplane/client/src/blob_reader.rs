@@ -6,7 +6,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures::{StreamExt, future::try_join_all, stream::FuturesUnordered};
 use millrace_core::{
-    blob::Blob, buffer::Buffer, checksum::BLOCK_BYTES, codec, ids::TargetId, pool_map::PoolMap,
+    blob::Blob, checksum::BLOCK_BYTES, codec, ids::TargetId, layout::DEFAULT_CELL_BYTES, pool_map::PoolMap,
 };
 use millrace_target::protocol::Error as TargetError;
 use millrace_telemetry::metrics::Counter;
@@ -42,7 +42,7 @@ pub async fn read(
         let first = start - start % BLOCK_BYTES;
         let range =
             Range { pool, blob, pinned, stripe, start: first, end: end.next_multiple_of(BLOCK_BYTES) };
-        Ok(Bytes::from(range.read(index).await?).slice((start - first) as usize..(end - first) as usize))
+        Ok(range.read(index).await?.slice((start - first) as usize..(end - first) as usize))
     });
     try_join_all(parts).await
 }
@@ -70,10 +70,25 @@ impl Range<'_> {
         self.target(index).is_some_and(|target| self.pool.is_usable(&self.pool.view(), target))
     }
 
-    async fn fetch(&self, index: u8) -> (u8, std::result::Result<Buffer, TargetError>) {
+    /// A stream asks for each cell of a stripe, and so does the rebuilding of each that is lost.
+    fn is_shared(&self) -> bool {
+        let layout = self.blob.layout;
+        (self.start, self.end) == (0, layout.cell_bytes)
+            && layout.cell_bytes <= DEFAULT_CELL_BYTES
+            && !self.pool.background
+            && !(0..layout.protection.data()).all(|index| self.is_usable(index))
+    }
+
+    async fn fetch(&self, index: u8) -> (u8, std::result::Result<Bytes, TargetError>) {
         let Some(target) = self.target(index) else { return (index, Err(TargetError::NotFound)) };
         let (shard, cell_bytes) = (self.blob.shard(self.stripe, index), self.blob.layout.cell_bytes);
-        let outcome = self.pool.get(target, shard, cell_bytes, self.start, self.len(index)).await;
+        let get = || async {
+            self.pool.get(target, shard, cell_bytes, self.start, self.len(index)).await.map(Bytes::from)
+        };
+        let outcome = match self.is_shared().then(|| self.pool.shared_shard(shard)) {
+            Some(shared) => shared.get_or_try_init(get).await.cloned(),
+            None => get().await,
+        };
         if matches!(outcome, Err(TargetError::Corrupt | TargetError::NotFound))
             && self.pool.should_report(target, self.blob.id)
         {
@@ -82,7 +97,7 @@ impl Range<'_> {
         (index, outcome)
     }
 
-    async fn read(&self, wanted: u8) -> Result<Buffer> {
+    async fn read(&self, wanted: u8) -> Result<Bytes> {
         let mut backoff = Backoff::new(self.pool.metadata.patience);
         let generation = |map: &PoolMap| self.blob.group(map, self.stripe).map(|group| group.generation);
         loop {
@@ -113,7 +128,7 @@ impl Range<'_> {
     }
 
     /// Asks for the wanted shard, then for as many others as a rebuild needs, then for the rest.
-    pub async fn attempt(&self, wanted: u8) -> std::result::Result<Buffer, Vec<(u8, TargetError)>> {
+    pub async fn attempt(&self, wanted: u8) -> std::result::Result<Bytes, Vec<(u8, TargetError)>> {
         let protection = self.blob.layout.protection;
         let (mut in_flight, mut failures) = (FuturesUnordered::new(), Vec::new());
         let asked = self.is_usable(wanted);
@@ -132,7 +147,7 @@ impl Range<'_> {
         let (empty, mut spare): (Vec<u8>, Vec<u8>) = others.partition(|&index| self.len(index) == 0);
         spare.sort_by_cached_key(|&index| std::cmp::Reverse((!self.is_usable(index), index)));
         let needed = usize::from(protection.data()) - empty.len();
-        let (mut found, mut slow): (Vec<(u8, Buffer)>, _) = (Vec::new(), in_flight.len());
+        let (mut found, mut slow): (Vec<(u8, Bytes)>, _) = (Vec::new(), in_flight.len());
         while found.len() < needed {
             while found.len() + in_flight.len() < needed + slow
                 && let Some(index) = spare.pop()
@@ -154,6 +169,6 @@ impl Range<'_> {
         let sources = found.iter().map(|(index, bytes)| (*index, &bytes[..]));
         let sources: Vec<(u8, &[u8])> = sources.chain(empty.iter().map(|&index| (index, &[][..]))).collect();
         REBUILT.with([]).inc_by(self.len(wanted).into());
-        Ok(codec::derive(protection, &sources, wanted, self.len(wanted) as usize))
+        Ok(codec::derive(protection, &sources, wanted, self.len(wanted) as usize).into())
     }
 }

@@ -10,4 +10,5 @@ pub mod repair;
 mod backoff;
 mod blob_reader;
 mod blob_writer;
+mod leases;
 mod session;

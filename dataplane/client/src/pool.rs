@@ -8,6 +8,7 @@ use std::{
     time::Duration,
 };
 
+use bytes::Bytes;
 use futures::future::join_all;
 use lru::LruCache;
 use millrace_core::{
@@ -27,7 +28,10 @@ use millrace_transport::{
     tcp::Tcp,
 };
 use parking_lot::{Mutex, RwLock};
-use tokio::{sync::Semaphore, time::Instant};
+use tokio::{
+    sync::{OnceCell, Semaphore},
+    time::Instant,
+};
 
 use crate::{
     error::Result,
@@ -43,6 +47,7 @@ const SUSPICION: Duration = Duration::from_secs(5);
 const WRITE_BUFFER_BYTES: u32 = 128 << 20;
 const READ_AHEAD_BYTES: u32 = 128 << 20;
 const REMEMBERED_REPORTS: NonZeroUsize = NonZeroUsize::new(256).expect("not zero");
+const SHARED_SHARDS: NonZeroUsize = NonZeroUsize::new(64).expect("not zero");
 const CONCURRENT_REBUILDS: usize = 16;
 /// A drive with less room than this gets new stripes only if there is no other.
 const NEARLY_FULL_BYTES: u64 = 64 << 20;
@@ -50,15 +55,19 @@ const NEARLY_FULL_BYTES: u64 = 64 << 20;
 static CORRUPT: Counter<0> =
     Counter::new("client_corrupt_shards", "Shard reads that failed their checksum", []);
 
+type SharedShard = Arc<OnceCell<Bytes>>;
+
 pub struct Pool {
     pub metadata: Metadata,
     peers: Peers,
-    background: bool,
+    pub(crate) background: bool,
     view: RwLock<Arc<PoolView>>,
     /// When the last refresh began. Held while refreshing.
     refreshed: tokio::sync::Mutex<Instant>,
     suspects: Mutex<HashMap<TargetId, Instant>>,
     reported: Mutex<LruCache<(TargetId, BlobId), ()>>,
+    /// The latest whole cells of stripes that have lost one.
+    shared_shards: Mutex<LruCache<(BlobId, u32, u8), SharedShard>>,
     pub(crate) write_budget: Budget,
     pub(crate) read_ahead_budget: Budget,
     pub(crate) rebuilds: Semaphore,
@@ -88,13 +97,19 @@ impl Pool {
             peers,
             suspects: Mutex::default(),
             reported: LruCache::new(REMEMBERED_REPORTS).into(),
+            shared_shards: LruCache::new(SHARED_SHARDS).into(),
             write_budget: Budget::new(WRITE_BUFFER_BYTES),
             read_ahead_budget: Budget::new(READ_AHEAD_BYTES),
             rebuilds: Semaphore::new(CONCURRENT_REBUILDS),
             stripes_in_flight: AtomicUsize::new(0),
         });
+        pool.note_rails(&pool.view());
         tokio::spawn(keep_fresh(Arc::downgrade(&pool)));
         Ok(pool)
+    }
+
+    fn note_rails(&self, view: &PoolView) {
+        view.members.iter().for_each(|member| self.peers.set_rails(member.data, &member.rails));
     }
 
     pub fn view(&self) -> Arc<PoolView> {
@@ -118,6 +133,7 @@ impl Pool {
             if new.uuid != old.uuid || new.incarnation < old.incarnation {
                 return Err(MetaError::Conflict("the servers now belong to another pool".into()).into());
             }
+            self.note_rails(&view);
             (*self.view.write(), *refreshed) = (Arc::new(view), began);
         }
         Ok(self.view())
@@ -231,6 +247,10 @@ impl Pool {
         outcome
     }
 
+    pub(crate) fn shared_shard(&self, shard: ShardId) -> SharedShard {
+        self.shared_shards.lock().get_or_insert((shard.blob, shard.stripe, shard.index), Arc::default).clone()
+    }
+
     /// Has a target verify a shard of this length, and repair it if it is wrong.
     pub(crate) async fn check(
         &self,
@@ -253,6 +273,7 @@ async fn keep_fresh(pool: Weak<Pool>) {
     loop {
         tokio::time::sleep(REFRESH_INTERVAL).await;
         let Some(pool) = pool.upgrade() else { return };
+        pool.shared_shards.lock().clear();
         if let Err(error) = pool.refresh().await {
             tracing::warn!(%error, "cannot refresh the pool map");
         }

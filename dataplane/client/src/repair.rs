@@ -33,7 +33,7 @@ pub async fn recover(pool: &Pool, blob: &Blob, shard: ShardId) -> Result<Buffer>
             }
         }
     }
-    let mut whole = parts.remove(0);
+    let mut whole = Buffer::new(0);
     parts.iter().for_each(|part| whole.append(part));
     Ok(whole)
 }

@@ -16,13 +16,22 @@ use millrace_meta::{
     protocol::{Call, Mutation, Opened, Query, Reply, Request, SLOTS, Tenure, Ticket},
     volume::Volume,
 };
+use millrace_telemetry::metrics::Counter;
 use parking_lot::Mutex;
 use tokio::{
     sync::{OwnedSemaphorePermit, Semaphore},
     time::Instant,
 };
 
-use crate::{blob_writer::BlobIds, error::Result, pool::Pool};
+use crate::{
+    blob_writer::BlobIds,
+    error::Result,
+    leases::{Answer, Found, Leases, Question},
+    pool::Pool,
+};
+
+static REUSED: Counter<0> =
+    Counter::new("client_leased_answers", "Queries answered under a lease, with no request", []);
 
 /// One request from a kernel. Keep it until the kernel has the answer.
 #[derive(Default)]
@@ -31,7 +40,7 @@ pub struct Context {
     origin: Option<u64>,
     /// Whether an earlier process may have acted on it.
     resent: bool,
-    cache_until: Option<Instant>,
+    pub(crate) cache_until: Option<Instant>,
     /// What must not be reused or forgotten while a crash could still lose the answer.
     pub(crate) held: Option<Box<dyn Any + Send + Sync>>,
 }
@@ -72,6 +81,7 @@ pub struct Session {
     permits: Arc<Semaphore>,
     /// Slots whose last mutation got no answer. It could still arrive and undo a later one.
     doubtful: tokio::sync::Mutex<Vec<Slot>>,
+    leases: Mutex<Leases>,
     ended: AtomicBool,
 }
 
@@ -95,6 +105,7 @@ impl Session {
             free: Arc::new(Mutex::new((0..SLOTS).rev().map(|number| (number, 0)).collect())),
             permits: Arc::new(Semaphore::new(SLOTS.into())),
             doubtful: Default::default(),
+            leases: Mutex::default(),
             ended: false.into(),
         })
     }
@@ -104,14 +115,16 @@ impl Session {
     }
 
     /// The outer error means that no answer came.
-    async fn send(&self, context: &mut Context, call: Call) -> Result<std::result::Result<Reply, MetaError>> {
+    async fn send(&self, context: &mut Context, call: Call) -> Result<Answer> {
         let sent = Instant::now();
         let response = self.pool.metadata.exchange(&Request::Namespace(self.volume.id, call)).await?;
-        context.cache_until = Some(sent + Duration::from_millis(response.cache_ms));
+        let [cache_until, leased_until] =
+            [response.cache_ms, response.lease_ms].map(|ms| sent + Duration::from_millis(ms));
+        context.cache_until = Some(cache_until);
         if matches!(response.reply, Err(MetaError::SessionEnded)) {
             self.ended.store(true, Ordering::Relaxed);
         }
-        Ok(response.reply)
+        Ok(Answer { reply: response.reply, leased_until, cache_until })
     }
 
     pub async fn call<T: TryFrom<Reply, Error = MetaError>>(
@@ -119,15 +132,45 @@ impl Session {
         context: &mut Context,
         call: Call,
     ) -> Result<T> {
-        Ok(self.send(context, call).await??.try_into()?)
+        Ok(self.send(context, call).await?.reply?.try_into()?)
     }
 
     pub async fn query<T: TryFrom<Reply, Error = MetaError>>(
-        &self,
+        self: &Arc<Self>,
         context: &mut Context,
         query: Query,
     ) -> Result<T> {
-        self.call(context, Call::Query(self.tenure, query)).await
+        let question = Question::of(&query).filter(|_| !self.has_ended());
+        let found = question.map(|question| (self.leases.lock().find(&question), question));
+        let answer = match found {
+            Some((Found::Answer(answer), _)) => {
+                REUSED.with([]).inc();
+                context.cache_until = Some(answer.cache_until);
+                *answer
+            }
+            Some((Found::Repeated(epoch), question)) => {
+                let answer = self.send(context, Call::Lease { tenure: self.tenure, epoch, query }).await?;
+                if answer.leased_until > Instant::now()
+                    && self.leases.lock().keep(epoch, question, answer.clone())
+                {
+                    tokio::spawn(self.clone().watch());
+                }
+                answer
+            }
+            Some((Found::New, _)) | None => self.send(context, Call::Query(self.tenure, query)).await?,
+        };
+        Ok(answer.reply?.try_into()?)
+    }
+
+    /// Only makes recalls quick: a lease runs out by itself.
+    async fn watch(self: Arc<Self>) {
+        loop {
+            let watch = Call::Watch { tenure: self.tenure, epoch: self.leases.lock().epoch };
+            let is_recalled = self.call(&mut Context::default(), watch).await.ok();
+            if !self.leases.lock().watched(is_recalled) {
+                return;
+            }
+        }
     }
 
     /// A context carries at most one mutation that matters to its caller: the last.
@@ -171,7 +214,7 @@ impl Session {
     ) -> Result<std::result::Result<Reply, MetaError>> {
         slot.sequence += 1;
         let ticket = Ticket { slot: slot.number, sequence: slot.sequence, origin: context.origin };
-        self.send(context, Call::Mutate(self.tenure, ticket, mutation)).await
+        Ok(self.send(context, Call::Mutate(self.tenure, ticket, mutation)).await?.reply)
     }
 
     pub async fn settle_doubts(&self) -> Result<()> {

@@ -335,6 +335,7 @@ impl LocalPool {
             domain: Domain::EachDrive,
             sources,
             data_address,
+            storage_addresses: Vec::new(),
             metadata_address,
             transport,
             timing,

@@ -1,6 +1,11 @@
 //! The storage daemon: a target for each drive, a metadata server, and a candidate for manager.
 
-use std::{net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
+use std::{
+    net::{IpAddr, SocketAddr},
+    path::PathBuf,
+    sync::Arc,
+    time::Duration,
+};
 
 use anyhow::{Context, Result, anyhow};
 use millrace_client::{
@@ -73,6 +78,8 @@ pub struct Config {
     pub sources: Sources,
     /// A port of zero takes any free one.
     pub data_address: SocketAddr,
+    /// Where else to serve shards, at the same port; clients prefer these.
+    pub storage_addresses: Vec<IpAddr>,
     pub metadata_address: SocketAddr,
     pub transport: Mode,
     pub timing: Timing,
@@ -101,8 +108,17 @@ impl StorageNode {
         config: Config,
         engine: Arc<dyn Engine>,
     ) -> Result<Self> {
-        let Config { node, domain, sources, data_address, metadata_address, transport, timing, keys } =
-            config;
+        let Config {
+            node,
+            domain,
+            sources,
+            data_address,
+            storage_addresses,
+            metadata_address,
+            transport,
+            timing,
+            keys,
+        } = config;
         let catalog = Catalog { engine: engine.clone() };
         let mut holdings = None;
         let pool = loop {
@@ -117,28 +133,22 @@ impl StorageNode {
 
         let targets = Arc::new(millrace_target::server::Server::default());
         let service = Service::new(keys.cluster_key.clone(), targets.clone());
-        // TCP is always served: import Jobs have no RDMA device.
-        let tcp = hardware
-            .data
-            .listen(data_address, service.clone())
-            .await
-            .with_context(|| format!("cannot listen on {data_address}"))?;
-        let rdma = match transport {
-            Mode::Tcp => None,
-            Mode::Rdma => Some(
-                Rdma.listen(tcp.address, service)
-                    .await
-                    .context("the transport is RDMA, which never falls back")?,
-            ),
-            Mode::Auto => Rdma
-                .listen(tcp.address, service)
-                .await
-                .inspect_err(|reason| tracing::info!(%reason, "serving TCP only"))
-                .ok(),
-        };
-        let data = Endpoint { address: tcp.address, rdma: rdma.is_some() };
+        let mut listeners = Vec::new();
+        // Beside a storage network, the node's own address need not have an RDMA device.
+        let own_mode =
+            if transport == Mode::Rdma && !storage_addresses.is_empty() { Mode::Auto } else { transport };
+        let data = listen(&*hardware.data, own_mode, data_address, &service, &mut listeners).await?;
+        let mut rails = Vec::new();
+        for ip in storage_addresses {
+            let address = SocketAddr::new(ip, data.address.port());
+            rails.push(match address == data.address {
+                true => data,
+                false => listen(&*hardware.data, transport, address, &service, &mut listeners).await?,
+            });
+        }
 
-        let member = Member { node: node.clone(), metadata: metadata_address, data, drives: Vec::new() };
+        let member =
+            Member { node: node.clone(), metadata: metadata_address, data, drives: Vec::new(), rails };
         let membership = Arc::new(Membership::new(engine, member));
         let server = Server::new(catalog.clone(), membership.clone(), timing.session_timeout);
         let metadata = server
@@ -209,7 +219,7 @@ impl StorageNode {
             catalog,
             pool,
             tasks,
-            _listeners: [tcp, metadata].into_iter().chain(rdma).collect(),
+            _listeners: listeners.into_iter().chain([metadata]).collect(),
         })
     }
 
@@ -238,6 +248,29 @@ impl StorageNode {
             tracing::warn!(%error, "the node's lease is left to run out");
         }
     }
+}
+
+/// TCP is always served: import Jobs have no RDMA device.
+async fn listen(
+    tcp: &dyn Transport,
+    mode: Mode,
+    address: SocketAddr,
+    service: &Service,
+    listeners: &mut Vec<Listener>,
+) -> Result<Endpoint> {
+    let tcp =
+        tcp.listen(address, service.clone()).await.with_context(|| format!("cannot listen on {address}"))?;
+    let rdma = Rdma.listen(tcp.address, service.clone());
+    let rdma = match mode {
+        Mode::Tcp => None,
+        Mode::Rdma => Some(rdma.await.context("the transport is RDMA, which never falls back")?),
+        Mode::Auto => {
+            rdma.await.inspect_err(|reason| tracing::info!(%address, %reason, "serving TCP only")).ok()
+        }
+    };
+    let endpoint = Endpoint { address: tcp.address, rdma: rdma.is_some() };
+    listeners.extend([tcp].into_iter().chain(rdma));
+    Ok(endpoint)
 }
 
 /// Repeats a step for as long as it fails for want of metadata.

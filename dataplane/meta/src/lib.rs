@@ -19,6 +19,7 @@ pub mod view;
 pub mod volume;
 
 mod keys;
+mod leases;
 mod namespace;
 mod owner;
 mod transaction;

@@ -1,21 +1,24 @@
 //! Owning a volume: taking it over, and running its operations one at a time, many to a batch.
 //!
 //! An answer is held back until the batch that it may rest on has committed, and is given only while the
-//! node's membership is valid. After any doubt about a commit, the owner stops. The next request starts
+//! node's membership is valid. Queries that the batch does not bear on are answered meanwhile. After any doubt about a commit, the owner stops. The next request starts
 //! another with a new epoch, which fences the doubtful batch and reads the truth from the engine.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::VecDeque, sync::Arc, time::Duration};
 
 use millrace_core::{ids::VolumeId, record};
 use millrace_telemetry::metrics::Counter;
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::sync::{mpsc, oneshot};
+use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
     catalog::Catalog,
     engine::{Batch, decode},
     error::{Error, Result},
     keys,
+    leases::Leases,
     membership::{MemberId, Membership},
     namespace::Namespace,
     protocol::{Call, Response},
@@ -31,6 +34,9 @@ static BATCHES: Counter<0> = Counter::new("metadata_batches", "Batches committed
 
 pub type Job = (Call, oneshot::Sender<Response>);
 
+/// Answers that rest on the batch.
+type Waiting = Vec<(oneshot::Sender<Response>, Response)>;
+
 #[derive(Serialize, Deserialize)]
 struct Ownership {
     member: MemberId,
@@ -41,6 +47,7 @@ pub struct Owner {
     pub catalog: Catalog,
     pub membership: Arc<Membership>,
     pub volume: VolumeId,
+    pub leases: Arc<Mutex<Leases>>,
     pub session_timeout: Duration,
 }
 
@@ -57,6 +64,7 @@ impl Owner {
         } else if !waiting.is_empty() {
             tracing::info!(volume = %self.volume, %error, "gave up a volume");
         }
+        self.leases.lock().dismiss_watchers();
         queue.close();
         let queued = std::iter::from_fn(|| queue.try_recv().ok()).map(|(_, caller)| caller);
         // Whether the waiting calls took effect is unknown, so they must be told to try again.
@@ -78,6 +86,9 @@ impl Owner {
         {
             return Err(Error::NotOwner(alive.metadata));
         }
+        if previous.as_ref().is_some_and(|previous| previous.member != member) {
+            self.leases.lock().inherit();
+        }
         let ownership = Ownership { member, epoch: previous.map_or(1, |previous| previous.epoch + 1) };
         let mut batch = Batch::default();
         batch
@@ -89,52 +100,102 @@ impl Owner {
         }
         tracing::debug!(volume = %self.volume, epoch = ownership.epoch, "took a volume");
         let transaction = Transaction::new(engine.clone(), (key, record::stored(&ownership)));
-        Namespace::load(transaction, volume, self.catalog.map().await?, self.session_timeout).await
+        Namespace::load(
+            transaction,
+            volume,
+            self.catalog.map().await?,
+            self.leases.clone(),
+            self.session_timeout,
+        )
+        .await
     }
 
-    async fn serve(
-        &self,
-        queue: &mut mpsc::Receiver<Job>,
-        waiting: &mut Vec<(oneshot::Sender<Response>, Response)>,
-    ) -> Result<()> {
-        let member = self.membership.current()?;
-        let still_owner = || match self.membership.current()? {
+    fn check(&self, member: MemberId) -> Result<()> {
+        match self.membership.current()? {
             current if current == member => Ok(()),
             _ => Err(Error::Unavailable("this server's lease has ended".into())),
-        };
+        }
+    }
+
+    async fn answer(
+        &self,
+        member: MemberId,
+        namespace: &mut Namespace,
+        (call, caller): Job,
+        can_overtake: bool,
+        waiting: &mut Waiting,
+    ) -> Result<()> {
+        namespace.store.has_read_batch = false;
+        let response = namespace.call(call).await?;
+        if namespace.store.is_dirty() && (!can_overtake || namespace.store.has_read_batch) {
+            waiting.push((caller, response));
+        } else {
+            self.check(member)?;
+            let _ = caller.send(response);
+        }
+        Ok(())
+    }
+
+    async fn serve(&self, queue: &mut mpsc::Receiver<Job>, waiting: &mut Waiting) -> Result<()> {
+        let member = self.membership.current()?;
         let mut namespace = self.take_over(member).await?;
         let mut housekeeping = tokio::time::interval(HOUSEKEEPING_INTERVAL);
         housekeeping.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
         let (mut jobs, mut backlog) = (Vec::new(), false);
+        // The mutations that wait for leases to be given up.
+        let mut parked: Vec<Job> = Vec::new();
         loop {
             tokio::select! {
                 biased;
                 _ = housekeeping.tick() => backlog = true,
+                () = std::future::ready(()), if !jobs.is_empty() => {}
                 count = queue.recv_many(&mut jobs, QUEUE_DEPTH) => if count == 0 { return Ok(()) },
                 () = tokio::task::yield_now(), if backlog => {}
             }
             // Housekeeping that takes a whole interval must not shut requests out.
             jobs.extend(std::iter::from_fn(|| queue.try_recv().ok()).take(QUEUE_DEPTH - jobs.len()));
-            still_owner()?;
-            for (call, caller) in jobs.drain(..) {
-                let response = namespace.call(call).await?;
-                if namespace.store.is_dirty() {
-                    waiting.push((caller, response));
-                } else {
-                    still_owner()?;
-                    let _ = caller.send(response);
+            self.check(member)?;
+            let mut due: VecDeque<Job> = parked.extract_if(.., |_| backlog).chain(jobs.drain(..)).collect();
+            while let Some((call, caller)) = due.pop_front() {
+                match &call {
+                    &Call::Watch { tenure, epoch } => {
+                        namespace.watch(tenure, epoch, caller);
+                        due.extend(parked.drain(..));
+                        continue;
+                    }
+                    Call::Mutate(tenure, _, mutation) if !namespace.make_way(*tenure, mutation).await? => {
+                        parked.push((call, caller));
+                        continue;
+                    }
+                    _ => {}
                 }
+                let can_overtake = namespace.store.is_dirty() && namespace.can_overtake(&call).await;
+                self.answer(member, &mut namespace, (call, caller), can_overtake, waiting).await?;
             }
             if backlog {
                 backlog = namespace.keep_house().await?;
             }
             if namespace.store.is_dirty() {
-                namespace.store.commit().await?;
+                let mut commit = AbortOnDropHandle::new(tokio::spawn(namespace.store.send()));
+                let outcome = loop {
+                    let job = tokio::select! {
+                        biased;
+                        outcome = &mut commit => break outcome,
+                        Some(job) = queue.recv(), if jobs.len() + waiting.len() < QUEUE_DEPTH => job,
+                    };
+                    match namespace.can_overtake(&job.0).await {
+                        true => self.answer(member, &mut namespace, job, true, waiting).await?,
+                        false => jobs.push(job),
+                    }
+                };
+                namespace
+                    .store
+                    .finish(outcome.unwrap_or_else(|error| Err(Error::Unavailable(error.to_string()))))?;
                 BATCHES.with([]).inc();
             }
-            still_owner()?;
+            self.check(member)?;
             waiting.drain(..).for_each(|(caller, response)| drop(caller.send(response)));
-            if !backlog && namespace.is_idle() {
+            if !backlog && jobs.is_empty() && namespace.is_idle() {
                 return Ok(());
             }
         }
@@ -142,5 +203,5 @@ impl Owner {
 }
 
 pub fn refusal(error: Error) -> Response {
-    Response { reply: Err(error), cache_ms: 0 }
+    Err(error).into()
 }

@@ -78,6 +78,17 @@ pub enum Call {
     },
     Close(Tenure),
     Query(Tenure, Query),
+    /// A query that also asks for a lease on its answer, in the client's current epoch.
+    Lease {
+        tenure: Tenure,
+        epoch: u64,
+        query: Query,
+    },
+    /// Gives up the leases of earlier epochs, and waits a while for this one's to be recalled.
+    Watch {
+        tenure: Tenure,
+        epoch: u64,
+    },
     Mutate(Tenure, Ticket, Mutation),
 }
 
@@ -111,6 +122,7 @@ pub enum Query {
         directory: InodeId,
         after: u64,
         limit: u32,
+        with_attrs: bool,
     },
     /// A file's attributes, and a page of the extents that end after `offset`.
     Map {
@@ -285,6 +297,8 @@ pub struct Opened {
 pub struct Listing {
     pub parent: InodeId,
     pub entries: Vec<Entry>,
+    /// One for each entry, if they were asked for.
+    pub attrs: Vec<Attr>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -302,6 +316,14 @@ pub struct Response {
     pub reply: Result<Reply>,
     /// For how long, from when the request was sent, no other client can change the volume.
     pub cache_ms: u64,
+    /// For how long, from then, the reply holds unless it is recalled.
+    pub lease_ms: u64,
+}
+
+impl From<Result<Reply>> for Response {
+    fn from(reply: Result<Reply>) -> Self {
+        Self { reply, cache_ms: 0, lease_ms: 0 }
+    }
 }
 
 macro_rules! replies {
@@ -349,4 +371,5 @@ replies! {
     Lock(Option<Lock>),
     Usage(Usage),
     Serial(u64),
+    Recalled(bool),
 }

@@ -13,6 +13,7 @@ use crate::{
     catalog::Catalog,
     error::{Error, Result},
     keys,
+    leases::Leases,
     membership::Membership,
     owner::{Job, Owner, QUEUE_DEPTH, refusal},
     protocol::{Call, Reply, Request, Response},
@@ -23,11 +24,14 @@ pub const DEFAULT_SESSION_TIMEOUT: Duration = Duration::from_secs(60);
 static REQUESTS: Counter<2> =
     Counter::new("metadata_requests", "Requests served by metadata servers", ["kind", "result"]);
 
+/// The owner's queue, and the leases, which outlive it.
+type Owned = (mpsc::Sender<Job>, Arc<Mutex<Leases>>);
+
 pub struct Server {
     catalog: Catalog,
     membership: Arc<Membership>,
     session_timeout: Duration,
-    owners: Mutex<HashMap<VolumeId, mpsc::Sender<Job>>>,
+    owners: Mutex<HashMap<VolumeId, Owned>>,
 }
 
 impl Server {
@@ -49,14 +53,17 @@ impl Server {
 
     fn owner(&self, volume: VolumeId) -> mpsc::Sender<Job> {
         let mut owners = self.owners.lock();
-        if let Some(queue) = owners.get(&volume).filter(|queue| !queue.is_closed()) {
+        if let Some((queue, _)) = owners.get(&volume).filter(|(queue, _)| !queue.is_closed()) {
             return queue.clone();
         }
-        owners.retain(|_, queue| !queue.is_closed());
+        owners.retain(|_, (queue, leases)| !queue.is_closed() || !leases.lock().is_empty());
+        let leases = owners.remove(&volume).map(|(_, leases)| leases).unwrap_or_default();
         let (queue, jobs) = mpsc::channel(QUEUE_DEPTH);
         let (catalog, membership) = (self.catalog.clone(), self.membership.clone());
-        tokio::spawn(Owner { catalog, membership, volume, session_timeout: self.session_timeout }.run(jobs));
-        owners.insert(volume, queue.clone());
+        owners.insert(volume, (queue.clone(), leases.clone()));
+        tokio::spawn(
+            Owner { catalog, membership, volume, leases, session_timeout: self.session_timeout }.run(jobs),
+        );
         queue
     }
 
@@ -102,7 +109,7 @@ impl Server {
             Request::BackUp => catalog.ask_for_backup().await?.into(),
             Request::Reclaim => catalog.reclaim().await?.into(),
         };
-        Ok(Response { reply: Ok(reply), cache_ms: 0 })
+        Ok(Ok(reply).into())
     }
 }
 
@@ -124,7 +131,7 @@ impl Handler for Server {
         let response = match record::decode::<Request>(&message.head) {
             Ok(request) if allows(peer, &request) => {
                 let kind = match request {
-                    Request::Namespace(_, Call::Query(..)) => "query",
+                    Request::Namespace(_, Call::Query(..) | Call::Lease { .. }) => "query",
                     Request::Namespace(_, Call::Mutate(..)) => "mutation",
                     Request::Namespace(..) => "session",
                     _ => "catalog",

@@ -30,6 +30,8 @@ pub struct Transaction {
     operation: Writes,
     batch: Writes,
     batch_bytes: usize,
+    /// Set by any read that the batch bears on.
+    pub has_read_batch: bool,
     cache: LruCache<Key, Option<Value>>,
     cache_bytes: usize,
 }
@@ -43,12 +45,14 @@ impl Transaction {
             operation: Writes::new(),
             batch: Writes::new(),
             batch_bytes: 0,
+            has_read_batch: false,
             cache: LruCache::unbounded(),
             cache_bytes: 0,
         }
     }
 
     pub async fn get<T: DeserializeOwned>(&mut self, key: &Key) -> Result<Option<T>> {
+        self.has_read_batch |= self.batch.contains_key(key);
         if let Some(value) = self.operation.get(key).or(self.batch.get(key)).or_else(|| self.cache.get(key)) {
             return decode(value.as_deref());
         }
@@ -58,7 +62,20 @@ impl Transaction {
         decoded
     }
 
-    pub async fn scan<T: DeserializeOwned>(&self, range: Range<Key>, limit: usize) -> Result<Vec<(Key, T)>> {
+    /// Brings keys into the cache side by side, where one at a time would each cost a round trip.
+    pub async fn prefetch(&mut self, mut keys: Vec<Key>) -> Result<()> {
+        keys.retain(|key| !self.cache.contains(key));
+        let values = futures::future::try_join_all(keys.iter().map(|key| self.engine.get(key))).await?;
+        keys.into_iter().zip(values).for_each(|(key, value)| self.remember(key, value));
+        Ok(())
+    }
+
+    pub async fn scan<T: DeserializeOwned>(
+        &mut self,
+        range: Range<Key>,
+        limit: usize,
+    ) -> Result<Vec<(Key, T)>> {
+        self.has_read_batch |= self.is_changing(range.clone());
         let changes: BTreeMap<&Key, &Option<Value>> =
             self.batch.range(range.clone()).chain(self.operation.range(range.clone())).collect();
         // Enough that `limit` remain even if every deletion falls among them.
@@ -98,6 +115,9 @@ impl Transaction {
 
     /// Moves the operation in hand into the batch, committing the batch first if both would not fit.
     pub async fn keep(&mut self) -> Result<()> {
+        if self.operation.is_empty() {
+            return Ok(());
+        }
         let bytes: usize = self.operation.iter().map(|(key, value)| weight(key, value)).sum();
         if self.batch.len() + self.operation.len() > MAX_BATCH_WRITES
             || self.batch_bytes + bytes > MAX_BATCH_BYTES / 2
@@ -114,15 +134,29 @@ impl Transaction {
         !self.batch.is_empty()
     }
 
+    pub fn is_changing(&self, range: Range<Key>) -> bool {
+        self.batch.range(range).next().is_some()
+    }
+
     /// After an error the outcome is unknown, and this transaction must not be used again.
     pub async fn commit(&mut self) -> Result<()> {
         if self.batch.is_empty() {
             return Ok(());
         }
-        let (key, value) = self.fence.clone();
+        let outcome = self.send().await;
+        self.finish(outcome)
+    }
+
+    /// The first half of a commit. Until `finish`, the transaction may be read and must not be written.
+    pub fn send(&self) -> impl Future<Output = Result<bool>> + use<> {
+        let (engine, (key, value)) = (self.engine.clone(), self.fence.clone());
         let guards = [(key, Some(value))].into_iter().chain(self.premises.clone()).collect();
         let batch = Batch { guards, writes: self.batch.clone(), lease: None };
-        match self.engine.commit(batch).await {
+        async move { engine.commit(batch).await }
+    }
+
+    pub fn finish(&mut self, outcome: Result<bool>) -> Result<()> {
+        match outcome {
             Ok(true) => {}
             Ok(false) => {
                 return Err(Error::Unavailable(

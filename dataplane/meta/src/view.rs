@@ -72,6 +72,8 @@ pub struct Member {
     pub metadata: SocketAddr,
     pub data: Endpoint,
     pub drives: Vec<DriveReport>,
+    /// Where it serves shards on the storage network, if there is one.
+    pub rails: Vec<Endpoint>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

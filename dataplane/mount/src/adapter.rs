@@ -13,7 +13,7 @@ use bytes::Bytes;
 use fuser::*;
 use millrace_client::{
     error::{Error, Result},
-    fs::{Context, Opened, Placement},
+    fs::{Context, Placement},
 };
 use millrace_core::ids::InodeId;
 use millrace_meta::{
@@ -23,6 +23,7 @@ use millrace_meta::{
 
 use crate::{
     attributes::{file_type, for_kernel, set_time},
+    caching::{is_writable, open_flags},
     requests::Served,
 };
 
@@ -69,18 +70,6 @@ pub fn data(reply: ReplyData, parts: &[Bytes]) {
         ..256 => reply.data_vectored(&parts.iter().map(|part| IoSlice::new(part)).collect::<Vec<_>>()),
         _ => reply.data(&parts.concat()),
     }
-}
-
-fn is_writable(flags: i32) -> bool {
-    flags & libc::O_ACCMODE != libc::O_RDONLY
-}
-
-/// An append's offset is not the kernel's to know, so its bytes must not enter the page cache.
-fn open_flags(flags: i32, opened: &Opened) -> FopenFlags {
-    let mut reply = FopenFlags::empty();
-    reply.set(FopenFlags::FOPEN_DIRECT_IO, flags & libc::O_APPEND != 0 && is_writable(flags));
-    reply.set(FopenFlags::FOPEN_KEEP_CACHE, opened.unchanged);
-    reply
 }
 
 /// The kernel asks for `security.capability` before every write; that must cost no round trip.
@@ -170,8 +159,11 @@ impl Filesystem for Adapter {
             | InitFlags::FUSE_PARALLEL_DIROPS
             | InitFlags::FUSE_ASYNC_DIO
             | InitFlags::FUSE_CACHE_SYMLINKS
+            | InitFlags::FUSE_DO_READDIRPLUS
+            | InitFlags::FUSE_READDIRPLUS_AUTO
             | InitFlags::FUSE_DIRECT_IO_ALLOW_MMAP;
         let _ = config.add_capabilities(wanted & config.capabilities());
+        let _ = self.0.can_stream.set(config.capabilities().contains(InitFlags::FUSE_DIRECT_IO_ALLOW_MMAP));
         let _ = config.set_max_write(MAX_WRITE_BYTES);
         let _ = config.set_max_background(128);
         Ok(())
@@ -292,7 +284,7 @@ impl Filesystem for Adapter {
             created => s.fs.open_created(created?, is_writable(flags)),
         }, opened => {
             let attr = for_kernel(&opened.attr, s.group);
-            reply.created(&cx.cache_time(), &attr, Generation(0), FileHandle(opened.handle), open_flags(flags, &opened));
+            reply.created(&cx.cache_time(), &attr, Generation(0), FileHandle(opened.handle), open_flags(&s, flags, &opened));
         });
     }
 
@@ -341,7 +333,7 @@ impl Filesystem for Adapter {
         reply: ReplyOpen,
     ) {
         answer!(self, "open", request, reply, |s, cx| s.fs.open(id(inode), is_writable(flags)).await,
-            opened => reply.opened(FileHandle(opened.handle), open_flags(flags, &opened)));
+            opened => reply.opened(FileHandle(opened.handle), open_flags(&s, flags, &opened)));
     }
 
     fn read(
@@ -373,6 +365,18 @@ impl Filesystem for Adapter {
         // Write-back of mapped pages borrows any handle, whatever its flags.
         let flags = if how.contains(WriteFlags::FUSE_WRITE_CACHE) { 0 } else { flags };
         let placement = if flags & libc::O_APPEND == 0 { Placement::At(offset) } else { Placement::End };
+        if flags & (libc::O_DSYNC | libc::O_APPEND) == 0
+            && let Some(outcome) = self.0.at_once(
+                "write",
+                request,
+                self.0.fs.write(&mut Context::default(), handle.0, placement, bytes),
+            )
+        {
+            return match outcome {
+                Ok(()) => reply.written(bytes.len() as u32),
+                Err(error) => reply.error(errno("write", &error)),
+            };
+        }
         let bytes = millrace_core::buffer::Buffer::copy_of(bytes);
         answer!(self, "write", request, reply, |s, cx| {
             s.fs.write(&mut cx, handle.0, placement, &bytes).await?;
@@ -421,6 +425,29 @@ impl Filesystem for Adapter {
             let entries = listing.entries.iter().map(|entry| (entry.inode, inode::cookie(&entry.name), entry.format, &entry.name[..]));
             for (inode, cookie, format, name) in dots.into_iter().filter(|dot| dot.1 > after).chain(entries) {
                 if reply.add(INodeNo(inode.0), cookie, file_type(format), OsStr::from_bytes(name)) {
+                    break;
+                }
+            }
+            reply.ok();
+        });
+    }
+
+    fn readdirplus(
+        &self,
+        request: &Request,
+        inode: INodeNo,
+        _: FileHandle,
+        after: u64,
+        mut reply: ReplyDirectoryPlus,
+    ) {
+        let limit = (reply.remaining_capacity() / 160).max(1) as u32;
+        answer!(self, "readdir", request, reply, |s, cx| s.fs.list_with_attrs(&mut cx, id(inode), after, limit).await, listing => {
+            // The kernel takes only the number and the type from these two.
+            let dots = [(id(inode), 1, &b"."[..]), (listing.parent, 2, b"..")].map(|(id, cookie, name)| (Attr::new(id, libc::S_IFDIR, 0, 0), cookie, name));
+            let entries = listing.attrs.iter().zip(&listing.entries).map(|(attr, entry)| (*attr, inode::cookie(&entry.name), &entry.name[..]));
+            let time = cx.cache_time();
+            for (attr, cookie, name) in dots.into_iter().filter(|dot| dot.1 > after).chain(entries) {
+                if reply.add(INodeNo(attr.id.0), cookie, OsStr::from_bytes(name), &time, &for_kernel(&attr, s.group), Generation(0)) {
                     break;
                 }
             }

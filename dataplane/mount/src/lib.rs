@@ -9,6 +9,7 @@ pub mod table;
 
 mod adapter;
 mod attributes;
+mod caching;
 mod dataset;
 mod requests;
 mod watermark;

@@ -1,8 +1,13 @@
-//! The life of the kernel's requests: each runs as a task, so that a slow one holds up no other.
+//! The life of the kernel's requests. Each begins on the thread that read it, and becomes a task when it
+//! first has to wait, so that a slow one holds up no other.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{
+    collections::HashMap,
+    sync::{Arc, OnceLock},
+};
 
 use fuser::Request;
+use futures::FutureExt;
 use millrace_client::fs::{Context, FileSystem};
 use millrace_telemetry::metrics::Counter;
 use parking_lot::Mutex;
@@ -21,6 +26,8 @@ pub(crate) static REQUESTS: Counter<1> =
 pub struct Served {
     pub(crate) fs: Arc<FileSystem>,
     pub(crate) group: Option<u32>,
+    /// Whether the kernel keeps mappings right for a file that bypasses its page cache, as Linux 6.6 does.
+    pub(crate) can_stream: OnceLock<bool>,
     /// Requests that are waiting for a lock, and can be interrupted.
     waiting: Mutex<HashMap<u64, CancellationToken>>,
     runtime: Handle,
@@ -38,7 +45,7 @@ impl Served {
         Arc::new(Self {
             fs,
             group,
-
+            can_stream: OnceLock::new(),
             waiting: Mutex::default(),
             runtime: Handle::current(),
             gate: RwLock::new(()),
@@ -56,15 +63,36 @@ impl Served {
         F: Future<Output = Context> + Send + 'static,
     {
         REQUESTS.with([operation]).inc();
-        let unique = request.request_id().0;
-        self.watermark.iter().for_each(|watermark| watermark.note(unique));
+        let unique = self.note(request);
         let (served, work) =
             (self.clone(), work(self.clone(), Context::new(origin(unique), unique & RESENT != 0)));
-        self.runtime.spawn(async move {
+        let mut task = Box::pin(async move {
             // A wait for a lock has no end in sight, and is safe to cut short.
             let _in_progress = if operation == "lock" { None } else { Some(served.gate.read().await) };
             work.await;
         });
+        let _runtime = self.runtime.enter();
+        if task.as_mut().now_or_never().is_none() {
+            self.runtime.spawn(task);
+        }
+    }
+
+    /// Does `work` unless it would wait, which it may do only before it has any effect.
+    pub(crate) fn at_once<T>(
+        &self,
+        operation: &'static str,
+        request: &Request,
+        work: impl Future<Output = T>,
+    ) -> Option<T> {
+        let (_in_progress, _runtime) = (self.gate.try_read().ok()?, self.runtime.enter());
+        self.note(request);
+        work.now_or_never().inspect(|_| _ = REQUESTS.with([operation]).inc())
+    }
+
+    fn note(&self, request: &Request) -> u64 {
+        let unique = request.request_id().0;
+        self.watermark.iter().for_each(|watermark| watermark.note(unique));
+        unique
     }
 
     pub(crate) fn begin_wait(&self, unique: u64) -> CancellationToken {

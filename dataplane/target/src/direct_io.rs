@@ -2,7 +2,7 @@
 
 use std::{
     fs::File,
-    io::{self, IoSlice},
+    io::{self, IoSlice, IoSliceMut},
     os::unix::fs::FileExt,
     sync::Arc,
 };
@@ -38,6 +38,9 @@ impl DirectIo {
         blocking(move || {
             let count = match &mut work {
                 Work::Read(offset, buffer) => file.read_at(buffer, *offset)?,
+                Work::ReadBoth(offset, buffers) => {
+                    rustix::io::preadv(&file, &mut buffers.each_mut().map(|b| IoSliceMut::new(b)), *offset)?
+                }
                 Work::Write(offset, buffers) => {
                     rustix::io::pwritev(&file, &buffers.each_ref().map(|b| IoSlice::new(b)), *offset)?
                 }
@@ -56,6 +59,22 @@ impl DirectIo {
         };
         buffer.set_len(count);
         Ok(buffer)
+    }
+
+    pub async fn read_both(
+        &self,
+        file: &Arc<File>,
+        offset: u64,
+        lengths: [usize; 2],
+    ) -> io::Result<[Buffer; 2]> {
+        let (count, Work::ReadBoth(_, [mut first, mut second])) =
+            self.run(file, Work::ReadBoth(offset, lengths.map(Buffer::new))).await?
+        else {
+            unreachable!("work comes back as it was given");
+        };
+        first.set_len(count.min(first.len()));
+        second.set_len(count - first.len());
+        Ok([first, second])
     }
 
     pub async fn write(&self, file: &Arc<File>, offset: u64, buffers: [Buffer; 2]) -> io::Result<()> {

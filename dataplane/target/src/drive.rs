@@ -7,13 +7,15 @@
 use std::{
     collections::BTreeSet,
     io,
+    num::NonZeroUsize,
     path::{Path, PathBuf},
     sync::{
-        OnceLock,
+        Arc, OnceLock,
         atomic::{AtomicU32, Ordering},
     },
 };
 
+use lru::LruCache;
 use millrace_core::{
     blob::MAX_BLOB_BYTES,
     buffer::{Buffer, PAGE_BYTES},
@@ -36,6 +38,7 @@ use crate::{
 /// A few bad blocks are rewritten. After this many I/O errors a drive is given up.
 const MAX_IO_ERRORS: u32 = 32;
 const MAX_DAMAGED: usize = 4096;
+const REMEMBERED_HEADERS: NonZeroUsize = NonZeroUsize::new(2048).expect("not zero");
 
 #[derive(PartialEq, Serialize, Deserialize)]
 struct Header {
@@ -74,16 +77,18 @@ impl Slot {
     }
 
     async fn header(self, file: &dyn BlobFile) -> io::Result<Result<Header, Error>> {
-        let bytes = file.read(self.offset, self.header_bytes).await?;
-        Ok(
-            match bytes.split_first_chunk::<4>().map(|(len, rest)| (u32::from_le_bytes(*len) as usize, rest))
-            {
-                None | Some((0, _)) => Err(Error::NotFound),
-                Some((len, rest)) => {
-                    rest.get(..len).and_then(|body| record::decode(body).ok()).ok_or(Error::Corrupt)
-                }
-            },
-        )
+        Ok(Header::decode(&file.read(self.offset, self.header_bytes).await?))
+    }
+}
+
+impl Header {
+    fn decode(bytes: &[u8]) -> Result<Self, Error> {
+        match bytes.split_first_chunk::<4>().map(|(len, rest)| (u32::from_le_bytes(*len) as usize, rest)) {
+            None | Some((0, _)) => Err(Error::NotFound),
+            Some((len, rest)) => {
+                rest.get(..len).and_then(|body| record::decode(body).ok()).ok_or(Error::Corrupt)
+            }
+        }
     }
 }
 
@@ -101,6 +106,7 @@ struct Turn<'a>(&'a Drive, (BlobId, u32));
 
 impl Drop for Turn<'_> {
     fn drop(&mut self) {
+        self.0.headers.lock().pop(&self.1);
         self.0.writing.lock().remove(&self.1);
     }
 }
@@ -111,6 +117,8 @@ pub struct Drive {
     medium: Box<dyn Medium>,
     writing: Mutex<BTreeSet<(BlobId, u32)>>,
     damaged: Mutex<BTreeSet<BlobId>>,
+    /// Of the slots that are being read in parts. An outdated one can only fail the reader's checksum.
+    headers: Mutex<LruCache<(BlobId, u32), Arc<Header>>>,
     failure: OnceLock<String>,
     io_errors: AtomicU32,
     /// Requests from clients, as opposed to other drives, since this was last reset.
@@ -129,7 +137,8 @@ impl Drive {
 
     pub fn on(id: DriveId, medium: Box<dyn Medium>) -> Self {
         let (writing, damaged, failure, io_errors, client_requests) = Default::default();
-        Self { id, root: None, medium, writing, damaged, failure, io_errors, client_requests }
+        let headers = LruCache::new(REMEMBERED_HEADERS).into();
+        Self { id, root: None, medium, writing, damaged, headers, failure, io_errors, client_requests }
     }
 
     pub fn id(&self) -> DriveId {
@@ -249,9 +258,24 @@ impl Drive {
             other => other.map_err(|error| self.count(error))?,
         };
         let start = slot.offset + slot.header_bytes as u64 + u64::from(offset);
-        let data = file.read(start, (len as usize).next_multiple_of(PAGE_BYTES));
-        let (header, data) = tokio::join!(slot.header(&*file), data);
-        let (header, mut data) = header.and_then(|header| Ok((header, data?))).map_err(|error| {
+        let (key, pages) = ((shard.blob, shard.stripe), (len as usize).next_multiple_of(PAGE_BYTES));
+        let read = async {
+            if offset == 0 {
+                self.headers.lock().pop(&key);
+                let [header, data] = file.read_both(slot.offset, [slot.header_bytes, pages]).await?;
+                return Ok((Header::decode(&header).map(Arc::new), data));
+            }
+            let known = self.headers.lock().get(&key).cloned();
+            if let Some(header) = known {
+                return Ok((Ok(header), file.read(start, pages).await?));
+            }
+            let (header, data) = tokio::try_join!(slot.header(&*file), file.read(start, pages))?;
+            Ok((
+                header.map(Arc::new).inspect(|header| drop(self.headers.lock().put(key, header.clone()))),
+                data,
+            ))
+        };
+        let (header, mut data) = read.await.map_err(|error| {
             self.note_damage(shard.blob);
             self.count(error)
         })?;

@@ -230,6 +230,10 @@ impl BlobFile for ShardFile {
         self.io.read(&self.flushed.file, offset, len).await
     }
 
+    async fn read_both(&self, offset: u64, lengths: [usize; 2]) -> io::Result<[Buffer; 2]> {
+        self.io.read_both(&self.flushed.file, offset, lengths).await
+    }
+
     async fn write(&self, offset: u64, buffers: [Buffer; 2]) -> io::Result<()> {
         self.io.write(&self.flushed.file, offset, buffers).await
     }

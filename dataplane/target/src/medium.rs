@@ -33,6 +33,10 @@ pub trait BlobFile: Send + Sync {
     fn size(&self) -> io::Result<u64>;
     /// Short where the file ends.
     async fn read(&self, offset: u64, len: usize) -> io::Result<Buffer>;
+    /// Two ranges that lie back to back.
+    async fn read_both(&self, offset: u64, [first, second]: [usize; 2]) -> io::Result<[Buffer; 2]> {
+        Ok([self.read(offset, first).await?, self.read(offset + first as u64, second).await?])
+    }
     async fn write(&self, offset: u64, buffers: [Buffer; 2]) -> io::Result<()>;
     async fn punch(&self, offset: u64, len: u64) -> io::Result<()>;
     /// Makes the file's bytes and its name durable. `NotFound` means that it has been removed.

@@ -23,6 +23,7 @@ const DEPTH: u32 = 128;
 pub enum Work {
     /// Fills the buffer, or as much of it as the file has.
     Read(u64, Buffer),
+    ReadBoth(u64, [Buffer; 2]),
     /// Writes the two buffers back to back.
     Write(u64, [Buffer; 2]),
     Sync,
@@ -123,17 +124,19 @@ impl Ring {
     ) -> io::Result<oneshot::Receiver<(i32, Work)>> {
         let fd = types::Fd(file.as_raw_fd());
         let mut vectors = None;
+        let mut list = |buffers: &[Buffer; 2]| {
+            let list =
+                buffers.each_ref().map(|b| libc::iovec { iov_base: b.as_raw().cast(), iov_len: b.len() });
+            vectors.insert(Vectors(Box::new(list))).0.as_ptr()
+        };
         let entry = match &work {
             Work::Read(offset, buffer) => {
                 opcode::Read::new(fd, buffer.as_raw(), buffer.len() as u32).offset(*offset).build()
             }
-            Work::Write(offset, buffers) => {
-                let list =
-                    buffers.each_ref().map(|b| libc::iovec { iov_base: b.as_raw().cast(), iov_len: b.len() });
-                opcode::Writev::new(fd, vectors.insert(Vectors(Box::new(list))).0.as_ptr(), 2)
-                    .offset(*offset)
-                    .build()
+            Work::ReadBoth(offset, buffers) => {
+                opcode::Readv::new(fd, list(buffers), 2).offset(*offset).build()
             }
+            Work::Write(offset, buffers) => opcode::Writev::new(fd, list(buffers), 2).offset(*offset).build(),
             Work::Sync => opcode::Fsync::new(fd).flags(types::FsyncFlags::DATASYNC).build(),
         };
         let (waiter, receiver) = oneshot::channel();

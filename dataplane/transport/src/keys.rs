@@ -196,10 +196,13 @@ pub(crate) fn connector(authority: &Authority) -> io::Result<TlsConnector> {
     if roots.is_empty() {
         return Err(io::Error::other(format!("{CA_FILE} holds no certificate")));
     }
+    Ok(Arc::new(client_config(roots)?).into())
+}
+
+pub fn client_config(roots: rustls::RootCertStore) -> io::Result<rustls::ClientConfig> {
     let builder =
         rustls::ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions();
-    Ok(Arc::new(builder.map_err(io::Error::other)?.with_root_certificates(roots).with_no_client_auth())
-        .into())
+    Ok(builder.map_err(io::Error::other)?.with_root_certificates(roots).with_no_client_auth())
 }
 
 /// Makes libraries that take the process's default, such as HTTP clients, use the same cryptography.

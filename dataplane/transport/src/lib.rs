@@ -5,6 +5,7 @@
 
 pub mod credential;
 pub mod keys;
+pub mod network;
 pub mod peers;
 pub mod rdma;
 pub mod tcp;
@@ -87,7 +88,7 @@ impl From<millrace_core::record::DecodeError> for Error {
     }
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Request {
     pub head: Vec<u8>,
     /// Shared, so that the caller can send it again while an abandoned call still holds it.

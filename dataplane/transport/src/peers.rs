@@ -1,13 +1,20 @@
-//! One connection for each peer, made when needed, over the best transport that works.
+//! Connections to peers, made when needed, over the best transport that works.
+//!
+//! A peer may have *rails*: addresses on a storage network, one for each NIC. Calls take turns on those that
+//! work, and use the peer's own address only while none does.
 
 use std::{
     collections::{BTreeSet, HashMap},
     net::SocketAddr,
     str::FromStr,
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering},
+    },
     time::Duration,
 };
 
+use futures::future::select_ok;
 use millrace_telemetry::metrics::Counter;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -17,6 +24,8 @@ use crate::{Connection, Error, Kind, Message, Request, Transport, credential::Cr
 
 /// After a failed attempt, callers get the same error for this long rather than each waiting in turn.
 const RECONNECT_DELAY: Duration = Duration::from_millis(250);
+
+const REDIAL_INTERVAL: Duration = Duration::from_secs(5);
 
 static CONNECTIONS: Counter<1> =
     Counter::new("transport_connections", "Connections made to peers", ["transport"]);
@@ -55,84 +64,170 @@ pub struct Endpoint {
     pub rdma: bool,
 }
 
-#[derive(Default)]
-struct Peer {
+/// One address of a peer.
+struct Rail {
+    endpoint: Endpoint,
     connection: Mutex<Option<Arc<dyn Connection>>>,
     /// Held while connecting.
     last_failure: tokio::sync::Mutex<Option<(Instant, Error)>>,
+    redialled: Mutex<Option<Instant>>,
 }
 
-impl Peer {
-    fn open_connection(&self) -> Option<Arc<dyn Connection>> {
+impl Rail {
+    fn new(endpoint: Endpoint) -> Arc<Self> {
+        let (connection, last_failure, redialled) = Default::default();
+        Arc::new(Self { endpoint, connection, last_failure, redialled })
+    }
+
+    fn open(&self) -> Option<Arc<dyn Connection>> {
         self.connection.lock().clone().filter(|connection| !connection.is_closed())
+    }
+
+    /// No call waits for a rail while there is another way.
+    fn open_or_redial(self: &Arc<Self>, dialer: &Arc<Dialer>) -> Option<Arc<dyn Connection>> {
+        let (open, mut redialled) = (self.open(), self.redialled.lock());
+        if open.is_none() && redialled.is_none_or(|at| at.elapsed() > REDIAL_INTERVAL) {
+            *redialled = Some(Instant::now());
+            let (rail, dialer) = (self.clone(), dialer.clone());
+            tokio::spawn(async move { drop(rail.connect(&dialer).await) });
+        }
+        open
+    }
+
+    async fn connect(&self, dialer: &Dialer) -> Result<Arc<dyn Connection>, Error> {
+        let mut last_failure = self.last_failure.lock().await;
+        if let Some(connection) = self.open() {
+            return Ok(connection);
+        }
+        if let Some((_, error)) = last_failure.as_ref().filter(|(at, _)| at.elapsed() < RECONNECT_DELAY) {
+            return Err(error.clone());
+        }
+        let connection = dialer.connect(self.endpoint).await.inspect_err(|error| {
+            *last_failure = Some((Instant::now(), error.clone()));
+        })?;
+        tracing::info!(peer = %self.endpoint.address, transport = %connection.kind(), "connected");
+        CONNECTIONS.with([connection.kind().name()]).inc();
+        *self.connection.lock() = Some(connection.clone());
+        Ok(connection)
     }
 }
 
-pub struct Peers {
+struct Peer {
+    own: Arc<Rail>,
+    rails: Mutex<Vec<Arc<Rail>>>,
+    turn: AtomicUsize,
+}
+
+struct Dialer {
     mode: Mode,
     tcp: Arc<dyn Transport>,
-    rdma: Arc<dyn Transport>,
     credential: CredentialSource,
+}
+
+pub struct Peers {
+    dialer: Arc<Dialer>,
     peers: Mutex<HashMap<Endpoint, Arc<Peer>>>,
 }
 
 impl Peers {
     pub fn new(mode: Mode, tcp: Arc<dyn Transport>, credential: CredentialSource) -> Self {
-        Self { mode, tcp, rdma: Arc::new(Rdma), credential, peers: Mutex::default() }
+        Self { dialer: Arc::new(Dialer { mode, tcp, credential }), peers: Mutex::default() }
     }
 
-    /// A call that outlasts `limit` closes its connection, so that the next one starts afresh.
+    fn peer(&self, endpoint: Endpoint) -> Arc<Peer> {
+        let new = || Arc::new(Peer { own: Rail::new(endpoint), rails: Mutex::default(), turn: 0.into() });
+        self.peers.lock().entry(endpoint).or_insert_with(new).clone()
+    }
+
+    /// A call to a peer with rails may be carried out twice.
+    pub fn set_rails(&self, peer: Endpoint, endpoints: &[Endpoint]) {
+        let peer = self.peer(peer);
+        let mut rails = peer.rails.lock();
+        let kept = |endpoint: &Endpoint| rails.iter().find(|rail| rail.endpoint == *endpoint).cloned();
+        *rails =
+            endpoints.iter().map(|endpoint| kept(endpoint).unwrap_or_else(|| Rail::new(*endpoint))).collect();
+    }
+
+    /// A call that outlasts `limit` closes its connection, so that the next one starts afresh. One that fails sooner on a
+    /// rail is sent once more, if another is open.
     pub async fn call(
         &self,
         endpoint: Endpoint,
         request: Request,
         limit: Duration,
     ) -> Result<Message, Error> {
-        let connection = self.connection(endpoint).await?;
-        let sent = request.payload_len();
-        let reply = tokio::time::timeout(limit, connection.call(request)).await.map_err(|_| {
-            connection.close();
-            Error::timed_out()
-        })??;
-        for (direction, bytes) in [("sent", sent), ("received", reply.payload_len())] {
-            if bytes > 0 {
-                PAYLOAD.with([connection.kind().name(), direction]).inc_by(bytes as u64);
-            }
+        let peer = self.peer(endpoint);
+        let spare = (peer.rails.lock().len() > 1).then(|| request.clone());
+        let (connection, began) = (self.choose(&peer).await?, Instant::now());
+        let outcome = call(&*connection, request, limit).await;
+        if let (Err(Error::Connection(reason)), Some(request)) = (&outcome, spare)
+            // It may be the drive that hangs, and would then cost a second connection.
+ && began.elapsed() < limit
+            && let Some(other) = self.next_rail(&peer)
+        {
+            tracing::info!(peer = %endpoint.address, reason, "sending a call again on another rail");
+            return call(&*other, request, limit).await;
         }
-        Ok(reply)
+        outcome
     }
 
-    /// The transports of the connections that are open now.
+    /// The transports of the connections that calls take now.
     pub fn kinds_in_use(&self) -> BTreeSet<Kind> {
-        self.peers.lock().values().filter_map(|peer| Some(peer.open_connection()?.kind())).collect()
+        let kinds = |peer: &Arc<Peer>| {
+            let rails: Vec<_> = peer.rails.lock().iter().filter_map(|rail| rail.open()).collect();
+            let own = peer.own.open().filter(|_| rails.is_empty());
+            rails.into_iter().chain(own).map(|connection| connection.kind())
+        };
+        self.peers.lock().values().flat_map(kinds).collect()
     }
 
     pub async fn connection(&self, endpoint: Endpoint) -> Result<Arc<dyn Connection>, Error> {
-        let peer = self.peers.lock().entry(endpoint).or_default().clone();
-        if let Some(connection) = peer.open_connection() {
-            return Ok(connection);
-        }
-        let mut last_failure = peer.last_failure.lock().await;
-        if let Some(connection) = peer.open_connection() {
-            return Ok(connection);
-        }
-        if let Some((_, error)) = last_failure.as_ref().filter(|(at, _)| at.elapsed() < RECONNECT_DELAY) {
-            return Err(error.clone());
-        }
-        let connection = self.connect(endpoint).await.inspect_err(|error| {
-            *last_failure = Some((Instant::now(), error.clone()));
-        })?;
-        tracing::info!(peer = %endpoint.address, transport = %connection.kind(), "connected");
-        CONNECTIONS.with([connection.kind().name()]).inc();
-        *peer.connection.lock() = Some(connection.clone());
-        Ok(connection)
+        self.choose(&self.peer(endpoint)).await
     }
 
+    fn next_rail(&self, peer: &Peer) -> Option<Arc<dyn Connection>> {
+        let open: Vec<_> =
+            peer.rails.lock().iter().filter_map(|rail| rail.open_or_redial(&self.dialer)).collect();
+        open.get(peer.turn.fetch_add(1, Ordering::Relaxed).checked_rem(open.len())?).cloned()
+    }
+
+    async fn choose(&self, peer: &Peer) -> Result<Arc<dyn Connection>, Error> {
+        if let Some(connection) = self.next_rail(peer).or_else(|| peer.own.open()) {
+            return Ok(connection);
+        }
+        let rails = peer.rails.lock().clone();
+        if !rails.is_empty() {
+            match select_ok(rails.iter().map(|rail| Box::pin(rail.connect(&self.dialer)))).await {
+                Ok((connection, _)) => return Ok(connection),
+                Err(error) => {
+                    tracing::warn!(peer = %peer.own.endpoint.address, %error, "its storage network is out of reach")
+                }
+            }
+        }
+        peer.own.connect(&self.dialer).await
+    }
+}
+
+async fn call(connection: &dyn Connection, request: Request, limit: Duration) -> Result<Message, Error> {
+    let sent = request.payload_len();
+    let reply = tokio::time::timeout(limit, connection.call(request)).await.map_err(|_| {
+        connection.close();
+        Error::timed_out()
+    })??;
+    for (direction, bytes) in [("sent", sent), ("received", reply.payload_len())] {
+        if bytes > 0 {
+            PAYLOAD.with([connection.kind().name(), direction]).inc_by(bytes as u64);
+        }
+    }
+    Ok(reply)
+}
+
+impl Dialer {
     async fn connect(&self, Endpoint { address, rdma }: Endpoint) -> Result<Arc<dyn Connection>, Error> {
         let credential = self.credential.current()?;
         match self.mode {
-            Mode::Rdma => return self.rdma.connect(address, &credential).await,
-            Mode::Auto if rdma => match self.rdma.connect(address, &credential).await {
+            Mode::Rdma => return Rdma.connect(address, &credential).await,
+            Mode::Auto if rdma => match Rdma.connect(address, &credential).await {
                 Err(Error::Connection(reason)) => {
                     tracing::warn!(peer = %address, reason, "falling back to TCP")
                 }

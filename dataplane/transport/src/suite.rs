@@ -1,6 +1,13 @@
 //! What every transport must do. The RDMA cases need a device: `make test-rdma` runs them in a VM.
 
-use std::{net::IpAddr, sync::Arc, time::Duration};
+use std::{
+    net::IpAddr,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering},
+    },
+    time::Duration,
+};
 
 use millrace_core::{ids::VolumeId, unix_seconds};
 
@@ -26,21 +33,21 @@ impl Handler for Mirror {
     }
 }
 
-struct Bed {
+pub struct Bed {
     transport: Arc<dyn Transport>,
-    key: ClusterKey,
-    listener: Listener,
+    pub key: ClusterKey,
+    pub listener: Listener,
 }
 
 impl Bed {
-    async fn new(transport: impl Transport + 'static, ip: IpAddr) -> Self {
+    pub async fn new(transport: impl Transport + 'static, ip: IpAddr) -> Self {
         let key = ClusterKey::generate();
         let listener =
             transport.listen((ip, 0).into(), Service::new(key.clone(), Arc::new(Mirror))).await.unwrap();
         Self { transport: Arc::new(transport), key, listener }
     }
 
-    async fn connect(&self, claims: Claims) -> Result<Arc<dyn Connection>, Error> {
+    pub async fn connect(&self, claims: Claims) -> Result<Arc<dyn Connection>, Error> {
         self.transport.connect(self.listener.address, &self.key.issue(claims)).await
     }
 
@@ -53,7 +60,7 @@ impl Bed {
     }
 }
 
-fn request(delay_ms: u8, payload: &[u8]) -> Request {
+pub fn request(delay_ms: u8, payload: &[u8]) -> Request {
     Request {
         head: vec![delay_ms],
         payload: Some(Arc::new(Buffer::copy_of(payload))),
@@ -61,7 +68,7 @@ fn request(delay_ms: u8, payload: &[u8]) -> Request {
     }
 }
 
-async fn round_trip(connection: &dyn Connection, seed: u64, len: usize) {
+pub async fn round_trip(connection: &dyn Connection, seed: u64, len: usize) {
     let mut rng = fastrand::Rng::with_seed(seed);
     let mut bytes = vec![0; len];
     rng.fill(&mut bytes);
@@ -147,7 +154,7 @@ macro_rules! suite {
 
 const LOOPBACK: IpAddr = IpAddr::V4(std::net::Ipv4Addr::LOCALHOST);
 
-fn rdma_ip() -> IpAddr {
+pub fn rdma_ip() -> IpAddr {
     std::env::var("VM_ADDR").expect("VM_ADDR must be the address of an RDMA device").parse().unwrap()
 }
 
@@ -172,6 +179,61 @@ async fn auto_falls_back_to_tcp_and_rdma_mode_does_not() {
 async fn auto_chooses_for_each_peer() {
     assert_eq!(Bed::new(Rdma, rdma_ip()).await.auto_choice(true).await, [Kind::Rdma]);
     assert_eq!(Bed::new(Tcp::default(), rdma_ip()).await.auto_choice(true).await, [Kind::Tcp]);
+}
+
+struct Counting(AtomicUsize);
+
+#[async_trait]
+impl Handler for Counting {
+    async fn handle(&self, peer: Claims, request: Message) -> Message {
+        self.0.fetch_add(1, Ordering::Relaxed);
+        Mirror.handle(peer, request).await
+    }
+}
+
+/// Calls spread over both rails, and none fails when `cut` takes the second away.
+pub async fn two_rails(transport: impl Transport, ips: [IpAddr; 2], cut: impl FnOnce(&mut Vec<Listener>)) {
+    let (key, counts, mut listeners) =
+        (ClusterKey::generate(), ips.map(|_| Arc::new(Counting(0.into()))), Vec::new());
+    for (ip, count) in ips.iter().zip(&counts) {
+        listeners
+            .push(transport.listen((*ip, 0).into(), Service::new(key.clone(), count.clone())).await.unwrap());
+    }
+    let peers =
+        Peers::new(Mode::Auto, Arc::new(Tcp::default()), CredentialSource::Fixed(key.issue(Claims::Cluster)));
+    let rails: Vec<_> = listeners
+        .iter()
+        .map(|listener| Endpoint { address: listener.address, rdma: !ips[0].is_loopback() })
+        .collect();
+    // Nothing listens at the server's own address.
+    let server = Endpoint { address: (LOOPBACK, 1).into(), rdma: false };
+    peers.set_rails(server, &rails);
+    let call = async |delay_ms| {
+        let reply = peers.call(server, request(delay_ms, b"abc"), Duration::from_secs(120)).await.unwrap();
+        assert_eq!(reply.payload.unwrap()[..], *b"cba");
+    };
+    while counts.iter().any(|count| count.0.load(Ordering::Relaxed) < 5) {
+        call(1).await;
+    }
+    tokio::join!(futures::future::join_all((0..8).map(|_| call(200))), async { cut(&mut listeners) });
+    let before = counts[0].0.load(Ordering::Relaxed);
+    futures::future::join_all((0..8).map(|_| call(0))).await;
+    assert_eq!(counts[0].0.load(Ordering::Relaxed), before + 8);
+}
+
+#[tokio::test]
+async fn calls_outlive_a_rail_and_fall_back_to_the_servers_own_address() {
+    two_rails(Tcp::default(), [LOOPBACK; 2], |listeners| drop(listeners.pop())).await;
+    let bed = Bed::new(Tcp::default(), LOOPBACK).await;
+    let peers = Peers::new(
+        Mode::Tcp,
+        Arc::new(Tcp::default()),
+        CredentialSource::Fixed(bed.key.issue(Claims::Cluster)),
+    );
+    let [server, rail] =
+        [bed.listener.address, (LOOPBACK, 1).into()].map(|address| Endpoint { address, rdma: false });
+    peers.set_rails(server, &[rail]);
+    peers.call(server, request(0, b"x"), Duration::from_secs(30)).await.unwrap();
 }
 
 mod tcp_keys {

@@ -6,6 +6,7 @@
 use std::{io, net::SocketAddr, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
+use bytes::Buf;
 use millrace_core::buffer::Buffer;
 use tokio::{
     io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader, BufWriter},
@@ -107,12 +108,13 @@ impl Reader {
 
 impl Writer {
     async fn frame(&mut self, id: u64, head: &[u8], payload: &[u8], reply_capacity: usize) -> io::Result<()> {
-        self.0.write_u64_le(id).await?;
-        for len in [head.len(), payload.len(), reply_capacity] {
-            self.0.write_u32_le(len as u32).await?;
-        }
-        self.0.write_all(head).await?;
-        self.0.write_all(payload).await
+        let lengths = [head.len(), payload.len(), reply_capacity].map(|len| (len as u32).to_le_bytes());
+        self.0
+            .write_all_buf(&mut Buf::chain(
+                Buf::chain(&id.to_le_bytes()[..], lengths.as_flattened()),
+                Buf::chain(head, payload),
+            ))
+            .await
     }
 
     /// Sends queued requests or replies, flushing whenever the queue runs dry.

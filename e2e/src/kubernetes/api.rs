@@ -103,6 +103,38 @@ fn a_second_cluster_says_what_it_lacks_and_leaves_the_first_ones_drives_alone() 
     wait_for_health();
 }
 
+fn a_cluster_on_postgres_and_a_storage_network_serves_and_is_erased() {
+    sh("cluster run setsid --fork bash -c 'echo $$ >$0.pid && exec $1 10.200.0.1 5432 $0' $CLUSTER_DIR/live/postgres $PWD/e2e/bed/postgres.sh </dev/null &>$CLUSTER_DIR/live/postgres.log");
+    eventually("PostgreSQL is set up", || {
+        try_sh("cd $CLUSTER_DIR/live/postgres && kubectl -n millrace-system create secret generic postgres --from-file=uri --from-file=ca.crt").is_ok()
+    });
+    sh("cluster on node-1 ip address add 198.18.1.1/32 dev lo");
+    let node = json!({"kubernetes.io/hostname": "node-1"});
+    let spec = json!({
+        "storage": [{"name": "s", "nodeSelector": node, "drives": {"directories": ["/var/lib/sql0", "/var/lib/sql1"]}}],
+        "clients": {"nodeSelector": node}, "protection": {"data": 1, "parity": 1, "failureDomain": "Drive"},
+        "network": {"port": 7700, "storage": ["198.18.1.0/24"], "dscp": 26}, "metadata": {"postgres": {"secretName": "postgres"}},
+    });
+    must(try_apply("", &cluster("sql", spec)));
+    let here = Namespace::new("sql");
+    sh("kubectl wait --for=condition=Healthy --timeout=240s msc/sql");
+    here.apply(&claim("v", "sql", "1Gi"));
+    here.start(&pod("p", 1, "v"));
+    assert_eq!(here.exec("p", "echo kept > /v/f && cat /v/f"), "kept");
+    assert!(sh("cluster on node-1 ss -Htn state established").contains("198.18.1.1:7700"));
+    assert!(!sh("kubectl -n millrace-system get daemonsets -o name").contains("sql-etcd"));
+
+    let (volume, pool) = (here.bound("v"), get("msc/sql")["status"]["poolId"].clone());
+    here.kubectl(&format!("delete pod/p pvc/v && kubectl wait --for=delete --timeout=240s pv/{volume}"));
+    sh(&format!("kubectl patch msc/sql --type=merge -p '{}'", json!({"spec": {"deletionPolicy": "Erase", "erasePoolId": pool}})));
+    expect_condition("msc/sql", "Armed");
+    sh("kubectl delete msc/sql --timeout=240s");
+    let count = "cluster run $(dirname $(realpath $(command -v initdb)))/psql $(<$CLUSTER_DIR/live/postgres/uri) -Atc \"SELECT count(to_regclass('millrace_sql.entries'))\"";
+    assert_eq!(sh(count), "0");
+    eventually("its pods are gone", || get("-A pods -l millrace.dev/cluster=sql")["items"] == json!([]));
+    sh("kill -QUIT $(<$CLUSTER_DIR/live/postgres.pid) && rm $CLUSTER_DIR/live/postgres.pid");
+}
+
 fn every_server_has_probes_and_metrics_and_etcd_wants_a_certificate() {
     wait_for_health();
     for pod in get("-n millrace-system pods")["items"].as_array().unwrap() {

@@ -168,6 +168,39 @@ fn l7_direct_io_and_interleaved_writes_are_exact() {
     on_both(|side| assert!(fs::read(pool.path(side).join("hard")).unwrap() == bytes));
 }
 
+fn a_stream_passes_the_page_cache_by_and_still_sees_every_write() {
+    let ((b, pool), bytes) = (pair(&[]), random_bytes(8, 40 << 20));
+    fs::write(pool.path("a/f"), &bytes).unwrap();
+    let (stream, mut found) = (File::open(pool.path("b/f")).unwrap(), [0; 4]);
+    let mut mapping = Mapping::new(&stream, false);
+    for (side, text) in [("a", b"AAAA"), ("b", b"BBBB"), ("a", b"CCCC")] {
+        // Long enough for read-ahead to have the old bytes, and for a lease.
+        let reused = b.metric(&["client_leased_answers"]);
+        eventually("reads are leased", || stream.read_at(&mut vec![0; 2 << 20], 0).is_ok() && b.metric(&["client_leased_answers"]) > reused);
+        File::options().write(true).open(pool.path(side).join("f")).unwrap().write_all_at(text, 3 << 20).unwrap();
+        stream.read_exact_at(&mut found, 3 << 20).unwrap();
+        stream.metadata().unwrap();
+        assert_eq!([&found[..], &mapping.bytes()[3 << 20..][..4]], [text; 2]);
+    }
+    drop((mapping, stream));
+    fs::write(pool.path("a/g"), &bytes).unwrap();
+    let reads = [(); 3].map(|()| {
+        assert!(fs::read(pool.path("b/g")).unwrap() == bytes);
+        b.metric(&["fuse_requests", "\"read\""])
+    });
+    assert!(reads[0] < reads[1] && reads[2] - reads[1] < (reads[1] - reads[0]) / 2, "the second reading fills the cache: {reads:?}");
+}
+
+fn a_frozen_client_holds_up_no_change_for_good_and_then_sees_it() {
+    let (b, pool) = pair(&[]);
+    fs::write(pool.path("a/f"), "old").unwrap();
+    eventually("it has a lease", || pool.path("b/f").exists() && b.metric(&["client_leased_answers"]) > 3);
+    b.process.signal(Signal::STOP);
+    fs::remove_file(pool.path("a/f")).unwrap();
+    b.process.signal(Signal::CONT);
+    assert!(!pool.path("b/f").exists());
+}
+
 fn cached_pages_give_way_to_another_clients_writes() {
     let (_b, pool) = pair(&[]);
     fs::write(pool.path("a/f"), "first").unwrap();

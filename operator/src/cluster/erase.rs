@@ -76,11 +76,12 @@ pub async fn advance(api: &Api<Pod>, fleet: &Fleet, members: &[MetadataMember]) 
     for pod in fleet.pods().filter(is_outdated) {
         api::delete_pod(api, pod).await?;
     }
+    let kinds = if members.is_empty() { &[STORAGE][..] } else { &[STORAGE, ETCD] };
     let members = members.iter().filter(|member| fleet.nodes.contains_key(&member.node));
     let mut wanted = fleet
         .domains
         .keys()
-        .flat_map(|node| [(STORAGE, node), (ETCD, node)])
+        .flat_map(|node| kinds.iter().map(move |kind| (*kind, node)))
         .chain(members.map(|member| (ETCD, &member.node)));
     let late = wanted.find(|(kind, node)| {
         !fleet.is_ready(kind, node) || fleet.pod(kind, node).is_some_and(|pod| fleet.is_stale(pod))

@@ -37,8 +37,9 @@ impl Choice {
         self.members.iter().any(|member| member.node == node)
     }
 
+    /// A cluster on PostgreSQL has no members, and so lacks none.
     pub fn has_quorum(&self, fleet: &Fleet) -> bool {
-        self.ready(fleet) >= majority(self.members.len())
+        self.members.is_empty() || self.ready(fleet) >= majority(self.members.len())
     }
 
     pub fn next(&self, cluster: &StorageCluster, fleet: &Fleet) -> Self {

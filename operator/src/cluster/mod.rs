@@ -123,11 +123,12 @@ async fn converge(
     let names = Names::of(cluster, &context.settings.namespace);
     let domains = placement::storage_nodes(cluster, &nodes);
     observed.obstacle = domains.clone().err().map(|message| ("InvalidNodes", message));
-    if observed.etcd.members.is_empty() {
-        if let Some(clash) = placement::port_clash(cluster, &context.pools.clusters.state(), &nodes) {
-            observed.obstacle = Some(("PortsInUse", clash));
-            return Ok(());
-        }
+    let is_new = observed.etcd.members.is_empty() && pool_id(cluster).is_none();
+    if is_new && let Some(clash) = placement::port_clash(cluster, &context.pools.clusters.state(), &nodes) {
+        observed.obstacle = Some(("PortsInUse", clash));
+        return Ok(());
+    }
+    if observed.etcd.members.is_empty() && cluster.spec.metadata.postgres.is_none() {
         let label = names.member_label();
         match domains.and_then(|domains| placement::choose_members(cluster, &label, &nodes, &domains)) {
             Ok(members) => {
@@ -167,8 +168,10 @@ async fn converge(
     };
     apply(context, &objects, &mut observed.fleet, domains.is_ok()).await?;
     // Any storage node may have been a member once, and still have its data.
-    let is_chosen =
-        |node: &str| etcd.includes(node) || (erase.is_some() && observed.fleet.domains.contains_key(node));
+    let is_chosen = |node: &str| {
+        etcd.includes(node)
+            || (erase.is_some() && !etcd.members.is_empty() && observed.fleet.domains.contains_key(node))
+    };
     members::label(context, &names, &observed.fleet, etcd.members.len(), is_chosen).await?;
 
     if erase.is_some() {

@@ -30,6 +30,7 @@ pub const KEYS_ANNOTATION: &str = "millrace.dev/keys";
 pub const LINEAGE_ANNOTATION: &str = "millrace.dev/key-lineage";
 const KEYS_DIR: &str = "/etc/millrace/keys";
 const DOMAINS_DIR: &str = "/etc/millrace/domains";
+const POSTGRES_DIR: &str = "/etc/millrace/postgres";
 const ROSTER_DIR: &str = "/etc/millrace/roster";
 
 pub struct Objects<'a> {
@@ -89,8 +90,8 @@ impl Objects<'_> {
 
     /// All but the Secret and the guards. `domains` is `None` while they cannot be told.
     pub fn all(&self, domains: Option<&Domains>) -> Vec<Value> {
-        let mut objects =
-            vec![self.roster(), self.etcd(), self.client(), self.service(), self.storage_class()];
+        let mut objects = vec![self.roster(), self.client(), self.service(), self.storage_class()];
+        objects.extend((!self.etcd.members.is_empty()).then(|| self.etcd()));
         if let Some(domains) = domains {
             let metadata = self.metadata(&self.names.object("domains"), "storage");
             objects.extend(self.has_domain_files().then(
@@ -186,16 +187,21 @@ impl Objects<'_> {
             format!("--keys={KEYS_DIR}"),
             format!("--metrics-address=$(HOST_IP):{}", self.names.port(metrics)),
         ];
-        command
-            .extend((role != ETCD).then(|| format!("--transport={:?}", self.cluster.spec.network.transport)));
+        if role != ETCD {
+            let network = &self.cluster.spec.network;
+            command.push(format!("--transport={:?}", network.transport));
+            command.extend(network.dscp.map(|dscp| format!("--dscp={dscp}")));
+        }
         command
     }
 
     fn storage(&self, set: &StorageSet) -> Value {
         let (drives, mut command) = (&set.drives, self.millrace("storage", Port::StorageMetrics));
         command.push(format!("--data-address=$(HOST_IP):{}", self.names.port(Port::Data)));
+        command.extend(
+            self.cluster.spec.network.storage.iter().map(|selector| format!("--storage-network={selector}")),
+        );
         command.push(format!("--metadata-address=$(HOST_IP):{}", self.names.port(Port::Metadata)));
-        command.extend(self.etcd_urls().iter().map(|url| format!("--etcd={url}")));
         command.push(format!("--rebuild-delay={}", self.cluster.spec.repair.rebuild_delay.0));
         command.push(format!("--scrub-interval={}", self.cluster.spec.repair.scrub_interval.0));
         command.push(format!("--pool-file={ROSTER_DIR}/pool"));
@@ -213,6 +219,13 @@ impl Objects<'_> {
         volumes.extend(
             drives.directories.iter().map(|path| (host_folder(path.clone()), format!("/host{path}"))),
         );
+        let postgres = self.cluster.spec.metadata.postgres.iter();
+        volumes.extend(postgres.map(|postgres| {
+            (
+                json!({"secret": {"secretName": postgres.secret_name, "defaultMode": 0o400}}),
+                POSTGRES_DIR.into(),
+            )
+        }));
         if self.has_domain_files() {
             command.push(format!("--domain-file={DOMAINS_DIR}/$(NODE_NAME)"));
             volumes.push((json!({"configMap": {"name": self.names.object("domains")}}), DOMAINS_DIR.into()));
@@ -298,12 +311,15 @@ impl Objects<'_> {
             value("RUST_LOG", &self.settings.log_level),
         ];
         if component == STORAGE {
-            // For the commands that an administrator runs there.
-            env.extend([
-                value("MILLRACE_KEYS", KEYS_DIR),
-                value("MILLRACE_SEED", &self.names.seed()),
-                value("MILLRACE_ETCD", &self.etcd_urls().join(",")),
-            ]);
+            // Not flags, since the commands that an administrator runs there need them too.
+            env.extend([value("MILLRACE_KEYS", KEYS_DIR), value("MILLRACE_SEED", &self.names.seed())]);
+            env.extend(match self.cluster.spec.metadata.postgres {
+                Some(_) => vec![
+                    value("MILLRACE_POSTGRES", POSTGRES_DIR),
+                    value("MILLRACE_POSTGRES_SCHEMA", &format!("millrace_{}", self.names.cluster)),
+                ],
+                None => vec![value("MILLRACE_ETCD", &self.etcd_urls().join(","))],
+            });
         }
         let mut container = json!({
             "name": component, "image": self.settings.image, "imagePullPolicy": self.settings.image_pull_policy,

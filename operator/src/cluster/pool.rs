@@ -62,6 +62,10 @@ pub async fn observe(
         }
         error => match failing {
             Some(trouble) => ("PodFailing", trouble),
+            None if cluster.spec.metadata.postgres.is_some() => (
+                if has_served { "MetadataUnavailable" } else { "Starting" },
+                "waiting for the storage pods: their logs say if PostgreSQL is out of reach, or needs a restore".into(),
+            ),
             None if has_served && etcd.resets > 0 && etcd.has_quorum(fleet) => (
                 "MetadataUnavailable",
                 format!("{error}; if etcd has just been reset, {}", restoring(cluster)),
@@ -82,8 +86,10 @@ async fn exchange(
     let (view, is_young) = (metadata.view().await?, is_young(cluster, observed));
     let known = super::pool_id(cluster);
     if known.is_some_and(|known| known != view.map.pool.uuid.to_string()) {
-        let message =
-            format!("etcd no longer holds the pool, whose drives are untouched: {}", restoring(cluster));
+        let message = format!(
+            "the metadata no longer holds the pool, whose drives are untouched: {}",
+            restoring(cluster)
+        );
         observed.obstacle = Some(("PoolReplaced", message));
         return Ok(());
     }

@@ -37,6 +37,9 @@ pub struct Observed {
 impl Observed {
     /// How many failure domains can go before etcd loses its quorum.
     fn metadata_margin(&self, view: &PoolView) -> u32 {
+        if self.etcd.members.is_empty() {
+            return u32::MAX;
+        }
         let mut per_domain: BTreeMap<&String, usize> = BTreeMap::new();
         // The pool misses a dead node well before Kubernetes does.
         let is_up = |node: &&String| {

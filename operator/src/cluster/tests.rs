@@ -110,6 +110,7 @@ impl Scene {
                 metadata: address,
                 data: Endpoint { address, rdma: false },
                 drives,
+                rails: Vec::new(),
             }));
         }
         let cluster = cluster(json!([]));

@@ -11,6 +11,7 @@ use millrace_meta::{
     protocol::{Mutation, Page, Query},
 };
 use parking_lot::Mutex;
+use tokio::time::Instant;
 
 use super::{Context, FileSystem, journal::Fact, read::Reads, write::Writes};
 use crate::{
@@ -39,6 +40,8 @@ pub struct Handle {
     pub failure: OnceLock<Error>,
     /// The file's data version at the open, until the first read.
     opened_version: Mutex<Option<u64>>,
+    /// If the kernel does not check the file's attributes before a read: until when they are known.
+    pub checked_until: Mutex<Option<Instant>>,
 }
 
 impl Handle {
@@ -52,6 +55,8 @@ pub struct Opened {
     pub attr: Attr,
     /// Whether pages that the kernel cached earlier still hold.
     pub unchanged: bool,
+    /// Whether this client has no other handle on the file.
+    pub is_alone: bool,
 }
 
 impl FileSystem {
@@ -95,7 +100,7 @@ impl FileSystem {
     }
 
     fn add_handle(&self, file: Arc<OpenFile>, attr: Attr, writable: bool) -> Result<Opened> {
-        let attr = self.observe(attr);
+        let (attr, is_alone) = (self.observe(attr), file.users.load(Ordering::Relaxed) == 1);
         let handle = {
             let mut table = self.table.lock();
             table.last_handle = table.last_handle.wrapping_add(1);
@@ -112,11 +117,13 @@ impl FileSystem {
                 writable,
                 failure: OnceLock::new(),
                 opened_version: Some(attr.data_version).into(),
+                checked_until: None.into(),
             }),
         );
         Ok(Opened {
             handle,
             attr,
+            is_alone,
             unchanged: self.table.lock().kernel_versions.get(&attr.id) == Some(&attr.data_version),
         })
     }
@@ -127,6 +134,11 @@ impl FileSystem {
         if let Some(version) = handle.opened_version.lock().take().filter(|_| handle.check().is_ok()) {
             self.table.lock().kernel_versions.put(handle.file.inode, version);
         }
+    }
+
+    /// Has each read through the handle see other clients' writes, with no help from the kernel.
+    pub fn check_each_read(&self, handle: u64) {
+        let _ = self.handle(handle).map(|handle| *handle.checked_until.lock() = Some(Instant::now()));
     }
 
     pub async fn open(&self, inode: InodeId, writable: bool) -> Result<Opened> {
@@ -209,6 +221,7 @@ impl FileSystem {
                         writable,
                         failure: OnceLock::new(),
                         opened_version: None.into(),
+                        checked_until: Some(Instant::now()).into(),
                     }),
                 );
             }

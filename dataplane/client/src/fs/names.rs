@@ -25,7 +25,20 @@ impl FileSystem {
     }
 
     pub async fn list(&self, directory: InodeId, after: u64, limit: u32) -> Result<Listing> {
-        self.query(&mut Context::default(), Query::List { directory, after, limit }).await
+        self.query(&mut Context::default(), Query::List { directory, after, limit, with_attrs: false }).await
+    }
+
+    pub async fn list_with_attrs(
+        &self,
+        context: &mut Context,
+        directory: InodeId,
+        after: u64,
+        limit: u32,
+    ) -> Result<Listing> {
+        let mut listing: Listing =
+            self.query(context, Query::List { directory, after, limit, with_attrs: true }).await?;
+        listing.attrs.iter_mut().for_each(|attr| *attr = self.observe(*attr));
+        Ok(listing)
     }
 
     /// `mode` includes the type. `device` is for device nodes, and `target` for symbolic links.

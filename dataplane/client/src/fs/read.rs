@@ -169,6 +169,11 @@ impl FileSystem {
         self.note_read(&handle);
         let file = handle.file.clone();
         let _ = self.flush(&file).await;
+        if handle.checked_until.lock().is_some_and(|until| until <= Instant::now()) {
+            let mut context = Context::default();
+            self.observe(file.session.query(&mut context, Query::GetAttr(file.inode)).await?);
+            *handle.checked_until.lock() = context.cache_until;
+        }
         let (mut parts, mut at, end) = (Vec::new(), offset, offset.saturating_add(len.into()));
         let mut refreshes = 0;
         while at < end {

@@ -123,6 +123,7 @@ pub struct Writes {
 }
 
 impl FileSystem {
+    /// It waits only before it has any effect.
     pub async fn write(
         self: &Arc<Self>,
         context: &mut Context,

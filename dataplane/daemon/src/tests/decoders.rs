@@ -119,7 +119,7 @@ fn calls(tenure: Tenure, file: InodeId, blob: &Blob, map: &PoolMap) -> Vec<Call>
     ];
     let queries = [
         Query::Map { inode, offset },
-        Query::List { directory: InodeId::ROOT, after: 0, limit: 9 },
+        Query::List { directory: InodeId::ROOT, after: 0, limit: 9, with_attrs: true },
         Query::TestLock { inode, lock },
     ];
     let mutations = mutations
@@ -153,7 +153,7 @@ async fn every_record_is_decoded_or_refused_in_little_memory() {
     ) {
         torment_as::<Request>(&record::message(&Request::Namespace(bed.volume, call)));
     }
-    torment_as::<Response>(&record::message(&Response { reply: Ok(Reply::View(view)), cache_ms: 0 }));
+    torment_as::<Response>(&record::message(&Response::from(Ok(Reply::View(view)))));
     torment_as::<target::Reply>(&record::message(&target::Reply::Ok(Default::default())));
 
     let piece = Piece {

@@ -4,8 +4,10 @@ mod datasets;
 mod decoders;
 mod failures;
 mod healing;
+mod leases;
 mod model;
 mod namespace;
+mod scale;
 mod simulation;
 
 use std::{
@@ -55,13 +57,18 @@ struct Doubtful {
     engine: Embedded,
     one_in: AtomicU32,
     commits: AtomicU32,
+    /// While this is locked, commits of a volume stall.
+    stall: tokio::sync::RwLock<()>,
 }
 
 #[async_trait]
 impl Engine for Doubtful {
     async fn commit(&self, batch: Batch) -> MetaResult<bool> {
-        let one_in = self.one_in.load(Ordering::Relaxed);
-        if one_in == 0 || !batch.writes.keys().any(|key| key[0] == b'v') {
+        if !batch.writes.keys().any(|key| key[0] == b'v') {
+            return self.engine.commit(batch).await;
+        }
+        let (_going, one_in) = (self.stall.read().await, self.one_in.load(Ordering::Relaxed));
+        if one_in == 0 {
             return self.engine.commit(batch).await;
         }
         match self.commits.fetch_add(1, Ordering::Relaxed) % (2 * one_in) {
@@ -126,6 +133,7 @@ impl Bed {
             engine: Embedded::open(&dir.path().join("db")).unwrap(),
             one_in: 0.into(),
             commits: 0.into(),
+            stall: Default::default(),
         });
         let (catalog, keys) = (Catalog { engine: engine.clone() }, Keys::generate(&[]).unwrap());
         let mut bed = Self {
@@ -174,6 +182,7 @@ impl Bed {
             domain: Domain::Named(name),
             sources,
             data_address: address,
+            storage_addresses: Vec::new(),
             metadata_address: address,
             transport: Mode::Tcp,
             timing: self.timing,

@@ -169,6 +169,7 @@ async fn run(seed: u64) {
         metadata: address,
         data: Endpoint { address, rdma: false },
         drives: Vec::new(),
+        rails: Vec::new(),
     };
     let membership = Arc::new(Membership::new(bed.engine.clone(), member));
     let server = Server::new(bed.catalog.clone(), membership.clone(), Duration::from_secs(600));

@@ -147,3 +147,24 @@ async fn byte_range_locks_agree_with_a_table_and_outlive_their_owner() {
         }
     }
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_query_overtakes_a_commit_unless_it_would_see_it() {
+    let bed = Bed::new(3, "2+1", None).await;
+    let client = bed.client("a").await;
+    let (changed, other) = (client.create("f").await.unwrap().id, client.create("g").await.unwrap().id);
+    let (stall, mut context) = (bed.engine.stall.write().await, cx());
+    let change =
+        client.0.set_attr(&mut context, changed, None, Changes { uid: Some(7), ..Changes::default() });
+    let look = async {
+        eventually("the change holds up its file's queries", async || {
+            let found =
+                tokio::time::timeout(Duration::from_millis(300), client.0.attr(&mut cx(), changed)).await;
+            found.inspect(|attr| assert_eq!(attr.as_ref().unwrap().uid, 0)).is_err()
+        })
+        .await;
+        client.0.attr(&mut cx(), other).await.unwrap();
+        drop(stall);
+    };
+    assert_eq!(tokio::join!(change, look).0.unwrap().uid, 7);
+}

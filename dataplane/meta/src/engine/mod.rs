@@ -5,6 +5,7 @@
 
 pub mod embedded;
 pub mod etcd;
+pub mod postgres;
 pub mod roster;
 #[cfg(test)]
 mod suite;

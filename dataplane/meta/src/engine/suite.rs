@@ -1,22 +1,50 @@
-//! What every engine must do. The etcd cases start a real server, with TLS, on loopback.
+//! What every engine must do. The etcd and PostgreSQL cases start a real server, with TLS, on loopback.
 
 use std::{
-    net::TcpListener,
+    net::{SocketAddr, TcpListener},
+    path::Path,
     process::{Child, Command, Stdio},
     sync::Arc,
     time::Instant,
 };
 
 use millrace_transport::keys::Keys;
+use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
 
-use super::{embedded::Embedded, etcd::Etcd, *};
+use super::{
+    embedded::Embedded,
+    etcd::Etcd,
+    postgres::{Postgres, Settings},
+    *,
+};
 
-struct Server(Child);
+/// With the signal that crashes it.
+struct Server(Child, Signal);
+
+impl Server {
+    fn postgres(dir: &Path, address: &str, options: &[&str]) -> Self {
+        let mut command = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../../e2e/bed/postgres.sh"));
+        Self(
+            command.args(address.split(':')).arg(dir).args(options).stderr(Stdio::null()).spawn().unwrap(),
+            Signal::QUIT,
+        )
+    }
+}
+
+/// On an address of its own, so that nothing else takes the port before the server does.
+fn free_addresses() -> [SocketAddr; 2] {
+    let ip = format!("127.{}.{}.1", fastrand::u8(1..), fastrand::u8(..));
+    [(); 2].map(|()| TcpListener::bind((&*ip, 0)).unwrap()).map(|port| port.local_addr().unwrap())
+}
+
+fn postgres_in(folder: &Path, schema: &str) -> Postgres {
+    Postgres::new(Settings { folder: folder.into(), schema: schema.into() }).unwrap()
+}
 
 impl Drop for Server {
     fn drop(&mut self) {
-        self.0.kill().unwrap();
+        kill_process(Pid::from_child(&self.0), self.1).unwrap();
         self.0.wait().unwrap();
     }
 }
@@ -43,10 +71,7 @@ impl Bed {
     async fn etcd(dir: TempDir) -> Self {
         let keys = Keys::generate(&[]).unwrap();
         keys.save(dir.path()).unwrap();
-        // An address of its own, so that nothing else takes the port before etcd does.
-        let ip = format!("127.{}.{}.1", fastrand::u8(1..), fastrand::u8(..));
-        let ports = [(); 2].map(|()| TcpListener::bind((&*ip, 0)).unwrap());
-        let [client, peer] = ports.map(|port| port.local_addr().unwrap());
+        let [client, peer] = free_addresses();
         let url = format!("https://{client}");
         let child = Command::new("etcd")
             .current_dir(dir.path())
@@ -62,14 +87,32 @@ impl Bed {
             .stderr(Stdio::null())
             .spawn()
             .expect("etcd must be on PATH: make test installs it");
-        let server = Server(child);
+        let server = Server(child, Signal::KILL);
         // Nothing listens on the first member's port, which the engine must get past.
-        let engine = Etcd::connect(&[format!("https://{ip}:1"), url.clone()], &keys).await.unwrap();
+        let engine =
+            Etcd::connect(&[format!("https://{}:1", client.ip()), url.clone()], &keys).await.unwrap();
         eventually("etcd", async || engine.get(b"x").await.is_ok()).await;
         Self { engine: Arc::new(engine), server: Some((server, url)), dir }
     }
 
-    async fn reopen(self) -> Self {
+    async fn postgres(dir: TempDir) -> Self {
+        let address = free_addresses()[0].to_string();
+        let server = Server::postgres(dir.path(), &address, &[]);
+        eventually("initdb, which make test installs", async || dir.path().join("uri").exists()).await;
+        let engine = postgres_in(dir.path(), "millrace_a-b");
+        eventually("PostgreSQL", async || engine.get(b"x").await.is_ok()).await;
+        Self { engine: Arc::new(engine), server: Some((server, address)), dir }
+    }
+
+    async fn reopen(mut self) -> Self {
+        // The same engine must find its server again.
+        if let Some((server, address)) = self.server.take_if(|_| self.dir.path().join("uri").exists()) {
+            drop(server);
+            assert!(matches!(self.engine.get(b"x").await, Err(Error::Unavailable(_))));
+            self.server = Some((Server::postgres(self.dir.path(), &address, &[]), address));
+            eventually("PostgreSQL to be back", async || self.engine.get(b"x").await.is_ok()).await;
+            return self;
+        }
         let Self { engine, server, dir } = self;
         let was_etcd = server.is_some();
         drop((engine, server));
@@ -127,6 +170,38 @@ async fn lets_one_of_many_racers_win(bed: Bed) {
     let won: Vec<bool> = futures::future::try_join_all(race).await.unwrap();
     let winner = bed.engine.get(b"owner").await.unwrap().unwrap()[0];
     assert_eq!(won, Vec::from_iter((0..20).map(|racer| racer == winner)));
+}
+
+async fn lets_no_fenced_batch_land_after_its_fence(bed: Bed) {
+    for round in 0..40u8 {
+        // The guard is on a key that is there, or on one that is not.
+        let (fence, before) = ([b'f', round], (round % 2 == 0).then_some(&b"old"[..]));
+        bed.engine.commit(writing(&[(&fence, before)])).await.unwrap();
+        let writes =
+            (0..500u16).map(|n| ([[b'd', round], n.to_be_bytes()].concat(), Some(vec![1]))).collect();
+        let slow = Batch { writes, guards: vec![(fence.to_vec(), before.map(Into::into))], lease: None };
+        let successor = async {
+            tokio::time::sleep(Duration::from_millis((round / 8).into())).await;
+            bed.engine.commit(writing(&[(&fence, Some(b"new"))])).await.unwrap();
+            bed.engine.get(&[b'd', round, 0, 0]).await.unwrap().is_some()
+        };
+        let (applied, seen) = tokio::join!(bed.engine.commit(slow), successor);
+        assert_eq!(applied.unwrap(), seen, "round {round}");
+    }
+}
+
+async fn lets_a_fence_change_under_a_stream_of_guarded_batches(bed: Bed) {
+    bed.engine.commit(writing(&[(b"fence", Some(b"old"))])).await.unwrap();
+    let volume = async |number: u8| {
+        let writes = (0..200u8).map(|n| (vec![number, n], Some(vec![n]))).collect();
+        let batch = Batch { writes, guards: vec![(b"fence".to_vec(), Some(b"old".to_vec()))], lease: None };
+        while bed.engine.commit(batch.clone()).await.unwrap() {}
+    };
+    let change = async {
+        tokio::time::sleep(Duration::from_millis(100)).await;
+        bed.engine.commit(writing(&[(b"fence", Some(b"new"))])).await
+    };
+    assert_eq!(tokio::join!(change, futures::future::join_all((0..3).map(volume))).0, Ok(true));
 }
 
 async fn takes_the_largest_batch_and_no_larger(bed: Bed) {
@@ -192,6 +267,13 @@ macro_rules! suite {
                 super::$case(super::Bed::embedded(tempfile::tempdir().unwrap()).await).await;
             })*
         }
+        mod on_postgres {
+            $(#[tokio::test]
+            #[ignore = "needs initdb on PATH: make test-unit"]
+            async fn $case() {
+                super::$case(super::Bed::postgres(tempfile::tempdir().unwrap()).await).await;
+            })*
+        }
         mod on_etcd {
             $(#[tokio::test]
             #[ignore = "needs etcd on PATH: make test-unit"]
@@ -205,6 +287,8 @@ macro_rules! suite {
 suite!(
     agrees_with_a_sorted_map_and_survives_a_restart,
     lets_one_of_many_racers_win,
+    lets_a_fence_change_under_a_stream_of_guarded_batches,
+    lets_no_fenced_batch_land_after_its_fence,
     takes_the_largest_batch_and_no_larger,
     ends_leased_keys_with_their_lease,
     exports_one_instant_without_leased_keys
@@ -249,4 +333,47 @@ async fn a_full_etcd_is_reopened_with_no_manager_and_an_outdated_roster_changes_
     };
     let refusal = roster.prepare("replaced", bed.dir.path(), &keys, Duration::ZERO).await.unwrap_err();
     assert!(refusal.to_string().contains("chosen again"), "{refusal}");
+}
+
+#[tokio::test]
+#[ignore = "needs initdb on PATH: make test-unit"]
+async fn postgres_keeps_pools_apart_and_refuses_a_strange_or_unsafe_server() {
+    let mut bed = Bed::postgres(tempfile::tempdir().unwrap()).await;
+    bed.engine.commit(writing(&[(b"key", Some(b"x"))])).await.unwrap();
+    let other = postgres_in(bed.dir.path(), "other");
+    assert_eq!(other.get(b"key").await, Ok(None));
+    other.erase().await.unwrap();
+    for _ in 0..2 {
+        assert!(other.get(b"key").await.is_err(), "erased tables must not read as empty");
+    }
+    assert!(bed.engine.get(b"key").await.unwrap().is_some());
+
+    let (folder, uri) =
+        (tempfile::tempdir().unwrap(), std::fs::read_to_string(bed.dir.path().join("uri")).unwrap());
+    let (known, strange) = (
+        std::fs::read_to_string(bed.dir.path().join("ca.crt")).unwrap(),
+        Keys::generate(&[]).unwrap().ca_pem,
+    );
+    for (uri, authority, expected) in [
+        (uri.clone(), &strange, "UnknownIssuer"),
+        (uri.replace("millrace-test", "secret"), &known, "password authentication failed"),
+        ("secret://".into(), &known, "write it as postgresql://"),
+        (uri.clone(), &String::new(), "in PEM"),
+    ] {
+        std::fs::write(folder.path().join("uri"), uri)
+            .and(std::fs::write(folder.path().join("ca.crt"), authority))
+            .unwrap();
+        let get = async {
+            Postgres::new(Settings { folder: folder.path().into(), schema: "x".into() })?.get(b"key").await
+        };
+        let refusal = get.await.unwrap_err().to_string();
+        assert!(refusal.contains(expected) && !refusal.contains("secret"), "{refusal}");
+    }
+
+    let address = bed.server.take().unwrap().1;
+    let _server = Server::postgres(bed.dir.path(), &address, &["-c", "fsync=off"]);
+    eventually("the refusal", async || {
+        bed.engine.get(b"key").await.is_err_and(|error| error.to_string().contains("fsync off"))
+    })
+    .await;
 }

@@ -12,6 +12,7 @@ use crate::{
 };
 
 const MAX_LISTING: u32 = 4096;
+const MAX_LISTED_ATTRS: u32 = 256;
 const MAX_TARGET_BYTES: usize = 4095;
 const FORMATS: [u32; 7] = [
     libc::S_IFREG,
@@ -117,11 +118,25 @@ impl Namespace {
         Ok(self.existing((parent, name)).await?.attr)
     }
 
-    pub(super) async fn list(&mut self, id: InodeId, after: u64, limit: u32) -> Result<Listing> {
+    pub(super) async fn list(
+        &mut self,
+        id: InodeId,
+        after: u64,
+        limit: u32,
+        with_attrs: bool,
+    ) -> Result<Listing> {
         let parent = self.directory(id).await?.parent.unwrap_or(id);
         let range = keys::from(&self.keys.entries(id), after.saturating_add(1));
-        let entries = self.store.scan(range, limit.min(MAX_LISTING) as usize).await?;
-        Ok(Listing { parent, entries: entries.into_iter().map(|(_, entry)| entry).collect() })
+        let limit = limit.min(if with_attrs { MAX_LISTED_ATTRS } else { MAX_LISTING });
+        let entries: Vec<Entry> =
+            self.store.scan(range, limit as usize).await?.into_iter().map(|(_, entry)| entry).collect();
+        let wanted = || entries.iter().filter(|_| with_attrs).map(|entry| entry.inode);
+        self.store.prefetch(wanted().map(|inode| self.keys.inode(inode)).collect()).await?;
+        let mut attrs = Vec::new();
+        for inode in wanted() {
+            attrs.push(self.inode(inode).await?.attr);
+        }
+        Ok(Listing { parent, entries, attrs })
     }
 
     pub(super) async fn create(

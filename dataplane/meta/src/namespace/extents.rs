@@ -29,7 +29,7 @@ const STEP_EXTENTS: usize = 384;
 impl Namespace {
     /// The first `limit` extents that overlap a range.
     pub(super) async fn extents(
-        &self,
+        &mut self,
         inode: &Inode,
         start: u64,
         end: u64,

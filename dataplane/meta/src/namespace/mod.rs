@@ -5,24 +5,27 @@ mod attributes;
 mod directories;
 mod extents;
 mod files;
+mod leasing;
 mod locks;
 mod sessions;
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use millrace_core::{
     ids::{InodeId, SessionId},
     pool_map::PoolMap,
 };
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
 pub(crate) use self::sessions::Session;
-use self::sessions::Sessions;
+use self::{leasing::Wish, sessions::Sessions};
 use crate::{
     error::{Error, Result, errno},
     inode::Inode,
     keys,
+    leases::{self, Leases},
     protocol::{Call, Mutation, Query, Reply, Response, SLOTS, Tenure, Ticket},
     transaction::Transaction,
     volume::{Totals, Usage, Volume},
@@ -37,6 +40,7 @@ pub struct Namespace {
     keys: keys::Namespace,
     map: PoolMap,
     sessions: Sessions,
+    leases: Arc<Mutex<Leases>>,
     /// Whether any inode may have an unfinished edit; saves a scan on every round of housekeeping.
     has_unfinished: bool,
     last_call: Instant,
@@ -63,17 +67,28 @@ impl Namespace {
         store: Transaction,
         volume: Volume,
         map: PoolMap,
+        leases: Arc<Mutex<Leases>>,
         session_timeout: Duration,
     ) -> Result<Self> {
         let keys = keys::Namespace(volume.id);
         let sessions = Sessions::load(&*store.engine, keys, session_timeout).await?;
-        Ok(Self { store, volume, keys, map, sessions, has_unfinished: true, last_call: Instant::now() })
+        Ok(Self {
+            store,
+            volume,
+            keys,
+            map,
+            sessions,
+            leases,
+            has_unfinished: true,
+            last_call: Instant::now(),
+        })
     }
 
     /// An error here, rather than in the response, means that the owner must stop.
     pub async fn call(&mut self, call: Call) -> Result<Response> {
         self.last_call = Instant::now();
-        let cacheable = matches!(call, Call::Query(..) | Call::Mutate(..));
+        let (cacheable, wish) =
+            (matches!(call, Call::Query(..) | Call::Lease { .. } | Call::Mutate(..)), Wish::of(&call));
         let reply = self.dispatch(call).await;
         self.sessions.excuse(self.last_call.elapsed());
         match reply {
@@ -83,7 +98,27 @@ impl Namespace {
         }
         self.store.keep().await?;
         let granted = cacheable && matches!(reply, Ok(_) | Err(Error::Errno(_)));
-        Ok(Response { reply, cache_ms: if granted { self.sessions.grant_caching_ms() } else { 0 } })
+        let cache_ms = if granted { self.sessions.grant_caching_ms() } else { 0 };
+        let is_leased = wish.is_some_and(|wish| self.grant(wish, &reply));
+        Ok(Response {
+            reply,
+            cache_ms,
+            lease_ms: if is_leased { leases::TERM.as_millis() as u64 } else { 0 },
+        })
+    }
+
+    /// Whether the call only reads, so that it can run while the batch commits. Sessions are kept in memory too,
+    /// where a read of an uncommitted change would not show.
+    pub async fn can_overtake(&mut self, call: &Call) -> bool {
+        let (Call::Query(_, query) | Call::Lease { query, .. }) = call else { return false };
+        !self.store.is_changing(keys::under(&self.keys.sessions()))
+            && match query {
+                Query::Lookup { .. } | Query::GetAttr(_) | Query::ReadLink(_) | Query::List { .. } => true,
+                Query::Map { inode, .. } => {
+                    self.inode(*inode).await.is_ok_and(|inode| inode.pending.is_empty())
+                }
+                _ => false,
+            }
     }
 
     async fn dispatch(&mut self, call: Call) -> Result<Reply> {
@@ -98,9 +133,11 @@ impl Namespace {
             Call::Heartbeat { tenure, released } => self.heartbeat(tenure, released).await?.into(),
             Call::Close(tenure) => {
                 self.sessions.check(tenure)?;
+                self.leases.lock().release(tenure.lease);
                 self.end_session(tenure.session).await?.into()
             }
-            Call::Query(tenure, query) => {
+            Call::Watch { .. } => unreachable!("the owner keeps these"),
+            Call::Query(tenure, query) | Call::Lease { tenure, query, .. } => {
                 self.sessions.check(tenure)?;
                 self.query(tenure.session, query).await?
             }
@@ -118,7 +155,9 @@ impl Namespace {
             Query::ReadLink(inode) => {
                 self.inode(inode).await?.target.ok_or(Error::Errno(libc::EINVAL))?.into()
             }
-            Query::List { directory, after, limit } => self.list(directory, after, limit).await?.into(),
+            Query::List { directory, after, limit, with_attrs } => {
+                self.list(directory, after, limit, with_attrs).await?.into()
+            }
             Query::Map { inode, offset } => self.page(inode, offset).await?.into(),
             Query::GetXattr { inode, name } => self.get_xattr(inode, &name).await?.into(),
             Query::ListXattrs(inode) => self.list_xattrs(inode).await?.into(),
@@ -190,6 +229,7 @@ impl Namespace {
 
     /// Does a bounded piece of background work, and returns whether more is waiting.
     pub async fn keep_house(&mut self) -> Result<bool> {
+        self.leases.lock().expire();
         self.expire_sessions().await?;
         let reaping = self.reap_orphans().await?;
         Ok(self.advance_unfinished().await? || reaping)

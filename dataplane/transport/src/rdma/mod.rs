@@ -5,8 +5,13 @@
 //! gives out a key. The client sends keys only after the handshake, and keeps a call's buffers until the
 //! reply arrives or the queue pair is destroyed.
 
+mod device;
+mod link;
 mod manager;
 mod queue_pair;
+#[cfg(test)]
+mod tests;
+mod verbs;
 
 use std::{net::SocketAddr, sync::Arc};
 
@@ -19,17 +24,20 @@ use tokio::{
 };
 use tokio_util::task::AbortOnDropHandle;
 
-use self::queue_pair::{Link, QueuePair, Remote};
+pub use self::manager::set_dscp;
+use self::{
+    link::Link,
+    queue_pair::{QueuePair, Remote},
+};
 use crate::{
     CONNECT_TIMEOUT, Connection, Error, Kind, Listener, MAX_PORTABLE_HEAD_BYTES, Message, Request, Service,
     Transport,
     calls::Calls,
     check_sizes,
     credential::{Claims, Credential},
-    handshake,
+    handshake::{self, Channel},
 };
 
-/// Fewer than the receives that each side keeps posted.
 const MAX_CALLS_PER_CONNECTION: usize = 32;
 
 pub struct Rdma;
@@ -78,7 +86,7 @@ impl Client {
         tokio::spawn(async move {
             let receive = async {
                 loop {
-                    let Answer { id, head, payload_len } = record::decode(&link.next().await?)?;
+                    let Answer { id, head, payload_len } = record::decode(&link.receive().await?)?;
                     let (caller, exposed) = shared.calls.finish(id)?;
                     let mut payload = exposed.sink.filter(|_| payload_len > 0);
                     if payload_len > payload.as_ref().map_or(0, |sink| sink.len()) {
@@ -170,7 +178,7 @@ async fn serve(mut link: Link, service: Service) -> Result<(), Error> {
     let peer = timeout(CONNECT_TIMEOUT, admit).await.map_err(|_| Error::timed_out())??;
     let slots = Arc::new(Semaphore::new(2 * MAX_CALLS_PER_CONNECTION));
     loop {
-        let call: Call = record::decode(&link.next().await?)?;
+        let call: Call = record::decode(&link.receive().await?)?;
         if peer.expired() {
             return Err(Error::Refused("the token has expired".into()));
         }

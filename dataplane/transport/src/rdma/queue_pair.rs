@@ -4,93 +4,75 @@
 //! pair is destroyed, so no future's cancellation can free memory that the device is using.
 #![allow(unsafe_code)]
 
-use std::{collections::HashMap, error::Error as StdError, io, ptr::null_mut, sync::Arc};
+use std::{
+    collections::HashMap,
+    mem::zeroed,
+    os::fd::{AsRawFd, RawFd},
+    ptr::null_mut,
+    sync::Arc,
+};
 
-use async_trait::async_trait;
-use millrace_core::buffer::{Buffer, Registration};
+use millrace_core::buffer::Buffer;
 use parking_lot::Mutex;
-use rdma_mummy_sys::{ibv_ack_cq_events, ibv_get_cq_event, ibv_req_notify_cq};
+use rdma_mummy_sys::{ibv_qp_state::*, ibv_wr_opcode::*, *};
 use serde::{Deserialize, Serialize};
-use sideway::{
-    ibverbs::{
-        AccessFlags,
-        completion::{
-            BasicCompletionQueue, CompletionChannel, CompletionQueue, PollCompletionQueueError,
-            WorkCompletionStatus,
-        },
-        device_context::DeviceContext,
-        memory_region::MemoryRegion,
-        protection_domain::ProtectionDomain,
-        queue_pair::{
-            BasicQueuePair, PostSendGuard, QueuePair as _, QueuePairState, SetScatterGatherEntry,
-            WorkRequestFlags,
-        },
-    },
-    rdmacm::communication_manager::{ConnectionParameter, Identifier},
-};
-use tokio::{
-    io::unix::AsyncFd,
-    sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot},
-};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 use tokio_util::sync::CancellationToken;
 
-use crate::{Error, handshake::Channel};
+use super::{
+    MAX_CALLS_PER_CONNECTION,
+    device::{CALLS, Device, RECEIVE, Receives, SHARED_RECEIVES, WORK},
+    manager::Identifier,
+    verbs::{Owned, check, set_nonblocking},
+};
+use crate::Error;
 
 const SEND_DEPTH: u32 = 128;
-const RECEIVE_DEPTH: u32 = 40;
-const RECEIVE_BYTES: usize = 16 << 10;
+const OWN_RECEIVES: u32 = MAX_CALLS_PER_CONNECTION as u32;
+/// The code for 0.64 ms: how long a peer waits if it finds no receive posted. `rdma_cm` would give 655 ms.
+const RECEIVER_NOT_READY_WAIT: u8 = 12;
 
-/// The library keeps the operating system's reason in the error's sources.
-pub fn failed(error: impl StdError) -> Error {
-    let causes = std::iter::successors(error.source(), |&cause| cause.source());
-    Error::Connection(causes.fold(format!("RDMA: {error}"), |text, cause| format!("{text}: {cause}")))
-}
-
-/// One protection domain for each device, so that a pooled buffer is registered once for all peers.
-fn domain_of(device: &Arc<DeviceContext>) -> Result<Arc<ProtectionDomain>, Error> {
-    static DOMAINS: Mutex<Vec<(usize, Arc<ProtectionDomain>)>> = Mutex::new(Vec::new());
-    let key = Arc::as_ptr(device) as usize;
-    let mut domains = DOMAINS.lock();
-    if let Some((_, domain)) = domains.iter().find(|(known, _)| *known == key) {
-        return Ok(domain.clone());
-    }
-    let domain = device.alloc_pd().map_err(failed)?;
-    domains.push((key, domain.clone()));
-    Ok(domain)
+#[derive(Clone, Copy, PartialEq)]
+pub enum Role {
+    Client,
+    /// It exposes no memory, and takes its receives from the device's shared queue.
+    Server,
 }
 
 /// A range of the peer's registered memory.
-#[derive(Clone, Copy, Serialize, Deserialize)]
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub struct Remote {
     address: u64,
     key: u32,
     pub len: u32,
 }
 
-enum Work {
-    Send,
-    Read(Remote),
-    Write(Remote),
-}
-
-enum Posted {
-    Receive(Buffer),
-    Outgoing(Buffer, oneshot::Sender<Buffer>, OwnedSemaphorePermit),
-}
-
 /// Fields drop in order: the queue pair first, then the memory that it was using.
 struct Live {
-    queue_pair: BasicQueuePair,
-    posted: HashMap<u64, Posted>,
+    queue_pair: Owned<ibv_qp>,
+    posted: HashMap<u64, (Buffer, oneshot::Sender<Buffer>, OwnedSemaphorePermit)>,
+    own_receives: Option<Receives>,
     next_id: u64,
 }
 
+/// Fields drop in order. Its descriptor is readable once an armed completion has come.
 pub struct QueuePair {
     live: Mutex<Option<Live>>,
+    completions: Owned<ibv_cq>,
+    channel: Owned<ibv_comp_channel>,
     id: Arc<Identifier>,
-    domain: Arc<ProtectionDomain>,
+    device: &'static Device,
+    shared: Option<&'static (Owned<ibv_srq>, Receives)>,
     send_places: Arc<Semaphore>,
+    pub number: u32,
     pub destroyed: CancellationToken,
+}
+
+impl AsRawFd for QueuePair {
+    fn as_raw_fd(&self) -> RawFd {
+        // SAFETY: the channel is alive.
+        unsafe { (*self.channel.raw()).fd }
+    }
 }
 
 /// The work goes ahead whether or not this is waited for.
@@ -103,61 +85,128 @@ impl Completion {
 }
 
 impl QueuePair {
-    fn with_live<T>(&self, act: impl FnOnce(&mut Live) -> Result<T, Error>) -> Result<T, Error> {
-        act(self.live.lock().as_mut().ok_or_else(Error::closed)?)
+    pub fn new(id: Arc<Identifier>, role: Role) -> Result<Self, Error> {
+        let device = id.device()?;
+        let shared = (role == Role::Server).then(|| device.shared()).flatten();
+        let own_receives = shared.is_none().then(|| Receives::new(device, OWN_RECEIVES)).transpose()?;
+        // SAFETY: the device stays open, and each object is dropped before those that it was made from.
+        unsafe {
+            let context = (*id.raw()).verbs;
+            let channel =
+                Owned::new("make a completion channel", ibv_create_comp_channel(context), |channel| {
+                    _ = ibv_destroy_comp_channel(channel)
+                })?;
+            set_nonblocking((*channel.raw()).fd)?;
+            // Room for every shared receive, so that no peer can overflow it.
+            let made =
+                ibv_create_cq(context, (SEND_DEPTH + SHARED_RECEIVES) as i32, null_mut(), channel.raw(), 0);
+            let completions = Owned::new("make a completion queue", made, |queue| _ = ibv_destroy_cq(queue))?;
+            let receives = u32::from(shared.is_none());
+            let mut wanted = ibv_qp_init_attr {
+                send_cq: completions.raw(),
+                recv_cq: completions.raw(),
+                srq: shared.map_or(null_mut(), |(queue, _)| queue.raw()),
+                cap: ibv_qp_cap {
+                    max_send_wr: SEND_DEPTH,
+                    max_recv_wr: receives * OWN_RECEIVES,
+                    max_send_sge: 1,
+                    max_recv_sge: receives,
+                    max_inline_data: 0,
+                },
+                qp_type: ibv_qp_type::IBV_QPT_RC,
+                sq_sig_all: 1,
+                qp_context: null_mut(),
+            };
+            let queue_pair =
+                Owned::new("make a queue pair", ibv_create_qp(device.domain.raw(), &mut wanted), |pair| {
+                    _ = ibv_destroy_qp(pair)
+                })?;
+            Ok(Self {
+                number: (*queue_pair.raw()).qp_num,
+                live: Mutex::new(Some(Live { queue_pair, posted: HashMap::new(), own_receives, next_id: 0 })),
+                completions,
+                channel,
+                id,
+                device,
+                shared,
+                send_places: Arc::new(Semaphore::new(SEND_DEPTH as usize)),
+                destroyed: CancellationToken::new(),
+            })
+        }
     }
 
-    /// Once this returns, the device no longer touches any memory for this connection.
+    pub fn is_sharing(&self) -> bool {
+        self.shared.is_some()
+    }
+
+    fn with_live<T>(&self, act: impl FnOnce(&mut Live) -> Result<T, Error>) -> Result<T, Error> {
+        act(self.live.lock().as_mut().filter(|_| !self.destroyed.is_cancelled()).ok_or_else(Error::closed)?)
+    }
+
+    /// Once this returns, the device no longer touches a client's memory for this connection. One that shares
+    /// receives is only stopped, until `free`: those that it has taken come back as completions.
     pub fn destroy(&self) {
         let mut live = self.live.lock();
-        if live.take().is_some() {
-            let _ = self.id.disconnect();
+        if let Some(Live { queue_pair, .. }) = live.as_ref().filter(|_| !self.destroyed.is_cancelled()) {
+            // SAFETY: the queue pair and the identifier are alive.
+            unsafe {
+                let mut stopped = ibv_qp_attr { qp_state: IBV_QPS_ERR, ..zeroed() };
+                ibv_modify_qp(queue_pair.raw(), &mut stopped, ibv_qp_attr_mask::IBV_QP_STATE.0 as i32);
+                rdma_disconnect(self.id.raw());
+            }
         }
+        live.take_if(|_| !self.is_sharing());
         self.send_places.close();
         self.destroyed.cancel();
     }
 
-    pub fn parameters(&self) -> Result<ConnectionParameter, Error> {
-        // Not `new()`, which allows no READs and no retries.
-        let mut parameters = ConnectionParameter::default();
-        parameters.setup_qp_number(self.with_live(|live| Ok(live.queue_pair.qp_number()))?);
-        Ok(parameters)
+    pub fn free(&self) {
+        self.live.lock().take();
     }
 
     /// `rdma_cm` does not own the queue pair, so its states are stepped here.
-    pub fn make_ready(&self) -> Result<(), Error> {
-        self.step(QueuePairState::Init)?;
-        (0..RECEIVE_DEPTH).try_for_each(|_| self.post_receive(Buffer::new(RECEIVE_BYTES)))?;
-        self.step(QueuePairState::ReadyToReceive)?;
-        self.step(QueuePairState::ReadyToSend)
+    pub fn make_ready(&self, read_depth: u8) -> Result<(), Error> {
+        self.with_live(|live| {
+            for qp_state in [IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS] {
+                // SAFETY: the queue pair and the identifier are alive, and the attributes are plain numbers.
+                unsafe {
+                    let (mut attr, mut mask) = (ibv_qp_attr { qp_state, ..zeroed() }, 0);
+                    check(
+                        "read the connection's attributes",
+                        rdma_init_qp_attr(self.id.raw(), &mut attr, &mut mask),
+                    )?;
+                    (attr.max_rd_atomic, attr.max_dest_rd_atomic, attr.min_rnr_timer) =
+                        (read_depth, read_depth, RECEIVER_NOT_READY_WAIT);
+                    check("ready the queue pair", ibv_modify_qp(live.queue_pair.raw(), &mut attr, mask))?;
+                }
+                if qp_state == IBV_QPS_INIT && !self.is_sharing() {
+                    (0..OWN_RECEIVES).try_for_each(|slot| self.post_receive(live, slot))?;
+                }
+            }
+            Ok(())
+        })
     }
 
-    fn step(&self, state: QueuePairState) -> Result<(), Error> {
-        let attributes = self.id.get_qp_attr(state).map_err(failed)?;
-        self.with_live(|live| live.queue_pair.modify(&attributes).map_err(failed))
-    }
-
-    fn region(&self, buffer: &Buffer, remote: bool) -> Result<Arc<MemoryRegion>, Error> {
-        let key = Arc::as_ptr(&self.domain) as usize | usize::from(remote);
-        let registration = buffer.registration(key, || {
-            let access = match remote {
-                true => AccessFlags::LocalWrite | AccessFlags::RemoteRead | AccessFlags::RemoteWrite,
-                false => AccessFlags::LocalWrite,
-            };
-            // SAFETY: a buffer drops its registrations before it frees its memory.
-            let region = unsafe { self.domain.reg_mr(buffer.as_raw() as usize, buffer.capacity(), access) };
-            region.map(|region| region as Registration).map_err(|error| {
-                Error::Connection(format!("{}; is the locked memory limit too low?", failed(error)))
+    /// The READ depth and the traffic class that the device holds.
+    #[cfg(test)]
+    pub fn settings(&self) -> (u8, u8) {
+        let mask = ibv_qp_attr_mask::IBV_QP_MAX_QP_RD_ATOMIC | ibv_qp_attr_mask::IBV_QP_AV;
+        // SAFETY: the queue pair is alive, and the attributes are plain numbers and pointers.
+        unsafe {
+            let mut attr: ibv_qp_attr = zeroed();
+            self.with_live(|live| {
+                check("query", ibv_query_qp(live.queue_pair.raw(), &mut attr, mask.0 as i32, &mut zeroed()))
             })
-        })?;
-        Ok(registration.downcast().expect("only regions are stored under a domain's key"))
+            .unwrap();
+            (attr.max_rd_atomic, attr.ah_attr.grh.traffic_class)
+        }
     }
 
     /// The caller must keep `buffer` until the peer has answered or the queue pair is destroyed.
     pub fn expose(&self, buffer: &Buffer) -> Result<Remote, Error> {
         Ok(Remote {
             address: buffer.as_raw() as u64,
-            key: self.region(buffer, true)?.rkey(),
+            key: self.device.keys(buffer, true)?.1,
             len: buffer.len() as u32,
         })
     }
@@ -168,7 +217,7 @@ impl QueuePair {
     }
 
     pub fn send(&self, place: OwnedSemaphorePermit, bytes: &[u8]) -> Result<Completion, Error> {
-        self.post(place, Work::Send, Buffer::copy_of(bytes))
+        self.post(place, ("send", IBV_WR_SEND), Buffer::copy_of(bytes), Remote::default())
     }
 
     pub fn write(
@@ -177,175 +226,118 @@ impl QueuePair {
         buffer: Buffer,
         sink: Remote,
     ) -> Result<Completion, Error> {
-        self.post(place, Work::Write(sink), buffer)
+        self.post(place, ("write", IBV_WR_RDMA_WRITE), buffer, sink)
     }
 
     pub async fn read(&self, source: Remote) -> Result<Buffer, Error> {
-        self.post(self.reserve().await?, Work::Read(source), Buffer::new(source.len as usize))?.wait().await
+        self.post(
+            self.reserve().await?,
+            ("read", IBV_WR_RDMA_READ),
+            Buffer::new(source.len as usize),
+            source,
+        )?
+        .wait()
+        .await
     }
 
-    fn post(&self, place: OwnedSemaphorePermit, work: Work, buffer: Buffer) -> Result<Completion, Error> {
-        let key = self.region(&buffer, false)?.lkey();
+    fn post(
+        &self,
+        place: OwnedSemaphorePermit,
+        (kind, opcode): (&'static str, ibv_wr_opcode::Type),
+        buffer: Buffer,
+        remote: Remote,
+    ) -> Result<Completion, Error> {
+        let mut range = ibv_sge {
+            addr: buffer.as_raw() as u64,
+            length: buffer.len() as u32,
+            lkey: self.device.keys(&buffer, false)?.0,
+        };
+        WORK.with([kind]).inc();
         self.with_live(|live| {
             live.next_id += 1;
-            let mut batch = live.queue_pair.start_post_send();
-            let request = batch.construct_wr(live.next_id, WorkRequestFlags::Signaled);
-            let request = match work {
-                Work::Send => request.setup_send(),
-                Work::Read(remote) => request.setup_read(remote.key, remote.address),
-                Work::Write(remote) => request.setup_write(remote.key, remote.address),
-            };
+            let wr = wr_t { rdma: rdma_t { remote_addr: remote.address, rkey: remote.key } };
             // SAFETY: the range is a registered buffer, which `posted` owns until the work is over.
-            unsafe { request.setup_sge(key, buffer.as_raw() as u64, buffer.len() as u32) };
-            batch.post().map_err(failed)?;
+            check("post work", unsafe {
+                let mut work = ibv_send_wr {
+                    wr_id: live.next_id,
+                    sg_list: &mut range,
+                    num_sge: 1,
+                    opcode,
+                    wr,
+                    ..zeroed()
+                };
+                ibv_post_send(live.queue_pair.raw(), &mut work, &mut null_mut())
+            })?;
             let (sender, receiver) = oneshot::channel();
-            live.posted.insert(live.next_id, Posted::Outgoing(buffer, sender, place));
+            live.posted.insert(live.next_id, (buffer, sender, place));
             Ok(Completion(receiver))
         })
     }
 
-    fn post_receive(&self, buffer: Buffer) -> Result<(), Error> {
-        let key = self.region(&buffer, false)?.lkey();
-        self.with_live(|live| {
-            live.next_id += 1;
-            let mut batch = live.queue_pair.start_post_recv();
-            // SAFETY: as in `post`.
-            unsafe {
-                batch.construct_wr(live.next_id).setup_sge(key, buffer.as_raw() as u64, buffer.len() as u32)
-            };
-            batch.post().map_err(failed)?;
-            live.posted.insert(live.next_id, Posted::Receive(buffer));
-            Ok(())
+    fn receives<'a>(&self, live: &'a Live) -> &'a Receives {
+        self.shared
+            .map(|(_, receives)| receives)
+            .or(live.own_receives.as_ref())
+            .expect("it has one or the other")
+    }
+
+    fn post_receive(&self, live: &Live, slot: u32) -> Result<(), Error> {
+        // SAFETY: the slots outlive the queue that they are posted to.
+        self.receives(live).post(slot, |work, bad| unsafe {
+            match self.shared {
+                Some((queue, _)) => ibv_post_srq_recv(queue.raw(), work, bad),
+                None => ibv_post_recv(live.queue_pair.raw(), work, bad),
+            }
         })
     }
 
-    /// Hands out every completion that is waiting.
-    fn poll(&self, queue: &BasicCompletionQueue, inbox: &Inbox) -> Result<(), Error> {
-        let completions: Vec<(u64, u32, u32)> = match queue.start_poll() {
-            Ok(batch) => batch.map(|done| (done.wr_id(), done.status(), done.byte_len())).collect(),
-            Err(PollCompletionQueueError::CompletionQueueEmpty) => return Ok(()),
-            Err(error) => return Err(failed(error)),
-        };
-        for (id, status, len) in completions {
-            let status = WorkCompletionStatus::from(status);
-            if status != WorkCompletionStatus::Success {
-                return Err(Error::Connection(format!("RDMA work failed: {status:?}")));
-            }
-            match self.with_live(|live| Ok(live.posted.remove(&id)))? {
-                Some(Posted::Receive(buffer)) => drop(inbox.send((buffer, len as usize))),
-                Some(Posted::Outgoing(buffer, waiter, _place)) => drop(waiter.send(buffer)),
-                None => return Err(Error::Protocol("a completion for no work".into())),
-            }
-        }
-        Ok(())
-    }
-
-    async fn complete(
-        &self,
-        queue: &BasicCompletionQueue,
-        channel: &AsyncFd<Arc<CompletionChannel>>,
-        inbox: &Inbox,
-    ) -> Result<(), Error> {
+    /// Hands out every completion that is waiting, even after one has failed. Returns whether there were any.
+    pub fn poll(&self, mut deliver: impl FnMut(Vec<u8>) -> Result<(), Error>) -> Result<bool, Error> {
+        let (mut guard, mut outcome) = (self.live.lock(), Ok(false));
+        let live = guard.as_mut().ok_or_else(Error::closed)?;
         loop {
-            // Armed before polling, so that no completion is slept through.
-            // SAFETY: `queue` is alive.
-            if unsafe { ibv_req_notify_cq(queue.cq().as_ptr(), 0) } != 0 {
-                return Err(Error::Connection("cannot arm the RDMA completion queue".into()));
-            }
-            self.poll(queue, inbox)?;
-            let mut ready = channel.readable().await?;
-            let (mut raw_queue, mut context) = (null_mut(), null_mut());
-            // SAFETY: `channel` is alive, and each event is acknowledged once.
-            unsafe {
-                while ibv_get_cq_event(
-                    channel.get_ref().comp_channel().as_ptr(),
-                    &mut raw_queue,
-                    &mut context,
-                ) == 0
-                {
-                    ibv_ack_cq_events(raw_queue, 1);
+            // SAFETY: a completion is plain numbers.
+            let mut batch: [ibv_wc; 16] = unsafe { zeroed() };
+            // SAFETY: the queue is alive, and the batch has room.
+            let count =
+                unsafe { ibv_poll_cq(self.completions.raw(), batch.len() as i32, batch.as_mut_ptr()) };
+            check("poll for completions", count.min(0))?;
+            for done in &batch[..count as usize] {
+                if done.status != ibv_wc_status::IBV_WC_SUCCESS {
+                    outcome = outcome
+                        .and(Err(Error::Connection(format!("RDMA work failed with status {}", done.status))));
+                }
+                if done.wr_id & RECEIVE != 0 {
+                    // SAFETY: it has just completed.
+                    let message = unsafe { self.receives(live).message(done.wr_id as u32, done.byte_len) };
+                    let posted = if self.is_sharing() || outcome.is_ok() {
+                        self.post_receive(live, done.wr_id as u32)
+                    } else {
+                        Ok(())
+                    };
+                    outcome = outcome.and(posted).and_then(|()| deliver(message)).map(|()| true);
+                } else if let Some((buffer, waiter, _place)) = live.posted.remove(&done.wr_id) {
+                    outcome = outcome.map(|_| drop(waiter.send(buffer))).map(|()| true);
                 }
             }
-            ready.clear_ready();
+            // A peer that never pauses must not keep this thread.
+            if (count as usize) < batch.len() || !self.destroyed.is_cancelled() {
+                return outcome;
+            }
         }
     }
-}
 
-/// Bounded by the receive depth: a buffer is posted again only when its message has been taken.
-type Inbox = mpsc::UnboundedSender<(Buffer, usize)>;
-
-/// A queue pair and its incoming messages. Dropping it ends the connection.
-pub struct Link {
-    pub queue_pair: Arc<QueuePair>,
-    incoming: mpsc::UnboundedReceiver<(Buffer, usize)>,
-}
-
-impl Link {
-    pub fn new(id: Arc<Identifier>) -> Result<Self, Error> {
-        let device =
-            id.get_device_context().ok_or_else(|| Error::Connection("no RDMA device leads there".into()))?;
-        let domain = domain_of(&device)?;
-        let channel = CompletionChannel::new(&device).map_err(failed)?;
-        channel.set_nonblocking(true)?;
-        let depth = SEND_DEPTH + RECEIVE_DEPTH;
-        let queue = device
-            .create_cq_builder()
-            .setup_cqe(depth)
-            .setup_comp_channel(&channel, 0)
-            .build()
-            .map_err(failed)?;
-        let raw = domain
-            .create_qp_builder()
-            .setup_max_send_wr(SEND_DEPTH)
-            .setup_max_recv_wr(RECEIVE_DEPTH)
-            .setup_send_cq(queue.clone())
-            .setup_recv_cq(queue.clone())
-            .build()
-            .map_err(failed)?;
-        // SAFETY: the channel owns its descriptor and never replaces it.
-        let channel = unsafe { AsyncFd::register(channel) }.map_err(io::Error::from)?;
-        let queue_pair = Arc::new(QueuePair {
-            live: Mutex::new(Some(Live { queue_pair: raw, posted: HashMap::new(), next_id: 0 })),
-            id,
-            domain,
-            send_places: Arc::new(Semaphore::new(SEND_DEPTH as usize)),
-            destroyed: CancellationToken::new(),
-        });
-        let (inbox, incoming) = mpsc::unbounded_channel();
-        let polled = queue_pair.clone();
-        tokio::spawn(async move {
-            let outcome =
-                polled.destroyed.run_until_cancelled(polled.complete(&queue, &channel, &inbox)).await;
-            tracing::debug!(?outcome, "queue pair ended");
-            polled.destroy();
-        });
-        Ok(Self { queue_pair, incoming })
-    }
-
-    pub async fn next(&mut self) -> Result<Vec<u8>, Error> {
-        let (buffer, len) = self.incoming.recv().await.ok_or_else(Error::closed)?;
-        let message = buffer[..len].to_vec();
-        // If this fails the connection is over, which the next call reports; the message is still good.
-        if self.queue_pair.post_receive(buffer).is_err() {
-            self.queue_pair.destroy();
+    /// Takes the events that have come, and asks for one at the next completion.
+    pub fn arm(&self) -> Result<(), Error> {
+        let (mut queue, mut context) = (null_mut(), null_mut());
+        // SAFETY: the channel and the queue are alive, and each event is acknowledged once.
+        unsafe {
+            CALLS.with(["event"]).inc();
+            while ibv_get_cq_event(self.channel.raw(), &mut queue, &mut context) == 0 {
+                CALLS.with(["event"]).inc();
+                ibv_ack_cq_events(queue, 1);
+            }
+            check("arm the completion queue", ibv_req_notify_cq(self.completions.raw(), 0))
         }
-        Ok(message)
-    }
-}
-
-impl Drop for Link {
-    fn drop(&mut self) {
-        self.queue_pair.destroy();
-    }
-}
-
-#[async_trait]
-impl Channel for Link {
-    async fn send(&mut self, bytes: Vec<u8>) -> Result<(), Error> {
-        self.queue_pair.send(self.queue_pair.reserve().await?, &bytes)?.wait().await.map(drop)
-    }
-
-    async fn receive(&mut self) -> Result<Vec<u8>, Error> {
-        self.next().await
     }
 }

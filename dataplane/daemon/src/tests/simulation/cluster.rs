@@ -110,6 +110,7 @@ impl Cluster {
             sources: Sources::default(),
             data_address: address(process.host, 1),
             metadata_address: address(process.host, 2),
+            storage_addresses: Vec::new(),
             transport: Mode::Tcp,
             timing: self.timing,
             keys: KEYS.clone(),

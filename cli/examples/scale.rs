@@ -1,0 +1,169 @@
+//! Measures a pool with many clients or many files. `e2e/bench/scale.sh` runs it.
+
+use std::{
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Result, ensure};
+use clap::{Parser, Subcommand};
+use futures::future::try_join_all;
+use millrace_client::{
+    fs::{Context, FileSystem, Options, Placement},
+    metadata::Seed,
+    pool::{DEFAULT_PATIENCE, Pool},
+};
+use millrace_core::ids::InodeId;
+use millrace_meta::{
+    engine::etcd,
+    protocol::Request,
+    volume::{Usage, Volume, VolumeSpec},
+};
+use millrace_transport::{keys::Keys, peers::Mode};
+
+const FILE_BYTES: usize = 4 << 20;
+const PHASE: Duration = Duration::from_secs(8);
+const FILES_PER_DIRECTORY: usize = 1000;
+const WRITERS: usize = 125;
+const SAMPLES: u32 = 2000;
+
+#[derive(Parser)]
+struct Arguments {
+    /// The folder with the pool's keys
+    keys: PathBuf,
+    /// A metadata server
+    #[arg(long, default_value = "127.0.0.1:7401")]
+    seed: String,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Make the keys, and print the flags that etcd needs
+    Prepare,
+    /// Write and read with each of these numbers of clients
+    Clients { counts: Vec<usize> },
+    /// Grow a volume to each of these numbers of files, and time operations on it
+    Files {
+        /// The storage daemon, whose memory is reported
+        #[arg(long)]
+        pid: u32,
+        counts: Vec<usize>,
+    },
+}
+
+async fn mount(keys: &Path, seed: &str, client: String) -> Result<Arc<FileSystem>> {
+    let pool =
+        Pool::connect(Seed::Name(seed.into()), &Keys::load(keys)?.identity(), Mode::Tcp, DEFAULT_PATIENCE)
+            .await?;
+    let spec = VolumeSpec::new("scale", "4+2".parse()?);
+    let (volume, _): (Volume, Usage) =
+        pool.metadata.call(Request::CreateVolume { spec, quota_bytes: None }).await?;
+    Ok(FileSystem::mount(pool, volume.id, Options { client, journal: None }).await?)
+}
+
+async fn make(fs: &FileSystem, parent: InodeId, name: impl ToString, mode: u32) -> Result<InodeId> {
+    Ok(fs
+        .create(&mut Context::default(), (parent, name.to_string().as_bytes()), (mode, 0, 0), 0, None)
+        .await?
+        .id)
+}
+
+/// Moves whole files until the phase ends, and returns the bytes moved within it.
+async fn stream(fs: Arc<FileSystem>, file: InodeId, is_writing: bool, end: Instant) -> Result<usize> {
+    let (bytes, mut moved) = (vec![file.0 as u8; FILE_BYTES], 0);
+    let handle = fs.open(file, true).await?.handle;
+    loop {
+        if is_writing {
+            fs.write(&mut Context::default(), handle, Placement::At(0), &bytes).await?;
+            fs.sync(handle).await?;
+        } else {
+            let parts = fs.read_fixed(handle, 0, FILE_BYTES as u32).await?;
+            ensure!(parts.len() == 4 && parts.iter().all(|part| part[0] == bytes[0]), "wrong bytes");
+        }
+        if Instant::now() > end {
+            return Ok(fs.release(handle).await.map(|()| moved)?);
+        }
+        moved += FILE_BYTES;
+    }
+}
+
+async fn clients(keys: &Path, seed: &str, count: usize) -> Result<()> {
+    let run = fastrand::u32(..);
+    let join = async |number| {
+        let fs = mount(keys, seed, format!("{run}-{number}")).await?;
+        anyhow::Ok((make(&fs, InodeId::ROOT, format!("{run}-{number}"), 0o100_644).await?, fs))
+    };
+    let clients = try_join_all((0..count).map(join)).await?;
+    for (phase, is_writing) in [("write", true), ("read", false)] {
+        let end = Instant::now() + PHASE;
+        let tasks = clients.iter().map(|(file, fs)| tokio::spawn(stream(fs.clone(), *file, is_writing, end)));
+        let moved = try_join_all(tasks).await?.into_iter().collect::<Result<Vec<_>>>()?;
+        let (total, slowest) = (moved.iter().sum::<usize>(), moved.iter().min().unwrap_or(&0));
+        let rate = (total >> 20) as u64 / PHASE.as_secs();
+        println!(
+            "{count} clients {phase} {rate} MiB/s; the slowest gets {}% of the mean",
+            100 * slowest * count / total.max(1)
+        );
+    }
+    Ok(try_join_all(clients.iter().map(|(_, fs)| fs.unmount())).await.map(drop)?)
+}
+
+async fn files(fs: Arc<FileSystem>, pid: u32, counts: &[usize]) -> Result<()> {
+    let mut directories = Vec::new();
+    for &count in counts {
+        let (began, before) = (Instant::now(), directories.len());
+        for number in before..count / FILES_PER_DIRECTORY {
+            let directory = make(&fs, InodeId::ROOT, number, 0o40_755).await?;
+            let fs = &fs;
+            let fill = async |first| {
+                for name in (first..FILES_PER_DIRECTORY).step_by(WRITERS) {
+                    make(fs, directory, name, 0o100_644).await?;
+                }
+                anyhow::Ok(())
+            };
+            try_join_all((0..WRITERS).map(fill)).await?;
+            directories.push(directory);
+        }
+        let rate =
+            ((directories.len() - before) * FILES_PER_DIRECTORY) as f64 / began.elapsed().as_secs_f64();
+        let (mut looking, mut making) = (Duration::ZERO, Duration::ZERO);
+        let somewhere = || directories[fastrand::usize(..directories.len())];
+        for sample in 0..SAMPLES {
+            let (name, began) = (fastrand::usize(..FILES_PER_DIRECTORY).to_string(), Instant::now());
+            fs.lookup(&mut Context::default(), somewhere(), name.as_bytes()).await?;
+            let looked = Instant::now();
+            make(&fs, somewhere(), format!("{count}-{sample}"), 0o100_644).await?;
+            (looking, making) = (looking + (looked - began), making + looked.elapsed());
+        }
+        let status = std::fs::read_to_string(format!("/proc/{pid}/status"))?;
+        let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap_or_default().trim();
+        let (lookup, create) = (looking / SAMPLES, making / SAMPLES);
+        println!(
+            "{count} files: {rate:.0} creates/s together; alone, a lookup {lookup:.0?} and a create {create:.0?}; peak {peak}"
+        );
+    }
+    Ok(fs.unmount().await?)
+}
+
+#[tokio::main]
+async fn main() -> Result<()> {
+    let Arguments { keys, seed, command } = Arguments::parse();
+    match command {
+        Command::Prepare => {
+            Keys::generate(&[])?.save(&keys)?;
+            println!("{}", etcd::server_flags().join(" "));
+        }
+        Command::Clients { counts } => {
+            for count in counts {
+                clients(&keys, &seed, count).await?;
+            }
+        }
+        Command::Files { pid, counts } => {
+            files(mount(&keys, &seed, "files".into()).await?, pid, &counts).await?
+        }
+    }
+    Ok(())
+}

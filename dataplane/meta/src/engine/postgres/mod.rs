@@ -1,0 +1,229 @@
+//! The engine for more files than etcd holds: a schema in a PostgreSQL server that someone else runs.
+//!
+//! A lease ends when its row is deleted, and its keys with it. Any client deletes one that it has watched go
+//! unrenewed for its whole length, so the server's clock, which can jump, plays no part.
+
+mod connection;
+
+use std::{
+    collections::HashMap,
+    ops::Range,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
+
+use async_trait::async_trait;
+use parking_lot::Mutex;
+use tokio::{
+    sync::{Semaphore, mpsc},
+    time::{Instant, timeout},
+};
+use tokio_postgres::Row;
+use tokio_util::task::AbortOnDropHandle;
+
+pub use self::connection::Settings;
+use self::connection::{Connection, failed};
+use super::{Batch, EXPORT_PAGE, Engine, Key, Lease, Value, unavailable};
+use crate::error::Result;
+
+const CONNECTIONS: usize = 4;
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(4);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+const REAP_INTERVAL: Duration = Duration::from_millis(500);
+
+type Outcome<T> = std::result::Result<T, tokio_postgres::Error>;
+
+struct Connections {
+    settings: Settings,
+    idle: Mutex<Vec<Connection>>,
+    places: Semaphore,
+    /// A renewal must not queue behind other work.
+    renewing: Semaphore,
+    /// Tables that vanish while this process runs are not made again.
+    has_connected: AtomicBool,
+}
+
+impl Connections {
+    async fn connect(&self) -> Result<Connection> {
+        let connecting = self.settings.connect(!self.has_connected.load(Ordering::Relaxed));
+        let connection = timeout(CONNECT_TIMEOUT, connecting)
+            .await
+            .map_err(|_| unavailable("PostgreSQL does not answer"))??;
+        self.has_connected.store(true, Ordering::Relaxed);
+        Ok(connection)
+    }
+
+    async fn call<T>(&self, request: impl AsyncFnOnce(&Connection) -> Outcome<T>) -> Result<T> {
+        self.call_in(&self.places, request).await
+    }
+
+    /// After any error the connections are made afresh, which also finds a new primary.
+    async fn call_in<T>(
+        &self,
+        lane: &Semaphore,
+        request: impl AsyncFnOnce(&Connection) -> Outcome<T>,
+    ) -> Result<T> {
+        let late = |_| unavailable("PostgreSQL did not answer in time");
+        let _place = timeout(REQUEST_TIMEOUT, lane.acquire()).await.map_err(late)?;
+        let idle =
+            std::iter::from_fn(|| self.idle.lock().pop()).find(|connection| !connection.client.is_closed());
+        let connection = match idle {
+            Some(connection) => connection,
+            None => self.connect().await?,
+        };
+        let outcome = timeout(REQUEST_TIMEOUT, request(&connection))
+            .await
+            .map_err(late)
+            .and_then(|done| done.map_err(failed));
+        match outcome {
+            Ok(_) => self.idle.lock().push(connection),
+            Err(_) => self.idle.lock().clear(),
+        }
+        outcome
+    }
+
+    async fn reap(self: Arc<Self>) {
+        // Since when each lease has had its number of renewals.
+        let mut seen: HashMap<(i64, i64), Instant> = HashMap::new();
+        loop {
+            tokio::time::sleep(REAP_INTERVAL).await;
+            let round = async |on: &Connection| {
+                let earlier = std::mem::take(&mut seen);
+                for row in on.client.query("SELECT id, renewals, ttl_ms FROM leases", &[]).await? {
+                    let (state, ttl_ms): ((i64, i64), i64) =
+                        ((row.try_get(0)?, row.try_get(1)?), row.try_get(2)?);
+                    let since = *seen
+                        .entry(state)
+                        .or_insert(earlier.get(&state).copied().unwrap_or_else(Instant::now));
+                    if since.elapsed() > Duration::from_millis(ttl_ms as u64) {
+                        on.client
+                            .execute(
+                                "DELETE FROM leases WHERE id = $1 AND renewals = $2",
+                                &[&state.0, &state.1],
+                            )
+                            .await?;
+                    }
+                }
+                Ok(())
+            };
+            let _ = self.call(round).await;
+        }
+    }
+}
+
+pub struct Postgres {
+    connections: Arc<Connections>,
+    _reaper: AbortOnDropHandle<()>,
+}
+
+fn entries(rows: Vec<Row>) -> Outcome<Vec<(Key, Value)>> {
+    rows.iter().map(|row| Ok((row.try_get(0)?, row.try_get(1)?))).collect()
+}
+
+impl Postgres {
+    /// Checks the settings. The connection, and the schema if there is none, are made on first use.
+    pub fn new(settings: Settings) -> Result<Self> {
+        settings.read()?;
+        let connections = Arc::new(Connections {
+            settings,
+            idle: Mutex::default(),
+            places: Semaphore::new(CONNECTIONS),
+            renewing: Semaphore::new(1),
+            has_connected: false.into(),
+        });
+        Ok(Self { _reaper: AbortOnDropHandle::new(tokio::spawn(connections.clone().reap())), connections })
+    }
+
+    /// Destroys all metadata.
+    pub async fn erase(&self) -> Result<()> {
+        let schema = self.connections.settings.quoted_schema();
+        let drop = format!(
+            "DROP TABLE IF EXISTS {schema}.entries, {schema}.leases, {schema}.format; DROP FUNCTION IF EXISTS {schema}.millrace_commit"
+        );
+        self.connections.call(async |on| on.client.batch_execute(&drop).await).await
+    }
+}
+
+#[async_trait]
+impl Engine for Postgres {
+    async fn get(&self, key: &[u8]) -> Result<Option<Value>> {
+        self.connections
+            .call(async |on| {
+                on.client.query_opt(&on.get, &[&key]).await?.map(|row| row.try_get(0)).transpose()
+            })
+            .await
+    }
+
+    async fn scan(&self, range: Range<Key>, limit: usize) -> Result<Vec<(Key, Value)>> {
+        let limit = i64::try_from(limit).unwrap_or(i64::MAX);
+        self.connections
+            .call(async |on| entries(on.client.query(&on.scan, &[&range.start, &range.end, &limit]).await?))
+            .await
+    }
+
+    async fn commit(&self, batch: Batch) -> Result<bool> {
+        batch.check_size()?;
+        let (guards, expected): (Vec<_>, Vec<_>) = batch.guards.into_iter().unzip();
+        let (keys, values): (Vec<_>, Vec<_>) = batch.writes.into_iter().unzip();
+        let lease = batch.lease.map(|lease| lease.0);
+        self.connections
+            .call(async |on| {
+                on.client
+                    .query_one(&on.commit, &[&guards, &expected, &keys, &values, &lease])
+                    .await?
+                    .try_get(0)
+            })
+            .await
+    }
+
+    /// At random, so that a lease from before a database was put back is not taken for a new one.
+    async fn grant(&self, ttl: Duration) -> Result<Lease> {
+        let (id, ttl_ms) = (fastrand::i64(1..), ttl.as_millis() as i64);
+        let grant = async |on: &Connection| {
+            on.client.execute("INSERT INTO leases VALUES ($1, $2, 0)", &[&id, &ttl_ms]).await
+        };
+        self.connections.call(grant).await.map(|_| Lease(id))
+    }
+
+    async fn renew(&self, lease: Lease) -> Result<bool> {
+        let renew = async |on: &Connection| {
+            on.client.execute("UPDATE leases SET renewals = renewals + 1 WHERE id = $1", &[&lease.0]).await
+        };
+        Ok(self.connections.call_in(&self.connections.renewing, renew).await? == 1)
+    }
+
+    async fn revoke(&self, lease: Lease) -> Result<()> {
+        self.connections
+            .call(async |on| on.client.execute("DELETE FROM leases WHERE id = $1", &[&lease.0]).await)
+            .await
+            .map(drop)
+    }
+
+    async fn export(&self, pages: mpsc::Sender<Vec<(Key, Value)>>) -> Result<()> {
+        const BEGIN: &str = "SET idle_in_transaction_session_timeout = '5min'; BEGIN READ ONLY;
+            DECLARE export NO SCROLL CURSOR FOR SELECT key, value FROM entries WHERE lease IS NULL ORDER BY key";
+        let Connection { client, .. } = &self.connections.connect().await?;
+        let fetch = format!("FETCH {EXPORT_PAGE} FROM export");
+        timeout(CONNECT_TIMEOUT, client.batch_execute(BEGIN)).await.map_err(unavailable)?.map_err(failed)?;
+        loop {
+            let rows = timeout(CONNECT_TIMEOUT, client.query(&fetch, &[])).await.map_err(unavailable)?;
+            match rows.and_then(entries).map_err(failed)? {
+                page if page.is_empty() => return Ok(()),
+                page => pages.send(page).await.map_err(unavailable)?,
+            }
+        }
+    }
+
+    /// The server vacuums by itself.
+    async fn maintain(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Its disk cannot be seen from here.
+    fn nearly_full(&self) -> bool {
+        false
+    }
+}

@@ -1,0 +1,111 @@
+//! A queue pair with the task that collects its completions: by polling while they come, and by events when idle.
+#![allow(unsafe_code)]
+
+use std::{
+    io,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use async_trait::async_trait;
+use tokio::{io::unix::AsyncFd, sync::mpsc};
+
+use tokio_util::sync::CancellationToken;
+
+use super::{
+    MAX_CALLS_PER_CONNECTION,
+    manager::Identifier,
+    queue_pair::{QueuePair, Role},
+};
+use crate::{Error, handshake::Channel};
+
+/// About what an interrupt and a wake-up cost.
+const POLL_FOR: Duration = Duration::from_micros(50);
+/// Far longer than a stopped queue pair takes to give back the shared receives that it holds.
+const DRAIN_FOR: Duration = Duration::from_secs(1);
+
+/// Dropping it ends the connection.
+pub struct Link {
+    pub queue_pair: Arc<QueuePair>,
+    /// Cancelling it ends the connection once the messages that have arrived, such as a refusal, are delivered.
+    pub ending: CancellationToken,
+    incoming: mpsc::Receiver<Vec<u8>>,
+}
+
+async fn collect(
+    watched: &AsyncFd<Arc<QueuePair>>,
+    inbox: mpsc::Sender<Vec<u8>>,
+    ending: CancellationToken,
+) -> Result<(), Error> {
+    let queue_pair = watched.get_ref();
+    let deliver = |message| {
+        inbox.try_send(message).map_err(|error| match error {
+            mpsc::error::TrySendError::Full(_) => {
+                Error::Protocol("the peer has too many calls in flight".into())
+            }
+            mpsc::error::TrySendError::Closed(_) => Error::closed(),
+        })
+    };
+    while !ending.is_cancelled() {
+        let mut busy = Instant::now();
+        while busy.elapsed() < POLL_FOR {
+            if queue_pair.poll(deliver)? {
+                busy = Instant::now();
+            }
+            tokio::task::yield_now().await;
+        }
+        // Polled again once armed, so that no completion is slept through.
+        queue_pair.arm()?;
+        if !queue_pair.poll(deliver)? {
+            ending
+                .run_until_cancelled(watched.readable())
+                .await
+                .transpose()?
+                .iter_mut()
+                .for_each(|ready| ready.clear_ready());
+        }
+    }
+    queue_pair.poll(deliver).map(drop)
+}
+
+impl Link {
+    pub fn new(id: Arc<Identifier>, role: Role) -> Result<Self, Error> {
+        let queue_pair = Arc::new(QueuePair::new(id, role)?);
+        // SAFETY: the queue pair owns its descriptor and never replaces it.
+        let watched = unsafe { AsyncFd::register(queue_pair.clone()) }.map_err(io::Error::from)?;
+        let (inbox, incoming) = mpsc::channel(2 * MAX_CALLS_PER_CONNECTION);
+        let ending = queue_pair.destroyed.child_token();
+        let link = Self { queue_pair, ending: ending.clone(), incoming };
+        tokio::spawn(async move {
+            let queue_pair = watched.get_ref();
+            let outcome = queue_pair.destroyed.run_until_cancelled(collect(&watched, inbox, ending)).await;
+            crate::log_end("RDMA peer", outcome.unwrap_or(Ok(())));
+            queue_pair.destroy();
+            if queue_pair.is_sharing() {
+                for wait in [Duration::ZERO, DRAIN_FOR] {
+                    tokio::time::sleep(wait).await;
+                    let _ = queue_pair.poll(|_| Ok(()));
+                }
+                queue_pair.free();
+            }
+        });
+        Ok(link)
+    }
+}
+
+impl Drop for Link {
+    fn drop(&mut self) {
+        self.queue_pair.destroy();
+    }
+}
+
+#[async_trait]
+impl Channel for Link {
+    async fn send(&mut self, bytes: Vec<u8>) -> Result<(), Error> {
+        self.queue_pair.send(self.queue_pair.reserve().await?, &bytes)?.wait().await.map(drop)
+    }
+
+    async fn receive(&mut self) -> Result<Vec<u8>, Error> {
+        self.incoming.recv().await.ok_or_else(Error::closed)
+    }
+}

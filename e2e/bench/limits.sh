@@ -1,0 +1,65 @@
+#!/usr/bin/env bash
+# `make bench-limits`: one stream on a shaped link, reads with two drives lost, and the peaks of memory.
+set -euo pipefail
+# shellcheck source=scripts/environment.sh
+source "$(dirname "${BASH_SOURCE[0]}")/../../scripts/environment.sh"
+((EUID == 0)) || die "shaping a link and dropping caches need root"
+[[ ${1:-} == inside ]] || exec unshare --net --mount "$0" inside
+: "${MILLRACE:=$CARGO_TARGET_DIR/release/millrace}" "${LINK_MBIT:=1600}"
+work=$(mktemp -d /var/tmp/millrace-bench.XXXXXX) processes=()
+finish() {
+    for process in "${processes[@]}"; do kill "$process" && wait "$process"; done
+    rm -rf --one-file-system "$work"
+}
+trap finish EXIT
+cd "$work"
+cc -O2 -o worker "$REPOSITORY/e2e/bench/worker.c"
+ip link set lo up
+
+# start MOUNT ARGUMENT...
+start() {
+    "$MILLRACE" "${@:2}" "$1" --state pool 2>>log &
+    processes=($! "${processes[@]}")
+    timeout 60 sh -c "until mountpoint -q $1; do sleep 0.2; done" || die "$(cat log)"
+}
+
+# rate OPERATION STREAMS MIB_EACH NAME: prints MiB/s.
+rate() {
+    sync && echo 3 >/proc/sys/vm/drop_caches
+    seq -f "b/$4-%g" "$2" | ./worker "$1" "$2" $(($3 << 20)) 600 | awk -F '[ ,]' -v mib=$(($2 * $3)) '{ printf "%.0f\n", mib / $2 }'
+}
+
+# Each reading is by a new client, which has seen none of the files.
+cold_read() {
+    for _ in 1 2 3; do
+        kill "${processes[0]}" && wait "${processes[0]}"
+        processes=("${processes[@]:1}")
+        start b mount
+        rate read "$@"
+    done >rates
+    sort -n rates | sed -n 2p >median
+}
+
+percent() { awk "BEGIN { printf \"%.0f%%\", 100 * $1 / ($2) }"; }
+peak() { awk '/VmHWM/ { printf "%.0f MiB", $2 / 1024 }' "/proc/$1/status"; }
+
+start a local --mount
+start b mount
+for mib in 256 2048; do
+    rate write-fsync 4 $mib "memory$mib" >/dev/null && rate read 4 $mib "memory$mib" >/dev/null
+    echo "peak memory with four files of $mib MiB: client $(peak "${processes[0]}"), storage $(peak "${processes[1]}")"
+done
+rm b/memory2048-*
+
+tc qdisc add dev lo root tbf rate "${LINK_MBIT}mbit" burst 1mb latency 200ms
+link="$LINK_MBIT * 1e6 / 8 / 1048576" written=$(rate write-fsync 1 1024 link)
+cold_read 1 1024 link
+echo "one stream on a link of $LINK_MBIT Mbit/s: a write fills $(percent "$written * 1.5" "$link") with its parity, a read $(percent "$(<median)" "$link")"
+tc qdisc del dev lo root
+
+cold_read 4 256 memory256
+healthy=$(<median)
+rm -r pool/drives/{1,4}
+until [[ $("$MILLRACE" status --state pool) == *"2 of 6"* ]]; do sleep 1; done
+cold_read 4 256 memory256
+echo "four readers: $healthy MiB/s, and $(<median) MiB/s with two of six drives lost, which is $(percent "$(<median)" "$healthy")"
