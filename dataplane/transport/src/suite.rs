@@ -215,7 +215,16 @@ pub async fn two_rails(transport: impl Transport, ips: [IpAddr; 2], cut: impl Fn
     while counts.iter().any(|count| count.0.load(Ordering::Relaxed) < 5) {
         call(1).await;
     }
-    tokio::join!(futures::future::join_all((0..8).map(|_| call(200))), async { cut(&mut listeners) });
+    // The requests have arrived, so only the replies are left to be lost.
+    let arrived = || counts.iter().map(|count| count.0.load(Ordering::Relaxed)).sum::<usize>();
+    let wanted = arrived() + 8;
+    let cutting = async {
+        while arrived() < wanted {
+            tokio::task::yield_now().await;
+        }
+        cut(&mut listeners)
+    };
+    tokio::join!(futures::future::join_all((0..8).map(|_| call(200))), cutting);
     let before = counts[0].0.load(Ordering::Relaxed);
     futures::future::join_all((0..8).map(|_| call(0))).await;
     assert_eq!(counts[0].0.load(Ordering::Relaxed), before + 8);

@@ -185,6 +185,7 @@ impl Namespace {
 impl Drop for Namespace {
     fn drop(&mut self) {
         if std::thread::panicking() {
+            let _ = try_sh("kubectl uncordon -l kubernetes.io/hostname");
             println!(
                 "{:?}",
                 try_sh(&format!(
@@ -194,7 +195,11 @@ impl Drop for Namespace {
                 .map(|text| println!("{text}"))
             );
         }
-        let _ = try_sh(&format!("kubectl delete namespace {} --wait=false", self.0));
+        // The next test must meet none of its pods, in a drain or in a node's mounts.
+        let _ = try_sh(&format!(
+            "kubectl delete namespace {0} --wait=false; kubectl -n {0} delete pods --all --grace-period=1 --timeout=60s",
+            self.0
+        ));
     }
 }
 

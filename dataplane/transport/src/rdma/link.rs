@@ -21,6 +21,8 @@ use crate::{Error, handshake::Channel};
 
 /// About what an interrupt and a wake-up cost.
 const POLL_FOR: Duration = Duration::from_micros(50);
+/// A queue pair notices a dead link only by sending.
+const PROBE_INTERVAL: Duration = Duration::from_secs(1);
 /// Far longer than a stopped queue pair takes to give back the shared receives that it holds.
 const DRAIN_FOR: Duration = Duration::from_secs(1);
 
@@ -106,6 +108,12 @@ impl Channel for Link {
     }
 
     async fn receive(&mut self) -> Result<Vec<u8>, Error> {
-        self.incoming.recv().await.ok_or_else(Error::closed)
+        loop {
+            match tokio::time::timeout(PROBE_INTERVAL, self.incoming.recv()).await {
+                Ok(message) => return message.ok_or_else(Error::closed),
+                // If it cannot be posted, the connection has ended or has work enough to notice by.
+                Err(_) => drop(self.queue_pair.probe()),
+            }
+        }
     }
 }

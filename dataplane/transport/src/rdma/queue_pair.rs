@@ -229,6 +229,12 @@ impl QueuePair {
         self.post(place, ("write", IBV_WR_RDMA_WRITE), buffer, sink)
     }
 
+    /// A WRITE of no bytes, which needs no key, and which the peer's device answers by itself.
+    pub fn probe(&self) -> Result<Completion, Error> {
+        let place = self.send_places.clone().try_acquire_owned().map_err(|_| Error::closed())?;
+        self.post(place, ("probe", IBV_WR_RDMA_WRITE), Buffer::new(0), Remote::default())
+    }
+
     pub async fn read(&self, source: Remote) -> Result<Buffer, Error> {
         self.post(
             self.reserve().await?,
@@ -261,7 +267,7 @@ impl QueuePair {
                 let mut work = ibv_send_wr {
                     wr_id: live.next_id,
                     sg_list: &mut range,
-                    num_sge: 1,
+                    num_sge: (!buffer.is_empty()).into(),
                     opcode,
                     wr,
                     ..zeroed()

@@ -61,6 +61,11 @@ async fn failed_queue_pairs_give_back_their_shared_receives() {
         assert!(link.receive().await.is_err());
     }
     round_trip(&*bystander, 1, 100_000).await;
+    let probes = WORK.with(["probe"]).get();
+    while WORK.with(["probe"]).get() < probes + 4 && !bystander.is_closed() {
+        tokio::time::sleep(Duration::from_millis(100)).await;
+    }
+    round_trip(&*bystander, 2, 100).await;
 }
 
 #[tokio::test]
