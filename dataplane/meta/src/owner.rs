@@ -1,8 +1,10 @@
 //! Owning a volume: taking it over, and running its operations one at a time, many to a batch.
 //!
 //! An answer is held back until the batch that it may rest on has committed, and is given only while the
-//! node's membership is valid. Queries that the batch does not bear on are answered meanwhile. After any doubt about a commit, the owner stops. The next request starts
-//! another with a new epoch, which fences the doubtful batch and reads the truth from the engine.
+//! node's membership is valid. Queries that the batch does not bear on are answered meanwhile.
+//!
+//! After any doubt about a commit, the owner stops. The next request starts another with a new epoch, which
+//! fences the doubtful batch and reads the truth from the engine.
 
 use std::{collections::VecDeque, sync::Arc, time::Duration};
 
