@@ -22,6 +22,9 @@ use millrace_meta::{
 };
 use millrace_transport::{keys::Keys, peers::Mode};
 
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 const FILE_BYTES: usize = 4 << 20;
 const PHASE: Duration = Duration::from_secs(8);
 const FILES_PER_DIRECTORY: usize = 1000;

@@ -19,6 +19,9 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 /// Storage for GPU training: an erasure-coded file system, and datasets staged on local disks.
 #[derive(Parser)]
 #[command(name = "millrace", version)]

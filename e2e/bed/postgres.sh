@@ -17,7 +17,7 @@ if [[ ! -e uri ]]; then
         -addext basicConstraints=CA:FALSE -keyout server.key -out server.crt 2>/dev/null
     echo millrace-test >password
     "${as_user[@]}" "$programs/initdb" --no-sync --no-locale --auth=scram-sha-256 --username=millrace --pwfile=password data >/dev/null
-    echo "hostssl all all all scram-sha-256" >data/pg_hba.conf
+    printf 'hostssl %s all all scram-sha-256\n' all replication >data/pg_hba.conf
     echo "postgresql://millrace:millrace-test@$ip:$port/postgres" >uri.new && mv uri.new uri
 fi
 exec "${as_user[@]}" "$programs/postgres" -D data -h "$ip" -p "$port" -k '' -c ssl=on \

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# `make bench-scale`: 8 and 140 clients, and then many files on each engine.
+# `make bench-scale`: many files on each engine, and 8 and 140 clients.
 #
 # CLIENTS, FILES and ENGINES choose other numbers, and fewer engines.
 set -euo pipefail
@@ -35,7 +35,6 @@ for engine in ${ENGINES-embedded etcd postgres}; do
             start "$millrace" local --state run/pool --mount run/mount
             await 'mountpoint -q run/mount'
             keys=run/pool/keys seed=$(<run/pool/endpoint) data=run/pool/metadata.redb
-            "$scale" $keys --seed "$seed" clients "${clients[@]}"
             ;;
         etcd)
             start etcd "${flags[@]}" --data-dir run/etcd --{listen,advertise}-client-urls=https://127.0.0.1:2379 \
@@ -56,6 +55,7 @@ for engine in ${ENGINES-embedded etcd postgres}; do
     fi
     "$scale" $keys --seed "$seed" files --pid "${processes[0]}" "${files[@]}"
     echo "the engine's files take $(du -sm $data | cut -f1) MiB"
+    [[ $engine != embedded ]] || "$scale" $keys --seed "$seed" clients "${clients[@]}"
     stop
     rm -rf run
 done

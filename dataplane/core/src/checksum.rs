@@ -11,6 +11,35 @@ pub fn crc32c(bytes: &[u8]) -> u32 {
     crc_fast::crc32_iscsi(bytes)
 }
 
+/// The CRC32C of each block of a run.
+fn block_crcs(bytes: &[u8]) -> impl Iterator<Item = u32> {
+    let (fours, rest) = bytes.as_chunks();
+    fours.iter().flat_map(four_blocks).chain(rest.chunks(BLOCK_BYTES as usize).map(crc32c))
+}
+
+/// The library splits one block to keep the processor's CRC unit busy, and must then join the parts. Blocks side
+/// by side need no joining, and take half the time.
+#[allow(unsafe_code)]
+fn four_blocks(bytes: &[u8; 4 * BLOCK_BYTES as usize]) -> [u32; 4] {
+    #[cfg(target_arch = "x86_64")]
+    if is_x86_feature_detected!("sse4.2") {
+        #[target_feature(enable = "sse4.2")]
+        fn side_by_side(words: &[[u8; 8]; 2048]) -> [u32; 4] {
+            let mut sums = [u64::from(u32::MAX); 4];
+            for word in 0..512 {
+                for (block, sum) in sums.iter_mut().enumerate() {
+                    *sum =
+                        std::arch::x86_64::_mm_crc32_u64(*sum, u64::from_le_bytes(words[512 * block + word]));
+                }
+            }
+            sums.map(|sum| !(sum as u32))
+        }
+        // SAFETY: the processor has the instruction.
+        return unsafe { side_by_side(bytes.as_chunks().0.try_into().expect("four blocks")) };
+    }
+    std::array::from_fn(|block| crc32c(&bytes[block * BLOCK_BYTES as usize..][..BLOCK_BYTES as usize]))
+}
+
 /// For each block of a run: its CRC32C, XOR the CRC32C of its address. The address catches good bytes
 /// in the wrong place.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -25,9 +54,9 @@ impl Checksums {
         address[28..32].copy_from_slice(&shard.stripe.to_be_bytes());
         address[32] = shard.index;
         let mut sums = Vec::with_capacity(bytes.len().div_ceil(BLOCK_BYTES as usize) * 4);
-        for (block, bytes) in (offset / BLOCK_BYTES..).zip(bytes.chunks(BLOCK_BYTES as usize)) {
+        for (block, sum) in (offset / BLOCK_BYTES..).zip(block_crcs(bytes)) {
             address[33..].copy_from_slice(&block.to_be_bytes());
-            sums.extend((crc32c(bytes) ^ crc32c(&address)).to_le_bytes());
+            sums.extend((sum ^ crc32c(&address)).to_le_bytes());
         }
         Self(sums)
     }
@@ -56,6 +85,16 @@ mod tests {
     fn the_algorithm_is_pinned() {
         assert_eq!(crc32c(b"123456789"), 0xe306_9283);
         assert_eq!(Checksums::of(SHARD, 4096, b"123456789").0, [142, 40, 114, 101]);
+    }
+
+    #[test]
+    fn blocks_side_by_side_sum_as_they_do_alone() {
+        let (mut rng, mut bytes) = (fastrand::Rng::with_seed(1), vec![0; 70_000]);
+        rng.fill(&mut bytes);
+        for _ in 0..100 {
+            let run = &bytes[rng.usize(..9)..rng.usize(9..70_000)];
+            assert!(block_crcs(run).eq(run.chunks(4096).map(crc32c)));
+        }
     }
 
     #[test]

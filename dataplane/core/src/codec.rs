@@ -7,7 +7,7 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use rustfs_erasure_codec::galois_8::{ReedSolomon, mul_slice_xor};
+use rustfs_erasure_codec::galois_8::{ReedSolomon, mul_slice, mul_slice_xor};
 
 use crate::{buffer::Buffer, layout::Protection};
 
@@ -23,11 +23,16 @@ pub fn derive(protection: Protection, sources: &[(u8, &[u8])], wanted: u8, len: 
     let factors = factors(protection, sources, wanted);
     let mut output = Buffer::new(len);
     for (start, strip) in (0..).step_by(STRIP_BYTES).zip(output.chunks_mut(STRIP_BYTES)) {
-        strip.fill(0);
-        for (&factor, (_, source)) in factors.iter().zip(sources) {
-            let count = source.len().saturating_sub(start).min(strip.len());
-            if count > 0 {
-                mul_slice_xor(factor, &source[start..start + count], &mut strip[..count]);
+        for (number, (&factor, (_, source))) in factors.iter().zip(sources).enumerate() {
+            let part = &source[start.min(source.len())..(start + strip.len()).min(source.len())];
+            let (covered, rest) = strip.split_at_mut(part.len());
+            if number == 0 {
+                rest.fill(0);
+            }
+            match number {
+                _ if part.is_empty() => {}
+                0 => mul_slice(factor, part, covered),
+                _ => mul_slice_xor(factor, part, covered),
             }
         }
     }

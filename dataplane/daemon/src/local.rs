@@ -3,7 +3,7 @@
 //! | Path | Holds |
 //! |---|---|
 //! | `pool.json` | how the pool was made; named `pool.draft` until the pool is complete |
-//! | `metadata.redb` | the embedded engine |
+//! | `metadata.redb`, `metadata.redb.log` | the embedded engine |
 //! | `drives/` | a folder for each drive, or the mount points of block devices |
 //! | `keys/`, `endpoint` | how other commands reach the running pool |
 //! | `cache/` | staged Datasets |
@@ -182,10 +182,13 @@ impl StateDir {
             let holdings = Holdings::gather("local", &sources, pool).await?;
             let (choice, _) = decide(std::slice::from_ref(&holdings.offer), incomplete)?;
             let (stamp, _) = (choice.backup, fs::remove_file(&draft));
-            let catalog = Catalog { engine: Arc::new(Embedded::open(&draft)?) };
+            let engine = Arc::new(Embedded::open(&draft)?);
+            let catalog = Catalog { engine: engine.clone() };
             fs::set_permissions(&draft, Permissions::from_mode(0o600))?;
             catalog.begin_restore(pool).await?;
-            holdings.load(&catalog, &catalog.choose(pool, choice).await?).await.map(|()| stamp)
+            holdings.load(&catalog, &catalog.choose(pool, choice).await?).await?;
+            engine.close()?;
+            anyhow::Ok(stamp)
         };
         let loaded = load.await;
         if shape.folders() == 0 {
@@ -253,6 +256,7 @@ fn settle_shape(stored: Option<Shape>, options: &Options) -> Result<Shape> {
 
 pub struct LocalPool {
     node: StorageNode,
+    engine: Arc<Embedded>,
     device_mounts: Option<PathBuf>,
     _lock: File,
 }
@@ -341,9 +345,9 @@ impl LocalPool {
             timing,
             keys,
         };
-        let node = StorageNode::start(config, engine).await?;
+        let node = StorageNode::start(config, engine.clone()).await?;
         let device_mounts = matches!(shape.drives, DriveChoice::Devices { .. }).then_some(drives);
-        let local = Self { node, device_mounts, _lock: lock };
+        let local = Self { node, engine, device_mounts, _lock: lock };
 
         write_atomically(&root.join("endpoint"), local.node.metadata_address.to_string().as_bytes())?;
         if is_new {
@@ -369,6 +373,9 @@ impl LocalPool {
 
     pub async fn stop(self) {
         self.node.stop().await;
+        if let Err(error) = self.engine.close() {
+            tracing::warn!(%error, "the metadata still needs its log");
+        }
         if let Some(mount_root) = self.device_mounts {
             unmount_devices(&mount_root);
         }

@@ -13,7 +13,7 @@ use serde::{Serialize, de::DeserializeOwned};
 
 use crate::{
     dataset::{CacheReport, DatasetState, DatasetUpdate},
-    engine::{Batch, Engine, Lease, decode},
+    engine::{Batch, Engine, Lease, MAX_BATCH_WRITES, decode},
     error::{Error, Result},
     inode::{Attr, Inode},
     keys,
@@ -204,14 +204,18 @@ impl Catalog {
     }
 
     pub async fn volumes(&self) -> Result<Vec<(Volume, Usage)>> {
-        let mut found = Vec::new();
-        for volume in self.engine.all::<Volume>(keys::under(keys::VOLUMES)).await? {
-            if !volume.deleting {
-                let usage = self.usage(volume.id).await?;
-                found.push((volume, usage));
+        let (mut volumes, mut usages): (Vec<Volume>, _) =
+            (self.engine.all(keys::under(keys::VOLUMES)).await?, Vec::new());
+        volumes.retain(|volume| !volume.deleting);
+        for page in volumes.chunks(MAX_BATCH_WRITES) {
+            let wanted: Vec<_> = page.iter().map(|volume| keys::Namespace(volume.id).totals()).collect();
+            for totals in self.engine.get_many(&wanted).await? {
+                usages.push(
+                    decode::<Totals>(totals.as_deref())?.map(|totals| totals.usage).unwrap_or_default(),
+                );
             }
         }
-        Ok(found)
+        Ok(volumes.into_iter().zip(usages).collect())
     }
 
     /// Fences the volume's owner and frees its name. The manager then removes its contents.

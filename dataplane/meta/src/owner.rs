@@ -72,8 +72,8 @@ impl Owner {
         // Whether the waiting calls took effect is unknown, so they must be told to try again.
         waiting
             .into_iter()
-            .for_each(|(caller, _)| drop(caller.send(refusal(Error::Unavailable(error.to_string())))));
-        queued.for_each(|caller| drop(caller.send(refusal(error.clone()))));
+            .for_each(|(caller, _)| drop(caller.send(Err(Error::Unavailable(error.to_string())).into())));
+        queued.for_each(|caller| drop(caller.send(Err(error.clone()).into())));
     }
 
     async fn take_over(&self, member: MemberId) -> Result<Namespace> {
@@ -158,6 +158,7 @@ impl Owner {
             jobs.extend(std::iter::from_fn(|| queue.try_recv().ok()).take(QUEUE_DEPTH - jobs.len()));
             self.check(member)?;
             let mut due: VecDeque<Job> = parked.extract_if(.., |_| backlog).chain(jobs.drain(..)).collect();
+            namespace.anticipate(due.iter().map(|(call, _)| call)).await?;
             while let Some((call, caller)) = due.pop_front() {
                 match &call {
                     &Call::Watch { tenure, epoch } => {
@@ -202,8 +203,4 @@ impl Owner {
             }
         }
     }
-}
-
-pub fn refusal(error: Error) -> Response {
-    Err(error).into()
 }

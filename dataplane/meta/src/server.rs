@@ -15,7 +15,7 @@ use crate::{
     keys,
     leases::Leases,
     membership::Membership,
-    owner::{Job, Owner, QUEUE_DEPTH, refusal},
+    owner::{Job, Owner, QUEUE_DEPTH},
     protocol::{Call, Reply, Request, Response},
 };
 
@@ -85,7 +85,7 @@ impl Server {
     async fn forward(&self, volume: VolumeId, call: Call) -> Response {
         let (caller, response) = oneshot::channel();
         let _ = self.owner(volume).send((call, caller)).await;
-        response.await.unwrap_or_else(|_| refusal(Error::Unavailable("the volume's owner stopped".into())))
+        response.await.unwrap_or_else(|_| Err(Error::Unavailable("the volume's owner stopped".into())).into())
     }
 
     async fn answer(&self, request: Request) -> Result<Response> {
@@ -136,12 +136,12 @@ impl Handler for Server {
                     Request::Namespace(..) => "session",
                     _ => "catalog",
                 };
-                let response = self.answer(request).await.unwrap_or_else(refusal);
+                let response = self.answer(request).await.unwrap_or_else(|error| Err(error).into());
                 REQUESTS.with([kind, outcome(&response.reply)]).inc();
                 response
             }
-            Ok(_) => refusal(Error::Denied),
-            Err(error) => refusal(Error::Invalid(error.to_string())),
+            Ok(_) => Err(Error::Denied).into(),
+            Err(error) => Err(Error::Invalid(error.to_string())).into(),
         };
         Message { head: record::message(&response), payload: None }
     }

@@ -62,11 +62,13 @@ impl Transaction {
         decoded
     }
 
-    /// Brings keys into the cache side by side, where one at a time would each cost a round trip.
+    /// Brings keys into the cache together, where one at a time would each cost a round trip.
     pub async fn prefetch(&mut self, mut keys: Vec<Key>) -> Result<()> {
         keys.retain(|key| !self.cache.contains(key));
-        let values = futures::future::try_join_all(keys.iter().map(|key| self.engine.get(key))).await?;
-        keys.into_iter().zip(values).for_each(|(key, value)| self.remember(key, value));
+        for keys in keys.chunks(MAX_BATCH_WRITES) {
+            let values = self.engine.get_many(keys).await?;
+            keys.iter().zip(values).for_each(|(key, value)| self.remember(key.clone(), value));
+        }
         Ok(())
     }
 

@@ -12,7 +12,7 @@ use std::{
 use async_trait::async_trait;
 use etcd_client::{
     AlarmAction, AlarmOptions, AlarmType, Certificate, Client, Compare, CompareOp, ConnectOptions,
-    GetOptions, Identity, PutOptions, TlsOptions, Txn, TxnOp,
+    GetOptions, Identity, PutOptions, TlsOptions, Txn, TxnOp, TxnOpResponse,
 };
 use millrace_transport::keys::{Keys, SERVER_NAME};
 use tokio::{sync::mpsc, time::Instant};
@@ -212,6 +212,18 @@ impl Etcd {
 impl Engine for Etcd {
     async fn get(&self, key: &[u8]) -> Result<Option<Value>> {
         Ok(self.range(key.to_vec(), None).await?.pop().map(|(_, value)| value))
+    }
+
+    async fn get_many(&self, keys: &[Key]) -> Result<Vec<Option<Value>>> {
+        let txn =
+            Txn::new().and_then(keys.iter().map(|key| TxnOp::get(key.clone(), None)).collect::<Vec<_>>());
+        let get =
+            async |client: Client| client.kv_client().max_decoding_message_size(usize::MAX).txn(txn).await;
+        let value = |reply| match reply {
+            TxnOpResponse::Get(mut found) => Ok(found.take_kvs().pop().map(|entry| entry.into_key_value().1)),
+            _ => Err(unavailable("etcd answered a read with something else")),
+        };
+        self.members.call(get).await?.op_responses().into_iter().map(value).collect()
     }
 
     async fn scan(&self, range: Range<Key>, limit: usize) -> Result<Vec<(Key, Value)>> {

@@ -73,6 +73,11 @@ impl Batch {
 #[async_trait]
 pub trait Engine: Send + Sync {
     async fn get(&self, key: &[u8]) -> Result<Option<Value>>;
+    /// At most `MAX_BATCH_WRITES` keys, in one round trip where the engine has any.
+    async fn get_many(&self, keys: &[Key]) -> Result<Vec<Option<Value>>> {
+        futures::future::try_join_all(keys.iter().map(|key| self.get(key))).await
+    }
+
     /// The first `limit` entries of the range, in key order.
     async fn scan(&self, range: Range<Key>, limit: usize) -> Result<Vec<(Key, Value)>>;
     /// Applies all of the batch durably and returns true, or none of it if a guard fails.

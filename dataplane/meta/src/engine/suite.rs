@@ -150,6 +150,11 @@ async fn agrees_with_a_sorted_map_and_survives_a_restart(bed: Bed) {
         }
         let (range, limit) = (key(&mut rng)..key(&mut rng), rng.usize(..8));
         assert_eq!(bed.engine.get(&range.start).await.unwrap(), model.get(&range.start).cloned());
+        let several = [range.end.clone(), range.start.clone(), range.end.clone()];
+        assert_eq!(
+            bed.engine.get_many(&several).await.unwrap(),
+            several.each_ref().map(|key| model.get(key).cloned())
+        );
         let expected: Vec<_> =
             model.clone().into_iter().filter(|(key, _)| range.contains(key)).take(limit).collect();
         assert_eq!(bed.engine.scan(range, limit).await.unwrap(), expected);
@@ -376,4 +381,46 @@ async fn postgres_keeps_pools_apart_and_refuses_a_strange_or_unsafe_server() {
         bed.engine.get(b"key").await.is_err_and(|error| error.to_string().contains("fsync off"))
     })
     .await;
+}
+
+#[tokio::test]
+#[ignore = "needs initdb on PATH: make test-unit"]
+async fn postgres_follows_a_failover_to_its_synchronous_standby() {
+    let mut bed = Bed::postgres(tempfile::tempdir().unwrap()).await;
+    let (old, dir) = (bed.server.take().unwrap(), bed.dir.path());
+    let (new, standby) = (
+        TcpListener::bind(old.1.parse::<SocketAddr>().map(|old| (old.ip(), 0)).unwrap()),
+        dir.join("standby"),
+    );
+    let new = new.unwrap().local_addr().unwrap().to_string();
+    let sh = |script: &str| {
+        let script = format!("PATH=$(dirname $(realpath $(command -v initdb))):$PATH; {script}");
+        assert!(
+            Command::new("bash")
+                .args(["-ec", &script])
+                .current_dir(dir)
+                .stdout(Stdio::null())
+                .status()
+                .unwrap()
+                .success()
+        );
+    };
+    sh(
+        "mkdir standby; cp uri *.crt server.key standby; pg_basebackup -d $(<uri) -D standby/data -R -N -c fast",
+    );
+    let _standby = Server::postgres(&standby, &new, &[]);
+    sh(
+        "psql $(<uri) -c \"ALTER SYSTEM SET synchronous_standby_names = '*'\" -c 'SELECT pg_reload_conf()' -c 'CREATE TABLE wait ()'",
+    );
+    sh(&format!("sed -i 's/@/@{new},/' uri"));
+
+    let engine = postgres_in(dir, "millrace_a-b");
+    eventually("the primary", async || engine.commit(writing(&[(b"before", Some(b"x"))])).await.is_ok())
+        .await;
+    drop(old);
+    assert!(engine.get(b"before").await.is_err(), "a standby must not be read");
+    sh("psql $(<uri) -c 'SELECT pg_promote()'");
+    eventually("the new primary", async || engine.commit(writing(&[(b"after", Some(b"x"))])).await.is_ok())
+        .await;
+    assert!(engine.get(b"before").await.unwrap().is_some());
 }

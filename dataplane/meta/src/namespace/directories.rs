@@ -8,7 +8,7 @@ use crate::{
     error::{Error, Result, errno},
     inode::{Attr, Entry, Inode, MAX_LINKS, MAX_NAME_BYTES, Time},
     keys,
-    protocol::{Listing, RenameMode},
+    protocol::{Call, Listing, Mutation, Query, RenameMode},
 };
 
 const MAX_LISTING: u32 = 4096;
@@ -112,6 +112,32 @@ impl Namespace {
         self.store.delete(self.keys.locks(id));
         self.store.delete(self.keys.inode(id));
         self.update_totals(|totals| totals.usage.inodes -= 1).await.map(drop)
+    }
+
+    /// Reads the names that these calls will look up, and then their inodes, in two round trips for all of them.
+    pub async fn anticipate(&mut self, calls: impl Iterator<Item = &Call>) -> Result<()> {
+        let entry = |call: &Call| match call {
+            Call::Query(_, Query::Lookup { parent, name })
+            | Call::Mutate(
+                ..,
+                Mutation::Create { parent, name, .. }
+                | Mutation::Remove { parent, name, .. }
+                | Mutation::Rename { parent, name, .. },
+            ) if name.len() <= MAX_NAME_BYTES => Some(self.keys.entry(*parent, name)),
+            _ => None,
+        };
+        let (entries, mut inodes): (Vec<_>, _) = (calls.filter_map(entry).collect(), Vec::new());
+        if entries.len() < 2 {
+            return Ok(());
+        }
+        self.store.prefetch(entries.clone()).await?;
+        for key in &entries {
+            // A damaged entry is for its own call to report.
+            inodes.extend(
+                self.store.get::<Entry>(key).await.ok().flatten().map(|entry| self.keys.inode(entry.inode)),
+            );
+        }
+        self.store.prefetch(inodes).await
     }
 
     pub(super) async fn lookup(&mut self, parent: InodeId, name: &[u8]) -> Result<Attr> {

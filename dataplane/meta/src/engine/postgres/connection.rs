@@ -39,6 +39,7 @@ pub struct Settings {
 pub(super) struct Connection {
     pub client: Client,
     pub get: Statement,
+    pub get_many: Statement,
     pub scan: Statement,
     pub commit: Statement,
     _task: AbortOnDropHandle<()>,
@@ -121,13 +122,14 @@ impl Settings {
                 )));
             }
         }
-        let (get, scan, commit) = tokio::try_join!(
+        let (get, get_many, scan, commit) = tokio::try_join!(
             client.prepare("SELECT value FROM entries WHERE key = $1"),
+            client.prepare("SELECT key, value FROM entries WHERE key = ANY($1)"),
             client
                 .prepare("SELECT key, value FROM entries WHERE key >= $1 AND key < $2 ORDER BY key LIMIT $3"),
             client.prepare("SELECT millrace_commit($1, $2, $3, $4, $5)"),
         )
         .map_err(failed)?;
-        Ok(Connection { client, get, scan, commit, _task })
+        Ok(Connection { client, get, get_many, scan, commit, _task })
     }
 }

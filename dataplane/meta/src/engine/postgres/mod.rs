@@ -157,6 +157,13 @@ impl Engine for Postgres {
             .await
     }
 
+    async fn get_many(&self, keys: &[Key]) -> Result<Vec<Option<Value>>> {
+        let found =
+            self.connections.call(async |on| entries(on.client.query(&on.get_many, &[&keys]).await?)).await?;
+        let found: HashMap<Key, Value> = found.into_iter().collect();
+        Ok(keys.iter().map(|key| found.get(key).cloned()).collect())
+    }
+
     async fn scan(&self, range: Range<Key>, limit: usize) -> Result<Vec<(Key, Value)>> {
         let limit = i64::try_from(limit).unwrap_or(i64::MAX);
         self.connections

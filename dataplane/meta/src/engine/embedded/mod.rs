@@ -1,25 +1,26 @@
-//! The engine for one machine: a `redb` file.
+//! The engine for one machine: a `redb` file and its log.
 //!
 //! Only one process can have the file open, so leases and their keys live in memory and end with it.
+
+mod log;
+mod store;
 
 use std::{
     collections::{BTreeMap, HashMap},
     ops::Range,
-    path::{Path, PathBuf},
+    path::Path,
     sync::Arc,
     time::{Duration, Instant},
 };
 
 use async_trait::async_trait;
-use parking_lot::{Mutex, MutexGuard, RwLock};
-use redb::{Database, ReadableDatabase, ReadableTable, TableDefinition};
+use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::mpsc;
 
+use self::store::{Store, Writes};
 use super::{Batch, EXPORT_PAGE, Engine, Key, Lease, Value, unavailable};
-use crate::error::{Error, Result};
+use crate::error::Result;
 
-const TABLE: TableDefinition<&[u8], &[u8]> = TableDefinition::new("millrace");
-const CACHE_BYTES: usize = 64 << 20;
 /// Creation stops when the file's disk has less than this free, which leaves room for deleting.
 const RESERVE_BYTES: u64 = 64 << 20;
 
@@ -31,50 +32,31 @@ struct Leases {
     keys: BTreeMap<Key, (Lease, Value)>,
 }
 
-struct Store {
-    path: PathBuf,
-    /// `None` after an I/O error, until the file has been opened again.
-    database: RwLock<Option<Database>>,
+struct Shared {
+    store: Store,
     leases: Mutex<Leases>,
     /// Held from checking a batch's guards until it is applied.
     writer: Mutex<()>,
 }
 
-pub struct Embedded(Arc<Store>);
-
-fn open(path: &Path) -> std::result::Result<Database, redb::Error> {
-    let database = Database::builder().set_cache_size(CACHE_BYTES).create(path)?;
-    let transaction = database.begin_write()?;
-    transaction.open_table(TABLE)?;
-    transaction.commit()?;
-    Ok(database)
-}
+pub struct Embedded(Arc<Shared>);
 
 impl Embedded {
     pub fn open(path: &Path) -> Result<Self> {
-        let database = open(path).map_err(|error| Error::Damaged(format!("{}: {error}", path.display())))?;
-        let store = Store {
-            path: path.into(),
-            database: Some(database).into(),
+        Ok(Self(Arc::new(Shared {
+            store: Store::open(path)?,
             leases: Mutex::default(),
             writer: Mutex::default(),
-        };
-        Ok(Self(Arc::new(store)))
+        })))
+    }
+
+    /// Leaves everything in the one file. Later batches go straight there.
+    pub fn close(&self) -> Result<()> {
+        self.0.store.close()
     }
 }
 
-impl Store {
-    /// `redb` refuses all work after an I/O error, such as a full disk, until it is reopened.
-    fn with<T>(&self, work: impl FnOnce(&Database) -> std::result::Result<T, redb::Error>) -> Result<T> {
-        let outcome = self.database.read().as_ref().map_or(Err(redb::Error::PreviousIo), work);
-        if outcome.is_err() {
-            let mut database = self.database.write();
-            *database = None;
-            *database = open(&self.path).ok();
-        }
-        outcome.map_err(unavailable)
-    }
-
+impl Shared {
     fn leases(&self) -> MutexGuard<'_, Leases> {
         let mut leases = self.leases.lock();
         let (Leases { terms, keys, .. }, now) = (&mut *leases, Instant::now());
@@ -87,30 +69,7 @@ impl Store {
         if let Some((_, value)) = self.leases().keys.get(key) {
             return Ok(Some(value.clone()));
         }
-        self.with(|database| {
-            Ok(database.begin_read()?.open_table(TABLE)?.get(key)?.map(|value| value.value().to_vec()))
-        })
-    }
-
-    fn write(&self, writes: &BTreeMap<Key, Option<Value>>, leased: bool) -> Result<()> {
-        self.with(|database| {
-            let transaction = database.begin_write()?;
-            let mut changed = false;
-            let mut table = transaction.open_table(TABLE)?;
-            for (key, value) in writes {
-                changed |= match value {
-                    Some(value) if !leased => table.insert(&key[..], &value[..]).map(|_| true)?,
-                    _ => table.remove(&key[..])?.is_some(),
-                };
-            }
-            drop(table);
-            if changed {
-                transaction.commit()?
-            } else {
-                transaction.abort()?
-            }
-            Ok(())
-        })
+        self.store.get(key)
     }
 
     fn commit(&self, batch: Batch) -> Result<bool> {
@@ -123,11 +82,24 @@ impl Store {
                 return Ok(false);
             }
         }
-        self.write(&batch.writes, batch.lease.is_some())?;
+        let Some(lease) = batch.lease else {
+            let leased: Vec<Key> =
+                self.leases().keys.keys().filter(|key| batch.writes.contains_key(*key)).cloned().collect();
+            self.store.write(batch.writes)?;
+            self.leases().keys.retain(|key, _| !leased.contains(key));
+            return Ok(true);
+        };
+        let mut replaced = Writes::new();
+        for key in batch.writes.keys() {
+            replaced.extend(self.store.get(key)?.map(|_| (key.clone(), None)));
+        }
+        if !replaced.is_empty() {
+            self.store.write(replaced)?;
+        }
         let mut leases = self.leases();
         for (key, value) in batch.writes {
-            match batch.lease.zip(value) {
-                Some(leased) => leases.keys.insert(key, leased),
+            match value {
+                Some(value) => leases.keys.insert(key, (lease, value)),
                 None => leases.keys.remove(&key),
             };
         }
@@ -145,13 +117,7 @@ impl Engine for Embedded {
         if range.is_empty() {
             return Ok(Vec::new());
         }
-        let mut found: Vec<(Key, Value)> = self.0.with(|database| {
-            let table = database.begin_read()?.open_table(TABLE)?;
-            let entries = table.range(&range.start[..]..&range.end[..])?.take(limit);
-            entries
-                .map(|entry| Ok(entry.map(|(key, value)| (key.value().to_vec(), value.value().to_vec()))?))
-                .collect()
-        })?;
+        let mut found = self.0.store.scan(&range, limit)?;
         found.extend(self.0.leases().keys.range(range).map(|(key, (_, value))| (key.clone(), value.clone())));
         found.sort();
         found.truncate(limit);
@@ -160,8 +126,8 @@ impl Engine for Embedded {
 
     async fn commit(&self, batch: Batch) -> Result<bool> {
         batch.check_size()?;
-        let store = self.0.clone();
-        tokio::task::spawn_blocking(move || store.commit(batch)).await.map_err(unavailable)?
+        let shared = self.0.clone();
+        tokio::task::spawn_blocking(move || shared.commit(batch)).await.map_err(unavailable)?
     }
 
     async fn grant(&self, ttl: Duration) -> Result<Lease> {
@@ -184,16 +150,12 @@ impl Engine for Embedded {
     }
 
     async fn export(&self, pages: mpsc::Sender<Vec<(Key, Value)>>) -> Result<()> {
-        let table = self.0.with(|database| Ok(database.begin_read()?.open_table(TABLE)?))?;
+        let snapshot = self.0.store.snapshot()?;
         let send = move || {
-            let mut entries = table.iter().map_err(unavailable)?.peekable();
+            let mut entries = snapshot.entries()?.peekable();
             while entries.peek().is_some() {
-                let page = entries
-                    .by_ref()
-                    .take(EXPORT_PAGE)
-                    .map(|entry| entry.map(|(key, value)| (key.value().to_vec(), value.value().to_vec())));
                 pages
-                    .blocking_send(page.collect::<std::result::Result<_, _>>().map_err(unavailable)?)
+                    .blocking_send(entries.by_ref().take(EXPORT_PAGE).collect::<Result<_>>()?)
                     .map_err(unavailable)?;
             }
             Ok(())
@@ -207,6 +169,7 @@ impl Engine for Embedded {
     }
 
     fn nearly_full(&self) -> bool {
-        rustix::fs::statvfs(&self.0.path).is_ok_and(|stats| stats.f_bavail * stats.f_frsize < RESERVE_BYTES)
+        rustix::fs::statvfs(&self.0.store.path)
+            .is_ok_and(|stats| stats.f_bavail * stats.f_frsize < RESERVE_BYTES)
     }
 }
