@@ -15,7 +15,7 @@ COPY --from=build /millrace /millrace
 
 FROM ${RUNTIME_BASE} AS runtime
 RUN apt-get update && apt-get install -y --no-install-recommends \
-    ca-certificates etcd-server ibverbs-providers librdmacm1 xfsprogs
+    ca-certificates etcd-server ibverbs-providers iproute2 librdmacm1 xfsprogs
 COPY image/gather.sh /
 RUN /gather.sh /gathered
 

@@ -1,15 +1,10 @@
-//! The commands that look after a pool. Without `--state` they work on the cluster of the storage pod that
-//! they are run in.
+//! The commands that look after a pool.
 
-use std::{collections::BTreeSet, path::PathBuf, sync::Arc, time::Duration};
+use std::{collections::BTreeSet, path::PathBuf, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
-use millrace_client::{
-    fs::{FileSystem, Finding, Options},
-    metadata::Seed,
-    pool::Pool,
-};
+use millrace_client::fs::{FileSystem, Finding, Options};
 use millrace_core::unix_seconds;
 use millrace_daemon::{local::StateDir, restore};
 use millrace_meta::{
@@ -17,46 +12,17 @@ use millrace_meta::{
     protocol::Request,
     volume::{Usage, Volume},
 };
-use millrace_transport::{keys::Keys, peers::Mode};
+use millrace_transport::peers::Mode;
 use tokio::time::Instant;
 
-use crate::print;
+use crate::{
+    output::print,
+    place::{Place, pod_keys},
+};
 
 const PATIENCE: Duration = Duration::from_secs(30);
 const BACKUP_DEADLINE: Duration = Duration::from_secs(600);
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
-
-fn from_pod(name: &str) -> Result<String> {
-    std::env::var(name)
-        .ok()
-        .context("give --state DIR for a local pool, or run this in a storage pod with `kubectl exec`")
-}
-
-fn pod_keys() -> Result<Keys> {
-    Ok(Keys::load(from_pod("MILLRACE_KEYS")?.as_ref())?)
-}
-
-#[derive(Args)]
-pub struct Place {
-    /// A local pool's folder; not needed in a storage pod
-    #[arg(long, value_name = "DIR")]
-    pub state: Option<PathBuf>,
-}
-
-impl Place {
-    pub async fn connect(self, patience: Duration) -> Result<Arc<Pool>> {
-        match self.state {
-            Some(state) => StateDir(state).connect(Mode::Tcp, patience).await,
-            None => Ok(Pool::connect(
-                Seed::Name(from_pod("MILLRACE_SEED")?),
-                &pod_keys()?.identity(),
-                Mode::Tcp,
-                patience,
-            )
-            .await?),
-        }
-    }
-}
 
 #[derive(Args)]
 pub struct Drain {
@@ -136,6 +102,9 @@ pub struct Fsck {
 
 impl Fsck {
     pub async fn run(self) -> Result<()> {
+        if let Some(kubectl) = self.place.remote() {
+            return kubectl.forward(if self.reclaim { &["fsck", "--reclaim"] } else { &["fsck"] }).await;
+        }
         let (pool, mut unreadable) = (self.place.connect(PATIENCE).await?, 0);
         for (Volume { id, spec, .. }, _) in
             pool.metadata.call::<Vec<(Volume, Usage)>>(Request::ListVolumes).await?
@@ -181,6 +150,9 @@ pub struct Backup {
 
 impl Backup {
     pub async fn run(self) -> Result<()> {
+        if let Some(kubectl) = self.place.remote() {
+            return kubectl.forward(&["backup"]).await;
+        }
         let (pool, began) = (self.place.connect(PATIENCE).await?, Instant::now());
         let serial: u64 = pool.metadata.call(Request::BackUp).await?;
         while pool.refresh().await?.backup().is_none_or(|stamp| stamp.serial < serial) {
@@ -198,7 +170,7 @@ impl Backup {
 pub struct Restore {
     #[command(flatten)]
     place: Place,
-    /// In a storage pod: the pool's UUID, which is status.poolId of the StorageCluster
+    /// In Kubernetes: the pool's UUID, which is status.poolId of the StorageCluster
     #[arg(long, value_name = "UUID", conflicts_with = "state")]
     pool: Option<uuid::Uuid>,
     /// Go on even if more drives are absent than parity covers
@@ -210,17 +182,25 @@ pub struct Restore {
 
 impl Restore {
     pub async fn run(self) -> Result<()> {
+        let pool = || {
+            self.pool.context("give --state DIR for a local pool, or --pool UUID, which is status.poolId of the StorageCluster")
+        };
+        if let Some(kubectl) = self.place.remote() {
+            let pool = pool()?.to_string();
+            return kubectl
+                .forward(
+                    &["restore", "--pool", &pool]
+                        .into_iter()
+                        .chain(self.incomplete.then_some("--incomplete"))
+                        .collect::<Vec<_>>(),
+                )
+                .await;
+        }
         let stamp = match self.place.state {
             Some(state) => StateDir(state).restore(self.incomplete).await?,
             None => {
                 let catalog = Catalog { engine: self.engine.connect(&pod_keys()?).await? };
-                restore::direct(
-                    &catalog,
-                    self.pool.context("give --pool UUID, which is status.poolId of the StorageCluster")?,
-                    self.incomplete,
-                    |step| eprintln!("{step}"),
-                )
-                .await?
+                restore::direct(&catalog, pool()?, self.incomplete, |step| eprintln!("{step}")).await?
             }
         };
         let age_s = unix_seconds().saturating_sub(stamp.unix_s);

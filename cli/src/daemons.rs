@@ -16,6 +16,7 @@ use millrace_daemon::{
 };
 use millrace_meta::catalog::Catalog;
 use millrace_target::select::Selector;
+use millrace_telemetry::metrics;
 use millrace_transport::{keys::Keys, network, peers::Mode, rdma};
 use tokio_util::sync::CancellationToken;
 
@@ -23,6 +24,14 @@ const SECOND: Duration = Duration::from_secs(1);
 
 pub async fn serve_metrics(address: SocketAddr) -> Result<()> {
     millrace_telemetry::serve(address).await.with_context(|| format!("cannot serve metrics on {address}"))
+}
+
+pub fn run_near_devices(transport: Mode) {
+    if transport != Mode::Tcp
+        && let Err(error) = rdma::ports::run_nearby()
+    {
+        tracing::warn!(%error, "cannot move to the NUMA node of the RDMA devices");
+    }
 }
 
 #[derive(Args)]
@@ -51,6 +60,9 @@ pub struct Operator {
     /// Leave provisioning and resizing to the upstream sidecars
     #[arg(long)]
     sidecars: bool,
+    /// For the pods that it makes, as JSON: imagePullSecrets, priorityClassName, and resources by component
+    #[arg(long, value_name = "JSON", default_value = "{}")]
+    pods: String,
     /// Serve /metrics, /healthz and /readyz here
     #[arg(long, value_name = "IP:PORT")]
     metrics_address: SocketAddr,
@@ -67,6 +79,7 @@ impl Operator {
             run_dir,
             csi_socket,
             sidecars,
+            pods,
             metrics_address,
         } = self;
         serve_metrics(metrics_address).await?;
@@ -79,6 +92,7 @@ impl Operator {
             run_dir,
             csi_socket,
             sidecars,
+            pods: serde_json::from_str(&pods).context("--pods")?,
         };
         millrace_operator::run(settings, stop.cancelled()).await
     }
@@ -103,6 +117,7 @@ pub struct Csi {
 impl Csi {
     pub async fn run(self, stop: CancellationToken) -> Result<()> {
         let Self { node, kubelet_dir, run_dir, metrics_address } = self;
+        metrics::identify(&node, None);
         serve_metrics(metrics_address).await?;
         Ok(serve_node(NodeConfig { node, kubelet_dir, run_dir }, stop.cancelled()).await?)
     }
@@ -116,8 +131,11 @@ struct Node {
     /// The folder with the cluster's keys
     #[arg(long, value_name = "DIR")]
     keys: PathBuf,
+    /// The StorageCluster's name, as a label on every metric
+    #[arg(long, value_name = "NAME")]
+    cluster: Option<String>,
     /// Auto, RDMA or TCP
-    #[arg(long, default_value = "Auto")]
+    #[arg(long, env = "MILLRACE_TRANSPORT", default_value = "Auto")]
     transport: Mode,
     /// The DSCP of RDMA traffic, for a lossless RoCE fabric [default: the device's]
     #[arg(long, value_parser = clap::value_parser!(u8).range(1..64))]
@@ -125,6 +143,16 @@ struct Node {
     /// Serve /metrics, /healthz and /readyz here
     #[arg(long, value_name = "IP:PORT")]
     metrics_address: SocketAddr,
+}
+
+impl Node {
+    async fn prepare(&self) -> Result<()> {
+        metrics::identify(&self.node, self.cluster.as_deref());
+        run_near_devices(self.transport);
+        self.dscp.into_iter().for_each(rdma::set_dscp);
+        millrace_daemon::hardware::watch_node();
+        serve_metrics(self.metrics_address).await
+    }
 }
 
 #[derive(Args)]
@@ -137,6 +165,9 @@ pub struct Storage {
     /// Also serve shards on the addresses in this range, or of the interfaces that match; clients prefer them
     #[arg(long, value_name = "CIDR|GLOB")]
     storage_network: Vec<network::Selector>,
+    /// Serve shards over TCP only inside TLS
+    #[arg(long)]
+    data_tls: bool,
     /// Where to serve metadata
     #[arg(long, value_name = "IP:PORT")]
     metadata_address: SocketAddr,
@@ -195,8 +226,7 @@ impl Storage {
 
     async fn start(self) -> Result<StorageNode> {
         let sources = self.sources()?;
-        let Node { node, keys, transport, dscp, .. } = self.common;
-        dscp.into_iter().for_each(rdma::set_dscp);
+        let Node { node, keys, transport, .. } = self.common;
         let storage_addresses = network::addresses(&self.storage_network).context("spec.network.storage")?;
         let domain = match self.domain_file {
             Some(path) => loop {
@@ -232,6 +262,7 @@ impl Storage {
                 storage_addresses,
                 metadata_address,
                 transport,
+                data_tls: self.data_tls,
                 timing,
                 keys,
             },
@@ -241,7 +272,7 @@ impl Storage {
     }
 
     pub async fn run(self, stop: CancellationToken) -> Result<()> {
-        serve_metrics(self.common.metrics_address).await?;
+        self.common.prepare().await?;
         if let Some(pool) = self.erase {
             let sources = self.sources()?;
             tokio::task::spawn_blocking(move || millrace_daemon::erase::drives(&sources, pool)).await??;
@@ -296,16 +327,15 @@ pub struct Client {
 
 impl Client {
     pub async fn run(self, stop: CancellationToken) -> Result<()> {
+        self.common.prepare().await?;
         let Self {
-            common: Node { node, keys, transport, dscp, metrics_address },
+            common: Node { node, keys, transport, .. },
             seed,
             run_dir,
             cache_dir,
             cache_size,
             scrub_interval,
         } = self;
-        serve_metrics(metrics_address).await?;
-        dscp.into_iter().for_each(rdma::set_dscp);
         let (seed, keys) = (Seed::Name(seed), Keys::load(&keys)?);
         client::run(
             client::Config {

@@ -256,7 +256,10 @@ async fn stage(state: StateDir, filename: &Path, scrub: bool) -> Result<()> {
             let _turn = cache.take_turn(volume.id).await?;
             Staging { pool: &pool, cache: &cache, volume: volume.id, name, spec }.run(source, scrub).await
         };
-        crate::print(&format!("{}\n", stage.await.with_context(|| format!("Dataset {name}"))?.display()))?;
+        crate::output::print(&format!(
+            "{}\n",
+            stage.await.with_context(|| format!("Dataset {name}"))?.display()
+        ))?;
     }
     Ok(())
 }

@@ -26,6 +26,8 @@ use millrace_mount::foreground;
 use millrace_transport::peers::Mode;
 use tokio_util::sync::CancellationToken;
 
+use crate::place::local_name;
+
 #[derive(Args)]
 struct Client {
     /// The pool's folder
@@ -58,7 +60,9 @@ impl Client {
         );
         if let Some(address) = self.metrics_address {
             crate::daemons::serve_metrics(address).await?;
+            millrace_daemon::hardware::watch_node();
         }
+        crate::daemons::run_near_devices(self.transport);
         Ok(target)
     }
 
@@ -84,7 +88,11 @@ impl Client {
                 view.health()
             );
         };
-        foreground::serve(fs, "millrace", target, announce, stop.cancelled())
+        let pool_name = local_name(&pool);
+        if let Err(error) = millrace_telemetry::scrape::offer(&pool_name) {
+            tracing::warn!(%error, "`millrace top` will not see this mount");
+        }
+        foreground::serve(fs, &format!("{pool_name}/{name}"), name, target, announce, stop.cancelled())
             .await
             .with_context(|| format!("the mount on {}", target.display()))
     }
@@ -112,6 +120,9 @@ pub struct Local {
     /// The address to serve on; RDMA needs that of an RDMA device
     #[arg(long, value_name = "IP", default_value = "127.0.0.1")]
     address: IpAddr,
+    /// Encrypt the shards that travel over TCP
+    #[arg(long)]
+    data_tls: bool,
     /// How long a silent client keeps its locks and open files
     #[arg(long, value_name = "SECONDS", default_value_t = DEFAULT_SESSION_TIMEOUT.as_secs(), value_parser = value_parser!(u64).range(3..=3600))]
     session_timeout: u64,
@@ -131,6 +142,7 @@ impl Local {
             protection: self.protection,
             address: self.address,
             transport: self.client.transport,
+            data_tls: self.data_tls,
             timing: Timing {
                 session_timeout: Duration::from_secs(self.session_timeout),
                 scrub_interval: self.scrub_interval,

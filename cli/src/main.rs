@@ -4,20 +4,30 @@ mod bench;
 mod care;
 mod daemons;
 mod dataset;
+mod doctor;
 mod engine;
 mod etcd;
 mod import;
+mod kubectl;
 mod local;
+mod mounts;
+mod output;
+mod place;
+mod profile;
 mod source;
 mod status;
+mod stripe;
+mod top;
 
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
+
+use crate::output::print;
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
@@ -39,8 +49,25 @@ enum Command {
     /// Work with the Datasets of a running local pool
     #[command(subcommand)]
     Dataset(dataset::Command),
-    /// Show a pool's health, drives, capacity, volumes and Datasets
-    Status(status::Status),
+    /// Show a pool's health, drives, capacity, volumes and Datasets; exits with 1 if it is Unavailable
+    Status(status::Show),
+    /// List a pool's drives, and those that it did not claim, with the reason
+    Drives(status::Show),
+    /// List a pool's volumes
+    Volumes(status::Show),
+    /// List a pool's Datasets
+    Datasets(status::Show),
+    /// Show which drives hold a file
+    Stripe(stripe::Stripe),
+    /// Show I/O as it happens, by pod and volume
+    Top(top::Top),
+    /// Show how a pod uses its storage, with advice
+    Profile(profile::Profile),
+    /// Check kernels, devices and networks, and say how to fix what is wrong
+    ///
+    /// As `kubectl millrace doctor`, or with --cluster, --context or --node, it checks the cluster's nodes. Otherwise it
+    /// checks this machine. It exits with 1 if it finds an error.
+    Doctor(doctor::Doctor),
     /// Move a local pool's shards off a drive, so that it can be removed
     Drain(care::Drain),
     /// Check every file against the drives, and have them repair what they can
@@ -51,6 +78,8 @@ enum Command {
     Restore(care::Restore),
     /// Measure any file system with training, checkpoint and IO500-like workloads
     Bench(bench::Bench),
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
     /// In Kubernetes: run the operator and the CSI Controller service
     Operator(daemons::Operator),
     /// In Kubernetes: run a node's CSI plugin
@@ -88,36 +117,38 @@ fn stop_on_signal() -> Result<CancellationToken> {
     Ok(stop)
 }
 
-/// A closed pipe, as in `| head`, is not an error.
-fn print(text: &str) -> Result<()> {
-    match std::io::Write::write_all(&mut std::io::stdout(), text.as_bytes()) {
-        Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => Ok(()),
-        other => Ok(other?),
-    }
-}
-
 fn interval(text: &str) -> Result<std::time::Duration, String> {
     millrace_crds::Interval(text.into()).duration()
 }
 
 async fn run(command: Command) -> Result<()> {
-    let is_interactive = matches!(
+    let is_daemon = matches!(
         command,
-        Command::Local(_)
-            | Command::Mount(_)
-            | Command::Dataset(_)
-            | Command::Status(_)
-            | Command::Drain(_)
-            | Command::Fsck(_)
-            | Command::Backup(_)
-            | Command::Restore(_)
+        Command::Operator(_)
+            | Command::Csi(_)
+            | Command::Storage(_)
+            | Command::Client(_)
+            | Command::Etcd(_)
+            | Command::Import(_)
     );
-    millrace_telemetry::init_logs(if is_interactive { "warn" } else { "info" });
+    millrace_telemetry::init_logs(if is_daemon { "info" } else { "warn" });
     match command {
         Command::Local(local) => local.run(stop_on_signal()?).await,
         Command::Mount(mount) => mount.run(stop_on_signal()?).await,
         Command::Dataset(command) => command.run().await,
-        Command::Status(status) => status.run().await,
+        Command::Status(show) => show.status().await,
+        Command::Drives(show) => show.drives().await,
+        Command::Volumes(show) => show.volumes().await,
+        Command::Datasets(show) => show.datasets().await,
+        Command::Stripe(stripe) => stripe.run().await,
+        Command::Top(top) => top.run().await,
+        Command::Profile(profile) => profile.run().await,
+        Command::Doctor(doctor) => doctor.run().await,
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Arguments::command(), "millrace", &mut script);
+            print(&String::from_utf8(script)?)
+        }
         Command::Drain(drain) => drain.run().await,
         Command::Fsck(fsck) => fsck.run().await,
         Command::Backup(backup) => backup.run().await,

@@ -1,58 +1,157 @@
-//! `millrace status`.
+//! `millrace status`, and the commands that show one part of it.
 
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
-use clap::{Args, ValueEnum};
-use millrace_daemon::{local::StateDir, status};
-use millrace_meta::{protocol::Request, view::Health};
+use anyhow::{Context, Result, bail, ensure};
+use clap::Args;
+use millrace_daemon::{local::StateDir, status::Status};
+use millrace_meta::{dataset::CacheReport, protocol::Request, view::Health};
 
-use crate::care::Place;
+use crate::{
+    kubectl::{Kubectl, text},
+    output::{Output, bytes, table},
+    place::Place,
+};
 
 const PATIENCE: Duration = Duration::from_secs(3);
 
-#[derive(Clone, Copy, ValueEnum)]
-pub enum Format {
-    Text,
-    Json,
-}
-
-/// Exits with 1 if the pool is Unavailable.
 #[derive(Args)]
-pub struct Status {
+pub struct Show {
+    #[command(flatten)]
+    output: Output,
     #[command(flatten)]
     place: Place,
-    /// The format
-    #[arg(short, long, value_enum, default_value_t = Format::Text)]
-    output: Format,
 }
 
-impl Status {
-    pub async fn run(self) -> Result<()> {
+/// With the names that Kubernetes has for volumes and Datasets. If no pod answers, the operator's word stands in.
+async fn from_cluster(kubectl: &Kubectl) -> Result<Status> {
+    let pods = kubectl.storage_pods().await?;
+    let mut status: Status = match kubectl.ask_any(&pods, &["status"]).await {
+        Ok(status) => status,
+        Err(error) => {
+            let reported =
+                kubectl.get(&["storageclusters", &pods[0].cluster]).await.unwrap_or_default()["status"]
+                    .take();
+            let ready = reported["conditions"]
+                .as_array()
+                .and_then(|all| all.iter().find(|it| it["type"] == "Ready" && it["status"] == "False"));
+            let Some(ready) = ready else { return Err(error) };
+            return Ok(Status::unavailable(text(&reported["layout"]), text(&ready["message"])));
+        }
+    };
+    let mut claims = kubectl.claims("--all-namespaces").await;
+    status.volumes.iter_mut().for_each(|volume| volume.claim = claims.remove(&volume.name));
+    for dataset in &mut status.datasets {
+        dataset.name = claims.remove(&dataset.name).unwrap_or(dataset.name.clone());
+    }
+    Ok(status)
+}
+
+impl Show {
+    async fn observe(&self) -> Result<Status> {
+        if let Some(kubectl) = self.place.remote() {
+            return from_cluster(kubectl).await;
+        }
         let local = self.place.state.clone().map(|state| StateDir(state).protection()).transpose()?;
         let observe = async {
             let pool = self.place.connect(PATIENCE).await?;
             let (view, volumes) = (pool.view(), pool.metadata.call(Request::ListVolumes).await?);
+            let caches: Vec<CacheReport> = pool.metadata.call(Request::ListCaches).await?;
             let protection = local.or(view.map.groups.first().map(|group| group.protection));
-            let mut status = status::Status::new(
-                protection.context("the pool has too few drives to hold a stripe")?,
-                &view,
-                volumes,
-            );
+            let mut status = match protection {
+                Some(protection) => Status::new(protection, &view, volumes, &caches),
+                None => Status {
+                    drives: view.drives(),
+                    ..Status::unavailable(String::new(), view.trouble().unwrap_or_default())
+                },
+            };
             if local.is_some() {
                 status.drives.iter_mut().for_each(|drive| drive.node.clear());
             }
             anyhow::Ok(status)
         };
-        let status = match (observe.await, local) {
-            (Err(error), Some(protection)) => status::Status::unavailable(protection, format!("{error:#}")),
-            (observed, _) => observed?,
-        };
-        crate::print(&match self.output {
-            Format::Text => status.to_string(),
-            Format::Json => serde_json::to_string_pretty(&status)? + "\n",
-        })?;
+        match (observe.await, local) {
+            (Err(error), Some(protection)) => {
+                Ok(Status::unavailable(protection.to_string(), format!("{error:#}")))
+            }
+            (observed, _) => observed,
+        }
+    }
+
+    /// An empty list must not stand for a pool that does not answer.
+    async fn inventory(&self) -> Result<Status> {
+        match self.observe().await? {
+            Status { reason: Some(reason), drives, .. } if drives.is_empty() => bail!(reason),
+            status => Ok(status),
+        }
+    }
+
+    pub async fn status(self) -> Result<()> {
+        let status = self.observe().await?;
+        self.output.show(&status, || status.to_string())?;
         ensure!(status.health != Health::Unavailable, status.reason.unwrap_or_default());
         Ok(())
+    }
+
+    pub async fn drives(self) -> Result<()> {
+        let drives = self.inventory().await.context("cannot list the drives")?.drives;
+        let rows = drives.iter().cloned().map(|drive| {
+            [
+                drive.node,
+                drive.path,
+                format!("{:?}", drive.state),
+                bytes(drive.capacity_bytes),
+                bytes(drive.free_bytes),
+                drive.reason.unwrap_or_default(),
+            ]
+        });
+        self.output.show(&drives, || table(["NODE", "DRIVE", "STATE", "SIZE", "FREE", "REASON"], rows))
+    }
+
+    pub async fn volumes(self) -> Result<()> {
+        let volumes = self.inventory().await.context("cannot list the volumes")?.volumes;
+        let rows = volumes.iter().map(|volume| {
+            let (claim, iops) = (
+                volume.claim.clone().unwrap_or_default(),
+                volume.max_iops.map(|most| most.to_string()).unwrap_or_default(),
+            );
+            let [used, size, bandwidth] =
+                [Some(volume.used_bytes), volume.quota_bytes, volume.max_bandwidth].map(bytes);
+            [
+                volume.name.clone(),
+                claim,
+                volume.protection.clone(),
+                used,
+                size,
+                volume.inodes.to_string(),
+                bandwidth,
+                iops,
+            ]
+        });
+        self.output.show(&volumes, || {
+            table(["VOLUME", "CLAIM", "LAYOUT", "USED", "SIZE", "INODES", "MAX-BANDWIDTH", "MAX-IOPS"], rows)
+        })
+    }
+
+    pub async fn datasets(self) -> Result<()> {
+        let datasets = self.inventory().await.context("cannot list the Datasets")?.datasets;
+        let rows = datasets.iter().map(|dataset| {
+            let revision = format!("{:.12}", dataset.revision.as_deref().unwrap_or("none"));
+            let warm =
+                if self.place.state.is_some() { String::new() } else { dataset.warm_nodes.len().to_string() };
+            let failure = dataset.failure.clone().unwrap_or_default();
+            [
+                dataset.name.clone(),
+                bytes(Some(dataset.bytes)),
+                dataset.files.to_string(),
+                revision,
+                dataset.revisions.len().to_string(),
+                warm,
+                failure,
+            ]
+        });
+        self.output.show(&datasets, || {
+            table(["DATASET", "SIZE", "FILES", "REVISION", "KEPT", "WARM-NODES", "FAILURE"], rows)
+        })
     }
 }

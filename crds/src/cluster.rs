@@ -52,6 +52,8 @@ pub struct StorageClusterSpec {
     /// How data travels.
     #[serde(default)]
     #[x_kube(validation = Rule::new("self.port == oldSelf.port").message("port is immutable"))]
+    #[x_kube(validation = Rule::new("!has(self.attachments) || size(self.attachments) == 0 || (has(self.storage) && size(self.storage) > 0)")
+        .message("attachments needs storage, which names their interfaces: try storage: ['net*']"))]
     pub network: Network,
     /// What holds file names and the pool's map. Immutable.
     #[serde(default)]
@@ -222,11 +224,30 @@ pub struct Network {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 1, max = 63))]
     pub dscp: Option<i32>,
+    /// Encrypts the shards that travel over TCP. RDMA is never encrypted, so to cover all of them set transport to TCP.
+    pub tls: bool,
+    /// What storage and client pods request of a device plugin, such as {"rdma/hca": 1}. They run only on nodes that have it.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    #[schemars(extend("maxProperties" = 16, "additionalProperties" = {"type": "integer", "minimum": 1, "maximum": 1000}))]
+    pub devices: BTreeMap<String, i32>,
+    /// Multus NetworkAttachmentDefinitions, as NAME or NAMESPACE/NAME. With any, storage and client pods leave the host's
+    /// network, and storage must name the attached interfaces, such as net*.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 16), inner(pattern(r"^([a-z0-9-]{1,63}/)?[a-z0-9.-]{1,253}$")))]
+    pub attachments: Vec<String>,
 }
 
 impl Default for Network {
     fn default() -> Self {
-        Self { transport: Transport::Auto, port: 7400, storage: Vec::new(), dscp: None }
+        Self {
+            transport: Transport::Auto,
+            port: 7400,
+            storage: Vec::new(),
+            dscp: None,
+            tls: false,
+            devices: BTreeMap::new(),
+            attachments: Vec::new(),
+        }
     }
 }
 

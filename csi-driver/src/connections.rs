@@ -14,6 +14,7 @@ use millrace_mount::{
     connection::Connection,
     handover::{self, Attachment, Reply, Request},
 };
+use millrace_telemetry::metrics::Gauge;
 use parking_lot::Mutex;
 
 use crate::error::Error;
@@ -21,6 +22,12 @@ use crate::error::Error;
 /// For what a daemon answers from memory, and for what it must ask the pool.
 pub const QUICK: Duration = Duration::from_secs(2);
 pub const SLOW: Duration = Duration::from_secs(35);
+
+static UNSERVED: Gauge<1> = Gauge::new(
+    "csi_unserved_mounts",
+    "Mounts on this node whose client daemon does not answer",
+    ["storage_cluster"],
+);
 
 struct Held {
     cluster: String,
@@ -61,7 +68,7 @@ impl Connections {
     fn give(&self, held: &Held) -> Result<(), Error> {
         self.ask(
             &held.cluster,
-            &Request::Attach(held.attachment.clone()),
+            &Request::Attach(held.attachment.clone().into()),
             Some(&held.connection.device),
             QUICK,
         )
@@ -113,17 +120,25 @@ impl Connections {
         clusters.extend(self.held.lock().values().map(|held| held.cluster.clone()));
         clusters.sort();
         clusters.dedup();
-        clusters.iter().filter(|cluster| !self.sync_with(cluster, leaving)).count() == 0
+        let outcomes: Vec<_> = clusters.iter().map(|cluster| self.sync_with(cluster, leaving)).collect();
+        UNSERVED.replace(
+            clusters
+                .into_iter()
+                .zip(&outcomes)
+                .map(|(cluster, outcome)| ([cluster], outcome.err().unwrap_or(0) as f64)),
+        );
+        outcomes.iter().all(|outcome| matches!(outcome, Ok(true) | Err(0)))
     }
 
-    fn sync_with(&self, cluster: &str, leaving: bool) -> bool {
+    /// If the daemon does not answer, the error is how many mounts it should be serving.
+    fn sync_with(&self, cluster: &str, leaving: bool) -> Result<bool, usize> {
         let ours: Vec<Arc<Held>> =
             self.held.lock().values().filter(|held| held.cluster == cluster).cloned().collect();
         let ids: Vec<u64> = ours.iter().map(|held| held.attachment.id).collect();
         let Ok((Reply::Synced { held: theirs, may_leave }, _)) =
             self.ask(cluster, &Request::Sync { held: ids.clone(), leaving }, None, QUICK)
         else {
-            return ours.is_empty();
+            return Err(ours.len());
         };
         for held in ours.iter().filter(|held| !theirs.contains(&held.attachment.id)) {
             if self.give(held).is_ok() {
@@ -138,6 +153,6 @@ impl Connections {
                 self.keep(cluster, attachment, connection);
             }
         }
-        may_leave || ours.is_empty()
+        Ok(may_leave || ours.is_empty())
     }
 }

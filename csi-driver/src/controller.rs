@@ -84,6 +84,7 @@ impl Controller {
         let cluster = self.0.find(parameters.cluster.as_deref()).await.map_err(Error::Unavailable)?;
         let mut spec = VolumeSpec::new(&name, parameters.protection.unwrap_or(cluster.protection));
         (spec.layout, spec.stripe_count) = spec.striped(parameters.striping);
+        spec.limits = parameters.limits;
         let (_, usage): (PoolVolume, Usage) =
             cluster.metadata.call(MetaRequest::CreateVolume { spec, quota_bytes }).await?;
         if !(range.required_bytes as u64..=most).contains(&usage.quota_bytes.unwrap_or(u64::MAX)) {
@@ -148,28 +149,28 @@ impl controller_server::Controller for Controller {
         &self,
         request: Request<CreateVolumeRequest>,
     ) -> Result<Response<CreateVolumeResponse>, Status> {
-        respond("CreateVolume", self.create(request.into_inner()).await)
+        respond("CreateVolume", self.create(request.into_inner())).await
     }
 
     async fn delete_volume(
         &self,
         request: Request<DeleteVolumeRequest>,
     ) -> Result<Response<DeleteVolumeResponse>, Status> {
-        respond("DeleteVolume", self.delete(request.into_inner()).await)
+        respond("DeleteVolume", self.delete(request.into_inner())).await
     }
 
     async fn validate_volume_capabilities(
         &self,
         request: Request<ValidateVolumeCapabilitiesRequest>,
     ) -> Result<Response<ValidateVolumeCapabilitiesResponse>, Status> {
-        respond("ValidateVolumeCapabilities", self.validate(request.into_inner()).await)
+        respond("ValidateVolumeCapabilities", self.validate(request.into_inner())).await
     }
 
     async fn controller_expand_volume(
         &self,
         request: Request<ControllerExpandVolumeRequest>,
     ) -> Result<Response<ControllerExpandVolumeResponse>, Status> {
-        respond("ControllerExpandVolume", self.expand(request.into_inner()).await)
+        respond("ControllerExpandVolume", self.expand(request.into_inner())).await
     }
 
     async fn controller_get_capabilities(

@@ -1,9 +1,9 @@
 //! Why a call failed. The text is what a user reads in `kubectl describe`.
 
-use std::{io, path::PathBuf};
+use std::{io, path::PathBuf, time::Instant};
 
 use millrace_meta::error::Error as MetaError;
-use millrace_telemetry::metrics::{Counter, outcome};
+use millrace_telemetry::metrics::{Counter, Histogram, outcome};
 use tonic::{Code, Response, Status};
 
 #[derive(Debug, thiserror::Error)]
@@ -63,9 +63,16 @@ pub fn required<'a>(field: &'static str, value: &'a str) -> Result<&'a str, Erro
     if value.is_empty() { Err(Error::Missing(field)) } else { Ok(value) }
 }
 
-/// Counts and logs a call's outcome.
-pub fn respond<T>(method: &'static str, result: Result<T, Error>) -> Result<Response<T>, Status> {
+/// Times, counts and logs a call.
+pub async fn respond<T>(
+    method: &'static str,
+    call: impl Future<Output = Result<T, Error>>,
+) -> Result<Response<T>, Status> {
     static CALLS: Counter<2> = Counter::new("csi_calls", "CSI calls", ["method", "result"]);
+    static SECONDS: Histogram<1> =
+        Histogram::seconds("csi_call_seconds", "How long CSI calls took", ["method"]);
+    let (began, result) = (Instant::now(), call.await);
+    SECONDS.with([method]).observe(began.elapsed().as_secs_f64());
     CALLS.with([method, outcome(&result)]).inc();
     Ok(Response::new(result.inspect_err(|error| tracing::warn!(method, %error, "a CSI call failed"))?))
 }

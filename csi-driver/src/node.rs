@@ -15,7 +15,7 @@ use csi_proto::v1::{
     *,
 };
 use millrace_mount::{
-    bind,
+    Subject, bind,
     connection::{Connection, raise_read_ahead},
     handover::{self, Attachment, Description, Reply},
     table::{self, FILE_SYSTEM_TYPE, Mount},
@@ -40,6 +40,14 @@ pub struct Node {
     pub connections: Arc<Connections>,
     /// The targets of the calls in progress.
     pub busy: Arc<Mutex<HashSet<PathBuf>>>,
+}
+
+/// The pod that a mount is for.
+struct Pod {
+    namespace: String,
+    name: String,
+    /// Whether it has itself asked for a read-only mount.
+    is_read_only: bool,
 }
 
 fn step(step: &'static str, path: &Path) -> impl FnOnce(io::Error) -> Error {
@@ -111,13 +119,7 @@ impl Node {
             || !matches!(answers(target, QUICK), Some(Err(error)) if matches!(error.kind(), io::ErrorKind::NotConnected | io::ErrorKind::ConnectionAborted))
     }
 
-    fn publish(
-        &self,
-        handle: &Handle,
-        access: &Access,
-        pod_is_read_only: bool,
-        target: &Path,
-    ) -> Result<(), Error> {
+    fn publish(&self, handle: &Handle, access: &Access, pod: &Pod, target: &Path) -> Result<(), Error> {
         let existing = mount_at(target)?.filter(|mount| self.is_alive(target, mount));
         let differs = || Error::Differs(format!("{} already has another mount", target.display()));
         if let Some(mount) = existing.as_ref().filter(|mount| mount.file_system_type == FILE_SYSTEM_TYPE) {
@@ -130,7 +132,7 @@ impl Node {
             return if self.connections.has_loan(&handle.cluster, target) { Ok(()) } else { Err(differs()) };
         }
         unmount(target)?;
-        let mounted = self.mount(handle, access, pod_is_read_only, target);
+        let mounted = self.mount(handle, access, pod, target);
         if mounted.is_err() {
             unmount(target)?;
             self.connections.end_loan(target);
@@ -138,13 +140,7 @@ impl Node {
         mounted
     }
 
-    fn mount(
-        &self,
-        handle: &Handle,
-        access: &Access,
-        pod_is_read_only: bool,
-        target: &Path,
-    ) -> Result<(), Error> {
+    fn mount(&self, handle: &Handle, access: &Access, pod: &Pod, target: &Path) -> Result<(), Error> {
         let volume = self.describe(handle)?;
         if access.is_exclusive
             && let Some(other) = self.connections.target_of(&handle.cluster, volume.id)
@@ -158,7 +154,7 @@ impl Node {
                 volume: volume.id,
                 claim: handle.name.clone(),
                 target: target.into(),
-                guarded: !pod_is_read_only,
+                guarded: !pod.is_read_only,
             };
             match self.connections.ask(&handle.cluster, &request, None, SLOW)? {
                 (Reply::Lent(_), Some(tree)) => {
@@ -179,6 +175,11 @@ impl Node {
             group: access.group,
             revision,
             init: connection.init.clone(),
+            subject: Subject {
+                volume: handle.name.clone(),
+                namespace: pod.namespace.clone(),
+                pod: pod.name.clone(),
+            },
         };
         self.connections.add(&handle.cluster, attachment, connection)?;
         let answer = answers(target, SLOW).ok_or_else(|| {
@@ -234,8 +235,16 @@ impl node_server::Node for Node {
         &self,
         request: Request<NodePublishVolumeRequest>,
     ) -> Result<Response<NodePublishVolumeResponse>, Status> {
-        let NodePublishVolumeRequest { volume_id, target_path, volume_capability, readonly } =
-            request.into_inner();
+        let NodePublishVolumeRequest {
+            volume_id,
+            target_path,
+            volume_capability,
+            readonly,
+            mut volume_context,
+        } = request.into_inner();
+        let [namespace, name] = ["namespace", "name"].map(|field| {
+            volume_context.remove(&format!("csi.storage.k8s.io/pod.{field}")).unwrap_or_default()
+        });
         let publish = self.on_target(&target_path, move |node, target| {
             required("volume id", &volume_id)?;
             let mut access = Access::parse(&volume_capability.ok_or(Error::Missing("volume capability"))?)?;
@@ -243,12 +252,12 @@ impl node_server::Node for Node {
             node.publish(
                 &Handle::parse(&volume_id).ok_or(Error::NoSuchVolume(volume_id))?,
                 &access,
-                readonly,
+                &Pod { namespace, name, is_read_only: readonly },
                 target,
             )?;
             Ok(NodePublishVolumeResponse {})
         });
-        respond("NodePublishVolume", publish.await)
+        respond("NodePublishVolume", publish).await
     }
 
     async fn node_unpublish_volume(
@@ -265,7 +274,7 @@ impl node_server::Node for Node {
                 _ => Ok(NodeUnpublishVolumeResponse {}),
             }
         });
-        respond("NodeUnpublishVolume", unpublish.await)
+        respond("NodeUnpublishVolume", unpublish).await
     }
 
     async fn node_get_volume_stats(
@@ -277,7 +286,7 @@ impl node_server::Node for Node {
         let stats = blocking(move || {
             node.stats(required("volume id", &volume_id)?, Path::new(required("volume path", &volume_path)?))
         });
-        respond("NodeGetVolumeStats", stats.await)
+        respond("NodeGetVolumeStats", stats).await
     }
 
     async fn node_get_capabilities(

@@ -6,10 +6,10 @@ use csi_proto::v1::{
     VolumeCapability,
     volume_capability::{AccessType, access_mode::Mode},
 };
-use millrace_core::layout::Protection;
+use millrace_core::{layout::Protection, size};
 use millrace_meta::{
     inode::Striping,
-    volume::{parse_stripe_count, parse_stripe_size},
+    volume::{Rates, parse_stripe_count, parse_stripe_size},
 };
 use rustix::mount::MountFlags;
 
@@ -20,6 +20,7 @@ pub struct Parameters {
     pub cluster: Option<String>,
     pub protection: Option<Protection>,
     pub striping: Striping,
+    pub limits: Rates,
 }
 
 impl Parameters {
@@ -35,10 +36,24 @@ impl Parameters {
                 }
                 "stripeCount" => parsed.striping.0 = Some(parse_stripe_count(value).map_err(invalid)?),
                 "stripeSize" => parsed.striping.1 = Some(parse_stripe_size(value).map_err(invalid)?),
+                "maxBandwidth" => {
+                    let rate = size::parse(value).ok().filter(|rate| *rate >= 1 << 20);
+                    let reason = || {
+                        format!(
+                            "maxBandwidth {value:?} must be bytes a second, at least 1Mi: write, for example, 500Mi"
+                        )
+                    };
+                    parsed.limits.bytes_per_second = Some(rate.ok_or_else(|| invalid(reason()))?);
+                }
+                "maxIops" => {
+                    let rate = value.parse().ok().filter(|rate| *rate >= 10);
+                    let reason = || format!("maxIops {value:?} must be a whole number, at least 10");
+                    parsed.limits.requests_per_second = Some(rate.ok_or_else(|| invalid(reason()))?);
+                }
                 _ if key.starts_with("csi.storage.k8s.io/") => {}
                 _ => {
                     return Err(invalid(format!(
-                        "{key:?} is unknown; there are cluster, protection, stripeCount and stripeSize"
+                        "{key:?} is unknown; there are cluster, protection, stripeCount, stripeSize, maxBandwidth and maxIops"
                     )));
                 }
             }
@@ -107,6 +122,8 @@ mod tests {
             ("protection", "8+2"),
             ("stripeCount", "4"),
             ("stripeSize", "256Ki"),
+            ("maxBandwidth", "2Mi"),
+            ("maxIops", "50"),
             ("csi.storage.k8s.io/fstype", ""),
         ]);
         assert_eq!(
@@ -114,12 +131,19 @@ mod tests {
             Ok(Parameters {
                 cluster: None,
                 protection: "8+2".parse().ok(),
-                striping: Striping(Some(4), Some(1 << 18))
+                striping: Striping(Some(4), Some(1 << 18)),
+                limits: Rates { bytes_per_second: Some(2 << 20), requests_per_second: Some(50) },
             })
         );
-        for (key, value) in
-            [("stripecount", "4"), ("stripeCount", "0"), ("stripeSize", "1M"), ("protection", "raid6")]
-        {
+        for (key, value) in [
+            ("stripecount", "4"),
+            ("stripeCount", "0"),
+            ("stripeSize", "1M"),
+            ("protection", "raid6"),
+            ("maxBandwidth", "500"),
+            ("maxBandwidth", "1 GB/s"),
+            ("maxIops", "0"),
+        ] {
             assert!(parse(&[(key, value)]).unwrap_err().contains(key));
         }
     }

@@ -61,7 +61,7 @@ impl Mount {
         let series = text
             .lines()
             .filter(|line| !line.starts_with('#') && words.iter().all(|word| line.contains(word)));
-        series.map(|line| line.rsplit(' ').next().unwrap().parse::<u64>().unwrap()).sum()
+        series.map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap() as u64).sum()
     }
 }
 

@@ -8,16 +8,35 @@ use kube::{
         ApiResource, DeleteParams, DynamicObject, GroupVersionKind, ObjectMeta, Patch, PatchParams,
         Preconditions,
     },
+    client::ClientBuilder,
     core::TypeMeta,
     runtime::events::{Event, EventType, Recorder, Reporter},
 };
+use millrace_telemetry::metrics::Counter;
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
+use tower::util::MapRequestLayer;
 
 pub const MANAGER: &str = "millrace-operator";
 /// A digest of what was last applied, so that an unchanged plan costs no write.
 const PLAN_ANNOTATION: &str = "millrace.dev/plan";
 const MAX_NOTE_CHARS: usize = 900;
+
+static REQUESTS: Counter<1> =
+    Counter::new("operator_api_requests", "Requests to the API server: read, write or election", ["kind"]);
+
+pub async fn connect() -> Result<Client> {
+    let count = MapRequestLayer::new(|request: http::Request<kube::client::Body>| {
+        let kind = match *request.method() {
+            _ if request.uri().path().starts_with("/apis/coordination.k8s.io/") => "election",
+            http::Method::GET => "read",
+            _ => "write",
+        };
+        REQUESTS.with([kind]).inc();
+        request
+    });
+    Ok(ClientBuilder::try_from(kube::Config::infer().await?)?.with_layer(&count).build())
+}
 
 pub struct Kubernetes {
     pub client: Client,

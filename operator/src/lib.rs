@@ -9,17 +9,27 @@ mod cluster;
 mod conditions;
 mod dataset;
 mod definitions;
+mod gauges;
 mod nodes;
 mod pods;
 mod pools;
 mod scheduling;
+mod settings;
+mod survey;
 mod volume;
 
-use std::{fmt::Debug, path::PathBuf, sync::Arc, time::Duration};
+use std::{
+    fmt::Debug,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use anyhow::{Context as _, Result, bail};
 use futures::StreamExt;
-use k8s_openapi::api::{batch::v1::Job, core::v1::Node};
+use k8s_openapi::api::{
+    batch::v1::Job,
+    core::v1::{Node, PersistentVolume, PersistentVolumeClaim},
+};
 use kube::{
     Api, Client, Resource, ResourceExt,
     runtime::{
@@ -31,11 +41,13 @@ use kube::{
 };
 use kube_lease_manager::LeaseManagerBuilder;
 use millrace_crds::{cluster::StorageCluster, dataset::Dataset};
-use millrace_telemetry::metrics::{Counter, Gauge, outcome};
+use millrace_telemetry::metrics::{Counter, Gauge, Histogram, outcome};
 use serde::de::DeserializeOwned;
 use tracing::Instrument;
 
 use crate::{api::Kubernetes, pools::Pools};
+
+pub use crate::settings::{PodOptions, Settings};
 
 const LEASE_NAME: &str = "millrace-operator";
 const RETRY: Duration = Duration::from_secs(5);
@@ -43,41 +55,31 @@ const CONCURRENCY: u16 = 16;
 
 static RECONCILES: Counter<2> =
     Counter::new("operator_reconciles", "Reconciliations", ["reconciler", "result"]);
+static SECONDS: Histogram<1> =
+    Histogram::seconds("operator_reconcile_seconds", "How long reconciliations took", ["reconciler"]);
 static LEADER: Gauge<0> = Gauge::new("operator_leader", "Whether this replica is the leader", []);
-
-#[derive(Clone)]
-pub struct Settings {
-    /// Where the operator runs, and puts each cluster's pods.
-    pub namespace: String,
-    /// This replica's name in the election.
-    pub identity: String,
-    pub image: String,
-    pub image_pull_policy: String,
-    /// `RUST_LOG` for the pods that it makes.
-    pub log_level: String,
-    /// The host folder that client daemons share with the CSI plugin.
-    pub run_dir: String,
-    pub csi_socket: PathBuf,
-    /// Leaves provisioning and resizing to the upstream sidecars.
-    pub sidecars: bool,
-}
 
 struct Context {
     settings: Settings,
     kubernetes: Kubernetes,
     nodes: Store<Node>,
     datasets: Store<Dataset>,
+    /// Those of Datasets.
+    claims: Store<PersistentVolumeClaim>,
+    volumes: Store<PersistentVolume>,
+    rests: dataset::Rests,
     pools: Arc<Pools>,
     csi: millrace_csi::controller::Controller,
 }
 
-/// A cache of every object of a kind, kept up to date in the background.
-async fn cache<K>(client: &Client) -> Result<Store<K>>
+/// A cache of the objects of a kind that have these labels, kept up to date in the background.
+async fn cache<K>(client: &Client, labels: &str) -> Result<Store<K>>
 where
     K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + Sync + 'static,
 {
     let (store, writer) = reflector::store();
-    let events = watcher(Api::<K>::all(client.clone()), watcher::Config::default()).default_backoff();
+    let events =
+        watcher(Api::<K>::all(client.clone()), watcher::Config::default().labels(labels)).default_backoff();
     let events = events.modify(|object| object.managed_fields_mut().clear()).reflect(writer);
     tokio::spawn(
         events.for_each(async |event| {
@@ -106,7 +108,9 @@ async fn drive<K, F>(
         );
         let work = reconcile(object, context);
         async move {
-            let result = work.await.inspect_err(|error| tracing::warn!("{error:#}"));
+            let (began, result) =
+                (Instant::now(), work.await.inspect_err(|error| tracing::warn!("{error:#}")));
+            SECONDS.with([name]).observe(began.elapsed().as_secs_f64());
             RECONCILES.with([name, outcome(&result)]).inc();
             Ok::<_, std::convert::Infallible>(result.unwrap_or(Action::requeue(RETRY)))
         }
@@ -142,7 +146,8 @@ async fn reconcile_all(context: Arc<Context>) {
         drive("cluster", clusters, &context, cluster::reconcile),
         drive("dataset", datasets, &context, dataset::reconcile),
         dataset::sweep::run(&context),
-        scheduling::run(&context),
+        survey::run(&context),
+        gauges::run(&context),
         provisioning,
     );
 }
@@ -150,24 +155,37 @@ async fn reconcile_all(context: Arc<Context>) {
 /// Runs until `stop` completes. Losing the election after winning it is an error, so that the process
 /// ends and nothing of its term lingers.
 pub async fn run(settings: Settings, stop: impl Future<Output = ()>) -> Result<()> {
-    let client = Client::try_default().await.context("cannot reach Kubernetes")?;
+    let client = api::connect().await.context("cannot reach Kubernetes")?;
     let kubernetes = Kubernetes::new(client.clone(), &settings.identity);
     definitions::upgrade(&kubernetes).await?;
-    let (nodes, clusters, datasets) = tokio::try_join!(cache(&client), cache(&client), cache(&client))?;
+    let (nodes, clusters, datasets) =
+        tokio::try_join!(cache(&client, ""), cache(&client, ""), cache(&client, ""))?;
+    let (claims, volumes) =
+        tokio::try_join!(cache(&client, dataset::UID_LABEL), cache(&client, dataset::UID_LABEL))?;
     let pools = Arc::new(Pools::new(client.clone(), settings.namespace.clone(), clusters));
     let csi = millrace_csi::controller::Controller(pools.clone());
     let election = LeaseManagerBuilder::new(client.clone(), LEASE_NAME)
         .with_namespace(&settings.namespace)
         .with_identity(&settings.identity);
     let (mut is_leader, election) = election.with_duration(15).with_grace(5).build().await?.watch().await;
-    let context = Arc::new(Context { kubernetes, settings, nodes, datasets, pools, csi });
+    let context = Arc::new(Context {
+        kubernetes,
+        settings,
+        nodes,
+        datasets,
+        claims,
+        volumes,
+        rests: Default::default(),
+        pools,
+        csi,
+    });
     millrace_telemetry::set_ready(true);
-    LEADER.with([]).set(0);
+    LEADER.with([]).set(0.0);
 
     let lead = async {
         is_leader.wait_for(|leading| *leading).await?;
         tracing::info!("elected leader");
-        LEADER.with([]).set(1);
+        LEADER.with([]).set(1.0);
         tokio::select! {
             () = reconcile_all(context.clone()) => bail!("the reconcilers stopped"),
             _ = is_leader.wait_for(|leading| !leading) => bail!("another replica is the leader now"),

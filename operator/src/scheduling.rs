@@ -3,31 +3,28 @@
 
 use std::{
     collections::{BTreeSet, HashMap},
+    sync::Arc,
     time::{Duration, Instant},
 };
 
 use anyhow::Result;
-use futures::{StreamExt, future::join_all, stream};
+use futures::{StreamExt, stream};
 use k8s_openapi::api::{core::v1::Node, storage::v1::CSINode};
 use kube::{
     Api, ResourceExt,
     api::{Patch, PatchParams},
 };
 use millrace_crds::cluster::StorageCluster;
-use millrace_meta::{
-    dataset::{CacheReport, Holding},
-    protocol::Request,
-    volume::Volume,
-};
+use millrace_meta::dataset::{CacheReport, Holding};
 use serde_json::{Map, Value, json};
 
 use crate::{
     Context,
     dataset::objects::{NODE_LABEL_PREFIX, node_label, volume_name},
     nodes::{self, STARTUP_TAINT},
+    survey::Survey,
 };
 
-const INTERVAL: Duration = Duration::from_secs(2);
 /// How long a pool's last answer is believed, so that a hiccup does not relabel every node.
 const BELIEVED_FOR: Duration = Duration::from_secs(20);
 const CONCURRENT_PATCHES: usize = 16;
@@ -35,30 +32,19 @@ const CONCURRENT_PATCHES: usize = 16;
 /// The nodes that reach a pool's drives, each with the labels that it has earned there.
 type Clients = HashMap<String, BTreeSet<String>>;
 
-async fn observe(context: &Context, cluster: &StorageCluster) -> Result<Clients> {
-    let (_, metadata) = context.pools.connect(cluster).await?;
-    let (volumes, reports): (Vec<Volume>, Vec<CacheReport>) =
-        tokio::try_join!(metadata.call(Request::ListDatasets), metadata.call(Request::ListCaches))?;
-    let labels: HashMap<String, String> =
-        context.datasets.state().iter().map(|dataset| (volume_name(dataset), node_label(dataset))).collect();
-    let claims =
-        volumes.iter().flat_map(|volume| volume.dataset.claims.iter().map(|claim| (volume.id, claim)));
-    let served: Vec<_> = claims
-        .filter_map(|(volume, claim)| {
-            Some((
-                volume,
-                claim.revision.as_ref().filter(|_| claim.closed_s.is_none())?,
-                labels.get(&claim.name)?,
-            ))
-        })
-        .collect();
+fn clients(Survey { volumes, reports, .. }: &Survey, labels: &HashMap<String, String>) -> Clients {
+    let mut served: HashMap<_, Vec<&String>> = HashMap::new();
+    for volume in volumes {
+        for claim in volume.dataset.claims.iter().filter(|claim| claim.closed_s.is_none()) {
+            served.entry((volume.id, claim.revision.as_ref())).or_default().extend(labels.get(&claim.name));
+        }
+    }
     let earned = |report: &CacheReport| {
-        let held = served
-            .iter()
-            .filter(|(volume, digest, _)| report.holding(*volume, digest) == Some(&Holding::Whole));
-        (report.node.clone(), held.map(|(.., label)| (*label).clone()).collect())
+        let whole = report.trees.iter().filter(|(.., holding)| *holding == Holding::Whole);
+        let earned = whole.filter_map(|(volume, digest, _)| served.get(&(*volume, Some(digest)))).flatten();
+        (report.node.clone(), earned.map(|label| (*label).clone()).collect())
     };
-    Ok(reports.iter().filter(|report| !report.transports.is_empty()).map(earned).collect())
+    reports.iter().filter(|report| !report.transports.is_empty()).map(earned).collect()
 }
 
 async fn has_plugin(context: &Context, node: &Node) -> Result<bool> {
@@ -100,21 +86,33 @@ async fn mark(context: &Context, node: &Node, earned: BTreeSet<&String>, can_rea
     Ok(())
 }
 
-pub async fn run(context: &Context) {
-    let (began, mut seen) = (Instant::now(), HashMap::<String, (Instant, Clients)>::new());
-    loop {
-        tokio::time::sleep(INTERVAL).await;
-        let clusters = context.pools.clusters.state();
-        for (cluster, observed) in
-            clusters.iter().zip(join_all(clusters.iter().map(|cluster| observe(context, cluster))).await)
-        {
-            seen.extend(observed.ok().map(|clients| (cluster.name_any(), (Instant::now(), clients))));
-        }
+pub struct Marker {
+    began: Instant,
+    seen: HashMap<String, (Instant, Clients)>,
+}
+
+impl Marker {
+    pub fn new() -> Self {
+        Self { began: Instant::now(), seen: HashMap::new() }
+    }
+
+    /// `surveys` are of the clusters that answered.
+    pub async fn round(&mut self, context: &Context, clusters: &[Arc<StorageCluster>], surveys: &[Survey]) {
+        let Self { began, seen } = self;
+        let labels = context
+            .datasets
+            .state()
+            .iter()
+            .map(|dataset| (volume_name(dataset), node_label(dataset)))
+            .collect();
+        seen.extend(
+            surveys.iter().map(|survey| (survey.cluster.clone(), (Instant::now(), clients(survey, &labels)))),
+        );
         seen.retain(|_, (at, _)| at.elapsed() < BELIEVED_FOR);
         if began.elapsed() < BELIEVED_FOR
             && clusters.iter().any(|cluster| !seen.contains_key(&cluster.name_any()))
         {
-            continue;
+            return;
         }
         let all = context.nodes.state();
         let marks = all.iter().map(|node| {

@@ -228,9 +228,27 @@ spec:
               network:
                 default:
                   port: 7400
+                  tls: false
                   transport: Auto
                 description: How data travels.
                 properties:
+                  attachments:
+                    description: |-
+                      Multus NetworkAttachmentDefinitions, as NAME or NAMESPACE/NAME. With any, storage and client pods leave the host's
+                      network, and storage must name the attached interfaces, such as net*.
+                    items:
+                      pattern: ^([a-z0-9-]{1,63}/)?[a-z0-9.-]{1,253}$
+                      type: string
+                    maxItems: 16
+                    type: array
+                  devices:
+                    additionalProperties:
+                      maximum: 1000.0
+                      minimum: 1.0
+                      type: integer
+                    description: "What storage and client pods request of a device plugin, such as {\"rdma/hca\": 1}. They run only on nodes that have it."
+                    maxProperties: 16
+                    type: object
                   dscp:
                     description: >-
                       The DSCP of RDMA traffic, by which a RoCE fabric puts it in its lossless class.
@@ -257,6 +275,12 @@ spec:
                       type: string
                     maxItems: 16
                     type: array
+                  tls:
+                    default: false
+                    description: >-
+                      Encrypts the shards that travel over TCP. RDMA is never encrypted, so to cover
+                      all of them set transport to TCP.
+                    type: boolean
                   transport:
                     default: Auto
                     description: >-
@@ -271,6 +295,8 @@ spec:
                 x-kubernetes-validations:
                 - message: port is immutable
                   rule: self.port == oldSelf.port
+                - message: "attachments needs storage, which names their interfaces: try storage: ['net*']"
+                  rule: "!has(self.attachments) || size(self.attachments) == 0 || (has(self.storage) && size(self.storage) > 0)"
               protection:
                 default:
                   data: 4

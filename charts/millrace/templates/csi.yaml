@@ -6,6 +6,8 @@ metadata:
 spec:
   attachRequired: false
   fsGroupPolicy: File
+  # For the metrics of each pod.
+  podInfoOnMount: true
   volumeLifecycleModes: [Persistent]
 ---
 apiVersion: apps/v1
@@ -24,7 +26,8 @@ spec:
     spec:
       # The plugin never talks to the API server.
       automountServiceAccountToken: false
-      priorityClassName: system-node-critical
+      priorityClassName: {{ .Values.csi.priorityClassName | quote }}
+      imagePullSecrets: {{ toJson .Values.image.pullSecrets }}
       enableServiceLinks: false
       # It does not exit until the client daemon holds every mount.
       terminationGracePeriodSeconds: 3600

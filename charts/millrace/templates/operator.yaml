@@ -13,7 +13,8 @@ spec:
       labels: {{- include "millrace.labels" "operator" | nindent 8 }}
     spec:
       serviceAccountName: millrace-operator
-      priorityClassName: system-cluster-critical
+      priorityClassName: {{ .Values.operator.priorityClassName | quote }}
+      imagePullSecrets: {{ toJson .Values.image.pullSecrets }}
       enableServiceLinks: false
       nodeSelector: {{ toJson .Values.operator.nodeSelector }}
       tolerations: {{ append .Values.operator.tolerations (dict "key" "millrace.dev/not-ready" "operator" "Exists") | toJson }}
@@ -33,6 +34,7 @@ spec:
             - --image={{ include "millrace.image" . }}
             - --image-pull-policy={{ .Values.image.pullPolicy }}
             - --run-dir={{ .Values.csi.runDir }}
+            - {{ printf "--pods=%s" (set (deepCopy .Values.dataPlane) "imagePullSecrets" .Values.image.pullSecrets | toJson) | quote }}
             - --csi-socket=/csi/csi.sock
             - --metrics-address=0.0.0.0:7402
             {{- if .Values.sidecars.enabled }}

@@ -17,7 +17,7 @@ use millrace_core::size;
 use serde_json::json;
 use tokio_util::sync::CancellationToken;
 
-use crate::{print, status::Format};
+use crate::output::Output;
 
 const MIB: f64 = (1 << 20) as f64;
 
@@ -55,9 +55,8 @@ pub struct Bench {
     /// For training: emulate this many H100s [default: find the most that stay fed]
     #[arg(long, value_parser = value_parser!(u16).range(1..=i64::from(training::MAX_ACCELERATORS)))]
     accelerators: Option<u16>,
-    /// The format
-    #[arg(short, long, value_enum, default_value_t = Format::Text)]
-    output: Format,
+    #[command(flatten)]
+    output: Output,
 }
 
 /// What every workload runs with.
@@ -139,21 +138,12 @@ impl Bench {
         let (figures, removed) =
             tokio::task::block_in_place(|| (self.measure(&scratch, stop), fs::remove_dir_all(&scratch)));
         let figures = figures?;
-        print(&match self.output {
-            Format::Text => figures
-                .iter()
-                .map(|Figure { name, value, unit }| {
-                    format!("{name:<20} {value:>10.0$} {unit}\n", usize::from(value.fract() != 0.0))
-                })
-                .collect(),
-            Format::Json => format!(
-                "{:#}\n",
-                figures
-                    .iter()
-                    .map(|figure| (figure.name, json!({"value": figure.value, "unit": figure.unit})))
-                    .collect::<serde_json::Value>()
-            ),
-        })?;
+        let line = |Figure { name, value, unit }: &Figure| {
+            format!("{name:<20} {value:>10.0$} {unit}\n", usize::from(value.fract() != 0.0))
+        };
+        let named =
+            figures.iter().map(|figure| (figure.name, json!({"value": figure.value, "unit": figure.unit})));
+        self.output.show(&named.collect::<serde_json::Value>(), || figures.iter().map(line).collect())?;
         removed.with_context(|| format!("cannot remove {}", scratch.display()))
     }
 }

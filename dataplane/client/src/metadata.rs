@@ -99,7 +99,10 @@ impl Metadata {
                     None => self.pick().await.map_err(|error| error.to_string())?,
                 };
                 let request = millrace_transport::Request { head: head.clone(), ..Default::default() };
-                let reply = self.peers.call(Endpoint { address, rdma: false }, request, CALL_TIMEOUT).await;
+                let reply = self
+                    .peers
+                    .call(Endpoint { address, rdma: false, tls: false }, request, CALL_TIMEOUT)
+                    .await;
                 let reply = reply.map_err(|error| {
                     self.routes.lock().servers.retain(|known| *known != address);
                     format!("{address}: {error}")

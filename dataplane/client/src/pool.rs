@@ -14,13 +14,13 @@ use lru::LruCache;
 use millrace_core::{
     buffer::{Budget, Buffer},
     checksum::Checksums,
-    ids::{BlobId, GroupId, ShardId, TargetId},
+    ids::{BlobId, DriveId, GroupId, ShardId, TargetId},
     layout::Protection,
     record,
 };
 use millrace_meta::{error::Error as MetaError, view::PoolView};
 use millrace_target::protocol::{Error as TargetError, Operation, Reply, Request};
-use millrace_telemetry::metrics::Counter;
+use millrace_telemetry::metrics::{Counter, Gauge};
 use millrace_transport::{
     Kind,
     keys::Identity,
@@ -55,6 +55,9 @@ const NEARLY_FULL_BYTES: u64 = 64 << 20;
 static CORRUPT: Counter<0> =
     Counter::new("client_corrupt_shards", "Shard reads that failed their checksum", []);
 
+static FALLBACKS: Gauge<0> =
+    Gauge::new("transport_fallbacks", "Addresses that offer RDMA and are reached over TCP", []);
+
 type SharedShard = Arc<OnceCell<Bytes>>;
 
 pub struct Pool {
@@ -81,10 +84,12 @@ impl Pool {
         mode: Mode,
         patience: Duration,
     ) -> Result<Arc<Self>> {
-        let metadata =
-            Metadata::new(seed, identity, patience).map_err(|error| MetaError::Invalid(error.to_string()))?;
-        Self::over(metadata, Peers::new(mode, Arc::new(Tcp::default()), identity.credential.clone()), false)
-            .await
+        let tls = Arc::new(
+            Tcp::tls_client(&identity.authority).map_err(|error| MetaError::Invalid(error.to_string()))?,
+        );
+        let peers =
+            Peers::new(mode, Arc::new(Tcp::default()), identity.credential.clone()).with_tls(tls.clone());
+        Self::over(Metadata::over(tls, seed, identity, patience), peers, false).await
     }
 
     /// `background` marks all its requests as repair's.
@@ -148,6 +153,30 @@ impl Pool {
             Some(Err(error)) if outcomes.iter().all(std::result::Result::is_err) => Err(error.to_string()),
             _ => Ok(outcomes.iter().flatten().map(|connection| connection.kind()).collect()),
         }
+    }
+
+    /// Sends a storage node so many bytes and has it send so many, past its drives. Returns the transport.
+    pub async fn echo(
+        &self,
+        endpoint: Endpoint,
+        sent: u32,
+        len: u32,
+        limit: Duration,
+    ) -> std::result::Result<Kind, String> {
+        let mut payload = Buffer::new(sent as usize);
+        payload.fill(0);
+        let head = record::message(&Request {
+            drive: DriveId(Default::default()),
+            operation: Operation::Echo { len },
+            background: true,
+        });
+        let request =
+            millrace_transport::Request { head, payload: Some(payload.into()), reply_capacity: len as usize };
+        let reply = self.peers.call(endpoint, request, limit).await.map_err(|error| error.to_string())?;
+        record::decode::<Reply>(&reply.head)
+            .map_err(|error| error.to_string())?
+            .map_err(|error| error.to_string())?;
+        Ok(self.peers.connection(endpoint).await.map_err(|error| error.to_string())?.kind())
     }
 
     pub(crate) fn is_usable(&self, view: &PoolView, target: TargetId) -> bool {
@@ -274,6 +303,7 @@ async fn keep_fresh(pool: Weak<Pool>) {
         tokio::time::sleep(REFRESH_INTERVAL).await;
         let Some(pool) = pool.upgrade() else { return };
         pool.shared_shards.lock().clear();
+        FALLBACKS.with([]).set(pool.peers.fallbacks() as f64);
         if let Err(error) = pool.refresh().await {
             tracing::warn!(%error, "cannot refresh the pool map");
         }

@@ -182,7 +182,7 @@ impl Daemon {
         Ok(match request {
             Request::Sync { held, leaving } => (self.sync(&held, leaving), None),
             Request::Attach(attachment) => {
-                (self.attach(attachment, descriptor.context("no descriptor came with the mount")?), None)
+                (self.attach(*attachment, descriptor.context("no descriptor came with the mount")?), None)
             }
             Request::Fetch(id) => match self.held.lock().mounts.get(&id) {
                 Some(mount) => {
@@ -224,7 +224,8 @@ impl Daemon {
 
     /// Serves a connection for as long as it lives.
     async fn keep(self: Arc<Self>, mount: Arc<Mount>) {
-        let Attachment { id, pool, volume, ref target, group, ref revision, .. } = mount.attachment;
+        let Attachment { id, pool, volume, ref target, group, ref revision, ref subject, .. } =
+            mount.attachment;
         let journal = self.journals.join(format!("{id:016x}"));
         while mount.connection.is_alive() {
             let serve = async {
@@ -235,13 +236,13 @@ impl Daemon {
                 );
                 if let Some(revision) = revision {
                     let contents = self.cache.contents(&self.cache.tree(volume, revision)?, revision).await?;
-                    let _ = mount.connection.serve_dataset(contents, &journal)?.await;
+                    let _ = mount.connection.serve_dataset(contents, subject, &journal)?.await;
                     return Ok(());
                 }
                 let options =
                     Options { client: format!("{}:{id:016x}", self.node), journal: Some(journal.clone()) };
                 let fs = FileSystem::mount(self.pool.clone(), volume, options).await?;
-                let (served, ended) = mount.connection.serve(fs.clone(), group, &journal)?;
+                let (served, ended) = mount.connection.serve(fs.clone(), group, subject, &journal)?;
                 let _ = mount.served.set(served);
                 tracing::info!(%volume, target = %target.display(), "serving a mount");
                 let _ = ended.await;

@@ -32,7 +32,7 @@ use parking_lot::Mutex;
 use tokio::{sync::SetOnce, task::spawn_blocking, time::Instant};
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::{archive, backup, keeper::Keeper, storage::Timing};
+use crate::{archive, backup, hardware, keeper::Keeper, storage::Timing};
 
 const PROBE_INTERVAL: Duration = Duration::from_secs(1);
 const PROBE_TIMEOUT: Duration = Duration::from_secs(15);
@@ -95,7 +95,7 @@ impl Drives {
             tracing::warn!(drive = %path.display(), "not in use: {reason}");
         }
         states.insert(path.into(), state);
-        let count = |wanted: fn(&&DriveState) -> bool| states.values().filter(wanted).count() as i64;
+        let count = |wanted: fn(&&DriveState) -> bool| states.values().filter(wanted).count() as f64;
         DRIVES.with(["up"]).set(count(|state| matches!(state, DriveState::Up { .. })));
         DRIVES
             .with(["failed"])
@@ -223,7 +223,7 @@ impl Drives {
         }
         tracing::info!(drive = %path.display(), %target, "serving a drive");
         watched.remove(&path);
-        self.server.add(drive.clone());
+        self.server.add(drive.clone(), &path.to_string_lossy());
         self.set(&path, up(target, usage, Activity::default()));
         watched.insert(
             path.clone(),
@@ -261,7 +261,12 @@ impl Drives {
                 .await
             }
         };
-        tokio::join!(self.watch(&path, target, &drive, &activity), keep, back_up);
+        tokio::join!(
+            self.watch(&path, target, &drive, &activity),
+            keep,
+            back_up,
+            hardware::watch_drive(&self.sources.host_root, &path, &drive)
+        );
     }
 
     async fn watch(&self, path: &Path, target: TargetId, drive: &Drive, activity: &Mutex<Activity>) {

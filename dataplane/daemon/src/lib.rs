@@ -1,8 +1,10 @@
 //! The data plane's processes, put together from its parts. They know nothing of Kubernetes.
 
 pub mod client;
+pub mod diagnosis;
 pub mod drives;
 pub mod erase;
+pub mod hardware;
 pub mod local;
 pub mod restore;
 pub mod status;
@@ -10,6 +12,7 @@ pub mod storage;
 
 mod archive;
 mod backup;
+mod gauges;
 mod keeper;
 mod manager;
 mod warmer;

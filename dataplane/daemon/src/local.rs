@@ -65,6 +65,7 @@ pub struct Options {
     pub protection: Option<Protection>,
     pub address: IpAddr,
     pub transport: Mode,
+    pub data_tls: bool,
     pub timing: Timing,
 }
 
@@ -331,7 +332,7 @@ impl LocalPool {
         if !is_new && shape.folders() > stored_folders {
             write_atomically(&root.join("pool.json"), &serde_json::to_vec(&shape)?)?;
         }
-        let Options { address, transport, timing, .. } = options;
+        let Options { address, transport, data_tls, timing, .. } = options;
         let (data_address, metadata_address, keys) =
             ((address, 0).into(), (address, 0).into(), state.keys()?);
         let config = Config {
@@ -342,6 +343,7 @@ impl LocalPool {
             storage_addresses: Vec::new(),
             metadata_address,
             transport,
+            data_tls,
             timing,
             keys,
         };

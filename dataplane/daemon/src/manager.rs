@@ -17,17 +17,15 @@ use millrace_dataset::store;
 use millrace_meta::{
     catalog::Catalog, membership::Membership, queues::List, server::Server, view::PoolView, volume::Volume,
 };
-use millrace_telemetry::metrics::Gauge;
 use tokio::time::{Instant, sleep};
 
-use crate::storage::Timing;
+use crate::{gauges, storage::Timing};
 
 const IDLE_INTERVAL: Duration = Duration::from_secs(1);
 const MAINTENANCE_INTERVAL: Duration = Duration::from_secs(60);
+const MEASURING_INTERVAL: Duration = Duration::from_secs(10);
 const OVERFILL_PAUSE: Duration = Duration::from_hours(1);
 const BACKUP_INTERVAL: Duration = Duration::from_secs(300);
-
-static MOVES: Gauge<0> = Gauge::new("manager_moves", "Places in groups that are moving to other drives", []);
 
 pub struct Manager {
     pub catalog: Catalog,
@@ -111,13 +109,17 @@ impl Manager {
                     repeat!("remove old revisions", IDLE_INTERVAL, self.remove_retired()),
                     repeat!("maintain metadata", MAINTENANCE_INTERVAL, self.maintain()),
                     repeat!("back up metadata", IDLE_INTERVAL, self.back_up()),
+                    repeat!("measure volumes", MEASURING_INTERVAL, self.measure()),
                 )
             };
             tokio::select! {
-                biased;
-                () = deposed => MOVES.with([]).set(0),
-                _ = duties => unreachable!("they never end"),
-            };
+                           biased;
+                           () = deposed => {
+            gauges::pool(None);
+            gauges::volumes(&[]);
+            },
+                           _ = duties => unreachable!("they never end"),
+                       };
         }
     }
 
@@ -143,8 +145,9 @@ impl Manager {
     }
 
     async fn plan(&self, state: &mut Planning) -> Result<bool> {
-        let view = self.catalog.view().await?;
-        MOVES.with([]).set(view.map.groups.iter().map(|group| group.moves.len() as i64).sum());
+        let view = self.catalog.view().await;
+        gauges::pool(view.as_ref().ok());
+        let view = view?;
         let filling: BTreeSet<TargetId> =
             view.map.groups.iter().flat_map(|group| &group.moves).map(|step| step.to).collect();
         let presence: Vec<Presence> = view
@@ -162,6 +165,12 @@ impl Manager {
                 self.catalog.update_map(plan).await?.then(|| (view.map.clone(), presence.clone()));
         }
         Ok(false)
+    }
+
+    async fn measure(&self) -> Result<bool> {
+        let volumes = self.catalog.volumes().await;
+        gauges::volumes(volumes.as_deref().unwrap_or_default());
+        Ok(volumes.map(|_| false)?)
     }
 
     async fn tidy(&self) -> Result<bool> {

@@ -4,16 +4,17 @@ use std::fmt;
 
 use millrace_core::{layout::Protection, size, unix_seconds};
 use millrace_meta::{
+    dataset::{CacheReport, Holding},
     report::DriveStatus,
     view::{Health, PoolView},
     volume::{Usage, Volume},
 };
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 /// What the volumes behind a local pool's Datasets are named with.
 pub const DATASET_PREFIX: &str = "dataset/";
 
-#[derive(Serialize)]
+#[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Status {
     pub health: Health,
@@ -33,7 +34,7 @@ pub struct Status {
     pub datasets: Vec<DatasetStatus>,
 }
 
-#[derive(Default, Serialize)]
+#[derive(Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Capacity {
     /// The size of the disks of the drives that are up.
@@ -45,15 +46,26 @@ pub struct Capacity {
     pub free_bytes: u64,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct VolumeStatus {
     pub name: String,
+    /// In Kubernetes: its PersistentVolumeClaim, as NAMESPACE/NAME.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub claim: Option<String>,
+    pub protection: String,
     pub used_bytes: u64,
     pub inodes: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub quota_bytes: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_bandwidth: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_iops: Option<u64>,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
 pub struct DatasetStatus {
     pub name: String,
     pub revision: Option<String>,
@@ -61,19 +73,22 @@ pub struct DatasetStatus {
     pub revisions: Vec<String>,
     pub files: u64,
     pub bytes: u64,
+    /// The client daemons that hold all of the revision. A local pool has none.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub warm_nodes: Vec<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub failure: Option<String>,
 }
 
 impl Status {
-    pub fn unavailable(protection: Protection, reason: String) -> Self {
+    pub fn unavailable(protection: String, reason: String) -> Self {
         let (drives, volumes, datasets) = Default::default();
         Self {
             health: Health::Unavailable,
             reason: Some(reason),
             progress: None,
             backup_age_seconds: None,
-            protection: protection.to_string(),
+            protection,
             can_lose: 0,
             capacity: Capacity::default(),
             drives,
@@ -82,7 +97,12 @@ impl Status {
         }
     }
 
-    pub fn new(protection: Protection, view: &PoolView, volumes: Vec<(Volume, Usage)>) -> Self {
+    pub fn new(
+        protection: Protection,
+        view: &PoolView,
+        volumes: Vec<(Volume, Usage)>,
+        caches: &[CacheReport],
+    ) -> Self {
         let (raw_bytes, raw_free) = view.raw_bytes();
         let used_bytes = volumes.iter().map(|(_, usage)| usage.stored_bytes).sum();
         let capacity = Capacity {
@@ -93,12 +113,16 @@ impl Status {
         };
         let (datasets, volumes): (Vec<_>, Vec<_>) =
             volumes.into_iter().partition(|(volume, _)| volume.spec.is_dataset);
-        let datasets = datasets.into_iter().map(|(Volume { spec, dataset, .. }, _)| {
+        let datasets = datasets.into_iter().map(|(Volume { id, spec, dataset, .. }, _)| {
             let current = dataset.claims.first().and_then(|claim| dataset.served(claim));
             let (files, bytes) = current.map_or((0, 0), |revision| (revision.files, revision.bytes));
             let name = spec.name.strip_prefix(DATASET_PREFIX).unwrap_or(&spec.name).to_owned();
+            let is_warm = |cache: &&CacheReport| {
+                current.and_then(|revision| cache.holding(id, &revision.digest)) == Some(&Holding::Whole)
+            };
             DatasetStatus {
                 name,
+                warm_nodes: caches.iter().filter(is_warm).map(|cache| cache.node.clone()).collect(),
                 revision: current.map(|revision| revision.digest.clone()),
                 revisions: dataset.revisions.iter().map(|revision| revision.digest.clone()).collect(),
                 files,
@@ -108,6 +132,11 @@ impl Status {
         });
         let volume = |(volume, usage): (Volume, Usage)| VolumeStatus {
             name: volume.spec.name,
+            claim: None,
+            protection: volume.spec.layout.protection.to_string(),
+            quota_bytes: usage.quota_bytes,
+            max_bandwidth: volume.spec.limits.bytes_per_second,
+            max_iops: volume.spec.limits.requests_per_second,
             used_bytes: usage.stored_bytes,
             inodes: usage.inodes,
         };
@@ -157,7 +186,7 @@ impl fmt::Display for Status {
             writeln!(
                 f,
                 "volume      {}  {}, {} inodes",
-                volume.name,
+                volume.claim.as_ref().unwrap_or(&volume.name),
                 size::display(volume.used_bytes),
                 volume.inodes
             )?;

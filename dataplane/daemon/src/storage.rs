@@ -65,8 +65,8 @@ impl Default for Timing {
 
 /// What a node runs on, which a simulation replaces.
 pub(crate) struct Hardware {
-    pub data: Arc<dyn Transport>,
-    pub metadata: Arc<dyn Transport>,
+    pub tcp: Arc<dyn Transport>,
+    pub tls: Arc<dyn Transport>,
     /// Besides those that the sources name.
     pub drives: Vec<(PathBuf, Arc<Drive>)>,
 }
@@ -82,6 +82,8 @@ pub struct Config {
     pub storage_addresses: Vec<IpAddr>,
     pub metadata_address: SocketAddr,
     pub transport: Mode,
+    /// Whether shards that go over TCP are served only inside TLS.
+    pub data_tls: bool,
     pub timing: Timing,
     pub keys: Keys,
 }
@@ -99,8 +101,8 @@ pub struct StorageNode {
 impl StorageNode {
     /// Returns once the node is serving. It waits for as long as the engine is unavailable.
     pub async fn start(config: Config, engine: Arc<dyn Engine>) -> Result<Self> {
-        let (data, metadata) = (Arc::new(Tcp::default()), Arc::new(Tcp::tls_server(&config.keys)?));
-        Self::start_on(Hardware { data, metadata, drives: Vec::new() }, config, engine).await
+        let (tcp, tls) = (Arc::new(Tcp::default()), Arc::new(Tcp::tls_server(&config.keys)?));
+        Self::start_on(Hardware { tcp, tls, drives: Vec::new() }, config, engine).await
     }
 
     pub(crate) async fn start_on(
@@ -116,6 +118,7 @@ impl StorageNode {
             storage_addresses,
             metadata_address,
             transport,
+            data_tls,
             timing,
             keys,
         } = config;
@@ -137,13 +140,14 @@ impl StorageNode {
         // Beside a storage network, the node's own address need not have an RDMA device.
         let own_mode =
             if transport == Mode::Rdma && !storage_addresses.is_empty() { Mode::Auto } else { transport };
-        let data = listen(&*hardware.data, own_mode, data_address, &service, &mut listeners).await?;
+        let tcp = (if data_tls { &*hardware.tls } else { &*hardware.tcp }, data_tls);
+        let data = listen(tcp, own_mode, data_address, &service, &mut listeners).await?;
         let mut rails = Vec::new();
         for ip in storage_addresses {
             let address = SocketAddr::new(ip, data.address.port());
             rails.push(match address == data.address {
                 true => data,
-                false => listen(&*hardware.data, transport, address, &service, &mut listeners).await?,
+                false => listen(tcp, transport, address, &service, &mut listeners).await?,
             });
         }
 
@@ -152,11 +156,7 @@ impl StorageNode {
         let membership = Arc::new(Membership::new(engine, member));
         let server = Server::new(catalog.clone(), membership.clone(), timing.session_timeout);
         let metadata = server
-            .listen(
-                &*hardware.metadata,
-                metadata_address,
-                Service::new(keys.cluster_key.clone(), server.clone()),
-            )
+            .listen(&*hardware.tls, metadata_address, Service::new(keys.cluster_key.clone(), server.clone()))
             .await
             .with_context(|| format!("cannot listen on {metadata_address}"))?;
         let metadata_address = metadata.address;
@@ -191,11 +191,11 @@ impl StorageNode {
 
         let (seed, identity) = (Seed::Addresses(vec![metadata_address]), keys.identity());
         let client = persist("read the pool map", async || {
-            let metadata =
-                Metadata::over(hardware.metadata.clone(), seed.clone(), &identity, BACKGROUND_PATIENCE);
+            let metadata = Metadata::over(hardware.tls.clone(), seed.clone(), &identity, BACKGROUND_PATIENCE);
             Ok(Pool::over(
                 metadata,
-                Peers::new(transport, hardware.data.clone(), identity.credential.clone()),
+                Peers::new(transport, hardware.tcp.clone(), identity.credential.clone())
+                    .with_tls(hardware.tls.clone()),
                 true,
             )
             .await?)
@@ -252,7 +252,7 @@ impl StorageNode {
 
 /// TCP is always served: import Jobs have no RDMA device.
 async fn listen(
-    tcp: &dyn Transport,
+    (tcp, tls): (&dyn Transport, bool),
     mode: Mode,
     address: SocketAddr,
     service: &Service,
@@ -268,7 +268,7 @@ async fn listen(
             rdma.await.inspect_err(|reason| tracing::info!(%address, %reason, "serving TCP only")).ok()
         }
     };
-    let endpoint = Endpoint { address: tcp.address, rdma: rdma.is_some() };
+    let endpoint = Endpoint { address: tcp.address, rdma: rdma.is_some(), tls };
     listeners.extend([tcp].into_iter().chain(rdma));
     Ok(endpoint)
 }

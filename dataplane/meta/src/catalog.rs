@@ -158,7 +158,7 @@ impl Catalog {
                 Ok(existing) if existing.0.spec == spec => return Ok(existing),
                 Ok(_) => {
                     return Err(Error::Conflict(format!(
-                        "the volume {} exists with another layout",
+                        "the volume {} exists with another layout or other limits",
                         spec.name
                     )));
                 }

@@ -6,10 +6,14 @@
 //! After any doubt about a commit, the owner stops. The next request starts another with a new epoch, which
 //! fences the doubtful batch and reads the truth from the engine.
 
-use std::{collections::VecDeque, sync::Arc, time::Duration};
+use std::{
+    collections::VecDeque,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use millrace_core::{ids::VolumeId, record};
-use millrace_telemetry::metrics::Counter;
+use millrace_telemetry::metrics::Histogram;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::sync::{mpsc, oneshot};
@@ -32,7 +36,8 @@ use crate::{
 pub const QUEUE_DEPTH: usize = 1024;
 const HOUSEKEEPING_INTERVAL: Duration = Duration::from_millis(250);
 
-static BATCHES: Counter<0> = Counter::new("metadata_batches", "Batches committed by volume owners", []);
+static COMMITS: Histogram<0> =
+    Histogram::seconds("engine_commit_seconds", "How long the engine took to commit a volume's batch", []);
 
 pub type Job = (Call, oneshot::Sender<Response>);
 
@@ -179,7 +184,8 @@ impl Owner {
                 backlog = namespace.keep_house().await?;
             }
             if namespace.store.is_dirty() {
-                let mut commit = AbortOnDropHandle::new(tokio::spawn(namespace.store.send()));
+                let (began, mut commit) =
+                    (Instant::now(), AbortOnDropHandle::new(tokio::spawn(namespace.store.send())));
                 let outcome = loop {
                     let job = tokio::select! {
                         biased;
@@ -194,7 +200,7 @@ impl Owner {
                 namespace
                     .store
                     .finish(outcome.unwrap_or_else(|error| Err(Error::Unavailable(error.to_string()))))?;
-                BATCHES.with([]).inc();
+                COMMITS.with([]).observe(began.elapsed().as_secs_f64());
             }
             self.check(member)?;
             waiting.drain(..).for_each(|(caller, response)| drop(caller.send(response)));

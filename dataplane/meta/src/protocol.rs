@@ -17,7 +17,7 @@ use crate::{
     error::{Error, Result},
     inode::{Attr, Entry, Extent, Name, Time},
     view::PoolView,
-    volume::{Usage, Volume, VolumeSpec},
+    volume::{Rates, Usage, Volume, VolumeSpec},
 };
 
 /// How many mutations one session can have in flight.
@@ -76,6 +76,8 @@ pub enum Call {
         tenure: Tenure,
         released: Vec<InodeId>,
     },
+    /// Says how much a mount of a limited volume has been using, and asks for its share.
+    Demand(Tenure, Rates),
     Close(Tenure),
     Query(Tenure, Query),
     /// A query that also asks for a lease on its answer, in the client's current epoch.
@@ -372,4 +374,5 @@ replies! {
     Usage(Usage),
     Serial(u64),
     Recalled(bool),
+    Share(Rates),
 }

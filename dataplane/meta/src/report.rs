@@ -1,11 +1,11 @@
 //! The state of a pool and its drives, in words.
 
 use millrace_core::pool_map::{Group, Purpose, Target, reserve_bytes};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::view::{DriveState, Health, PoolView, Served};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Standing {
     /// Its node is running without it.
     Lost,
@@ -21,14 +21,19 @@ pub enum Standing {
     Up,
 }
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
 pub struct DriveStatus {
-    #[serde(skip_serializing_if = "String::is_empty")]
+    #[serde(default, skip_serializing_if = "String::is_empty")]
     pub node: String,
     pub path: String,
     pub state: Standing,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reason: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub capacity_bytes: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub free_bytes: Option<u64>,
 }
 
 impl PoolView {
@@ -69,6 +74,18 @@ impl PoolView {
         })
     }
 
+    /// For the moves under way: the blobs that have been copied, and all that must be.
+    pub fn copied(&self) -> (u64, u64) {
+        self.activities().fold((0, 0), |(done, all), drive| (done + drive.copied.0, all + drive.copied.1))
+    }
+
+    /// Whether shards should be rebuilt or moved, and none can be.
+    pub fn is_stalled(&self) -> bool {
+        let is_waiting = || self.map.groups.iter().any(|group| self.wait_of(group).is_some());
+        self.activities().any(|activity| activity.stuck_move.is_some() || activity.stuck_repair.is_some())
+            || (self.map.groups.iter().all(|group| group.moves.is_empty()) && is_waiting())
+    }
+
     /// What is being moved, or why what should be is not.
     pub fn progress(&self) -> Option<String> {
         let moves = || self.map.groups.iter().flat_map(|group| &group.moves);
@@ -81,9 +98,7 @@ impl PoolView {
             Purpose::Drain => "draining",
             Purpose::Balance => "balancing",
         };
-        let (done, all) = self
-            .activities()
-            .fold((0, 0), |(done, all), drive| (done + drive.copied.0, all + drive.copied.1));
+        let (done, all) = self.copied();
         let stuck = self.activities().find_map(|activity| activity.stuck_move.as_ref());
         let stuck = stuck.map(|reason| format!("; {reason}")).unwrap_or_default();
         Some(format!(
@@ -138,7 +153,18 @@ impl PoolView {
                 }
                 DriveState::Refused { reason } => (Standing::Refused, Some(reason.clone())),
             };
-            drives.push(DriveStatus { node: node.clone(), path: report.path.clone(), state, reason });
+            let (capacity_bytes, free_bytes) = match report.state {
+                DriveState::Up { capacity_bytes, free_bytes, .. } => (Some(capacity_bytes), Some(free_bytes)),
+                _ => (None, None),
+            };
+            drives.push(DriveStatus {
+                node: node.clone(),
+                path: report.path.clone(),
+                state,
+                reason,
+                capacity_bytes,
+                free_bytes,
+            });
         }
         for Target { id, node, path, .. } in down {
             if !drives
@@ -155,6 +181,8 @@ impl PoolView {
                     path: path.clone(),
                     state,
                     reason: Some(reason.into()),
+                    capacity_bytes: None,
+                    free_bytes: None,
                 });
             }
         }

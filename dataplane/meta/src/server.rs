@@ -1,10 +1,16 @@
 //! The metadata server that every storage node runs.
 
-use std::{collections::HashMap, io, net::SocketAddr, sync::Arc, time::Duration};
+use std::{
+    collections::HashMap,
+    io,
+    net::SocketAddr,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use async_trait::async_trait;
 use millrace_core::{ids::VolumeId, record};
-use millrace_telemetry::metrics::{Counter, outcome};
+use millrace_telemetry::metrics::{Counter, Histogram, outcome};
 use millrace_transport::{Handler, Listener, Message, Service, Transport, credential::Claims};
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot};
@@ -23,6 +29,9 @@ pub const DEFAULT_SESSION_TIMEOUT: Duration = Duration::from_secs(60);
 
 static REQUESTS: Counter<2> =
     Counter::new("metadata_requests", "Requests served by metadata servers", ["kind", "result"]);
+
+static SECONDS: Histogram<1> =
+    Histogram::seconds("metadata_request_seconds", "How long queries and mutations took", ["kind"]);
 
 /// The owner's queue, and the leases, which outlive it.
 type Owned = (mpsc::Sender<Job>, Arc<Mutex<Leases>>);
@@ -136,8 +145,12 @@ impl Handler for Server {
                     Request::Namespace(..) => "session",
                     _ => "catalog",
                 };
+                let began = Instant::now();
                 let response = self.answer(request).await.unwrap_or_else(|error| Err(error).into());
                 REQUESTS.with([kind, outcome(&response.reply)]).inc();
+                if matches!(kind, "query" | "mutation") {
+                    SECONDS.with([kind]).observe(began.elapsed().as_secs_f64());
+                }
                 response
             }
             Ok(_) => Err(Error::Denied).into(),

@@ -25,6 +25,13 @@ pub fn parse_stripe_size(text: &str) -> Result<u32, String> {
         .ok_or_else(|| format!("stripeSize {text:?} must be a power of two from 64Ki to 4Mi"))
 }
 
+/// What a volume's mounts may do together, what one of them may, or what it wants to. `None` is without limit.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Rates {
+    pub bytes_per_second: Option<u64>,
+    pub requests_per_second: Option<u64>,
+}
+
 /// Fixed when the volume is created.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct VolumeSpec {
@@ -33,12 +40,20 @@ pub struct VolumeSpec {
     /// How many groups the stripes of a blob rotate over.
     pub stripe_count: u8,
     pub is_dataset: bool,
+    #[serde(default)]
+    pub limits: Rates,
 }
 
 impl VolumeSpec {
     pub fn new(name: impl Into<String>, protection: Protection) -> Self {
         let layout = Layout { protection, cell_bytes: DEFAULT_CELL_BYTES };
-        Self { name: name.into(), layout, stripe_count: DEFAULT_STRIPE_COUNT, is_dataset: false }
+        Self {
+            name: name.into(),
+            layout,
+            stripe_count: DEFAULT_STRIPE_COUNT,
+            is_dataset: false,
+            limits: Rates::default(),
+        }
     }
 
     /// The layout and stripe count for a file that has these overrides.

@@ -24,6 +24,7 @@ use millrace_meta::{
 use crate::{
     attributes::{file_type, for_kernel, set_time},
     caching::{is_writable, open_flags},
+    meter::{Class, ERRORS},
     requests::Served,
 };
 
@@ -52,6 +53,7 @@ macro_rules! answer {
 fn errno(operation: &str, error: &Error) -> Errno {
     if error.errno() == libc::EIO {
         tracing::warn!(operation, %error, "answered with an I/O error");
+        ERRORS.with([]).inc();
     }
     Errno::from_i32(error.errno())
 }
@@ -70,6 +72,11 @@ pub fn data(reply: ReplyData, parts: &[Bytes]) {
         ..256 => reply.data_vectored(&parts.iter().map(|part| IoSlice::new(part)).collect::<Vec<_>>()),
         _ => reply.data(&parts.concat()),
     }
+}
+
+fn written(reply: ReplyWrite, served: &Served, bytes: &[u8]) {
+    served.moved(Class::Write, bytes.len());
+    reply.written(bytes.len() as u32);
 }
 
 /// The kernel asks for `security.capability` before every write; that must cost no round trip.
@@ -347,7 +354,10 @@ impl Filesystem for Adapter {
         _: Option<LockOwner>,
         reply: ReplyData,
     ) {
-        answer!(self, "read", request, reply, |s, cx| s.fs.read(handle.0, offset, len).await, parts => data(reply, &parts));
+        answer!(self, "read", request, reply, |s, cx| s.fs.read(handle.0, offset, len).await, parts => {
+            s.moved(Class::Read, parts.iter().map(Bytes::len).sum());
+            data(reply, &parts)
+        });
     }
 
     fn write(
@@ -373,7 +383,7 @@ impl Filesystem for Adapter {
             )
         {
             return match outcome {
-                Ok(()) => reply.written(bytes.len() as u32),
+                Ok(()) => written(reply, &self.0, bytes),
                 Err(error) => reply.error(errno("write", &error)),
             };
         }
@@ -381,7 +391,7 @@ impl Filesystem for Adapter {
         answer!(self, "write", request, reply, |s, cx| {
             s.fs.write(&mut cx, handle.0, placement, &bytes).await?;
             if flags & libc::O_DSYNC == 0 { Ok(()) } else { s.fs.sync(handle.0).await }
-        }, () => reply.written(bytes.len() as u32));
+        }, () => written(reply, &s, &bytes));
     }
 
     fn flush(&self, request: &Request, _: INodeNo, handle: FileHandle, owner: LockOwner, reply: ReplyEmpty) {

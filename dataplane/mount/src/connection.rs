@@ -27,6 +27,7 @@ use rustix::{
 use tokio::sync::oneshot;
 
 use crate::{
+    Subject,
     adapter::{Adapter, THREADS},
     dataset::DatasetAdapter,
     requests::Served,
@@ -95,16 +96,22 @@ impl Connection {
         &self,
         fs: Arc<FileSystem>,
         group: Option<u32>,
+        subject: &Subject,
         state: &Path,
     ) -> io::Result<(Arc<Served>, oneshot::Receiver<()>)> {
-        let served = Served::new(fs, group, self.watermark(state));
+        let served = Served::new(fs, group, self.watermark(state), subject);
         Ok((served.clone(), self.resume(Adapter(served), state)?))
     }
 
     /// The same for a Dataset, whose server has no state to hand on.
-    pub fn serve_dataset(&self, contents: Arc<Contents>, state: &Path) -> io::Result<oneshot::Receiver<()>> {
+    pub fn serve_dataset(
+        &self,
+        contents: Arc<Contents>,
+        subject: &Subject,
+        state: &Path,
+    ) -> io::Result<oneshot::Receiver<()>> {
         std::fs::create_dir_all(state)?;
-        self.resume(DatasetAdapter::new(contents, self.watermark(state)), state)
+        self.resume(DatasetAdapter::new(contents, self.watermark(state), subject), state)
     }
 
     fn watermark(&self, state: &Path) -> Option<Watermark> {

@@ -14,6 +14,7 @@ use tokio::runtime::Handle;
 use crate::{
     adapter::{MAX_WRITE_BYTES, STATFS_BLOCK_BYTES, data},
     attributes::{PREFERRED_IO_BYTES, file_type},
+    meter::{Class, ERRORS, Meter, Subject},
     requests::REQUESTS,
     watermark::Watermark,
 };
@@ -24,6 +25,7 @@ pub struct DatasetAdapter {
     contents: Arc<Contents>,
     watermark: Option<Watermark>,
     runtime: Handle,
+    meter: Arc<Meter>,
 }
 
 fn inode(id: u32) -> INodeNo {
@@ -31,8 +33,8 @@ fn inode(id: u32) -> INodeNo {
 }
 
 impl DatasetAdapter {
-    pub fn new(contents: Arc<Contents>, watermark: Option<Watermark>) -> Self {
-        Self { contents, watermark, runtime: Handle::current() }
+    pub fn new(contents: Arc<Contents>, watermark: Option<Watermark>, subject: &Subject) -> Self {
+        Self { contents, watermark, runtime: Handle::current(), meter: Meter::new(subject, "dataset") }
     }
 
     /// The node that a request is about.
@@ -79,6 +81,8 @@ impl Filesystem for DatasetAdapter {
     }
 
     fn lookup(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
+        // Opens never come here, and each file is looked up once.
+        let _timer = self.meter.begin(Class::Open);
         match self
             .begin("lookup", request, parent)
             .and_then(|parent| self.contents.index.child(parent, name.as_bytes()))
@@ -120,12 +124,18 @@ impl Filesystem for DatasetAdapter {
         reply: ReplyData,
     ) {
         let Some(id) = self.begin("read", request, inode) else { return reply.error(Errno::ESTALE) };
-        let contents = self.contents.clone();
+        let (contents, meter, timer) =
+            (self.contents.clone(), self.meter.clone(), self.meter.begin(Class::Read));
         self.runtime.spawn(async move {
+            let _timer = timer;
             match contents.read(id, offset, len).await {
-                Ok(read) => data(reply, &read.parts),
+                Ok(read) => {
+                    meter.moved(Class::Read, read.parts.iter().map(|part| part.len()).sum());
+                    data(reply, &read.parts);
+                }
                 Err(error) => {
                     tracing::warn!("answered a read of a Dataset with an I/O error: {error:#}");
+                    ERRORS.with([]).inc();
                     reply.error(Errno::EIO);
                 }
             }

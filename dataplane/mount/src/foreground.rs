@@ -13,7 +13,7 @@ use fuser::{MountOption, Session, SessionACL};
 use millrace_client::fs::FileSystem;
 use rustix::mount::UnmountFlags;
 
-use crate::{adapter::Adapter, connection, requests::Served, table};
+use crate::{Subject, adapter::Adapter, connection, requests::Served, table};
 
 /// How long a stop waits for the kernel to write back mapped pages.
 const WRITE_BACK_TIMEOUT: Duration = Duration::from_secs(30);
@@ -47,11 +47,14 @@ pub fn prepare(target: &Path) -> io::Result<PathBuf> {
 pub async fn serve(
     fs: Arc<FileSystem>,
     source: &str,
+    volume: &str,
     target: &Path,
     on_ready: impl FnOnce(),
     stop: impl Future<Output = ()>,
 ) -> io::Result<()> {
-    let served = Served::new(fs.clone(), None, None);
+    let subject =
+        Subject { volume: volume.into(), namespace: String::new(), pod: target.display().to_string() };
+    let served = Served::new(fs.clone(), None, None, &subject);
     let mut config = connection::config();
     config.acl = if rustix::process::geteuid().is_root() { SessionACL::All } else { SessionACL::Owner };
     // As a custom option, the subtype also reaches a mount that is made without fusermount3.

@@ -46,6 +46,8 @@ pub struct Attachment {
     pub revision: Option<Revision>,
     #[serde(with = "serde_bytes")]
     pub init: Vec<u8>,
+    #[serde(default)]
+    pub subject: crate::Subject,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -55,7 +57,7 @@ pub enum Request {
         leaving: bool,
     },
     /// With the connection's descriptor.
-    Attach(Attachment),
+    Attach(Box<Attachment>),
     Fetch(u64),
     /// A volume by its name, or a Dataset by that of one of its claims.
     Describe(String),

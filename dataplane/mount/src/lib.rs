@@ -11,7 +11,9 @@ mod adapter;
 mod attributes;
 mod caching;
 mod dataset;
+mod meter;
 mod requests;
 mod watermark;
 
+pub use meter::Subject;
 pub use requests::Served;

@@ -4,6 +4,7 @@
 use std::{
     collections::HashMap,
     sync::{Arc, OnceLock},
+    time::Instant,
 };
 
 use fuser::Request;
@@ -14,7 +15,10 @@ use parking_lot::Mutex;
 use tokio::{runtime::Handle, sync::RwLock};
 use tokio_util::sync::CancellationToken;
 
-use crate::watermark::Watermark;
+use crate::{
+    meter::{Class, Meter, Subject},
+    watermark::Watermark,
+};
 
 /// Set in the number of a request that the kernel is sending again.
 const RESENT: u64 = 1 << 63;
@@ -34,14 +38,33 @@ pub struct Served {
     /// Read-locked by each request in progress.
     gate: RwLock<()>,
     watermark: Option<Watermark>,
+    meter: Arc<Meter>,
 }
 
 fn origin(unique: u64) -> u64 {
     unique & !RESENT
 }
 
+/// `None` for a wait for a lock, which is not the storage's doing.
+fn class(operation: &str) -> Option<Class> {
+    Some(match operation {
+        "lock" => return None,
+        "read" => Class::Read,
+        "write" => Class::Write,
+        "fsync" | "flush" => Class::Sync,
+        "open" => Class::Open,
+        "create" => Class::Create,
+        _ => Class::Other,
+    })
+}
+
 impl Served {
-    pub(crate) fn new(fs: Arc<FileSystem>, group: Option<u32>, watermark: Option<Watermark>) -> Arc<Self> {
+    pub(crate) fn new(
+        fs: Arc<FileSystem>,
+        group: Option<u32>,
+        watermark: Option<Watermark>,
+        subject: &Subject,
+    ) -> Arc<Self> {
         Arc::new(Self {
             fs,
             group,
@@ -50,6 +73,7 @@ impl Served {
             runtime: Handle::current(),
             gate: RwLock::new(()),
             watermark,
+            meter: Meter::new(subject, "volume"),
         })
     }
 
@@ -67,6 +91,9 @@ impl Served {
         let (served, work) =
             (self.clone(), work(self.clone(), Context::new(origin(unique), unique & RESENT != 0)));
         let mut task = Box::pin(async move {
+            let _timer = class(operation).map(|class| served.meter.begin(class));
+            // Before the gate, so that a restart does not wait for the limits.
+            served.admit(operation).await;
             // A wait for a lock has no end in sight, and is safe to cut short.
             let _in_progress = if operation == "lock" { None } else { Some(served.gate.read().await) };
             work.await;
@@ -84,9 +111,36 @@ impl Served {
         request: &Request,
         work: impl Future<Output = T>,
     ) -> Option<T> {
-        let (_in_progress, _runtime) = (self.gate.try_read().ok()?, self.runtime.enter());
+        let (_in_progress, _runtime) =
+            (self.gate.try_read().ok().filter(|_| self.fs.throttle().is_none())?, self.runtime.enter());
         self.note(request);
-        work.now_or_never().inspect(|_| _ = REQUESTS.with([operation]).inc())
+        let timer = self.meter.begin(class(operation)?);
+        let Some(outcome) = work.now_or_never() else {
+            timer.discard();
+            return None;
+        };
+        REQUESTS.with([operation]).inc();
+        Some(outcome)
+    }
+
+    /// What the kernel asks on its own account, such as lookups, is free.
+    async fn admit(&self, operation: &str) {
+        if let Some(throttle) = self.fs.throttle()
+            && matches!(
+                operation,
+                "read" | "write" | "open" | "create" | "remove" | "rename" | "link" | "setattr" | "readdir"
+            )
+            && throttle.admit().now_or_never().is_none()
+        {
+            let began = Instant::now();
+            throttle.admit().await;
+            self.meter.throttled.inc_by(began.elapsed().as_secs_f64());
+        }
+    }
+
+    pub(crate) fn moved(&self, class: Class, bytes: usize) {
+        self.meter.moved(class, bytes);
+        self.fs.throttle().inspect(|throttle| throttle.charge(bytes));
     }
 
     fn note(&self, request: &Request) -> u64 {

@@ -8,9 +8,15 @@ pub mod medium;
 pub mod protocol;
 pub mod select;
 pub mod server;
+pub mod smart;
 
 mod direct_io;
 mod flush;
 mod label;
 mod probe;
 mod ring;
+
+/// Whether this process may use io_uring.
+pub fn try_io_uring() -> std::io::Result<()> {
+    io_uring::IoUring::new(1).map(drop)
+}

@@ -23,6 +23,8 @@ pub enum Operation {
     Get { shard: ShardId, cell_bytes: u32, offset: u32, len: u32 },
     /// Verifies a shard of this length where it is. The drive then repairs one that is wrong.
     Check { shard: ShardId, cell_bytes: u32, len: u32 },
+    /// For measuring the network: drops the payload, and sends this many zeros. It touches no drive.
+    Echo { len: u32 },
 }
 
 /// The checksums of the payload, which only `Get` has.

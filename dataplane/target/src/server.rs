@@ -3,12 +3,13 @@
 use std::{
     collections::HashMap,
     sync::{Arc, atomic::Ordering},
+    time::Instant,
 };
 
 use async_trait::async_trait;
 use millrace_core::{buffer::Buffer, checksum::Checksums, ids::DriveId, record};
-use millrace_telemetry::metrics::{Counter, outcome};
-use millrace_transport::{Handler, Message, credential::Claims};
+use millrace_telemetry::metrics::{Buckets, Count, Counter, Held, Histogram};
+use millrace_transport::{Handler, MAX_PAYLOAD_BYTES, Message, credential::Claims};
 use parking_lot::RwLock;
 
 use crate::{
@@ -16,19 +17,54 @@ use crate::{
     protocol::{Error, Operation, Reply, Request},
 };
 
-static REQUESTS: Counter<2> =
-    Counter::new("target_requests", "Requests served by targets", ["operation", "result"]);
-static BYTES: Counter<1> =
-    Counter::new("target_bytes", "Shard bytes read and written by targets", ["operation"]);
+static SECONDS: Histogram<2> = Histogram::seconds(
+    "target_request_seconds",
+    "How long a drive took over requests for shards",
+    ["drive", "operation"],
+);
+static BYTES: Counter<2> =
+    Counter::new("target_bytes", "Shard bytes that a drive stored, sent or checked", ["drive", "operation"]);
+static ERRORS: Counter<2> =
+    Counter::new("target_errors", "Requests for shards that failed", ["drive", "operation"]);
+
+struct Meter {
+    seconds: Held<Buckets>,
+    bytes: Held<Count>,
+    errors: Held<Count>,
+}
+
+struct Target {
+    drive: Arc<Drive>,
+    put: Meter,
+    get: Meter,
+    check: Meter,
+}
 
 #[derive(Default)]
 pub struct Server {
-    drives: RwLock<HashMap<DriveId, Arc<Drive>>>,
+    targets: RwLock<HashMap<DriveId, Arc<Target>>>,
+}
+
+impl Meter {
+    async fn run<T>(&self, len: usize, work: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
+        let (began, outcome) = (Instant::now(), work.await);
+        self.seconds.observe(began.elapsed().as_secs_f64());
+        if outcome.is_ok() {
+            self.bytes.inc_by(len as u64)
+        } else {
+            self.errors.inc()
+        };
+        outcome
+    }
 }
 
 impl Server {
-    pub fn add(&self, drive: Arc<Drive>) {
-        self.drives.write().insert(drive.id(), drive);
+    /// `path` names it in metrics.
+    pub fn add(&self, drive: Arc<Drive>, path: &str) {
+        let [put, get, check] = ["put", "get", "check"].map(|operation| [path, operation]).map(|labels| {
+            Meter { seconds: SECONDS.hold(labels), bytes: BYTES.hold(labels), errors: ERRORS.hold(labels) }
+        });
+        self.targets.write().insert(drive.id(), Arc::new(Target { drive, put, get, check }));
     }
 
     async fn serve(
@@ -37,28 +73,35 @@ impl Server {
         request: Request,
         payload: Option<Buffer>,
     ) -> Result<(Checksums, Option<Buffer>), Error> {
-        let (Operation::Put { shard, .. } | Operation::Get { shard, .. } | Operation::Check { shard, .. }) =
-            request.operation;
-        if !peer.allows(shard.blob.volume) {
-            return Err(Error::Denied);
-        }
-        let drive = self.drives.read().get(&request.drive).cloned();
-        let drive = drive.ok_or_else(|| Error::Unavailable("this node does not have it".into()))?;
-        drive.client_requests.fetch_add((!request.background).into(), Ordering::Relaxed);
+        let target = |volume| {
+            let target = self.targets.read().get(&request.drive).cloned();
+            let target = target.ok_or_else(|| Error::Unavailable("this node does not have it".into()));
+            let target = if peer.allows(volume) { target? } else { return Err(Error::Denied) };
+            target.drive.client_requests.fetch_add((!request.background).into(), Ordering::Relaxed);
+            Ok(target)
+        };
         match request.operation {
             Operation::Put { shard, cell_bytes, checksums } => {
+                let Target { drive, put, .. } = &*target(shard.blob.volume)?;
                 let bytes = payload.ok_or_else(|| Error::Invalid("a shard must have a payload".into()))?;
-                let len = bytes.len() as u64;
-                drive.put(shard, cell_bytes, checksums, bytes).await?;
-                BYTES.with(["put"]).inc_by(len);
+                put.run(bytes.len(), drive.put(shard, cell_bytes, checksums, bytes)).await?;
             }
             Operation::Get { shard, cell_bytes, offset, len } => {
-                let (checksums, bytes) = drive.get(shard, cell_bytes, offset, len).await?;
-                BYTES.with(["get"]).inc_by(len.into());
+                let Target { drive, get, .. } = &*target(shard.blob.volume)?;
+                let (checksums, bytes) =
+                    get.run(len as usize, drive.get(shard, cell_bytes, offset, len)).await?;
                 return Ok((checksums, Some(bytes)));
             }
             Operation::Check { shard, cell_bytes, len } => {
-                drive.check(shard, cell_bytes, len).await.inspect_err(|_| drive.note_damage(shard.blob))?
+                let Target { drive, check, .. } = &*target(shard.blob.volume)?;
+                let checked = check.run(len as usize, drive.check(shard, cell_bytes, len)).await;
+                checked.inspect_err(|_| drive.note_damage(shard.blob))?;
+            }
+            Operation::Echo { .. } if peer != Claims::Cluster => return Err(Error::Denied),
+            Operation::Echo { len } => {
+                let mut zeros = Buffer::new(MAX_PAYLOAD_BYTES.min(len as usize));
+                zeros.fill(0);
+                return Ok((Checksums::default(), Some(zeros)));
             }
         }
         Ok((Checksums::default(), None))
@@ -69,16 +112,7 @@ impl Server {
 impl Handler for Server {
     async fn handle(&self, peer: Claims, message: Message) -> Message {
         let served = match record::decode::<Request>(&message.head) {
-            Ok(request) => {
-                let name = match request.operation {
-                    Operation::Put { .. } => "put",
-                    Operation::Get { .. } => "get",
-                    Operation::Check { .. } => "check",
-                };
-                let served = self.serve(peer, request, message.payload).await;
-                REQUESTS.with([name, outcome(&served)]).inc();
-                served
-            }
+            Ok(request) => self.serve(peer, request, message.payload).await,
             Err(error) => Err(Error::Invalid(error.to_string())),
         };
         let (reply, payload): (Reply, _) = match served {

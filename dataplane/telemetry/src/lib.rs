@@ -1,6 +1,7 @@
 //! What every process offers its operator: logs, `/healthz`, `/readyz` and `/metrics`.
 
 pub mod metrics;
+pub mod scrape;
 
 use std::{
     io::{self, IsTerminal},

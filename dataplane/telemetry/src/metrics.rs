@@ -1,47 +1,151 @@
 //! The process's metrics. Each is a static beside the code that it counts, and appears on first use.
+//! `docs/reference/metrics.md` is generated from those declarations.
+//!
+//! A label's value is static, or else its series ends with the thing that it names: see `hold` and `replace`.
 
-use std::sync::{LazyLock, OnceLock};
+use std::{
+    borrow::Cow,
+    collections::BTreeMap,
+    ops::Deref,
+    sync::{LazyLock, OnceLock, atomic::AtomicU64},
+};
 
 use parking_lot::Mutex;
 use prometheus_client::{
-    metrics::{counter, family::Family, gauge, info::Info},
+    metrics::{counter, family::Family, gauge, histogram, info::Info},
     registry::Registry,
 };
 
+type Labels = Vec<(&'static str, Cow<'static, str>)>;
+
+static IDENTITY: OnceLock<Labels> = OnceLock::new();
 static REGISTRY: LazyLock<Mutex<Registry>> = LazyLock::new(|| {
-    let mut registry = Registry::with_prefix("millrace");
+    let labels = IDENTITY.get_or_init(Vec::new).iter().map(|(name, value)| ((*name).into(), value.clone()));
+    let mut registry = Registry::with_prefix_and_labels("millrace", labels);
     registry.register("build", "The running build", Info::new([("version", env!("CARGO_PKG_VERSION"))]));
     Mutex::new(registry)
 });
 
-/// Label values are static, which bounds how many series there can be.
-type Labels = Vec<(&'static str, &'static str)>;
+/// Puts these labels on every series, so that rules need no relabelling. It must come before any metric is used.
+pub fn identify(node: &str, cluster: Option<&str>) {
+    let labels = [("node", node)].into_iter().chain(cluster.map(|name| ("storage_cluster", name)));
+    let _ = IDENTITY.set(labels.map(|(name, value)| (name, value.to_owned().into())).collect());
+}
 
 pub struct Metric<M, const LABELS: usize> {
     name: &'static str,
     help: &'static str,
     labels: [&'static str; LABELS],
+    make: fn() -> M,
     family: OnceLock<Family<Labels, M>>,
+    holders: Mutex<BTreeMap<Labels, usize>>,
 }
 
-pub type Counter<const LABELS: usize> = Metric<counter::Counter, LABELS>;
-pub type Gauge<const LABELS: usize> = Metric<gauge::Gauge, LABELS>;
+pub type Count = counter::Counter;
+pub type Sum = counter::Counter<f64, AtomicU64>;
+pub type Level = gauge::Gauge<f64, AtomicU64>;
+pub type Buckets = histogram::Histogram;
 
-impl<M: Default + Clone, const LABELS: usize> Metric<M, LABELS>
+pub type Counter<const LABELS: usize> = Metric<Count, LABELS>;
+/// A counter of what is not whole, such as seconds.
+pub type Total<const LABELS: usize> = Metric<Sum, LABELS>;
+pub type Gauge<const LABELS: usize> = Metric<Level, LABELS>;
+pub type Histogram<const LABELS: usize> = Metric<Buckets, LABELS>;
+
+/// A series that is exported for as long as anything holds it.
+pub struct Held<M> {
+    series: M,
+    release: Box<dyn Fn() + Send + Sync>,
+}
+
+impl<M> Deref for Held<M> {
+    type Target = M;
+
+    fn deref(&self) -> &M {
+        &self.series
+    }
+}
+
+impl<M> Drop for Held<M> {
+    fn drop(&mut self) {
+        (self.release)();
+    }
+}
+
+impl<M: Clone, const LABELS: usize> Metric<M, LABELS>
 where
     Family<Labels, M>: prometheus_client::registry::Metric,
 {
-    pub const fn new(name: &'static str, help: &'static str, labels: [&'static str; LABELS]) -> Self {
-        Self { name, help, labels, family: OnceLock::new() }
+    const fn of(
+        name: &'static str,
+        help: &'static str,
+        labels: [&'static str; LABELS],
+        make: fn() -> M,
+    ) -> Self {
+        Self { name, help, labels, make, family: OnceLock::new(), holders: Mutex::new(BTreeMap::new()) }
+    }
+
+    pub const fn new(name: &'static str, help: &'static str, labels: [&'static str; LABELS]) -> Self
+    where
+        M: Default,
+    {
+        Self::of(name, help, labels, M::default)
+    }
+
+    fn family(&self) -> &Family<Labels, M> {
+        self.family.get_or_init(|| {
+            let family = Family::new_with_constructor(self.make);
+            REGISTRY.lock().register(self.name, self.help, family.clone());
+            family
+        })
+    }
+
+    fn labelled(&self, values: [impl Into<Cow<'static, str>>; LABELS]) -> Labels {
+        self.labels.into_iter().zip(values.map(Into::into)).collect()
     }
 
     pub fn with(&self, values: [&'static str; LABELS]) -> M {
-        let family = self.family.get_or_init(|| {
-            let family = Family::default();
-            REGISTRY.lock().register(self.name, self.help, family.clone());
-            family
-        });
-        family.get_or_create(&self.labels.into_iter().zip(values).collect()).clone()
+        self.family().get_or_create_owned(&self.labelled(values))
+    }
+
+    pub fn hold(&'static self, values: [&str; LABELS]) -> Held<M> {
+        let (labels, family) = (self.labelled(values.map(str::to_owned)), self.family());
+        let mut holders = self.holders.lock();
+        *holders.entry(labels.clone()).or_default() += 1;
+        let series = family.get_or_create_owned(&labels);
+        let release = move || {
+            let mut holders = self.holders.lock();
+            holders.entry(labels.clone()).and_modify(|count| *count -= 1);
+            if holders.get(&labels) == Some(&0) {
+                holders.remove(&labels);
+                family.remove(&labels);
+            }
+        };
+        Held { series, release: Box::new(release) }
+    }
+}
+
+impl<const LABELS: usize> Gauge<LABELS> {
+    /// Makes these the only series. No scrape sees part of the change.
+    pub fn replace(&self, series: impl IntoIterator<Item = ([String; LABELS], f64)>) {
+        let (series, family) = (Vec::from_iter(series), self.family());
+        let _scrapes = REGISTRY.lock();
+        family.clear();
+        for (values, level) in series {
+            family.get_or_create(&self.labelled(values)).set(level);
+        }
+    }
+}
+
+impl<const LABELS: usize> Histogram<LABELS> {
+    pub const fn seconds(name: &'static str, help: &'static str, labels: [&'static str; LABELS]) -> Self {
+        Self::of(name, help, labels, || {
+            Buckets::new([1e-4, 3e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0])
+        })
+    }
+
+    pub const fn bytes(name: &'static str, help: &'static str, labels: [&'static str; LABELS]) -> Self {
+        Self::of(name, help, labels, || Buckets::new([4096.0, 16384.0, 65536.0, 262_144.0, 1_048_576.0]))
     }
 }
 

@@ -8,14 +8,14 @@ use std::{
     net::SocketAddr,
     str::FromStr,
     sync::{
-        Arc,
+        Arc, OnceLock,
         atomic::{AtomicUsize, Ordering},
     },
     time::Duration,
 };
 
 use futures::future::select_ok;
-use millrace_telemetry::metrics::Counter;
+use millrace_telemetry::metrics::{Counter, Histogram};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
@@ -34,6 +34,9 @@ static PAYLOAD: Counter<2> = Counter::new(
     "Payload bytes moved for this client",
     ["transport", "direction"],
 );
+
+static SECONDS: Histogram<1> =
+    Histogram::seconds("transport_call_seconds", "How long calls that moved shards took", ["transport"]);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Mode {
@@ -62,6 +65,9 @@ impl FromStr for Mode {
 pub struct Endpoint {
     pub address: SocketAddr,
     pub rdma: bool,
+    /// Whether TCP to it goes inside TLS.
+    #[serde(default)]
+    pub tls: bool,
 }
 
 /// One address of a peer.
@@ -121,6 +127,7 @@ struct Peer {
 struct Dialer {
     mode: Mode,
     tcp: Arc<dyn Transport>,
+    tls: OnceLock<Arc<dyn Transport>>,
     credential: CredentialSource,
 }
 
@@ -131,7 +138,28 @@ pub struct Peers {
 
 impl Peers {
     pub fn new(mode: Mode, tcp: Arc<dyn Transport>, credential: CredentialSource) -> Self {
-        Self { dialer: Arc::new(Dialer { mode, tcp, credential }), peers: Mutex::default() }
+        Self {
+            dialer: Arc::new(Dialer { mode, tcp, tls: OnceLock::new(), credential }),
+            peers: Mutex::default(),
+        }
+    }
+
+    /// Gives it a way to the peers that ask for TLS.
+    pub fn with_tls(self, tls: Arc<dyn Transport>) -> Self {
+        let _ = self.dialer.tls.set(tls);
+        self
+    }
+
+    /// How many addresses that offer RDMA are connected over TCP, other than by choice.
+    pub fn fallbacks(&self) -> usize {
+        let has_fallen = |rail: &&Arc<Rail>| {
+            rail.endpoint.rdma && rail.open().is_some_and(|open| open.kind() == Kind::Tcp)
+        };
+        let count = |peer: &Arc<Peer>| match &peer.rails.lock()[..] {
+            [] => [&peer.own].into_iter().filter(has_fallen).count(),
+            rails => rails.iter().filter(has_fallen).count(),
+        };
+        if self.dialer.mode == Mode::Auto { self.peers.lock().values().map(count).sum() } else { 0 }
     }
 
     fn peer(&self, endpoint: Endpoint) -> Arc<Peer> {
@@ -209,7 +237,7 @@ impl Peers {
 }
 
 async fn call(connection: &dyn Connection, request: Request, limit: Duration) -> Result<Message, Error> {
-    let sent = request.payload_len();
+    let (sent, began) = (request.payload_len(), Instant::now());
     let reply = tokio::time::timeout(limit, connection.call(request)).await.map_err(|_| {
         connection.close();
         Error::timed_out()
@@ -217,13 +245,14 @@ async fn call(connection: &dyn Connection, request: Request, limit: Duration) ->
     for (direction, bytes) in [("sent", sent), ("received", reply.payload_len())] {
         if bytes > 0 {
             PAYLOAD.with([connection.kind().name(), direction]).inc_by(bytes as u64);
+            SECONDS.with([connection.kind().name()]).observe(began.elapsed().as_secs_f64());
         }
     }
     Ok(reply)
 }
 
 impl Dialer {
-    async fn connect(&self, Endpoint { address, rdma }: Endpoint) -> Result<Arc<dyn Connection>, Error> {
+    async fn connect(&self, Endpoint { address, rdma, tls }: Endpoint) -> Result<Arc<dyn Connection>, Error> {
         let credential = self.credential.current()?;
         match self.mode {
             Mode::Rdma => return Rdma.connect(address, &credential).await,
@@ -235,6 +264,9 @@ impl Dialer {
             },
             Mode::Auto | Mode::Tcp => {}
         }
-        self.tcp.connect(address, &credential).await
+        let tcp = if tls { self.tls.get() } else { Some(&self.tcp) };
+        tcp.ok_or_else(|| Error::Protocol("the peer asks for TLS".into()))?
+            .connect(address, &credential)
+            .await
     }
 }

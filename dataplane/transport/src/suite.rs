@@ -54,7 +54,7 @@ impl Bed {
     async fn auto_choice(&self, rdma: bool) -> Vec<Kind> {
         let credential = CredentialSource::Fixed(self.key.issue(Claims::Cluster));
         let peers = Peers::new(Mode::Auto, Arc::new(Tcp::default()), credential);
-        let endpoint = Endpoint { address: self.listener.address, rdma };
+        let endpoint = Endpoint { address: self.listener.address, rdma, tls: false };
         peers.call(endpoint, request(0, b"x"), Duration::from_secs(30)).await.unwrap();
         peers.kinds_in_use().into_iter().collect()
     }
@@ -171,7 +171,9 @@ async fn auto_falls_back_to_tcp_and_rdma_mode_does_not() {
         Arc::new(Tcp::default()),
         CredentialSource::Fixed(bed.key.issue(Claims::Cluster)),
     );
-    assert!(strict.connection(Endpoint { address: bed.listener.address, rdma: true }).await.is_err());
+    assert!(
+        strict.connection(Endpoint { address: bed.listener.address, rdma: true, tls: false }).await.is_err()
+    );
 }
 
 #[tokio::test]
@@ -203,10 +205,10 @@ pub async fn two_rails(transport: impl Transport, ips: [IpAddr; 2], cut: impl Fn
         Peers::new(Mode::Auto, Arc::new(Tcp::default()), CredentialSource::Fixed(key.issue(Claims::Cluster)));
     let rails: Vec<_> = listeners
         .iter()
-        .map(|listener| Endpoint { address: listener.address, rdma: !ips[0].is_loopback() })
+        .map(|listener| Endpoint { address: listener.address, rdma: !ips[0].is_loopback(), tls: false })
         .collect();
     // Nothing listens at the server's own address.
-    let server = Endpoint { address: (LOOPBACK, 1).into(), rdma: false };
+    let server = Endpoint { address: (LOOPBACK, 1).into(), rdma: false, tls: false };
     peers.set_rails(server, &rails);
     let call = async |delay_ms| {
         let reply = peers.call(server, request(delay_ms, b"abc"), Duration::from_secs(120)).await.unwrap();
@@ -239,8 +241,11 @@ async fn calls_outlive_a_rail_and_fall_back_to_the_servers_own_address() {
         Arc::new(Tcp::default()),
         CredentialSource::Fixed(bed.key.issue(Claims::Cluster)),
     );
-    let [server, rail] =
-        [bed.listener.address, (LOOPBACK, 1).into()].map(|address| Endpoint { address, rdma: false });
+    let [server, rail] = [bed.listener.address, (LOOPBACK, 1).into()].map(|address| Endpoint {
+        address,
+        rdma: false,
+        tls: false,
+    });
     peers.set_rails(server, &[rail]);
     peers.call(server, request(0, b"x"), Duration::from_secs(30)).await.unwrap();
 }

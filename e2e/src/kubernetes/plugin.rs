@@ -54,6 +54,7 @@ impl Plugin {
             target_path: target.into(),
             volume_capability,
             readonly,
+            volume_context: Default::default(),
         };
         self.call(async |mut node| node.node_publish_volume(request).await)
     }

@@ -3,6 +3,7 @@
 mod bench;
 mod commands;
 mod datasets;
+mod diagnosis;
 mod drives;
 mod durability;
 mod formats;

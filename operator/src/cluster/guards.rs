@@ -26,7 +26,7 @@ pub fn template(objects: &Objects) -> Value {
         "env": [{"name": "TOKIO_WORKER_THREADS", "value": "1"}], "securityContext": unprivileged(NOBODY), "resources": {"requests": {"cpu": "1m", "memory": "8Mi"}},
     });
     let spec = json!({
-        "hostNetwork": true, "automountServiceAccountToken": false, "enableServiceLinks": false, "priorityClassName": "system-node-critical",
+        "hostNetwork": true, "automountServiceAccountToken": false, "enableServiceLinks": false, "priorityClassName": objects.settings.pods.priority_class_name, "imagePullSecrets": objects.settings.pods.image_pull_secrets,
         "tolerations": [{"operator": "Exists"}], "terminationGracePeriodSeconds": 5, "containers": [container],
     });
     objects.template(&objects.names.object(GUARD), GUARD, json!({}), spec)

@@ -185,11 +185,11 @@ impl Objects<'_> {
             role.into(),
             "--node=$(NODE_NAME)".into(),
             format!("--keys={KEYS_DIR}"),
-            format!("--metrics-address=$(HOST_IP):{}", self.names.port(metrics)),
+            format!("--metrics-address=$(POD_IP):{}", self.names.port(metrics)),
         ];
         if role != ETCD {
             let network = &self.cluster.spec.network;
-            command.push(format!("--transport={:?}", network.transport));
+            command.push(format!("--cluster={}", self.names.cluster));
             command.extend(network.dscp.map(|dscp| format!("--dscp={dscp}")));
         }
         command
@@ -197,13 +197,14 @@ impl Objects<'_> {
 
     fn storage(&self, set: &StorageSet) -> Value {
         let (drives, mut command) = (&set.drives, self.millrace("storage", Port::StorageMetrics));
-        command.push(format!("--data-address=$(HOST_IP):{}", self.names.port(Port::Data)));
+        command.push(format!("--data-address=$(POD_IP):{}", self.names.port(Port::Data)));
         command.extend(
             self.cluster.spec.network.storage.iter().map(|selector| format!("--storage-network={selector}")),
         );
-        command.push(format!("--metadata-address=$(HOST_IP):{}", self.names.port(Port::Metadata)));
+        command.push(format!("--metadata-address=$(POD_IP):{}", self.names.port(Port::Metadata)));
         command.push(format!("--rebuild-delay={}", self.cluster.spec.repair.rebuild_delay.0));
         command.push(format!("--scrub-interval={}", self.cluster.spec.repair.scrub_interval.0));
+        command.extend(self.cluster.spec.network.tls.then(|| "--data-tls".into()));
         command.push(format!("--pool-file={ROSTER_DIR}/pool"));
         command.extend(self.erase.map(|pool| format!("--erase={pool}")));
         command.extend(["--host-root=/host".into(), "--mount-root=/drives".into()]);
@@ -307,12 +308,26 @@ impl Objects<'_> {
         let value = |name: &str, value: &str| json!({"name": name, "value": value});
         let mut env = vec![
             field("NODE_NAME", "spec.nodeName"),
-            field("HOST_IP", "status.hostIP"),
+            field("POD_IP", "status.podIP"),
             value("RUST_LOG", &self.settings.log_level),
         ];
+        let (network, mut resources) =
+            (&self.cluster.spec.network, self.settings.pods.resources(component, memory));
+        let attachments =
+            Some(network.attachments.join(",")).filter(|names| component != ETCD && !names.is_empty());
+        // Not flags, since the commands that an administrator runs there need them too.
+        if component != ETCD {
+            env.extend([
+                value("MILLRACE_KEYS", KEYS_DIR),
+                value("MILLRACE_SEED", &self.names.seed()),
+                value("MILLRACE_TRANSPORT", &format!("{:?}", network.transport)),
+            ]);
+            network
+                .devices
+                .iter()
+                .for_each(|(name, count)| resources["limits"][name] = count.to_string().into());
+        }
         if component == STORAGE {
-            // Not flags, since the commands that an administrator runs there need them too.
-            env.extend([value("MILLRACE_KEYS", KEYS_DIR), value("MILLRACE_SEED", &self.names.seed())]);
             env.extend(match self.cluster.spec.metadata.postgres {
                 Some(_) => vec![
                     value("MILLRACE_POSTGRES", POSTGRES_DIR),
@@ -325,7 +340,7 @@ impl Objects<'_> {
             "name": component, "image": self.settings.image, "imagePullPolicy": self.settings.image_pull_policy,
             "command": command, "ports": ports, "securityContext": security, "volumeMounts": mounts,
             "env": env,
-            "resources": {"requests": {"cpu": "100m", "memory": memory}},
+            "resources": resources,
             "readinessProbe": {"httpGet": {"path": ready, "port": "metrics"}, "periodSeconds": 2, "timeoutSeconds": 5},
             "terminationMessagePolicy": "FallbackToLogsOnError",
         });
@@ -333,8 +348,8 @@ impl Objects<'_> {
             container["livenessProbe"] = json!({"httpGet": {"path": alive, "port": "metrics"}, "timeoutSeconds": 10, "failureThreshold": 6});
         }
         let pod = json!({
-            "hostNetwork": true, "dnsPolicy": "ClusterFirstWithHostNet", "automountServiceAccountToken": false, "enableServiceLinks": false,
-            "priorityClassName": "system-node-critical",
+            "hostNetwork": attachments.is_none(), "dnsPolicy": "ClusterFirstWithHostNet", "automountServiceAccountToken": false, "enableServiceLinks": false,
+            "priorityClassName": self.settings.pods.priority_class_name, "imagePullSecrets": self.settings.pods.image_pull_secrets,
             // A client daemon does not exit until the CSI plugin holds every mount.
             "terminationGracePeriodSeconds": if component == CLIENT { 3600 } else { 60 },
             "nodeSelector": node_selector, "tolerations": tolerations, "containers": [container], "volumes": sources,
@@ -343,6 +358,9 @@ impl Objects<'_> {
         let mut annotations = json!({KEYS_ANNOTATION: digest(&self.keyring.keys.ca_pem), LINEAGE_ANNOTATION: self.keyring.state.lineage});
         if component == ETCD {
             annotations["millrace.dev/resets"] = self.etcd.resets.to_string().into();
+        }
+        if let Some(names) = attachments {
+            annotations["k8s.v1.cni.cncf.io/networks"] = names.into();
         }
         let template = self.template(&name, component, annotations, pod);
         let strategy = match component {

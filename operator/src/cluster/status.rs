@@ -97,7 +97,7 @@ impl Observed {
                 return Err((
                     "NoSuchDrive",
                     format!(
-                        "spec.drain[{number}] names none of the pool's drives: `millrace status` in a storage pod lists them"
+                        "spec.drain[{number}] names none of the pool's drives: `kubectl millrace drives` lists them"
                     ),
                 ));
             }

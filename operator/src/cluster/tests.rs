@@ -108,7 +108,7 @@ impl Scene {
             serving.extend(down.is_none().then_some(Member {
                 node: name,
                 metadata: address,
-                data: Endpoint { address, rdma: false },
+                data: Endpoint { address, rdma: false, tls: false },
                 drives,
                 rails: Vec::new(),
             }));

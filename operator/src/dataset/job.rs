@@ -104,21 +104,26 @@ fn job(dataset: &Dataset, settings: &Settings, seed: &str, volume: VolumeId, run
         env.push(json!({"name": "AWS_WEB_IDENTITY_TOKEN_FILE", "value": format!("{folder}/token")}));
     }
     let probe = |path| json!({"httpGet": {"path": path, "port": "metrics"}, "timeoutSeconds": 10, "failureThreshold": 6});
-    let pod = json!({
+    let mut pod = json!({
         "restartPolicy": "OnFailure", "automountServiceAccountToken": false, "enableServiceLinks": false,
         "serviceAccountName": account.map_or("default", String::as_str), "volumes": volumes,
         "containers": [{
             "name": "import", "image": settings.image, "imagePullPolicy": settings.image_pull_policy, "command": command, "env": env,
             "ports": [{"name": "metrics", "containerPort": METRICS_PORT}], "livenessProbe": probe("/healthz"), "readinessProbe": probe("/readyz"),
-            "resources": {"requests": {"cpu": "100m", "memory": "512Mi"}}, "securityContext": security,
+            "resources": settings.pods.resources("import", "512Mi"), "securityContext": security,
             "volumeMounts": mounts, "terminationMessagePolicy": "FallbackToLogsOnError",
         }],
         "topologySpreadConstraints": [{
             "maxSkew": 1, "topologyKey": "kubernetes.io/hostname", "whenUnsatisfiable": "ScheduleAnyway", "labelSelector": {"matchLabels": {UID_LABEL: uid(dataset)}},
         }],
     });
+    // With none, the ServiceAccount's apply.
+    if !settings.pods.image_pull_secrets.is_empty() {
+        pod["imagePullSecrets"] = json!(settings.pods.image_pull_secrets);
+    }
     let pods = dataset.spec.import.clone().unwrap_or_default().parallelism;
-    let template = json!({"metadata": {"labels": {UID_LABEL: uid(dataset)}, "annotations": {SPEC_ANNOTATION: import_spec(dataset)}}, "spec": pod});
+    let labels = json!({UID_LABEL: uid(dataset), "app.kubernetes.io/name": "millrace", "app.kubernetes.io/component": "import"});
+    let template = json!({"metadata": {"labels": labels, "annotations": {SPEC_ANNOTATION: import_spec(dataset)}}, "spec": pod});
     let spec = json!({"backoffLimit": IMPORT_ATTEMPTS, "completionMode": "Indexed", "completions": pods, "parallelism": pods, "template": template});
     // A Job's pod cannot be changed, so a different pod is a different Job.
     let stem: String = dataset.name_any().replace('.', "-").chars().take(36).collect();

@@ -4,6 +4,7 @@ pub mod objects;
 pub mod sweep;
 
 mod job;
+mod rest;
 mod status;
 
 use std::{sync::Arc, time::Duration};
@@ -28,6 +29,8 @@ use millrace_meta::{
 use self::status::Observed;
 use crate::{Context, api, conditions, nodes};
 
+pub use self::rest::Rests;
+
 /// On everything that is made for a Dataset.
 pub const UID_LABEL: &str = "millrace.dev/dataset-uid";
 const BUSY_INTERVAL: Duration = Duration::from_secs(2);
@@ -46,17 +49,23 @@ pub async fn reconcile(dataset: Arc<Dataset>, context: Arc<Context>) -> Result<A
     if dataset.metadata.deletion_timestamp.is_some() {
         return Ok(Action::await_change());
     }
+    let basis = context.rests.basis(&dataset, &context);
+    if context.rests.holds(&dataset, basis) {
+        return Ok(Action::requeue(SETTLED_INTERVAL));
+    }
     let mut observed = Observed::default();
     if let Err(error) = converge(&dataset, &context, &mut observed).await {
         let reason = if error.is::<MetaError>() { "ClusterNotReady" } else { "ApplyFailed" };
         observed.obstacle =
             Some((error.downcast_ref().map_or(reason, |Obstacle(reason, _)| reason), format!("{error:#}")));
     }
+    let basis = basis.filter(|_| observed.job_trouble.is_none());
     let (earlier, status) = (dataset.status.clone().unwrap_or_default(), status::plan(&dataset, observed));
     if status != earlier {
         context.kubernetes.set_status(&*dataset, &status).await?;
         conditions::announce(&context.kubernetes, &*dataset, &earlier.conditions, &status.conditions).await;
     }
+    context.rests.settle(&dataset, basis.filter(|_| status == earlier), &status);
     let busy = status.conditions.iter().any(|condition| {
         matches!(&*condition.reason, "Importing" | "Refreshing" | "Binding" | "Staging" | "ClusterNotReady")
     });
@@ -86,6 +95,15 @@ fn grants(owner: &Dataset, reader: &Dataset) -> bool {
     owner.spec.source.dataset.is_none() && (owner.namespace() == reader.namespace() || is_listed)
 }
 
+/// The Dataset that this one reads, if it may.
+fn owner_of(dataset: &Dataset, context: &Context) -> Option<Arc<Dataset>> {
+    let shared = dataset.spec.source.dataset.as_ref()?;
+    context
+        .datasets
+        .get(&ObjectRef::new(&shared.name).within(&shared.namespace))
+        .filter(|owner| grants(owner, dataset))
+}
+
 fn cluster_of(dataset: &Dataset) -> Option<&str> {
     dataset.spec.cluster.as_deref().or(dataset.status.as_ref().and_then(|status| status.cluster.as_deref()))
 }
@@ -93,9 +111,7 @@ fn cluster_of(dataset: &Dataset) -> Option<&str> {
 async fn converge(dataset: &Dataset, context: &Context, observed: &mut Observed) -> Result<()> {
     let claim = context.kubernetes.ensure(objects::claim(dataset)).await?;
     let (name, shared) = (objects::volume_name(dataset), dataset.spec.source.dataset.as_ref());
-    let owner = shared
-        .and_then(|shared| context.datasets.get(&ObjectRef::new(&shared.name).within(&shared.namespace)))
-        .filter(|owner| grants(owner, dataset));
+    let owner = owner_of(dataset, context);
     // The same whether or not it exists, which is not this namespace's to know.
     let not_shared = || {
         Obstacle(
@@ -194,13 +210,11 @@ async fn converge(dataset: &Dataset, context: &Context, observed: &mut Observed)
 }
 
 fn selected(dataset: &Dataset, context: &Context, cluster: &StorageCluster) -> Vec<String> {
-    let (all, clients) = (context.nodes.state(), &cluster.spec.clients);
-    let is_wanted = |node: &&_| {
-        dataset.spec.warm.as_ref().is_some_and(|warm| nodes::has_labels(node, &warm.node_selector))
-    };
+    let Some(warm) = &dataset.spec.warm else { return Vec::new() };
+    let (mut all, clients) = (context.nodes.state(), &cluster.spec.clients);
+    all.retain(|node| nodes::has_labels(node, &warm.node_selector));
     nodes::selected(&all, &clients.node_selector, &clients.tolerations)
         .into_iter()
-        .filter(is_wanted)
         .map(|node| node.name_any())
         .collect()
 }

@@ -36,11 +36,34 @@ pub async fn run(context: &Context) {
     }
 }
 
+/// Whether the caches show nothing to remove, so that the API server need not be asked.
+fn is_accounted_for(context: &Context, stored: &[Volume]) -> bool {
+    let datasets: HashMap<String, Arc<Dataset>> = context
+        .datasets
+        .state()
+        .into_iter()
+        .map(|dataset| (objects::volume_name(&dataset), dataset))
+        .collect();
+    let is_wanted = |Volume { spec, dataset, .. }: &Volume| {
+        datasets.get(&spec.name).is_some_and(|owner| {
+            dataset
+                .claims
+                .iter()
+                .all(|claim| datasets.get(&claim.name).is_some_and(|reader| grants(owner, reader)))
+        })
+    };
+    stored.iter().all(is_wanted)
+        && context.volumes.state().iter().all(|volume| datasets.contains_key(&volume.name_any()))
+}
+
 /// The pool is listed first, and the API server itself after it, so whatever a listed volume was made for
 /// is either seen or really gone.
 async fn sweep(context: &Context, cluster: &StorageCluster) -> Result<()> {
     let (_, metadata) = context.pools.connect(cluster).await?;
     let stored: Vec<Volume> = metadata.call(Request::ListDatasets).await?;
+    if is_accounted_for(context, &stored) {
+        return Ok(());
+    }
     let client = &context.kubernetes.client;
     let datasets = Api::<Dataset>::all(client.clone()).list(&ListParams::default()).await?;
     let datasets: HashMap<String, &Dataset> =

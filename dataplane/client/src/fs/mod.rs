@@ -5,10 +5,12 @@ mod check;
 mod compaction;
 mod handles;
 mod journal;
+mod locate;
 mod locks;
 mod names;
 mod read;
 mod rewrite;
+mod throttle;
 mod write;
 
 use std::{
@@ -25,25 +27,28 @@ use millrace_meta::{
     error::Error as MetaError,
     inode::Attr,
     protocol::{Call, Mutation, Query, Reply},
-    volume::Usage,
+    volume::{Rates, Usage},
 };
 use parking_lot::{Mutex, RwLock};
 
-pub use self::{
-    check::{Checked, Finding},
-    handles::Opened,
-    write::Placement,
-};
 use self::{
     handles::{Handle, OpenFile},
     journal::Journal,
 };
-pub use crate::session::Context;
 use crate::{
     error::{Error, Result},
     pool::Pool,
     session::Session,
 };
+
+pub use self::{
+    check::{Checked, Finding},
+    handles::Opened,
+    locate::Whereabouts,
+    throttle::Throttle,
+    write::Placement,
+};
+pub use crate::session::Context;
 
 const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(1);
 const TICK: Duration = Duration::from_millis(200);
@@ -84,6 +89,7 @@ pub struct FileSystem {
     closed: tokio::sync::Mutex<bool>,
     journal: Arc<Journal>,
     table: Mutex<Table>,
+    throttle: Option<Throttle>,
 }
 
 impl FileSystem {
@@ -100,12 +106,17 @@ impl FileSystem {
         let fs = Arc::new(Self {
             pool,
             client: options.client,
+            throttle: (session.volume.spec.limits != Rates::default()).then(Throttle::new),
             session: Arc::new(session).into(),
             closed: false.into(),
             journal: Arc::new(Journal::new(options.journal)),
             table: table.into(),
         });
         fs.restore_handles()?;
+        if fs.throttle.is_some() {
+            fs.renew_share().await?;
+            tokio::spawn(throttle::run(Arc::downgrade(&fs)));
+        }
         tokio::spawn(beat(Arc::downgrade(&fs)));
         tokio::spawn(tick(Arc::downgrade(&fs)));
         tokio::spawn(compaction::run(Arc::downgrade(&fs)));

@@ -8,12 +8,16 @@ use millrace_meta::{
     queues::{List, Scrub},
     view::PoolView,
 };
+use millrace_telemetry::metrics::Counter;
 use tokio::time::Instant;
 
 use super::{Keeper, mend::BLOBS_PER_TURN};
 
 const SAVE_INTERVAL: Duration = Duration::from_secs(60);
 const START: Scrub = Scrub::Checking { group: GroupId(0), after: None };
+
+static SCRUBS: Counter<0> =
+    Counter::new("storage_scrubs", "Scrubs of a whole drive that this node has finished", []);
 
 /// Where the scrub is, and when it next rests no longer or saves its place.
 pub type Scrubber = Option<(Scrub, Instant)>;
@@ -47,6 +51,7 @@ impl Keeper {
             view.map.groups.iter().skip(group.0 as usize).find(|group| group.targets.contains(&self.target))
         else {
             (*scrub, *due) = self.rest().await?;
+            SCRUBS.with([]).inc();
             return Ok(false);
         };
         let blobs = self

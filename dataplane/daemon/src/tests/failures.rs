@@ -155,11 +155,13 @@ async fn a_token_reaches_only_its_own_volume() {
         Mode::Tcp,
         Arc::new(millrace_transport::tcp::Tcp::default()),
         identity.credential,
-    );
+    )
+    .with_tls(Arc::new(millrace_transport::tcp::Tcp::tls_client(&identity.authority).unwrap()));
     for operation in [
         Operation::Get { shard, cell_bytes, offset: 0, len: 1 },
         Operation::Put { shard, cell_bytes, checksums: Default::default() },
         Operation::Check { shard, cell_bytes, len: 1 },
+        Operation::Echo { len: 0 },
     ] {
         let head = record::message(&millrace_target::protocol::Request {
             drive: view.map.targets[0].drive,
@@ -243,5 +245,19 @@ async fn l8_a_save_outlives_two_of_eight_nodes_and_its_owner_and_past_that_waits
             hasty.save("g", &bytes[..8 * CELL_BYTES]).await.unwrap_err()
         };
         assert!(error.errno() == libc::EIO && began.elapsed() >= patience / 2, "{error}");
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_node_that_asks_for_tls_serves_nothing_in_the_clear() {
+    let bed = Bed::new(3, "2+1", None).await;
+    let pool = bed.pool(Duration::from_secs(60)).await;
+    for member in &pool.view().members {
+        let echo =
+            |tls| pool.echo(Endpoint { tls, ..member.data }, 1 << 20, 1 << 20, Duration::from_secs(60));
+        assert_eq!(
+            [echo(true).await.is_ok(), echo(false).await.is_ok()],
+            [member.node == "1", member.node != "1"]
+        );
     }
 }

@@ -107,6 +107,15 @@ impl Engine for Doubtful {
     }
 }
 
+/// Makes files, given as `path=text;path=text`.
+pub(crate) fn lay_out(root: &std::path::Path, files: &str) {
+    for (path, text) in files.split(';').map(|file| file.split_once('=').unwrap()) {
+        std::fs::create_dir_all(root.join(path).parent().unwrap())
+            .and_then(|()| std::fs::write(root.join(path), text))
+            .unwrap();
+    }
+}
+
 /// Nodes of one drive each.
 struct Bed {
     nodes: Vec<Option<StorageNode>>,
@@ -185,6 +194,8 @@ impl Bed {
             storage_addresses: Vec::new(),
             metadata_address: address,
             transport: Mode::Tcp,
+            // A mixed pool, as during a change of the setting.
+            data_tls: node == 1,
             timing: self.timing,
             keys: self.keys.clone(),
         }
@@ -234,8 +245,10 @@ impl Bed {
         let peers = Peers::new(Mode::Tcp, Arc::new(tls), identity.credential);
         let mut address = self.nodes.iter().flatten().next().unwrap().metadata_address;
         let request = millrace_transport::Request { head, ..Default::default() };
-        let reply =
-            peers.call(Endpoint { address, rdma: false }, request, Duration::from_secs(60)).await.unwrap();
+        let reply = peers
+            .call(Endpoint { address, rdma: false, tls: false }, request, Duration::from_secs(60))
+            .await
+            .unwrap();
         if let Err(MetaError::NotOwner(owner)) = record::decode::<Response>(&reply.head).unwrap().reply {
             address = owner;
         }

@@ -167,7 +167,7 @@ async fn run(seed: u64) {
     let member = Member {
         node: "lossy".into(),
         metadata: address,
-        data: Endpoint { address, rdma: false },
+        data: Endpoint { address, rdma: false, tls: false },
         drives: Vec::new(),
         rails: Vec::new(),
     };

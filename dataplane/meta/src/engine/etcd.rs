@@ -135,7 +135,10 @@ impl Members {
         loop {
             if let Ok(status) = self.call(async |mut client| client.status().await).await {
                 // A full etcd refuses even the batch that deletes a file.
-                self.nearly_full.store(status.raft_used_db_size() > QUOTA_BYTES / 5 * 4, Ordering::Relaxed);
+                let (used, limit) = (status.raft_used_db_size(), QUOTA_BYTES / 5 * 4);
+                self.nearly_full.store(used > limit, Ordering::Relaxed);
+                super::USED.with([]).set(used as f64);
+                super::LIMIT.with([]).set(limit as f64);
                 // It grants no lease then, so there may be no manager to do this.
                 if status.errors().iter().any(|error| error.contains("NOSPACE"))
                     && let Err(error) = self.compact().await

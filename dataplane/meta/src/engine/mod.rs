@@ -14,6 +14,7 @@ use std::{collections::BTreeMap, ops::Range, time::Duration};
 
 use async_trait::async_trait;
 use millrace_core::record;
+use millrace_telemetry::metrics::Gauge;
 use serde::{Serialize, de::DeserializeOwned};
 use tokio::sync::mpsc;
 
@@ -24,6 +25,13 @@ pub const MAX_BATCH_WRITES: usize = 4096;
 pub const MAX_BATCH_BYTES: usize = 4 << 20;
 
 pub const EXPORT_PAGE: usize = 512;
+
+static USED: Gauge<0> = Gauge::new("engine_used_bytes", "The size of all metadata in the engine", []);
+static LIMIT: Gauge<0> = Gauge::new(
+    "engine_limit_bytes",
+    "The size at which the engine stops taking new files; PostgreSQL has none",
+    [],
+);
 
 pub type Key = Vec<u8>;
 pub type Value = Vec<u8>;

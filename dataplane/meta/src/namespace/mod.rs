@@ -8,6 +8,7 @@ mod files;
 mod leasing;
 mod locks;
 mod sessions;
+mod shares;
 
 use std::{sync::Arc, time::Duration};
 
@@ -40,6 +41,7 @@ pub struct Namespace {
     keys: keys::Namespace,
     map: PoolMap,
     sessions: Sessions,
+    shares: shares::Shares,
     leases: Arc<Mutex<Leases>>,
     /// Whether any inode may have an unfinished edit; saves a scan on every round of housekeeping.
     has_unfinished: bool,
@@ -78,6 +80,7 @@ impl Namespace {
             keys,
             map,
             sessions,
+            shares: Default::default(),
             leases,
             has_unfinished: true,
             last_call: Instant::now(),
@@ -131,6 +134,12 @@ impl Namespace {
                 self.update_totals(raise).await?.usage.into()
             }
             Call::Heartbeat { tenure, released } => self.heartbeat(tenure, released).await?.into(),
+            Call::Demand(tenure, demand) => {
+                self.sessions.check(tenure)?;
+                self.shares
+                    .allot(self.volume.spec.limits, tenure.session, demand, self.sessions.count())
+                    .into()
+            }
             Call::Close(tenure) => {
                 self.sessions.check(tenure)?;
                 self.leases.lock().release(tenure.lease);
@@ -236,7 +245,7 @@ impl Namespace {
     }
 
     pub fn is_idle(&self) -> bool {
-        self.sessions.is_empty() && self.last_call.elapsed() > IDLE_AFTER
+        self.sessions.count() == 0 && self.last_call.elapsed() > IDLE_AFTER
     }
 
     /// ESTALE makes the kernel look the name up again.

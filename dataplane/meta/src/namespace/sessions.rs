@@ -67,8 +67,8 @@ impl Sessions {
         Ok(sessions)
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.live.is_empty()
+    pub fn count(&self) -> usize {
+        self.live.len()
     }
 
     pub fn is_live(&self, session: SessionId) -> bool {

@@ -8,6 +8,7 @@
 mod device;
 mod link;
 mod manager;
+pub mod ports;
 mod queue_pair;
 #[cfg(test)]
 mod tests;

@@ -99,11 +99,8 @@ impl Cluster {
         let (process, name) = (Process::new(&self.world, number as u8), number.to_string());
         let (network, disk) = (Arc::new(Network(process.clone())), self.disks[number].clone());
         let drive = Drive::on(disk.id, Box::new(Attached(disk, Some(process.clone()))));
-        let hardware = Hardware {
-            data: network.clone(),
-            metadata: network,
-            drives: vec![("drive".into(), Arc::new(drive))],
-        };
+        let hardware =
+            Hardware { tcp: network.clone(), tls: network, drives: vec![("drive".into(), Arc::new(drive))] };
         let config = Config {
             node: name.clone(),
             domain: Domain::Named(name),
@@ -112,6 +109,7 @@ impl Cluster {
             metadata_address: address(process.host, 2),
             storage_addresses: Vec::new(),
             transport: Mode::Tcp,
+            data_tls: false,
             timing: self.timing,
             keys: KEYS.clone(),
         };

@@ -75,8 +75,8 @@ impl Log {
             // A page at a time, or the kernel would cache it, and then write it, in larger pieces.
             file.set_len(0)?;
             let filled = (0..LOG_BYTES / PAGE_BYTES).try_for_each(|_| file.write_all(&[0; PAGE_BYTES]));
-filled.inspect_err(|_| drop(file.set_len(0)))?;
-marks = &marks[marks.len() - 1..];
+            filled.inspect_err(|_| drop(file.set_len(0)))?;
+            marks = &marks[marks.len() - 1..];
         }
         file.write_all_at(&framed(&marks), 0)?;
         file.sync_all()?;

@@ -50,6 +50,10 @@ impl Embedded {
         })))
     }
 
+    fn free_bytes(&self) -> Option<u64> {
+        rustix::fs::statvfs(&self.0.store.path).ok().map(|stats| stats.f_bavail * stats.f_frsize)
+    }
+
     /// Leaves everything in the one file. Later batches go straight there.
     pub fn close(&self) -> Result<()> {
         self.0.store.close()
@@ -165,11 +169,15 @@ impl Engine for Embedded {
 
     /// `redb` reuses freed pages by itself.
     async fn maintain(&self) -> Result<()> {
+        let used = std::fs::metadata(&self.0.store.path).map_err(unavailable)?.len();
+        super::USED.with([]).set(used as f64);
+        super::LIMIT
+            .with([])
+            .set((used + self.free_bytes().unwrap_or(0)).saturating_sub(RESERVE_BYTES) as f64);
         Ok(())
     }
 
     fn nearly_full(&self) -> bool {
-        rustix::fs::statvfs(&self.0.store.path)
-            .is_ok_and(|stats| stats.f_bavail * stats.f_frsize < RESERVE_BYTES)
+        self.free_bytes().is_some_and(|free| free < RESERVE_BYTES)
     }
 }

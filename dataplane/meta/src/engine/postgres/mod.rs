@@ -226,6 +226,10 @@ impl Engine for Postgres {
 
     /// The server vacuums by itself.
     async fn maintain(&self) -> Result<()> {
+        let size = async |on: &Connection| {
+            on.client.query_one("SELECT pg_total_relation_size('entries')", &[]).await?.try_get(0)
+        };
+        super::USED.with([]).set(self.connections.call::<i64>(size).await? as f64);
         Ok(())
     }
 

@@ -1,0 +1,26 @@
+# Roles for people. The chart binds none of them.
+{{- range $name, $verbs := dict "editor" "get, list, watch, create, update, patch, delete, deletecollection" "viewer" "get, list, watch" }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: millrace-dataset-{{ $name }}
+  labels:
+    {{- include "millrace.labels" "rbac" | nindent 4 }}
+    {{- range ternary (list "admin" "edit") (list "view") (eq $name "editor") }}
+    rbac.authorization.k8s.io/aggregate-to-{{ . }}: {{ $.Values.rbac.aggregate | quote }}
+    {{- end }}
+rules:
+  - {apiGroups: [storage.millrace.dev], resources: [datasets], verbs: [{{ $verbs }}]}
+{{- end }}
+---
+# For `kubectl millrace top` and `profile`.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: millrace-observer
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "millrace.labels" "rbac" | nindent 4 }}
+rules:
+  - {apiGroups: [""], resources: [pods], verbs: [list]}
+  - {apiGroups: [""], resources: [pods/proxy], verbs: [get]}

@@ -1,0 +1,45 @@
+//! Which drives hold a file.
+
+use std::collections::{BTreeMap, HashSet};
+
+use millrace_core::ids::{InodeId, TargetId};
+use millrace_meta::protocol::{Page, Query};
+
+use super::{Context, FileSystem};
+use crate::error::Result;
+
+#[derive(Default)]
+pub struct Whereabouts {
+    pub stripes: usize,
+    /// The bytes of data and of parity that each has of those stripes.
+    pub targets: BTreeMap<TargetId, [u64; 2]>,
+}
+
+impl FileSystem {
+    pub async fn locate(&self, inode: InodeId) -> Result<Whereabouts> {
+        let (mut found, mut seen, mut offset) = (Whereabouts::default(), HashSet::new(), 0);
+        while offset < u64::MAX {
+            let page: Page = self.query(&mut Context::default(), Query::Map { inode, offset }).await?;
+            let view = self.pool.refresh().await?;
+            for extent in &page.extents {
+                let Some(blob) = page.blobs.iter().find(|blob| blob.id == extent.blob) else { continue };
+                let (protection, stripe_bytes) = (blob.layout.protection, blob.layout.stripe_bytes());
+                let stripes = (extent.blob_offset / stripe_bytes) as u32
+                    ..(extent.blob_offset + extent.len).div_ceil(stripe_bytes) as u32;
+                for stripe in stripes.filter(|stripe| seen.insert((blob.id, *stripe))) {
+                    for index in (0..protection.width()).filter(|index| blob.shard_len(stripe, *index) > 0) {
+                        let bytes = blob
+                            .target(&view.map, stripe, index)
+                            .map(|target| found.targets.entry(target).or_default());
+                        bytes.into_iter().for_each(|bytes| {
+                            bytes[usize::from(index >= protection.data())] +=
+                                u64::from(blob.shard_len(stripe, index))
+                        });
+                    }
+                }
+            }
+            offset = page.end;
+        }
+        Ok(Whereabouts { stripes: seen.len(), ..found })
+    }
+}

@@ -1,0 +1,127 @@
+//! Holding a mount to its share of the volume's limits. A request waits until earlier ones have been paid for.
+
+use std::{sync::Weak, time::Duration};
+
+use millrace_meta::{protocol::Call, volume::Rates};
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+use super::{Context, FileSystem};
+use crate::error::Result;
+
+const INTERVAL: Duration = Duration::from_millis(500);
+/// How much unused time can be saved up.
+const BURST_S: f64 = 0.25;
+
+struct Bucket {
+    per_second: Option<u64>,
+    balance: f64,
+    filled: Instant,
+    /// Since the last demand.
+    used: u64,
+    was_short: bool,
+}
+
+impl Bucket {
+    fn debt_s(&mut self) -> f64 {
+        let Some(rate) = self.per_second.map(|rate| rate as f64) else { return 0.0 };
+        let elapsed = std::mem::replace(&mut self.filled, Instant::now()).elapsed();
+        self.balance = (self.balance + rate * elapsed.as_secs_f64()).min(rate * BURST_S);
+        self.was_short |= self.balance < 0.0;
+        (-self.balance / rate).max(0.0)
+    }
+
+    fn charge(&mut self, amount: u64) {
+        (self.balance, self.used) = (self.balance - amount as f64, self.used + amount);
+    }
+
+    fn demand(&mut self) -> Option<u64> {
+        let rate = (std::mem::take(&mut self.used) as f64 / INTERVAL.as_secs_f64()) as u64;
+        (!std::mem::take(&mut self.was_short)).then_some(rate)
+    }
+}
+
+pub struct Throttle {
+    /// For bytes, and for requests.
+    buckets: Mutex<[Bucket; 2]>,
+    queue: tokio::sync::Mutex<()>,
+}
+
+impl Throttle {
+    pub(super) fn new() -> Self {
+        let bucket =
+            |()| Bucket { per_second: None, balance: 0.0, filled: Instant::now(), used: 0, was_short: false };
+        Self { buckets: [(); 2].map(bucket).into(), queue: Default::default() }
+    }
+
+    /// Counts one request, in its turn.
+    pub async fn admit(&self) {
+        let _turn = self.queue.lock().await;
+        loop {
+            let debt_s = self.buckets.lock().iter_mut().map(Bucket::debt_s).fold(0.0, f64::max);
+            if debt_s == 0.0 {
+                return self.buckets.lock()[1].charge(1);
+            }
+            // The share may rise meanwhile.
+            tokio::time::sleep(Duration::from_secs_f64(debt_s.min(0.05))).await;
+        }
+    }
+
+    pub fn charge(&self, bytes: usize) {
+        self.buckets.lock()[0].charge(bytes as u64);
+    }
+}
+
+impl FileSystem {
+    /// `None` if the volume has no limits.
+    pub fn throttle(&self) -> Option<&Throttle> {
+        self.throttle.as_ref()
+    }
+
+    pub(super) async fn renew_share(&self) -> Result<()> {
+        let Some(throttle) = &self.throttle else { return Ok(()) };
+        let (session, [bytes_per_second, requests_per_second]) =
+            (self.session().await?, throttle.buckets.lock().each_mut().map(Bucket::demand));
+        let demand = Call::Demand(session.tenure, Rates { bytes_per_second, requests_per_second });
+        let share: Rates = session.call(&mut Context::default(), demand).await?;
+        let [bytes, requests] = &mut *throttle.buckets.lock();
+        (bytes.per_second, requests.per_second) = (share.bytes_per_second, share.requests_per_second);
+        Ok(())
+    }
+}
+
+/// While the owner is out of reach, the last share holds.
+pub async fn run(fs: Weak<FileSystem>) {
+    loop {
+        tokio::time::sleep(INTERVAL).await;
+        let Some(fs) = fs.upgrade() else { return };
+        let _ = fs.renew_share().await;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn the_tighter_limit_sets_the_pace_and_is_the_one_to_ask_more_of() {
+        for (bytes, seconds, demands) in [(100, 9..=10, [true, false]), (10_000, 98..=100, [false, true])] {
+            let (throttle, began) = (Throttle::new(), Instant::now());
+            throttle
+                .buckets
+                .lock()
+                .iter_mut()
+                .zip([100_000, 100])
+                .for_each(|(bucket, rate)| bucket.per_second = Some(rate));
+            for request in 0..1000 {
+                throttle.admit().await;
+                throttle.charge(bytes);
+                if request == 9 {
+                    throttle.buckets.lock().iter_mut().for_each(|bucket| bucket.was_short = false);
+                }
+            }
+            assert!(seconds.contains(&began.elapsed().as_secs()), "{:?}", began.elapsed());
+            assert_eq!(throttle.buckets.lock().each_mut().map(|bucket| bucket.demand().is_some()), demands);
+        }
+    }
+}

@@ -1,0 +1,109 @@
+//! What sysfs says of this machine's RDMA ports, and running beside them.
+
+use std::{
+    collections::BTreeSet,
+    fs, io,
+    path::{Path, PathBuf},
+};
+
+use rustix::thread::{CpuSet, Pid, sched_getaffinity, sched_setaffinity};
+
+pub struct Port {
+    pub device: String,
+    pub number: String,
+    /// Its folder in sysfs.
+    pub folder: PathBuf,
+}
+
+/// A one-line file of sysfs or procfs.
+pub fn attribute(path: impl AsRef<Path>) -> Option<String> {
+    fs::read_to_string(path).ok().map(|text| text.trim().into())
+}
+
+/// The names in a folder, in order. One that cannot be read has none.
+pub fn names(folder: impl AsRef<Path>) -> BTreeSet<String> {
+    fs::read_dir(folder)
+        .into_iter()
+        .flatten()
+        .flatten()
+        .map(|entry| entry.file_name().to_string_lossy().into())
+        .collect()
+}
+
+/// `root` is where `/` is.
+pub fn all(root: &Path) -> Vec<Port> {
+    let (class, mut ports) = (root.join("sys/class/infiniband"), Vec::new());
+    for device in names(&class) {
+        let folder = class.join(&device).join("ports");
+        ports.extend(names(&folder).into_iter().map(|number| Port {
+            device: device.clone(),
+            folder: folder.join(&number),
+            number,
+        }));
+    }
+    ports
+}
+
+impl Port {
+    pub fn is_active(&self) -> bool {
+        attribute(self.folder.join("state")).is_some_and(|state| state.ends_with(": ACTIVE"))
+    }
+
+    fn numa_node(&self) -> Option<u32> {
+        attribute(self.folder.parent()?.with_file_name("device/numa_node"))?.parse().ok()
+    }
+}
+
+/// The cores of the NUMA node that has all the active ports, if one does, of those that are `allowed`.
+fn near(root: &Path, allowed: &CpuSet) -> Option<CpuSet> {
+    let nodes: BTreeSet<_> = all(root).iter().filter(|port| port.is_active()).map(Port::numa_node).collect();
+    let node = (*nodes.first().filter(|_| nodes.len() == 1)?)?;
+    let mut cores = CpuSet::new();
+    for range in attribute(root.join(format!("sys/devices/system/node/node{node}/cpulist")))?.split(',') {
+        let (first, last) = range.split_once('-').unwrap_or((range, range));
+        let range = first.parse().ok()?..=last.parse::<usize>().ok()?.min(CpuSet::MAX_CPU - 1);
+        range.filter(|core| allowed.is_set(*core)).for_each(|core| cores.set(core));
+    }
+    // A few cores that a cpuset happens to leave there would cost more than the distance does.
+    (cores != *allowed && cores.count() >= (allowed.count() / 8).max(1)).then_some(cores)
+}
+
+/// Keeps this process's threads on the NICs' NUMA node. Its buffers follow, since the kernel puts a page where it
+/// is first touched.
+pub fn run_nearby() -> io::Result<()> {
+    let Some(cores) = near(Path::new("/"), &sched_getaffinity(None)?) else { return Ok(()) };
+    for thread in names("/proc/self/task").iter().filter_map(|id| Pid::from_raw(id.parse().ok()?)) {
+        match sched_setaffinity(Some(thread), &cores) {
+            Ok(()) | Err(rustix::io::Errno::SRCH) => {}
+            Err(error) => return Err(error.into()),
+        }
+    }
+    tracing::info!(cores = cores.count(), "running on the NUMA node of the RDMA devices");
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn cores_are_chosen_only_where_every_active_port_is_on_one_node() {
+        let (root, mut allowed) = (tempfile::tempdir().unwrap(), CpuSet::new());
+        (1..16).for_each(|core| allowed.set(core));
+        let write = |path: &str, text: &str| {
+            let path = root.path().join("sys").join(path);
+            fs::create_dir_all(path.parent().unwrap()).and_then(|()| fs::write(path, text)).unwrap();
+        };
+        let nic = |name: &str, node: &str, state: &str| {
+            write(&format!("class/infiniband/{name}/device/numa_node"), node);
+            write(&format!("class/infiniband/{name}/ports/1/state"), state);
+            near(root.path(), &allowed)
+                .map(|cores| (0..32).filter(|core| cores.is_set(*core)).collect::<Vec<_>>())
+        };
+        write("devices/system/node/node1/cpulist", "0-2,9,20-21\n");
+        assert_eq!(nic("a", "-1", "4: ACTIVE"), None);
+        assert_eq!(nic("a", "1", "4: ACTIVE"), Some(vec![1, 2, 9]));
+        assert_eq!(nic("b", "0", "1: DOWN"), Some(vec![1, 2, 9]));
+        assert_eq!(nic("b", "0", "4: ACTIVE"), None);
+    }
+}
