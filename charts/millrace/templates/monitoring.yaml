@@ -1,0 +1,44 @@
+{{- if .Values.monitoring.enabled }}
+{{- $labels := merge (include "millrace.labels" "monitoring" | fromYaml) .Values.monitoring.labels | toJson }}
+apiVersion: monitoring.coreos.com/v1
+kind: PodMonitor
+metadata: {name: millrace, namespace: {{ .Release.Namespace | quote }}, labels: {{ $labels }}}
+spec:
+  selector:
+    matchLabels: {app.kubernetes.io/name: millrace}
+    matchExpressions: [{key: app.kubernetes.io/component, operator: In, values: [operator, csi, storage, client, etcd]}]
+  podMetricsEndpoints:
+    - {port: metrics, interval: {{ .Values.monitoring.interval }}}
+---
+# Imports run in tenants' namespaces, so nothing that an alert rests on is taken from them.
+apiVersion: monitoring.coreos.com/v1
+kind: PodMonitor
+metadata: {name: millrace-imports, namespace: {{ .Release.Namespace | quote }}, labels: {{ $labels }}}
+spec:
+  namespaceSelector: {any: true}
+  selector:
+    matchLabels: {app.kubernetes.io/name: millrace, app.kubernetes.io/component: import}
+  sampleLimit: 10
+  podMetricsEndpoints:
+    - port: metrics
+      interval: {{ .Values.monitoring.interval }}
+      metricRelabelings: [{action: keep, sourceLabels: [__name__], regex: millrace_dataset_imported_bytes_total}]
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+metadata: {name: millrace, namespace: {{ .Release.Namespace | quote }}, labels: {{ $labels }}}
+spec:
+  {{- .Files.Get "monitoring/rules.yaml"
+    | replace "104857600" (.Values.monitoring.slowWriteBytesPerSecond | int64 | toString)
+    | replace "docs/runbooks.md" .Values.monitoring.runbookUrl
+    | nindent 2 }}
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: millrace-dashboard
+  namespace: {{ .Release.Namespace }}
+  labels: {{ merge (include "millrace.labels" "monitoring" | fromYaml) .Values.monitoring.dashboardLabels | toJson }}
+data:
+  millrace.json: | {{- .Files.Get "monitoring/dashboard.json" | nindent 4 }}
+{{- end }}
