@@ -4,10 +4,11 @@ export MILLRACE_CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/millrace
 export CARGO_TARGET_DIR ?= $(MILLRACE_CACHE)/target
 export PATH := $(PATH):/usr/sbin:/sbin:$(HOME)/.cargo/bin:$(MILLRACE_CACHE)/bin
 IMAGE ?= localhost/millrace:0.1.0
+DIST ?= dist
 PREFIX ?= /usr/local
 SUITES := unit mount rdma kubernetes
 
-.PHONY: build install image crds demo demo-down chaos bench bench-limits bench-scale bench-datasets lint test $(addprefix test-,$(SUITES) libraries)
+.PHONY: build install image dist crds docs demo demo-down chaos bench bench-limits bench-scale bench-operator bench-datasets lint test $(addprefix test-,$(SUITES) libraries)
 .NOTPARALLEL:
 
 build:
@@ -16,15 +17,24 @@ build:
 
 install: build
 	install -D $(CARGO_TARGET_DIR)/release/millrace $(PREFIX)/bin/millrace
+	ln -sf millrace $(PREFIX)/bin/kubectl-millrace
 
 image: build
 	scripts/install.sh image
 	image/build.sh $(IMAGE) $(MILLRACE_CACHE)/image.tar $(CARGO_TARGET_DIR)/release/millrace
 
+dist: build
+	scripts/install.sh image client
+	scripts/dist.sh $(IMAGE) $(DIST)
+
 crds:
 	scripts/install.sh build
 	cargo build --workspace --all-targets
 	yaml=$$($(CARGO_TARGET_DIR)/debug/millrace crds) && echo "$$yaml" >charts/millrace/crds/millrace.yaml
+
+# Writes docs/reference.
+docs: crds
+	WRITE_DOCS=1 ONLY=docs::the_references e2e/test.sh unit
 
 demo:
 	e2e/demo.sh
@@ -46,6 +56,9 @@ bench-scale: build
 	cargo build --release --locked --package millrace --example scale
 	e2e/bench/scale.sh
 
+bench-operator: build
+	e2e/bench/operator.sh
+
 bench-datasets: build
 	scripts/install.sh bench
 	e2e/bench/datasets.sh
@@ -58,7 +71,10 @@ lint:
 	ruff check --no-cache . && ruff format --no-cache --check .
 	mypy --strict --cache-dir=/dev/null e2e/bench
 	helm lint --strict charts/millrace
-	helm lint --strict charts/millrace --set sidecars.enabled=true
+	helm lint --strict charts/millrace --set sidecars.enabled=true,monitoring.enabled=true
+	promtool test rules e2e/alerts.yaml
+	cargo deny --locked check --hide-inclusion-graph licenses sources
+	actionlint .github/workflows/*.yaml
 
 test: lint
 	e2e/test.sh $(SUITES)

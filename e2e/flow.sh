@@ -96,7 +96,7 @@ down() {
         log "Millrace and the StorageCluster stay installed in $CONTEXT; see docs/kubernetes.md to remove them"
         return
     fi
-    for server in "$CLUSTER_DIR"/live/{s3,postgres}; do
+    for server in "$CLUSTER_DIR"/live/{s3,postgres,prometheus}; do
         if pid=$(cat "$server.pid" 2>/dev/null) && grep -qsF "$server" "/proc/$pid/cmdline"; then
             kill -KILL "$pid"
         fi

@@ -28,6 +28,7 @@ scripts/install.sh "${groups[@]}" &
 cargo build --workspace --all-targets --locked
 wait $!
 install -D --strip "$CARGO_TARGET_DIR/debug/millrace" "$MILLRACE"
+ln -sf millrace "${MILLRACE%/*}/kubectl-millrace"
 executables=$(cargo test --workspace --locked --no-run 2>&1 | tee >(cat >&2) | sed -n 's/^ *Executable .*(\(.*\))$/\1/p')
 e2e=$(grep millrace_e2e- <<<"$executables")
 transport=$(grep millrace_transport- <<<"$executables")
@@ -62,7 +63,8 @@ suite() {
     case $1 in
         unit)
             for executable in $executables; do
-                [[ $executable == "$e2e" ]] || run "$executable" '^([^rs]|r[^d]|s[^u]|suite::(tcp|tls|auto_falls|calls))' 2
+                [[ $executable != "$e2e" ]] || run "$e2e" '^docs::' 2
+                [[ $executable == "$e2e" ]] || run "$executable" '^([^rs]|r[^d]|rdma::ports|s[^u]|suite::(tcp|tls|auto_falls|calls))' 2
             done
             ;;
         mount | libraries)
@@ -71,7 +73,7 @@ suite() {
             run "$e2e" "^$1::" 2 unshare --mount
             ;;
         rdma)
-            run "$transport" '^(suite::)?(rdma::|auto_chooses)' 1 env VM_DRIVES=0 e2e/bed/vm.sh run --
+            run "$transport" '^(suite::)?(rdma::([^p]|p[^o])|auto_chooses)' 1 env VM_DRIVES=0 e2e/bed/vm.sh run --
             run "$e2e" '^rdma::' 1 env VM_DRIVES=4 VM_DRIVE_SIZE=320M VM_ENV=MILLRACE e2e/bed/vm.sh run --
             ;;
         kubernetes | chaos)

@@ -24,6 +24,15 @@ debian() {
     { apt update && apt install -y --no-install-recommends "${missing[@]}"; } || die "run: apt-get install ${missing[*]}"
 }
 
+# unpacked PROGRAM PACKAGE: one program of a Debian package that would start a service if it were installed.
+unpacked() (
+    ! has "$1" || return 0
+    log "installing $1"
+    scratch=$(mktemp -d) && trap 'rm -rf "$scratch"' EXIT && cd "$scratch"
+    { apt update && apt-get -qq download "$2" 2>/dev/null; } || die "put $1 on PATH: it comes with $2"
+    dpkg --extract ./*.deb . && install "usr/bin/$1" "$MILLRACE_CACHE/bin"
+)
+
 # conda_prefix NAME PACKAGE...: makes $MILLRACE_CACHE/conda/NAME.
 conda_prefix() {
     local prefix=$MILLRACE_CACHE/conda/$1 manager
@@ -54,7 +63,11 @@ for group; do
             debian cc=gcc /usr/include/stdio.h=libc6-dev cmake=cmake protoc=protobuf-compiler \
                 '/usr/lib/llvm-*/lib/libclang.so=libclang-dev' /usr/include/google/protobuf/descriptor.proto=libprotobuf-dev
             ;;
-        lint) debian shellcheck=shellcheck; conda helm kubernetes-helm; conda ruff ruff; conda mypy mypy ;;
+        lint)
+            debian shellcheck=shellcheck
+            conda helm kubernetes-helm; conda ruff ruff; conda mypy mypy
+            unpacked promtool prometheus; conda cargo-deny cargo-deny; conda actionlint actionlint
+            ;;
         unit) debian openssl=openssl; conda etcd etcd; conda initdb postgresql ;;
         mount)
             debian fusermount3=fuse3 mkfs.xfs=xfsprogs fio=fio rsync=rsync git=git sfdisk=fdisk mkfs.ext4=e2fsprogs \
@@ -95,6 +108,7 @@ for group; do
                 curl=curl ip=iproute2 iptables=iptables nft=nftables openssl=openssl sysctl=procps runc=runc
             # The cluster's machines see only /usr and this prefix, so these cannot come from PATH.
             conda_prefix cluster kubernetes-{server,node,client}="$KUBERNETES_VERSION" etcd coredns
+            conda prometheus prometheus
             conda helm kubernetes-helm
             conda initdb postgresql
             conda minio minio-server

@@ -9,11 +9,13 @@ macro_rules! cases {
     };
 }
 
+mod docs;
 mod kubernetes;
 mod libraries;
 mod mapping;
 mod mount;
 mod pool;
 mod rdma;
+mod reference;
 mod relay;
 mod shell;

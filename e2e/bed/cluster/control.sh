@@ -39,7 +39,7 @@ EOF
 
     # Streaming lists (WatchListClient) need a newer etcd than the packaged one.
     daemon control kube-controller-manager --kubeconfig=/cluster/controller-manager.kubeconfig \
-        --feature-gates=WatchListClient=false \
+        --feature-gates=WatchListClient=false --kube-api-qps=200 --kube-api-burst=200 \
         --leader-elect=false --secure-port=0 --use-service-account-credentials \
         --service-account-private-key-file=/cluster/service-accounts.key --root-ca-file=/cluster/ca.crt \
         --flex-volume-plugin-dir=/run/flex --node-monitor-grace-period=20s --node-monitor-period=2s

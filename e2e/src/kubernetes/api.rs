@@ -52,6 +52,16 @@ fn a_failing_dataset_names_its_field_and_recovers_when_corrected() {
 
 fn the_api_server_takes_the_examples_and_refuses_mistakes() {
     sh("kubectl apply --dry-run=server $(ls examples/*.yaml | grep -v local- | sed 's/^/-f /')");
+    for (path, page) in crate::docs::pages() {
+        for block in page.split("```yaml\n").skip(1).map(|rest| rest.split_once("```").unwrap().0) {
+            // The Prometheus Operator's kinds are not in this cluster.
+            let render = "helm template millrace charts/millrace -n millrace-system -f - | awk -v RS='\\n---\\n' '!/monitoring.coreos.com/ { print $0 \"\\n---\" }'";
+            let check = format!("{} | kubectl apply --server-side --force-conflicts --dry-run=server -f -", if block.starts_with("# values.yaml") { render } else { "cat" });
+            // Under another name, since some fields of the running one cannot change.
+            let outcome = try_sh(&format!("{{ {check}; }} <<'END'\n{}END", block.replace("name: fast}", "name: other}")));
+            assert!(outcome.is_ok(), "{}: {outcome:?}", path.display());
+        }
+    }
     let sets = json!([{"name": "s"}]);
     let refused = [
         (cluster("fast", json!({"storage": sets, "protection": {"data": 4, "parity": 2}})), "protection is immutable"),
@@ -61,6 +71,8 @@ fn the_api_server_takes_the_examples_and_refuses_mistakes() {
         (cluster("x", json!({"storage": [{"name": "s", "drives": {"model": "x", "minSize": "3 TB"}}]})), "minSize"),
         (cluster("x", json!({"storage": sets, "metadata": {"members": 2}})), "members"),
         (cluster("x", json!({"storage": sets, "network": {"transport": "UDP"}})), "RDMA"),
+        (cluster("x", json!({"storage": sets, "network": {"attachments": ["roce"]}})), "attachments needs storage"),
+        (cluster("x", json!({"storage": sets, "network": {"devices": {"rdma/hca": 0}}})), "devices"),
         (cluster("x.y", json!({"storage": sets})), "lower-case"),
         (dataset("x", json!({"source": {}})), "exactly one of"),
             (dataset("x", json!({"source": {"s3": {"url": "s3://b"}, "pvc": {"claimName": "c"}}})), "exactly one of"),
@@ -82,7 +94,9 @@ fn a_second_cluster_says_what_it_lacks_and_leaves_the_first_ones_drives_alone() 
     let spec = |selector: Value, drives: Value| {
         let storage = json!([{"name": "s", "nodeSelector": selector, "drives": drives}]);
         let protection = json!({"data": 1, "parity": 1, "failureDomain": "rack"});
-        json!({"storage": storage, "clients": {"nodeSelector": {"rack": "a"}}, "protection": protection, "network": {"port": 7500}})
+        // With no Multus here, the pods' own interface stands in for an attached one.
+        let network = json!({"port": 7500, "devices": {"example.com/hca": 1}, "attachments": ["roce"], "storage": ["eth0"]});
+        json!({"storage": storage, "clients": {"nodeSelector": {"rack": "a"}}, "protection": protection, "network": network})
     };
     let apply = |selector, drives| must(try_apply("", &cluster("second", spec(selector, drives))));
     must(try_apply("", &cluster("second", json!({"storage": [{"name": "s"}], "network": {"port": 7406}}))));
@@ -91,6 +105,7 @@ fn a_second_cluster_says_what_it_lacks_and_leaves_the_first_ones_drives_alone() 
     apply(json!({}), json!({}));
     expect_condition("msc/second", "has no label rack");
     sh("kubectl label node node-1 small=yes rack=a && kubectl label node node-2 small=yes rack=b");
+    sh(r#"kubectl patch node node-1 node-2 --subresource=status --type=merge -p '{"status": {"capacity": {"example.com/hca": "4"}}}'"#);
     apply(json!({"small": "yes"}), json!({}));
     expect_condition("msc/second", "the pool has 0");
     apply(json!({"small": "yes"}), json!({"paths": ["/dev/nvme*"], "directories": ["/var/lib/second"]}));
@@ -98,12 +113,17 @@ fn a_second_cluster_says_what_it_lacks_and_leaves_the_first_ones_drives_alone() 
     let status = &get("msc/second")["status"];
     assert_eq!([&status["drives"], &status["canLose"]], ["2/2", "0 racks"], "one etcd member can lose nothing");
     assert!(status["unusedDrives"][1]["reason"].as_str().unwrap().contains("another pool"), "{status}");
+    let client = &get("-n millrace-system pods -l app.kubernetes.io/instance=millrace-second-client")["items"][0];
+    assert_eq!([&client["metadata"]["annotations"]["k8s.v1.cni.cncf.io/networks"], &client["spec"]["containers"][0]["resources"]["limits"]["example.com/hca"]], ["roce", "1"]);
+    fails_with(try_sh("kubectl-millrace drives"), "--cluster: fast, second");
+    assert!(sh("kubectl-millrace drives --cluster second").contains("Refused"));
+    assert!(sh("kubectl-millrace doctor --cluster second --node node-1").contains("node-2 at 10.244.2."));
     sh("kubectl delete msc/second");
     eventually("its objects are gone", || get("-A pods,daemonsets,storageclasses,secrets -l millrace.dev/cluster=second")["items"] == json!([]));
     wait_for_health();
 }
 
-fn a_cluster_on_postgres_and_a_storage_network_serves_and_is_erased() {
+fn a_cluster_on_postgres_with_tls_and_a_storage_network_serves_is_restored_and_is_erased() {
     sh("cluster run setsid --fork bash -c 'echo $$ >$0.pid && exec $1 10.200.0.1 5432 $0' $CLUSTER_DIR/live/postgres $PWD/e2e/bed/postgres.sh </dev/null &>$CLUSTER_DIR/live/postgres.log");
     eventually("PostgreSQL is set up", || {
         try_sh("cd $CLUSTER_DIR/live/postgres && kubectl -n millrace-system create secret generic postgres --from-file=uri --from-file=ca.crt").is_ok()
@@ -113,7 +133,7 @@ fn a_cluster_on_postgres_and_a_storage_network_serves_and_is_erased() {
     let spec = json!({
         "storage": [{"name": "s", "nodeSelector": node, "drives": {"directories": ["/var/lib/sql0", "/var/lib/sql1"]}}],
         "clients": {"nodeSelector": node}, "protection": {"data": 1, "parity": 1, "failureDomain": "Drive"},
-        "network": {"port": 7700, "storage": ["198.18.1.0/24"], "dscp": 26}, "metadata": {"postgres": {"secretName": "postgres"}},
+        "network": {"port": 7700, "storage": ["198.18.1.0/24"], "dscp": 26, "tls": true}, "metadata": {"postgres": {"secretName": "postgres"}},
     });
     must(try_apply("", &cluster("sql", spec)));
     let here = Namespace::new("sql");
@@ -125,12 +145,20 @@ fn a_cluster_on_postgres_and_a_storage_network_serves_and_is_erased() {
     assert!(!sh("kubectl -n millrace-system get daemonsets -o name").contains("sql-etcd"));
 
     let (volume, pool) = (here.bound("v"), get("msc/sql")["status"]["poolId"].clone());
+    let psql = |query: &str| sh(&format!("cluster run $(dirname $(realpath $(command -v initdb)))/psql $(<$CLUSTER_DIR/live/postgres/uri) -Atc \"{query}\""));
+    here.kubectl("delete pod/p");
+    sh("kubectl-millrace backup --cluster sql");
+    psql("DROP SCHEMA millrace_sql CASCADE");
+    sh("kubectl -n millrace-system delete pods -l millrace.dev/cluster=sql,app.kubernetes.io/component=storage");
+    eventually("the restore succeeds", || try_sh(&format!("kubectl-millrace restore --cluster sql --pool {pool}")).is_ok());
+    here.start(&pod("p", 1, "v"));
+    assert_eq!(here.exec("p", "cat /v/f"), "kept");
+
     here.kubectl(&format!("delete pod/p pvc/v && kubectl wait --for=delete --timeout=240s pv/{volume}"));
     sh(&format!("kubectl patch msc/sql --type=merge -p '{}'", json!({"spec": {"deletionPolicy": "Erase", "erasePoolId": pool}})));
     expect_condition("msc/sql", "Armed");
     sh("kubectl delete msc/sql --timeout=240s");
-    let count = "cluster run $(dirname $(realpath $(command -v initdb)))/psql $(<$CLUSTER_DIR/live/postgres/uri) -Atc \"SELECT count(to_regclass('millrace_sql.entries'))\"";
-    assert_eq!(sh(count), "0");
+    assert_eq!(psql("SELECT count(to_regclass('millrace_sql.entries'))"), "0");
     eventually("its pods are gone", || get("-A pods -l millrace.dev/cluster=sql")["items"] == json!([]));
     sh("kill -QUIT $(<$CLUSTER_DIR/live/postgres.pid) && rm $CLUSTER_DIR/live/postgres.pid");
 }

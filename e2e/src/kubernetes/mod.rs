@@ -7,6 +7,7 @@ mod checkpoints;
 mod datasets;
 mod healing;
 mod lifecycle;
+mod monitoring;
 mod mounts;
 mod plugin;
 mod volumes;
@@ -19,7 +20,7 @@ use crate::shell::{bash, eventually, must, outcome, repository, timed};
 
 /// A script with `kubectl`, `helm` and `cluster` (the test bed's script) at hand.
 pub fn try_sh(script: &str) -> Result<String, String> {
-    let prelude = "PATH=$CLUSTER_DIR/live/bin:$PATH; cluster() { e2e/bed/cluster.sh \"$@\"; }";
+    let prelude = "PATH=$CLUSTER_DIR/live/bin:${MILLRACE%/*}:$PATH; cluster() { e2e/bed/cluster.sh \"$@\"; }";
     outcome(bash(&format!("{prelude}\n{script}")).current_dir(repository()))
 }
 

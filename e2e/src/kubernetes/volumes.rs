@@ -3,7 +3,7 @@
 use super::*;
 use crate::shell::fails_with;
 
-fn class(name: &str, parameters: Value, reclaim: &str, binding: &str) -> Value {
+pub fn class(name: &str, parameters: Value, reclaim: &str, binding: &str) -> Value {
     json!({
         "apiVersion": "storage.k8s.io/v1", "kind": "StorageClass", "metadata": {"name": name}, "provisioner": "csi.millrace.dev",
         "parameters": parameters, "reclaimPolicy": reclaim, "volumeBindingMode": binding,

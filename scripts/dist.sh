@@ -1,0 +1,29 @@
+#!/usr/bin/env bash
+# `make dist`: all of a release, in one folder.
+#
+#   dist.sh IMAGE DIR    IMAGE is the name that the image gets, and that the plain manifest uses
+set -euo pipefail
+# shellcheck source=scripts/environment.sh
+source "$(dirname "${BASH_SOURCE[0]}")/environment.sh"
+image=$1 binary=$CARGO_TARGET_DIR/release/millrace chart=$REPOSITORY/charts/millrace
+[[ ${image##*/} == *:* ]] || die "IMAGE needs a tag, as in registry.example.com/millrace:0.1.0"
+mkdir -p "$2" && cd "$2"
+version=$("$binary" --version | cut -d' ' -f2)
+grep -qx "appVersion: $version" "$chart/Chart.yaml" || die "the chart's appVersion is not the binary's, $version"
+name=millrace-$version
+folder=$name-linux-$(uname -m)
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+
+"$REPOSITORY/image/build.sh" "$image" "$PWD/$name-image.tar" "$binary"
+helm package "$chart" >/dev/null
+{
+    printf 'apiVersion: v1\nkind: Namespace\nmetadata:\n  name: millrace-system\n  labels: {pod-security.kubernetes.io/enforce: privileged}\n'
+    helm template millrace "$name.tgz" --namespace millrace-system --include-crds --kube-version 1.30.0 \
+        --set "image.repository=${image%:*}" --set-string "image.tag=${image##*:}"
+} >"$name.yaml"
+install -D "$binary" "$scratch/$folder/bin/millrace"
+ln -s millrace "$scratch/$folder/bin/kubectl-millrace"
+(cd "$REPOSITORY" && cp -r --parents README.md LICENSE docs examples charts/millrace/monitoring "$scratch/$folder")
+tar -C "$scratch" --owner=0 --group=0 -czf "$folder.tar.gz" "$folder"
+sha256sum "$name-image.tar" "$name.tgz" "$name.yaml" "$folder.tar.gz" | tee SHA256SUMS
