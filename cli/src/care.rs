@@ -103,6 +103,10 @@ pub struct Fsck {
 impl Fsck {
     pub async fn run(self) -> Result<()> {
         if let Some(kubectl) = self.place.remote() {
+            ensure!(
+                !self.reclaim || self.place.names_kubernetes(),
+                "--reclaim deletes for good, so say where: --state DIR, or --cluster NAME"
+            );
             return kubectl.forward(if self.reclaim { &["fsck", "--reclaim"] } else { &["fsck"] }).await;
         }
         let (pool, mut unreadable) = (self.place.connect(PATIENCE).await?, 0);

@@ -138,7 +138,7 @@ struct Node {
     #[arg(long, env = "MILLRACE_TRANSPORT", default_value = "Auto")]
     transport: Mode,
     /// The DSCP of RDMA traffic, for a lossless RoCE fabric [default: the device's]
-    #[arg(long, value_parser = clap::value_parser!(u8).range(1..64))]
+    #[arg(long, env = "MILLRACE_DSCP", value_parser = clap::value_parser!(u8).range(1..64))]
     dscp: Option<u8>,
     /// Serve /metrics, /healthz and /readyz here
     #[arg(long, value_name = "IP:PORT")]

@@ -1,15 +1,14 @@
 //! `millrace doctor`: checking one machine, or each node of a cluster from inside its pod.
 
-use std::{
-    collections::BTreeMap,
-    path::{Path, PathBuf},
-    time::Duration,
-};
+use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 
 use anyhow::{Result, ensure};
 use clap::Args;
 use millrace_daemon::diagnosis::{Finding, Level, machine::Machine, network};
-use millrace_transport::{peers::Mode, rdma::ports};
+use millrace_transport::{
+    peers::Mode,
+    rdma::{self, ports},
+};
 
 use crate::{
     kubectl::{Kubectl, Pod},
@@ -19,7 +18,6 @@ use crate::{
 
 const PATIENCE: Duration = Duration::from_secs(10);
 const NODE_TIMEOUT: Duration = Duration::from_secs(120);
-const PLUGIN_NAME: &str = "kubectl-millrace";
 
 #[derive(Args)]
 pub struct Doctor {
@@ -35,6 +33,9 @@ pub struct Doctor {
     /// On this machine: how to reach the drives: Auto, RDMA or TCP
     #[arg(long, env = "MILLRACE_TRANSPORT", default_value = "Auto")]
     transport: Mode,
+    /// On this machine: the DSCP to measure RDMA with [default: the device's]
+    #[arg(long, env = "MILLRACE_DSCP", value_parser = clap::value_parser!(u8).range(1..64))]
+    dscp: Option<u8>,
     #[command(flatten)]
     output: Output,
     #[command(flatten)]
@@ -67,6 +68,7 @@ impl Doctor {
             root: "/".into(),
             kubelet_dir: (!is_in_pod()).then(|| self.kubelet_dir.clone()),
             cache_dir: self.cache_dir.clone(),
+            may_use_rdma: self.transport != Mode::Tcp,
         };
         let mut findings = machine.examine();
         if self.place.remote().is_some() {
@@ -76,7 +78,8 @@ impl Doctor {
             ));
             return findings;
         }
-        let wants_rdma = self.transport != Mode::Tcp && !ports::all(&machine.root).is_empty();
+        self.dscp.into_iter().for_each(rdma::set_dscp);
+        let wants_rdma = machine.may_use_rdma && !ports::all(&machine.root).is_empty();
         match self.place.connect_over(self.transport, PATIENCE).await {
             Ok(pool) => findings.extend(network::examine(&pool, wants_rdma).await),
             Err(error) => findings.push(Finding::error(
@@ -119,19 +122,11 @@ impl Doctor {
     }
 
     pub async fn run(self) -> Result<()> {
-        let is_plugin =
-            std::env::args_os().next().is_some_and(|program| Path::new(&program).ends_with(PLUGIN_NAME));
-        let is_named = |kubectl: &&Kubectl| {
-            kubectl.cluster.is_some() || kubectl.context.is_some() || kubectl.kubeconfig.is_some()
-        };
-        let findings = match self
-            .place
-            .remote()
-            .filter(|kubectl| is_plugin || is_named(kubectl) || !self.node.is_empty())
-        {
-            Some(kubectl) => self.everywhere(kubectl).await?,
-            None => self.here().await,
-        };
+        let findings =
+            match self.place.remote().filter(|_| self.place.names_kubernetes() || !self.node.is_empty()) {
+                Some(kubectl) => self.everywhere(kubectl).await?,
+                None => self.here().await,
+            };
         self.output.show(&findings, || {
             let line = |Finding { node, check, level, message, fix }: &Finding| {
                 let start = format!(

@@ -1,6 +1,10 @@
 //! Which pool a command is for: a local one, that of the pod that it runs in, or one that `kubectl` reaches.
 
-use std::{path::PathBuf, sync::Arc, time::Duration};
+use std::{
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
 
 use anyhow::{Context, Result};
 use clap::{Args, ValueHint};
@@ -35,6 +39,17 @@ impl Place {
     /// `None` if `connect` reaches the pool.
     pub fn remote(&self) -> Option<&Kubectl> {
         (self.state.is_none() && !is_in_pod()).then_some(&self.kubectl)
+    }
+
+    /// Whether the user has said that Kubernetes is meant, and not merely left out --state.
+    pub fn names_kubernetes(&self) -> bool {
+        let is_plugin = std::env::args_os()
+            .next()
+            .is_some_and(|program| Path::new(&program).ends_with("kubectl-millrace"));
+        is_plugin
+            || self.kubectl.cluster.is_some()
+            || self.kubectl.context.is_some()
+            || self.kubectl.kubeconfig.is_some()
     }
 
     pub async fn connect_over(&self, transport: Mode, patience: Duration) -> Result<Arc<Pool>> {

@@ -94,7 +94,10 @@ impl Top {
         };
         let mut rows: Vec<Row> = rows.into_iter().map(finish).collect();
         rows.sort_by_key(|row| {
-            std::cmp::Reverse((row.read_bytes_per_second + row.write_bytes_per_second) as u64)
+            std::cmp::Reverse(
+                [row.read_bytes_per_second + row.write_bytes_per_second, row.requests_per_second]
+                    .map(|rate| rate as u64),
+            )
         });
         rows
     }

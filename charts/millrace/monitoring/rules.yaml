@@ -124,7 +124,7 @@ groups:
           runbook_url: docs/runbooks.md#millraceimportfailing
       - alert: MillracePinnedDatasetNotWarm
         expr: |
-          max by (dataset_namespace, dataset) (millrace_dataset_condition{condition="Warm", reason!="NotReady"}) == 0
+          max by (dataset_namespace, dataset) (millrace_dataset_condition{condition="Warm", reason!~"NotReady|NoNodes"}) == 0
           and on (dataset_namespace, dataset) millrace_dataset_pinned
         for: 30m
         labels: {severity: warning}

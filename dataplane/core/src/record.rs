@@ -1,7 +1,8 @@
 //! The envelope of everything that is stored or sent: a version byte, MessagePack, and a CRC32C of both.
 //!
-//! Stored records give their fields by position, so a new field goes last and has a default. Messages
-//! give them by name, so that old and new processes can talk during an upgrade.
+//! Stored records give their fields by position, so a new field goes last, has a default, and is left out while
+//! it `is_default`: an earlier build refuses a record with a field too many. Messages give them by name,
+//! so that old and new processes can talk during an upgrade.
 
 use serde::{Serialize, de::DeserializeOwned};
 
@@ -22,6 +23,10 @@ pub enum DecodeError {
 
 pub fn stored<T: Serialize>(value: &T) -> Vec<u8> {
     seal(|bytes| rmp_serde::encode::write(bytes, value))
+}
+
+pub fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
 }
 
 pub fn message<T: Serialize>(value: &T) -> Vec<u8> {

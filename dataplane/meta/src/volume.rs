@@ -40,7 +40,7 @@ pub struct VolumeSpec {
     /// How many groups the stripes of a blob rotate over.
     pub stripe_count: u8,
     pub is_dataset: bool,
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "millrace_core::record::is_default")]
     pub limits: Rates,
 }
 

@@ -38,8 +38,8 @@ pub struct Adapter(pub Arc<Served>);
 
 /// Answers with `$ok` if `$call` succeeds, and with its error number if not.
 macro_rules! answer {
-    ($self:ident, $operation:literal, $request:ident, $reply:ident, |$served:ident, $context:ident| $call:expr, $value:pat => $ok:expr) => {
-        $self.0.spawn($operation, $request, async move |$served, #[allow(unused_mut)] mut $context| {
+    ($self:ident, $operation:literal $(of $bytes:expr)?, $request:ident, $reply:ident, |$served:ident, $context:ident| $call:expr, $value:pat => $ok:expr) => {
+        $self.0.spawn(($operation, 0 $(+ $bytes)?), $request, async move |$served, #[allow(unused_mut)] mut $context| {
             let outcome: Result<_> = async { $call }.await;
             match outcome {
                 Ok($value) => $ok,
@@ -75,7 +75,7 @@ pub fn data(reply: ReplyData, parts: &[Bytes]) {
 }
 
 fn written(reply: ReplyWrite, served: &Served, bytes: &[u8]) {
-    served.moved(Class::Write, bytes.len());
+    served.moved(Class::Write, bytes.len() as u32, bytes.len());
     reply.written(bytes.len() as u32);
 }
 
@@ -354,8 +354,8 @@ impl Filesystem for Adapter {
         _: Option<LockOwner>,
         reply: ReplyData,
     ) {
-        answer!(self, "read", request, reply, |s, cx| s.fs.read(handle.0, offset, len).await, parts => {
-            s.moved(Class::Read, parts.iter().map(Bytes::len).sum());
+        answer!(self, "read" of len, request, reply, |s, cx| s.fs.read(handle.0, offset, len).await, parts => {
+            s.moved(Class::Read, len, parts.iter().map(Bytes::len).sum());
             data(reply, &parts)
         });
     }
@@ -388,7 +388,7 @@ impl Filesystem for Adapter {
             };
         }
         let bytes = millrace_core::buffer::Buffer::copy_of(bytes);
-        answer!(self, "write", request, reply, |s, cx| {
+        answer!(self, "write" of bytes.len() as u32, request, reply, |s, cx| {
             s.fs.write(&mut cx, handle.0, placement, &bytes).await?;
             if flags & libc::O_DSYNC == 0 { Ok(()) } else { s.fs.sync(handle.0).await }
         }, () => written(reply, &s, &bytes));

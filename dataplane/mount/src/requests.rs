@@ -80,7 +80,7 @@ impl Served {
     /// Runs `work`, which must answer the request and then return its context.
     pub(crate) fn spawn<F>(
         self: &Arc<Self>,
-        operation: &'static str,
+        (operation, bytes): (&'static str, u32),
         request: &Request,
         work: impl FnOnce(Arc<Self>, Context) -> F,
     ) where
@@ -93,7 +93,7 @@ impl Served {
         let mut task = Box::pin(async move {
             let _timer = class(operation).map(|class| served.meter.begin(class));
             // Before the gate, so that a restart does not wait for the limits.
-            served.admit(operation).await;
+            served.admit(operation, bytes).await;
             // A wait for a lock has no end in sight, and is safe to cut short.
             let _in_progress = if operation == "lock" { None } else { Some(served.gate.read().await) };
             work.await;
@@ -124,23 +124,34 @@ impl Served {
     }
 
     /// What the kernel asks on its own account, such as lookups, is free.
-    async fn admit(&self, operation: &str) {
+    async fn admit(&self, operation: &str, bytes: u32) {
         if let Some(throttle) = self.fs.throttle()
             && matches!(
                 operation,
-                "read" | "write" | "open" | "create" | "remove" | "rename" | "link" | "setattr" | "readdir"
+                "read"
+                    | "write"
+                    | "open"
+                    | "create"
+                    | "remove"
+                    | "rename"
+                    | "link"
+                    | "setattr"
+                    | "setxattr"
+                    | "fallocate"
+                    | "copy"
+                    | "readdir"
             )
-            && throttle.admit().now_or_never().is_none()
+            && throttle.admit(bytes).now_or_never().is_none()
         {
             let began = Instant::now();
-            throttle.admit().await;
+            throttle.admit(bytes).await;
             self.meter.throttled.inc_by(began.elapsed().as_secs_f64());
         }
     }
 
-    pub(crate) fn moved(&self, class: Class, bytes: usize) {
+    pub(crate) fn moved(&self, class: Class, asked: u32, bytes: usize) {
         self.meter.moved(class, bytes);
-        self.fs.throttle().inspect(|throttle| throttle.charge(bytes));
+        self.fs.throttle().inspect(|throttle| throttle.refund(asked - bytes as u32));
     }
 
     fn note(&self, request: &Request) -> u64 {

@@ -66,7 +66,7 @@ pub struct Endpoint {
     pub address: SocketAddr,
     pub rdma: bool,
     /// Whether TCP to it goes inside TLS.
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "millrace_core::record::is_default")]
     pub tls: bool,
 }
 

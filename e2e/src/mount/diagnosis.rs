@@ -37,6 +37,7 @@ fn lists_and_stripes_follow_the_pool() {
     ] {
         fails_with(pool.try_sh(&format!("$MILLRACE {arguments} --state state")), expected);
     }
+    fails_with(pool.try_sh("PATH=/absent $MILLRACE fsck --reclaim"), "say where");
     fails_with(pool.try_sh("PATH=/absent $MILLRACE drives"), "give --state DIR");
     assert_eq!(pool.sh(". <($MILLRACE completions bash); set +u; COMP_WORDS=(millrace doc) COMP_CWORD=1; _millrace millrace doc millrace; echo $COMPREPLY"), "doctor");
 }

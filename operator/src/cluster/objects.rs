@@ -188,9 +188,7 @@ impl Objects<'_> {
             format!("--metrics-address=$(POD_IP):{}", self.names.port(metrics)),
         ];
         if role != ETCD {
-            let network = &self.cluster.spec.network;
             command.push(format!("--cluster={}", self.names.cluster));
-            command.extend(network.dscp.map(|dscp| format!("--dscp={dscp}")));
         }
         command
     }
@@ -322,6 +320,7 @@ impl Objects<'_> {
                 value("MILLRACE_SEED", &self.names.seed()),
                 value("MILLRACE_TRANSPORT", &format!("{:?}", network.transport)),
             ]);
+            env.extend(network.dscp.map(|dscp| value("MILLRACE_DSCP", &dscp.to_string())));
             network
                 .devices
                 .iter()

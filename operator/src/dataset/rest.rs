@@ -72,6 +72,16 @@ impl Rests {
 
     /// A digest of all that a reconciliation reads, which must be taken before it begins.
     pub fn basis(&self, dataset: &Dataset, context: &Context) -> Option<u64> {
+        // Those labels change too often to be part of the nodes' digest.
+        if dataset
+            .spec
+            .warm
+            .iter()
+            .flat_map(|warm| warm.node_selector.keys())
+            .any(|label| label.starts_with(NODE_LABEL_PREFIX))
+        {
+            return None;
+        }
         let claim = context.claims.get(&ObjectRef::new(&dataset.name_any()).within(&dataset.namespace()?))?;
         let cluster = context.pools.cluster(super::cluster_of(dataset)).ok()?;
         let owner = super::owner_of(dataset, context).map(|owner| owner.uid());

@@ -19,16 +19,18 @@ use super::{UID_LABEL, grants, objects, users};
 use crate::{Context, api, volume::is_released};
 
 const INTERVAL: Duration = Duration::from_secs(5);
+/// A watch can stall, and must not keep a grant open for long.
+const ROUNDS_PER_LISTING: u32 = 12;
 /// Allowed between the clocks of a metadata server and the API server.
 const SKEW_S: u64 = 5;
 
 pub async fn run(context: &Context) {
-    loop {
+    for round in (0..ROUNDS_PER_LISTING).cycle() {
         let has_started = |cluster: &Arc<StorageCluster>| {
             cluster.status.as_ref().is_some_and(|status| status.can_lose.is_some())
         };
         for cluster in context.pools.clusters.state().into_iter().filter(has_started) {
-            if let Err(error) = sweep(context, &cluster).await {
+            if let Err(error) = sweep(context, &cluster, round > 0).await {
                 tracing::warn!(cluster = cluster.name_any(), "cannot look for deleted Datasets: {error:#}");
             }
         }
@@ -58,10 +60,10 @@ fn is_accounted_for(context: &Context, stored: &[Volume]) -> bool {
 
 /// The pool is listed first, and the API server itself after it, so whatever a listed volume was made for
 /// is either seen or really gone.
-async fn sweep(context: &Context, cluster: &StorageCluster) -> Result<()> {
+async fn sweep(context: &Context, cluster: &StorageCluster, trusts_caches: bool) -> Result<()> {
     let (_, metadata) = context.pools.connect(cluster).await?;
     let stored: Vec<Volume> = metadata.call(Request::ListDatasets).await?;
-    if is_accounted_for(context, &stored) {
+    if trusts_caches && is_accounted_for(context, &stored) {
         return Ok(());
     }
     let client = &context.kubernetes.client;

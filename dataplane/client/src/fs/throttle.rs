@@ -54,21 +54,29 @@ impl Throttle {
         Self { buckets: [(); 2].map(bucket).into(), queue: Default::default() }
     }
 
-    /// Counts one request, in its turn.
-    pub async fn admit(&self) {
+    /// Counts one request for so many bytes, in its turn.
+    pub async fn admit(&self, bytes: u32) {
         let _turn = self.queue.lock().await;
         loop {
             let debt_s = self.buckets.lock().iter_mut().map(Bucket::debt_s).fold(0.0, f64::max);
             if debt_s == 0.0 {
-                return self.buckets.lock()[1].charge(1);
+                return self
+                    .buckets
+                    .lock()
+                    .iter_mut()
+                    .zip([bytes.into(), 1])
+                    .for_each(|(bucket, amount)| bucket.charge(amount));
             }
             // The share may rise meanwhile.
             tokio::time::sleep(Duration::from_secs_f64(debt_s.min(0.05))).await;
         }
     }
 
-    pub fn charge(&self, bytes: usize) {
-        self.buckets.lock()[0].charge(bytes as u64);
+    /// For a read that met the end of its file.
+    pub fn refund(&self, bytes: u32) {
+        let bucket = &mut self.buckets.lock()[0];
+        (bucket.balance, bucket.used) =
+            (bucket.balance + f64::from(bytes), bucket.used.saturating_sub(bytes.into()));
     }
 }
 
@@ -114,8 +122,8 @@ mod tests {
                 .zip([100_000, 100])
                 .for_each(|(bucket, rate)| bucket.per_second = Some(rate));
             for request in 0..1000 {
-                throttle.admit().await;
-                throttle.charge(bytes);
+                throttle.admit(bytes + 7).await;
+                throttle.refund(7);
                 if request == 9 {
                     throttle.buckets.lock().iter_mut().for_each(|bucket| bucket.was_short = false);
                 }

@@ -25,6 +25,7 @@ pub struct Machine {
     /// `None` in a pod, which cannot see it.
     pub kubelet_dir: Option<PathBuf>,
     pub cache_dir: PathBuf,
+    pub may_use_rdma: bool,
 }
 
 impl Machine {
@@ -33,10 +34,12 @@ impl Machine {
     }
 
     pub fn examine(&self) -> Vec<Finding> {
-        let ports = ports::all(&self.root);
+        let ports = if self.may_use_rdma { ports::all(&self.root) } else { Vec::new() };
         let mut findings = vec![self.fuse(), self.kernel(), self.io_uring()];
         findings.extend(self.kubelet_dir.as_deref().map(|folder| self.propagation(folder)));
-        if ports.is_empty() {
+        if !self.may_use_rdma {
+            findings.push(Finding::skipped("rdma", "the transport is TCP"));
+        } else if ports.is_empty() {
             findings.push(Finding::skipped(
                 "rdma",
                 "there is no RDMA device, so this node uses TCP; if it has one, load its driver",
@@ -309,6 +312,7 @@ mod tests {
             root: root.path().into(),
             kubelet_dir: Some("/var/kubelet".into()),
             cache_dir: "/proc".into(),
+            may_use_rdma: true,
         };
         let faults = |files: &str| {
             lay_out(root.path(), &files.replace("PORT", "sys/class/infiniband/mlx5_0/ports/1"));

@@ -22,6 +22,7 @@ use crate::engine::MAX_BATCH_BYTES;
 const LOG_BYTES: usize = 2 * MAX_BATCH_BYTES;
 
 pub type Mark = u64;
+type Logged = (Mark, Vec<(ByteBuf, Option<ByteBuf>)>);
 
 pub struct Log {
     file: File,
@@ -45,15 +46,16 @@ fn unframed<T: DeserializeOwned>(bytes: &[u8]) -> Option<(T, usize)> {
 /// What the batches that follow `mark` add up to.
 pub fn replay(path: &Path, mark: Mark) -> io::Result<Writes> {
     let bytes = fs::read(path)?;
-    if bytes.len() != LOG_BYTES
-        || !unframed::<Vec<Mark>>(&bytes).is_some_and(|(marks, _)| marks.contains(&mark))
-    {
+    let marks = unframed::<Vec<Mark>>(&bytes).map(|(marks, _)| marks).unwrap_or_default();
+    let next = marks.last().filter(|last| **last != mark);
+    let has_moved_on =
+        || unframed::<Logged>(&bytes[PAGE_BYTES..]).is_some_and(|((its, _), _)| Some(&its) == next);
+    if bytes.len() != LOG_BYTES || !marks.contains(&mark) || has_moved_on() {
         return Err(io::Error::other("it is damaged, or is from another time"));
     }
     let (mut writes, mut end) = (Writes::new(), PAGE_BYTES);
     for start in (PAGE_BYTES..LOG_BYTES).step_by(PAGE_BYTES) {
-        let found =
-            (start >= end).then(|| unframed::<(Mark, Vec<(ByteBuf, Option<ByteBuf>)>)>(&bytes[start..]));
+        let found = (start >= end).then(|| unframed::<Logged>(&bytes[start..]));
         if let Some(((_, batch), len)) = found.flatten().filter(|((its, _), _)| *its == mark) {
             // Only the last can be torn.
             if start > end {

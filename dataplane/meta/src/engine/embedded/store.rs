@@ -20,6 +20,7 @@ use crate::{
 
 const TABLE: TableDefinition<&[u8], &[u8]> = TableDefinition::new("millrace");
 const MARK: TableDefinition<(), Mark> = TableDefinition::new("log");
+const FEW_WRITES: usize = 16;
 const CACHE_BYTES: usize = 64 << 20;
 
 pub type Writes = BTreeMap<Key, Option<Value>>;
@@ -136,7 +137,11 @@ impl Store {
         self.read(|table| Ok(Snapshot(table, logged.clone())))
     }
 
-    fn save(&self, writes: &Writes, mark: Option<Mark>) -> Result<()> {
+    fn save<'a>(
+        &self,
+        writes: impl IntoIterator<Item = (&'a Key, &'a Option<Value>)>,
+        mark: Option<Mark>,
+    ) -> Result<()> {
         self.with(|database| {
             let transaction = database.begin_write()?;
             let (mut table, mut marks) = (transaction.open_table(TABLE)?, transaction.open_table(MARK)?);
@@ -157,7 +162,15 @@ impl Store {
 
     /// It changes nothing that a reader sees, so it does no harm if its outcome is unknown.
     fn checkpoint(&self, writer: &mut Writer, mark: Option<Mark>) -> Result<()> {
-        self.save(&self.logged.read(), mark)?;
+        let logged = self.logged.read();
+        if self.save(&*logged, mark).is_err() {
+            // A full disk has no room to copy every page at once. A few at a time reuse those that they free.
+            Vec::from_iter(&*logged)
+                .chunks(FEW_WRITES)
+                .try_for_each(|few| self.save(few.iter().copied(), writer.mark))?;
+            self.save([], mark)?;
+        }
+        drop(logged);
         let saved = std::mem::take(&mut *self.logged.write());
         (writer.mark, writer.next) = (mark, fastrand::u64(..));
         drop(saved);
@@ -245,7 +258,11 @@ mod tests {
             keys.iter().for_each(|key| store.write([(vec![*key], Some(vec![]))].into()).unwrap());
             fs::read(&log).unwrap()
         };
-        let (stale, current) = (run(&[1]), run(&[2, 3, 4]));
+        let (stale, old_file, current) = (run(&[1]), fs::read(&path).unwrap(), run(&[2, 3, 4]));
+        let file = fs::read(&path).unwrap();
+        fs::write(&path, old_file).unwrap();
+        assert!(Store::open(&path).is_err(), "the file is older than its log");
+        fs::write(&path, file).unwrap();
         let spoil = |page: u64| {
             fs::write(&log, &current).unwrap();
             fs::File::options()
