@@ -75,3 +75,7 @@ sidecars:
   provisionerImage: registry.k8s.io/sig-storage/csi-provisioner:v5.3.0
   # The resizer's image.
   resizerImage: registry.k8s.io/sig-storage/csi-resizer:v1.14.0
+  # With enabled, also take VolumeSnapshots. The cluster needs their CRDs and the snapshot controller.
+  snapshots: false
+  # The snapshotter's image.
+  snapshotterImage: registry.k8s.io/sig-storage/csi-snapshotter:v8.2.0

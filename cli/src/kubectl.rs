@@ -125,14 +125,17 @@ impl Kubectl {
             .iter()
             .map(Pod::new)
             .collect();
+        let clusters =
+            Vec::from_iter(BTreeSet::from_iter(pods.iter().map(|pod| pod.cluster.clone()))).join(", ");
+        ensure!(
+            !pods.is_empty(),
+            "there are no {component} pods in {namespace}: if Millrace is installed elsewhere, give --system-namespace; otherwise `kubectl describe storageclusters` says what they wait for"
+        );
         pods.retain(|pod| {
             pod.cluster.is_empty() || self.cluster.as_ref().is_none_or(|name| *name == pod.cluster)
         });
+        ensure!(!pods.is_empty(), "check --cluster: those with {component} pods are {clusters}");
         pods.sort_by_key(|pod| (!pod.is_ready, !pod.is_running, pod.node.clone()));
-        ensure!(
-            !pods.is_empty(),
-            "{namespace} has no such {component} pods: check --cluster, --system-namespace and `kubectl describe storageclusters`"
-        );
         Ok(pods)
     }
 

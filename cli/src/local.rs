@@ -72,8 +72,10 @@ impl Client {
         let transports =
             pool.reach_all().await.map_err(|reason| anyhow!("cannot reach the drives: {reason}"))?;
         let spec = VolumeSpec::new(name, state.protection()?);
-        let (volume, _): (Volume, Usage) =
-            pool.metadata.call(Request::CreateVolume { spec, quota_bytes: None }).await?;
+        let (volume, _): (Volume, Usage) = match pool.metadata.find_volume(name).await? {
+            Some(found) => found,
+            None => pool.metadata.call(Request::CreateVolume { spec, quota_bytes: None }).await?,
+        };
         // A restart on the same folder ends the earlier session, and frees its locks, at once.
         let client = format!("{}:{}", std::fs::read_link("/proc/self/ns/mnt")?.display(), target.display());
         let fs = FileSystem::mount(pool.clone(), volume.id, fs::Options { client, journal: None }).await?;
@@ -172,7 +174,7 @@ pub struct Mount {
     volume: String,
 }
 
-fn volume_name(name: &str) -> Result<String, &'static str> {
+pub fn volume_name(name: &str) -> Result<String, &'static str> {
     let valid = (1..=253).contains(&name.len())
         && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte));
     if valid { Ok(name.into()) } else { Err("use 1 to 253 letters, digits, dashes, dots and underscores") }

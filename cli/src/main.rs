@@ -18,6 +18,7 @@ mod source;
 mod status;
 mod stripe;
 mod top;
+mod volume;
 
 use std::process::ExitCode;
 
@@ -49,6 +50,9 @@ enum Command {
     /// Work with the Datasets of a running local pool
     #[command(subcommand)]
     Dataset(dataset::Command),
+    /// Snapshot, clone or remove a volume
+    #[command(subcommand)]
+    Volume(volume::Command),
     /// Show a pool's health, drives, capacity, volumes and Datasets; exits with 1 if it is Unavailable
     Status(status::Show),
     /// List a pool's drives, and those that it did not claim, with the reason
@@ -136,6 +140,7 @@ async fn run(command: Command) -> Result<()> {
         Command::Local(local) => local.run(stop_on_signal()?).await,
         Command::Mount(mount) => mount.run(stop_on_signal()?).await,
         Command::Dataset(command) => command.run().await,
+        Command::Volume(command) => command.run().await,
         Command::Status(show) => show.status().await,
         Command::Drives(show) => show.drives().await,
         Command::Volumes(show) => show.volumes().await,

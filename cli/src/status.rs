@@ -126,10 +126,24 @@ impl Show {
                 volume.inodes.to_string(),
                 bandwidth,
                 iops,
+                volume.snapshot_of.clone().unwrap_or_default(),
             ]
         });
         self.output.show(&volumes, || {
-            table(["VOLUME", "CLAIM", "LAYOUT", "USED", "SIZE", "INODES", "MAX-BANDWIDTH", "MAX-IOPS"], rows)
+            table(
+                [
+                    "VOLUME",
+                    "CLAIM",
+                    "LAYOUT",
+                    "USED",
+                    "SIZE",
+                    "INODES",
+                    "MAX-BANDWIDTH",
+                    "MAX-IOPS",
+                    "SNAPSHOT-OF",
+                ],
+                rows,
+            )
         })
     }
 

@@ -136,7 +136,7 @@ impl Stripe {
         let fs = FileSystem::mount(pool.clone(), volume.id, options).await?;
         let layout = locate(&pool, &fs, &volume, &path).await;
         fs.unmount().await?;
-        layout.with_context(|| format!("{} in the volume {name}", path.display()))
+        layout.with_context(|| format!("{}, counted from the root of the volume {name}", path.display()))
     }
 
     async fn through(&self, kubectl: &Kubectl) -> Result<Layout> {

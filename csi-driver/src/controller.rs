@@ -10,7 +10,7 @@ use millrace_client::metadata::Metadata;
 use millrace_core::layout::Protection;
 use millrace_meta::{
     protocol::{Call, Request as MetaRequest},
-    volume::{Usage, Volume as PoolVolume, VolumeSpec},
+    volume::{Fork, Origin, Usage, Volume as PoolVolume, VolumeSpec},
 };
 use tonic::{Request, Response, Status};
 
@@ -18,6 +18,7 @@ use crate::{
     error::{Error, required, respond},
     handle::Handle,
     parameters::{Access, Parameters},
+    snapshots,
 };
 
 /// With a cluster's name, this keeps an id within the 128 bytes that the specification allows.
@@ -34,6 +35,8 @@ pub struct Cluster {
 pub trait Clusters: Send + Sync {
     /// The named cluster, or with no name the only one. The error says why there is none.
     async fn find(&self, name: Option<&str>) -> Result<Cluster, String>;
+
+    fn names(&self) -> Vec<String>;
 }
 
 #[derive(Clone)]
@@ -49,30 +52,45 @@ fn bounds(range: CapacityRange) -> Result<(Option<u64>, u64), Error> {
     }
 }
 
+pub(crate) fn pool_name(name: &str) -> Result<String, Error> {
+    Ok(match required("name", name)? {
+        name if name.len() > MAX_PLAIN_NAME_BYTES => blake3::hash(name.as_bytes()).to_string(),
+        name => name.into(),
+    })
+}
+
 /// Zero stands for no limit.
-fn capacity(usage: Usage) -> i64 {
+pub(crate) fn capacity(usage: Usage) -> i64 {
     usage.quota_bytes.unwrap_or(0) as i64
 }
 
 impl Controller {
-    async fn find(&self, id: &str) -> Result<(Cluster, PoolVolume), Error> {
+    /// Volumes and snapshots have ids of one form, and neither passes for the other.
+    pub(crate) async fn find_either(
+        &self,
+        id: &str,
+        is_snapshot: bool,
+    ) -> Result<(Cluster, PoolVolume), Error> {
         let missing = || Error::NoSuchVolume(id.into());
-        let handle = Handle::parse(required("volume id", id)?).ok_or_else(missing)?;
+        let handle = Handle::parse(required(if is_snapshot { "snapshot id" } else { "volume id" }, id)?)
+            .ok_or_else(missing)?;
         let cluster = self.0.find(Some(&handle.cluster)).await.map_err(Error::Unavailable)?;
-        let (volume, _) = cluster.metadata.find_volume(&handle.name).await?.ok_or_else(missing)?;
-        Ok((cluster, volume))
+        let found = cluster
+            .metadata
+            .find_volume(&handle.name)
+            .await?
+            .filter(|(volume, _)| volume.is_snapshot() == is_snapshot);
+        Ok((cluster, found.ok_or_else(missing)?.0))
+    }
+
+    pub(crate) async fn find(&self, id: &str) -> Result<(Cluster, PoolVolume), Error> {
+        self.find_either(id, false).await
     }
 
     async fn create(&self, request: CreateVolumeRequest) -> Result<CreateVolumeResponse, Error> {
-        let name = match required("name", &request.name)? {
-            name if name.len() > MAX_PLAIN_NAME_BYTES => blake3::hash(name.as_bytes()).to_string(),
-            name => name.into(),
-        };
+        let name = pool_name(&request.name)?;
         request.volume_capabilities.first().ok_or(Error::Missing("volume capabilities"))?;
         request.volume_capabilities.iter().try_for_each(|capability| Access::parse(capability).map(drop))?;
-        if request.volume_content_source.is_some() {
-            return Err(Error::Invalid("Millrace cannot fill a volume from a dataSource: remove it from the claim, and copy the files".into()));
-        }
         if !request.mutable_parameters.is_empty() {
             return Err(Error::Invalid(
                 "Millrace has no mutable parameters: remove volumeAttributesClassName from the claim".into(),
@@ -85,13 +103,54 @@ impl Controller {
         let mut spec = VolumeSpec::new(&name, parameters.protection.unwrap_or(cluster.protection));
         (spec.layout, spec.stripe_count) = spec.striped(parameters.striping);
         spec.limits = parameters.limits;
-        let (_, usage): (PoolVolume, Usage) =
-            cluster.metadata.call(MetaRequest::CreateVolume { spec, quota_bytes }).await?;
+        let (_, usage): (PoolVolume, Usage) = match &request.volume_content_source {
+            Some(source) => {
+                self.fill(&cluster, source, Fork { spec, quota_bytes, is_snapshot: false }).await?
+            }
+            None => cluster.metadata.call(MetaRequest::CreateVolume { spec, quota_bytes }).await?,
+        };
         if !(range.required_bytes as u64..=most).contains(&usage.quota_bytes.unwrap_or(u64::MAX)) {
             return Err(Error::Differs(format!("the volume {name} exists with another size")));
         }
         let volume_id = Handle { cluster: cluster.name, name }.to_string();
-        Ok(CreateVolumeResponse { volume: Some(Volume { capacity_bytes: capacity(usage), volume_id }) })
+        Ok(CreateVolumeResponse {
+            volume: Some(Volume {
+                capacity_bytes: capacity(usage),
+                volume_id,
+                content_source: request.volume_content_source,
+            }),
+        })
+    }
+
+    async fn fill(
+        &self,
+        cluster: &Cluster,
+        source: &VolumeContentSource,
+        fork: Fork,
+    ) -> Result<(PoolVolume, Usage), Error> {
+        let (id, is_snapshot) =
+            match source.r#type.as_ref().ok_or(Error::Missing("kind of content source"))? {
+                volume_content_source::Type::Snapshot(source) => (&source.snapshot_id, true),
+                volume_content_source::Type::Volume(source) => (&source.volume_id, false),
+            };
+        // A call that is repeated must find its volume, even if the source has gone since.
+        let is_its = |origin: &Origin| {
+            !origin.is_snapshot && format!("{}/{}", cluster.name, origin.source_name) == *id
+        };
+        let made = cluster.metadata.find_volume(&fork.spec.name).await?;
+        if let Some(made) =
+            made.filter(|(volume, _)| volume.spec == fork.spec && volume.origin.as_ref().is_some_and(is_its))
+        {
+            return Ok(made);
+        }
+        let (home, source) = self.find_either(id, is_snapshot).await?;
+        if home.name != cluster.name {
+            return Err(Error::Invalid(format!(
+                "a copy stays in its source's pool: use a StorageClass of StorageCluster {}",
+                home.name
+            )));
+        }
+        Ok(cluster.metadata.fork(source.id, fork).await?)
     }
 
     async fn delete(&self, request: DeleteVolumeRequest) -> Result<DeleteVolumeResponse, Error> {
@@ -173,12 +232,39 @@ impl controller_server::Controller for Controller {
         respond("ControllerExpandVolume", self.expand(request.into_inner())).await
     }
 
+    async fn create_snapshot(
+        &self,
+        request: Request<CreateSnapshotRequest>,
+    ) -> Result<Response<CreateSnapshotResponse>, Status> {
+        respond("CreateSnapshot", snapshots::create(self, request.into_inner())).await
+    }
+
+    async fn delete_snapshot(
+        &self,
+        request: Request<DeleteSnapshotRequest>,
+    ) -> Result<Response<DeleteSnapshotResponse>, Status> {
+        respond("DeleteSnapshot", snapshots::delete(self, request.into_inner())).await
+    }
+
+    async fn list_snapshots(
+        &self,
+        request: Request<ListSnapshotsRequest>,
+    ) -> Result<Response<ListSnapshotsResponse>, Status> {
+        respond("ListSnapshots", snapshots::list(self, request.into_inner())).await
+    }
+
     async fn controller_get_capabilities(
         &self,
         _: Request<ControllerGetCapabilitiesRequest>,
     ) -> Result<Response<ControllerGetCapabilitiesResponse>, Status> {
-        let kinds =
-            [rpc::Type::CreateDeleteVolume, rpc::Type::ExpandVolume, rpc::Type::SingleNodeMultiWriter];
+        let kinds = [
+            rpc::Type::CreateDeleteVolume,
+            rpc::Type::CreateDeleteSnapshot,
+            rpc::Type::ListSnapshots,
+            rpc::Type::CloneVolume,
+            rpc::Type::ExpandVolume,
+            rpc::Type::SingleNodeMultiWriter,
+        ];
         let capabilities = kinds
             .map(|kind| ControllerServiceCapability { r#type: Some(Type::Rpc(Rpc { r#type: kind.into() })) });
         Ok(Response::new(ControllerGetCapabilitiesResponse { capabilities: capabilities.into() }))

@@ -16,6 +16,8 @@ pub enum Error {
     OutOfRange(String),
     #[error("the volume {0} does not exist")]
     NoSuchVolume(String),
+    #[error("the listing's token is not one that was given out")]
+    Token,
     #[error("nothing is published at {0}")]
     NotPublished(PathBuf),
     #[error("{0}")]
@@ -48,7 +50,7 @@ impl From<Error> for Status {
             }
             Error::Differs(_) | Error::Pool(MetaError::Conflict(_)) => Code::AlreadyExists,
             Error::Taken(_) => Code::FailedPrecondition,
-            Error::Busy(_) => Code::Aborted,
+            Error::Busy(_) | Error::Token => Code::Aborted,
             Error::Pool(MetaError::TooSmall(_)) => Code::ResourceExhausted,
             Error::Unavailable(_) | Error::NoDaemon { .. } | Error::Pool(MetaError::Unavailable(_)) => {
                 Code::Unavailable

@@ -15,5 +15,6 @@ mod identity;
 mod node;
 mod parameters;
 mod registration;
+mod snapshots;
 
 pub const DRIVER_NAME: &str = "csi.millrace.dev";

@@ -7,6 +7,7 @@ use csi_proto::v1::{
     CapacityRange, ControllerExpandVolumeRequest, CreateVolumeRequest, VolumeCapability, VolumeContentSource,
     controller_server::Controller,
     volume_capability::{AccessMode, AccessType, BlockVolume, MountVolume, access_mode::Mode},
+    volume_content_source,
 };
 use k8s_openapi::{
     api::{
@@ -16,7 +17,7 @@ use k8s_openapi::{
     apimachinery::pkg::api::resource::Quantity,
 };
 use kube::{
-    Api, Resource, ResourceExt,
+    Api, Client, Resource, ResourceExt,
     api::{Patch, PatchParams, PostParams},
     runtime::{controller::Action, events::EventType},
 };
@@ -97,10 +98,42 @@ fn create_request(
         capacity_range: Some(requested(spec)?.1),
         volume_capabilities: spec.access_modes.iter().flatten().map(capability).collect(),
         parameters: class.parameters.clone().unwrap_or_default().into_iter().collect(),
-        volume_content_source: (spec.data_source.is_some() || spec.data_source_ref.is_some())
-            .then_some(VolumeContentSource {}),
+        volume_content_source: None,
         mutable_parameters: attributes_class.map(|name| ("class".into(), name.clone())).collect(),
     })
+}
+
+/// The volume of the claim that this one is to be a clone of, if it names one.
+async fn content_source(
+    claim: &PersistentVolumeClaim,
+    spec: &PersistentVolumeClaimSpec,
+    client: &Client,
+) -> Result<Option<VolumeContentSource>> {
+    // The API server copies dataSource here.
+    let Some(source) = &spec.data_source_ref else { return Ok(None) };
+    let (name, namespace) = (&source.name, claim.namespace().unwrap_or_default());
+    anyhow::ensure!(
+        source.kind == "PersistentVolumeClaim"
+            && source.api_group.as_deref().unwrap_or_default().is_empty()
+            && source.namespace.as_ref().is_none_or(|other| *other == namespace),
+        "dataSource must be a claim of this namespace; a VolumeSnapshot needs the chart's sidecars.enabled and sidecars.snapshots"
+    );
+    let found = Api::<PersistentVolumeClaim>::namespaced(client.clone(), &namespace).get_opt(name).await?;
+    let found = found.with_context(|| format!("the dataSource {name} does not exist"))?;
+    let unbound = || format!("the dataSource {name} is not bound yet");
+    let volume = found.spec.as_ref().and_then(|spec| spec.volume_name.as_ref()).with_context(unbound)?;
+    let volume = Api::<PersistentVolume>::all(client.clone()).get(volume).await?;
+    // Any claim can name any volume, but only the one that it is bound to may read it.
+    anyhow::ensure!(
+        volume.spec.as_ref().and_then(|spec| spec.claim_ref.as_ref()?.uid.clone()) == found.uid(),
+        unbound()
+    );
+    let volume_id = handle_of(&volume).with_context(|| {
+        format!("the dataSource {name} is not a Millrace volume: copy its files, or make a Dataset of it")
+    })?;
+    Ok(Some(VolumeContentSource {
+        r#type: Some(volume_content_source::Type::Volume(volume_content_source::VolumeSource { volume_id })),
+    }))
 }
 
 async fn provision(
@@ -117,9 +150,13 @@ async fn provision(
     let class = Api::<StorageClass>::all(client.clone())
         .get(spec.storage_class_name.as_deref().context("the claim has no storageClassName")?)
         .await?;
+    let volume_content_source = content_source(claim, spec, client).await?;
     let created = context
         .csi
-        .create_volume(Request::new(create_request(&name, spec, &class)?))
+        .create_volume(Request::new(CreateVolumeRequest {
+            volume_content_source,
+            ..create_request(&name, spec, &class)?
+        }))
         .await
         .map_err(refusal)?;
     let handle = created.into_inner().volume.context("no volume was returned")?.volume_id;

@@ -92,6 +92,10 @@ impl Pools {
 
 #[tonic::async_trait]
 impl Clusters for Pools {
+    fn names(&self) -> Vec<String> {
+        self.clusters.state().iter().map(|cluster| cluster.name_any()).collect()
+    }
+
     async fn find(&self, name: Option<&str>) -> Result<Cluster, String> {
         let cluster = self.cluster(name)?;
         let (_, metadata) = self.connect(&cluster).await.map_err(|error| format!("{error:#}"))?;

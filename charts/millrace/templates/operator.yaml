@@ -1,3 +1,6 @@
+{{- if and .Values.sidecars.snapshots (not .Values.sidecars.enabled) }}
+{{- fail "sidecars.snapshots needs sidecars.enabled, since the upstream provisioner is what restores them" }}
+{{- end }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -45,7 +48,11 @@ spec:
           resources: {{ toJson .Values.operator.resources }}
           volumeMounts: [{name: csi, mountPath: /csi}]
         {{- if .Values.sidecars.enabled }}
-        {{- range $name, $image := dict "provisioner" .Values.sidecars.provisionerImage "resizer" .Values.sidecars.resizerImage }}
+        {{- $images := dict "provisioner" .Values.sidecars.provisionerImage "resizer" .Values.sidecars.resizerImage }}
+        {{- if .Values.sidecars.snapshots }}
+        {{- $images = set $images "snapshotter" .Values.sidecars.snapshotterImage }}
+        {{- end }}
+        {{- range $name, $image := $images }}
         - name: {{ $name }}
           image: {{ $image | quote }}
           args: [--csi-address=/csi/csi.sock, --leader-election, --timeout=30s]

@@ -5,9 +5,9 @@ use std::{collections::HashMap, io, net::SocketAddr, path::PathBuf, sync::Arc, t
 use millrace_core::{ids::VolumeId, record};
 use millrace_meta::{
     error::{Error, Result},
-    protocol::{Reply, Request, Response},
+    protocol::{Call, Reply, Request, Response},
     view::PoolView,
-    volume::{Usage, Volume},
+    volume::{Fork, Usage, Volume},
 };
 use millrace_transport::{
     Transport,
@@ -83,6 +83,20 @@ impl Metadata {
         match self.call(Request::FindVolume(name.into())).await {
             Err(Error::NoSuchVolume) => Ok(None),
             other => other.map(Some),
+        }
+    }
+
+    /// Returns once the snapshot or clone is whole. Asking again for one that exists returns it.
+    pub async fn fork(&self, source: VolumeId, fork: Fork) -> Result<(Volume, Usage)> {
+        let mut delay = Duration::from_millis(2);
+        loop {
+            if let Some(copy) =
+                self.call::<Option<_>>(Request::Namespace(source, Call::Fork(fork.clone()))).await?
+            {
+                return Ok(copy);
+            }
+            tokio::time::sleep(delay).await;
+            delay = (2 * delay).min(Duration::from_millis(250));
         }
     }
 

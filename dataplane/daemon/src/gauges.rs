@@ -72,10 +72,11 @@ pub fn pool(view: Option<&PoolView>) {
 }
 
 pub fn volumes(volumes: &[(Volume, Usage)]) {
+    let volumes = volumes.iter().filter(|(volume, _)| !volume.is_snapshot());
     let set = |gauge: &Gauge<1>, value: fn(&Usage) -> Option<u64>| {
         gauge.replace(
             volumes
-                .iter()
+                .clone()
                 .filter_map(|(volume, usage)| Some(([volume.spec.name.clone()], value(usage)? as f64))),
         )
     };

@@ -53,6 +53,8 @@ pub struct VolumeStatus {
     /// In Kubernetes: its PersistentVolumeClaim, as NAMESPACE/NAME.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub claim: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub snapshot_of: Option<String>,
     pub protection: String,
     pub used_bytes: u64,
     pub inodes: u64,
@@ -131,6 +133,7 @@ impl Status {
             }
         });
         let volume = |(volume, usage): (Volume, Usage)| VolumeStatus {
+            snapshot_of: volume.origin.filter(|origin| origin.is_snapshot).map(|origin| origin.source_name),
             name: volume.spec.name,
             claim: None,
             protection: volume.spec.layout.protection.to_string(),

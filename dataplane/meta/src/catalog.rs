@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use millrace_core::{
     ids::{InodeId, PoolId, TargetId, VolumeId},
-    layout::{Protection, is_valid_cell_size},
+    layout::Protection,
     pool_map::PoolMap,
     record,
 };
@@ -18,10 +18,9 @@ use crate::{
     inode::{Attr, Inode},
     keys,
     view::{Member, Notices, PoolView},
-    volume::{MAX_STRIPE_COUNT, Totals, Usage, Volume, VolumeSpec},
+    volume::{Totals, Usage, Volume, VolumeSpec},
 };
 
-const MAX_VOLUME_NAME_BYTES: usize = 512;
 /// How long a client node's report outlives its last renewal.
 const CACHE_REPORT_TTL: Duration = Duration::from_secs(20);
 
@@ -144,21 +143,15 @@ impl Catalog {
     }
 
     pub async fn create_volume(&self, spec: VolumeSpec, quota_bytes: Option<u64>) -> Result<(Volume, Usage)> {
-        if !(1..=MAX_VOLUME_NAME_BYTES).contains(&spec.name.len()) {
-            return Err(Error::Invalid(format!(
-                "a volume's name must have 1 to {MAX_VOLUME_NAME_BYTES} bytes"
-            )));
-        }
-        if !is_valid_cell_size(spec.layout.cell_bytes) || !(1..=MAX_STRIPE_COUNT).contains(&spec.stripe_count)
-        {
-            return Err(Error::Invalid("the stripe size or count is out of range".into()));
-        }
+        spec.check()?;
         loop {
             match self.find_volume(&spec.name).await {
-                Ok(existing) if existing.0.spec == spec => return Ok(existing),
+                Ok(existing) if existing.0.spec == spec && existing.0.origin.is_none() => {
+                    return Ok(existing);
+                }
                 Ok(_) => {
                     return Err(Error::Conflict(format!(
-                        "the volume {} exists with another layout or other limits",
+                        "the volume {} exists with another layout, other limits or other contents",
                         spec.name
                     )));
                 }
@@ -167,7 +160,13 @@ impl Catalog {
             }
             let last = self.engine.get(keys::LAST_VOLUME).await?;
             let id = VolumeId(decode::<u64>(last.as_deref())?.unwrap_or(0) + 1);
-            let volume = Volume { id, spec: spec.clone(), deleting: false, dataset: DatasetState::default() };
+            let volume = Volume {
+                id,
+                spec: spec.clone(),
+                deleting: false,
+                dataset: DatasetState::default(),
+                origin: None,
+            };
             let usage = Usage { quota_bytes, stored_bytes: 0, inodes: 1 };
             // Open to all, as an emptyDir is: a pod's user is not known when its volume is made.
             let root = Inode::new(Attr::new(InodeId::ROOT, libc::S_IFDIR | 0o777, 0, 0), InodeId::ROOT);
@@ -194,7 +193,7 @@ impl Catalog {
     }
 
     pub async fn volume(&self, id: VolumeId) -> Result<(Volume, Usage)> {
-        let volume = self.engine.record::<Volume>(&keys::volume(id)).await?.filter(|volume| !volume.deleting);
+        let volume = self.engine.record::<Volume>(&keys::volume(id)).await?.filter(Volume::exists);
         Ok((volume.ok_or(Error::NoSuchVolume)?, self.usage(id).await?))
     }
 
@@ -206,7 +205,7 @@ impl Catalog {
     pub async fn volumes(&self) -> Result<Vec<(Volume, Usage)>> {
         let (mut volumes, mut usages): (Vec<Volume>, _) =
             (self.engine.all(keys::under(keys::VOLUMES)).await?, Vec::new());
-        volumes.retain(|volume| !volume.deleting);
+        volumes.retain(Volume::exists);
         for page in volumes.chunks(MAX_BATCH_WRITES) {
             let wanted: Vec<_> = page.iter().map(|volume| keys::Namespace(volume.id).totals()).collect();
             for totals in self.engine.get_many(&wanted).await? {

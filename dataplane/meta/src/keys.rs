@@ -15,7 +15,8 @@
 //! | `V` volume | its description |
 //! | `U` data parity volume | that the volume uses this protection |
 //! | `O` volume | its owner and epoch, on which the owner's batches are guarded |
-//! | `G` blob | a blob that nothing refers to any more |
+//! | `H` blob volume | the record of a blob that the volume has from another, by being a copy |
+//! | `G` blob, and the volume if it had it from another | a blob that the volume no longer refers to |
 //! | `D` target blob | a deletion that a target has yet to do |
 //! | `R` target blob | that the target lacks shards of the blob |
 //! | `B` group blob | that the blob has stripes in the group |
@@ -55,6 +56,7 @@ pub const MEMBERS: &[u8] = b"M";
 pub const CACHES: &[u8] = b"C";
 pub const VOLUMES: &[u8] = b"V";
 pub const GARBAGE: &[u8] = b"G";
+pub const BORROWED: &[u8] = b"H";
 pub const DELETIONS: &[u8] = b"D";
 pub const REPAIRS: &[u8] = b"R";
 
@@ -141,6 +143,17 @@ impl Namespace {
 
     pub fn blob(self, blob: BlobId) -> Key {
         with_blob(&self.blobs(), blob)
+    }
+
+    /// `None` for a blob that was written to this volume.
+    pub fn borrowed(self, blob: BlobId) -> Option<Key> {
+        (blob.volume != self.0).then(|| with(&with_blob(BORROWED, blob), self.0.0))
+    }
+
+    /// Each holder has its own, so that the last to let go is never overlooked.
+    pub fn garbage(self, blob: BlobId) -> Key {
+        let key = with_blob(GARBAGE, blob);
+        if blob.volume == self.0 { key } else { with(&key, self.0.0) }
     }
 
     pub fn references(self, blob: BlobId) -> Key {

@@ -84,9 +84,8 @@ impl Owner {
     async fn take_over(&self, member: MemberId) -> Result<Namespace> {
         let (engine, key) = (&self.catalog.engine, keys::owner(self.volume));
         let (volume_value, old) = (engine.get(&keys::volume(self.volume)).await?, engine.get(&key).await?);
-        let volume = decode::<Volume>(volume_value.as_deref())?
-            .filter(|volume| !volume.deleting)
-            .ok_or(Error::NoSuchVolume)?;
+        let volume =
+            decode::<Volume>(volume_value.as_deref())?.filter(Volume::exists).ok_or(Error::NoSuchVolume)?;
         let previous = decode::<Ownership>(old.as_deref())?;
         if let Some(previous) = previous.as_ref().filter(|previous| previous.member != member)
             && let Some(alive) = engine.record::<Member>(&previous.member.key()).await?
@@ -149,7 +148,7 @@ impl Owner {
         let mut housekeeping = tokio::time::interval(HOUSEKEEPING_INTERVAL);
         housekeeping.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
         let (mut jobs, mut backlog) = (Vec::new(), false);
-        // The mutations that wait for leases to be given up.
+        // The mutations that wait for leases to be given up, or for a copy of the volume to be made.
         let mut parked: Vec<Job> = Vec::new();
         loop {
             tokio::select! {
@@ -180,8 +179,8 @@ impl Owner {
                 let can_overtake = namespace.store.is_dirty() && namespace.can_overtake(&call).await;
                 self.answer(member, &mut namespace, (call, caller), can_overtake, waiting).await?;
             }
-            if backlog {
-                backlog = namespace.keep_house().await?;
+            if backlog || namespace.is_forking() {
+                backlog = namespace.keep_house(!parked.is_empty()).await?;
             }
             if namespace.store.is_dirty() {
                 let (began, mut commit) =

@@ -17,7 +17,7 @@ use crate::{
     error::{Error, Result},
     inode::{Attr, Entry, Extent, Name, Time},
     view::PoolView,
-    volume::{Rates, Usage, Volume, VolumeSpec},
+    volume::{Fork, Rates, Usage, Volume, VolumeSpec},
 };
 
 /// How many mutations one session can have in flight.
@@ -71,6 +71,8 @@ pub enum Call {
     Expand {
         quota_bytes: u64,
     },
+    /// Begins a snapshot or a clone, or asks how it is going.
+    Fork(Fork),
     /// Keeps the session alive. `released` are orphans from the last reply that it does not have open.
     Heartbeat {
         tenure: Tenure,
@@ -209,6 +211,12 @@ pub enum Mutation {
     },
     /// Changes nothing, but ensures that the slot's last mutation, if not applied yet, never will be.
     Barrier,
+}
+
+impl Mutation {
+    pub(crate) fn changes_files(&self) -> bool {
+        !matches!(self, Self::SetLock { .. } | Self::DropLocks { .. } | Self::Barrier)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -375,4 +383,5 @@ replies! {
     Serial(u64),
     Recalled(bool),
     Share(Rates),
+    Forked(Option<(Volume, Usage)>),
 }

@@ -8,16 +8,17 @@ use millrace_core::{
     blob::Blob,
     ids::{BlobId, GroupId, LeaseId, PoolId, TargetId, VolumeId},
     pool_map::PoolMap,
+    record,
 };
 use serde::{Deserialize, Serialize};
 
 use crate::{
     catalog::Catalog,
-    engine::{Batch, Key, MAX_BATCH_WRITES, successor},
+    engine::{Batch, Key, MAX_BATCH_WRITES, Value, decode, successor},
     error::{Error, Result},
     keys,
     namespace::Session,
-    volume::Volume,
+    volume::{Origin, Volume},
 };
 
 const PAGE: usize = 512;
@@ -76,14 +77,18 @@ impl Catalog {
         if garbage.is_empty() {
             return Ok(false);
         }
+        let held = self.records(&Vec::from_iter(garbage.iter().map(|(_, garbage)| garbage.blob.id))).await?;
         // Read after the garbage, so that it shows every move that could have copied some of it.
         let (map, mut batch) = (self.map().await?, Batch::default());
-        for (key, Garbage { blob, holders }) in garbage {
+        for ((key, Garbage { blob, holders }), held) in garbage.into_iter().zip(held) {
             let targets = &blob.targets(&map) | &holders;
             if batch.writes.len() + targets.len() + blob.groups().len() >= MAX_BATCH_WRITES {
                 break;
             }
             batch.delete(key);
+            if held.is_some() {
+                continue;
+            }
             batch.writes.extend(blob.groups().iter().map(|group| (List::Group(*group).key(blob.id), None)));
             for target in targets {
                 batch.put(List::Deletions(target).key(blob.id), &blob.id);
@@ -133,12 +138,42 @@ impl Catalog {
         Ok(found)
     }
 
+    /// Each blob's record, if the volume that it was written to has it, or any copy does. In that order: a volume gains
+    /// a blob only while another holds it, so one that neither read finds is gone for good.
+    async fn records(&self, blobs: &[BlobId]) -> Result<Vec<Option<Blob>>> {
+        if blobs.is_empty() {
+            return Ok(Vec::new());
+        }
+        let homes = self
+            .engine
+            .get_many(&Vec::from_iter(blobs.iter().map(|blob| keys::Namespace(blob.volume).blob(*blob))))
+            .await?;
+        let has_copies =
+            homes.contains(&None) && !self.engine.scan(keys::under(keys::BORROWED), 1).await?.is_empty();
+        let record = async |(blob, home): (&BlobId, Option<Value>)| match home {
+            None if has_copies => {
+                let borrowed =
+                    self.engine.records(keys::under(&keys::with_blob(keys::BORROWED, *blob)), 1).await?;
+                Ok(borrowed.into_iter().next().map(|(_, blob)| blob))
+            }
+            home => decode(home.as_deref()),
+        };
+        try_join_all(blobs.iter().zip(homes).map(record)).await
+    }
+
+    /// Has an unfinished copy deleted, unless it has been finished meanwhile.
+    pub(crate) async fn abandon(&self, copy: &Volume) -> Result<()> {
+        let mut batch = Batch::default();
+        batch
+            .guard(keys::volume(copy.id), Some(record::stored(copy)))
+            .put(keys::volume(copy.id), &Volume { deleting: true, ..copy.clone() });
+        self.engine.commit(batch).await.map(drop)
+    }
+
     /// Each blob's record if it has one, and a map that is no older. Empty or restored metadata would have
     /// no record of live blobs, so this fails unless the engine still holds `pool` afterwards.
     pub async fn locate(&self, pool: PoolId, blobs: &[BlobId]) -> Result<(Vec<Option<Blob>>, PoolMap)> {
-        let record =
-            async |blob: &BlobId| self.engine.record(&keys::Namespace(blob.volume).blob(*blob)).await;
-        let records: Vec<Option<Blob>> = try_join_all(blobs.iter().map(record)).await?;
+        let records = self.records(blobs).await?;
         let map = self.map().await?;
         if map.pool != pool {
             return Err(Error::Conflict("the engine now holds another pool".into()));
@@ -176,12 +211,18 @@ impl Catalog {
     /// Does one batch of the work of removing a deleted volume. Returns whether there was any.
     pub async fn purge_volumes(&self) -> Result<bool> {
         let volumes = self.engine.all::<Volume>(keys::under(keys::VOLUMES)).await?;
+        for copy in volumes.iter().filter(|volume| !volume.deleting) {
+            if let Some(Origin { source, fence: Some(fence), .. }) = &copy.origin
+                && self.engine.get(&keys::owner(*source)).await?.as_deref() != Some(fence)
+            {
+                self.abandon(copy).await?;
+            }
+        }
         let Some(volume) = volumes.into_iter().find(|volume| volume.deleting) else { return Ok(false) };
         let (namespace, mut batch) = (keys::Namespace(volume.id), Batch::default());
         for (key, blob) in self.engine.records::<Blob>(keys::under(&namespace.blobs()), PAGE).await? {
-            batch
-                .delete(key)
-                .put(keys::with_blob(keys::GARBAGE, blob.id), &Garbage { blob, holders: BTreeSet::new() });
+            batch.writes.extend(namespace.borrowed(blob.id).map(|key| (key, None)));
+            batch.delete(key).put(namespace.garbage(blob.id), &Garbage { blob, holders: BTreeSet::new() });
         }
         if batch.writes.is_empty() {
             let rest = self.engine.scan(keys::under(&namespace.all()), PAGE).await?;

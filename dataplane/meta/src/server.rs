@@ -23,6 +23,7 @@ use crate::{
     membership::Membership,
     owner::{Job, Owner, QUEUE_DEPTH},
     protocol::{Call, Reply, Request, Response},
+    volume::Volume,
 };
 
 pub const DEFAULT_SESSION_TIMEOUT: Duration = Duration::from_secs(60);
@@ -79,7 +80,16 @@ impl Server {
     /// Takes on the volumes whose owner died with work undone and that no client has asked for since, so
     /// that their sessions expire and their deleted files give back their space.
     pub async fn adopt_abandoned(&self) -> Result<()> {
-        for (volume, _) in self.catalog.volumes().await? {
+        for volume in self.catalog.engine.all::<Volume>(keys::under(keys::VOLUMES)).await? {
+            if !volume.exists() {
+                // A new owner of the source moves the fence of a copy that the last one left.
+                volume
+                    .origin
+                    .filter(|_| !volume.deleting)
+                    .into_iter()
+                    .for_each(|origin| drop(self.owner(origin.source)));
+                continue;
+            }
             let namespace = keys::Namespace(volume.id);
             for prefix in [namespace.sessions(), namespace.orphans(), namespace.unfinished()] {
                 if !self.catalog.engine.scan(keys::under(&prefix), 1).await?.is_empty() {
@@ -126,7 +136,7 @@ fn allows(peer: Claims, request: &Request) -> bool {
     match request {
         Request::View => true,
         Request::UpdateDataset(_, update) if !update.is_an_importers() => peer == Claims::Cluster,
-        Request::Namespace(_, Call::Expand { .. }) => peer == Claims::Cluster,
+        Request::Namespace(_, Call::Expand { .. } | Call::Fork(_)) => peer == Claims::Cluster,
         Request::GetVolume(volume) | Request::UpdateDataset(volume, _) | Request::Namespace(volume, _) => {
             peer.allows(*volume)
         }

@@ -24,7 +24,7 @@ fn weight(key: &Key, value: &Option<Value>) -> usize {
 pub struct Transaction {
     pub engine: Arc<dyn Engine>,
     /// The owner's key and value, on which every batch is guarded.
-    fence: (Key, Value),
+    pub fence: (Key, Value),
     /// What else the batch being built rests on.
     premises: Writes,
     operation: Writes,

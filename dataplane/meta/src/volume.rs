@@ -2,15 +2,17 @@
 
 use millrace_core::{
     ids::VolumeId,
-    layout::{DEFAULT_CELL_BYTES, Layout, MAX_CELL_BYTES, Protection},
+    layout::{DEFAULT_CELL_BYTES, Layout, MAX_CELL_BYTES, Protection, is_valid_cell_size},
     size,
 };
 use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
 
-use crate::{dataset::DatasetState, inode::Striping};
+use crate::{dataset::DatasetState, error::Error, inode::Striping};
 
 pub const DEFAULT_STRIPE_COUNT: u8 = 8;
 pub const MAX_STRIPE_COUNT: u8 = 64;
+const MAX_NAME_BYTES: usize = 512;
 const MIN_CELL_BYTES: u32 = 64 << 10;
 
 pub fn parse_stripe_count(text: &str) -> Result<u8, String> {
@@ -56,6 +58,17 @@ impl VolumeSpec {
         }
     }
 
+    pub(crate) fn check(&self) -> crate::error::Result<()> {
+        if !(1..=MAX_NAME_BYTES).contains(&self.name.len()) {
+            return Err(Error::Invalid(format!("a volume's name must have 1 to {MAX_NAME_BYTES} bytes")));
+        }
+        if !is_valid_cell_size(self.layout.cell_bytes) || !(1..=MAX_STRIPE_COUNT).contains(&self.stripe_count)
+        {
+            return Err(Error::Invalid("the stripe size or count is out of range".into()));
+        }
+        Ok(())
+    }
+
     /// The layout and stripe count for a file that has these overrides.
     pub fn striped(&self, Striping(count, cell_bytes): Striping) -> (Layout, u8) {
         let layout = Layout { cell_bytes: cell_bytes.unwrap_or(self.layout.cell_bytes), ..self.layout };
@@ -70,6 +83,41 @@ pub struct Volume {
     /// Its name is already free, and its contents are on their way out.
     pub deleting: bool,
     pub dataset: DatasetState,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub origin: Option<Origin>,
+}
+
+/// What a snapshot or a clone is a copy of.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Origin {
+    pub source: VolumeId,
+    pub source_name: String,
+    pub is_snapshot: bool,
+    pub unix_s: u64,
+    /// How long changes to the source had to wait.
+    pub paused_ms: u64,
+    /// Until the copy is whole: the value of the source's owner key, whose change ends it.
+    pub fence: Option<ByteBuf>,
+}
+
+impl Volume {
+    /// Whether it is whole, and has its name.
+    pub fn exists(&self) -> bool {
+        !self.deleting && self.origin.as_ref().is_none_or(|origin| origin.fence.is_none())
+    }
+
+    pub fn is_snapshot(&self) -> bool {
+        self.origin.as_ref().is_some_and(|origin| origin.is_snapshot)
+    }
+}
+
+/// Asks for a copy of a volume.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Fork {
+    pub spec: VolumeSpec,
+    /// `None` keeps the source's.
+    pub quota_bytes: Option<u64>,
+    pub is_snapshot: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

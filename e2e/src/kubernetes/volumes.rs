@@ -21,6 +21,27 @@ pub fn claim_again(here: &Namespace, handle: &str) {
 
 cases! { "needs the test cluster: make test-kubernetes";
 
+fn a_claim_is_cloned_from_another_and_outlives_it() {
+    let here = Namespace::new("clones");
+    here.apply(&claim("v", "fast", "1Gi"));
+    here.start(&pod("writer", 1, "v"));
+    let digest = here.exec("writer", "head -c 9000000 /dev/urandom | tee /v/f | sha256sum");
+    for (name, size) in [("small", "1Mi"), ("fork", "2Gi")] {
+        let mut clone = claim(name, "fast", size);
+        clone["spec"]["dataSource"] = json!({"kind": "PersistentVolumeClaim", "name": "v"});
+        here.apply(&clone);
+    }
+    here.expect_event("small", "ask for at least that");
+    here.bound("fork");
+    let source = here.bound("v");
+    sh(&format!("kubectl millrace volume snapshot {source} kept && kubectl millrace volume remove kept"));
+    fails_with(try_sh(&format!("kubectl millrace volume snapshot {source} snapshot-1")), "are for Kubernetes");
+    fails_with(try_sh(&format!("kubectl millrace volume remove {source}")), "delete its claim");
+    here.kubectl(&format!("delete pod/writer pvc/v && kubectl wait --for=delete --timeout=240s pv/{source}"));
+    here.start(&pod("reader", 2, "fork"));
+    assert_eq!(here.exec("reader", "sha256sum < /v/f; echo new > /v/g; df -Pk /v | awk 'NR == 2 { print $2 }'"), format!("{digest}\n2097152"));
+}
+
 fn m8_a_claims_size_is_a_quota_that_can_be_raised_in_use() {
     let here = Namespace::new("m8");
     here.apply(&claim("v", "fast", "1Gi"));
@@ -51,7 +72,7 @@ fn what_cannot_be_honoured_is_refused_with_an_event() {
         ("misspelt", "misspelt", "volumeMode", json!("Filesystem"), "\"stripecount\" is unknown"),
         ("wide", "too-wide", "volumeMode", json!("Filesystem"), "needs drives in 10 failure domains"),
         ("block", "fast", "volumeMode", json!("Block"), "set volumeMode to Filesystem"),
-        ("clone", "fast", "dataSource", json!({"kind": "PersistentVolumeClaim", "name": "source"}), "dataSource"),
+        ("clone", "fast", "dataSource", json!({"kind": "PersistentVolumeClaim", "name": "source"}), "the dataSource source does not exist"),
     ];
     for (name, class, field, value, expected) in cases {
         let mut claim = claim(name, class, "1Gi");

@@ -23,6 +23,8 @@ fn lists_and_stripes_follow_the_pool() {
     assert_eq!(json(&pool, "volumes")[0]["usedBytes"], 9 << 20);
     assert!(pool.sh("$MILLRACE datasets --state state").starts_with("DATASET") && json(&pool, "datasets")[0]["files"] != 0);
 
+    assert!(pool.sh("$MILLRACE doctor --state state --kubelet-dir /absent").contains("over TCP with TLS"));
+
     pool.sh("rm -r state/drives/2");
     eventually("the drive is listed as lost", || json(&pool, "drives")[2]["state"] == "Lost");
     assert!(pool.sh("$MILLRACE stripe --state state a/d/f").contains("drives/2   Down"));
@@ -39,7 +41,7 @@ fn lists_and_stripes_follow_the_pool() {
     }
     fails_with(pool.try_sh("PATH=/absent $MILLRACE fsck --reclaim"), "say where");
     fails_with(pool.try_sh("PATH=/absent $MILLRACE drives"), "give --state DIR");
-    assert_eq!(pool.sh(". <($MILLRACE completions bash); set +u; COMP_WORDS=(millrace doc) COMP_CWORD=1; _millrace millrace doc millrace; echo $COMPREPLY"), "doctor");
+    assert_eq!(pool.sh("PATH=${MILLRACE%/*}:$PATH $REPOSITORY/scripts/kubectl_complete-millrace doc"), "doctor");
 }
 
 fn top_profile_and_doctor_see_what_mounts_do() {

@@ -224,6 +224,7 @@ mod tests {
             ..DatasetState::default()
         };
         let volume = Volume {
+            origin: None,
             id: VolumeId(1),
             spec: VolumeSpec::new("v", "2+1".parse().unwrap()),
             deleting: false,

@@ -142,6 +142,9 @@ impl FileSystem {
     }
 
     pub async fn open(&self, inode: InodeId, writable: bool) -> Result<Opened> {
+        if writable && self.session.read().volume.is_snapshot() {
+            return Err(Error::from_errno(libc::EROFS));
+        }
         // Renews the session first if it has ended, so that the file is held under the new one.
         let renewed = match self.try_open(inode, writable).await {
             Err(Error::Metadata(millrace_meta::error::Error::SessionEnded)) => self.session().await,

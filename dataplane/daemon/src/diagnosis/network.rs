@@ -50,7 +50,10 @@ async fn reach(pool: &Pool, node: &str, endpoint: Endpoint, wants_rdma: bool) ->
             "give an RDMA interface of this node an address on that network, and allow UDP port 4791",
         ));
     }
-    Ok(format!("{peer} over {kind}, MTU {mtu}"))
+    Ok(format!(
+        "{peer} over {kind}{}, MTU {mtu}",
+        if endpoint.tls && kind == Kind::Tcp { " with TLS" } else { "" }
+    ))
 }
 
 async fn bytes_per_second(pool: &Pool, endpoint: Endpoint, sent: u32, received: u32) -> Result<u64, String> {

@@ -3,6 +3,7 @@
 mod datasets;
 mod decoders;
 mod failures;
+mod forks;
 mod healing;
 mod leases;
 mod model;
@@ -15,7 +16,7 @@ use std::{
     path::PathBuf,
     sync::{
         Arc,
-        atomic::{AtomicU32, Ordering},
+        atomic::{AtomicBool, AtomicU32, Ordering},
     },
     time::{Duration, Instant},
 };
@@ -57,6 +58,7 @@ struct Doubtful {
     engine: Embedded,
     one_in: AtomicU32,
     commits: AtomicU32,
+    is_full: AtomicBool,
     /// While this is locked, commits of a volume stall.
     stall: tokio::sync::RwLock<()>,
 }
@@ -103,7 +105,7 @@ impl Engine for Doubtful {
         self.engine.maintain().await
     }
     fn nearly_full(&self) -> bool {
-        self.engine.nearly_full()
+        self.is_full.load(Ordering::Relaxed) || self.engine.nearly_full()
     }
 }
 
@@ -142,6 +144,7 @@ impl Bed {
             engine: Embedded::open(&dir.path().join("db")).unwrap(),
             one_in: 0.into(),
             commits: 0.into(),
+            is_full: false.into(),
             stall: Default::default(),
         });
         let (catalog, keys) = (Catalog { engine: engine.clone() }, Keys::generate(&[]).unwrap());

@@ -5,7 +5,8 @@
 //! the map next finishes it first. An edit is therefore atomic from its first batch on, crash or not.
 //!
 //! A blob has one reference key for each inode that uses it, counting that inode's extents, pending ones
-//! included. The batch that drops the last key also queues the blob for deletion.
+//! included. The batch that drops the last key also queues the blob for deletion, which happens unless a copy of
+//! the volume has it too.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -23,7 +24,7 @@ use crate::{
     queues::Garbage,
 };
 
-/// How many extents one step of an edit may remove or add. Each costs at most four writes.
+/// How many extents one step of an edit may remove or add. Each costs at most five writes.
 const STEP_EXTENTS: usize = 384;
 
 impl Namespace {
@@ -170,6 +171,7 @@ impl Namespace {
         if self.store.scan::<u64>(keys::under(&references), 1).await?.is_empty() {
             let record = self.blob(blob).await?;
             self.store.delete(self.keys.blob(blob));
+            self.keys.borrowed(blob).into_iter().for_each(|key| self.store.delete(key));
             self.discard(record, BTreeSet::new());
         }
         Ok(())
@@ -177,6 +179,6 @@ impl Namespace {
 
     /// Queues the deletion of a blob that has no record.
     pub(super) fn discard(&mut self, blob: Blob, holders: BTreeSet<TargetId>) {
-        self.store.put(keys::with_blob(keys::GARBAGE, blob.id), &Garbage { blob, holders });
+        self.store.put(self.keys.garbage(blob.id), &Garbage { blob, holders });
     }
 }

@@ -55,6 +55,9 @@ impl Namespace {
         if self.sessions.check(tenure).is_err() {
             return Ok(true);
         }
+        if self.is_forking() {
+            return Ok(!mutation.changes_files());
+        }
         let (mut inodes, names) = match mutation {
             Mutation::Create { parent, .. } => (vec![*parent], vec![]),
             Mutation::Link { inode, parent, .. } => (vec![*inode, *parent], vec![]),

@@ -5,6 +5,7 @@ mod attributes;
 mod directories;
 mod extents;
 mod files;
+mod forks;
 mod leasing;
 mod locks;
 mod sessions;
@@ -42,6 +43,7 @@ pub struct Namespace {
     map: PoolMap,
     sessions: Sessions,
     shares: shares::Shares,
+    forks: forks::Forks,
     leases: Arc<Mutex<Leases>>,
     /// Whether any inode may have an unfinished edit; saves a scan on every round of housekeeping.
     has_unfinished: bool,
@@ -81,6 +83,7 @@ impl Namespace {
             map,
             sessions,
             shares: Default::default(),
+            forks: Default::default(),
             leases,
             has_unfinished: true,
             last_call: Instant::now(),
@@ -134,6 +137,7 @@ impl Namespace {
                 self.update_totals(raise).await?.usage.into()
             }
             Call::Heartbeat { tenure, released } => self.heartbeat(tenure, released).await?.into(),
+            Call::Fork(fork) => self.fork(fork).await?.into(),
             Call::Demand(tenure, demand) => {
                 self.sessions.check(tenure)?;
                 self.shares
@@ -207,6 +211,11 @@ impl Namespace {
 
     async fn mutate(&mut self, tenure: Tenure, mutation: &Mutation) -> Result<Reply> {
         Ok(match *mutation {
+            // An `Errno` would have its blobs deleted unchecked.
+            Mutation::Commit(_) if self.volume.is_snapshot() => {
+                return Err(Error::Invalid("a snapshot cannot change".into()));
+            }
+            _ if self.volume.is_snapshot() && mutation.changes_files() => return errno(libc::EROFS),
             Mutation::Create { parent, ref name, mode, uid, gid, device, ref target } => {
                 self.create(parent, name, (mode, uid, gid), device, target.clone()).await?.into()
             }
@@ -236,10 +245,14 @@ impl Namespace {
         })
     }
 
-    /// Does a bounded piece of background work, and returns whether more is waiting.
-    pub async fn keep_house(&mut self) -> Result<bool> {
+    /// Does a bounded piece of background work, and returns whether more is waiting. `is_blocking` is whether
+    /// any mutation is.
+    pub async fn keep_house(&mut self, is_blocking: bool) -> Result<bool> {
         self.leases.lock().expire();
         self.expire_sessions().await?;
+        if self.advance_fork(is_blocking).await? {
+            return Ok(true);
+        }
         let reaping = self.reap_orphans().await?;
         Ok(self.advance_unfinished().await? || reaping)
     }

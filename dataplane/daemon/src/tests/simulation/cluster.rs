@@ -35,6 +35,7 @@ use crate::{
     tests::Client,
 };
 
+pub const VOLUME: VolumeId = VolumeId(1);
 const FIRST_CLIENT_HOST: u8 = 100;
 const MAX_NODES: usize = 12;
 
@@ -67,23 +68,23 @@ pub struct Cluster {
     pub exposed: Vec<Weak<()>>,
 }
 
-pub async fn mount(process: &Arc<Process>) -> Client {
-    let (network, identity) = (Arc::new(Network(process.clone())), KEYS.identity());
+pub fn metadata(process: &Arc<Process>) -> Metadata {
     let seed = Seed::Addresses((0..MAX_NODES as u8).map(|host| address(host, 2)).collect());
     let patience = if process.world.bug == Some(Bug::ClientsGiveUpAtOnce) {
         Duration::from_millis(500)
     } else {
         DEFAULT_PATIENCE
     };
+    Metadata::over(Arc::new(Network(process.clone())), seed, &KEYS.identity(), patience)
+}
+
+pub async fn mount(process: &Arc<Process>, volume: VolumeId) -> Client {
     loop {
         let mount = async {
-            let (metadata, peers) = (
-                Metadata::over(network.clone(), seed.clone(), &identity, patience),
-                Peers::new(Mode::Tcp, network.clone(), identity.credential.clone()),
-            );
+            let peers = Peers::new(Mode::Tcp, Arc::new(Network(process.clone())), KEYS.identity().credential);
             FileSystem::mount(
-                Pool::over(metadata, peers, false).await?,
-                VolumeId(1),
+                Pool::over(metadata(process), peers, false).await?,
+                volume,
                 Options { client: process.host.to_string(), journal: None },
             )
             .await
@@ -132,7 +133,7 @@ impl Cluster {
         let (own, model, stop) = (process.clone(), self.model.clone(), self.stop_clients.clone());
         let run = async move {
             sleep_until(at).await;
-            let client = mount(&own).await;
+            let client = mount(&own, VOLUME).await;
             let work = async || {
                 while !stop.is_cancelled() {
                     model.step(&client).await;

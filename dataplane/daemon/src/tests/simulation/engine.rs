@@ -64,6 +64,8 @@ impl Store {
             match (kind(&key), world.bug) {
                 (Some(b'q'), Some(Bug::ResultsAreNotStored)) => continue,
                 (None, Some(Bug::GroupsListNoBlobs)) if key[0] == b'B' => continue,
+                (None, Some(Bug::BorrowersAreNotListed)) if key[0] == b'H' => continue,
+                (Some(b'i'), Some(Bug::CopiesLackNames)) if key[8] > 1 && key[18] == b'd' => continue,
                 (Some(b'b'), _)
                     if world.freed.lock().contains(&record::decode::<Blob>(&value).unwrap().id) =>
                 {

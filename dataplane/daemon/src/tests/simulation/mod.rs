@@ -5,6 +5,7 @@
 mod cluster;
 mod disk;
 mod engine;
+mod forks;
 mod network;
 mod workload;
 mod world;
@@ -22,7 +23,7 @@ use millrace_meta::{catalog::Catalog, view::Health, volume::VolumeSpec};
 use tokio::time::{Instant, sleep};
 
 use self::{
-    cluster::{Cluster, mount},
+    cluster::{Cluster, VOLUME, mount},
     engine::RemoteEngine,
     workload::{LOG, Model},
     world::{Bug, Checker, ENGINE_HOST, Process, World},
@@ -78,14 +79,15 @@ async fn scenario(world: Arc<World>) {
     sleep(Duration::from_secs(1)).await;
     let mut spec = VolumeSpec::new("test", protection);
     spec.layout.cell_bytes = 4096;
-    catalog.create_volume(spec, None).await.unwrap();
-    let first = mount(&outsider).await;
+    catalog.create_volume(spec.clone(), None).await.unwrap();
+    let first = mount(&outsider, VOLUME).await;
     first.create(LOG).await.unwrap();
     first.0.unmount().await.unwrap();
     drop(first);
     cluster.clients = (0..2).map(|number| cluster.client(number, Instant::now())).collect();
 
     let (calm, gap_s) = (Instant::now() + STORM, fastrand::u64(3..14));
+    let copier = tokio::task::spawn_local(forks::make(outsider.clone(), model.clone(), spec, calm));
     while Instant::now() < calm {
         sleep(seconds(0..gap_s)).await;
         cluster.strike(calm.min(Instant::now() + seconds(0..20))).await;
@@ -96,7 +98,8 @@ async fn scenario(world: Arc<World>) {
     })
     .await;
 
-    let last = mount(&outsider).await;
+    let copies = copier.await.unwrap();
+    let last = mount(&outsider, VOLUME).await;
     model.check_all(&last).await;
     settle(&world, Checker::ProtectionReturns, async || {
         let view = catalog.view().await.unwrap();
@@ -114,9 +117,14 @@ async fn scenario(world: Arc<World>) {
     for entry in last.0.list(InodeId::ROOT, 0, 999).await.unwrap().entries {
         last.remove(str::from_utf8(&entry.name).unwrap()).await.unwrap();
     }
+    sleep(Duration::from_secs(8)).await;
+    forks::check(&outsider, &copies).await;
+    for (copy, _) in catalog.volumes().await.unwrap().iter().skip(1) {
+        catalog.delete_volume(copy.id).await.unwrap();
+    }
     settle(&world, Checker::NothingDeadIsLeft, async || {
         let is_dead = |key: &&Vec<u8>| {
-            b"BG".contains(&key[0]) || engine::kind(key).is_some_and(|kind| b"brow".contains(&kind))
+            b"BGH".contains(&key[0]) || engine::kind(key).is_some_and(|kind| b"brow".contains(&kind))
         };
         let key =
             world.store.lock().keys.keys().find(is_dead).map(|key| format!("the key {}", key.escape_ascii()));
@@ -185,6 +193,8 @@ fn each_checker_catches_its_bug() {
         (Bug::FilesAreNotRemoved, Checker::NothingDeadIsLeft),
         (Bug::ClientsGiveUpAtOnce, Checker::NoErrorWithinTolerance),
         (Bug::GroupsListNoBlobs, Checker::ProtectionReturns),
+        (Bug::BorrowersAreNotListed, Checker::NothingLiveIsFreed),
+        (Bug::CopiesLackNames, Checker::CopiesOutliveTheirSources),
     ] {
         let caught =
             |seed| run(seed, Some(bug)).violation.lock().as_ref().is_some_and(|(found, _)| *found == checker);

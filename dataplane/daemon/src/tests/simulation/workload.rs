@@ -156,6 +156,20 @@ impl Model {
         Ok(())
     }
 
+    /// What the files that no change is touching hold. None begins on them until `work` is done.
+    pub async fn pinned<T>(&self, work: impl Future<Output = T>) -> (T, BTreeMap<String, Vec<u8>>) {
+        let mut files = BTreeMap::new();
+        for (name, file) in
+            self.files.lock().iter_mut().filter(|(_, file)| file.doubt.is_none() && !file.may_be_absent)
+        {
+            file.readers += 1;
+            files.insert(name.clone(), file.bytes.clone());
+        }
+        let outcome = work.await;
+        files.keys().for_each(|name| self.with(name, |file| file.readers -= 1));
+        (outcome, files)
+    }
+
     /// Once every fault has ended.
     pub async fn check_all(&self, client: &Client) {
         let lost = |name: &str, error: Error| {

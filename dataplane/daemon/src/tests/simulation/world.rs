@@ -27,6 +27,7 @@ pub enum Checker {
     NothingDeadIsLeft,
     NoErrorWithinTolerance,
     ProtectionReturns,
+    CopiesOutliveTheirSources,
 }
 
 /// Planted to show that a checker sees what it should.
@@ -39,6 +40,8 @@ pub enum Bug {
     FilesAreNotRemoved,
     ClientsGiveUpAtOnce,
     GroupsListNoBlobs,
+    BorrowersAreNotListed,
+    CopiesLackNames,
 }
 
 pub struct World {
