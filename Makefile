@@ -8,7 +8,7 @@ DIST ?= dist
 PREFIX ?= /usr/local
 SUITES := unit mount rdma kubernetes
 
-.PHONY: build install image dist crds docs demo demo-down chaos bench bench-limits bench-scale bench-operator bench-datasets lint test $(addprefix test-,$(SUITES) libraries)
+.PHONY: build install image dist crds docs demo demo-down chaos bench bench-limits bench-scale bench-operator bench-clones bench-datasets lint test $(addprefix test-,$(SUITES) libraries)
 .NOTPARALLEL:
 
 build:
@@ -18,6 +18,7 @@ build:
 install: build
 	install -D $(CARGO_TARGET_DIR)/release/millrace $(PREFIX)/bin/millrace
 	ln -sf millrace $(PREFIX)/bin/kubectl-millrace
+	install scripts/kubectl_complete-millrace $(PREFIX)/bin
 
 image: build
 	scripts/install.sh image
@@ -59,6 +60,9 @@ bench-scale: build
 bench-operator: build
 	e2e/bench/operator.sh
 
+bench-clones: build
+	e2e/bench/clones.sh
+
 bench-datasets: build
 	scripts/install.sh bench
 	e2e/bench/datasets.sh
@@ -67,11 +71,11 @@ lint:
 	scripts/install.sh build lint
 	cargo fmt --all --check
 	cargo clippy --workspace --all-targets --locked -- -D warnings
-	shellcheck --external-sources --check-sourced .ci/run $(wildcard scripts/*.sh image/*.sh e2e/*.sh e2e/bed/*.sh e2e/bench/*.sh)
+	shellcheck --external-sources --check-sourced .ci/run scripts/kubectl_complete-millrace $(wildcard scripts/*.sh image/*.sh e2e/*.sh e2e/bed/*.sh e2e/bench/*.sh)
 	ruff check --no-cache . && ruff format --no-cache --check .
 	mypy --strict --cache-dir=/dev/null e2e/bench
 	helm lint --strict charts/millrace
-	helm lint --strict charts/millrace --set sidecars.enabled=true,monitoring.enabled=true
+	helm lint --strict charts/millrace --set sidecars.enabled=true,sidecars.snapshots=true,monitoring.enabled=true
 	promtool test rules e2e/alerts.yaml
 	cargo deny --locked check --hide-inclusion-graph licenses sources
 	actionlint .github/workflows/*.yaml
