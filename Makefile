@@ -8,7 +8,7 @@ DIST ?= dist
 PREFIX ?= /usr/local
 SUITES := unit mount rdma kubernetes
 
-.PHONY: build install image dist crds docs demo demo-down chaos bench bench-limits bench-scale bench-operator bench-clones bench-datasets lint test $(addprefix test-,$(SUITES) libraries)
+.PHONY: build install image dist crds docs demo demo-down chaos bench bench-limits bench-scale bench-operator bench-clones bench-tier bench-datasets lint test $(addprefix test-,$(SUITES) libraries)
 .NOTPARALLEL:
 
 build:
@@ -63,6 +63,9 @@ bench-operator: build
 bench-clones: build
 	e2e/bench/clones.sh
 
+bench-tier: build
+	e2e/bench/tier.sh
+
 bench-datasets: build
 	scripts/install.sh bench
 	e2e/bench/datasets.sh
@@ -73,7 +76,7 @@ lint:
 	cargo clippy --workspace --all-targets --locked -- -D warnings
 	shellcheck --external-sources --check-sourced .ci/run scripts/kubectl_complete-millrace $(wildcard scripts/*.sh image/*.sh e2e/*.sh e2e/bed/*.sh e2e/bench/*.sh)
 	ruff check --no-cache . && ruff format --no-cache --check .
-	mypy --strict --cache-dir=/dev/null e2e/bench
+	mypy --strict --cache-dir=/dev/null --ignore-missing-imports e2e/bench examples
 	helm lint --strict charts/millrace
 	helm lint --strict charts/millrace --set sidecars.enabled=true,sidecars.snapshots=true,monitoring.enabled=true
 	promtool test rules e2e/alerts.yaml

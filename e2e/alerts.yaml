@@ -286,6 +286,26 @@ tests:
             exp_annotations: {summary: "The pod ns/p waits long for its writes to v.", runbook_url: "docs/runbooks.md#millraceslowcheckpointwrites"}
   - interval: 1m
     input_series:
+      - {series: 'millrace_local_tier_oldest_seconds{storage_cluster="fast",node="n"}', values: '600x60 0+60x60'}
+    alert_rule_test:
+      - {alertname: MillraceLocalTierBacklog, eval_time: 58m, exp_alerts: []}
+      - alertname: MillraceLocalTierBacklog
+        eval_time: 115m
+        exp_alerts:
+          - exp_labels: {storage_cluster: "fast", node: "n", severity: "warning"}
+            exp_annotations: {summary: "A file has been only on n for over half an hour.", runbook_url: "docs/runbooks.md#millracelocaltierbacklog"}
+  - interval: 1m
+    input_series:
+      - {series: 'millrace_archive_failures_total{storage_cluster="fast",node="n"}', values: '0x20 1x40 2x10 3x50'}
+    alert_rule_test:
+      - {alertname: MillraceArchiveFailing, eval_time: 58m, exp_alerts: []}
+      - alertname: MillraceArchiveFailing
+        eval_time: 115m
+        exp_alerts:
+          - exp_labels: {storage_cluster: "fast", severity: "warning"}
+            exp_annotations: {summary: "fast cannot move unused files to its archive.", runbook_url: "docs/runbooks.md#millracearchivefailing"}
+  - interval: 1m
+    input_series:
       - {series: 'millrace_operator_leader', values: '1x60 0x60'}
     alert_rule_test:
       - {alertname: MillraceOperatorDown, eval_time: 58m, exp_alerts: []}

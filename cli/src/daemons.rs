@@ -173,6 +173,8 @@ pub struct Storage {
     metadata_address: SocketAddr,
     #[command(flatten)]
     engine: crate::engine::Choice,
+    #[command(flatten)]
+    archive: crate::s3::Archive,
     /// Where the host's / is, for the drives' paths
     #[arg(long, value_name = "DIR", default_value = "/")]
     host_root: PathBuf,
@@ -265,6 +267,12 @@ impl Storage {
                 data_tls: self.data_tls,
                 timing,
                 keys,
+                // The pool does not stop for a bad setting: archived files fail, and the alert fires.
+                archive: self
+                    .archive
+                    .open()
+                    .inspect_err(|error| tracing::error!("cannot use the archive: {error:#}"))
+                    .unwrap_or(None),
             },
             engine,
         )

@@ -14,13 +14,14 @@ use millrace_client::{
 };
 use millrace_core::layout::Protection;
 use millrace_daemon::{
+    client::open_tier,
     local::{DEFAULT_VOLUME, DriveChoice, LocalPool, MAX_DRIVES, Options, StateDir},
     storage::Timing,
 };
 use millrace_meta::{
     protocol::Request,
     server::DEFAULT_SESSION_TIMEOUT,
-    volume::{Usage, Volume, VolumeSpec},
+    volume::{Usage, Volume, VolumeSpec, parse_local_tier},
 };
 use millrace_mount::foreground;
 use millrace_transport::peers::Mode;
@@ -39,6 +40,12 @@ struct Client {
     /// Serve /metrics, /healthz and /readyz here
     #[arg(long, value_name = "IP:PORT")]
     metrics_address: Option<SocketAddr>,
+    /// Write new files to this folder first, and drain them to the pool; until then it has their only copy
+    #[arg(long, value_name = "DIR")]
+    local_tier: Option<PathBuf>,
+    /// The most that the volume may have there
+    #[arg(long, value_name = "SIZE", default_value = "100Gi", value_parser = parse_local_tier, requires = "local_tier")]
+    local_tier_size: u64,
 }
 
 impl Client {
@@ -58,6 +65,8 @@ impl Client {
             "a mount on {} would hide the pool's own files: choose separate folders",
             mount.display()
         );
+        let tier = self.local_tier.as_deref().map(std::path::absolute).transpose()?;
+        ensure!(tier.is_none_or(|tier| !tier.starts_with(&target)), "--local-tier must be outside the mount");
         if let Some(address) = self.metrics_address {
             crate::daemons::serve_metrics(address).await?;
             millrace_daemon::hardware::watch_node();
@@ -79,6 +88,12 @@ impl Client {
         // A restart on the same folder ends the earlier session, and frees its locks, at once.
         let client = format!("{}:{}", std::fs::read_link("/proc/self/ns/mnt")?.display(), target.display());
         let fs = FileSystem::mount(pool.clone(), volume.id, fs::Options { client, journal: None }).await?;
+        let mut tier = None;
+        if let Some(folder) = &self.local_tier {
+            let node = std::path::absolute(folder)?.display().to_string();
+            let tier = tier.insert(open_tier(&pool, folder, None, node).await?).clone();
+            fs.use_tier(fs::LocalTier { tier, limit_bytes: self.local_tier_size, writer: "local".into() });
+        }
         let announce = || {
             millrace_telemetry::set_ready(true);
             let (view, transport) =
@@ -96,7 +111,16 @@ impl Client {
         }
         foreground::serve(fs, &format!("{pool_name}/{name}"), name, target, announce, stop.cancelled())
             .await
-            .with_context(|| format!("the mount on {}", target.display()))
+            .with_context(|| format!("the mount on {}", target.display()))?;
+        if let Some((tier, (files @ 1.., _))) = tier.as_ref().map(|tier| (tier, tier.backlog())) {
+            eprintln!(
+                "draining {files} files from the local tier; after an interrupt, the next mount with it goes on"
+            );
+            while tier.backlog().0 > 0 {
+                tokio::time::sleep(Duration::from_millis(100)).await;
+            }
+        }
+        Ok(())
     }
 }
 
@@ -131,6 +155,8 @@ pub struct Local {
     /// How often each drive verifies its shards
     #[arg(long, value_name = "DURATION", default_value = millrace_crds::cluster::DEFAULT_SCRUB_INTERVAL, value_parser = crate::interval)]
     scrub_interval: Duration,
+    #[command(flatten)]
+    archive: crate::s3::Archive,
 }
 
 impl Local {
@@ -145,6 +171,7 @@ impl Local {
             address: self.address,
             transport: self.client.transport,
             data_tls: self.data_tls,
+            archive: self.archive.open()?,
             timing: Timing {
                 session_timeout: Duration::from_secs(self.session_timeout),
                 scrub_interval: self.scrub_interval,

@@ -14,11 +14,13 @@ mod mounts;
 mod output;
 mod place;
 mod profile;
+mod s3;
 mod source;
 mod status;
 mod stripe;
 mod top;
 mod volume;
+mod wait;
 
 use std::process::ExitCode;
 
@@ -44,15 +46,21 @@ struct Arguments {
 #[derive(Subcommand)]
 enum Command {
     /// Run a pool on this machine, in the foreground, and mount its default volume
-    Local(local::Local),
+    Local(Box<local::Local>),
     /// Mount a volume of a running local pool as another, independent client
     Mount(local::Mount),
     /// Work with the Datasets of a running local pool
     #[command(subcommand)]
     Dataset(dataset::Command),
-    /// Snapshot, clone or remove a volume
+    /// Create, snapshot, clone, recall or remove a volume
     #[command(subcommand)]
     Volume(volume::Command),
+    /// Wait until every closed or synced file beneath a path is in the pool, and not only in a node's local tier
+    Wait(wait::Wait),
+    /// Copy a folder to S3 as plain objects, leaving out those that are there already
+    ///
+    /// It takes AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY, AWS_ENDPOINT_URL, AWS_REGION and AWS_CA_BUNDLE.
+    Export(s3::Export),
     /// Show a pool's health, drives, capacity, volumes and Datasets; exits with 1 if it is Unavailable
     Status(status::Show),
     /// List a pool's drives, and those that it did not claim, with the reason
@@ -141,6 +149,8 @@ async fn run(command: Command) -> Result<()> {
         Command::Mount(mount) => mount.run(stop_on_signal()?).await,
         Command::Dataset(command) => command.run().await,
         Command::Volume(command) => command.run().await,
+        Command::Wait(wait) => wait.run(),
+        Command::Export(export) => export.run().await,
         Command::Status(show) => show.status().await,
         Command::Drives(show) => show.drives().await,
         Command::Volumes(show) => show.volumes().await,

@@ -13,7 +13,7 @@ use millrace_client::{
     pool::Pool,
 };
 use millrace_core::{ids::InodeId, size};
-use millrace_meta::volume::Volume;
+use millrace_meta::{inode::Attr, volume::Volume};
 use millrace_mount::table::mount_at;
 use serde::{Deserialize, Serialize};
 
@@ -51,6 +51,8 @@ struct Layout {
     bytes: u64,
     extents: u64,
     stripes: usize,
+    #[serde(default)]
+    archived_bytes: u64,
     protection: String,
     stripe_size: u32,
     drives: Vec<Holder>,
@@ -80,7 +82,8 @@ fn on_mount(pool: &Pool, path: &Path) -> Result<(String, PathBuf)> {
     Ok((volume.display().to_string(), resolved.strip_prefix(root)?.into()))
 }
 
-async fn locate(pool: &Pool, fs: &FileSystem, volume: &Volume, path: &Path) -> Result<Layout> {
+/// `path` is counted from the volume's root.
+pub async fn resolve(fs: &FileSystem, path: &Path) -> Result<Attr> {
     let mut attr = fs.attr(&mut Context::default(), InodeId::ROOT).await?;
     for component in path.components() {
         match component {
@@ -91,7 +94,16 @@ async fn locate(pool: &Pool, fs: &FileSystem, volume: &Volume, path: &Path) -> R
             _ => {}
         }
     }
+    Ok(attr)
+}
+
+async fn locate(pool: &Pool, fs: &FileSystem, volume: &Volume, path: &Path) -> Result<Layout> {
+    let attr = resolve(fs, path).await?;
     ensure!(attr.is_file(), "only a regular file has stripes");
+    ensure!(
+        !attr.hold.exists(),
+        "it is still in a node's local tier: `millrace wait` says when it is in the pool"
+    );
     let (found, view, (layout, _)) =
         (fs.locate(attr.id).await?, pool.view(), volume.spec.striped(attr.striping));
     let drives = found.targets.into_iter().filter_map(|(id, [data_bytes, parity_bytes])| {
@@ -109,6 +121,7 @@ async fn locate(pool: &Pool, fs: &FileSystem, volume: &Volume, path: &Path) -> R
         bytes: attr.size,
         extents: attr.extents,
         stripes: found.stripes,
+        archived_bytes: found.archived_bytes,
         protection: layout.protection.to_string(),
         stripe_size: layout.cell_bytes,
         drives: drives.collect(),
@@ -182,7 +195,8 @@ impl Stripe {
         self.output.show(&layout, || {
             let (Layout { volume, extents, stripes, protection, .. }, [size, cell]) = (&layout, [layout.bytes, layout.stripe_size.into()].map(size::display));
             let table = table(["NODE", "DRIVE", "STATE", "DATA", "PARITY"], rows);
-            format!("{size}B in the volume {volume}: {extents} extents, {stripes} stripes of {protection} cells of {cell}B\n{table}")
+            let archived = Some(layout.archived_bytes).filter(|bytes| *bytes > 0).map(|bytes| format!(", and {}B in the archive", size::display(bytes))).unwrap_or_default();
+            format!("{size}B in the volume {volume}: {extents} extents, {stripes} stripes of {protection} cells of {cell}B{archived}\n{table}")
         })
     }
 }

@@ -1,18 +1,48 @@
-//! Snapshots and clones of volumes, and removing them.
+//! The commands that act on a whole volume.
+
+use std::{collections::BTreeSet, path::PathBuf, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use clap::{Args, Subcommand};
-use millrace_client::pool::{DEFAULT_PATIENCE, Pool};
-use millrace_daemon::local::DEFAULT_VOLUME;
+use futures::{StreamExt, stream};
+use millrace_client::{
+    fs::{FileSystem, Options},
+    pool::{DEFAULT_PATIENCE, Pool},
+};
+use millrace_daemon::local::{DEFAULT_VOLUME, StateDir};
 use millrace_meta::{
     protocol::Request,
-    volume::{Fork, Volume, VolumeSpec},
+    volume::{Fork, Usage, Volume, VolumeSpec},
 };
+use millrace_transport::peers::Mode;
 
 use crate::{local::volume_name, output::print, place::Place};
 
+const CONCURRENT_RECALLS: usize = 2;
+
 #[derive(Subcommand)]
 pub enum Command {
+    /// Make an empty volume in a local pool
+    Create {
+        #[arg(value_parser = volume_name)]
+        name: String,
+        /// The pool's folder
+        #[arg(long, value_name = "DIR")]
+        state: PathBuf,
+        /// Move files that go unused for this long to the pool's archive
+        #[arg(long, value_name = "DURATION", value_parser = crate::interval)]
+        archive_after: Option<Duration>,
+    },
+    /// Bring archived files back into the pool, ahead of their use
+    Recall {
+        /// As `millrace volumes` names it
+        name: String,
+        /// A file or a folder, counted from the volume's root
+        #[arg(default_value = "/")]
+        path: String,
+        #[command(flatten)]
+        place: Place,
+    },
     /// Keep a volume as it is now, read-only, without copying its data
     Snapshot(Copy),
     /// Make a new volume from a volume or a snapshot, without copying its data
@@ -88,9 +118,52 @@ impl Copy {
     }
 }
 
+async fn create(state: StateDir, name: String, archive_after: Option<Duration>) -> Result<()> {
+    let pool = state.connect(Mode::Tcp, DEFAULT_PATIENCE).await?;
+    let mut spec = VolumeSpec::new(name, state.protection()?);
+    spec.tiers.archive_after_s = archive_after.map(|after| after.as_secs());
+    Ok(pool
+        .metadata
+        .call::<(Volume, Usage)>(Request::CreateVolume { spec, quota_bytes: None })
+        .await
+        .map(drop)?)
+}
+
+async fn recall(place: Place, name: String, path: String) -> Result<()> {
+    if let Some(kubectl) = place.remote() {
+        return kubectl.forward(&["volume", "recall", "--", &name, &path]).await;
+    }
+    let (pool, client) = (place.connect(DEFAULT_PATIENCE).await?, format!("recall-{:x}", fastrand::u64(..)));
+    let fs = FileSystem::mount(pool.clone(), find(&pool, &name).await?.id, Options { client, journal: None })
+        .await?;
+    let work = async {
+        let (top, mut files) = (crate::stripe::resolve(&fs, path.as_ref()).await?, BTreeSet::new());
+        fs.walk(top.id, |file| files.extend((file.extents > 0 && !file.hold.exists()).then_some(file.id)))
+            .await?;
+        let (mut recalls, mut bytes) =
+            (stream::iter(files).map(|file| fs.recall(file)).buffer_unordered(CONCURRENT_RECALLS), 0);
+        while let Some(outcome) = recalls.next().await {
+            match outcome {
+                // It has been removed meanwhile.
+                Err(error) if error.errno() == rustix::io::Errno::STALE.raw_os_error() => {}
+                outcome => bytes += outcome?,
+            }
+        }
+        anyhow::Ok(bytes)
+    };
+    let recalled = work.await;
+    fs.unmount().await?;
+    let bytes = recalled.with_context(|| format!("{path}, counted from the root of the volume {name}"))?;
+    print(&format!("recalled {}B\n", millrace_core::size::display(bytes)))
+}
+
 impl Command {
     pub async fn run(self) -> Result<()> {
         let (name, place) = match self {
+            Self::Create { name, state, archive_after } => {
+                return create(StateDir(state), name, archive_after).await;
+            }
+            Self::Recall { name, path, place } => return recall(place, name, path).await,
             Self::Snapshot(copy) => return copy.run("snapshot", true).await,
             Self::Clone(copy) => return copy.run("clone", false).await,
             Self::Remove { name, place } => (name, place),

@@ -37,6 +37,8 @@ pub const DRIVE_DOMAIN: &str = "Drive";
 #[kube(printcolumn = r#"{"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"}"#)]
 #[x_kube(validation = Rule::new("(self.deletionPolicy == 'Erase') == has(self.erasePoolId)")
     .message("deletionPolicy: Erase and erasePoolId, which must be status.poolId, go together"))]
+#[x_kube(validation = Rule::new("has(self.archive) || !has(oldSelf.archive)")
+    .message("archive cannot be removed, since it may have the only copy of some files"))]
 #[serde(rename_all = "camelCase")]
 pub struct StorageClusterSpec {
     /// Named sets of nodes that hold the pool. A node can be in only one.
@@ -63,6 +65,9 @@ pub struct StorageClusterSpec {
     /// When drives are rebuilt and verified.
     #[serde(default)]
     pub repair: Repair,
+    /// Where volumes whose class has archiveAfter send their unused files. It can be added, but not removed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub archive: Option<Archive>,
     /// Nodes and drives to empty. They can be removed once the condition Drained is true.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 1024))]
@@ -280,6 +285,25 @@ pub struct Metadata {
 #[serde(rename_all = "camelCase")]
 pub struct Postgres {
     /// A Secret in the operator's namespace, with the key uri and, unless a public authority vouches for the server, ca.crt.
+    #[schemars(length(min = 1, max = 253))]
+    pub secret_name: String,
+}
+
+#[derive(JsonSchema, Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Archive {
+    /// s3://bucket/prefix/. Change it only after copying the objects there.
+    #[schemars(length(max = 2048), pattern("^s3://[^/]"))]
+    pub url: String,
+    /// The server, such as https://minio.storage.svc:9000. AWS by default.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 2048), pattern("^https?://[^/]"))]
+    pub endpoint: Option<String>,
+    /// The bucket's region; us-east-1 by default.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 64))]
+    pub region: Option<String>,
+    /// A Secret in the operator's namespace, with AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and, unless a public authority vouches for the server, ca.crt.
     #[schemars(length(min = 1, max = 253))]
     pub secret_name: String,
 }

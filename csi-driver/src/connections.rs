@@ -106,6 +106,15 @@ impl Connections {
         self.clusters().for_each(|cluster| drop(std::fs::remove_file(self.loan(&cluster, target))));
     }
 
+    /// How many files that were written through this mount are still only on this node.
+    pub fn backlog(&self, target: &Path) -> usize {
+        let ending = format!(".{}", handover::loan_name(target));
+        let marks = self
+            .clusters()
+            .filter_map(|cluster| std::fs::read_dir(self.run_dir.join(cluster).join(handover::BACKLOG)).ok());
+        marks.flatten().flatten().filter(|mark| mark.file_name().to_string_lossy().ends_with(&ending)).count()
+    }
+
     fn clusters(&self) -> impl Iterator<Item = String> {
         std::fs::read_dir(&self.run_dir)
             .into_iter()

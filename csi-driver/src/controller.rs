@@ -102,7 +102,7 @@ impl Controller {
         let cluster = self.0.find(parameters.cluster.as_deref()).await.map_err(Error::Unavailable)?;
         let mut spec = VolumeSpec::new(&name, parameters.protection.unwrap_or(cluster.protection));
         (spec.layout, spec.stripe_count) = spec.striped(parameters.striping);
-        spec.limits = parameters.limits;
+        (spec.limits, spec.tiers) = (parameters.limits, parameters.tiers);
         let (_, usage): (PoolVolume, Usage) = match &request.volume_content_source {
             Some(source) => {
                 self.fill(&cluster, source, Fork { spec, quota_bytes, is_snapshot: false }).await?

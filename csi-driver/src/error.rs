@@ -52,9 +52,9 @@ impl From<Error> for Status {
             Error::Taken(_) => Code::FailedPrecondition,
             Error::Busy(_) | Error::Token => Code::Aborted,
             Error::Pool(MetaError::TooSmall(_)) => Code::ResourceExhausted,
-            Error::Unavailable(_) | Error::NoDaemon { .. } | Error::Pool(MetaError::Unavailable(_)) => {
-                Code::Unavailable
-            }
+            Error::Unavailable(_)
+            | Error::NoDaemon { .. }
+            | Error::Pool(MetaError::Unavailable(_) | MetaError::Held { .. }) => Code::Unavailable,
             Error::Step { .. } | Error::Pool(_) => Code::Internal,
         };
         Self::new(code, error.to_string())

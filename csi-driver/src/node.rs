@@ -31,6 +31,9 @@ use crate::{
     parameters::Access,
 };
 
+/// How long one call waits for the local tier. The kubelet then calls again.
+const DRAIN_WAIT: std::time::Duration = std::time::Duration::from_secs(20);
+
 /// As the mount itself reports: inode numbers are not a fixed stock.
 const FREE_INODES: i64 = 1 << 40;
 
@@ -269,6 +272,16 @@ impl node_server::Node for Node {
             required("volume id", &volume_id)?;
             unmount(target)?;
             node.connections.end_loan(target);
+            // The pod stays until this succeeds, and a node's drain waits for its pods.
+            let began = std::time::Instant::now();
+            while let files @ 1.. = node.connections.backlog(target) {
+                if began.elapsed() > DRAIN_WAIT {
+                    return Err(Error::Unavailable(format!(
+                        "{files} files of this pod have yet to drain from the node's local tier"
+                    )));
+                }
+                std::thread::sleep(std::time::Duration::from_millis(200));
+            }
             match std::fs::remove_dir(target) {
                 Err(error) if error.kind() != io::ErrorKind::NotFound => Err(step("remove", target)(error)),
                 _ => Ok(NodeUnpublishVolumeResponse {}),

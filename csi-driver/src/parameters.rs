@@ -7,9 +7,10 @@ use csi_proto::v1::{
     volume_capability::{AccessType, access_mode::Mode},
 };
 use millrace_core::{layout::Protection, size};
+use millrace_crds::Interval;
 use millrace_meta::{
     inode::Striping,
-    volume::{Rates, parse_stripe_count, parse_stripe_size},
+    volume::{Rates, Tiers, parse_local_tier, parse_stripe_count, parse_stripe_size},
 };
 use rustix::mount::MountFlags;
 
@@ -21,6 +22,7 @@ pub struct Parameters {
     pub protection: Option<Protection>,
     pub striping: Striping,
     pub limits: Rates,
+    pub tiers: Tiers,
 }
 
 impl Parameters {
@@ -50,10 +52,21 @@ impl Parameters {
                     let reason = || format!("maxIops {value:?} must be a whole number, at least 10");
                     parsed.limits.requests_per_second = Some(rate.ok_or_else(|| invalid(reason()))?);
                 }
+                "localTier" => {
+                    parsed.tiers.local_bytes = Some(
+                        parse_local_tier(value).map_err(|reason| invalid(format!("localTier {reason}")))?,
+                    )
+                }
+                "archiveAfter" => {
+                    let after = Interval(value.clone())
+                        .duration()
+                        .map_err(|reason| invalid(format!("archiveAfter {reason}")))?;
+                    parsed.tiers.archive_after_s = Some(after.as_secs());
+                }
                 _ if key.starts_with("csi.storage.k8s.io/") => {}
                 _ => {
                     return Err(invalid(format!(
-                        "{key:?} is unknown; there are cluster, protection, stripeCount, stripeSize, maxBandwidth and maxIops"
+                        "{key:?} is unknown; there are cluster, protection, stripeCount, stripeSize, maxBandwidth, maxIops, localTier and archiveAfter"
                     )));
                 }
             }
@@ -124,6 +137,8 @@ mod tests {
             ("stripeSize", "256Ki"),
             ("maxBandwidth", "2Mi"),
             ("maxIops", "50"),
+            ("localTier", "1Gi"),
+            ("archiveAfter", "2h"),
             ("csi.storage.k8s.io/fstype", ""),
         ]);
         assert_eq!(
@@ -133,6 +148,7 @@ mod tests {
                 protection: "8+2".parse().ok(),
                 striping: Striping(Some(4), Some(1 << 18)),
                 limits: Rates { bytes_per_second: Some(2 << 20), requests_per_second: Some(50) },
+                tiers: Tiers { local_bytes: Some(1 << 30), archive_after_s: Some(7200) },
             })
         );
         for (key, value) in [
@@ -143,6 +159,8 @@ mod tests {
             ("maxBandwidth", "500"),
             ("maxBandwidth", "1 GB/s"),
             ("maxIops", "0"),
+            ("localTier", "true"),
+            ("archiveAfter", "30d"),
         ] {
             assert!(parse(&[(key, value)]).unwrap_err().contains(key));
         }

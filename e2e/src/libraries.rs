@@ -1,6 +1,9 @@
 //! The real training libraries, unmodified.
 
-use crate::pool::Pool;
+use crate::{
+    pool::{Pool, Process},
+    shell::eventually,
+};
 
 cases! { "needs root, FUSE and PyTorch: make test-libraries";
 
@@ -10,6 +13,23 @@ fn l6_what_one_client_saves_another_loads() {
     let python = "HF_HUB_DISABLE_TELEMETRY=1 $MILLRACE_CACHE/conda/libraries/bin/python $REPOSITORY/e2e/libraries.py";
     println!("{}", pool.sh(&format!("{python} $PWD/a $PWD/b $PWD/rendezvous")));
 }
+
+    fn a_sharded_asynchronous_save_resumes_elsewhere_after_its_node_is_killed() {
+        let pool = Pool::new(&[]);
+        let (first, _second) = (pool.mount(&["b", "--local-tier", "b-disk"]), pool.mount(&["c", "--local-tier", "c-disk"]));
+        // Each in namespaces of its own: it has only loopback, and all of it dies at once.
+        let train = |folder: &str, steps: u32| {
+            let torchrun = "$MILLRACE_CACHE/conda/libraries/bin/python -m torch.distributed.run --master-addr 127.0.0.1 --nproc-per-node 2";
+            format!("exec unshare --net --pid --kill-child sh -c 'ip link set lo up; GLOO_SOCKET_IFNAME=lo {torchrun} $REPOSITORY/examples/checkpoints.py {folder} {steps}'")
+        };
+        let training = Process(pool.command(&(train("b/run", 100_000) + " > first.log")).spawn().unwrap());
+        eventually("a later save is under way", || pool.try_sh("test -e a/run/10/.metadata && $MILLRACE wait --timeout 0 a/run/10 && test -s $(ls -dt a/run/*/ | head -1)__0_0.distcp").is_ok());
+        drop((first, training));
+        let last: u32 = pool.sh("rm -r b-disk; ls a/run | sort -n | tail -1").parse().unwrap();
+        let (resumed, unbroken) = (pool.sh(&train("c/run", last + 10)), pool.sh(&train("a/unbroken", last + 10)));
+        println!("killed after {}\n{resumed}", pool.sh("tail -1 first.log"));
+        assert!((10..=last as usize).contains(&resumed.lines().count()) && unbroken.ends_with(&resumed), "{unbroken}");
+    }
 
     fn a_model_stages_from_the_hub_and_loads_offline() {
         let pool = Pool::new(&[]);

@@ -55,6 +55,39 @@ spec:
               Where a pool's drives are, how its data is protected, and which nodes can mount
               it.
             properties:
+              archive:
+                description: >-
+                  Where volumes whose class has archiveAfter send their unused files. It can be
+                  added, but not removed.
+                nullable: true
+                properties:
+                  endpoint:
+                    description: The server, such as https://minio.storage.svc:9000. AWS by default.
+                    maxLength: 2048
+                    nullable: true
+                    pattern: ^https?://[^/]
+                    type: string
+                  region:
+                    description: The bucket's region; us-east-1 by default.
+                    maxLength: 64
+                    nullable: true
+                    type: string
+                  secretName:
+                    description: >-
+                      A Secret in the operator's namespace, with AWS_ACCESS_KEY_ID,
+                      AWS_SECRET_ACCESS_KEY and, unless a public authority vouches for the server, ca.crt.
+                    maxLength: 253
+                    minLength: 1
+                    type: string
+                  url:
+                    description: s3://bucket/prefix/. Change it only after copying the objects there.
+                    maxLength: 2048
+                    pattern: ^s3://[^/]
+                    type: string
+                required:
+                - secretName
+                - url
+                type: object
               clients:
                 default:
                   cache:
@@ -471,6 +504,8 @@ spec:
             x-kubernetes-validations:
             - message: "deletionPolicy: Erase and erasePoolId, which must be status.poolId, go together"
               rule: (self.deletionPolicy == 'Erase') == has(self.erasePoolId)
+            - message: archive cannot be removed, since it may have the only copy of some files
+              rule: has(self.archive) || !has(oldSelf.archive)
           status:
             description: The pool as the operator last saw it.
             nullable: true

@@ -162,6 +162,20 @@ groups:
         annotations:
           summary: "The pod {{ $labels.workload_namespace }}/{{ $labels.workload_pod }} waits long for its writes to {{ $labels.volume }}."
           runbook_url: docs/runbooks.md#millraceslowcheckpointwrites
+      - alert: MillraceLocalTierBacklog
+        expr: max by (storage_cluster, node) (millrace_local_tier_oldest_seconds) > 1800
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "A file has been only on {{ $labels.node }} for over half an hour."
+          runbook_url: docs/runbooks.md#millracelocaltierbacklog
+      - alert: MillraceArchiveFailing
+        expr: sum by (storage_cluster) (increase(millrace_archive_failures_total[3h])) > 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.storage_cluster }} cannot move unused files to its archive."
+          runbook_url: docs/runbooks.md#millracearchivefailing
       - alert: MillraceOperatorDown
         expr: absent(millrace_operator_leader == 1)
         for: 10m

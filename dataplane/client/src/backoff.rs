@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use millrace_meta::error::Error as MetaError;
 use tokio::time::Instant;
 
 pub struct Backoff {
@@ -22,5 +23,32 @@ impl Backoff {
         tokio::time::sleep(self.delay.mul_f64(0.5 + fastrand::f64() / 2.0)).await;
         self.delay = (self.delay * 2).min(Duration::from_millis(500));
         true
+    }
+}
+
+/// Waits for a node's local tier to drain a file.
+pub struct DrainWait {
+    patience: Duration,
+    began: Instant,
+    heard: Instant,
+}
+
+impl DrainWait {
+    const LONGEST: Duration = Duration::from_hours(1);
+
+    /// `patience` is for a node that has gone silent.
+    pub fn new(patience: Duration) -> Self {
+        Self { patience, began: Instant::now(), heard: Instant::now() }
+    }
+
+    /// Whether the call that had this outcome is to be made again.
+    pub async fn after(&mut self, error: Option<&MetaError>) -> bool {
+        let Some(MetaError::Held { is_draining, .. }) = error else { return false };
+        if *is_draining {
+            self.heard = Instant::now();
+        }
+        let waited = self.began.elapsed();
+        tokio::time::sleep((waited / 4).clamp(Duration::from_millis(10), Duration::from_millis(500))).await;
+        self.heard.elapsed() < self.patience && waited < Self::LONGEST
     }
 }

@@ -6,8 +6,10 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures::{StreamExt, future::try_join_all, stream::FuturesUnordered};
 use millrace_core::{
-    blob::Blob, checksum::BLOCK_BYTES, codec, ids::TargetId, layout::DEFAULT_CELL_BYTES, pool_map::PoolMap,
+    blob::Blob, checksum::BLOCK_BYTES, codec, frames, ids::TargetId, layout::DEFAULT_CELL_BYTES,
+    pool_map::PoolMap,
 };
+use millrace_meta::{inode::Name, protocol::Request};
 use millrace_target::protocol::Error as TargetError;
 use millrace_telemetry::metrics::Counter;
 
@@ -34,6 +36,11 @@ pub async fn read(
     if !blob.fits(&pool.view().map) && !blob.fits(&pool.refresh().await?.map) {
         return Err(Error::Unreadable(format!("blob {}: its record does not fit the pool", blob.id)));
     }
+    if blob.is_archived() {
+        let starts = (offset..offset + len).step_by(DEFAULT_CELL_BYTES as usize);
+        let ranges = starts.map(|start| start..(start + u64::from(DEFAULT_CELL_BYTES)).min(offset + len));
+        return try_join_all(ranges.map(|range| read_archived(pool, blob, range))).await;
+    }
     let (cell_bytes, data) = (u64::from(blob.layout.cell_bytes), u64::from(blob.layout.protection.data()));
     let parts = (offset / cell_bytes..(offset + len).div_ceil(cell_bytes)).map(async |cell| {
         let (stripe, index) = ((cell / data) as u32, (cell % data) as u8);
@@ -45,6 +52,17 @@ pub async fn read(
         Ok(range.read(index).await?.slice((start - first) as usize..(end - first) as usize))
     });
     try_join_all(parts).await
+}
+
+async fn read_archived(pool: &Pool, blob: &Blob, range: std::ops::Range<u64>) -> Result<Bytes> {
+    let span = frames::span(blob.len, &range);
+    let request =
+        Request::ReadArchive { blob: blob.id, offset: span.start, len: (span.end - span.start) as u32 };
+    let unreadable = |reason: String| Error::Unreadable(format!("the archived blob {}: {reason}", blob.id));
+    let stored: Name = pool.metadata.call(request).await.map_err(|error| unreadable(error.to_string()))?;
+    Ok(frames::decode(blob.id, &range, &stored)
+        .ok_or_else(|| unreadable("it fails its checksum".into()))?
+        .into())
 }
 
 /// The same whole blocks in each shard of a stripe.

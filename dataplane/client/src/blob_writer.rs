@@ -44,7 +44,7 @@ pub struct BlobIds {
 }
 
 impl BlobIds {
-    fn next(&self) -> BlobId {
+    pub fn next(&self) -> BlobId {
         BlobId { serial: self.used.fetch_add(1, Ordering::Relaxed), ..self.first }
     }
 }
@@ -179,8 +179,8 @@ impl BlobWriter {
             self.dispatch();
         }
         async move {
-            let (stripes, Location::Groups(groups)) = (self.blob.stripe_count(), &mut self.blob.location);
-            groups.truncate(stripes as usize);
+            let used = self.blob.groups().iter().take(self.blob.stripe_count() as usize);
+            self.blob.location = Location::Groups(used.copied().collect());
             let mut main = Draft { blob: self.blob, view: self.view, missing: Vec::new() };
             let (mut blobs, mut pieces) = (Vec::new(), Ok(pieces));
             for (stripe, task) in (0..).zip(self.stripes) {

@@ -6,6 +6,7 @@ pub mod fs;
 pub mod metadata;
 pub mod pool;
 pub mod repair;
+pub mod tier;
 
 mod backoff;
 mod blob_reader;

@@ -17,9 +17,10 @@ use millrace_transport::{
 };
 use parking_lot::Mutex;
 
-use crate::backoff::Backoff;
+use crate::backoff::{Backoff, DrainWait};
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(5);
+const ARCHIVE_TIMEOUT: Duration = Duration::from_secs(30);
 const SEED_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Where to ask first. The other servers are then learned from the pool.
@@ -88,10 +89,11 @@ impl Metadata {
 
     /// Returns once the snapshot or clone is whole. Asking again for one that exists returns it.
     pub async fn fork(&self, source: VolumeId, fork: Fork) -> Result<(Volume, Usage)> {
-        let mut delay = Duration::from_millis(2);
+        let (mut delay, mut drain) = (Duration::from_millis(2), DrainWait::new(self.patience));
         loop {
-            if let Some(copy) =
-                self.call::<Option<_>>(Request::Namespace(source, Call::Fork(fork.clone()))).await?
+            let outcome = self.call::<Option<_>>(Request::Namespace(source, Call::Fork(fork.clone()))).await;
+            if !drain.after(outcome.as_ref().err()).await
+                && let Some(copy) = outcome?
             {
                 return Ok(copy);
             }
@@ -105,7 +107,9 @@ impl Metadata {
         let route = if let Request::Namespace(volume, _) = request { Some(*volume) } else { None };
         let head = record::message(request);
         let mut backoff = Backoff::new(self.patience);
-        let mut server = self.routes.lock().preferred.get(&route).copied();
+        // Reads of the archive are spread over all servers.
+        let is_bulk = matches!(request, Request::ReadArchive { .. });
+        let mut server = self.routes.lock().preferred.get(&route).copied().filter(|_| !is_bulk);
         loop {
             let attempt = async {
                 let address = match server.take() {
@@ -115,7 +119,11 @@ impl Metadata {
                 let request = millrace_transport::Request { head: head.clone(), ..Default::default() };
                 let reply = self
                     .peers
-                    .call(Endpoint { address, rdma: false, tls: false }, request, CALL_TIMEOUT)
+                    .call(
+                        Endpoint { address, rdma: false, tls: false },
+                        request,
+                        if is_bulk { ARCHIVE_TIMEOUT } else { CALL_TIMEOUT },
+                    )
                     .await;
                 let reply = reply.map_err(|error| {
                     self.routes.lock().servers.retain(|known| *known != address);

@@ -24,8 +24,9 @@ use tokio::{
 };
 
 use crate::{
+    backoff::DrainWait,
     blob_writer::BlobIds,
-    error::Result,
+    error::{Error, Result},
     leases::{Answer, Found, Leases, Question},
     pool::Pool,
 };
@@ -101,7 +102,11 @@ impl Session {
             volume,
             tenure,
             blob_ids: Arc::new(BlobIds { first, used: 0.into() }),
-            answered: answered.into_iter().collect(),
+            // That was never the last word on a request.
+            answered: answered
+                .into_iter()
+                .filter(|(_, reply)| !matches!(reply, Err(MetaError::Held { .. })))
+                .collect(),
             free: Arc::new(Mutex::new((0..SLOTS).rev().map(|number| (number, 0)).collect())),
             permits: Arc::new(Semaphore::new(SLOTS.into())),
             doubtful: Default::default(),
@@ -135,7 +140,25 @@ impl Session {
         Ok(self.send(context, call).await?.reply?.try_into()?)
     }
 
+    /// Waits for a file that a local tier holds.
     pub async fn query<T: TryFrom<Reply, Error = MetaError>>(
+        self: &Arc<Self>,
+        context: &mut Context,
+        query: Query,
+    ) -> Result<T> {
+        let mut drain = DrainWait::new(self.pool.metadata.patience);
+        loop {
+            let held = match self.query_now(context, query.clone()).await {
+                Err(Error::Metadata(held @ MetaError::Held { .. })) => held,
+                outcome => return outcome,
+            };
+            if !drain.after(Some(&held)).await {
+                return Err(held.into());
+            }
+        }
+    }
+
+    pub async fn query_now<T: TryFrom<Reply, Error = MetaError>>(
         self: &Arc<Self>,
         context: &mut Context,
         query: Query,
@@ -212,9 +235,15 @@ impl Session {
         context: &mut Context,
         mutation: Mutation,
     ) -> Result<std::result::Result<Reply, MetaError>> {
-        slot.sequence += 1;
-        let ticket = Ticket { slot: slot.number, sequence: slot.sequence, origin: context.origin };
-        Ok(self.send(context, Call::Mutate(self.tenure, ticket, mutation)).await?.reply)
+        let mut drain = DrainWait::new(self.pool.metadata.patience);
+        loop {
+            slot.sequence += 1;
+            let ticket = Ticket { slot: slot.number, sequence: slot.sequence, origin: context.origin };
+            let reply = self.send(context, Call::Mutate(self.tenure, ticket, mutation.clone())).await?.reply;
+            if !drain.after(reply.as_ref().err()).await {
+                return Ok(reply);
+            }
+        }
     }
 
     pub async fn settle_doubts(&self) -> Result<()> {

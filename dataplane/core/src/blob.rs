@@ -28,6 +28,9 @@ pub enum Location {
     /// Stripes rotate over these groups.
     #[serde(rename = "g")]
     Groups(Vec<GroupId>),
+    /// One object of the pool's archive, as in [`crate::frames`]. It has no stripes.
+    #[serde(rename = "a")]
+    Archive,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -43,8 +46,14 @@ pub struct Blob {
 
 impl Blob {
     pub fn groups(&self) -> &[GroupId] {
-        let Location::Groups(groups) = &self.location;
-        groups
+        match &self.location {
+            Location::Groups(groups) => groups,
+            Location::Archive => &[],
+        }
+    }
+
+    pub fn is_archived(&self) -> bool {
+        self.location == Location::Archive
     }
 
     /// Whether the record is safe to compute with, and names only groups of its own layout.
@@ -52,14 +61,14 @@ impl Blob {
         let known = |id: &GroupId| map.group(*id).is_some_and(|g| g.protection == self.layout.protection);
         is_valid_cell_size(self.layout.cell_bytes)
             && (1..=MAX_BLOB_BYTES).contains(&self.len)
-            && (1..=64).contains(&self.groups().len())
+            && (self.is_archived() || (1..=64).contains(&self.groups().len()))
             && self.stripe_count() <= MAX_STRIPES
             && self.abandoned.len() <= MAX_STRIPES as usize
             && self.groups().iter().all(known)
     }
 
     pub fn stripe_count(&self) -> u32 {
-        self.len.div_ceil(self.layout.stripe_bytes()) as u32
+        if self.is_archived() { 0 } else { self.len.div_ceil(self.layout.stripe_bytes()) as u32 }
     }
 
     pub fn shard(&self, stripe: u32, index: u8) -> ShardId {

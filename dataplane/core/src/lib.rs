@@ -5,6 +5,7 @@ pub mod blob;
 pub mod buffer;
 pub mod checksum;
 pub mod codec;
+pub mod frames;
 pub mod ids;
 pub mod layout;
 pub mod placement;

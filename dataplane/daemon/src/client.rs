@@ -15,9 +15,10 @@ use std::{
 use anyhow::{Context, Result};
 use futures::future::join_all;
 use millrace_client::{
-    fs::{FileSystem, Options},
+    fs::{FileSystem, LocalTier, Options},
     metadata::Seed,
     pool::{DEFAULT_PATIENCE, Pool},
+    tier::{Folder, Tier},
 };
 use millrace_core::ids::VolumeId;
 use millrace_dataset::cache::{self, Cache, Limits};
@@ -75,11 +76,27 @@ struct Daemon {
     journals: PathBuf,
     pool: Arc<Pool>,
     cache: Arc<Cache>,
+    tier: Arc<Tier>,
     cache_dir: PathBuf,
     wake_warmer: Arc<Notify>,
     held: Mutex<Held>,
     /// Cancelled, under the lock, once this daemon relies on the plugin to hold the connections.
     leaving: CancellationToken,
+}
+
+/// Each pool has its own folder within `folder`, so that none takes another's backlog for its own.
+pub async fn open_tier(
+    pool: &Arc<Pool>,
+    folder: &Path,
+    marks: Option<PathBuf>,
+    node: String,
+) -> Result<Arc<Tier>> {
+    let open = async {
+        let shelf =
+            Folder::open(folder.join(pool.view().map.pool.uuid.to_string()), marks, CACHE_DISK_FREE_PERCENT)?;
+        Tier::open(pool.clone(), Arc::new(shelf), node).await
+    };
+    open.await.with_context(|| format!("cannot use the local tier {}", folder.display()))
 }
 
 /// Serves until `stop` completes and the plugin holds every connection, and then flushes.
@@ -110,6 +127,9 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> Result<()> {
     };
     let cache = private(&cache_dir).and_then(|()| Cache::open(pool.clone(), settings));
     let cache = cache.with_context(|| format!("cannot use the cache {}", cache_dir.display()))?;
+    let tier =
+        open_tier(&pool, &cache_dir.join("local-tier"), Some(run_dir.join(handover::BACKLOG)), node.clone())
+            .await?;
     let wake_warmer = Arc::new(Notify::new());
     let replaced = tokio::spawn(
         Warmer::new(pool.clone(), cache.clone(), node.clone(), scrub_interval).run(wake_warmer.clone()),
@@ -119,6 +139,7 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> Result<()> {
         journals,
         pool,
         cache,
+        tier,
         cache_dir,
         wake_warmer,
         held: Mutex::default(),
@@ -242,6 +263,13 @@ impl Daemon {
                 let options =
                     Options { client: format!("{}:{id:016x}", self.node), journal: Some(journal.clone()) };
                 let fs = FileSystem::mount(self.pool.clone(), volume, options).await?;
+                if let Some(limit_bytes) = fs.local_tier_bytes() {
+                    fs.use_tier(LocalTier {
+                        tier: self.tier.clone(),
+                        limit_bytes,
+                        writer: handover::loan_name(target),
+                    });
+                }
                 let (served, ended) = mount.connection.serve(fs.clone(), group, subject, &journal)?;
                 let _ = mount.served.set(served);
                 tracing::info!(%volume, target = %target.display(), "serving a mount");

@@ -11,6 +11,7 @@ pub mod status;
 pub mod storage;
 
 mod archive;
+mod archiver;
 mod backup;
 mod gauges;
 mod keeper;

@@ -67,6 +67,7 @@ pub struct Options {
     pub transport: Mode,
     pub data_tls: bool,
     pub timing: Timing,
+    pub archive: Option<Arc<dyn millrace_meta::vault::Store>>,
 }
 
 pub struct StateDir(pub PathBuf);
@@ -332,7 +333,7 @@ impl LocalPool {
         if !is_new && shape.folders() > stored_folders {
             write_atomically(&root.join("pool.json"), &serde_json::to_vec(&shape)?)?;
         }
-        let Options { address, transport, data_tls, timing, .. } = options;
+        let Options { address, transport, data_tls, timing, archive, .. } = options;
         let (data_address, metadata_address, keys) =
             ((address, 0).into(), (address, 0).into(), state.keys()?);
         let config = Config {
@@ -346,6 +347,7 @@ impl LocalPool {
             data_tls,
             timing,
             keys,
+            archive,
         };
         let node = StorageNode::start(config, engine.clone()).await?;
         let device_mounts = matches!(shape.drives, DriveChoice::Devices { .. }).then_some(drives);

@@ -1,4 +1,4 @@
-//! The one node that plans moves, sorts garbage and asks for backups. It touches no drive.
+//! The one node that plans moves, sorts garbage, archives files and asks for backups. It touches no drive.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -19,11 +19,13 @@ use millrace_meta::{
 };
 use tokio::time::{Instant, sleep};
 
-use crate::{gauges, storage::Timing};
+use crate::{archiver::Archiver, gauges, storage::Timing};
 
 const IDLE_INTERVAL: Duration = Duration::from_secs(1);
 const MAINTENANCE_INTERVAL: Duration = Duration::from_secs(60);
 const MEASURING_INTERVAL: Duration = Duration::from_secs(10);
+const ARCHIVING_INTERVAL: Duration = Duration::from_secs(5);
+const ARCHIVE_SWEEP_INTERVAL: Duration = Duration::from_hours(1);
 const OVERFILL_PAUSE: Duration = Duration::from_hours(1);
 const BACKUP_INTERVAL: Duration = Duration::from_secs(300);
 
@@ -101,7 +103,10 @@ impl Manager {
                 }
             };
             // Side by side, so that trouble with one holds up no other.
-            let mut planning = Planning::default();
+            let (mut planning, mut due) = (Planning::default(), BTreeMap::new());
+            let archiver =
+                Archiver { catalog: &self.catalog, pool: &self.pool, vault: self.server.vault.get() };
+            let sweep_interval = self.timing.sweep_interval.min(ARCHIVE_SWEEP_INTERVAL);
             let duties = async {
                 tokio::join!(
                     repeat!("plan moves", IDLE_INTERVAL, self.plan(&mut planning)),
@@ -109,17 +114,18 @@ impl Manager {
                     repeat!("remove old revisions", IDLE_INTERVAL, self.remove_retired()),
                     repeat!("maintain metadata", MAINTENANCE_INTERVAL, self.maintain()),
                     repeat!("back up metadata", IDLE_INTERVAL, self.back_up()),
+                    repeat!("archive files", ARCHIVING_INTERVAL, archiver.move_due(&mut due)),
+                    repeat!("sweep the archive", sweep_interval, archiver.sweep()),
                     repeat!("measure volumes", MEASURING_INTERVAL, self.measure()),
                 )
             };
             tokio::select! {
-                           biased;
-                           () = deposed => {
+                biased;
+                () = deposed => {}
+                _ = duties => unreachable!("they never end"),
+            };
             gauges::pool(None);
             gauges::volumes(&[]);
-            },
-                           _ = duties => unreachable!("they never end"),
-                       };
         }
     }
 

@@ -18,6 +18,7 @@ use millrace_meta::{
     engine::Engine,
     membership::Membership,
     server::{DEFAULT_SESSION_TIMEOUT, Server},
+    vault::{Store, Vault},
     view::Member,
 };
 use millrace_target::drive::Drive;
@@ -86,6 +87,7 @@ pub struct Config {
     pub data_tls: bool,
     pub timing: Timing,
     pub keys: Keys,
+    pub archive: Option<Arc<dyn Store>>,
 }
 
 /// Dropping it stops the node as a crash would.
@@ -121,6 +123,7 @@ impl StorageNode {
             data_tls,
             timing,
             keys,
+            archive,
         } = config;
         let catalog = Catalog { engine: engine.clone() };
         let mut holdings = None;
@@ -155,6 +158,7 @@ impl StorageNode {
             Member { node: node.clone(), metadata: metadata_address, data, drives: Vec::new(), rails };
         let membership = Arc::new(Membership::new(engine, member));
         let server = Server::new(catalog.clone(), membership.clone(), timing.session_timeout);
+        archive.into_iter().for_each(|store| drop(server.vault.set(Vault { store, pool })));
         let metadata = server
             .listen(&*hardware.tls, metadata_address, Service::new(keys.cluster_key.clone(), server.clone()))
             .await

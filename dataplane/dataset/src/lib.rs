@@ -5,6 +5,7 @@
 //! links, so removing a directory frees exactly what no other revision needs.
 
 pub mod cache;
+pub mod export;
 pub mod import;
 pub mod index;
 pub mod manifest;

@@ -196,6 +196,15 @@ impl File {
         Ok(())
     }
 
+    /// Appends a range of the file that `version` names by sharing its blobs, and returns whether it could.
+    pub async fn borrow(&mut self, version: &str, offset: u64, len: u64) -> Result<bool> {
+        let fs = &self.session.0;
+        let Some(source) = fs.parse_version(version) else { return Ok(false) };
+        let is_shared = fs.borrow((source, offset), (self.handle, self.len), len).await?;
+        self.len += if is_shared { len } else { 0 };
+        Ok(is_shared)
+    }
+
     pub async fn sync(&self) -> Result<()> {
         self.session.0.sync(self.handle).await.context("cannot write to the pool")
     }

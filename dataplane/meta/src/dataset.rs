@@ -28,6 +28,9 @@ pub struct DatasetState {
     /// Directories for the manager to remove.
     pub retired: Vec<String>,
     pub claims: Vec<Claim>,
+    /// The volume whose blobs its import may share.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub lender: Option<VolumeId>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -117,6 +120,7 @@ pub enum DatasetUpdate {
         revision: Revision,
     },
     History(u8),
+    Lender(Option<VolumeId>),
     /// Adds the claim if it is new.
     Policy {
         claim: String,
@@ -196,6 +200,7 @@ impl DatasetState {
             }
             Failed { reason, .. } => self.failure = Some(reason.chars().take(MAX_FAILURE_CHARS).collect()),
             Imported { run, revision } => self.publish(run, revision)?,
+            Lender(volume) => self.lender = volume,
             History(count) => self.history = count,
             Policy { claim, policy } => {
                 let count = self.claims.len();

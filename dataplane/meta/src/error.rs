@@ -25,6 +25,9 @@ pub enum Error {
     SessionEnded,
     #[error("a group has changed since the blob was written to it")]
     Moved,
+    /// `is_draining` is whether that node has been heard from lately.
+    #[error("a file is still in the local tier of {node}, and not yet in the pool")]
+    Held { node: String, is_draining: bool },
     #[error("the volume is served from {0}")]
     NotOwner(SocketAddr),
     /// Worth retrying. A mutation may or may not have been applied.

@@ -55,6 +55,33 @@ pub struct Attr {
     /// Rises whenever the file's bytes or size change.
     pub data_version: u64,
     pub striping: Striping,
+    #[serde(default, skip_serializing_if = "millrace_core::record::is_default")]
+    pub hold: Hold,
+}
+
+/// That a file's bytes are in one node's local tier, and not yet in the pool. See `namespace::holds`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Hold {
+    /// Names the node's spool. Zero if there is no hold.
+    pub token: u64,
+    /// How much of the spool is durable, and so is the file.
+    pub synced: u64,
+}
+
+impl Hold {
+    pub fn exists(self) -> bool {
+        self.token != 0
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Tiering {
+    /// The node that has the hold.
+    pub holder: String,
+    /// The part of `stored_bytes` that has yet to arrive from there.
+    pub reserved_bytes: u64,
+    /// About when it was last open, in seconds since the Unix epoch. Kept only in a volume that is archived.
+    pub used_s: u64,
 }
 
 impl Attr {
@@ -75,6 +102,7 @@ impl Attr {
             changed: now,
             data_version: 0,
             striping: Striping::default(),
+            hold: Hold::default(),
         }
     }
 
@@ -106,9 +134,17 @@ pub(crate) struct Inode {
     pub xattrs: u32,
     /// The part of an accepted edit that did not fit its batch. See `namespace::extents`.
     pub pending: Vec<Replacement>,
+    #[serde(default, skip_serializing_if = "millrace_core::record::is_default")]
+    pub tiering: Tiering,
 }
 
 impl Inode {
+    /// For how many seconds it has been neither open nor changed.
+    pub fn idle_s(&self) -> u64 {
+        millrace_core::unix_seconds()
+            .saturating_sub(self.tiering.used_s.max(self.attr.changed.0.max(0) as u64))
+    }
+
     pub fn new(attr: Attr, parent: InodeId) -> Self {
         Self {
             attr,
@@ -116,6 +152,7 @@ impl Inode {
             target: None,
             xattrs: 0,
             pending: Vec::new(),
+            tiering: Tiering::default(),
         }
     }
 }

@@ -28,6 +28,7 @@
 //! | `v` volume `s` session | a session |
 //! | `v` volume `q` session lease slot | the last mutation made through that slot, and its result |
 //! | `v` volume `o` inode | a file with no name, kept until no session has it open |
+//! | `v` volume `h` inode | a file that a node's local tier holds |
 //! | `v` volume `w` inode | an inode with an unfinished edit |
 //! | `v` volume `i` inode `i` | the inode |
 //! | `v` volume `i` inode `d` cookie name | a directory entry |
@@ -174,6 +175,10 @@ impl Namespace {
 
     pub fn orphans(self) -> Key {
         self.kind(b'o')
+    }
+
+    pub fn holds(self) -> Key {
+        self.kind(b'h')
     }
 
     pub fn unfinished(self) -> Key {

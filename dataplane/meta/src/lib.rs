@@ -15,6 +15,7 @@ pub mod queues;
 pub mod report;
 pub mod restore;
 pub mod server;
+pub mod vault;
 pub mod view;
 pub mod volume;
 

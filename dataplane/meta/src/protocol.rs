@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 
 use millrace_core::{
     blob::Blob,
-    ids::{InodeId, LeaseId, SessionId, ShardId, TargetId, VolumeId},
+    ids::{BlobId, InodeId, LeaseId, SessionId, ShardId, TargetId, VolumeId},
     layout::Protection,
 };
 use serde::{Deserialize, Serialize};
@@ -15,7 +15,7 @@ use crate::{
     dataset::{CacheReport, DatasetUpdate},
     engine::Lease,
     error::{Error, Result},
-    inode::{Attr, Entry, Extent, Name, Time},
+    inode::{Attr, Entry, Extent, Hold, Name, Time},
     view::PoolView,
     volume::{Fork, Rates, Usage, Volume, VolumeSpec},
 };
@@ -27,6 +27,8 @@ pub const PAGE_EXTENTS: usize = 256;
 /// The most pieces, and the most blobs, in one commit.
 pub const MAX_PIECES: usize = 1024;
 pub const MAX_BLOBS: usize = 256;
+/// The most files in one `Touch`.
+pub const MAX_TOUCHED: usize = 1024;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Request {
@@ -56,6 +58,12 @@ pub enum Request {
     BackUp,
     /// Lets drives delete the shards that restored metadata does not know.
     Reclaim,
+    /// A range of an archived blob's object. Only storage nodes can reach the archive.
+    ReadArchive {
+        blob: BlobId,
+        offset: u64,
+        len: u32,
+    },
     /// For the volume's owner.
     Namespace(VolumeId, Call),
 }
@@ -80,6 +88,8 @@ pub enum Call {
     },
     /// Says how much a mount of a limited volume has been using, and asks for its share.
     Demand(Tenure, Rates),
+    /// Says that these files are in use, so that they are not archived.
+    Touch(Tenure, Vec<InodeId>),
     Close(Tenure),
     Query(Tenure, Query),
     /// A query that also asks for a lease on its answer, in the client's current epoch.
@@ -192,6 +202,15 @@ pub enum Mutation {
         offset: u64,
         len: u64,
     },
+    /// Shares a range of another volume's file. Fails with EXDEV if its bytes must be copied instead.
+    Borrow {
+        source: FileVersion,
+        source_offset: u64,
+        inode: InodeId,
+        offset: u64,
+        len: u64,
+    },
+    Hold(InodeId, HoldStep),
     /// `value: None` removes. `must_exist` is XATTR_REPLACE if true, and XATTR_CREATE if false.
     SetXattr {
         inode: InodeId,
@@ -211,6 +230,31 @@ pub enum Mutation {
     },
     /// Changes nothing, but ensures that the slot's last mutation, if not applied yet, never will be.
     Barrier,
+}
+
+/// A file of the pool, with one content.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct FileVersion {
+    pub volume: VolumeId,
+    pub inode: InodeId,
+    pub data_version: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum HoldStep {
+    /// Fails with EAGAIN unless the file is empty, and of this version.
+    Take { token: u64, data_version: u64, node: String },
+    /// Ensures that a `Take` for this version, if not applied yet, never will be.
+    Confirm { data_version: u64 },
+    /// Makes more of the spool count. Fails with ESTALE if the hold has ended.
+    Sync { hold: Hold, size: u64, stored_bytes: u64 },
+    /// Fails with EAGAIN unless this is the hold as it stands.
+    Release(Hold),
+}
+
+/// The name of the session in which a node drains its local tier.
+pub fn drainer(node: &str) -> String {
+    format!("tier:{node}")
 }
 
 impl Mutation {
@@ -250,7 +294,9 @@ pub struct Commit {
     pub blobs: Vec<Written>,
     /// In the order they were written.
     pub pieces: Vec<Piece>,
-    /// For compaction: the pieces hold the same bytes as these extents, which must still be in place.
+    /// For draining: the token of the file's hold.
+    pub hold: Option<u64>,
+    /// For compaction, archiving and recall: the pieces hold the same bytes as these extents, which must still be in place.
     pub replaces: Option<Vec<Extent>>,
 }
 

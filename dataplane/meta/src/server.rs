@@ -4,15 +4,20 @@ use std::{
     collections::HashMap,
     io,
     net::SocketAddr,
-    sync::Arc,
+    sync::{Arc, OnceLock},
     time::{Duration, Instant},
 };
 
 use async_trait::async_trait;
-use millrace_core::{ids::VolumeId, record};
+use millrace_core::{
+    blob::MAX_BLOB_BYTES,
+    ids::{BlobId, VolumeId},
+    record,
+};
 use millrace_telemetry::metrics::{Counter, Histogram, outcome};
 use millrace_transport::{Handler, Listener, Message, Service, Transport, credential::Claims};
 use parking_lot::Mutex;
+use serde_bytes::ByteBuf;
 use tokio::sync::{mpsc, oneshot};
 
 use crate::{
@@ -22,11 +27,14 @@ use crate::{
     leases::Leases,
     membership::Membership,
     owner::{Job, Owner, QUEUE_DEPTH},
-    protocol::{Call, Reply, Request, Response},
+    protocol::{Call, Mutation, Reply, Request, Response},
+    vault::Vault,
     volume::Volume,
 };
 
 pub const DEFAULT_SESSION_TIMEOUT: Duration = Duration::from_secs(60);
+
+const MAX_ARCHIVE_READ_BYTES: u32 = 2 << 20;
 
 static REQUESTS: Counter<2> =
     Counter::new("metadata_requests", "Requests served by metadata servers", ["kind", "result"]);
@@ -42,11 +50,19 @@ pub struct Server {
     membership: Arc<Membership>,
     session_timeout: Duration,
     owners: Mutex<HashMap<VolumeId, Owned>>,
+    /// Set before it listens, if the pool has an archive.
+    pub vault: OnceLock<Vault>,
 }
 
 impl Server {
     pub fn new(catalog: Catalog, membership: Arc<Membership>, session_timeout: Duration) -> Arc<Self> {
-        Arc::new(Self { catalog, membership, session_timeout, owners: Mutex::default() })
+        Arc::new(Self {
+            catalog,
+            membership,
+            session_timeout,
+            owners: Mutex::default(),
+            vault: OnceLock::new(),
+        })
     }
 
     /// Gives the address as this member's. `transport` should be TLS.
@@ -107,12 +123,49 @@ impl Server {
         response.await.unwrap_or_else(|_| Err(Error::Unavailable("the volume's owner stopped".into())).into())
     }
 
-    async fn answer(&self, request: Request) -> Result<Response> {
+    async fn read_archive(&self, blob: BlobId, offset: u64, len: u32) -> Result<ByteBuf> {
+        // Another server may already have the setting.
+        let unset = || {
+            Error::Unavailable(
+                "the file is archived, and the pool has been started without its archive".into(),
+            )
+        };
+        let vault = self.vault.get().ok_or_else(unset)?;
+        if !(1..=MAX_ARCHIVE_READ_BYTES).contains(&len) || offset > 2 * MAX_BLOB_BYTES {
+            return Err(Error::Invalid("no object has that range".into()));
+        }
+        match vault.store.get(&vault.key(blob), offset, len.into()).await {
+            Ok(bytes) => Ok(ByteBuf::from(bytes)),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Err(Error::Invalid(error.to_string())),
+            Err(error) => Err(Error::Unavailable(error.to_string())),
+        }
+    }
+
+    /// An import may borrow only from the volume that the operator has named for it.
+    async fn check_lender(&self, peer: Claims, request: &Request) -> Result<()> {
+        match *request {
+            Request::Namespace(volume, Call::Mutate(_, _, Mutation::Borrow { source, .. }))
+                if peer != Claims::Cluster
+                    && self.catalog.volume(volume).await?.0.dataset.lender != Some(source.volume) =>
+            {
+                Err(Error::Denied)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    async fn answer(&self, peer: Claims, request: Request) -> Result<Response> {
+        self.check_lender(peer, &request).await?;
         let catalog = &self.catalog;
         let reply: Reply = match request {
             Request::Namespace(volume, call) => return Ok(self.forward(volume, call).await),
             Request::View => catalog.view().await?.into(),
             Request::Cover(protection) => catalog.cover(protection).await?.into(),
+            Request::CreateVolume { spec, .. }
+                if spec.tiers.archive_after_s.is_some() && self.vault.get().is_none() =>
+            {
+                return Err(Error::Invalid("archiveAfter needs an archive: set the StorageCluster's spec.archive, or give `millrace local` --archive".into()));
+            }
             Request::CreateVolume { spec, quota_bytes } => {
                 catalog.create_volume(spec, quota_bytes).await?.into()
             }
@@ -126,6 +179,7 @@ impl Server {
             Request::ListCaches => catalog.caches().await?.into(),
             Request::SetDraining(targets) => catalog.set_draining(&targets).await?.into(),
             Request::BackUp => catalog.ask_for_backup().await?.into(),
+            Request::ReadArchive { blob, offset, len } => self.read_archive(blob, offset, len).await?.into(),
             Request::Reclaim => catalog.reclaim().await?.into(),
         };
         Ok(Ok(reply).into())
@@ -153,10 +207,11 @@ impl Handler for Server {
                     Request::Namespace(_, Call::Query(..) | Call::Lease { .. }) => "query",
                     Request::Namespace(_, Call::Mutate(..)) => "mutation",
                     Request::Namespace(..) => "session",
+                    Request::ReadArchive { .. } => "archive",
                     _ => "catalog",
                 };
                 let began = Instant::now();
-                let response = self.answer(request).await.unwrap_or_else(|error| Err(error).into());
+                let response = self.answer(peer, request).await.unwrap_or_else(|error| Err(error).into());
                 REQUESTS.with([kind, outcome(&response.reply)]).inc();
                 if matches!(kind, "query" | "mutation") {
                     SECONDS.with([kind]).observe(began.elapsed().as_secs_f64());

@@ -42,8 +42,25 @@ pub struct VolumeSpec {
     /// How many groups the stripes of a blob rotate over.
     pub stripe_count: u8,
     pub is_dataset: bool,
-    #[serde(default, skip_serializing_if = "millrace_core::record::is_default")]
+    #[serde(default)]
     pub limits: Rates,
+    #[serde(default, skip_serializing_if = "millrace_core::record::is_default")]
+    pub tiers: Tiers,
+}
+
+/// Where a volume's files may be besides the pool.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Tiers {
+    /// How much each node may keep in its local tier.
+    pub local_bytes: Option<u64>,
+    /// How long a file must go unused to be archived.
+    pub archive_after_s: Option<u64>,
+}
+
+/// The error lacks only its subject.
+pub fn parse_local_tier(text: &str) -> Result<u64, String> {
+    let bytes = size::parse(text.trim()).ok().filter(|bytes| *bytes >= 64 << 20);
+    bytes.ok_or_else(|| format!("{text:?} must be a size of at least 64Mi: write, for example, 500Gi"))
 }
 
 impl VolumeSpec {
@@ -55,6 +72,7 @@ impl VolumeSpec {
             stripe_count: DEFAULT_STRIPE_COUNT,
             is_dataset: false,
             limits: Rates::default(),
+            tiers: Tiers::default(),
         }
     }
 

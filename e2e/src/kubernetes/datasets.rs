@@ -3,7 +3,7 @@
 use super::*;
 use crate::shell::fails_with;
 
-const S3_ADDRESS: &str = "10.200.0.1:9000";
+pub const S3_ADDRESS: &str = "10.200.0.1:9000";
 const DIGEST: &str = "find . -type f | LC_ALL=C sort | xargs sha256sum | sha256sum";
 
 /// A bucket of the test's own, which mirrors a folder, and a namespace that can read it.

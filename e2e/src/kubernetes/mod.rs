@@ -10,6 +10,7 @@ mod lifecycle;
 mod monitoring;
 mod mounts;
 mod plugin;
+mod tiers;
 mod volumes;
 
 use std::path::PathBuf;

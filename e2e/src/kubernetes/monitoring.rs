@@ -74,12 +74,15 @@ fn a_dead_node_fires_its_alerts_until_it_is_back_and_every_panel_has_data() {
     let dashboard: Value = serde_json::from_str(&read("charts/millrace/monitoring/dashboard.json")).unwrap();
     let mut has_source = true;
     for panel in dashboard["panels"].as_array().unwrap() {
-        // These nodes have no NVMe, RDMA or power meter, and whether they have had to repair is up to chance.
-        has_source &= !panel["title"].as_str().unwrap().starts_with("Hardware");
+        // These nodes have no NVMe, RDMA or power meter, and whether they have had to move data is up to chance.
+        let title = panel["title"].as_str().unwrap();
+        if panel["type"] == "row" {
+            has_source = !title.starts_with("Hardware");
+        }
         let queries = panel["targets"].as_array().into_iter().flatten().map(|target| target["expr"].as_str().unwrap());
         let queries: Vec<String> = queries.map(|query| query.replace("$cluster", "fast").replace("$__rate_interval", "10m")).collect();
         let found: usize = queries.iter().map(|query| prometheus.query(query).unwrap().len()).sum();
-        assert!(found > 0 || queries.is_empty() || !has_source || panel["title"] == "Rebuild and scrub", "{} is empty", panel["title"]);
+        assert!(found > 0 || queries.is_empty() || !has_source || ["Rebuild and scrub", "Moves between tiers"].contains(&title), "{title} is empty");
     }
     let own = r#"millrace_mount_request_bytes_sum{workload_namespace="alerts", workload_pod="writer", operation="write"} > 5e6"#;
     assert!(prometheus.has(own));

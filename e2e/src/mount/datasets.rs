@@ -17,12 +17,12 @@ fn write_manifest(pool: &Pool, spec: &str) {
     std::fs::write(pool.path("dataset.yaml"), manifest).unwrap();
 }
 
-fn stage(pool: &Pool, environment: &str, spec: &str) -> Result<String, String> {
+pub fn stage(pool: &Pool, environment: &str, spec: &str) -> Result<String, String> {
     write_manifest(pool, spec);
     pool.try_sh(&format!("umask 077; env -i {environment} {STAGE}"))
 }
 
-fn s3_server(pool: &Pool) -> (Process, String) {
+pub fn s3_server(pool: &Pool) -> (Process, String) {
     let address = free_address();
     let server = Process(
         pool.command(&format!("exec $REPOSITORY/e2e/bed/s3.sh serve {address} $PWD/s3 >/dev/null"))

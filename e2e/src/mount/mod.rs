@@ -12,3 +12,4 @@ mod healing;
 mod old_kernels;
 mod posix;
 mod sharing;
+mod tiers;

@@ -1,7 +1,7 @@
 //! The Kubernetes objects that a StorageCluster becomes.
 
 use kube::ResourceExt;
-use millrace_crds::cluster::{DRIVE_DOMAIN, NODE_DOMAIN, StorageCluster, StorageSet};
+use millrace_crds::cluster::{Archive, DRIVE_DOMAIN, NODE_DOMAIN, StorageCluster, StorageSet};
 use millrace_meta::engine::roster::{Founding, Roster};
 use serde_json::{Value, json};
 
@@ -29,6 +29,7 @@ pub const TEMPLATE_ANNOTATION: &str = "millrace.dev/template";
 pub const KEYS_ANNOTATION: &str = "millrace.dev/keys";
 pub const LINEAGE_ANNOTATION: &str = "millrace.dev/key-lineage";
 const KEYS_DIR: &str = "/etc/millrace/keys";
+const ARCHIVE_DIR: &str = "/etc/millrace/archive";
 const DOMAINS_DIR: &str = "/etc/millrace/domains";
 const POSTGRES_DIR: &str = "/etc/millrace/postgres";
 const ROSTER_DIR: &str = "/etc/millrace/roster";
@@ -225,6 +226,16 @@ impl Objects<'_> {
                 POSTGRES_DIR.into(),
             )
         }));
+        if let Some(Archive { url, endpoint, region, secret_name }) = &self.cluster.spec.archive {
+            command.extend([format!("--archive={url}"), format!("--archive-secret={ARCHIVE_DIR}")]);
+            command.extend(endpoint.iter().map(|endpoint| format!("--archive-endpoint={endpoint}")));
+            command.extend(region.iter().map(|region| format!("--archive-region={region}")));
+            // Optional, so that the pool does not stop for want of it.
+            volumes.push((
+                json!({"secret": {"secretName": secret_name, "defaultMode": 0o400, "optional": true}}),
+                ARCHIVE_DIR.into(),
+            ));
+        }
         if self.has_domain_files() {
             command.push(format!("--domain-file={DOMAINS_DIR}/$(NODE_NAME)"));
             volumes.push((json!({"configMap": {"name": self.names.object("domains")}}), DOMAINS_DIR.into()));

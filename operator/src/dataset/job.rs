@@ -1,10 +1,15 @@
 //! A Dataset's import: when one is due, and the Job that does it.
 
 use anyhow::Result;
-use k8s_openapi::api::{batch::v1::Job, core::v1::Pod};
+use k8s_openapi::api::{
+    batch::v1::Job,
+    core::v1::{PersistentVolume, PersistentVolumeClaim, Pod},
+};
 use kube::{Api, ResourceExt, api::ListParams};
+use millrace_client::metadata::Metadata;
 use millrace_core::{ids::VolumeId, unix_seconds};
 use millrace_crds::{cluster::StorageCluster, dataset::Dataset};
+use millrace_csi::handle::Handle;
 use millrace_meta::dataset::DatasetState;
 use millrace_transport::{
     credential::Claims,
@@ -128,6 +133,36 @@ fn job(dataset: &Dataset, settings: &Settings, seed: &str, volume: VolumeId, run
     // A Job's pod cannot be changed, so a different pod is a different Job.
     let stem: String = dataset.name_any().replace('.', "-").chars().take(36).collect();
     json!({"apiVersion": "batch/v1", "kind": "Job", "metadata": objects::metadata(dataset, &format!("{stem}-import-{:.8}", digest(&spec.to_string()))), "spec": spec})
+}
+
+/// The volume of this pool that the source's claim is bound to. The Job mounts all of it, so it may share its blobs.
+pub async fn lender(
+    dataset: &Dataset,
+    context: &Context,
+    cluster: &StorageCluster,
+    metadata: &Metadata,
+) -> Result<Option<VolumeId>> {
+    let (Some(source), client) = (&dataset.spec.source.pvc, &context.kubernetes.client) else {
+        return Ok(None);
+    };
+    let claims =
+        Api::<PersistentVolumeClaim>::namespaced(client.clone(), &dataset.namespace().unwrap_or_default());
+    let Some(claim) = claims.get_opt(&source.claim_name).await? else { return Ok(None) };
+    let Some(name) = claim.spec.as_ref().and_then(|spec| spec.volume_name.as_ref()) else { return Ok(None) };
+    let volume =
+        Api::<PersistentVolume>::all(client.clone()).get_opt(name).await?.and_then(|volume| volume.spec);
+    // A claim can name any volume, but only the volume says whose it is.
+    let bound = volume.filter(|spec| spec.claim_ref.as_ref().is_some_and(|owner| owner.uid == claim.uid()));
+    let csi = bound.and_then(|spec| spec.csi).filter(|csi| csi.driver == millrace_csi::DRIVER_NAME);
+    let handle = csi
+        .and_then(|csi| Handle::parse(&csi.volume_handle))
+        .filter(|handle| handle.cluster == cluster.name_any());
+    let Some(handle) = handle else { return Ok(None) };
+    Ok(metadata
+        .find_volume(&handle.name)
+        .await?
+        .filter(|(volume, _)| !volume.spec.is_dataset)
+        .map(|(volume, _)| volume.id))
 }
 
 /// Deletes the Dataset's Jobs but for `current`. Returns whether there were any.

@@ -189,6 +189,13 @@ async fn converge(dataset: &Dataset, context: &Context, observed: &mut Observed)
         if let Some(run) = job::due(dataset, &record.volume.dataset, unix_seconds()).map_err(invalid)? {
             record.update(DatasetUpdate::Request { run }).await?;
         }
+        let lender = match &record.volume.dataset.requested {
+            Some(_) => job::lender(dataset, context, &cluster, &metadata).await?,
+            None => None,
+        };
+        if lender != record.volume.dataset.lender {
+            record.update(DatasetUpdate::Lender(lender)).await?;
+        }
         let kept = match &record.volume.dataset.requested {
             Some(run) => job::keep(dataset, context, &cluster, &keys, record.volume.id, run).await,
             None => job::end(dataset, context, &record.volume.dataset).await.map(|()| None),

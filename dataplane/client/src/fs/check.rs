@@ -14,7 +14,7 @@ use millrace_meta::{
 };
 
 use super::{Context, FileSystem};
-use crate::{error::Result, repair};
+use crate::{blob_reader, error::Result, repair};
 
 const CONCURRENT_FILES: usize = 8;
 const CONCURRENT_SHARDS: usize = 8;
@@ -108,6 +108,11 @@ impl FileSystem {
     }
 
     async fn check_blob(&self, blob: &Blob, page: &Page) -> Result<Option<Finding>> {
+        // Only that the object is there to its end: reading it all would be a recall's worth of traffic.
+        if blob.is_archived() {
+            let last = blob_reader::read(&self.pool, blob, None, blob.len - 1, 1).await;
+            return Ok(last.err().map(|error| Finding::Unreadable(error.to_string())));
+        }
         let check = async |shard: ShardId| {
             let target = blob.target(&self.pool.view().map, shard.stripe, shard.index);
             let len = blob.shard_len(shard.stripe, shard.index);

@@ -17,6 +17,7 @@ use super::{Context, FileSystem, read, rewrite};
 use crate::{
     blob_writer::{BlobWriter, Draft, Sealed},
     error::Result,
+    session::Session,
 };
 
 const WINDOW_BYTES: u64 = 4 << 20;
@@ -30,7 +31,10 @@ static COMPACTED: Counter<0> = Counter::new("client_compacted_bytes", "Bytes rew
 impl FileSystem {
     pub(super) fn note_fragments(&self, attr: &Attr, pieces: &[Piece]) {
         let mut table = self.table.lock();
-        if attr.extents > WORTHWHILE_EXTENTS as u64 && table.fragmented.len() < MAX_NOTED_WINDOWS {
+        if attr.extents > WORTHWHILE_EXTENTS as u64
+            && !attr.hold.exists()
+            && table.fragmented.len() < MAX_NOTED_WINDOWS
+        {
             let small = pieces.iter().filter(|piece| piece.extent.len < WINDOW_BYTES);
             let start = |piece: &Piece| {
                 if piece.append { attr.size.saturating_sub(piece.extent.len) } else { piece.extent.offset }
@@ -56,20 +60,27 @@ impl FileSystem {
     /// Looks at one page of extents, and returns where to go on from.
     async fn compact_page(&self, inode: InodeId, start: u64, end: u64) -> Result<u64> {
         let session = self.session().await?;
-        let page: Page = session.query(&mut Context::default(), Query::Map { inode, offset: start }).await?;
+        let page: Page =
+            session.query_now(&mut Context::default(), Query::Map { inode, offset: start }).await?;
         let old: Vec<Extent> = read::extents_within(&page, start, end).collect();
-        // Holes stay holes, so each run of adjacent extents becomes one.
-        let runs: Vec<(u64, u64)> = old
-            .chunk_by(|a, b| a.end() == b.offset)
-            .map(|run| (run[0].offset, run[run.len() - 1].end()))
-            .collect();
+        let runs = runs(&old);
         if old.len() - runs.len() < WORTHWHILE_EXTENTS || page.attr.links == 0 {
             return Ok(page.end);
         }
-        let mut share = self.pool.write_budget.take(WINDOW_BYTES as usize).await;
+        if !self.restripe(&session, &page, old).await? {
+            return Ok(end);
+        }
+        COMPACTED.with([]).inc_by(runs.iter().map(|(start, end)| end - start).sum());
+        // What was just written may merge with the next page's extents.
+        Ok(if page.end < end { start } else { end })
+    }
+
+    /// Writes consecutive extents of a page again, as one blob of the pool. Returns false if it could not be stored whole.
+    pub(super) async fn restripe(&self, session: &Session, page: &Page, old: Vec<Extent>) -> Result<bool> {
+        let mut share = self.pool.write_budget.take(old.iter().map(|extent| extent.len as usize).sum()).await;
         let mut contents = Vec::new();
-        for &(start, end) in &runs {
-            contents.push((start, read::fetch(&self.pool, &page, start, end).await?.concat()));
+        for (start, end) in runs(&old) {
+            contents.push((start, read::fetch(&self.pool, page, start, end).await?.concat()));
         }
         let mut writer = BlobWriter::new(
             self.pool.clone(),
@@ -80,28 +91,34 @@ impl FileSystem {
             .into_iter()
             .map(|(start, bytes)| Piece { extent: writer.append(start, &bytes, &mut share), append: false });
         let pieces: Vec<Piece> = pieces.collect();
-        let bytes = pieces.iter().map(|piece| piece.extent.len).sum();
         let Sealed { blobs, pieces } = writer.seal(pieces).await;
         // Never trade a whole copy for one with a shard missing.
         let pieces = pieces
             .ok()
             .filter(|_| blobs.iter().all(|written| written.missing.is_empty()))
             .unwrap_or_default();
-        let rewritten = !pieces.is_empty();
-        let commit =
-            Commit { inode, blobs: blobs.iter().map(Draft::written).collect(), pieces, replaces: Some(old) };
+        let (inode, rewritten) = (page.attr.id, !pieces.is_empty());
+        let commit = Commit {
+            inode,
+            blobs: blobs.iter().map(Draft::written).collect(),
+            pieces,
+            hold: None,
+            replaces: Some(old),
+        };
         let committed = session.mutate::<Attr>(&mut Context::default(), Mutation::Commit(commit)).await;
         if committed == Err(rewrite::MOVED) {
-            rewrite::discard(&session, inode, &blobs).await;
+            rewrite::discard(session, inode, &blobs).await;
         }
-        committed?;
-        if !rewritten {
-            return Ok(end);
-        }
-        COMPACTED.with([]).inc_by(bytes);
-        // What was just written may merge with the next page's extents.
-        Ok(if page.end < end { start } else { end })
+        committed.and(Ok(rewritten))
     }
+}
+
+/// Holes stay holes, so each run of adjacent extents becomes one.
+pub(super) fn runs(extents: &[Extent]) -> Vec<(u64, u64)> {
+    extents
+        .chunk_by(|a, b| a.end() == b.offset)
+        .map(|run| (run[0].offset, run[run.len() - 1].end()))
+        .collect()
 }
 
 pub async fn run(fs: Weak<FileSystem>) {

@@ -13,7 +13,7 @@ use millrace_meta::{
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::{Context, FileSystem, journal::Fact, read::Reads, write::Writes};
+use super::{Context, FileSystem, journal::Fact, local::Spooling, read::Reads, write::Writes};
 use crate::{
     error::{Error, Result},
     session::Session,
@@ -31,6 +31,9 @@ pub struct OpenFile {
     /// How many things keep the journal saying that the file is unsynced.
     pub unsynced: Arc<Mutex<u32>>,
     pub may_be_locked: AtomicBool,
+    pub spooling: Arc<tokio::sync::Mutex<Spooling>>,
+    /// In a drainer: the token of the hold under which it writes.
+    pub draining: Mutex<Option<u64>>,
 }
 
 pub struct Handle {
@@ -73,6 +76,8 @@ impl FileSystem {
                 writes: Mutex::default(),
                 unsynced: Arc::default(),
                 may_be_locked: false.into(),
+                spooling: Arc::default(),
+                draining: None.into(),
             })
         });
         file.users.fetch_add(1, Ordering::Relaxed);
@@ -103,6 +108,7 @@ impl FileSystem {
         let (attr, is_alone) = (self.observe(attr), file.users.load(Ordering::Relaxed) == 1);
         let handle = {
             let mut table = self.table.lock();
+            table.opened.extend(file.session.volume.spec.tiers.archive_after_s.map(|_| attr.id));
             table.last_handle = table.last_handle.wrapping_add(1);
             // The lease keeps it apart from the handles of earlier processes.
             file.session.tenure.lease.0 << 32 | u64::from(table.last_handle)
@@ -156,20 +162,38 @@ impl FileSystem {
 
     async fn try_open(&self, inode: InodeId, writable: bool) -> Result<Opened> {
         let file = self.hold(inode);
-        let page = file
-            .session
-            .query::<Page>(&mut Context::default(), Query::Map { inode, offset: 0 })
-            .await
-            .and_then(|page| {
-                // This client may already have told the owner that a nameless file can go.
-                let kept = page.attr.links > 0
-                    || self.table.lock().handles.values().any(|handle| handle.file.inode == inode);
-                if kept { Ok(page) } else { Err(Error::from_errno(libc::ESTALE)) }
-            });
-        let page = page.inspect_err(|_| self.let_go(&file))?;
-        let attr = page.attr;
-        file.reads.lock().add_page(0, page);
+        let attr = self.look(&file, writable).await.and_then(|attr| {
+            // This client may already have told the owner that a nameless file can go.
+            let kept =
+                attr.links > 0 || self.table.lock().handles.values().any(|handle| handle.file.inode == inode);
+            if kept { Ok(attr) } else { Err(Error::from_errno(libc::ESTALE)) }
+        });
+        let attr = attr.inspect_err(|_| self.let_go(&file))?;
         self.add_handle(file, attr, writable)
+    }
+
+    /// A writer does not wait for another node's hold, since it may be about to empty the file.
+    async fn look(&self, file: &OpenFile, writable: bool) -> Result<Attr> {
+        let (inode, context) = (file.inode, &mut Context::default());
+        let map = Query::Map { inode, offset: 0 };
+        let page: Page = match file.session.query_now(context, map.clone()).await {
+            Err(Error::Metadata(millrace_meta::error::Error::Held { .. })) => {
+                let attr: Attr = file.session.query(context, Query::GetAttr(inode)).await?;
+                if writable || self.spool_of(inode, attr.hold, attr.data_version).is_some() {
+                    return Ok(attr);
+                }
+                file.session.query(context, map).await?
+            }
+            page => page?,
+        };
+        Ok(file.reads.lock().add_page(0, page).attr)
+    }
+
+    /// Opens a file in order to commit what its hold stands for.
+    pub(crate) fn open_to_drain(&self, attr: Attr) -> Result<u64> {
+        let file = self.hold(attr.id);
+        *file.draining.lock() = Some(attr.hold.token);
+        Ok(self.add_handle(file, attr, true)?.handle)
     }
 
     /// Opens a file that this client has just created, with no request.
@@ -188,6 +212,12 @@ impl FileSystem {
             );
         }
         if self.table.lock().handles.remove(&id).is_some() {
+            let is_written = || {
+                self.table.lock().handles.values().any(|other| other.writable && other.file.inode == inode)
+            };
+            if handle.writable && self.local.get().is_some() && !is_written() {
+                self.spill(inode);
+            }
             self.let_go(file);
         }
         self.journal.forget(Fact::Open { handle: id, inode, writable: handle.writable });
@@ -258,7 +288,8 @@ impl FileSystem {
             *file.striping.lock() = attr.striping;
             file.reads.lock().observe(&attr);
         }
-        if let Some((size, written)) = pending {
+        let spooled = self.spool_of(attr.id, attr.hold, attr.data_version).and_then(|spool| spool.unsynced());
+        for (size, written) in [spooled, pending].into_iter().flatten() {
             attr.stored_bytes += size.saturating_sub(attr.size);
             (attr.size, attr.modified, attr.changed) = (attr.size.max(size), written, written);
         }

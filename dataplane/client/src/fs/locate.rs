@@ -11,6 +11,7 @@ use crate::error::Result;
 #[derive(Default)]
 pub struct Whereabouts {
     pub stripes: usize,
+    pub archived_bytes: u64,
     /// The bytes of data and of parity that each has of those stripes.
     pub targets: BTreeMap<TargetId, [u64; 2]>,
 }
@@ -23,6 +24,10 @@ impl FileSystem {
             let view = self.pool.refresh().await?;
             for extent in &page.extents {
                 let Some(blob) = page.blobs.iter().find(|blob| blob.id == extent.blob) else { continue };
+                if blob.is_archived() {
+                    found.archived_bytes += extent.len;
+                    continue;
+                }
                 let (protection, stripe_bytes) = (blob.layout.protection, blob.layout.stripe_bytes());
                 let stripes = (extent.blob_offset / stripe_bytes) as u32
                     ..(extent.blob_offset + extent.len).div_ceil(stripe_bytes) as u32;

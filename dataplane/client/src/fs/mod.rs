@@ -1,10 +1,12 @@
 //! A volume as a file system, in terms of inodes and handles. The FUSE adapter, the dataset importer and
 //! the tests all drive this. `docs/semantics.md` says what it promises.
 
+mod archiving;
 mod check;
 mod compaction;
 mod handles;
 mod journal;
+mod local;
 mod locate;
 mod locks;
 mod names;
@@ -17,7 +19,7 @@ use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
     num::NonZeroUsize,
     path::PathBuf,
-    sync::{Arc, Weak},
+    sync::{Arc, OnceLock, Weak},
     time::Duration,
 };
 
@@ -41,10 +43,13 @@ use crate::{
     session::Session,
 };
 
+pub(crate) use self::read::zeros;
 pub use self::{
     check::{Checked, Finding},
     handles::Opened,
+    local::LocalTier,
     locate::Whereabouts,
+    names::{BACKLOG_XATTR, VERSION_XATTR},
     throttle::Throttle,
     write::Placement,
 };
@@ -79,6 +84,8 @@ struct Table {
     kernel_versions: LruCache<InodeId, u64>,
     /// Windows of files that were written in small pieces, for compaction to look at.
     fragmented: BTreeSet<(InodeId, u64)>,
+    /// If the volume is archived: the files opened since the owner was last told.
+    opened: BTreeSet<InodeId>,
 }
 
 pub struct FileSystem {
@@ -90,6 +97,7 @@ pub struct FileSystem {
     journal: Arc<Journal>,
     table: Mutex<Table>,
     throttle: Option<Throttle>,
+    local: OnceLock<LocalTier>,
 }
 
 impl FileSystem {
@@ -102,6 +110,7 @@ impl FileSystem {
             committed: LruCache::new(REMEMBERED_COMMITS),
             kernel_versions: LruCache::new(REMEMBERED_INODES),
             fragmented: BTreeSet::new(),
+            opened: BTreeSet::new(),
         };
         let fs = Arc::new(Self {
             pool,
@@ -111,6 +120,7 @@ impl FileSystem {
             closed: false.into(),
             journal: Arc::new(Journal::new(options.journal)),
             table: table.into(),
+            local: OnceLock::new(),
         });
         fs.restore_handles()?;
         if fs.throttle.is_some() {
@@ -126,6 +136,8 @@ impl FileSystem {
     /// Flushes everything and ends the session.
     pub async fn unmount(self: &Arc<Self>) -> Result<()> {
         let flushed = self.flush_all().await;
+        // Forgetting a use loses nothing.
+        let _ = self.report_use().await;
         *self.closed.lock().await = true;
         let session = self.session.read().clone();
         match session.call(&mut Context::default(), Call::Close(session.tenure)).await {
@@ -135,7 +147,7 @@ impl FileSystem {
     }
 
     /// The current session. One that has expired is replaced, and its handles fail from then on.
-    async fn session(&self) -> Result<Arc<Session>> {
+    pub(crate) async fn session(&self) -> Result<Arc<Session>> {
         let session = self.session.read().clone();
         if !session.has_ended() {
             return Ok(session);
@@ -171,7 +183,7 @@ impl FileSystem {
         }
     }
 
-    async fn mutate<T: TryFrom<Reply, Error = MetaError>>(
+    pub(crate) async fn mutate<T: TryFrom<Reply, Error = MetaError>>(
         &self,
         context: &mut Context,
         mutation: Mutation,
@@ -203,6 +215,7 @@ async fn beat(fs: Weak<FileSystem>) {
             let session = fs.session().await?;
             let call = Call::Heartbeat { tenure: session.tenure, released: std::mem::take(&mut released) };
             let orphans: Vec<InodeId> = session.call(&mut Context::default(), call).await?;
+            fs.report_use().await?;
             session.settle_doubts().await.map(|()| orphans)
         };
         match round.await {

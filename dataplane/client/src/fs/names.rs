@@ -2,14 +2,20 @@
 
 use std::sync::Arc;
 
-use millrace_core::ids::InodeId;
+use millrace_core::ids::{InodeId, VolumeId};
 use millrace_meta::{
-    inode::{Attr, Name},
-    protocol::{Changes, Listing, Mutation, Query, RenameMode},
+    error::Error as MetaError,
+    inode::{Attr, Name, cookie},
+    protocol::{Changes, FileVersion, Listing, Mutation, Query, RenameMode},
 };
 
 use super::{Context, FileSystem};
-use crate::error::Result;
+use crate::error::{Error, Result};
+
+/// How many files at or beneath a path are still in some node's local tier.
+pub const BACKLOG_XATTR: &str = "user.millrace.backlog";
+/// Names a file's present contents throughout its pool.
+pub const VERSION_XATTR: &str = "user.millrace.version";
 
 impl FileSystem {
     pub async fn lookup(&self, context: &mut Context, parent: InodeId, name: &[u8]) -> Result<Attr> {
@@ -110,6 +116,7 @@ impl FileSystem {
             None => self.session().await?,
         };
         self.settle(inode).await;
+        changes.size.inspect(|_| self.spill(inode));
         Ok(self.changed(session.mutate(context, Mutation::SetAttr(inode, changes)).await?))
     }
 
@@ -123,6 +130,7 @@ impl FileSystem {
     ) -> Result<()> {
         self.sync(handle).await?;
         let file = self.handle(handle)?.file.clone();
+        self.spill(file.inode);
         self.changed(
             file.session
                 .mutate(context, Mutation::Allocate { inode: file.inode, offset, len, punch, keep_size })
@@ -142,6 +150,15 @@ impl FileSystem {
         let (source, file) = (self.handle(from)?.file.inode, self.handle(to)?.file.clone());
         self.settle(source).await;
         self.sync(to).await?;
+        // The kernel then copies the bytes, which is quicker than waiting for them to drain.
+        if self
+            .file(source)
+            .and_then(|source| self.local_copy(&source))
+            .is_some_and(|spool| spool.is_backlog())
+        {
+            return Err(Error::from_errno(libc::EXDEV));
+        }
+        self.spill(file.inode);
         let (copied, attr) = file
             .session
             .mutate(context, Mutation::Copy { source, source_offset, inode: file.inode, offset, len })
@@ -150,8 +167,71 @@ impl FileSystem {
         Ok(copied)
     }
 
-    pub async fn get_xattr(&self, inode: InodeId, name: &[u8]) -> Result<Name> {
-        self.query(&mut Context::default(), Query::GetXattr { inode, name: Name::from(name) }).await
+    /// Appends a range of another volume's file by sharing its blobs. Returns false if it must be copied instead.
+    pub async fn borrow(
+        self: &Arc<Self>,
+        (source, source_offset): (FileVersion, u64),
+        (to, offset): (u64, u64),
+        len: u64,
+    ) -> Result<bool> {
+        self.sync(to).await?;
+        let file = self.handle(to)?.file.clone();
+        let borrow = Mutation::Borrow { source, source_offset, inode: file.inode, offset, len };
+        match file.session.mutate(&mut Context::default(), borrow).await {
+            Err(Error::Metadata(MetaError::Errno(libc::EXDEV) | MetaError::Denied)) => Ok(false),
+            outcome => outcome.map(|attr| self.changed(attr)).and(Ok(true)),
+        }
+    }
+
+    /// The file that a value of [`VERSION_XATTR`] stands for, if it is in this pool.
+    pub fn parse_version(&self, value: &str) -> Option<FileVersion> {
+        let mut numbers = value.strip_prefix(&self.pool_name())?.split(' ').map(|number| number.parse().ok());
+        Some(FileVersion {
+            volume: VolumeId(numbers.next()??),
+            inode: InodeId(numbers.next()??),
+            data_version: numbers.next()??,
+        })
+    }
+
+    fn pool_name(&self) -> String {
+        let pool = self.pool.view().map.pool;
+        format!("v1 {} {} ", pool.uuid, pool.incarnation)
+    }
+
+    /// Calls `visit` for each regular file at or beneath an inode.
+    pub async fn walk(&self, top: InodeId, mut visit: impl FnMut(&Attr)) -> Result<()> {
+        let context = &mut Context::default();
+        let (mut found, mut listings) = (vec![self.attr(context, top).await?], Vec::new());
+        loop {
+            found.iter().filter(|attr| attr.is_file()).for_each(&mut visit);
+            listings.extend(found.drain(..).filter(Attr::is_directory).map(|attr| (attr.id, 0)));
+            let Some((directory, after)) = listings.pop() else { return Ok(()) };
+            match self.list_with_attrs(context, directory, after, 1024).await {
+                Err(error) if matches!(error.errno(), libc::ESTALE | libc::ENOENT) => {}
+                listing => {
+                    let Listing { entries, attrs, .. } = listing?;
+                    listings.extend(entries.last().map(|last| (directory, cookie(&last.name))));
+                    found = attrs;
+                }
+            }
+        }
+    }
+
+    pub async fn get_xattr(self: &Arc<Self>, inode: InodeId, name: &[u8]) -> Result<Name> {
+        if name == BACKLOG_XATTR.as_bytes() {
+            let mut count = 0;
+            self.walk(inode, |attr| count += u64::from(attr.hold.exists())).await?;
+            Ok(Name::from(count.to_string()))
+        } else if name == VERSION_XATTR.as_bytes() {
+            self.settle(inode).await;
+            let (version, volume) = (
+                self.attr(&mut Context::default(), inode).await?.data_version,
+                self.session.read().volume.id,
+            );
+            Ok(Name::from(format!("{}{} {} {version}", self.pool_name(), volume.0, inode.0)))
+        } else {
+            self.query(&mut Context::default(), Query::GetXattr { inode, name: Name::from(name) }).await
+        }
     }
 
     pub async fn list_xattrs(&self, inode: InodeId) -> Result<Vec<Name>> {

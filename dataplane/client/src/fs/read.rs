@@ -13,7 +13,7 @@ use futures::{
 };
 use millrace_core::{buffer::Share, layout::DEFAULT_CELL_BYTES};
 use millrace_meta::{
-    inode::{Attr, Extent},
+    inode::{Attr, Extent, Hold},
     protocol::{Page, Query},
 };
 use tokio::time::Instant;
@@ -51,8 +51,10 @@ struct Stream {
 /// Everything cached here is of one data version.
 #[derive(Default)]
 pub struct Reads {
-    data_version: u64,
+    pub data_version: u64,
     pub size: u64,
+    /// The hold that it had when it was first seen.
+    pub hold: Hold,
     /// By the offset from which each describes the file.
     pages: BTreeMap<u64, Arc<Page>>,
     chunks: BTreeMap<u64, Chunk>,
@@ -62,7 +64,8 @@ pub struct Reads {
 impl Reads {
     pub fn observe(&mut self, attr: &Attr) {
         if attr.data_version > self.data_version {
-            *self = Self { data_version: attr.data_version, size: attr.size, ..Self::default() };
+            *self =
+                Self { data_version: attr.data_version, size: attr.size, hold: attr.hold, ..Self::default() };
         }
     }
 
@@ -110,7 +113,7 @@ impl Reads {
     }
 }
 
-fn zeros(mut len: u64, parts: &mut Vec<Bytes>) {
+pub(crate) fn zeros(mut len: u64, parts: &mut Vec<Bytes>) {
     static ZEROS: LazyLock<Bytes> = LazyLock::new(|| vec![0; CHUNK_BYTES as usize].into());
     while len > 0 {
         parts.push(ZEROS.slice(..len.min(CHUNK_BYTES) as usize));
@@ -168,11 +171,14 @@ impl FileSystem {
         let handle = self.handle(handle)?;
         self.note_read(&handle);
         let file = handle.file.clone();
-        let _ = self.flush(&file).await;
+        let _ = self.flush_batches(&file).await;
         if handle.checked_until.lock().is_some_and(|until| until <= Instant::now()) {
             let mut context = Context::default();
             self.observe(file.session.query(&mut context, Query::GetAttr(file.inode)).await?);
             *handle.checked_until.lock() = context.cache_until;
+        }
+        if let Some(parts) = self.read_locally(&file, offset, len).await? {
+            return Ok(parts);
         }
         let (mut parts, mut at, end) = (Vec::new(), offset, offset.saturating_add(len.into()));
         let mut refreshes = 0;
@@ -295,6 +301,12 @@ impl FileSystem {
     pub async fn seek(self: &Arc<Self>, handle: u64, mut offset: u64, want_data: bool) -> Result<u64> {
         let file = self.handle(handle)?.file.clone();
         let _ = self.flush(&file).await;
+        if self.local_copy(&file).is_some_and(|spool| spool.is_backlog()) {
+            let size = self.attr(&mut Context::default(), file.inode).await?.size;
+            return (offset < size)
+                .then_some(if want_data { offset } else { size })
+                .ok_or(Error::from_errno(libc::ENXIO));
+        }
         let start = offset;
         loop {
             let page = self.load_page(&file, offset).await?;

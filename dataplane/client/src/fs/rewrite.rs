@@ -24,22 +24,30 @@ static REWRITTEN: Counter<0> =
     Counter::new("client_rewritten_bytes", "Bytes written again because a move closed their group", []);
 
 /// A blob that no piece uses is deleted.
-async fn send(session: &Session, inode: InodeId, blobs: &[Draft], pieces: Vec<Piece>) -> Result<Attr> {
-    let commit = Commit { inode, blobs: blobs.iter().map(Draft::written).collect(), pieces, replaces: None };
+async fn send(
+    session: &Session,
+    (inode, hold): (InodeId, Option<u64>),
+    blobs: &[Draft],
+    pieces: Vec<Piece>,
+) -> Result<Attr> {
+    let commit =
+        Commit { inode, blobs: blobs.iter().map(Draft::written).collect(), pieces, hold, replaces: None };
     session.mutate(&mut Context::default(), Mutation::Commit(commit)).await
 }
 
 /// If this fails, the shards are left for the sweep that follows the session's end.
 pub(super) async fn discard(session: &Session, inode: InodeId, blobs: &[Draft]) {
-    let _ = send(session, inode, blobs, Vec::new()).await;
+    let _ = send(session, (inode, None), blobs, Vec::new()).await;
 }
 
 impl FileSystem {
     pub(super) async fn commit(&self, file: &OpenFile, mut sealed: Sealed) -> Result<()> {
         let (mut backoff, mut stripe_count) = (Backoff::new(self.pool.metadata.patience), u8::MAX);
+        let hold = *file.draining.lock();
         loop {
             let Sealed { blobs, pieces } = sealed;
-            let committed = send(&file.session, file.inode, &blobs, pieces.clone().unwrap_or_default()).await;
+            let committed =
+                send(&file.session, (file.inode, hold), &blobs, pieces.clone().unwrap_or_default()).await;
             let pieces = pieces?;
             if committed != Err(MOVED) {
                 let attr = committed?;

@@ -50,7 +50,7 @@ pub enum Placement {
 
 /// While one exists, the journal says that the file is unsynced.
 /// It must not hold the open file, which holds it: a file dropped with its session would never be freed.
-struct Unsynced {
+pub(super) struct Unsynced {
     inode: InodeId,
     count: Arc<Mutex<u32>>,
     session: Arc<Session>,
@@ -58,7 +58,7 @@ struct Unsynced {
 }
 
 impl Unsynced {
-    fn new(file: &OpenFile, journal: &Arc<Journal>) -> Result<Self> {
+    pub fn new(file: &OpenFile, journal: &Arc<Journal>) -> Result<Self> {
         let mut count = file.unsynced.lock();
         if *count == 0 {
             journal.record(Fact::Unsynced(file.inode))?;
@@ -73,7 +73,7 @@ impl Unsynced {
     }
 
     /// Not done on drop: a process that stops without finishing must leave the fact behind.
-    fn clear(&self) {
+    pub fn clear(&self) {
         let mut count = self.count.lock();
         *count -= 1;
         // A later session may have recorded the same fact for itself.
@@ -135,6 +135,9 @@ impl FileSystem {
         let file = &handle.file;
         if !handle.writable || bytes.len() > MAX_WRITE_BYTES {
             return Err(Error::from_errno(if handle.writable { libc::EINVAL } else { libc::EBADF }));
+        }
+        if self.write_locally(&handle, placement, bytes).await? {
+            return Ok(());
         }
         let behind = {
             Some(file.writes.lock())
@@ -264,6 +267,10 @@ impl FileSystem {
     }
 
     pub(super) async fn flush(self: &Arc<Self>, file: &Arc<OpenFile>) -> Result<()> {
+        self.sync_spool(file).await.and(self.flush_batches(file).await)
+    }
+
+    pub(super) async fn flush_batches(self: &Arc<Self>, file: &Arc<OpenFile>) -> Result<()> {
         let last = {
             let mut writes = file.writes.lock();
             self.seal(file, &mut writes);

@@ -9,6 +9,8 @@ mod mend;
 mod scrub;
 mod sweep;
 
+pub use self::sweep::is_orphan;
+
 use std::{sync::Arc, time::Duration};
 
 use anyhow::Result;

@@ -1,11 +1,11 @@
 //! Deleting what the drive has and should not: shards that a crashed writer never committed, and copies
 //! that a move left behind.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Result, ensure};
 use millrace_core::{
-    ids::{BlobId, GroupId},
+    ids::{BlobId, GroupId, LeaseId, VolumeId},
     pool_map::PoolMap,
 };
 use millrace_meta::view::PoolView;
@@ -31,6 +31,12 @@ pub struct Sweep {
     pass: Option<(Instant, u64)>,
     files: Vec<BlobId>,
     saved_edition: (u32, u64),
+}
+
+/// For a blob that was found to have no record after `leases` were read.
+pub fn is_orphan(id: BlobId, leases: &BTreeMap<VolumeId, BTreeSet<LeaseId>>, map: &PoolMap) -> bool {
+    let may_commit = id.incarnation == map.pool.incarnation && leases[&id.volume].contains(&id.lease);
+    !may_commit && (map.sweeps_from..=map.pool.incarnation).contains(&id.incarnation)
 }
 
 impl Keeper {
@@ -92,9 +98,7 @@ impl Keeper {
         let mut unwanted = Vec::new();
         for (id, record) in files.iter().zip(records) {
             let Some(blob) = record else {
-                let may_commit =
-                    id.incarnation == map.pool.incarnation && leases[&id.volume].contains(&id.lease);
-                if !may_commit && (map.sweeps_from..=map.pool.incarnation).contains(&id.incarnation) {
+                if is_orphan(*id, &leases, &map) {
                     SWEPT.with(["orphan"]).inc();
                     unwanted.push(*id);
                 }

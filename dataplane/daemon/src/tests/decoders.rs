@@ -98,6 +98,7 @@ fn calls(tenure: Tenure, file: InodeId, blob: &Blob, map: &PoolMap) -> Vec<Call>
         Lock { is_flock: false, mode: LockMode::Shared, owner: 1, handle: 1, pid: 1, start: 1, end: 9 };
     let mutations = [
         Mutation::Commit(Commit {
+            hold: None,
             inode,
             blobs: vec![written],
             pieces: vec![millrace_meta::protocol::Piece { extent, append: false }],

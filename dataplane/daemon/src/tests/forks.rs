@@ -21,7 +21,7 @@ impl Bed {
         !self.engine.scan(range.start.to_vec()..range.end.to_vec(), 1).await.unwrap().is_empty()
     }
 
-    async fn delete(&self, volume: VolumeId) {
+    pub(super) async fn delete(&self, volume: VolumeId) {
         self.catalog.delete_volume(volume).await.unwrap();
         let [start, end] = [volume.0, volume.0 + 1].map(|id| [&b"V"[..], &id.to_be_bytes()].concat());
         eventually("its garbage is sorted and deleted", async || {

@@ -10,6 +10,7 @@ mod model;
 mod namespace;
 mod scale;
 mod simulation;
+mod tiers;
 
 use std::{
     ops::Range,
@@ -200,6 +201,7 @@ impl Bed {
             // A mixed pool, as during a change of the setting.
             data_tls: node == 1,
             timing: self.timing,
+            archive: None,
             keys: self.keys.clone(),
         }
     }
@@ -262,8 +264,9 @@ impl Bed {
     }
 
     fn shard_files(&self) -> usize {
-        let count =
-            |node| walkdir::WalkDir::new(self.drive(node).join("shards")).min_depth(2).into_iter().count();
+        let count = |node| {
+            walkdir::WalkDir::new(self.drive(node).join("shards")).min_depth(2).into_iter().flatten().count()
+        };
         (0..self.nodes.len()).map(count).sum()
     }
 

@@ -22,6 +22,14 @@ pub const RANGE_BYTES: u64 = 8 << 20;
 const WINDOW_BYTES: u32 = 24 << 20;
 const CONCURRENT_FETCHES: usize = 16;
 
+/// Smaller files are packed, which costs the engine less than sharing them would.
+const SHARED_FROM_BYTES: u64 = 1 << 20;
+
+static SHARED: Counter<0> = Counter::new(
+    "dataset_shared_bytes",
+    "Imported bytes that were in the pool already, and were not copied",
+    [],
+);
 static IMPORTED: Counter<0> =
     Counter::new("dataset_imported_bytes", "Bytes read from sources into the pool", []);
 
@@ -62,17 +70,19 @@ fn fetches(pieces: &[Piece], most: usize) -> Vec<Vec<Span>> {
     fetches
 }
 
+/// Also returns the version of the file in the pool that has these very bytes, if there is one.
 async fn fetch(
     source: &dyn Source,
     packs: &Packs,
     snapshot: Option<&str>,
     pieces: &[Piece],
     spans: &[Span],
-) -> Result<Vec<Bytes>> {
+) -> Result<(Vec<Bytes>, Option<String>)> {
     let (mut ranges, mut moved) = (Vec::new(), Vec::new());
     for &(index, offset, len) in spans {
         match &pieces[index] {
-            Piece { place: Some(old), .. } => moved
+            // An import may not read the blobs that it has borrowed.
+            Piece { place: Some(old), .. } if source.as_directory().is_none() => moved
                 .push(packs.read(old.pack, old.offset + offset, len as u32, false).await?.concat().into()),
             Piece { object, number, .. } => {
                 ranges.push(Range { object, snapshot, offset: number * PIECE_BYTES + offset, len })
@@ -80,11 +90,18 @@ async fn fetch(
         }
     }
     if ranges.is_empty() {
-        return Ok(moved);
+        return Ok((moved, None));
     }
-    let read = source.read_all(&ranges).await?;
+    let version = async || match (source.as_directory(), &ranges[..]) {
+        (Some(directory), [range]) if range.object.size >= SHARED_FROM_BYTES => {
+            directory.version_in_pool(range.object).await
+        }
+        _ => None,
+    };
+    let (before, read) = (version().await, source.read_all(&ranges).await?);
+    let is_unchanged = before.is_some() && before == version().await;
     IMPORTED.with([]).inc_by(ranges.iter().map(|range| range.len).sum());
-    Ok(read)
+    Ok((read, before.filter(|_| is_unchanged)))
 }
 
 pub async fn pack(source: &Arc<dyn Source>, site: &Site, part: usize) -> Result<()> {
@@ -114,7 +131,7 @@ pub async fn pack(source: &Arc<dyn Source>, site: &Site, part: usize) -> Result<
     let file = &mut draft.file;
     let (mut digest, mut sha256) = (blake3::Hasher::new(), digest::Context::new(&SHA256));
     while let Some(next) = fetched.try_next().await? {
-        let (spans, read, _share) = next?;
+        let (spans, (read, version), _share) = next?;
         let mut read = read.into_iter();
         for (index, offset, len) in spans {
             let (piece, bytes) =
@@ -125,7 +142,12 @@ pub async fn pack(source: &Arc<dyn Source>, site: &Site, part: usize) -> Result<
             let checked = piece.object.sha256.is_some() && piece.object.size <= PIECE_BYTES;
             digest.update(&bytes);
             checked.then(|| sha256.update(&bytes));
-            file.append(&bytes).await?;
+            match &version {
+                Some(version) if file.borrow(version, piece.number * PIECE_BYTES + offset, len).await? => {
+                    _ = SHARED.with([]).inc_by(len)
+                }
+                _ => file.append(&bytes).await?,
+            }
             if offset + len == piece.len() {
                 let place = Place { pack, offset: file.len - piece.len(), digest: digest.finalize().into() };
                 digest.reset();

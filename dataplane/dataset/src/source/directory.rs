@@ -11,6 +11,7 @@ use std::{
 use anyhow::{Context, Result, anyhow, ensure};
 use async_trait::async_trait;
 use bytes::Bytes;
+use millrace_client::fs::VERSION_XATTR;
 
 use super::{Changed, Filter, Kind, Listing, Object, Range, Source};
 
@@ -132,6 +133,17 @@ impl Directory {
         Ok(listing)
     }
 
+    /// What a Millrace volume calls the file's present contents.
+    pub(crate) async fn version_in_pool(&self, object: &Object) -> Option<String> {
+        let path = self.root.join(OsStr::from_bytes(&object.path));
+        let ask = move || {
+            let mut value = [0; 256];
+            let len = rustix::fs::getxattr(path, VERSION_XATTR, &mut value).ok()?;
+            String::from_utf8(value[..len].into()).ok()
+        };
+        tokio::task::spawn_blocking(ask).await.ok()?
+    }
+
     fn read(&self, object: &Object, offset: u64, len: u64) -> Result<Bytes> {
         let read = || {
             let (mut file, mut bytes) = (
@@ -173,6 +185,10 @@ impl Source for Directory {
             ranges.iter().map(|(object, offset, len)| directory.read(object, *offset, *len)).collect()
         })
         .await?
+    }
+
+    fn as_directory(&self) -> Option<&Directory> {
+        Some(self)
     }
 
     fn batch(&self) -> usize {

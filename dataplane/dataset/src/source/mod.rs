@@ -57,6 +57,11 @@ pub trait Source: Send + Sync {
     /// For each range, exactly those bytes of the version that was listed.
     async fn read_all(&self, ranges: &[Range<'_>]) -> Result<Vec<Bytes>>;
 
+    /// If it is a folder: one that may be on a Millrace volume, and costs little to read again.
+    fn as_directory(&self) -> Option<&directory::Directory> {
+        None
+    }
+
     /// How many small ranges are best asked for in one call.
     fn batch(&self) -> usize {
         1

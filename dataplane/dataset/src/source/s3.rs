@@ -1,5 +1,7 @@
 //! S3 and its look-alikes.
 
+mod writing;
+
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -9,6 +11,7 @@ use futures::future::try_join_all;
 use reqwest::{Client, RequestBuilder, header::IF_MATCH};
 use rusty_s3::{Bucket, Credentials, S3Action, UrlStyle, actions::ListObjectsV2};
 
+pub use self::writing::Archive;
 pub use super::aws::WebIdentity;
 use super::{
     Changed, Filter, Kind, Listing, Object, Range, Secrets, Source,

@@ -6,9 +6,9 @@ use serde_bytes::ByteBuf;
 use super::Namespace;
 use crate::{
     error::{Error, Result, errno},
-    inode::{Attr, MAX_FILE_BYTES, MAX_NAME_BYTES, Name, Replacement, Time},
+    inode::{Attr, Inode, MAX_FILE_BYTES, MAX_NAME_BYTES, Name, Replacement, Time},
     keys,
-    protocol::{Changes, SetTime},
+    protocol::{Changes, MAX_TOUCHED, SetTime},
     volume::{parse_stripe_count, parse_stripe_size},
 };
 
@@ -33,7 +33,9 @@ impl Namespace {
             None => self.inode(id).await?,
             Some(size) if size > MAX_FILE_BYTES => return errno(libc::EFBIG),
             Some(size) => {
-                let mut inode = self.settled(id).await?;
+                // Emptying a file needs none of its bytes, so it works even if their holder is gone.
+                let mut inode = if size == 0 { self.finished(id).await? } else { self.settled(id).await? };
+                self.end_hold(&mut inode).await?;
                 self.rewrite(&mut inode, size, vec![Replacement::hole(size, MAX_FILE_BYTES)]).await?;
                 inode
             }
@@ -48,6 +50,20 @@ impl Namespace {
         attr.changed = now;
         self.save(&inode);
         Ok(inode.attr)
+    }
+
+    /// To within an eighth of the time after which files are archived, so that most calls write nothing.
+    pub(super) async fn touch(&mut self, inodes: &[InodeId]) -> Result<()> {
+        let Some(after_s) = self.volume.spec.tiers.archive_after_s else { return Ok(()) };
+        for id in inodes.iter().take(MAX_TOUCHED) {
+            let inode = self.store.get::<Inode>(&self.keys.inode(*id)).await?;
+            if let Some(mut inode) = inode.filter(|inode| inode.idle_s() >= after_s / 8) {
+                inode.tiering.used_s = millrace_core::unix_seconds();
+                self.save(&inode);
+                self.store.keep().await?;
+            }
+        }
+        Ok(())
     }
 
     fn xattr_key(&self, id: InodeId, name: &[u8]) -> Vec<u8> {

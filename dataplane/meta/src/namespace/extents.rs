@@ -51,7 +51,7 @@ impl Namespace {
 
     /// A regular file with no edit pending. It must be an operation's first step, because finishing an
     /// edit is kept even if the operation then fails.
-    pub(super) async fn settled(&mut self, id: InodeId) -> Result<Inode> {
+    pub(super) async fn finished(&mut self, id: InodeId) -> Result<Inode> {
         let mut inode = self.inode(id).await?;
         if !inode.attr.is_file() {
             return errno(if inode.attr.is_directory() { libc::EISDIR } else { libc::EINVAL });
@@ -61,6 +61,12 @@ impl Namespace {
             self.store.keep().await?;
         }
         Ok(inode)
+    }
+
+    /// The same, and with all of its bytes in the pool.
+    pub(super) async fn settled(&mut self, id: InodeId) -> Result<Inode> {
+        let inode = self.finished(id).await?;
+        self.check_unheld(&inode).map(|()| inode)
     }
 
     pub(super) async fn page(&mut self, id: InodeId, offset: u64) -> Result<Page> {

@@ -19,7 +19,7 @@ use crate::{
 /// The keys that a commit may add to groups' lists and repair lists; its other writes take the rest of a batch.
 const MAX_LIST_ENTRIES: usize = 768;
 
-fn end_of(offset: u64, len: u64) -> Result<u64> {
+pub(super) fn end_of(offset: u64, len: u64) -> Result<u64> {
     offset.checked_add(len).filter(|&end| end <= MAX_FILE_BYTES).ok_or(Error::Errno(libc::EFBIG))
 }
 
@@ -114,7 +114,13 @@ impl Namespace {
 
     pub(super) async fn commit(&mut self, lease: LeaseId, commit: &Commit) -> Result<Attr> {
         self.check_commit(lease, commit).await?;
-        let mut inode = self.settled(commit.inode).await?;
+        let mut inode = self.finished(commit.inode).await?;
+        match commit.hold {
+            _ if commit.pieces.is_empty() => {}
+            None => self.check_unheld(&inode)?,
+            Some(token) if token == inode.attr.hold.token => {}
+            Some(_) => return errno(libc::ESTALE),
+        }
         for written in &commit.blobs {
             if commit.pieces.iter().any(|piece| piece.extent.blob == written.blob.id) {
                 self.record(written).await?;
@@ -132,13 +138,21 @@ impl Namespace {
             replacements.push(Extent { offset, ..piece.extent }.into());
         }
         let Some(replaces) = &commit.replaces else {
-            self.rewrite(&mut inode, size, replacements).await?;
+            if commit.hold.is_some() {
+                // The file has had these bytes, and has been charged for them, since they were synced.
+                self.unreserve(&mut inode, commit.pieces.iter().map(|piece| piece.extent.len).sum()).await?;
+                self.edit(&mut inode, replacements).await?;
+            } else {
+                self.rewrite(&mut inode, size, replacements).await?;
+            }
             return Ok(inode.attr);
         };
+        let is_in_use = self.volume.spec.tiers.archive_after_s.is_none_or(|after_s| inode.idle_s() < after_s);
         let start = replacements.iter().map(|replacement| replacement.start).min().unwrap_or(0);
         let end = replacements.iter().map(|replacement| replacement.end).max().unwrap_or(0);
         let current = self.extents(&inode, start, end, PAGE_EXTENTS + 1).await?;
         if size != inode.attr.size
+            || (is_in_use && commit.blobs.iter().any(|written| written.blob.is_archived()))
             || !current.iter().filter_map(|extent| extent.clip(start, end)).eq(replaces.iter().copied())
         {
             return errno(libc::EAGAIN);

@@ -28,6 +28,8 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 const REST_FACTOR: u32 = 9;
 const SHORTEST_REST: Duration = Duration::from_secs(10);
 
+const ASKS_AGAIN_WITHIN: Duration = Duration::from_secs(2);
+
 struct Copy {
     volume: Volume,
     quota_bytes: Option<u64>,
@@ -41,6 +43,8 @@ pub struct Forks {
     copy: Option<Copy>,
     /// Since when changes have been waiting for a copy. No other begins until they have all been made.
     blocking: Option<Instant>,
+    /// When a copy last had to wait for local tiers to drain.
+    awaiting_holds: Option<Instant>,
     /// Why the last copy was given up, and until when no other is tried.
     failure: Option<(String, Instant)>,
 }
@@ -53,6 +57,11 @@ fn is_copied(rest: &[u8]) -> bool {
 impl Namespace {
     pub fn is_forking(&self) -> bool {
         self.forks.copy.is_some()
+    }
+
+    /// No new hold is given then, or the wait might never end.
+    pub(super) fn is_awaiting_holds(&self) -> bool {
+        self.forks.awaiting_holds.is_some_and(|asked| asked.elapsed() < ASKS_AGAIN_WITHIN)
     }
 
     fn catalog(&self) -> Catalog {
@@ -101,6 +110,11 @@ impl Namespace {
                 "the source holds {} bytes: ask for at least that",
                 usage.stored_bytes
             )));
+        }
+        if let Some((_, held)) = self.store.scan(keys::under(&self.keys.holds()), 1).await?.pop() {
+            self.forks.awaiting_holds = Some(Instant::now());
+            let inode = self.inode(held).await?;
+            self.check_unheld(&inode)?;
         }
         // Even a reader would finish an unfinished edit, and so change the source.
         if self.is_forking() || self.forks.blocking.is_some() || self.advance_unfinished().await? {

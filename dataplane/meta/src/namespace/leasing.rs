@@ -69,6 +69,8 @@ impl Namespace {
             Mutation::SetAttr(inode, _)
             | Mutation::Allocate { inode, .. }
             | Mutation::Copy { inode, .. }
+            | Mutation::Borrow { inode, .. }
+            | Mutation::Hold(inode, _)
             | Mutation::SetXattr { inode, .. } => (vec![*inode], vec![]),
             Mutation::SetLock { .. } | Mutation::DropLocks { .. } | Mutation::Barrier => return Ok(true),
         };

@@ -2,10 +2,12 @@
 //! is rolled back if it fails. Permissions are the mounting kernel's to check.
 
 mod attributes;
+mod borrowing;
 mod directories;
 mod extents;
 mod files;
 mod forks;
+mod holds;
 mod leasing;
 mod locks;
 mod sessions;
@@ -144,6 +146,10 @@ impl Namespace {
                     .allot(self.volume.spec.limits, tenure.session, demand, self.sessions.count())
                     .into()
             }
+            Call::Touch(tenure, inodes) => {
+                self.sessions.check(tenure)?;
+                self.touch(&inodes).await?.into()
+            }
             Call::Close(tenure) => {
                 self.sessions.check(tenure)?;
                 self.leases.lock().release(tenure.lease);
@@ -211,8 +217,11 @@ impl Namespace {
 
     async fn mutate(&mut self, tenure: Tenure, mutation: &Mutation) -> Result<Reply> {
         Ok(match *mutation {
-            // An `Errno` would have its blobs deleted unchecked.
-            Mutation::Commit(_) if self.volume.is_snapshot() => {
+            // Even a snapshot's bytes can move. An `Errno` for the rest would have their blobs deleted unchecked.
+            Mutation::Commit(ref commit) if !self.volume.is_snapshot() || commit.replaces.is_some() => {
+                self.commit(tenure.lease, commit).await?.into()
+            }
+            Mutation::Commit(_) => {
                 return Err(Error::Invalid("a snapshot cannot change".into()));
             }
             _ if self.volume.is_snapshot() && mutation.changes_files() => return errno(libc::EROFS),
@@ -227,7 +236,10 @@ impl Namespace {
                 self.rename((parent, name), (new_parent, new_name), mode).await?.into()
             }
             Mutation::SetAttr(inode, changes) => self.set_attr(inode, changes).await?.into(),
-            Mutation::Commit(ref commit) => self.commit(tenure.lease, commit).await?.into(),
+            Mutation::Borrow { source, source_offset, inode, offset, len } => {
+                self.borrow((source, source_offset), (inode, offset), len).await?.into()
+            }
+            Mutation::Hold(inode, ref step) => self.hold(inode, step).await?.into(),
             Mutation::Allocate { inode, offset, len, punch, keep_size } => {
                 self.allocate(inode, offset, len, punch, keep_size).await?.into()
             }

@@ -71,6 +71,10 @@ impl Sessions {
         self.live.len()
     }
 
+    pub fn has_client(&self, client: &str) -> bool {
+        self.live.values().any(|(session, _)| session.client == client)
+    }
+
     pub fn is_live(&self, session: SessionId) -> bool {
         self.live.contains_key(&session)
     }
@@ -191,6 +195,7 @@ impl Namespace {
         for _ in 0..ORPHANS_PER_ROUND {
             let Some(&id) = self.sessions.released.first() else { return Ok(false) };
             let mut inode = self.inode(id).await?;
+            self.end_hold(&mut inode).await?;
             if inode.pending.is_empty() {
                 self.edit(&mut inode, vec![Replacement::hole(0, MAX_FILE_BYTES)]).await?;
             } else {

@@ -8,9 +8,10 @@ use std::{
 };
 
 use millrace_client::{
-    fs::{FileSystem, Options},
+    fs::{FileSystem, LocalTier, Options},
     metadata::{Metadata, Seed},
     pool::{DEFAULT_PATIENCE, Pool},
+    tier::Tier,
 };
 use millrace_core::{ids::VolumeId, layout::Protection};
 use millrace_meta::catalog::Catalog;
@@ -26,6 +27,7 @@ use super::{
     disk::{Attached, Disk},
     engine::RemoteEngine,
     network::Network,
+    tiers::{Bucket, LocalDisk, LocalShelf, blob_of},
     workload::Model,
     world::{Bug, ENGINE_HOST, Process, World},
 };
@@ -61,6 +63,8 @@ pub struct Cluster {
     pub disks: Vec<Arc<Disk>>,
     pub nodes: Vec<Host>,
     pub clients: Vec<Host>,
+    /// One for each client, if they have a local tier.
+    pub local_disks: Vec<Arc<LocalDisk>>,
     pub stop_clients: CancellationToken,
     /// The drives that have been harmed since the pool was last seen whole.
     pub harmed: BTreeSet<usize>,
@@ -79,17 +83,22 @@ pub fn metadata(process: &Arc<Process>) -> Metadata {
 }
 
 pub async fn mount(process: &Arc<Process>, volume: VolumeId) -> Client {
+    mount_as(process, volume, &process.host.to_string()).await
+}
+
+async fn connect(process: &Arc<Process>) -> Arc<Pool> {
     loop {
-        let mount = async {
-            let peers = Peers::new(Mode::Tcp, Arc::new(Network(process.clone())), KEYS.identity().credential);
-            FileSystem::mount(
-                Pool::over(metadata(process), peers, false).await?,
-                volume,
-                Options { client: process.host.to_string(), journal: None },
-            )
-            .await
-        };
-        if let Ok(fs) = mount.await {
+        let peers = Peers::new(Mode::Tcp, Arc::new(Network(process.clone())), KEYS.identity().credential);
+        if let Ok(pool) = Pool::over(metadata(process), peers, false).await {
+            return pool;
+        }
+    }
+}
+
+pub async fn mount_as(process: &Arc<Process>, volume: VolumeId, name: &str) -> Client {
+    loop {
+        let options = Options { client: name.into(), journal: None };
+        if let Ok(fs) = FileSystem::mount(connect(process).await, volume, options).await {
             return Client(fs);
         }
     }
@@ -113,6 +122,7 @@ impl Cluster {
             data_tls: false,
             timing: self.timing,
             keys: KEYS.clone(),
+            archive: Some(Arc::new(Bucket(process.clone()))),
         };
         let engine = Arc::new(RemoteEngine(process.clone()));
         let run = async move {
@@ -131,9 +141,20 @@ impl Cluster {
     pub fn client(&self, number: usize, at: Instant) -> Host {
         let process = Process::new(&self.world, FIRST_CLIENT_HOST + number as u8);
         let (own, model, stop) = (process.clone(), self.model.clone(), self.stop_clients.clone());
+        let disk = self.local_disks.get(number).cloned();
         let run = async move {
             sleep_until(at).await;
             let client = mount(&own, VOLUME).await;
+            if let Some(disk) = disk {
+                let tier = Tier::open(
+                    connect(&own).await,
+                    Arc::new(LocalShelf(disk, own.clone())),
+                    number.to_string(),
+                )
+                .await
+                .unwrap();
+                client.0.use_tier(LocalTier { tier, limit_bytes: 100_000, writer: "w".into() });
+            }
             let work = async || {
                 while !stop.is_cancelled() {
                     model.step(&client).await;
@@ -158,6 +179,7 @@ impl Cluster {
     /// A writer may leave a stripe one shard short, so that much of the parity is not the faults' to spend.
     async fn may_harm(&mut self, node: usize) -> bool {
         if !self.harmed.is_empty()
+            && !self.world.store.lock().has_holds()
             && self.exposed.iter().all(|era| era.strong_count() == 0)
             && self.flaw().await.is_none()
         {
@@ -204,8 +226,12 @@ impl Cluster {
                 (0..self.nodes.len()).for_each(|node| self.crash(node, true, Instant::now()));
                 "every node loses power".into()
             }
-            4 => {
+            kind @ (4 | 6) if kind == 4 || !self.local_disks.is_empty() => {
                 self.clients[client].process.dead.cancel();
+                self.local_disks
+                    .get(client)
+                    .filter(|_| fastrand::u8(..4) > 0)
+                    .inspect(|disk| disk.lose_power());
                 self.clients[client] = self.client(client, until);
                 format!("client {client} crashes")
             }
@@ -306,6 +332,11 @@ impl Cluster {
     pub fn leftover(&self) -> Option<String> {
         let store = self.world.store.lock();
         let (map, blobs) = (store.map(), store.blobs());
+        if let Some(key) =
+            self.world.objects.lock().keys().find(|key| blobs.iter().all(|blob| blob.id != blob_of(key)))
+        {
+            return Some(format!("the archive has the dead blob {}", blob_of(key)));
+        }
         for target in &map.targets {
             let disk = self.disks.iter().find(|disk| disk.id == target.drive).unwrap();
             for (id, file) in disk.files.lock().iter().filter(|_| !*disk.is_dead.lock()) {

@@ -40,6 +40,10 @@ impl Store {
             .collect()
     }
 
+    pub fn has_holds(&self) -> bool {
+        self.keys.keys().any(|key| kind(key) == Some(b'h'))
+    }
+
     fn expire(&mut self) {
         let now = Instant::now();
         self.terms.retain(|_, (_, end)| *end > now);

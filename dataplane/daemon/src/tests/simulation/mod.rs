@@ -7,6 +7,7 @@ mod disk;
 mod engine;
 mod forks;
 mod network;
+mod tiers;
 mod workload;
 mod world;
 
@@ -23,7 +24,7 @@ use millrace_meta::{catalog::Catalog, view::Health, volume::VolumeSpec};
 use tokio::time::{Instant, sleep};
 
 use self::{
-    cluster::{Cluster, VOLUME, mount},
+    cluster::{Cluster, VOLUME, mount, mount_as},
     engine::RemoteEngine,
     workload::{LOG, Model},
     world::{Bug, Checker, ENGINE_HOST, Process, World},
@@ -70,6 +71,9 @@ async fn scenario(world: Arc<World>) {
         disks,
         nodes,
         clients,
+        local_disks: Vec::from_iter(
+            (0..if fastrand::u8(..3) == 0 { 2 } else { 0 }).map(|_| Default::default()),
+        ),
         stop_clients,
         harmed,
         exposed,
@@ -79,6 +83,8 @@ async fn scenario(world: Arc<World>) {
     sleep(Duration::from_secs(1)).await;
     let mut spec = VolumeSpec::new("test", protection);
     spec.layout.cell_bytes = 4096;
+    spec.tiers.archive_after_s = (fastrand::u8(..3) == 0).then_some(0);
+    world.note(format!("local tier: {}; {:?}", !cluster.local_disks.is_empty(), spec.tiers));
     catalog.create_volume(spec.clone(), None).await.unwrap();
     let first = mount(&outsider, VOLUME).await;
     first.create(LOG).await.unwrap();
@@ -93,12 +99,21 @@ async fn scenario(world: Arc<World>) {
         cluster.strike(calm.min(Instant::now() + seconds(0..20))).await;
     }
     cluster.stop_clients.cancel();
+    let backlog = async || world.store.lock().has_holds().then(|| "a file is still held".into());
+    settle(&world, Checker::BacklogsDrain, backlog).await;
     settle(&world, Checker::NoErrorWithinTolerance, async || {
         cluster.clients.iter().any(|client| !client.task.is_finished()).then(|| "a client hangs".into())
     })
     .await;
 
     let copies = copier.await.unwrap();
+    settle(&world, Checker::BacklogsDrain, backlog).await;
+    // Sessions that crashes left behind may outlast the run, unless they are replaced.
+    for (volume, _) in catalog.volumes().await.unwrap() {
+        for name in ["archiver", "tier:0", "tier:1"] {
+            let _ = mount_as(&outsider, volume.id, name).await.0.unmount().await;
+        }
+    }
     let last = mount(&outsider, VOLUME).await;
     model.check_all(&last).await;
     settle(&world, Checker::ProtectionReturns, async || {
@@ -124,7 +139,7 @@ async fn scenario(world: Arc<World>) {
     }
     settle(&world, Checker::NothingDeadIsLeft, async || {
         let is_dead = |key: &&Vec<u8>| {
-            b"BGH".contains(&key[0]) || engine::kind(key).is_some_and(|kind| b"brow".contains(&kind))
+            b"BGH".contains(&key[0]) || engine::kind(key).is_some_and(|kind| b"bhrow".contains(&kind))
         };
         let key =
             world.store.lock().keys.keys().find(is_dead).map(|key| format!("the key {}", key.escape_ascii()));
@@ -194,6 +209,8 @@ fn each_checker_catches_its_bug() {
         (Bug::ClientsGiveUpAtOnce, Checker::NoErrorWithinTolerance),
         (Bug::GroupsListNoBlobs, Checker::ProtectionReturns),
         (Bug::BorrowersAreNotListed, Checker::NothingLiveIsFreed),
+        (Bug::SpoolsAreNotFlushed, Checker::BacklogsDrain),
+        (Bug::ObjectsAreReadOnce, Checker::AcknowledgedDataSurvives),
         (Bug::CopiesLackNames, Checker::CopiesOutliveTheirSources),
     ] {
         let caught =

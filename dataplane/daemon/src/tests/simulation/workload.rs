@@ -140,6 +140,12 @@ impl Model {
             file.readers += 1;
             file.clone()
         });
+        if fastrand::u8(..4) == 0
+            && let Ok(attr) = client.stat(name).await
+        {
+            // The archiver may keep getting in its way.
+            let _ = client.0.recall(attr.id).await;
+        }
         let found = client.load(name).await;
         self.with(name, |file| file.readers -= 1);
         let (found, new) = (found?, doubt.as_ref().unwrap_or(&old));

@@ -28,6 +28,7 @@ pub enum Checker {
     NoErrorWithinTolerance,
     ProtectionReturns,
     CopiesOutliveTheirSources,
+    BacklogsDrain,
 }
 
 /// Planted to show that a checker sees what it should.
@@ -42,12 +43,16 @@ pub enum Bug {
     GroupsListNoBlobs,
     BorrowersAreNotListed,
     CopiesLackNames,
+    SpoolsAreNotFlushed,
+    ObjectsAreReadOnce,
 }
 
 pub struct World {
     pub bug: Option<Bug>,
     pub began: Instant,
     pub store: Mutex<Store>,
+    /// The archive's.
+    pub objects: Mutex<BTreeMap<String, bytes::Bytes>>,
     pub listeners: Mutex<BTreeMap<SocketAddr, (Arc<Process>, Service)>>,
     /// Messages from the first host to the second are lost until then.
     pub cuts: Mutex<BTreeMap<(u8, u8), Instant>>,
@@ -62,12 +67,13 @@ pub struct World {
 
 impl World {
     pub fn new(bug: Option<Bug>) -> Arc<Self> {
-        let (store, listeners, cuts, freed, violation, violated, history) = Default::default();
+        let (store, objects, listeners, cuts, freed, violation, violated, history) = Default::default();
         let began = Instant::now();
         Arc::new(Self {
             bug,
             began,
             store,
+            objects,
             listeners,
             cuts,
             lossy_until: began.into(),

@@ -1,0 +1,42 @@
+//! Waiting until a folder has left every node's local tier.
+
+use std::{
+    path::PathBuf,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result, ensure};
+use clap::Args;
+use millrace_client::fs::BACKLOG_XATTR;
+
+const SHORTEST_INTERVAL: Duration = Duration::from_millis(100);
+
+#[derive(Args)]
+pub struct Wait {
+    /// A file or a folder on a Millrace volume
+    path: PathBuf,
+    /// Fail if it takes longer [default: no limit]
+    #[arg(long, value_name = "SECONDS")]
+    timeout: Option<u64>,
+}
+
+impl Wait {
+    pub fn run(self) -> Result<()> {
+        let (began, path) = (Instant::now(), self.path.display());
+        std::fs::metadata(&self.path).with_context(|| format!("cannot find {path}"))?;
+        loop {
+            let (asked, mut value) = (Instant::now(), [0; 32]);
+            let len = rustix::fs::getxattr(&self.path, BACKLOG_XATTR, &mut value)
+                .with_context(|| format!("{path} must be on a Millrace volume, and readable"))?;
+            let files = String::from_utf8_lossy(&value[..len]);
+            if files == "0" {
+                return Ok(());
+            }
+            ensure!(
+                self.timeout.is_none_or(|seconds| began.elapsed().as_secs() < seconds),
+                "{files} files of {path} are still in a local tier"
+            );
+            std::thread::sleep(SHORTEST_INTERVAL.max(4 * asked.elapsed()));
+        }
+    }
+}

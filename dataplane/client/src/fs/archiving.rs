@@ -1,0 +1,134 @@
+//! Moving a file's bytes to the archive and back. As in compaction, they become a new blob, and the commit applies
+//! only if the range has not changed meanwhile. A crash therefore leaves at worst a blob with no record.
+
+use std::collections::BTreeSet;
+
+use bytes::Bytes;
+use millrace_core::{
+    blob::{Blob, Encoding, Location},
+    frames,
+    ids::InodeId,
+};
+use millrace_meta::{
+    inode::{Attr, Extent},
+    protocol::{Call, Commit, MAX_TOUCHED, Mutation, Page, Piece, Query, Written},
+    vault::Vault,
+};
+
+use super::{Context, FileSystem, compaction::runs, read, rewrite::MOVED};
+use crate::{
+    backoff::Backoff,
+    error::{Error, Result},
+    session::Session,
+};
+
+/// The most that moves at once, and so the size of an object.
+const WINDOW_BYTES: u64 = 32 << 20;
+
+/// The first consecutive extents from `offset` on that are in the archive, or that are not.
+fn window(page: &Page, offset: u64, archived: bool) -> Vec<Extent> {
+    let fits = |extent: &Extent| {
+        page.blobs.iter().any(|blob| blob.id == extent.blob && blob.is_archived() == archived)
+    };
+    let mut extents = read::extents_within(page, offset, u64::MAX)
+        .skip_while(|extent| !fits(extent))
+        .take_while(fits)
+        .peekable();
+    let end = extents.peek().map_or(0, |first| first.offset + WINDOW_BYTES);
+    extents.map_while(|extent| extent.clip(0, end)).collect()
+}
+
+impl FileSystem {
+    /// Tells the owner which files are open, or have been since it was last told.
+    pub(super) async fn report_use(&self) -> Result<()> {
+        let session = self.session.read().clone();
+        if session.volume.spec.tiers.archive_after_s.is_none() {
+            return Ok(());
+        }
+        let used = {
+            let mut table = self.table.lock();
+            let opened = std::mem::take(&mut table.opened);
+            Vec::from_iter(BTreeSet::from_iter(table.files.keys().copied().chain(opened)))
+        };
+        for inodes in used.chunks(MAX_TOUCHED) {
+            session.call::<()>(&mut Context::default(), Call::Touch(session.tenure, inodes.into())).await?;
+        }
+        Ok(())
+    }
+
+    /// Returns how many bytes moved. Fails with EAGAIN if the file comes into use.
+    pub async fn archive(&self, inode: InodeId, vault: &Vault) -> Result<u64> {
+        let (session, mut offset, mut moved) = (self.session().await?, 0, 0);
+        while offset < u64::MAX {
+            let page: Page = session.query_now(&mut Context::default(), Query::Map { inode, offset }).await?;
+            let old = window(&page, offset, false);
+            offset = old.last().map_or(page.end, Extent::end);
+            if !old.is_empty() {
+                moved += self.upload(&session, &page, old, vault).await?;
+            }
+        }
+        Ok(moved)
+    }
+
+    async fn upload(&self, session: &Session, page: &Page, old: Vec<Extent>, vault: &Vault) -> Result<u64> {
+        let (id, mut bytes, mut pieces) = (session.blob_ids.next(), Vec::new(), Vec::new());
+        for (start, end) in runs(&old) {
+            let extent =
+                Extent { offset: start, len: end - start, blob: id, blob_offset: bytes.len() as u64 };
+            pieces.push(Piece { extent, append: false });
+            read::fetch(&self.pool, page, start, end)
+                .await?
+                .iter()
+                .for_each(|part| bytes.extend_from_slice(part));
+        }
+        let (len, key, object) = (bytes.len() as u64, vault.key(id), Bytes::from(frames::encode(id, &bytes)));
+        drop(bytes);
+        let failed = |reason: String| Error::Unwritable(format!("to the archive: {reason}"));
+        vault.store.put(&key, object.clone()).await.map_err(|error| failed(error.to_string()))?;
+        // The pool's copy is about to go.
+        if vault.store.get(&key, 0, object.len() as u64).await.map_err(|error| failed(error.to_string()))?
+            != object
+        {
+            return Err(failed("it gave other bytes back".into()));
+        }
+        let (layout, encoding) = (session.volume.spec.layout, Encoding::ReedSolomonV1);
+        let blob = Blob { id, len, encoding, layout, location: Location::Archive, abandoned: Vec::new() };
+        let blobs =
+            vec![Written { blob, missing: Vec::new(), generations: Vec::new(), holders: BTreeSet::new() }];
+        let commit = Commit { inode: page.attr.id, blobs, pieces, hold: None, replaces: Some(old) };
+        session.mutate::<Attr>(&mut Context::default(), Mutation::Commit(commit)).await.and(Ok(len))
+    }
+
+    /// Brings a file back into the pool, which counts as a use of it. Returns how many bytes moved.
+    pub async fn recall(&self, inode: InodeId) -> Result<u64> {
+        let (session, mut offset, mut moved, context) =
+            (self.session().await?, 0, 0, &mut Context::default());
+        let mut backoff = Backoff::new(self.pool.metadata.patience);
+        while offset < u64::MAX {
+            session.call::<()>(context, Call::Touch(session.tenure, vec![inode])).await?;
+            let page: Page = session.query(context, Query::Map { inode, offset }).await?;
+            let mut old = window(&page, offset, true);
+            // Small stripes make for small blobs.
+            let most = session.volume.spec.striped(page.attr.striping).0.stripe_bytes()
+                * u64::from(millrace_core::blob::MAX_STRIPES);
+            let end = old.first().map_or(0, |first| first.offset + most);
+            old = old.iter().filter_map(|extent| extent.clip(0, end)).collect();
+            let (next, len) =
+                (old.last().map_or(page.end, Extent::end), old.iter().map(|extent| extent.len).sum::<u64>());
+            let outcome = if old.is_empty() { Ok(true) } else { self.restripe(&session, &page, old).await };
+            let passing = match outcome {
+                Ok(true) => {
+                    (offset, moved, backoff) = (next, moved + len, Backoff::new(self.pool.metadata.patience));
+                    continue;
+                }
+                Ok(false) => Error::Unwritable("a whole copy: the pool is full, or lacks drives".into()),
+                Err(error) if error == MOVED || error.errno() == libc::EAGAIN => error,
+                Err(error) => return Err(error),
+            };
+            if !backoff.wait().await {
+                return Err(passing);
+            }
+        }
+        Ok(moved)
+    }
+}

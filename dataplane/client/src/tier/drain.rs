@@ -1,0 +1,116 @@
+//! Copying a volume's spools into the pool, one at a time, in a session of their own. Every step can be repeated.
+
+use std::{sync::Arc, time::Duration};
+
+use futures::{FutureExt, StreamExt, stream};
+use millrace_core::ids::VolumeId;
+use millrace_meta::{
+    error::Error as MetaError,
+    inode::Attr,
+    protocol::{HoldStep, Mutation, drainer},
+};
+use tokio::time::{Instant, sleep};
+
+use super::{Spool, Tier, spool::Stage};
+use crate::{
+    error::{Error, Result},
+    fs::{Context, FileSystem, Options, Placement},
+};
+
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
+const RETRY_INTERVAL: Duration = Duration::from_secs(2);
+/// How long the session outlasts the backlog.
+const LINGER: Duration = Duration::from_secs(5);
+/// How often a damaged spool is tried again, which also finds that its file has been removed.
+const DAMAGED_INTERVAL: Duration = Duration::from_secs(10);
+const CONCURRENT_READS: usize = 8;
+
+impl Tier {
+    /// Runs while the volume has a backlog.
+    pub(super) async fn run_drainer(self: Arc<Self>, volume: VolumeId) {
+        loop {
+            if let Err(error) = self.drain_volume(volume).await {
+                tracing::warn!(%volume, %error, "the local tier will try again to drain");
+                sleep(RETRY_INTERVAL).await;
+            }
+            if self.retire_drainer(volume) {
+                return;
+            }
+        }
+    }
+
+    async fn drain_volume(&self, volume: VolumeId) -> Result<()> {
+        let options = Options { client: drainer(&self.node), journal: None };
+        let fs = match FileSystem::mount(self.pool.clone(), volume, options).await {
+            Err(Error::Metadata(MetaError::NoSuchVolume)) => {
+                for spool in self.of_volume(volume) {
+                    self.abandon(&spool).await?;
+                }
+                return Ok(());
+            }
+            fs => fs?,
+        };
+        let mut busy = Instant::now();
+        while busy.elapsed() < LINGER {
+            let backlog = self.of_volume(volume).into_iter().filter(|spool| spool.is_backlog());
+            let mut backlog: Vec<_> = backlog.map(|spool| (spool.stage(), spool)).collect();
+            backlog.sort_by_key(|(stage, _)| *stage);
+            for (stage, spool) in &backlog {
+                match stage {
+                    Stage::Writing => {}
+                    Stage::Damaged if spool.state.lock().used.elapsed() < DAMAGED_INTERVAL => {}
+                    _ => match self.drain(&fs, spool).await {
+                        Err(error @ Error::Unreadable(_)) => {
+                            tracing::error!(%volume, inode = %spool.name.inode, %error, "a file cannot drain: remove it, or write it again");
+                            let mut state = spool.state.lock();
+                            (state.stage, state.used) = (Stage::Damaged, Instant::now());
+                        }
+                        outcome => outcome?,
+                    },
+                }
+                busy = Instant::now();
+            }
+            sleep(POLL_INTERVAL).await;
+        }
+        fs.unmount().await
+    }
+
+    /// Another pool's servers would not know the file either.
+    async fn abandon(&self, spool: &Spool) -> Result<()> {
+        self.pool.refresh().await?;
+        self.discard(spool).await;
+        Ok(())
+    }
+
+    async fn drain(&self, fs: &Arc<FileSystem>, spool: &Spool) -> Result<()> {
+        // A failure is its writers' to hear of, and what was synced before it still counts.
+        let _ = spool.sync(&*fs.session().await?).await;
+        let step = async |step| {
+            fs.mutate::<Attr>(&mut Context::default(), Mutation::Hold(spool.name.inode, step)).await
+        };
+        let attr = match step(HoldStep::Confirm { data_version: spool.name.data_version }).await {
+            Ok(attr) if attr.hold.token == spool.name.token => attr,
+            Ok(_) | Err(Error::Metadata(MetaError::Errno(_))) => return self.abandon(spool).await,
+            Err(error) => return Err(error),
+        };
+        let pieces = spool.pieces(attr.hold.synced).await?;
+        let handle = fs.open_to_drain(attr)?;
+        let copy = async {
+            let mut read = stream::iter(pieces)
+                .map(|piece| spool.read_piece(piece).map(move |bytes| (piece.offset, bytes)))
+                .buffered(CONCURRENT_READS);
+            while let Some((offset, bytes)) = read.next().await {
+                let bytes = bytes?;
+                fs.write(&mut Context::default(), handle, Placement::At(offset), &bytes).await?;
+                *self.progressed.lock() = Instant::now();
+                super::DRAINED.with([]).inc_by(bytes.len() as u64);
+            }
+            Ok(())
+        };
+        let copied: Result<()> = copy.await;
+        copied.and(fs.release(handle).await)?;
+        let released = step(HoldStep::Release(attr.hold)).await?;
+        self.keep(spool, released.data_version, attr.hold.synced).await;
+        Ok(())
+    }
+}

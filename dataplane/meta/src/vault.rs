@@ -1,0 +1,80 @@
+//! The object store that holds archived blobs, and which files are due to go there.
+
+use std::{io, sync::Arc};
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use millrace_core::{
+    blob::Blob,
+    ids::{BlobId, InodeId, PoolId, VolumeId},
+};
+
+use crate::{catalog::Catalog, engine::successor, error::Result, inode::Inode, keys};
+
+const PAGE: usize = 512;
+
+#[async_trait]
+pub trait Store: Send + Sync {
+    async fn put(&self, key: &str, bytes: Bytes) -> io::Result<()>;
+
+    /// Fails with `NotFound` if the object is missing or too short.
+    async fn get(&self, key: &str, offset: u64, len: u64) -> io::Result<Bytes>;
+
+    async fn delete(&self, key: &str) -> io::Result<()>;
+
+    async fn list(&self) -> io::Result<Vec<String>>;
+}
+
+/// One pool's part of a store.
+#[derive(Clone)]
+pub struct Vault {
+    pub store: Arc<dyn Store>,
+    pub pool: PoolId,
+}
+
+impl Vault {
+    pub fn key(&self, blob: BlobId) -> String {
+        format!("{}/{blob}", self.pool.uuid)
+    }
+
+    pub async fn blobs(&self) -> io::Result<Vec<BlobId>> {
+        let prefix = format!("{}/", self.pool.uuid);
+        Ok(self
+            .store
+            .list()
+            .await?
+            .iter()
+            .filter_map(|key| BlobId::parse(key.strip_prefix(&prefix)?))
+            .collect())
+    }
+}
+
+impl Catalog {
+    /// Files with blobs in the pool that have gone unused for so long, from a page of the volume's blobs, and the
+    /// last of those unless there are no more.
+    pub async fn cold_files(
+        &self,
+        volume: VolumeId,
+        idle_s: u64,
+        after: Option<BlobId>,
+    ) -> Result<(Vec<InodeId>, Option<BlobId>)> {
+        let (keys, mut cold) = (keys::Namespace(volume), Vec::new());
+        let mut range = keys::under(&keys.blobs());
+        range.start = after.map_or(range.start, |after| successor(&keys.blob(after)));
+        let blobs = self.engine.records::<Blob>(range, PAGE).await?;
+        for (_, blob) in blobs.iter().filter(|(_, blob)| !blob.is_archived()) {
+            for (key, _) in self.engine.scan(keys::under(&keys.references(blob.id)), PAGE).await? {
+                let id = InodeId(key.last_chunk().map_or(0, |bytes| u64::from_be_bytes(*bytes)));
+                let is_cold = |inode: Inode| {
+                    // A smaller file would cost more in requests than it saves.
+                    let is_large = inode.attr.stored_bytes >= u64::from(blob.layout.cell_bytes);
+                    is_large && inode.attr.links > 0 && !inode.attr.hold.exists() && inode.idle_s() >= idle_s
+                };
+                if !cold.contains(&id) && self.engine.record(&keys.inode(id)).await?.is_some_and(is_cold) {
+                    cold.push(id);
+                }
+            }
+        }
+        Ok((cold, blobs.get(PAGE - 1).map(|(_, blob)| blob.id)))
+    }
+}

@@ -1,0 +1,141 @@
+//! The local tier, publishing as a Dataset, the archive and exports.
+
+use std::{fs::File, io::Write};
+
+use super::datasets::{s3_server, stage};
+use crate::{
+    pool::{Pool, Process},
+    shell::{eventually, fails_with, must, random_bytes},
+};
+
+const KEYS: &str = "AWS_ACCESS_KEY_ID=millrace AWS_SECRET_ACCESS_KEY=millrace-test";
+
+fn rclone(address: &str) -> String {
+    format!("$REPOSITORY/e2e/bed/s3.sh rclone {address}")
+}
+
+cases! { "needs root and FUSE: make test-mount";
+
+fn a_backlog_outlives_its_daemon_and_others_wait_for_it() {
+    let pool = Pool::new(&[]);
+    let (arguments, bytes) = (["b", "--local-tier", "tier"], random_bytes(1, 90_000_000));
+    let writer = pool.mount(&arguments);
+    std::fs::write(pool.path("expected"), &bytes).unwrap();
+    pool.sh("mkdir -p b/run/step a/other");
+    // While it is open, it stays in the tier.
+    let mut file = File::create(pool.path("b/run/step/f")).unwrap();
+    file.write_all(&bytes).and_then(|()| file.sync_all()).and_then(|()| file.write_all(b"never synced")).unwrap();
+    drop(writer);
+    assert!(file.sync_all().is_err());
+    drop(file);
+    assert_eq!((pool.drive_bytes(), &*pool.sh("stat -c %s a/run/step/f; $MILLRACE wait a/other")), (0, "90000000"));
+    fails_with(pool.try_sh("$MILLRACE wait --timeout 1 a/run"), "1 files of a/run are still in a local tier");
+    fails_with(pool.try_sh("$MILLRACE wait ."), "must be on a Millrace volume");
+
+    let mut waiting = ["cmp expected a/run/step/f", "$MILLRACE volume snapshot --state state default s"].map(|script| Process(pool.command(script).spawn().unwrap()));
+    std::thread::sleep(std::time::Duration::from_secs(1));
+    assert!(waiting.iter_mut().all(|process| process.0.try_wait().unwrap().is_none()));
+    let writer = pool.mount(&arguments);
+    fails_with(pool.try_sh("$MILLRACE mount --state state c --local-tier tier"), "another process is using it");
+    assert!(waiting.iter_mut().all(|process| process.0.wait().unwrap().success()));
+    let _snapshot = pool.mount(&["s", "--volume", "s"]);
+    pool.sh("$MILLRACE wait a; cmp expected s/run/step/f; cp -p expected b/last");
+
+    // A stop drains, and the next start reads from the local copies until they are out of date.
+    writer.process.terminate();
+    assert_eq!(pool.sh("$MILLRACE wait --timeout 0 a; stat -c %y expected a/last | uniq | wc -l"), "1");
+    let reader = pool.mount(&arguments);
+    pool.sh("cmp expected b/last");
+    assert!(reader.metric(&["local_tier_read_bytes"]) >= 90_000_000);
+    pool.sh("for file in expected a/last; do echo changed | dd of=$file conv=notrunc status=none; done; cmp expected b/last");
+}
+
+fn the_local_tier_passes_for_any_file_system() {
+    let pool = Pool::new(&["--local-tier", "tier"]);
+    let _other = pool.mount(&["b"]);
+    pool.sh("mkdir tree; cd tree; head -c 5M /dev/urandom > large; split -b 300k large; echo text > small; : > empty; truncate -s 3M holes; echo end >> holes; cd ..
+        cp -a tree a/; cp -a a/tree a/copy; diff -r tree a/copy; diff -r tree b/copy
+        for top in . a; do (cd $top; echo one > log; echo two >> log; exec 3> open; echo first >&3; cat open > seen; truncate -s 3 open; echo second >&3; echo old > new; echo new > new); done
+        for name in log open seen new; do cmp $name a/$name; cmp $name b/$name; done
+        exec 4<> a/gone; echo kept >&4; rm a/gone; $MILLRACE wait a; rm -r a/*");
+    assert!(pool.local().metric(&["local_tier_drained_bytes"]) > 10 << 20);
+    eventually("the shards are deleted", || pool.drive_bytes() == 0);
+}
+
+fn a_dataset_shares_the_blobs_of_a_folder_in_its_pool_and_outlives_it() {
+    let pool = Pool::new(&[]);
+    pool.sh("mkdir model; cd model; head -c 41000001 /dev/urandom > one; head -c 3000000 /dev/urandom > two; echo {} > config; echo x > sparse; truncate -s 1100k sparse; cp -r . ../a/model");
+    let (stored, spec) = (pool.drive_bytes(), "{source: {directory: {path: a/model}}}");
+    let tree = must(stage(&pool, "", spec));
+    assert!(pool.drive_bytes() < stored + (4 << 20));
+    // What is left of the first pack is mostly waste, and is packed anew.
+    pool.sh(&format!("diff -r model {tree}; rm model/one a/model/one"));
+    let tree = must(stage(&pool, "", spec));
+    pool.sh(&format!("diff -r model {tree}; rm -r a/model state/cache; sleep 4; $MILLRACE fsck --state state"));
+}
+
+fn unused_files_go_to_s3_read_back_verified_are_recalled_and_are_deleted() {
+    let mut pool = Pool::new(&[]);
+    let create = "$MILLRACE volume create --state state cold --archive-after 10s";
+    fails_with(pool.try_sh(create), "needs an archive");
+    pool.stop();
+    let (_server, address) = s3_server(&pool);
+    let (rclone, endpoint) = (rclone(&address), format!("http://{address}"));
+    eventually("there is a bucket", || pool.try_sh(&format!("{rclone} mkdir s3:cold")).is_ok());
+    pool.sh("mkdir keys; echo millrace > keys/AWS_ACCESS_KEY_ID; echo millrace-test > keys/AWS_SECRET_ACCESS_KEY");
+    let arguments = ["--archive", "s3://cold/pool", "--archive-endpoint", &endpoint, "--archive-secret", "keys"];
+    pool.start(&arguments);
+    pool.sh(create);
+    let mount = pool.mount(&["b", "--volume", "cold"]);
+    pool.sh("mkdir tree; head -c 40000001 /dev/urandom > tree/old; echo small > tree/small; cp -a tree b/; head -c 2M tree/old > b/busy");
+    let busy = File::open(pool.path("b/busy")).unwrap();
+    let archived = |pool: &Pool, path: &str| {
+        let layout = pool.sh(&format!("$MILLRACE stripe --state state --volume cold -o json {path}"));
+        serde_json::from_str::<serde_json::Value>(&layout).unwrap()["archivedBytes"].as_u64().unwrap()
+    };
+    eventually("the old file leaves the pool", || archived(&pool, "tree/old") == 40_000_001 && pool.drive_bytes() < 4 << 20);
+    assert_eq!((archived(&pool, "busy"), archived(&pool, "tree/small")), (0, 0));
+    pool.sh("$MILLRACE volume clone --state state cold branch; $MILLRACE fsck --state state");
+    drop((busy, mount));
+
+    let mount = pool.mount(&["b", "--volume", "cold"]);
+    let in_use = File::open(pool.path("b/tree/old")).unwrap();
+    assert_eq!(pool.sh("diff -r tree b/tree; stat -c %y tree/old b/tree/old | uniq | wc -l; $MILLRACE volume recall --state state cold tree"), "1\nrecalled 38MiB");
+    assert_eq!(archived(&pool, "tree/old"), 0);
+    drop(in_use);
+    pool.sh("$MILLRACE volume remove --state state cold");
+    drop(mount);
+
+    // A start sweeps the archive, which must spare what the clone has.
+    pool.stop();
+    pool.start(&arguments);
+    let mount = pool.mount(&["c", "--volume", "branch"]);
+    pool.sh(&format!("sleep 2; dd if=c/tree/old iflag=direct bs=1M status=none | cmp - tree/old; {rclone} copy s3:cold objects
+        for object in $(find objects -type f); do echo rotten | dd of=$object bs=1 seek=70000 conv=notrunc status=none; done; {rclone} copy --ignore-times objects s3:cold"));
+    fails_with(pool.try_sh("dd if=c/tree/old iflag=direct bs=1M of=/dev/null"), "Input/output error");
+    pool.sh("$MILLRACE volume remove --state state branch");
+    drop(mount);
+    eventually("the objects are deleted", || {
+        pool.stop();
+        pool.start(&arguments);
+        pool.sh(&format!("sleep 3; {rclone} lsf -R --files-only s3:cold")).is_empty()
+    });
+}
+
+fn a_folder_is_exported_as_plain_objects_once() {
+    let pool = Pool::new(&[]);
+    let (_server, address) = s3_server(&pool);
+    let rclone = rclone(&address);
+    eventually("there is a bucket", || pool.try_sh(&format!("{rclone} mkdir s3:out")).is_ok());
+    pool.sh("mkdir -p a/run/sub; cd a/run; head -c 35000001 /dev/urandom > sub/large; : > empty; echo one > 'a b+é%'");
+    let export = |keys: &str, arguments: &str| pool.try_sh(&format!("env -i {keys} AWS_ENDPOINT_URL=http://{address} $MILLRACE export {arguments}"));
+    assert_eq!(must(export(KEYS, "a/run s3://out/run")), "exported 3 files with 33MiB; 0 were unchanged");
+    pool.sh("echo two > 'a/run/a b+é%'");
+    assert_eq!(must(export(KEYS, "a/run s3://out/run")), "exported 1 files with 4B; 2 were unchanged");
+    pool.sh(&format!("{rclone} copy s3:out/run back; diff -r back a/run; touch a/run/$'\\xff'"));
+    for (keys, arguments, expected) in [(KEYS, "a/run s3://out/run", "UTF-8"), (KEYS, "a/run s3://absent", "check the bucket"), (KEYS, "a/absent s3://out", "is not a folder"), ("", "a/run s3://out", "AWS_ACCESS_KEY_ID")] {
+        fails_with(export(keys, arguments), expected);
+    }
+}
+
+}
