@@ -160,14 +160,14 @@ pub struct Clients {
     /// Taints that client pods tolerate, besides nvidia.com/gpu.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub tolerations: Vec<Toleration>,
-    /// Where Datasets are staged on each node.
+    /// Where each node stages Datasets, and keeps its local tier.
     pub cache: Cache,
 }
 
 #[derive(JsonSchema, Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Cache {
-    /// A host folder, best on local NVMe. Each cluster keeps to a folder of its own name within it.
+    /// A host folder, best on local NVMe. Each cluster keeps to a folder of its own name within it. Change or wipe it only when no local tier has a backlog.
     #[schemars(pattern("^/."))]
     pub directory: String,
     /// The most that staged Datasets may take on a node. With or without it, they give way to keep 11% of the disk free.

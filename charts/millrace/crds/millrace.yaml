@@ -100,13 +100,13 @@ spec:
                     default:
                       directory: /var/lib/millrace/cache
                       scrubInterval: 168h
-                    description: Where Datasets are staged on each node.
+                    description: Where each node stages Datasets, and keeps its local tier.
                     properties:
                       directory:
                         default: /var/lib/millrace/cache
                         description: >-
                           A host folder, best on local NVMe. Each cluster keeps to a folder of its own
-                          name within it.
+                          name within it. Change or wipe it only when no local tier has a backlog.
                         pattern: ^/.
                         type: string
                       scrubInterval:

@@ -115,6 +115,10 @@ impl Session {
         })
     }
 
+    pub fn incarnation(&self) -> u32 {
+        self.blob_ids.first.incarnation
+    }
+
     pub fn has_ended(&self) -> bool {
         self.ended.load(Ordering::Relaxed)
     }

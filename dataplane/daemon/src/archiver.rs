@@ -1,4 +1,6 @@
 //! The manager's work on the archive tier: moving unused files there, and deleting objects that nothing refers to.
+//!
+//! A move is no change to a file, so a restore must not lose it: the old copy goes only after a later backup.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
@@ -9,15 +11,21 @@ use millrace_client::{
     pool::Pool,
 };
 use millrace_core::ids::VolumeId;
-use millrace_meta::{catalog::Catalog, error::Error as MetaError, vault::Vault};
+use millrace_meta::{
+    catalog::Catalog,
+    error::Error as MetaError,
+    vault::Vault,
+    view::{PoolView, Stamp},
+};
 use millrace_telemetry::metrics::Counter;
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep};
 
 use crate::keeper::is_orphan;
 
 const CONCURRENT_FILES: usize = 2;
 const CONCURRENT_DELETIONS: usize = 8;
 const OBJECTS_PER_TURN: usize = 256;
+const BACKUP_POLL_INTERVAL: Duration = Duration::from_secs(1);
 const LONGEST_REST: Duration = Duration::from_hours(1);
 
 static ARCHIVED: Counter<0> =
@@ -29,6 +37,7 @@ pub struct Archiver<'a> {
     pub catalog: &'a Catalog,
     pub pool: &'a Arc<Pool>,
     pub vault: Option<&'a Vault>,
+    pub has_backups: bool,
 }
 
 impl Archiver<'_> {
@@ -85,9 +94,32 @@ impl Archiver<'_> {
         }
     }
 
+    /// Waits for a backup that begins after this call. Under an old copy of the metadata, none comes.
+    async fn next_backup(&self) -> Result<()> {
+        let began = self.catalog.view().await?;
+        let is_later = |stamp: Stamp| {
+            stamp.incarnation == began.map.pool.incarnation && stamp.serial > began.notices.backup_wanted
+        };
+        let has_one = |view: &PoolView| view.is_current() && view.backup().is_some_and(is_later);
+        while self.has_backups && !has_one(&self.pool.view()) {
+            sleep(BACKUP_POLL_INTERVAL).await;
+        }
+        Ok(())
+    }
+
+    pub async fn free_replaced(&self) -> Result<bool> {
+        let pins = if self.vault.is_some() { self.catalog.pins().await? } else { Vec::new() };
+        if !pins.is_empty() {
+            self.next_backup().await?;
+            self.catalog.unpin(&pins).await?;
+        }
+        Ok(false)
+    }
+
     /// By the rule that drives follow for their shards.
     pub async fn sweep(&self) -> Result<bool> {
         let Some(vault) = self.vault else { return Ok(false) };
+        let mut keys = Vec::new();
         for blobs in vault.blobs().await?.chunks(OBJECTS_PER_TURN) {
             let edition = self.pool.view().map.edition();
             let leases = self.catalog.live_leases(blobs.iter().map(|blob| blob.volume).collect()).await?;
@@ -97,7 +129,10 @@ impl Archiver<'_> {
                 .iter()
                 .zip(records)
                 .filter(|(id, record)| record.is_none() && is_orphan(**id, &leases, &map));
-            let keys: Vec<String> = orphans.map(|(id, _)| vault.key(*id)).collect();
+            keys.extend(orphans.map(|(id, _)| vault.key(*id)));
+        }
+        if !keys.is_empty() {
+            self.next_backup().await?;
             let deletions: Vec<_> = keys.iter().map(|key| vault.store.delete(key)).collect();
             stream::iter(deletions).buffer_unordered(CONCURRENT_DELETIONS).try_collect::<()>().await?;
         }

@@ -35,6 +35,8 @@ pub struct Manager {
     pub server: Arc<Server>,
     pub pool: Arc<Pool>,
     pub timing: Timing,
+    /// Drives that are not folders keep none.
+    pub has_backups: bool,
 }
 
 #[derive(Default)]
@@ -104,8 +106,12 @@ impl Manager {
             };
             // Side by side, so that trouble with one holds up no other.
             let (mut planning, mut due) = (Planning::default(), BTreeMap::new());
-            let archiver =
-                Archiver { catalog: &self.catalog, pool: &self.pool, vault: self.server.vault.get() };
+            let archiver = Archiver {
+                catalog: &self.catalog,
+                pool: &self.pool,
+                vault: self.server.vault.get(),
+                has_backups: self.has_backups,
+            };
             let sweep_interval = self.timing.sweep_interval.min(ARCHIVE_SWEEP_INTERVAL);
             let duties = async {
                 tokio::join!(
@@ -115,6 +121,7 @@ impl Manager {
                     repeat!("maintain metadata", MAINTENANCE_INTERVAL, self.maintain()),
                     repeat!("back up metadata", IDLE_INTERVAL, self.back_up()),
                     repeat!("archive files", ARCHIVING_INTERVAL, archiver.move_due(&mut due)),
+                    repeat!("free archived files", ARCHIVING_INTERVAL, archiver.free_replaced()),
                     repeat!("sweep the archive", sweep_interval, archiver.sweep()),
                     repeat!("measure volumes", MEASURING_INTERVAL, self.measure()),
                 )

@@ -179,6 +179,7 @@ impl StorageNode {
             states: Default::default(),
         };
         let (drives, mut watched) = (Arc::new(drives), Watched::default());
+        let has_backups = hardware.drives.is_empty();
         for (path, drive) in hardware.drives {
             if let Ok(usage) = drive.probe().await {
                 persist("admit a drive", async || {
@@ -213,6 +214,7 @@ impl StorageNode {
                 server,
                 pool: client,
                 timing,
+                has_backups,
             }
             .run(),
         );

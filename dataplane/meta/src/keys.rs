@@ -16,7 +16,8 @@
 //! | `U` data parity volume | that the volume uses this protection |
 //! | `O` volume | its owner and epoch, on which the owner's batches are guarded |
 //! | `H` blob volume | the record of a blob that the volume has from another, by being a copy |
-//! | `G` blob, and the volume if it had it from another | a blob that the volume no longer refers to |
+//! | `H` blob object, `P` blob object | the record of a blob that the object replaced in an archived file, until a backup knows of that |
+//! | `G` blob, and what follows it in its `H` key if it had one | a blob that its holder no longer refers to |
 //! | `D` target blob | a deletion that a target has yet to do |
 //! | `R` target blob | that the target lacks shards of the blob |
 //! | `B` group blob | that the blob has stripes in the group |
@@ -58,6 +59,7 @@ pub const CACHES: &[u8] = b"C";
 pub const VOLUMES: &[u8] = b"V";
 pub const GARBAGE: &[u8] = b"G";
 pub const BORROWED: &[u8] = b"H";
+pub const PINS: &[u8] = b"P";
 pub const DELETIONS: &[u8] = b"D";
 pub const REPAIRS: &[u8] = b"R";
 
@@ -94,6 +96,11 @@ pub fn users_of(protection: millrace_core::layout::Protection) -> Key {
 
 pub fn owner(volume: VolumeId) -> Key {
     with(OWNERS, volume.0)
+}
+
+/// `prefix` is `PINS`, `BORROWED` or `GARBAGE`.
+pub fn pin(prefix: &[u8], blob: BlobId, object: BlobId) -> Key {
+    with_blob(&with_blob(prefix, blob), object)
 }
 
 pub fn deletions(target: TargetId) -> Key {

@@ -1,6 +1,6 @@
 //! The object store that holds archived blobs, and which files are due to go there.
 
-use std::{io, sync::Arc};
+use std::{collections::BTreeSet, io, sync::Arc};
 
 use async_trait::async_trait;
 use bytes::Bytes;
@@ -8,8 +8,16 @@ use millrace_core::{
     blob::Blob,
     ids::{BlobId, InodeId, PoolId, VolumeId},
 };
+use serde::{Deserialize, Serialize};
 
-use crate::{catalog::Catalog, engine::successor, error::Result, inode::Inode, keys};
+use crate::{
+    catalog::Catalog,
+    engine::{Batch, successor},
+    error::Result,
+    inode::Inode,
+    keys,
+    queues::Garbage,
+};
 
 const PAGE: usize = 512;
 
@@ -49,7 +57,31 @@ impl Vault {
     }
 }
 
+/// Keeps a blob in the pool after an object has replaced it, since a restore of an earlier backup would need it.
+#[derive(Serialize, Deserialize)]
+pub struct Pin {
+    pub(crate) blob: Blob,
+    pub(crate) object: BlobId,
+}
+
 impl Catalog {
+    pub async fn pins(&self) -> Result<Vec<Pin>> {
+        self.engine.all(keys::under(keys::PINS)).await
+    }
+
+    pub async fn unpin(&self, pins: &[Pin]) -> Result<()> {
+        for pins in pins.chunks(PAGE) {
+            let mut batch = Batch::default();
+            for Pin { blob, object } in pins {
+                let key = |prefix| keys::pin(prefix, blob.id, *object);
+                let garbage = Garbage { blob: blob.clone(), holders: BTreeSet::new() };
+                batch.delete(key(keys::PINS)).delete(key(keys::BORROWED)).put(key(keys::GARBAGE), &garbage);
+            }
+            self.engine.commit(batch).await?;
+        }
+        Ok(())
+    }
+
     /// Files with blobs in the pool that have gone unused for so long, from a page of the volume's blobs, and the
     /// last of those unless there are no more.
     pub async fn cold_files(

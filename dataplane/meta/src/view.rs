@@ -243,6 +243,11 @@ impl PoolView {
         Some(if_empty.max(if is_stuck { 0 } else { if_complete - 1 }).max(0) as u32)
     }
 
+    /// Whether the drives vouch for the metadata. They refuse to serve an old copy of it.
+    pub fn is_current(&self) -> bool {
+        self.drives_up() > 0 && (self.drives_down() == 0 || self.can_lose().is_some())
+    }
+
     pub fn health(&self) -> Health {
         let least_parity = self.in_use.iter().map(|protection| u32::from(protection.parity())).min();
         match self.can_lose() {

@@ -4,7 +4,7 @@
 use std::{
     collections::HashMap,
     sync::{Arc, OnceLock},
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use fuser::Request;
@@ -22,6 +22,7 @@ use crate::{
 
 /// Set in the number of a request that the kernel is sending again.
 const RESENT: u64 = 1 << 63;
+const FLUSH_AFTER: Duration = Duration::from_secs(2);
 
 pub(crate) static REQUESTS: Counter<1> =
     Counter::new("fuse_requests", "Requests from the kernel", ["operation"]);
@@ -177,7 +178,12 @@ impl Served {
 
     /// Finishes the requests in progress, leaves all later ones unanswered for a successor, and flushes.
     pub async fn quiesce(&self) -> millrace_client::error::Result<()> {
-        std::mem::forget(self.gate.write().await);
-        self.fs.flush_all().await
+        let mut closing = std::pin::pin!(self.gate.write().map(std::mem::forget));
+        let mut early = Ok(());
+        // A request can wait an hour for another node's local tier, and this process may be killed first.
+        if tokio::time::timeout(FLUSH_AFTER, &mut closing).await.is_err() {
+            (early, ()) = tokio::join!(self.fs.flush_all(), closing);
+        }
+        early.and(self.fs.flush_all().await)
     }
 }

@@ -50,6 +50,48 @@ fn a_backlog_outlives_its_daemon_and_others_wait_for_it() {
     pool.sh("for file in expected a/last; do echo changed | dd of=$file conv=notrunc status=none; done; cmp expected b/last");
 }
 
+fn a_restore_drains_copies_again_and_none_passes_for_a_later_file() {
+    for restarts in [true, false] {
+        let (mut pool, arguments) = (Pool::new(&[]), ["b", "--local-tier", "tier"]);
+        let writer = pool.mount(&arguments);
+        let mut held = File::create(pool.path("b/held")).unwrap();
+        held.write_all(b"before").and_then(|()| held.sync_all()).unwrap();
+        pool.sh("touch a/reused; $MILLRACE backup --state state");
+        held.write_all(b" and after").unwrap();
+        drop(held);
+        pool.sh("echo forgotten | dd of=b/reused conv=notrunc status=none; $MILLRACE wait a; sleep 1");
+        let writer = Some(writer).filter(|_| !restarts);
+        pool.stop();
+        pool.sh("rm state/metadata.redb; $MILLRACE restore --state state");
+        pool.start(&[]);
+        let _writer = writer.unwrap_or_else(|| pool.mount(&arguments));
+        assert_eq!(pool.sh("$MILLRACE wait --timeout 100 a; cat a/held b/held"), "beforebefore");
+        pool.sh("for step in 1 2 3 4; do echo $step | tee -a expected >> a/reused; cmp expected b/reused; done");
+    }
+}
+
+fn a_stop_flushes_although_a_request_waits_for_another_node() {
+    let pool = Pool::new(&[]);
+    let arguments = ["c", "--local-tier", "disk"];
+    let (holder, stopping) = (pool.mount(&["b", "--local-tier", "tier"]), pool.mount(&arguments));
+    let mut held = File::create(pool.path("b/held")).unwrap();
+    held.write_all(b"held").and_then(|()| held.sync_all()).unwrap();
+    drop(holder);
+    let _reader = Process(pool.command("cat c/held").spawn().unwrap());
+    eventually("the reader waits", || stopping.metric(&["fuse_requests", "\"open\""]) > 0);
+    let mut file = File::create(pool.path("c/unsynced")).unwrap();
+    file.write_all(b"buffered").unwrap();
+    stopping.process.signal(rustix::process::Signal::TERM);
+    let began = std::time::Instant::now();
+    while std::fs::metadata(pool.path("a/unsynced")).unwrap().len() == 0 {
+        assert!(began.elapsed().as_secs() < 60);
+        std::thread::sleep(std::time::Duration::from_millis(100));
+    }
+    drop(stopping);
+    let _restarted = pool.mount(&arguments);
+    assert_eq!(pool.sh("cat a/unsynced"), "buffered");
+}
+
 fn the_local_tier_passes_for_any_file_system() {
     let pool = Pool::new(&["--local-tier", "tier"]);
     let _other = pool.mount(&["b"]);
@@ -88,12 +130,18 @@ fn unused_files_go_to_s3_read_back_verified_are_recalled_and_are_deleted() {
     pool.sh(create);
     let mount = pool.mount(&["b", "--volume", "cold"]);
     pool.sh("mkdir tree; head -c 40000001 /dev/urandom > tree/old; echo small > tree/small; cp -a tree b/; head -c 2M tree/old > b/busy");
-    let busy = File::open(pool.path("b/busy")).unwrap();
+    let (busy, old) = (File::open(pool.path("b/busy")).unwrap(), File::open(pool.path("b/tree/old")).unwrap());
+    pool.sh("$MILLRACE backup --state state");
+    drop(old);
     let archived = |pool: &Pool, path: &str| {
         let layout = pool.sh(&format!("$MILLRACE stripe --state state --volume cold -o json {path}"));
         serde_json::from_str::<serde_json::Value>(&layout).unwrap()["archivedBytes"].as_u64().unwrap()
     };
-    eventually("the old file leaves the pool", || archived(&pool, "tree/old") == 40_000_001 && pool.drive_bytes() < 4 << 20);
+    eventually("the old file is archived", || archived(&pool, "tree/old") == 40_000_001);
+    // The last backup has it in the pool.
+    pool.sh("sleep 8");
+    assert!(pool.drive_bytes() > 40_000_000);
+    eventually("it leaves the pool", || pool.try_sh("$MILLRACE backup --state state").is_ok() && pool.drive_bytes() < 4 << 20);
     assert_eq!((archived(&pool, "busy"), archived(&pool, "tree/small")), (0, 0));
     pool.sh("$MILLRACE volume clone --state state cold branch; $MILLRACE fsck --state state");
     drop((busy, mount));
@@ -118,7 +166,7 @@ fn unused_files_go_to_s3_read_back_verified_are_recalled_and_are_deleted() {
     eventually("the objects are deleted", || {
         pool.stop();
         pool.start(&arguments);
-        pool.sh(&format!("sleep 3; {rclone} lsf -R --files-only s3:cold")).is_empty()
+        pool.sh(&format!("sleep 2; $MILLRACE backup --state state; sleep 3; {rclone} lsf -R --files-only s3:cold")).is_empty()
     });
 }
 
@@ -132,6 +180,9 @@ fn a_folder_is_exported_as_plain_objects_once() {
     assert_eq!(must(export(KEYS, "a/run s3://out/run")), "exported 3 files with 33MiB; 0 were unchanged");
     pool.sh("echo two > 'a/run/a b+é%'");
     assert_eq!(must(export(KEYS, "a/run s3://out/run")), "exported 1 files with 4B; 2 were unchanged");
+    // Even an empty file is opened, to see that it has not changed since it was listed.
+    let unprivileged = format!("{KEYS} AWS_ENDPOINT_URL=http://{address} setpriv --bounding-set=-dac_override,-dac_read_search $MILLRACE");
+    fails_with(pool.try_sh(&format!("mkdir locked; install -m 0 /dev/null locked/empty; {unprivileged} export locked s3://out/locked")), "empty");
     pool.sh(&format!("{rclone} copy s3:out/run back; diff -r back a/run; touch a/run/$'\\xff'"));
     for (keys, arguments, expected) in [(KEYS, "a/run s3://out/run", "UTF-8"), (KEYS, "a/run s3://absent", "check the bucket"), (KEYS, "a/absent s3://out", "is not a folder"), ("", "a/run s3://out", "AWS_ACCESS_KEY_ID")] {
         fails_with(export(keys, arguments), expected);

@@ -55,8 +55,8 @@ impl FileSystem {
     }
 
     pub(super) fn spool_of(&self, inode: InodeId, hold: Hold, data_version: u64) -> Option<Arc<Spool>> {
-        let (local, volume) = (self.local.get()?, self.session.read().volume.id);
-        local.tier.find(volume, inode, hold, data_version)
+        let (local, session) = (self.local.get()?, self.session.read().clone());
+        local.tier.find(&session, inode, hold, data_version)
     }
 
     /// The spool that has the file as this client last saw it.
@@ -106,6 +106,7 @@ impl FileSystem {
                 if spool.append(offset, bytes, turn) {
                     return Ok(true);
                 }
+                local.tier.seal(spool);
             }
             if state.dirty.is_some() {
                 drop(state);

@@ -39,12 +39,13 @@ impl Tier {
         }
     }
 
-    async fn drain_volume(&self, volume: VolumeId) -> Result<()> {
+    async fn drain_volume(self: &Arc<Self>, volume: VolumeId) -> Result<()> {
+        let incarnation = self.pool.view().map.pool.incarnation;
         let options = Options { client: drainer(&self.node), journal: None };
         let fs = match FileSystem::mount(self.pool.clone(), volume, options).await {
             Err(Error::Metadata(MetaError::NoSuchVolume)) => {
                 for spool in self.of_volume(volume) {
-                    self.abandon(&spool).await?;
+                    self.abandon(&spool, incarnation).await?;
                 }
                 return Ok(());
             }
@@ -75,22 +76,29 @@ impl Tier {
         fs.unmount().await
     }
 
-    /// Another pool's servers would not know the file either.
-    async fn abandon(&self, spool: &Spool) -> Result<()> {
-        self.pool.refresh().await?;
+    /// Another pool's servers would not know the file either, and nor would an old copy of the metadata.
+    async fn abandon(&self, spool: &Spool, incarnation: u32) -> Result<()> {
+        let view = self.pool.refresh().await?;
+        if !view.is_current() || view.map.pool.incarnation != incarnation {
+            return Err(MetaError::Conflict("too few drives vouch for the metadata".into()).into());
+        }
         self.discard(spool).await;
         Ok(())
     }
 
-    async fn drain(&self, fs: &Arc<FileSystem>, spool: &Spool) -> Result<()> {
+    async fn drain(self: &Arc<Self>, fs: &Arc<FileSystem>, spool: &Spool) -> Result<()> {
+        let session = fs.session().await?;
+        drop(self.contents_in(session.incarnation()));
         // A failure is its writers' to hear of, and what was synced before it still counts.
-        let _ = spool.sync(&*fs.session().await?).await;
+        let _ = spool.sync(&session).await;
         let step = async |step| {
             fs.mutate::<Attr>(&mut Context::default(), Mutation::Hold(spool.name.inode, step)).await
         };
         let attr = match step(HoldStep::Confirm { data_version: spool.name.data_version }).await {
             Ok(attr) if attr.hold.token == spool.name.token => attr,
-            Ok(_) | Err(Error::Metadata(MetaError::Errno(_))) => return self.abandon(spool).await,
+            Ok(_) | Err(Error::Metadata(MetaError::Errno(_))) => {
+                return self.abandon(spool, session.incarnation()).await;
+            }
             Err(error) => return Err(error),
         };
         let pieces = spool.pieces(attr.hold.synced).await?;
@@ -110,7 +118,7 @@ impl Tier {
         let copied: Result<()> = copy.await;
         copied.and(fs.release(handle).await)?;
         let released = step(HoldStep::Release(attr.hold)).await?;
-        self.keep(spool, released.data_version, attr.hold.synced).await;
+        self.keep(spool, session.incarnation(), released.data_version, attr.hold.synced).await;
         Ok(())
     }
 }

@@ -2,7 +2,8 @@
 //! were finished. All of the node's mounts share it.
 //!
 //! Each file is one *spool*. Those that have yet to drain are the *backlog*. A drained one is *kept* as a copy while
-//! there is room, which an empty file beside it records: its name, the data version and the synced length.
+//! there is room, which an empty file beside it records: its name, the pool's incarnation, the data version and the
+//! synced length. A restore brings old holds back and uses data versions again, so it makes every spool backlog.
 
 mod drain;
 mod log;
@@ -19,7 +20,7 @@ use std::{
 use millrace_core::ids::{InodeId, VolumeId};
 use millrace_meta::inode::Hold;
 use millrace_telemetry::metrics::{Counter, Gauge};
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 use tokio::{
     sync::{OwnedSemaphorePermit, Semaphore},
     time::{Instant, sleep},
@@ -32,6 +33,7 @@ use crate::{
     error::{Error, Result},
     fs::LocalTier,
     pool::Pool,
+    session::Session,
 };
 
 /// Of one volume.
@@ -62,6 +64,8 @@ struct Contents {
     /// The volumes that have a drainer.
     draining: BTreeSet<VolumeId>,
     last_serial: u64,
+    /// The pool's, for which the spools' stages hold.
+    incarnation: u32,
 }
 
 impl Contents {
@@ -87,23 +91,26 @@ fn key(name: &Name) -> (VolumeId, InodeId, u64) {
     (name.volume, name.inode, name.token)
 }
 
-fn kept_name(spool: &Spool, data_version: u64, synced: u64) -> String {
-    format!("{}+{data_version}+{synced}", spool.file)
+fn kept_name(spool: &Spool, incarnation: u32, data_version: u64, synced: u64) -> String {
+    format!("{}+{incarnation}+{data_version}+{synced}", spool.file)
 }
 
 impl Tier {
     /// Goes on with whatever backlog the shelf has. The shelf must be this pool's alone.
     pub async fn open(pool: Arc<Pool>, shelf: Arc<dyn Shelf>, node: String) -> io::Result<Arc<Self>> {
         let (files, mut kept) = (BTreeMap::from_iter(shelf.list().await?), BTreeMap::new());
+        let incarnation = pool.view().map.pool.incarnation;
         for file in files.keys() {
-            if let [spool, version, synced] = file.split('+').collect::<Vec<_>>()[..] {
-                match (version.parse().ok().zip(synced.parse().ok()), files.contains_key(spool)) {
+            if let [spool, kept_in, version, synced] = file.split('+').collect::<Vec<_>>()[..] {
+                let is_valid = files.contains_key(spool) && kept_in.parse() == Ok(incarnation);
+                match (version.parse().ok().zip(synced.parse().ok()), is_valid) {
                     (Some(copy), true) => _ = kept.insert(spool, copy),
                     _ => shelf.remove(file).await?,
                 }
             }
         }
-        let (contents, writes) = (Mutex::default(), Arc::new(Semaphore::new(WRITES_IN_FLIGHT)));
+        let contents = Mutex::new(Contents { incarnation, ..Contents::default() });
+        let writes = Arc::new(Semaphore::new(WRITES_IN_FLIGHT));
         let tier = Arc::new(Self {
             node,
             pool,
@@ -125,13 +132,12 @@ impl Tier {
             spools.push(spool);
         }
         // No drainer may run before all are known, or it would take them out of order.
-        tier.add(spools);
+        tier.add(&mut tier.contents.lock(), spools);
         tokio::spawn(tend(Arc::downgrade(&tier)));
         Ok(tier)
     }
 
-    fn add(self: &Arc<Self>, spools: Vec<Arc<Spool>>) {
-        let mut contents = self.contents.lock();
+    fn add(self: &Arc<Self>, contents: &mut Contents, spools: Vec<Arc<Spool>>) {
         for spool in spools {
             contents.last_serial = contents.last_serial.max(spool.name.serial);
             if spool.is_backlog() && contents.draining.insert(spool.name.volume) {
@@ -140,6 +146,23 @@ impl Tier {
             }
             contents.spools.insert(key(&spool.name), spool);
         }
+    }
+
+    /// The contents, unless the pool has been restored since `incarnation`.
+    fn contents_in(self: &Arc<Self>, incarnation: u32) -> Option<MutexGuard<'_, Contents>> {
+        let mut contents = self.contents.lock();
+        if incarnation > contents.incarnation {
+            let earlier = std::mem::replace(&mut contents.incarnation, incarnation);
+            let spools: Vec<_> = contents.spools.values().cloned().collect();
+            for spool in &spools {
+                if let (Stage::Kept(version), synced) = spool.requeue() {
+                    let (shelf, record) = (self.shelf.clone(), kept_name(spool, earlier, version, synced));
+                    tokio::spawn(async move { shelf.remove(&record).await });
+                }
+            }
+            self.add(&mut contents, spools);
+        }
+        (incarnation == contents.incarnation).then_some(contents)
     }
 
     fn retire_drainer(&self, volume: VolumeId) -> bool {
@@ -163,13 +186,13 @@ impl Tier {
     }
 
     pub(crate) fn find(
-        &self,
-        volume: VolumeId,
+        self: &Arc<Self>,
+        session: &Session,
         inode: InodeId,
         hold: Hold,
         data_version: u64,
     ) -> Option<Arc<Spool>> {
-        let contents = self.contents.lock();
+        let (contents, volume) = (self.contents_in(session.incarnation())?, session.volume.id);
         let mut spools =
             contents.spools.range((volume, inode, 0)..=(volume, inode, u64::MAX)).map(|(_, spool)| spool);
         spools
@@ -235,7 +258,7 @@ impl Tier {
             FULL.with([]).inc();
             return Ok(None);
         }
-        self.add(vec![spool.clone()]);
+        self.add(&mut self.contents.lock(), vec![spool.clone()]);
         Ok(Some(spool))
     }
 
@@ -275,10 +298,11 @@ impl Tier {
         }
     }
 
-    async fn keep(&self, spool: &Spool, data_version: u64, synced: u64) {
+    async fn keep(self: &Arc<Self>, spool: &Spool, incarnation: u32, data_version: u64, synced: u64) {
         let _ = self.shelf.mark(&spool.file, false);
         // Without its record, a successor takes the copy for the spool of a hold that has ended, and removes it.
-        let _ = self.shelf.create(&kept_name(spool, data_version, synced)).await;
+        let _ = self.shelf.create(&kept_name(spool, incarnation, data_version, synced)).await;
+        let Some(_contents) = self.contents_in(incarnation) else { return };
         let mut state = spool.state.lock();
         (state.stage, state.synced, state.used) = (Stage::Kept(data_version), synced, Instant::now());
         state.unload();
@@ -289,11 +313,18 @@ impl Tier {
         let (stage, synced) = Some(spool.state.lock()).map_or((Stage::Gone, 0), |mut state| {
             (std::mem::replace(&mut state.stage, Stage::Gone), state.synced)
         });
-        self.contents.lock().spools.remove(&key(&spool.name));
+        let incarnation = {
+            let mut contents = self.contents.lock();
+            contents.spools.remove(&key(&spool.name));
+            contents.incarnation
+        };
         *self.progressed.lock() = Instant::now();
         let _ = self.shelf.mark(&spool.file, false);
-        let record =
-            if let Stage::Kept(version) = stage { Some(kept_name(spool, version, synced)) } else { None };
+        let record = if let Stage::Kept(version) = stage {
+            Some(kept_name(spool, incarnation, version, synced))
+        } else {
+            None
+        };
         let (shelf, files) = (self.shelf.clone(), [Some(spool.file.clone()), record]);
         // As a task, since the caller may be dropped.
         let remove = async move {
@@ -307,6 +338,7 @@ impl Tier {
 
 async fn tend(tier: Weak<Tier>) {
     while let Some(tier) = tier.upgrade() {
+        drop(tier.contents_in(tier.pool.view().map.pool.incarnation));
         let mut oldest = Duration::ZERO;
         for spool in tier.all() {
             match spool.stage() {

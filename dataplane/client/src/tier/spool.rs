@@ -13,6 +13,7 @@ use millrace_core::{
     ids::{InodeId, VolumeId},
 };
 use millrace_meta::{
+    error::Error as MetaError,
     inode::{Attr, Hold, Time},
     protocol::{HoldStep, Mutation},
 };
@@ -163,6 +164,18 @@ impl Spool {
 
     pub fn is_backlog(&self) -> bool {
         self.stage() <= Stage::Damaged
+    }
+
+    /// Forgets all that the owner has said of it, and fails its writers. Returns its stage and synced length before.
+    pub fn requeue(&self) -> (Stage, u64) {
+        let mut state = self.state.lock();
+        let before = (state.stage, state.synced);
+        if state.stage != Stage::Gone {
+            state.unload();
+            (state.stage, state.synced) = (Stage::Sealed(self.name.serial), 0);
+            state.outcome = Err(MetaError::SessionEnded.into());
+        }
+        before
     }
 
     pub fn is_slow(&self) -> bool {

@@ -80,7 +80,7 @@ impl Namespace {
         Ok(Page { attr: inode.attr, extents, blobs: blobs.into_values().collect(), end })
     }
 
-    async fn blob(&mut self, id: BlobId) -> Result<Blob> {
+    pub(super) async fn blob(&mut self, id: BlobId) -> Result<Blob> {
         self.store
             .get(&self.keys.blob(id))
             .await?

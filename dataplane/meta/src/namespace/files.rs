@@ -14,6 +14,7 @@ use crate::{
     keys,
     protocol::{Commit, MAX_BLOBS, MAX_PIECES, PAGE_EXTENTS, Written},
     queues::List,
+    vault::Pin,
 };
 
 /// The keys that a commit may add to groups' lists and repair lists; its other writes take the rest of a batch.
@@ -151,11 +152,19 @@ impl Namespace {
         let start = replacements.iter().map(|replacement| replacement.start).min().unwrap_or(0);
         let end = replacements.iter().map(|replacement| replacement.end).max().unwrap_or(0);
         let current = self.extents(&inode, start, end, PAGE_EXTENTS + 1).await?;
+        let object = commit.blobs.iter().find(|written| written.blob.is_archived());
         if size != inode.attr.size
-            || (is_in_use && commit.blobs.iter().any(|written| written.blob.is_archived()))
+            || (is_in_use && object.is_some())
             || !current.iter().filter_map(|extent| extent.clip(start, end)).eq(replaces.iter().copied())
         {
             return errno(libc::EAGAIN);
+        }
+        if let Some(object) = object.map(|written| written.blob.id) {
+            for old in replaces {
+                let blob = self.blob(old.blob).await?;
+                self.store.put(keys::pin(keys::BORROWED, old.blob, object), &blob);
+                self.store.put(keys::pin(keys::PINS, old.blob, object), &Pin { blob, object });
+            }
         }
         self.edit(&mut inode, replacements).await?;
         Ok(inode.attr)

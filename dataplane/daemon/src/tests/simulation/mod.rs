@@ -139,7 +139,7 @@ async fn scenario(world: Arc<World>) {
     }
     settle(&world, Checker::NothingDeadIsLeft, async || {
         let is_dead = |key: &&Vec<u8>| {
-            b"BGH".contains(&key[0]) || engine::kind(key).is_some_and(|kind| b"bhrow".contains(&kind))
+            b"BGHP".contains(&key[0]) || engine::kind(key).is_some_and(|kind| b"bhrow".contains(&kind))
         };
         let key =
             world.store.lock().keys.keys().find(is_dead).map(|key| format!("the key {}", key.escape_ascii()));

@@ -85,8 +85,7 @@ impl S3 {
     ) -> Result<()> {
         let (key, part_bytes) = (&self.key(path), PART_BYTES.max(size.div_ceil(MAX_PARTS)));
         if size <= part_bytes {
-            let bytes = if size == 0 { Bytes::new() } else { read(0, size).await? };
-            return self.put_object(key, bytes, Some(version)).await;
+            return self.put_object(key, read(0, size).await?, Some(version)).await;
         }
         let begin = |client: &Client, keys: Option<&Credentials>| {
             let mut action = self.bucket.create_multipart_upload(keys, key);
