@@ -144,6 +144,11 @@ impl Pool {
         serde_json::from_str(&self.sh("$MILLRACE status --state state -o json || true")).unwrap()
     }
 
+    /// The next that the pool makes by itself is five minutes away.
+    pub fn await_first_backup(&self) {
+        eventually("there is a backup", || self.sh("$MILLRACE status --state state").contains("backup"));
+    }
+
     /// What shard files take of the disk.
     pub fn drive_bytes(&self) -> u64 {
         self.sh("find state/drives -path '*/shards/*' -type f -printf '%b\\n' 2>/dev/null | awk '{ sum += $1 } END { printf \"%.0f\", sum * 512 }' || true").parse().unwrap()

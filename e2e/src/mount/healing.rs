@@ -74,6 +74,7 @@ fn an_old_copy_of_metadata_is_refused_and_erases_nothing() {
 fn lost_metadata_is_restored_and_fsck_names_what_has_gone_since() {
     let mut pool = Pool::new(&[]);
     fill(&pool, 20);
+    pool.await_first_backup();
     let kept = pool.drive_bytes();
     pool.sh("head -c 1M /dev/urandom > a/deleted && $MILLRACE backup --state state && rm a/deleted");
     eventually("its shards are gone", || pool.drive_bytes() == kept);

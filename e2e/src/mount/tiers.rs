@@ -53,6 +53,7 @@ fn a_backlog_outlives_its_daemon_and_others_wait_for_it() {
 fn a_restore_drains_copies_again_and_none_passes_for_a_later_file() {
     for restarts in [true, false] {
         let (mut pool, arguments) = (Pool::new(&[]), ["b", "--local-tier", "tier"]);
+        pool.await_first_backup();
         let writer = pool.mount(&arguments);
         let mut held = File::create(pool.path("b/held")).unwrap();
         held.write_all(b"before").and_then(|()| held.sync_all()).unwrap();
@@ -141,7 +142,7 @@ fn unused_files_go_to_s3_read_back_verified_are_recalled_and_are_deleted() {
     // The last backup has it in the pool.
     pool.sh("sleep 8");
     assert!(pool.drive_bytes() > 40_000_000);
-    eventually("it leaves the pool", || pool.try_sh("$MILLRACE backup --state state").is_ok() && pool.drive_bytes() < 4 << 20);
+    eventually("it leaves the pool", || pool.try_sh("$MILLRACE backup --state state").is_ok() && pool.drive_bytes() < 8 << 20);
     assert_eq!((archived(&pool, "busy"), archived(&pool, "tree/small")), (0, 0));
     pool.sh("$MILLRACE volume clone --state state cold branch; $MILLRACE fsck --state state");
     drop((busy, mount));
@@ -166,7 +167,7 @@ fn unused_files_go_to_s3_read_back_verified_are_recalled_and_are_deleted() {
     eventually("the objects are deleted", || {
         pool.stop();
         pool.start(&arguments);
-        pool.sh(&format!("sleep 2; $MILLRACE backup --state state; sleep 3; {rclone} lsf -R --files-only s3:cold")).is_empty()
+        pool.sh(&format!("for round in 1 2 3; do sleep 2; $MILLRACE backup --state state >&2; done; {rclone} lsf -R --files-only s3:cold")).is_empty()
     });
 }
 

@@ -120,6 +120,7 @@ impl Namespace {
         if self.is_forking() || self.forks.blocking.is_some() || self.advance_unfinished().await? {
             return Ok(None);
         }
+        self.forks.awaiting_holds = None;
         self.store.commit().await?;
 
         let last = self.store.engine.get(keys::LAST_VOLUME).await?;

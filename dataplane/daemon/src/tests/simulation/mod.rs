@@ -126,6 +126,9 @@ async fn scenario(world: Arc<World>) {
         }
     })
     .await;
+    // It has recalled files. If one is archived again just after a move, the move's old copy lasts as long as the lease.
+    last.0.unmount().await.unwrap();
+    let last = mount(&outsider, VOLUME).await;
     settle(&world, Checker::NothingDeadIsLeft, async || cluster.leftover()).await;
     model.check_all(&last).await;
 
