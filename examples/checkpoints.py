@@ -20,7 +20,8 @@ SAVE_EVERY = 5
 
 def is_safe(step: Path) -> bool:
     """Whether the checkpoint is whole, and in the pool rather than only on the nodes that wrote it."""
-    return (step / ".metadata").exists() and os.getxattr(step, "user.millrace.backlog") == b"0"
+    is_whole = (step / ".metadata").exists()
+    return is_whole and os.getxattr(step, "user.millrace.backlog") == b"0"
 
 
 def main(folder: Path, steps: int) -> None:
@@ -33,16 +34,28 @@ def main(folder: Path, steps: int) -> None:
     optimizer = torch.optim.AdamW(model.parameters())
 
     def state() -> dict[str, object]:
-        return dict(zip(["model", "optimizer"], get_state_dict(model, optimizer), strict=True))
+        return dict(
+            zip(["model", "optimizer"], get_state_dict(model, optimizer), strict=True)
+        )
 
     # One rank chooses, since a checkpoint may become safe between two ranks' looks.
-    choice = [max((int(step.name) for step in folder.glob("[0-9]*") if is_safe(step)), default=0)]
+    choice = [
+        max(
+            (int(step.name) for step in folder.glob("[0-9]*") if is_safe(step)),
+            default=0,
+        )
+    ]
     dist.broadcast_object_list(choice)
     (first,) = choice
     if first:
         saved = state()
         dcp.load(saved, checkpoint_id=folder / str(first))
-        set_state_dict(model, optimizer, model_state_dict=saved["model"], optim_state_dict=saved["optimizer"])
+        set_state_dict(
+            model,
+            optimizer,
+            model_state_dict=saved["model"],
+            optim_state_dict=saved["optimizer"],
+        )
 
     saving: Future[object] | None = None
     for step in range(first + 1, steps + 1):
@@ -57,7 +70,9 @@ def main(folder: Path, steps: int) -> None:
         if step % SAVE_EVERY == 0:
             if saving:
                 saving.result()
-            saving = dcp.async_save(state(), checkpoint_id=folder / str(step), process_group=savers)
+            saving = dcp.async_save(
+                state(), checkpoint_id=folder / str(step), process_group=savers
+            )
     if saving:
         saving.result()
     dist.destroy_process_group()
