@@ -109,7 +109,7 @@ impl Fsck {
             );
             return kubectl.forward(if self.reclaim { &["fsck", "--reclaim"] } else { &["fsck"] }).await;
         }
-        let (pool, mut unreadable) = (self.place.connect(PATIENCE).await?, 0);
+        let (pool, mut unreadable, mut unreachable) = (self.place.connect(PATIENCE).await?, 0, 0);
         for (Volume { id, spec, .. }, _) in
             pool.metadata.call::<Vec<(Volume, Usage)>>(Request::ListVolumes).await?
         {
@@ -123,6 +123,7 @@ impl Fsck {
                 let (word, reason) = match finding {
                     Finding::Degraded(reason) => ("degraded", reason),
                     Finding::Unreadable(reason) => ("UNREADABLE", reason),
+                    Finding::Unreachable(reason) => ("UNREACHABLE", reason),
                 };
                 let _ = print(&format!("{word}  {}:{}  ({reason})\n", spec.name, path.escape_debug()));
             };
@@ -130,18 +131,25 @@ impl Fsck {
             let checked = unmounted.and(checked)?;
             print(&format!(
                 "{}: {} files, {} shards; {} degraded, {} unreadable\n",
-                spec.name, checked.files, checked.shards, checked.degraded, checked.unreadable
+                spec.name,
+                checked.files,
+                checked.shards,
+                checked.degraded,
+                checked.unreadable + checked.unreachable
             ))?;
             unreadable += checked.unreadable;
+            unreachable += checked.unreachable;
         }
         if self.reclaim {
             pool.metadata.call::<()>(Request::Reclaim).await?;
             print("the drives will now delete what was written after the restored backup\n")?;
         }
-        ensure!(
-            unreadable == 0,
-            "files that cannot be read: {unreadable}. If `millrace status` shows drives that are down, bring them back; otherwise the data is gone, and the files can only be deleted"
-        );
+        let advice = [
+            (unreadable > 0).then(|| format!("files that cannot be read: {unreadable}. If `millrace status` shows drives that are down, bring them back; otherwise the data is gone, and the files marked UNREADABLE can only be deleted")),
+            (unreachable > 0).then(|| format!("files that are out of reach, and may be whole: {unreachable}. Bring back the node that is named, or mend the archive's settings: `millrace status` shows its state")),
+        ];
+        let advice: Vec<String> = advice.into_iter().flatten().collect();
+        ensure!(advice.is_empty(), advice.join("\n"));
         Ok(())
     }
 }

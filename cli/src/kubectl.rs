@@ -205,6 +205,16 @@ impl Kubectl {
             .with_context(|| format!("cannot read the metrics of {} on {}", pod.name, pod.node))
     }
 
+    /// An empty `namespace` is the context's.
+    pub async fn volume_of(&self, namespace: &str, claim: &str) -> Result<String> {
+        let namespace = format!("--namespace={namespace}");
+        let bound =
+            text(&self.get(&["persistentvolumeclaims", claim, &namespace]).await?["spec"]["volumeName"]);
+        anyhow::ensure!(!bound.is_empty(), "the claim {claim} is not bound");
+        let handle = text(&self.get(&["persistentvolumes", &bound]).await?["spec"]["csi"]["volumeHandle"]);
+        Ok(handle.split_once('/').with_context(|| format!("the claim {claim} is not Millrace's"))?.1.into())
+    }
+
     /// Each volume's claim, as NAMESPACE/NAME. A user who may not list claims gets none.
     pub async fn claims(&self, scope: &str) -> HashMap<String, String> {
         let claims = self.list(&["persistentvolumeclaims", scope]).await.unwrap_or_default();

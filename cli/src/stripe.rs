@@ -18,7 +18,7 @@ use millrace_mount::table::mount_at;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    kubectl::{Kubectl, text},
+    kubectl::Kubectl,
     output::{Output, bytes, table},
     place::{Place, local_name},
 };
@@ -156,18 +156,7 @@ impl Stripe {
         let volume = match (&self.volume, &self.claim) {
             (Some(volume), _) => volume.clone(),
             (None, Some(claim)) => {
-                let namespace = format!("--namespace={}", self.namespace.as_deref().unwrap_or_default());
-                let bound = text(
-                    &kubectl.get(&["persistentvolumeclaims", claim, &namespace]).await?["spec"]["volumeName"],
-                );
-                ensure!(!bound.is_empty(), "the claim {claim} is not bound");
-                let handle =
-                    text(&kubectl.get(&["persistentvolumes", &bound]).await?["spec"]["csi"]["volumeHandle"]);
-                handle
-                    .split_once('/')
-                    .with_context(|| format!("the claim {claim} is not Millrace's"))?
-                    .1
-                    .into()
+                kubectl.volume_of(self.namespace.as_deref().unwrap_or_default(), claim).await?
             }
             (None, None) => {
                 bail!("give --state DIR for a local pool, or --claim or --volume for one in Kubernetes")
@@ -194,7 +183,7 @@ impl Stripe {
         });
         self.output.show(&layout, || {
             let (Layout { volume, extents, stripes, protection, .. }, [size, cell]) = (&layout, [layout.bytes, layout.stripe_size.into()].map(size::display));
-            let table = table(["NODE", "DRIVE", "STATE", "DATA", "PARITY"], rows);
+            let table = if layout.drives.is_empty() { String::new() } else { table(["NODE", "DRIVE", "STATE", "DATA", "PARITY"], rows) };
             let archived = Some(layout.archived_bytes).filter(|bytes| *bytes > 0).map(|bytes| format!(", and {}B in the archive", size::display(bytes))).unwrap_or_default();
             format!("{size}B in the volume {volume}: {extents} extents, {stripes} stripes of {protection} cells of {cell}B{archived}\n{table}")
         })

@@ -35,7 +35,7 @@ pub enum Command {
     },
     /// Bring archived files back into the pool, ahead of their use
     Recall {
-        /// As `millrace volumes` names it
+        /// As `millrace volumes` names it, or a claim as NAMESPACE/NAME
         name: String,
         /// A file or a folder, counted from the volume's root
         #[arg(default_value = "/")]
@@ -58,7 +58,7 @@ pub enum Command {
 
 #[derive(Args)]
 pub struct Copy {
-    /// As `millrace volumes` names it
+    /// As `millrace volumes` names it, or a claim as NAMESPACE/NAME
     source: String,
     /// The copy's name
     #[arg(value_parser = volume_name)]
@@ -80,6 +80,14 @@ async fn find(pool: &Pool, name: &str) -> Result<Volume> {
         .0)
 }
 
+/// The volume behind a claim's name; any other name is returned as it is.
+async fn unclaimed(place: &Place, name: String) -> Result<String> {
+    match place.remote().zip(name.split_once('/')) {
+        Some((kubectl, (namespace, claim))) => kubectl.volume_of(namespace, claim).await,
+        None => Ok(name),
+    }
+}
+
 /// Returns whether the command was for Kubernetes.
 async fn forward(place: &Place, arguments: &[&str]) -> Result<bool> {
     let Some(kubectl) = place.remote() else { return Ok(false) };
@@ -90,6 +98,7 @@ async fn forward(place: &Place, arguments: &[&str]) -> Result<bool> {
 impl Copy {
     async fn run(self, verb: &str, is_snapshot: bool) -> Result<()> {
         let Self { source, new, place } = self;
+        let source = unclaimed(&place, source).await?;
         if forward(&place, &[verb, &source, &new]).await? {
             return Ok(());
         }
@@ -130,6 +139,7 @@ async fn create(state: StateDir, name: String, archive_after: Option<Duration>) 
 }
 
 async fn recall(place: Place, name: String, path: String) -> Result<()> {
+    let name = unclaimed(&place, name).await?;
     if let Some(kubectl) = place.remote() {
         return kubectl.forward(&["volume", "recall", "--", &name, &path]).await;
     }

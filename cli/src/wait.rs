@@ -15,9 +15,13 @@ const SHORTEST_INTERVAL: Duration = Duration::from_millis(100);
 pub struct Wait {
     /// A file or a folder on a Millrace volume
     path: PathBuf,
-    /// Fail if it takes longer [default: no limit]
-    #[arg(long, value_name = "SECONDS")]
-    timeout: Option<u64>,
+    /// Fail if it takes longer: seconds, or a duration such as 10m [default: no limit]
+    #[arg(long, value_name = "DURATION", value_parser = timeout)]
+    timeout: Option<Duration>,
+}
+
+fn timeout(text: &str) -> Result<Duration, String> {
+    text.parse().map(Duration::from_secs).or_else(|_| crate::interval(text))
 }
 
 impl Wait {
@@ -33,7 +37,7 @@ impl Wait {
                 return Ok(());
             }
             ensure!(
-                self.timeout.is_none_or(|seconds| began.elapsed().as_secs() < seconds),
+                self.timeout.is_none_or(|timeout| began.elapsed() < timeout),
                 "{files} files of {path} are still in a local tier"
             );
             std::thread::sleep(SHORTEST_INTERVAL.max(4 * asked.elapsed()));

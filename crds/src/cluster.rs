@@ -367,7 +367,7 @@ pub struct ClusterStatus {
     #[serde(default)]
     pub unused_drives: Vec<DriveStatus>,
     /// Ready: volumes can be used. Healthy: nothing is down. UpToDate: every pod has the current image, spec and
-    /// keys. DrainAllowed: any one storage node can be drained. Drained, Erasing: present when the spec asks for them.
+    /// keys. DrainAllowed: any one storage node can be drained. ArchiveReady, Drained, Erasing: present when the spec asks for them.
     #[serde(default)]
     pub conditions: Vec<Condition>,
 }

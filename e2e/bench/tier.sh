@@ -17,6 +17,7 @@ cc -O2 -o worker "$REPOSITORY/e2e/bench/worker.c"
 ip link set lo up
 tc qdisc add dev lo root tbf rate "${LINK_MBIT}mbit" burst 1mb latency 200ms
 mkdir plain
+head -c "${MIB_EACH}M" /dev/urandom >random
 for command in "local --mount pool" "mount --local-tier disk tier"; do
     read -ra words <<<"$command"
     "$MILLRACE" "${words[@]}" --state state 2>>log &
@@ -24,15 +25,20 @@ for command in "local --mount pool" "mount --local-tier disk tier"; do
     timeout 60 sh -c "until mountpoint -q ${words[-1]}; do sleep 0.2; done" || die "$(cat log)"
 done
 
-# The three take turns, and each begins on a quiet machine.
+# They take turns, and each begins on a quiet machine.
 for round in {1..5}; do
     for place in plain tier pool; do
         "$MILLRACE" wait pool && sync && sleep 2
         seq -f "$place/$place-$round-%g" "$RANKS" | ./worker write-fsync "$RANKS" $((MIB_EACH << 20)) 600 | awk -F '[ ,]' '{ print $2 }' >>"$place.seconds"
     done
+    # The tier bypasses the page cache, which alone can be much faster.
+    "$MILLRACE" wait pool && sync && sleep 2
+    began=$EPOCHREALTIME
+    seq "$RANKS" | xargs -P "$RANKS" -I N dd if=random of="plain/direct-$round-N" bs=1M oflag=direct conv=fsync status=none
+    awk "BEGIN { print $EPOCHREALTIME - $began }" >>direct.seconds
 done
 median() { sort -n "$1.seconds" | sed -n 3p; }
 echo "$RANKS writers of $MIB_EACH MiB with fsync, and a link of $LINK_MBIT Mbit/s; median of five"
-for place in plain tier pool; do
-    awk "BEGIN { printf \"$place: %.2f s, %.2f times as long as a plain folder\n\", $(median $place), $(median $place) / $(median plain) }"
+for place in plain direct tier pool; do
+    awk "BEGIN { s = $(median $place); printf \"$place: %.2f s, %.2f times a plain folder's, %.2f times its direct I/O's\n\", s, s / $(median plain), s / $(median direct) }"
 done

@@ -518,7 +518,7 @@ spec:
                 default: []
                 description: |-
                   Ready: volumes can be used. Healthy: nothing is down. UpToDate: every pod has the current image, spec and
-                  keys. DrainAllowed: any one storage node can be drained. Drained, Erasing: present when the spec asks for them.
+                  keys. DrainAllowed: any one storage node can be drained. ArchiveReady, Drained, Erasing: present when the spec asks for them.
                 items:
                   description: >-
                     Condition contains details for one aspect of the current state of this API

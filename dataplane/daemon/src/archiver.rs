@@ -14,6 +14,7 @@ use millrace_core::ids::VolumeId;
 use millrace_meta::{
     catalog::Catalog,
     error::Error as MetaError,
+    membership::Membership,
     vault::Vault,
     view::{PoolView, Stamp},
 };
@@ -26,12 +27,26 @@ const CONCURRENT_FILES: usize = 2;
 const CONCURRENT_DELETIONS: usize = 8;
 const OBJECTS_PER_TURN: usize = 256;
 const BACKUP_POLL_INTERVAL: Duration = Duration::from_secs(1);
+const CHECK_INTERVAL: Duration = Duration::from_secs(30);
 const LONGEST_REST: Duration = Duration::from_hours(1);
 
 static ARCHIVED: Counter<0> =
     Counter::new("archive_moved_bytes", "Bytes moved from the pool to the archive", []);
 static FAILURES: Counter<0> =
     Counter::new("archive_failures", "Passes over a volume that left unused files in the pool", []);
+
+/// On every node, since each reads the archive for its clients.
+pub async fn keep_checking(vault: Vault, catalog: Catalog, membership: Arc<Membership>) {
+    loop {
+        if let Ok(has_archived) = catalog.has_archived().await {
+            let outcome =
+                vault.check(has_archived).await.map_err(|error| format!("{:.500}", error.to_string()));
+            membership
+                .set_archive(outcome.inspect_err(|error| tracing::warn!("cannot use the archive: {error}")));
+        }
+        sleep(CHECK_INTERVAL).await;
+    }
+}
 
 pub struct Archiver<'a> {
     pub catalog: &'a Catalog,
@@ -71,6 +86,7 @@ impl Archiver<'_> {
         loop {
             let (files, last) = self.catalog.cold_files(volume, after_s, after).await?;
             if fs.is_none() && !files.is_empty() {
+                vault.claim(self.catalog).await?;
                 let options = Options { client: "archiver".into(), journal: None };
                 *fs = Some(FileSystem::mount(self.pool.clone(), volume, options).await?);
             }

@@ -314,6 +314,10 @@ impl LocalPool {
                 root.join("pool.json").display()
             );
         }
+        ensure!(
+            options.archive.is_some() || !catalog.has_archived().await?,
+            "the pool has archived files: give --archive and its options, as before"
+        );
         if is_new {
             write_atomically(&root.join("pool.draft"), &serde_json::to_vec(&shape)?)?;
         }

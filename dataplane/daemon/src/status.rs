@@ -25,6 +25,9 @@ pub struct Status {
     pub progress: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub backup_age_seconds: Option<u64>,
+    /// `working`, or what is wrong with it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub archive: Option<String>,
     pub protection: String,
     /// Failure domains, which in a local pool are drives.
     pub can_lose: u32,
@@ -90,6 +93,7 @@ impl Status {
             reason: Some(reason),
             progress: None,
             backup_age_seconds: None,
+            archive: None,
             protection,
             can_lose: 0,
             capacity: Capacity::default(),
@@ -151,6 +155,7 @@ impl Status {
             capacity,
             progress: view.progress(),
             backup_age_seconds: view.backup().map(|stamp| unix_seconds().saturating_sub(stamp.unix_s)),
+            archive: view.archive().map(|outcome| outcome.err().unwrap_or("working".into())),
             drives: view.drives(),
             volumes: volumes.into_iter().map(volume).collect(),
             datasets: datasets.collect(),
@@ -180,6 +185,9 @@ impl fmt::Display for Status {
         writeln!(f, "capacity    {used} in files, {free} free of {usable} usable")?;
         if let Some(age) = self.backup_age_seconds {
             writeln!(f, "backup      of metadata, {age} s old")?;
+        }
+        if let Some(archive) = &self.archive {
+            writeln!(f, "archive     {archive}")?;
         }
         for drive in &self.drives {
             let node = if drive.node.is_empty() { String::new() } else { format!("{}:", drive.node) };

@@ -154,8 +154,14 @@ impl StorageNode {
             });
         }
 
-        let member =
-            Member { node: node.clone(), metadata: metadata_address, data, drives: Vec::new(), rails };
+        let member = Member {
+            node: node.clone(),
+            metadata: metadata_address,
+            data,
+            drives: Vec::new(),
+            rails,
+            archive: None,
+        };
         let membership = Arc::new(Membership::new(engine, member));
         let server = Server::new(catalog.clone(), membership.clone(), timing.session_timeout);
         archive.into_iter().for_each(|store| drop(server.vault.set(Vault { store, pool })));
@@ -193,6 +199,9 @@ impl StorageNode {
         let mut tasks = JoinSet::new();
         tasks.spawn(membership.clone().keep());
         tasks.spawn(drives.clone().keep_scanning(watched));
+        if let Some(vault) = server.vault.get() {
+            tasks.spawn(crate::archiver::keep_checking(vault.clone(), catalog.clone(), membership.clone()));
+        }
 
         let (seed, identity) = (Seed::Addresses(vec![metadata_address]), keys.identity());
         let client = persist("read the pool map", async || {

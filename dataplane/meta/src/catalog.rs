@@ -151,7 +151,7 @@ impl Catalog {
                 }
                 Ok(_) => {
                     return Err(Error::Conflict(format!(
-                        "the volume {} exists with another layout, other limits or other contents",
+                        "the volume {} exists with another layout, other limits, other tiers or other contents",
                         spec.name
                     )));
                 }

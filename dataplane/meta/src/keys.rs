@@ -7,6 +7,7 @@
 //! | `restore`, `F` node | a restore under way, and what a node's drives offer it |
 //! | `n` letter | a notice to every drive: `b`, the backup wanted; `c`, the last writer to crash |
 //! | `roster` | when etcd's members were last chosen, as text (etcd only) |
+//! | `archived` | that the archive has been given the pool's marker, and perhaps files |
 //! | `last-volume` | the last volume id given out |
 //! | `manager` | the member that plans moves and sorts garbage (leased) |
 //! | `M` member | a live storage node (leased) |
@@ -44,6 +45,7 @@ use millrace_core::ids::{BlobId, GroupId, InodeId, LeaseId, SessionId, TargetId,
 use crate::engine::Key;
 
 pub const POOL: &[u8] = b"pool";
+pub const ARCHIVED: &[u8] = b"archived";
 pub const FENCE: &[u8] = b"fence";
 pub const RESTORE: &[u8] = b"restore";
 pub const OFFERS: &[u8] = b"F";

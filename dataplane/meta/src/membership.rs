@@ -65,6 +65,10 @@ impl Membership {
         self.member.lock().drives = drives;
     }
 
+    pub fn set_archive(&self, outcome: std::result::Result<(), String>) {
+        self.member.lock().archive = Some(outcome);
+    }
+
     pub(crate) fn set_metadata_address(&self, address: std::net::SocketAddr) {
         self.member.lock().metadata = address;
     }

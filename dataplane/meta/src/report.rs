@@ -57,6 +57,11 @@ impl PoolView {
         })
     }
 
+    /// The worst of the nodes' checks of the archive.
+    pub fn archive(&self) -> Option<Result<(), String>> {
+        self.members.iter().filter_map(|member| member.archive.clone()).max()
+    }
+
     /// What a group waits for, if one of its places must change hands.
     fn wait_of(&self, group: &Group) -> Option<&'static str> {
         let members = || group.targets.iter().filter_map(|id| self.map.target(*id));

@@ -1,6 +1,6 @@
 //! The object store that holds archived blobs, and which files are due to go there.
 
-use std::{collections::BTreeSet, io, sync::Arc};
+use std::{collections::BTreeSet, fmt, io, sync::Arc};
 
 use async_trait::async_trait;
 use bytes::Bytes;
@@ -20,6 +20,8 @@ use crate::{
 };
 
 const PAGE: usize = 512;
+const MARKER: &str = "marker";
+const PROBE: &str = "probe";
 
 #[async_trait]
 pub trait Store: Send + Sync {
@@ -42,7 +44,38 @@ pub struct Vault {
 
 impl Vault {
     pub fn key(&self, blob: BlobId) -> String {
-        format!("{}/{blob}", self.pool.uuid)
+        self.named(blob)
+    }
+
+    fn named(&self, name: impl fmt::Display) -> String {
+        format!("{}/{name}", self.pool.uuid)
+    }
+
+    /// Whether the store works, and is the one that has the pool's files, if any has been archived.
+    pub async fn check(&self, has_archived: bool) -> io::Result<()> {
+        if !has_archived {
+            self.store.put(&self.named(PROBE), Bytes::from_static(b"\n")).await?;
+            return self.store.delete(&self.named(PROBE)).await;
+        }
+        let marker = self.named(MARKER);
+        self.store.get(&marker, 0, 1).await.map(drop).map_err(|error| match error.kind() {
+            io::ErrorKind::NotFound => io::Error::other(format!(
+                "it lacks the object {marker}, so this is not where the pool archives: put the earlier URL back, or copy every object here"
+            )),
+            _ => error,
+        })
+    }
+
+    /// To be called before archiving, so that a changed URL cannot split the pool's objects between two places.
+    pub async fn claim(&self, catalog: &Catalog) -> io::Result<()> {
+        if catalog.has_archived().await.map_err(io::Error::other)? {
+            return self.check(true).await;
+        }
+        let text = b"Millrace archives here. Keep this object, and those beside it.\n";
+        self.store.put(&self.named(MARKER), Bytes::from_static(text)).await?;
+        let mut batch = Batch::default();
+        batch.put(keys::ARCHIVED.to_vec(), &true);
+        catalog.engine.commit(batch).await.map(drop).map_err(io::Error::other)
     }
 
     pub async fn blobs(&self) -> io::Result<Vec<BlobId>> {
@@ -65,6 +98,10 @@ pub struct Pin {
 }
 
 impl Catalog {
+    pub async fn has_archived(&self) -> Result<bool> {
+        Ok(self.engine.get(keys::ARCHIVED).await?.is_some())
+    }
+
     pub async fn pins(&self) -> Result<Vec<Pin>> {
         self.engine.all(keys::under(keys::PINS)).await
     }

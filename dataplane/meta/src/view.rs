@@ -74,6 +74,9 @@ pub struct Member {
     pub drives: Vec<DriveReport>,
     /// Where it serves shards on the storage network, if there is one.
     pub rails: Vec<Endpoint>,
+    /// How its last check of the archive went.
+    #[serde(default)]
+    pub archive: Option<Result<(), String>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -66,6 +66,7 @@ fn a_checkpoint_is_saved_locally_holds_its_pod_and_is_published_exported_and_arc
         pods["items"].as_array().unwrap().iter().filter(|pod| pod["spec"].to_string().contains("--archive=")).count() == 4
     });
     wait_for_health();
+    sh("kubectl wait --for=condition=ArchiveReady --timeout=120s msc/fast");
     here.apply(&parameters(json!({"archiveAfter": "10s"})));
     let mut branch = claim("branch", "archiveafter", "1Gi");
     branch["spec"]["dataSource"] = json!({"kind": "PersistentVolumeClaim", "name": "checkpoints"});
@@ -86,7 +87,7 @@ fn a_checkpoint_is_saved_locally_holds_its_pod_and_is_published_exported_and_arc
     here.start(&pod("cold", 3, "branch"));
     here.start(&pod("serving", 1, "d"));
     assert_eq!([here.exec("cold", "md5sum < /v/step/model"), here.exec("serving", "md5sum < /v/model")], [sum.clone(), sum]);
-    assert!(administer(2, &format!("volume recall {}", here.bound("branch"))).unwrap().contains("recalled 19MiB"));
+    assert!(sh("kubectl millrace volume recall tiers/branch").contains("recalled 19MiB"));
 }
 
 }

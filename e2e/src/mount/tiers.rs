@@ -29,7 +29,8 @@ fn a_backlog_outlives_its_daemon_and_others_wait_for_it() {
     assert!(file.sync_all().is_err());
     drop(file);
     assert_eq!((pool.drive_bytes(), &*pool.sh("stat -c %s a/run/step/f; $MILLRACE wait a/other")), (0, "90000000"));
-    fails_with(pool.try_sh("$MILLRACE wait --timeout 1 a/run"), "1 files of a/run are still in a local tier");
+    fails_with(pool.try_sh("$MILLRACE wait --timeout 1s a/run"), "1 files of a/run are still in a local tier");
+    assert!(pool.sh("timeout 20 $MILLRACE fsck --state state || true").contains("/run/step/f  (a file is still in the local tier"));
     fails_with(pool.try_sh("$MILLRACE wait ."), "must be on a Millrace volume");
 
     let mut waiting = ["cmp expected a/run/step/f", "$MILLRACE volume snapshot --state state default s"].map(|script| Process(pool.command(script).spawn().unwrap()));
@@ -155,6 +156,20 @@ fn unused_files_go_to_s3_read_back_verified_are_recalled_and_are_deleted() {
     pool.sh("$MILLRACE volume remove --state state cold");
     drop(mount);
 
+    pool.stop();
+    fails_with(pool.try_sh("timeout 20 $MILLRACE local --state state --mount a"), "give --archive");
+    let mut mistyped = arguments;
+    mistyped[1] = "s3://cold/typo";
+    pool.start(&mistyped);
+    eventually("the status tells", || pool.status()["archive"].as_str().is_some_and(|text| text.contains("put the earlier URL back")));
+    fails_with(pool.try_sh("$MILLRACE fsck --state state"), "may be whole");
+    pool.sh("$MILLRACE volume create --state state new --archive-after 10s");
+    let mount = pool.mount(&["b", "--volume", "new"]);
+    pool.sh("head -c 2M tree/old > b/f");
+    eventually("archiving is refused", || pool.local().metric(&["archive_failures"]) > 0);
+    assert_eq!(pool.sh(&format!("{rclone} lsf s3:cold; $MILLRACE volume remove --state state new")), "pool/");
+    drop(mount);
+
     // A start sweeps the archive, which must spare what the clone has.
     pool.stop();
     pool.start(&arguments);
@@ -167,7 +182,7 @@ fn unused_files_go_to_s3_read_back_verified_are_recalled_and_are_deleted() {
     eventually("the objects are deleted", || {
         pool.stop();
         pool.start(&arguments);
-        pool.sh(&format!("for round in 1 2 3; do sleep 2; $MILLRACE backup --state state >&2; done; {rclone} lsf -R --files-only s3:cold")).is_empty()
+        pool.sh(&format!("for round in 1 2 3; do sleep 2; $MILLRACE backup --state state >&2; done; {rclone} lsf -R --files-only --exclude marker s3:cold")).is_empty()
     });
 }
 

@@ -128,6 +128,14 @@ impl Observed {
     }
 }
 
+fn archive_ready(view: &PoolView) -> Verdict {
+    match view.archive() {
+        Some(Ok(())) => Ok(("Working", "the storage nodes can use the archive".into())),
+        Some(Err(reason)) => Err(("Failing", reason)),
+        None => Err(("Starting", "no storage pod has checked the archive yet".into())),
+    }
+}
+
 pub fn plan(cluster: &StorageCluster, protection: Protection, observed: Observed) -> ClusterStatus {
     let earlier = cluster.status.clone().unwrap_or_default();
     let mut status = ClusterStatus {
@@ -172,6 +180,7 @@ pub fn plan(cluster: &StorageCluster, protection: Protection, observed: Observed
             "Drained",
             (!cluster.spec.drain.is_empty()).then(|| when_serving(&|view| observed.drained(cluster, view))),
         ),
+        ("ArchiveReady", cluster.spec.archive.as_ref().map(|_| when_serving(&archive_ready))),
         ("Erasing", observed.erasing.clone()),
     ];
     let conditions = conditions.into_iter().filter_map(|(kind, verdict)| {

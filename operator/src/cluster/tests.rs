@@ -111,6 +111,7 @@ impl Scene {
                 data: Endpoint { address, rdma: false, tls: false },
                 drives,
                 rails: Vec::new(),
+                archive: None,
             }));
         }
         let cluster = cluster(json!([]));

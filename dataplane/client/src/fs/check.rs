@@ -9,12 +9,17 @@ use millrace_core::{
     ids::{InodeId, ShardId},
 };
 use millrace_meta::{
+    error::Error as MetaError,
     inode::cookie,
     protocol::{Page, Query},
 };
 
 use super::{Context, FileSystem};
-use crate::{blob_reader, error::Result, repair};
+use crate::{
+    blob_reader,
+    error::{Error, Result},
+    repair,
+};
 
 const CONCURRENT_FILES: usize = 8;
 const CONCURRENT_SHARDS: usize = 8;
@@ -26,12 +31,15 @@ pub struct Checked {
     /// Files that can be read, with shards that are missing, corrupt or on drives that are down.
     pub degraded: u64,
     pub unreadable: u64,
+    /// Files that are outside the pool, in an archive or on a node that does not give them.
+    pub unreachable: u64,
 }
 
 #[derive(Debug)]
 pub enum Finding {
     Degraded(String),
     Unreadable(String),
+    Unreachable(String),
 }
 
 impl FileSystem {
@@ -39,11 +47,11 @@ impl FileSystem {
     pub async fn check(self: &Arc<Self>, mut found: impl FnMut(&str, &Finding)) -> Result<Checked> {
         let (mut checked, mut directories) = (Checked::default(), vec![(InodeId::ROOT, String::new(), 0)]);
         let mut note = |checked: &mut Checked, path: &str, finding: Finding| {
-            *if matches!(finding, Finding::Degraded(_)) {
-                &mut checked.degraded
-            } else {
-                &mut checked.unreadable
-            } += 1;
+            match finding {
+                Finding::Degraded(_) => checked.degraded += 1,
+                Finding::Unreadable(_) => checked.unreadable += 1,
+                Finding::Unreachable(_) => checked.unreachable += 1,
+            }
             found(path, &finding);
         };
         while let Some((directory, path, after)) = directories.pop() {
@@ -69,6 +77,10 @@ impl FileSystem {
             for (path, outcome) in checks.buffered(CONCURRENT_FILES).collect::<Vec<_>>().await {
                 let (shards, finding) = match outcome {
                     Ok(outcome) => outcome,
+                    Err(error @ Error::Metadata(MetaError::Held { is_draining, .. })) => {
+                        let kind = if is_draining { Finding::Degraded } else { Finding::Unreachable };
+                        (0, Some(kind(error.to_string())))
+                    }
                     // It has been removed meanwhile.
                     Err(error) if error.errno() != libc::EIO => continue,
                     Err(error) => (0, Some(Finding::Unreadable(error.to_string()))),
@@ -81,8 +93,10 @@ impl FileSystem {
     }
 
     async fn check_file(&self, inode: InodeId) -> Result<(u64, Option<Finding>)> {
-        let map =
-            async |offset| self.query::<Page>(&mut Context::default(), Query::Map { inode, offset }).await;
+        let session = self.session().await?;
+        let map = async |offset| {
+            session.query_now::<Page>(&mut Context::default(), Query::Map { inode, offset }).await
+        };
         let (mut offset, mut shards, mut finding, mut seen) = (0, 0, None, BTreeSet::new());
         while offset < u64::MAX {
             let page = map(offset).await?;
@@ -96,7 +110,7 @@ impl FileSystem {
                 seen.remove(&blob.id);
                 // An overwrite may have deleted it meanwhile.
                 if map(offset).await?.blobs.contains(blob) {
-                    if matches!(flaw, Finding::Unreadable(_)) {
+                    if !matches!(flaw, Finding::Degraded(_)) {
                         return Ok((shards, Some(flaw)));
                     }
                     finding = Some(flaw);
@@ -111,7 +125,7 @@ impl FileSystem {
         // Only that the object is there to its end: reading it all would be a recall's worth of traffic.
         if blob.is_archived() {
             let last = blob_reader::read(&self.pool, blob, None, blob.len - 1, 1).await;
-            return Ok(last.err().map(|error| Finding::Unreadable(error.to_string())));
+            return Ok(last.err().map(|error| Finding::Unreachable(error.to_string())));
         }
         let check = async |shard: ShardId| {
             let target = blob.target(&self.pool.view().map, shard.stripe, shard.index);

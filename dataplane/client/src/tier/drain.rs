@@ -96,7 +96,8 @@ impl Tier {
         };
         let attr = match step(HoldStep::Confirm { data_version: spool.name.data_version }).await {
             Ok(attr) if attr.hold.token == spool.name.token => attr,
-            Ok(_) | Err(Error::Metadata(MetaError::Errno(_))) => {
+            // After a restore, its number may have gone to something that is not a file.
+            Ok(_) | Err(Error::Metadata(MetaError::Errno(libc::ESTALE | libc::EISDIR | libc::EINVAL))) => {
                 return self.abandon(spool, session.incarnation()).await;
             }
             Err(error) => return Err(error),

@@ -253,6 +253,9 @@ impl Spool {
         };
         let outcome = sync.await;
         let mut state = self.state.lock();
+        if !state.is_live {
+            return state.outcome.clone();
+        }
         match outcome {
             Ok(_) => state.synced = hold.synced,
             Err(_) => state.unload(),

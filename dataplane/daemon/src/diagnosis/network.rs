@@ -132,5 +132,8 @@ pub async fn examine(pool: &Pool, wants_rdma: bool) -> Vec<Finding> {
             "`millrace drives` names them, and the manual's runbooks say what to do",
         )
     }));
+    findings.extend(view.archive().and_then(Result::err).map(|reason| {
+        Finding::warning("archive", reason, "check the URL, the endpoint and the Secret in spec.archive")
+    }));
     findings
 }

@@ -170,6 +170,7 @@ async fn run(seed: u64) {
         data: Endpoint { address, rdma: false, tls: false },
         drives: Vec::new(),
         rails: Vec::new(),
+        archive: None,
     };
     let membership = Arc::new(Membership::new(bed.engine.clone(), member));
     let server = Server::new(bed.catalog.clone(), membership.clone(), Duration::from_secs(600));

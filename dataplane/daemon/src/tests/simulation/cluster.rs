@@ -332,10 +332,9 @@ impl Cluster {
     pub fn leftover(&self) -> Option<String> {
         let store = self.world.store.lock();
         let (map, blobs) = (store.map(), store.blobs());
-        if let Some(key) =
-            self.world.objects.lock().keys().find(|key| blobs.iter().all(|blob| blob.id != blob_of(key)))
-        {
-            return Some(format!("the archive has the dead blob {}", blob_of(key)));
+        let is_dead = |id: &millrace_core::ids::BlobId| blobs.iter().all(|blob| blob.id != *id);
+        if let Some(id) = self.world.objects.lock().keys().filter_map(|key| blob_of(key)).find(is_dead) {
+            return Some(format!("the archive has the dead blob {id}"));
         }
         for target in &map.targets {
             let disk = self.disks.iter().find(|disk| disk.id == target.drive).unwrap();

@@ -102,8 +102,8 @@ impl Bucket {
     }
 }
 
-pub fn blob_of(key: &str) -> BlobId {
-    BlobId::parse(key.split_once('/').unwrap().1).unwrap()
+pub fn blob_of(key: &str) -> Option<BlobId> {
+    BlobId::parse(key.split_once('/').unwrap().1)
 }
 
 #[async_trait]
@@ -124,10 +124,10 @@ impl Store for Bucket {
     async fn delete(&self, key: &str) -> io::Result<()> {
         let (world, id) = (&self.0.world, blob_of(key));
         let delete = |objects: &mut BTreeMap<String, Bytes>| {
-            if world.store.lock().blobs().iter().any(|blob| blob.id == id) {
-                world.violate(Checker::NothingLiveIsFreed, format!("the object of blob {id} was deleted"));
+            if world.store.lock().blobs().iter().any(|blob| Some(blob.id) == id) {
+                world.violate(Checker::NothingLiveIsFreed, format!("the object {key} was deleted"));
             }
-            world.freed.lock().insert(id);
+            world.freed.lock().extend(id);
             objects.remove(key);
             Some(())
         };

@@ -135,13 +135,19 @@ fn archives(error: anyhow::Error) -> io::Error {
     if error.is::<Changed>() {
         return io::Error::new(
             io::ErrorKind::NotFound,
-            "its object is missing or cut short: check spec.archive.url, and the bucket's lifecycle rules",
+            "its object is missing or cut short: check the archive's URL, and the bucket's lifecycle rules",
         );
     }
-    let text = format!("{error:#}")
-        .replace(", or set spec.source.s3.serviceAccountName", "")
-        .replace(", or leave it out with spec.exclude", "");
-    io::Error::other(text.replace("spec.source.s3", "spec.archive"))
+    // The advice is written for a Dataset.
+    let words = [
+        (", or set spec.source.s3.serviceAccountName", ""),
+        (", or leave it out with spec.exclude", ""),
+        (" (spec.source.s3.secretName)", ""),
+        ("secretName must name a Secret of this namespace that has", "Secret must exist, and have"),
+        ("spec.source.s3.caBundle", "ca.crt"),
+        ("spec.source.s3.", "the archive's "),
+    ];
+    io::Error::other(words.iter().fold(format!("{error:#}"), |text, (old, new)| text.replace(old, new)))
 }
 
 impl Archive {
