@@ -8,6 +8,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 use millrace_client::fs::BACKLOG_XATTR;
+use millrace_crds::Interval;
 
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(100);
 
@@ -21,7 +22,10 @@ pub struct Wait {
 }
 
 fn timeout(text: &str) -> Result<Duration, String> {
-    text.parse().map(Duration::from_secs).or_else(|_| crate::interval(text))
+    let seconds = text.parse().ok().map(Duration::from_secs);
+    seconds
+        .or_else(|| Interval::parse(text))
+        .ok_or_else(|| "give seconds, or a duration such as 90s or 10m".into())
 }
 
 impl Wait {

@@ -14,11 +14,14 @@ const RULE: &str = "must be a duration of at least 10s, such as 30m or 24h; ther
 pub struct Interval(pub String);
 
 impl Interval {
+    /// Reads a Kubernetes duration, however short.
+    pub fn parse(text: &str) -> Option<Duration> {
+        text.parse::<kube::core::Duration>().ok().filter(|parsed| !parsed.is_negative()).map(Duration::from)
+    }
+
     /// The error lacks only its subject.
     pub fn duration(&self) -> Result<Duration, String> {
-        let parsed = self.0.parse::<kube::core::Duration>().ok().filter(|parsed| !parsed.is_negative());
-        parsed
-            .map(Duration::from)
+        Self::parse(&self.0)
             .filter(|duration| *duration >= SHORTEST)
             .ok_or_else(|| format!("{:?} {RULE}", self.0))
     }

@@ -73,12 +73,6 @@ fn on(node: u32) -> Value {
     json!({"nodeSelector": {"kubernetes.io/hostname": format!("node-{node}")}})
 }
 
-fn client_metric(node: u32, series: &str) -> u64 {
-    let text =
-        sh(&format!("cluster on control busybox wget -qO- http://10.200.0.{}:7403/metrics", 10 + node));
-    text.lines().find_map(|line| line.strip_prefix(series)?.trim().parse().ok()).unwrap_or(0)
-}
-
 cases! { "needs the test cluster: make test-kubernetes";
     fn d1_a_dataset_outlives_its_source_its_pool_and_its_cache() {
         let bucket = Bucket::new("d1-test");
@@ -145,7 +139,8 @@ cases! { "needs the test cluster: make test-kubernetes";
         here.kubectl("delete pods first second");
         here.wait_for("UpToDate");
         here.wait_for("Warm");
-        assert!(before > 0 && (1..100).contains(&(staged() - before)));
+        let after = staged();
+        assert!((1..100).contains(&(after - before)), "only what changed is staged: {before} bytes, then {after}");
         here.start(&reader("third", 1));
         assert_eq!(here.digest("third"), new_digest);
         here.kubectl("delete pod/third");

@@ -226,6 +226,15 @@ pub fn shard_files() -> u64 {
     (1..=4).map(|node| sh(&format!("cluster on node-{node} sh -c '{count}'")).parse::<u64>().unwrap()).sum()
 }
 
+/// The first series of a metric, which the node's client daemon must export.
+pub fn client_metric(node: u32, name: &str) -> u64 {
+    let text =
+        sh(&format!("cluster on control busybox wget -qO- http://10.200.0.{}:7403/metrics", 10 + node));
+    let value =
+        text.lines().find_map(|line| line.strip_prefix(name)?.rsplit(' ').next()?.parse::<f64>().ok());
+    value.unwrap_or_else(|| panic!("node-{node} does not export {name}")) as u64
+}
+
 pub fn dataset(name: &str, spec: Value) -> Value {
     json!({"apiVersion": "storage.millrace.dev/v1alpha1", "kind": "Dataset", "metadata": {"name": name}, "spec": spec})
 }

@@ -25,8 +25,8 @@ impl Drop for Blockade {
     }
 }
 
-fn backlog_bytes() -> f64 {
-    sh("cluster on control busybox wget -qO- http://10.200.0.14:7403/metrics | awk '/^millrace_local_tier_backlog_bytes/ { print $NF }'").parse().unwrap()
+fn backlog_bytes() -> u64 {
+    client_metric(4, "millrace_local_tier_backlog_bytes")
 }
 
 /// What the pool's drives have been given since each node's `/run/mark` was touched.
@@ -49,7 +49,7 @@ fn a_checkpoint_is_saved_locally_holds_its_pod_and_is_published_exported_and_arc
 
     let blockade = Blockade::new();
     let sum = here.exec("writer", "mkdir /v/step; head -c 20000000 /dev/urandom | tee /v/step/model | md5sum");
-    eventually("the backlog shows", || backlog_bytes() >= 20e6);
+    eventually("the backlog shows", || backlog_bytes() >= 20_000_000);
     crash(4, "client");
     assert_eq!(here.exec("writer", "md5sum < /v/step/model"), sum);
     assert_eq!(here.exec("reader", "stat -c %s /v/step/model"), "20000000");

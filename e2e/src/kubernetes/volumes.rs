@@ -67,12 +67,11 @@ fn what_cannot_be_honoured_is_refused_with_an_event() {
     let here = Namespace::new("refused");
     here.apply(&class("misspelt", json!({"stripecount": "4"}), "Delete", "Immediate"));
     here.apply(&class("too-wide", json!({"cluster": "fast", "protection": "8+2"}), "Delete", "Immediate"));
-    here.apply(&claim("source", "fast", "1Gi"));
     let cases = [
         ("misspelt", "misspelt", "volumeMode", json!("Filesystem"), "\"stripecount\" is unknown"),
         ("wide", "too-wide", "volumeMode", json!("Filesystem"), "needs drives in 10 failure domains"),
         ("block", "fast", "volumeMode", json!("Block"), "set volumeMode to Filesystem"),
-        ("clone", "fast", "dataSource", json!({"kind": "PersistentVolumeClaim", "name": "source"}), "the dataSource source does not exist"),
+        ("clone", "fast", "dataSource", json!({"kind": "PersistentVolumeClaim", "name": "absent"}), "the dataSource absent does not exist"),
     ];
     for (name, class, field, value, expected) in cases {
         let mut claim = claim(name, class, "1Gi");
