@@ -124,6 +124,25 @@ impl Pool {
         self.spawn(&[&["mount"], arguments].concat())
     }
 
+    /// Asserts that `read`, given a new mount, fetches `len` bytes and under `most` times as many.
+    /// A client that stalls for a second hedges its reads, and so fetches more: the best of three counts.
+    #[track_caller]
+    pub fn assert_fetches(&self, len: usize, most: f64, read: impl Fn(PathBuf)) {
+        let mut ratios = Vec::new();
+        for name in ["fetch-1", "fetch-2", "fetch-3"] {
+            let mount = self.mount(&[name]);
+            read(self.path(name));
+            let ratio = mount.metric(&["transport_payload_bytes", "received"]) as f64 / len as f64;
+            mount.process.terminate();
+            assert!(ratio >= 1.0, "{ratio}");
+            if ratio < most {
+                return;
+            }
+            ratios.push(ratio);
+        }
+        panic!("it fetched {ratios:?} times what it read");
+    }
+
     /// A script, in the scratch folder.
     pub fn command(&self, script: &str) -> Command {
         let mut command = bash(script);

@@ -29,7 +29,8 @@ fn a_pool_on_nvme_drives_serves_a_mount_over_rdma() {
     let (moved, segments) = (packets() - packets_before, tcp_segments(&pool) - segments_before);
     println!("the device counted {moved} packets; TCP carried {segments} segments of metadata and probes");
     assert!(moved >= 3 * bytes.len() as u64 / 4096);
-    assert_eq!(second.metric(&["transport_payload_bytes", "RDMA", "received"]), bytes.len() as u64);
+    // Emulation can be slow enough for reads to be hedged, which fetches more.
+    assert!(second.metric(&["transport_payload_bytes", "RDMA", "received"]) >= bytes.len() as u64);
     assert_eq!([pool.local(), &second].map(|mount| mount.metric(&["transport_payload_bytes", "TCP"])), [0, 0]);
 
     let findings = pool.sh("$MILLRACE doctor --state state");

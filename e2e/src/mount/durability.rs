@@ -58,11 +58,8 @@ fn a_stream_with_two_drives_lost_fetches_each_shard_about_once() {
     std::fs::write(pool.path("a/f"), &bytes).unwrap();
     pool.sh("rm -r state/drives/1 state/drives/4");
     eventually("they are missed", || pool.status()["canLose"] == 0);
-    let reader = pool.mount(&["b"]);
-    assert!(std::fs::read(pool.path("b/f")).unwrap() == bytes);
     // Rebuilding each lost cell by itself would fetch twice the file.
-    let fetched = reader.metric(&["transport_payload_bytes", "received"]) as f64 / bytes.len() as f64;
-    assert!(fetched < 1.6, "{fetched}");
+    pool.assert_fetches(bytes.len(), 1.6, |mount| assert!(std::fs::read(mount.join("f")).unwrap() == bytes));
 }
 
 fn beyond_its_parity_a_pool_gives_errors_and_never_wrong_bytes() {

@@ -134,16 +134,15 @@ fn l4_a_tail_sees_each_record_and_appends_interleave_whole() {
 }
 
 fn l5_eight_mappers_fetch_a_file_once_and_shared_writes_arrive() {
-    let ((b, pool), bytes) = (pair(&[]), random_bytes(5, 256 << 20));
+    let ((_b, pool), bytes) = (pair(&[]), random_bytes(5, 256 << 20));
     fs::write(pool.path("a/model"), &bytes).unwrap();
-    let check = || assert!(Mapping::new(&File::open(pool.path("b/model")).unwrap(), false).bytes() == bytes);
-    let (_third, read) = (pool.mount(&["c"]), || pool.sh("cat c/model >/dev/null"));
-        timed("L5, one sequential read", read);
-        let touch = || Mapping::new(&File::open(pool.path("b/model")).unwrap(), false).bytes().iter().step_by(4096).fold(0, |sum, byte| sum ^ byte);
+    timed("L5, one sequential read", || pool.sh("cat b/model >/dev/null"));
+    pool.assert_fetches(bytes.len(), 1.2, |mount| {
+        let map = || Mapping::new(&File::open(mount.join("model")).unwrap(), false);
+        let touch = || map().bytes().iter().step_by(4096).fold(0, |sum, byte| sum ^ byte);
         timed("L5, eight mappers", || thread::scope(|scope| drop([(); 8].map(|()| scope.spawn(touch)))));
-        check();
-    let fetched = b.metric(&["transport_payload_bytes", "received"]) as f64 / bytes.len() as f64;
-    assert!((1.0..1.2).contains(&fetched), "{fetched}");
+        assert!(map().bytes() == bytes);
+    });
 
     Mapping::new(&read_write(&pool, "b/model"), true).bytes()[5_000_000..][..6].copy_from_slice(b"edited");
     let mut edited = bytes;
