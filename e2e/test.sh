@@ -103,8 +103,10 @@ timed_suite() {
 
 # The cluster's tests mostly wait, so they run beside the others, and their lines are marked.
 if (($# > 1)) && [[ " $* " == *" kubernetes "* && " $* " != *" chaos "* ]]; then
+    # The VM runs alone: emulation on a busy machine is too slow for the timeouts of RDMA connections.
+    [[ " $* " != *" rdma "* ]] || timed_suite rdma
     timed_suite kubernetes 2>&1 | sed -u 's/^/[kubernetes] /' &
-    for name; do [[ $name == kubernetes ]] || timed_suite "$name"; done
+    for name; do [[ $name == kubernetes || $name == rdma ]] || timed_suite "$name"; done
     wait
 else
     for name; do timed_suite "$name"; done
