@@ -27,7 +27,7 @@ source "$(dirname "${BASH_SOURCE[0]}")/../../scripts/environment.sh"
 : "${VM_DRIVE_SIZE:=1G}"                 # size of each (sparse) drive
 : "${VM_CPUS:=2}"
 : "${VM_MEMORY:=2G}"
-: "${VM_TIMEOUT:=900}"                   # seconds, including the boot
+: "${VM_TIMEOUT:=600}"                   # seconds, including the boot
 : "${VM_ENV:=RUST_LOG RUST_BACKTRACE}"   # variables passed on to COMMAND
 : "${VM_OUT:=}"                          # host folder for the guest's results
 
@@ -214,8 +214,8 @@ run() {
     write_job "$scratch/job" "$@"
 
     local share=security_model=none,multidevs=remap drive status=0
-    # One thread emulates every CPU. With one each, a CPU can run code that the
-    # guest's kernel has since patched, and the guest dies of a stray int3.
+    # One thread emulates every CPU. With one each, the guest can die of a stray
+    # int3, apparently by running code that its kernel has since patched.
     # shellcheck disable=SC2054 # the commas belong to QEMU's options
     local qemu=(
         qemu-system-x86_64 -nodefaults -display none -no-reboot -nic none

@@ -33,6 +33,8 @@ fn a_pool_on_nvme_drives_serves_a_mount_over_rdma() {
     assert!(second.metric(&["transport_payload_bytes", "RDMA", "received"]) >= bytes.len() as u64);
     assert_eq!([pool.local(), &second].map(|mount| mount.metric(&["transport_payload_bytes", "TCP"])), [0, 0]);
 
+    pool.assert_fetches(bytes.len(), 1.0 + f64::EPSILON, |mount| assert!(fs::read(mount.join("f")).unwrap() == bytes));
+
     let findings = pool.sh("$MILLRACE doctor --state state");
     assert!(findings.contains("rxe0 port 1 has the RoCE v2 GID") && findings.contains("over RDMA, MTU"), "{findings}");
     assert_eq!([pool.local().metric(&["rdma_port_up", "rxe0"]), pool.local().metric(&["nvme_temperature_celsius"])], [1, 4 * 50], "QEMU's drives say 323 K");

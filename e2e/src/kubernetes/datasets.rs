@@ -140,7 +140,7 @@ cases! { "needs the test cluster: make test-kubernetes";
         here.wait_for("UpToDate");
         here.wait_for("Warm");
         let after = staged();
-        assert!((1..100).contains(&(after - before)), "only what changed is staged: {before} bytes, then {after}");
+        assert!(before > 0 && (1..100).contains(&(after - before)), "only what changed is staged: {before} bytes, then {after}");
         here.start(&reader("third", 1));
         assert_eq!(here.digest("third"), new_digest);
         here.kubectl("delete pod/third");

@@ -25,10 +25,6 @@ impl Drop for Blockade {
     }
 }
 
-fn backlog_bytes() -> u64 {
-    client_metric(4, "millrace_local_tier_backlog_bytes")
-}
-
 /// What the pool's drives have been given since each node's `/run/mark` was touched.
 fn new_bytes() -> u64 {
     let sizes = "find /proc/$(pgrep -f \"^millrace storage \")/root/drives/ -path \"*/shards/*\" -type f -newer /run/mark -printf \"%b\\n\"";
@@ -49,7 +45,7 @@ fn a_checkpoint_is_saved_locally_holds_its_pod_and_is_published_exported_and_arc
 
     let blockade = Blockade::new();
     let sum = here.exec("writer", "mkdir /v/step; head -c 20000000 /dev/urandom | tee /v/step/model | md5sum");
-    eventually("the backlog shows", || backlog_bytes() >= 20_000_000);
+    eventually("the backlog shows", || client_metric(4, "millrace_local_tier_backlog_bytes") >= 20_000_000);
     crash(4, "client");
     assert_eq!(here.exec("writer", "md5sum < /v/step/model"), sum);
     assert_eq!(here.exec("reader", "stat -c %s /v/step/model"), "20000000");
