@@ -13,7 +13,7 @@ use serde::{Serialize, de::DeserializeOwned};
 
 use crate::{
     dataset::{CacheReport, DatasetState, DatasetUpdate},
-    engine::{Batch, Engine, Lease, MAX_BATCH_WRITES, decode},
+    engine::{Batch, Engine, Lease, MAX_BATCH_WRITES, decode, decode_all, successor},
     error::{Error, Result},
     inode::{Attr, Inode},
     keys,
@@ -121,15 +121,28 @@ impl Catalog {
         }
     }
 
+    /// Every daemon asks for this every few seconds, so a healthy pool's takes one request. The map is read last, so
+    /// that it has every target that the rest names.
     pub async fn view(&self) -> Result<PoolView> {
-        let members: Vec<Member> = self.engine.all(keys::under(keys::MEMBERS)).await?;
-        let notices = self.engine.records::<u64>(keys::under(keys::NOTICES), 8).await?;
+        let scans = [
+            (keys::under(keys::MEMBERS), u32::MAX as usize),
+            (keys::under(keys::NOTICES), 8),
+            (keys::under(keys::REPAIRS), 1),
+            (keys::POOL.to_vec()..successor(keys::POOL), 1),
+        ];
+        let [members, notices, repairs, map] = <[_; 4]>::try_from(self.engine.scan_many(&scans).await?)
+            .map_err(|_| Error::Unavailable("the engine left a scan unanswered".into()))?;
+        let members: Vec<Member> = decode_all(members)?.into_iter().map(|(_, member)| member).collect();
+        let notices = decode_all::<u64>(notices)?;
         let notice =
             |wanted: &[u8]| notices.iter().find(|(key, _)| key == wanted).map_or(0, |(_, value)| *value);
         let notices =
             Notices { backup_wanted: notice(keys::BACKUP_WANTED), last_crash: notice(keys::LAST_CRASH) };
-        let incomplete = self.targets_with_repairs().await?;
-        let map = self.map().await?;
+        let (incomplete, map) = if repairs.is_empty() {
+            (BTreeSet::new(), decode_all::<PoolMap>(map)?.pop().ok_or_else(no_pool)?.1)
+        } else {
+            (self.targets_with_repairs().await?, self.map().await?)
+        };
         // The pool's first protection counts even while no volume has it.
         let mut in_use = Vec::from_iter(map.groups.first().map(|group| group.protection));
         for protection in map.protections() {

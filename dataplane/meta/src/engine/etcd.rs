@@ -209,6 +209,49 @@ impl Etcd {
         };
         Ok(self.members.call(get).await?.take_kvs().into_iter().map(|entry| entry.into_key_value()).collect())
     }
+
+    /// One answer for each read, and none older than the one before it.
+    async fn ranges(&self, reads: Vec<(Key, Option<GetOptions>)>) -> Result<Vec<Vec<(Key, Value)>>> {
+        let txn = Txn::new()
+            .and_then(Vec::from_iter(reads.iter().cloned().map(|(key, options)| TxnOp::get(key, options))));
+        let get = async |client: Client| match client
+            .kv_client()
+            .max_decoding_message_size(usize::MAX)
+            .txn(txn)
+            .await
+        {
+            Err(etcd_client::Error::GRpcStatus(status)) if status.message().contains("space exceeded") => {
+                Ok(None)
+            }
+            other => other.map(Some),
+        };
+        // Past its quota, etcd 3.4 refuses even a transaction that only reads.
+        let Some(reply) = self.members.call(get).await? else {
+            let mut found = Vec::new();
+            for (key, options) in reads {
+                found.push(self.range(key, options).await?);
+            }
+            return Ok(found);
+        };
+        let entries = |reply| match reply {
+            TxnOpResponse::Get(mut found) => {
+                Some(found.take_kvs().into_iter().map(|entry| entry.into_key_value()).collect())
+            }
+            _ => None,
+        };
+        let found: Vec<_> = reply.op_responses().into_iter().map_while(entries).collect();
+        if found.len() == reads.len() {
+            Ok(found)
+        } else {
+            Err(unavailable("etcd answered a read with something else"))
+        }
+    }
+}
+
+/// `None` for a scan that can find nothing: to etcd, a limit of zero is none.
+fn scan_options(range: &Range<Key>, limit: usize) -> Option<GetOptions> {
+    (!range.is_empty() && limit > 0)
+        .then(|| GetOptions::new().with_range(range.end.clone()).with_limit(limit as i64))
 }
 
 #[async_trait]
@@ -218,22 +261,24 @@ impl Engine for Etcd {
     }
 
     async fn get_many(&self, keys: &[Key]) -> Result<Vec<Option<Value>>> {
-        let txn =
-            Txn::new().and_then(keys.iter().map(|key| TxnOp::get(key.clone(), None)).collect::<Vec<_>>());
-        let get =
-            async |client: Client| client.kv_client().max_decoding_message_size(usize::MAX).txn(txn).await;
-        let value = |reply| match reply {
-            TxnOpResponse::Get(mut found) => Ok(found.take_kvs().pop().map(|entry| entry.into_key_value().1)),
-            _ => Err(unavailable("etcd answered a read with something else")),
-        };
-        self.members.call(get).await?.op_responses().into_iter().map(value).collect()
+        let found = self.ranges(keys.iter().map(|key| (key.clone(), None)).collect()).await?;
+        Ok(found.into_iter().map(|mut entries| entries.pop().map(|(_, value)| value)).collect())
     }
 
     async fn scan(&self, range: Range<Key>, limit: usize) -> Result<Vec<(Key, Value)>> {
-        if range.is_empty() || limit == 0 {
-            return Ok(Vec::new());
+        match scan_options(&range, limit) {
+            None => Ok(Vec::new()),
+            options => self.range(range.start, options).await,
         }
-        self.range(range.start, Some(GetOptions::new().with_range(range.end).with_limit(limit as i64))).await
+    }
+
+    async fn scan_many(&self, scans: &[(Range<Key>, usize)]) -> Result<Vec<Vec<(Key, Value)>>> {
+        let read = |(range, limit): &(Range<Key>, usize)| {
+            scan_options(range, *limit).map(|options| (range.start.clone(), Some(options)))
+        };
+        let reads: Vec<_> = scans.iter().map(read).collect();
+        let mut found = self.ranges(reads.iter().flatten().cloned().collect()).await?.into_iter();
+        Ok(reads.iter().map(|read| read.as_ref().and_then(|_| found.next()).unwrap_or_default()).collect())
     }
 
     async fn commit(&self, batch: Batch) -> Result<bool> {

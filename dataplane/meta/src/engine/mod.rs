@@ -88,6 +88,15 @@ pub trait Engine: Send + Sync {
 
     /// The first `limit` entries of the range, in key order.
     async fn scan(&self, range: Range<Key>, limit: usize) -> Result<Vec<(Key, Value)>>;
+    /// A few scans, each no older than the one before it, in one round trip where the engine can.
+    async fn scan_many(&self, scans: &[(Range<Key>, usize)]) -> Result<Vec<Vec<(Key, Value)>>> {
+        let mut found = Vec::new();
+        for (range, limit) in scans {
+            found.push(self.scan(range.clone(), *limit).await?);
+        }
+        Ok(found)
+    }
+
     /// Applies all of the batch durably and returns true, or none of it if a guard fails.
     async fn commit(&self, batch: Batch) -> Result<bool>;
     /// The lease lasts at least `ttl` from when the call to grant or renew it began.

@@ -69,6 +69,10 @@ impl Bed {
     }
 
     async fn etcd(dir: TempDir) -> Self {
+        Self::etcd_with(dir, &[]).await
+    }
+
+    async fn etcd_with(dir: TempDir, flags: &[&str]) -> Self {
         let keys = Keys::generate(&[]).unwrap();
         keys.save(dir.path()).unwrap();
         let [client, peer] = free_addresses();
@@ -76,6 +80,7 @@ impl Bed {
         let child = Command::new("etcd")
             .current_dir(dir.path())
             .args(etcd::server_flags())
+            .args(flags)
             .args([
                 "--data-dir=data",
                 "--cert-file=tls.crt",
@@ -157,6 +162,9 @@ async fn agrees_with_a_sorted_map_and_survives_a_restart(bed: Bed) {
         );
         let expected: Vec<_> =
             model.clone().into_iter().filter(|(key, _)| range.contains(key)).take(limit).collect();
+        let first = Vec::from_iter(model.clone().pop_first());
+        let scans = [(range.clone(), limit), (vec![0]..vec![0xff; 4], 1), (range.clone(), 0)];
+        assert_eq!(bed.engine.scan_many(&scans).await.unwrap(), [expected.clone(), first, Vec::new()]);
         assert_eq!(bed.engine.scan(range, limit).await.unwrap(), expected);
     }
     bed.engine.maintain().await.unwrap();
@@ -313,6 +321,31 @@ async fn etcd_errors_are_never_absence_and_strangers_are_refused() {
 
 #[tokio::test]
 #[ignore = "needs etcd on PATH: make test-unit"]
+async fn an_etcd_past_its_quota_answers_every_kind_of_read() {
+    let Bed { engine, server, dir } = Bed::etcd(tempfile::tempdir().unwrap()).await;
+    engine.commit(writing(&[(b"a", Some(b"1")), (b"large", Some(&[7; 2 << 20]))])).await.unwrap();
+    drop((engine, server));
+    let bed = Bed::etcd_with(dir, &["--quota-backend-bytes=1000000"]).await;
+    let write = async || bed.engine.commit(writing(&[(b"b", Some(&[7; 1000]))])).await;
+    eventually("a refusal", async || {
+        write().await.is_err_and(|error| error.to_string().contains("space exceeded"))
+    })
+    .await;
+
+    // Any refusal moves it on to the member that does not listen, so a read may fail once.
+    let (key, value) = (b"a".to_vec(), b"1".to_vec());
+    let several = [key.clone(), b"absent".to_vec()];
+    eventually("keys", async || bed.engine.get_many(&several).await == Ok(vec![Some(value.clone()), None]))
+        .await;
+    let scans = [(key.clone()..b"z".to_vec(), 1)];
+    eventually("scans", async || {
+        bed.engine.scan_many(&scans).await == Ok(vec![vec![(key.clone(), value.clone())]])
+    })
+    .await;
+}
+
+#[tokio::test]
+#[ignore = "needs etcd on PATH: make test-unit"]
 async fn a_full_etcd_is_reopened_with_no_manager_and_an_outdated_roster_changes_no_member() {
     let bed = Bed::etcd(tempfile::tempdir().unwrap()).await;
     let (url, keys) = (bed.server.as_ref().unwrap().1.clone(), Keys::load(bed.dir.path()).unwrap());
@@ -338,6 +371,24 @@ async fn a_full_etcd_is_reopened_with_no_manager_and_an_outdated_roster_changes_
     };
     let refusal = roster.prepare("replaced", bed.dir.path(), &keys, Duration::ZERO).await.unwrap_err();
     assert!(refusal.to_string().contains("chosen again"), "{refusal}");
+}
+
+#[tokio::test]
+#[ignore = "needs initdb on PATH: make test-unit"]
+async fn a_slow_first_connection_to_postgres_does_not_make_erased_tables_again() {
+    let bed = Bed::postgres(tempfile::tempdir().unwrap()).await;
+    bed.engine.get(b"key").await.unwrap();
+    let other = postgres_in(bed.dir.path(), "other");
+    let mut slow = other.get(b"key");
+    assert!(futures::poll!(&mut slow).is_pending());
+    let held_up = async {
+        tokio::time::sleep(Duration::from_secs(1)).await;
+        slow.await
+    };
+    tokio::join!(held_up, other.erase()).1.unwrap();
+    for _ in 0..2 {
+        assert!(other.get(b"key").await.is_err(), "erased tables must not read as empty");
+    }
 }
 
 #[tokio::test]

@@ -5,20 +5,12 @@
 
 mod connection;
 
-use std::{
-    collections::HashMap,
-    ops::Range,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering},
-    },
-    time::Duration,
-};
+use std::{collections::HashMap, ops::Range, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 use parking_lot::Mutex;
 use tokio::{
-    sync::{Semaphore, mpsc},
+    sync::{OnceCell, Semaphore, mpsc},
     time::{Instant, timeout},
 };
 use tokio_postgres::Row;
@@ -42,18 +34,23 @@ struct Connections {
     places: Semaphore,
     /// A renewal must not queue behind other work.
     renewing: Semaphore,
-    /// Tables that vanish while this process runs are not made again.
-    has_connected: AtomicBool,
+    /// Only the first connection may make the tables, and others wait for it, so that tables that vanish while this
+    /// process runs are not made again.
+    has_connected: OnceCell<()>,
 }
 
 impl Connections {
     async fn connect(&self) -> Result<Connection> {
-        let connecting = self.settings.connect(!self.has_connected.load(Ordering::Relaxed));
-        let connection = timeout(CONNECT_TIMEOUT, connecting)
-            .await
-            .map_err(|_| unavailable("PostgreSQL does not answer"))??;
-        self.has_connected.store(true, Ordering::Relaxed);
-        Ok(connection)
+        let connecting = async {
+            let mut first = None;
+            let create = async { self.settings.connect(true).await.map(|made| first = Some(made)) };
+            self.has_connected.get_or_try_init(|| create).await?;
+            match first {
+                Some(connection) => Ok(connection),
+                None => self.settings.connect(false).await,
+            }
+        };
+        timeout(CONNECT_TIMEOUT, connecting).await.map_err(|_| unavailable("PostgreSQL does not answer"))?
     }
 
     async fn call<T>(&self, request: impl AsyncFnOnce(&Connection) -> Outcome<T>) -> Result<T> {
@@ -132,7 +129,7 @@ impl Postgres {
             idle: Mutex::default(),
             places: Semaphore::new(CONNECTIONS),
             renewing: Semaphore::new(1),
-            has_connected: false.into(),
+            has_connected: OnceCell::new(),
         });
         Ok(Self { _reaper: AbortOnDropHandle::new(tokio::spawn(connections.clone().reap())), connections })
     }
