@@ -9,6 +9,7 @@ use std::{
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::Args;
+use millrace_csi::{DRIVER_NAME, handle::Handle};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tokio::process::Command;
@@ -47,6 +48,17 @@ pub struct Pod {
 
 pub fn text(value: &Value) -> String {
     value.as_str().unwrap_or_default().into()
+}
+
+/// The volume that a PersistentVolume names, if that is Millrace's.
+fn handle_of(persistent_volume: &Value) -> Option<Handle> {
+    let csi = &persistent_volume["spec"]["csi"];
+    Handle::parse(csi["volumeHandle"].as_str()?).filter(|_| csi["driver"] == DRIVER_NAME)
+}
+
+/// As NAMESPACE/NAME.
+pub fn full_name(object: &Value) -> String {
+    format!("{}/{}", text(&object["metadata"]["namespace"]), text(&object["metadata"]["name"]))
 }
 
 impl Pod {
@@ -211,16 +223,22 @@ impl Kubectl {
         let bound =
             text(&self.get(&["persistentvolumeclaims", claim, &namespace]).await?["spec"]["volumeName"]);
         anyhow::ensure!(!bound.is_empty(), "the claim {claim} is not bound");
-        let handle = text(&self.get(&["persistentvolumes", &bound]).await?["spec"]["csi"]["volumeHandle"]);
-        Ok(handle.split_once('/').with_context(|| format!("the claim {claim} is not Millrace's"))?.1.into())
+        let handle = handle_of(&self.get(&["persistentvolumes", &bound]).await?);
+        Ok(handle.with_context(|| format!("the claim {claim} is not Millrace's"))?.name)
     }
 
-    /// Each volume's claim, as NAMESPACE/NAME. A user who may not list claims gets none.
-    pub async fn claims(&self, scope: &str) -> HashMap<String, String> {
-        let claims = self.list(&["persistentvolumeclaims", scope]).await.unwrap_or_default();
-        let name = |claim: &Value| {
-            format!("{}/{}", text(&claim["metadata"]["namespace"]), text(&claim["metadata"]["name"]))
+    /// Each of a cluster's PersistentVolumes, with its volume. The names differ for one that was written by hand.
+    pub async fn persistent_volumes(&self, cluster: &str) -> Result<Vec<(String, String)>> {
+        let names = |found: &Value| {
+            let handle = handle_of(found).filter(|handle| handle.cluster == cluster)?;
+            Some((text(&found["metadata"]["name"]), handle.name))
         };
-        claims.iter().map(|claim| (text(&claim["spec"]["volumeName"]), name(claim))).collect()
+        Ok(self.list(&["persistentvolumes"]).await?.iter().filter_map(names).collect())
+    }
+
+    /// Each PersistentVolume's claim, as NAMESPACE/NAME.
+    pub async fn claims(&self, scope: &str) -> Result<HashMap<String, String>> {
+        let claims = self.list(&["persistentvolumeclaims", scope]).await?;
+        Ok(claims.iter().map(|claim| (text(&claim["spec"]["volumeName"]), full_name(claim))).collect())
     }
 }

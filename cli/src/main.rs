@@ -66,9 +66,9 @@ enum Command {
     /// List a pool's drives, and those that it did not claim, with the reason
     Drives(status::Show),
     /// List a pool's volumes
-    Volumes(status::Show),
+    Volumes(status::List),
     /// List a pool's Datasets
-    Datasets(status::Show),
+    Datasets(status::List),
     /// Show which drives hold a file
     Stripe(stripe::Stripe),
     /// Show I/O as it happens, by pod and volume
@@ -143,7 +143,14 @@ async fn run(command: Command) -> Result<()> {
             | Command::Etcd(_)
             | Command::Import(_)
     );
-    millrace_telemetry::init_logs(if is_daemon { "info" } else { "warn" });
+    if is_daemon {
+        millrace_telemetry::init_logs("info");
+    } else if place::is_in_pod() {
+        // The pod's RUST_LOG is meant for its daemon.
+        millrace_telemetry::init_logs_at("warn");
+    } else {
+        millrace_telemetry::init_logs("warn");
+    }
     match command {
         Command::Local(local) => local.run(stop_on_signal()?).await,
         Command::Mount(mount) => mount.run(stop_on_signal()?).await,
@@ -153,8 +160,8 @@ async fn run(command: Command) -> Result<()> {
         Command::Export(export) => export.run().await,
         Command::Status(show) => show.status().await,
         Command::Drives(show) => show.drives().await,
-        Command::Volumes(show) => show.volumes().await,
-        Command::Datasets(show) => show.datasets().await,
+        Command::Volumes(list) => list.volumes().await,
+        Command::Datasets(list) => list.datasets().await,
         Command::Stripe(stripe) => stripe.run().await,
         Command::Top(top) => top.run().await,
         Command::Profile(profile) => profile.run().await,

@@ -144,7 +144,8 @@ impl Profile {
         let own = volumes.filter_map(|volume| {
             Some(format!("{namespace}/{}", volume["persistentVolumeClaim"]["claimName"].as_str()?))
         });
-        let report = Report::new(name, readings, &kubectl.claims(&scope).await, own.collect());
+        let report =
+            Report::new(name, readings, &kubectl.claims(&scope).await.unwrap_or_default(), own.collect());
         ensure!(report.mounts.len() + report.unseen_claims.len() > 0, "the pod {name} mounts no claim");
         Ok(report)
     }

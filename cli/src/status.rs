@@ -23,8 +23,17 @@ pub struct Show {
     place: Place,
 }
 
+#[derive(Args)]
+pub struct List {
+    /// Only those that are claimed in this namespace
+    #[arg(short, long, value_name = "NAME", conflicts_with = "state")]
+    namespace: Option<String>,
+    #[command(flatten)]
+    show: Show,
+}
+
 /// With the names that Kubernetes has for volumes and Datasets. If no pod answers, the operator's word stands in.
-async fn from_cluster(kubectl: &Kubectl) -> Result<Status> {
+async fn from_cluster(kubectl: &Kubectl, namespace: Option<&str>) -> Result<Status> {
     let pods = kubectl.storage_pods().await?;
     let mut status: Status = match kubectl.ask_any(&pods, &["status"]).await {
         Ok(status) => status,
@@ -39,7 +48,23 @@ async fn from_cluster(kubectl: &Kubectl) -> Result<Status> {
             return Ok(Status::unavailable(text(&reported["layout"]), text(&ready["message"])));
         }
     };
-    let mut claims = kubectl.claims("--all-namespaces").await;
+    let scope = namespace.map_or("--all-namespaces".into(), |name| format!("--namespace={name}"));
+    let (claims, bindings) =
+        tokio::join!(kubectl.claims(&scope), kubectl.persistent_volumes(&pods[0].cluster));
+    // A user who may not list them goes without the names, but an empty namespace must not stand for a refusal.
+    let (mut claims, bindings) = match namespace {
+        Some(_) => (claims?, bindings?),
+        None => (claims.unwrap_or_default(), bindings.unwrap_or_default()),
+    };
+    for (name, volume) in bindings {
+        if let Some(claim) = claims.get(&name).cloned() {
+            claims.entry(volume).or_insert(claim);
+        }
+    }
+    if namespace.is_some() {
+        status.volumes.retain(|volume| claims.contains_key(&volume.name));
+        status.datasets.retain(|dataset| claims.contains_key(&dataset.name));
+    }
     status.volumes.iter_mut().for_each(|volume| volume.claim = claims.remove(&volume.name));
     for dataset in &mut status.datasets {
         dataset.name = claims.remove(&dataset.name).unwrap_or(dataset.name.clone());
@@ -48,10 +73,14 @@ async fn from_cluster(kubectl: &Kubectl) -> Result<Status> {
 }
 
 impl Show {
-    async fn observe(&self) -> Result<Status> {
+    async fn observe(&self, namespace: Option<&str>) -> Result<Status> {
         if let Some(kubectl) = self.place.remote() {
-            return from_cluster(kubectl).await;
+            return from_cluster(kubectl, namespace).await;
         }
+        ensure!(
+            namespace.is_none(),
+            "a pod cannot tell who claims what: use `kubectl millrace` for --namespace"
+        );
         let local = self.place.state.clone().map(|state| StateDir(state).protection()).transpose()?;
         let observe = async {
             let pool = self.place.connect(PATIENCE).await?;
@@ -79,22 +108,22 @@ impl Show {
     }
 
     /// An empty list must not stand for a pool that does not answer.
-    async fn inventory(&self) -> Result<Status> {
-        match self.observe().await? {
+    async fn inventory(&self, namespace: Option<&str>) -> Result<Status> {
+        match self.observe(namespace).await? {
             Status { reason: Some(reason), drives, .. } if drives.is_empty() => bail!(reason),
             status => Ok(status),
         }
     }
 
     pub async fn status(self) -> Result<()> {
-        let status = self.observe().await?;
+        let status = self.observe(None).await?;
         self.output.show(&status, || status.to_string())?;
         ensure!(status.health != Health::Unavailable, status.reason.unwrap_or_default());
         Ok(())
     }
 
     pub async fn drives(self) -> Result<()> {
-        let drives = self.inventory().await.context("cannot list the drives")?.drives;
+        let drives = self.inventory(None).await.context("cannot list the drives")?.drives;
         let rows = drives.iter().cloned().map(|drive| {
             [
                 drive.node,
@@ -107,9 +136,12 @@ impl Show {
         });
         self.output.show(&drives, || table(["NODE", "DRIVE", "STATE", "SIZE", "FREE", "REASON"], rows))
     }
+}
 
+impl List {
     pub async fn volumes(self) -> Result<()> {
-        let volumes = self.inventory().await.context("cannot list the volumes")?.volumes;
+        let volumes =
+            self.show.inventory(self.namespace.as_deref()).await.context("cannot list the volumes")?.volumes;
         let rows = volumes.iter().map(|volume| {
             let (claim, iops) = (
                 volume.claim.clone().unwrap_or_default(),
@@ -129,7 +161,7 @@ impl Show {
                 volume.snapshot_of.clone().unwrap_or_default(),
             ]
         });
-        self.output.show(&volumes, || {
+        self.show.output.show(&volumes, || {
             table(
                 [
                     "VOLUME",
@@ -148,11 +180,19 @@ impl Show {
     }
 
     pub async fn datasets(self) -> Result<()> {
-        let datasets = self.inventory().await.context("cannot list the Datasets")?.datasets;
+        let datasets = self
+            .show
+            .inventory(self.namespace.as_deref())
+            .await
+            .context("cannot list the Datasets")?
+            .datasets;
         let rows = datasets.iter().map(|dataset| {
             let revision = format!("{:.12}", dataset.revision.as_deref().unwrap_or("none"));
-            let warm =
-                if self.place.state.is_some() { String::new() } else { dataset.warm_nodes.len().to_string() };
+            let warm = if self.show.place.state.is_some() {
+                String::new()
+            } else {
+                dataset.warm_nodes.len().to_string()
+            };
             let failure = dataset.failure.clone().unwrap_or_default();
             [
                 dataset.name.clone(),
@@ -164,7 +204,7 @@ impl Show {
                 failure,
             ]
         });
-        self.output.show(&datasets, || {
+        self.show.output.show(&datasets, || {
             table(["DATASET", "SIZE", "FILES", "REVISION", "KEPT", "WARM-NODES", "FAILURE"], rows)
         })
     }

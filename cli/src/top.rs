@@ -109,7 +109,7 @@ impl Top {
         let scope =
             self.namespace.as_ref().map_or("--all-namespaces".into(), |name| format!("--namespace={name}"));
         let claims = if let Mounts::Cluster(kubectl, _) = &mounts {
-            kubectl.claims(&scope).await
+            kubectl.claims(&scope).await.unwrap_or_default()
         } else {
             HashMap::new()
         };

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, path::PathBuf, time::Duration};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use clap::{Args, Subcommand};
 use futures::{StreamExt, stream};
 use millrace_client::{
@@ -15,8 +15,14 @@ use millrace_meta::{
     volume::{Fork, Usage, Volume, VolumeSpec},
 };
 use millrace_transport::peers::Mode;
+use serde_json::Value;
 
-use crate::{local::volume_name, output::print, place::Place};
+use crate::{
+    kubectl::{Kubectl, full_name, text},
+    local::volume_name,
+    output::print,
+    place::Place,
+};
 
 const CONCURRENT_RECALLS: usize = 2;
 
@@ -48,12 +54,20 @@ pub enum Command {
     /// Make a new volume from a volume or a snapshot, without copying its data
     Clone(Copy),
     /// Delete a volume or a snapshot, with all its files; its copies are not harmed
-    Remove {
-        /// As `millrace volumes` names it
-        name: String,
-        #[command(flatten)]
-        place: Place,
-    },
+    ///
+    /// In Kubernetes, only one that no claim or PersistentVolume names.
+    Remove(Remove),
+}
+
+#[derive(Args)]
+pub struct Remove {
+    /// As `millrace volumes` names it
+    name: String,
+    /// How the plugin tells a storage pod, which cannot ask Kubernetes, that nothing there refers to the volume
+    #[arg(long, hide = true, conflicts_with = "state")]
+    unclaimed: bool,
+    #[command(flatten)]
+    place: Place,
 }
 
 #[derive(Args)]
@@ -81,26 +95,46 @@ async fn find(pool: &Pool, name: &str) -> Result<Volume> {
 }
 
 /// The volume behind a claim's name; any other name is returned as it is.
-async fn unclaimed(place: &Place, name: String) -> Result<String> {
+async fn volume_behind(place: &Place, name: String) -> Result<String> {
     match place.remote().zip(name.split_once('/')) {
         Some((kubectl, (namespace, claim))) => kubectl.volume_of(namespace, claim).await,
         None => Ok(name),
     }
 }
 
-/// Returns whether the command was for Kubernetes.
-async fn forward(place: &Place, arguments: &[&str]) -> Result<bool> {
-    let Some(kubectl) = place.remote() else { return Ok(false) };
-    ensure!(place.names_kubernetes(), "say where: --state DIR, or --cluster NAME");
-    kubectl.forward(&[&["volume", arguments[0], "--"], &arguments[1..]].concat()).await.map(|()| true)
+/// For commands that change a pool, which must not reach Kubernetes just because --state was left out.
+fn chosen_cluster(place: &Place) -> Result<Option<&Kubectl>> {
+    ensure!(
+        place.remote().is_none() || place.names_kubernetes(),
+        "say where: --state DIR, or --cluster NAME"
+    );
+    Ok(place.remote())
+}
+
+/// Claims are read first, so that one that gets its PersistentVolume meanwhile is seen one way or the other.
+async fn ensure_unclaimed(kubectl: &Kubectl, name: &str) -> Result<()> {
+    let cluster = &kubectl.storage_pods().await?[0].cluster;
+    let claims = kubectl.list(&["persistentvolumeclaims", "--all-namespaces"]).await?;
+    let wants = |claim: &&Value| {
+        claim["spec"]["volumeName"] == name || name == format!("pvc-{}", text(&claim["metadata"]["uid"]))
+    };
+    if let Some(claim) = claims.iter().find(wants) {
+        bail!("{name} belongs to {}: delete its claim", full_name(claim));
+    }
+    if let Some((holder, _)) =
+        kubectl.persistent_volumes(cluster).await?.iter().find(|(_, volume)| volume == name)
+    {
+        bail!("the PersistentVolume {holder} names {name}: delete it first, after any claim on it");
+    }
+    Ok(())
 }
 
 impl Copy {
     async fn run(self, verb: &str, is_snapshot: bool) -> Result<()> {
         let Self { source, new, place } = self;
-        let source = unclaimed(&place, source).await?;
-        if forward(&place, &[verb, &source, &new]).await? {
-            return Ok(());
+        let source = volume_behind(&place, source).await?;
+        if let Some(kubectl) = chosen_cluster(&place)? {
+            return kubectl.forward(&["volume", verb, "--", &source, &new]).await;
         }
         ensure!(
             place.state.is_some() || !is_from_kubernetes(&new),
@@ -139,7 +173,7 @@ async fn create(state: StateDir, name: String, archive_after: Option<Duration>) 
 }
 
 async fn recall(place: Place, name: String, path: String) -> Result<()> {
-    let name = unclaimed(&place, name).await?;
+    let name = volume_behind(&place, name).await?;
     if let Some(kubectl) = place.remote() {
         return kubectl.forward(&["volume", "recall", "--", &name, &path]).await;
     }
@@ -167,33 +201,40 @@ async fn recall(place: Place, name: String, path: String) -> Result<()> {
     print(&format!("recalled {}B\n", millrace_core::size::display(bytes)))
 }
 
-impl Command {
-    pub async fn run(self) -> Result<()> {
-        let (name, place) = match self {
-            Self::Create { name, state, archive_after } => {
-                return create(StateDir(state), name, archive_after).await;
-            }
-            Self::Recall { name, path, place } => return recall(place, name, path).await,
-            Self::Snapshot(copy) => return copy.run("snapshot", true).await,
-            Self::Clone(copy) => return copy.run("clone", false).await,
-            Self::Remove { name, place } => (name, place),
-        };
-        if forward(&place, &["remove", &name]).await? {
-            return Ok(());
+impl Remove {
+    async fn run(self) -> Result<()> {
+        let Self { name, unclaimed, place } = self;
+        if let Some(kubectl) = chosen_cluster(&place)? {
+            ensure_unclaimed(kubectl, &name).await?;
+            return kubectl.forward(&["volume", "remove", "--unclaimed", "--", &name]).await;
         }
         let pool = place.connect(DEFAULT_PATIENCE).await?;
         let volume = find(&pool, &name).await?;
         ensure!(!volume.spec.is_dataset, "{name} is a Dataset's: remove the Dataset");
-        match place.state {
-            Some(_) => ensure!(
-                name != DEFAULT_VOLUME,
-                "the pool itself has {name} mounted: delete its files instead"
-            ),
-            None => ensure!(
-                volume.origin.is_some() && !is_from_kubernetes(&name),
-                "Kubernetes made {name}: delete its claim or its VolumeSnapshot"
-            ),
+        if place.state.is_some() {
+            ensure!(name != DEFAULT_VOLUME, "the pool itself has {name} mounted: delete its files instead");
+        } else {
+            ensure!(
+                !volume.is_snapshot() || !is_from_kubernetes(&name),
+                "Kubernetes made {name}: delete its VolumeSnapshot"
+            );
+            ensure!(
+                unclaimed,
+                "a pod cannot tell whether {name} is claimed: use `kubectl millrace volume remove`"
+            );
         }
         Ok(pool.metadata.call(Request::DeleteVolume(volume.id)).await?)
+    }
+}
+
+impl Command {
+    pub async fn run(self) -> Result<()> {
+        match self {
+            Self::Create { name, state, archive_after } => create(StateDir(state), name, archive_after).await,
+            Self::Recall { name, path, place } => recall(place, name, path).await,
+            Self::Snapshot(copy) => copy.run("snapshot", true).await,
+            Self::Clone(copy) => copy.run("clone", false).await,
+            Self::Remove(remove) => remove.run().await,
+        }
     }
 }

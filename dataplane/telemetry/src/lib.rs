@@ -20,8 +20,18 @@ static READY: AtomicBool = AtomicBool::new(false);
 
 /// Logs to standard error, as `RUST_LOG` says or else at `default_level`.
 pub fn init_logs(default_level: &str) {
-    let filter = EnvFilter::try_from_default_env()
-        .unwrap_or_else(|_| EnvFilter::new(format!("{default_level},fuser=error")));
+    match EnvFilter::try_from_default_env() {
+        Ok(filter) => log_through(filter),
+        Err(_) => init_logs_at(default_level),
+    }
+}
+
+/// The same, whatever `RUST_LOG` says.
+pub fn init_logs_at(level: &str) {
+    log_through(EnvFilter::new(format!("{level},fuser=error")));
+}
+
+fn log_through(filter: EnvFilter) {
     let logs = tracing_subscriber::fmt().with_env_filter(filter).with_target(false);
     logs.with_writer(io::stderr).with_ansi(io::stderr().is_terminal()).init();
 }

@@ -103,6 +103,29 @@ fn a_retained_volume_waits_for_its_consumer_and_can_be_claimed_again() {
     assert_eq!(here.exec("reader", "cat /v/f"), "kept");
     assert!(sh("cluster on node-2 cat /proc/mounts").contains("retained/mount fuse.millrace ro,"));
     fails_with(here.try_exec("reader", "touch /v/g"), "Read-only");
+
+    // Its new PersistentVolume has another name than it has.
+    let listed = super::monitoring::plugin("volumes -n retained");
+    assert!(listed[0]["name"] == *volume && listed[0]["claim"] == "retained/old-checkpoints" && listed[1].is_null(), "{listed}");
+    // One who can reach the pool, and cannot see claims, must not be told that there are none.
+    sh(r"kubectl -n millrace-system create rolebinding on-call --clusterrole=edit --user=on-call
+        kubectl config view --raw --flatten | sed '/client-key-data/a\    as: on-call' > $CLUSTER_DIR/live/on-call.kubeconfig");
+    for command in ["volumes -n retained", &format!("volume remove {volume}")] {
+        fails_with(try_sh(&format!("kubectl millrace {command} --kubeconfig $CLUSTER_DIR/live/on-call.kubeconfig")), "cannot list resource \"persistentvolumeclaims\"");
+    }
+    let remove = || try_sh(&format!("kubectl millrace volume remove {volume} 2>&1"));
+    fails_with(remove(), "the PersistentVolume retained names");
+    fails_with(administer(1, &format!("volume remove {volume}")), "use `kubectl millrace volume remove`");
+    assert_eq!(here.exec("reader", "cat /v/f"), "kept");
+    here.kubectl("delete pod/reader pvc/old-checkpoints pv/retained");
+    // As when claims are restored ahead of their PersistentVolumes.
+    let mut early = claim("early", "", "1Gi");
+    early["spec"]["volumeName"] = volume.as_str().into();
+    here.apply(&early);
+    fails_with(remove(), "belongs to retained/early");
+    here.kubectl("delete pvc/early");
+    assert!(!must(remove()).contains("INFO"));
+    fails_with(remove(), "there is no volume");
 }
 
 fn every_access_mode_mounts_and_ephemeral_volumes_go_with_their_pod() {
