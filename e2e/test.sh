@@ -11,6 +11,9 @@ source "$(dirname "${BASH_SOURCE[0]}")/../scripts/environment.sh"
 cd "$REPOSITORY"
 : "${ONLY:=}"
 export MILLRACE=$MILLRACE_CACHE/test-binary/millrace CLUSTER_DIR=$MILLRACE_CACHE/test-cluster
+# The cluster's tests that can run at the same time.
+readonly ALONGSIDE='^kubernetes::(volumes|.*::alongside)::'
+EXCEPT='^$'
 results=$(mktemp)
 trap 'rm -f "$results"' EXIT
 
@@ -33,8 +36,8 @@ executables=$(cargo test --workspace --locked --no-run 2>&1 | tee >(cat >&2) | s
 e2e=$(grep millrace_e2e- <<<"$executables")
 transport=$(grep millrace_transport- <<<"$executables")
 
-# names EXECUTABLE PATTERN
-names() { "$1" --list | sed -n 's/: test$//p' | grep -E "$2" | grep -F "$ONLY" || true; }
+# [EXCEPT=PATTERN] names EXECUTABLE PATTERN
+names() { "$1" --list | sed -n 's/: test$//p' | grep -E "$2" | grep -vE "$EXCEPT" | grep -F "$ONLY" || true; }
 
 # run EXECUTABLE PATTERN THREADS [LAUNCHER...]
 run() {
@@ -59,12 +62,12 @@ needs_root() {
 }
 
 suite() {
-    local executable
+    local executable status=0
     case $1 in
         unit)
             for executable in $executables; do
-                [[ $executable != "$e2e" ]] || run "$e2e" '^docs::' 2
-                [[ $executable == "$e2e" ]] || run "$executable" '^([^rs]|r[^d]|rdma::ports|s[^u]|suite::(tcp|tls|auto_falls|calls))' 2
+                [[ $executable != "$e2e" ]] || run "$e2e" '^docs::' 2 || status=1
+                [[ $executable == "$e2e" ]] || run "$executable" '^([^rs]|r[^d]|rdma::ports|s[^u]|suite::(tcp|tls|auto_falls|calls))' 2 || status=1
             done
             ;;
         mount | libraries)
@@ -86,9 +89,11 @@ suite() {
             [[ ${KEEP:-} ]] || trap 'e2e/flow.sh down' EXIT
             e2e/flow.sh up "$MILLRACE_CACHE/test-image.tar"
             e2e/flow.sh install
-            run "$e2e" "$pattern" 1
+            EXCEPT=$ALONGSIDE run "$e2e" "$pattern" 1 || status=1
+            [[ $1 == chaos ]] || run "$e2e" "$ALONGSIDE" 4 || status=1
             ;;
     esac
+    return "$status"
 }
 
 timed_suite() {

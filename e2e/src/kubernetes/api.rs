@@ -23,31 +23,9 @@ fn a_training_job_runs_and_deleting_it_all_gives_the_space_back() {
     eventually("there is a new claim", || ![&old, &Value::Null].contains(&&demo.get("pvc/corpus")["metadata"]["uid"]));
     demo.bound("corpus");
     let trees = "cluster on node-2 sh -c 'find /var/lib/millrace/cache/fast/v1 -mindepth 2 -maxdepth 2 | wc -l'";
-        assert_ne!(sh(trees), "0");
-        drop(demo);
+    assert_ne!(sh(trees), "0");
+    drop(demo);
     eventually("the pool and the cache are empty", || shard_files() <= before && sh(trees) == "0" && get("pv")["items"] == json!([]));
-}
-
-fn a_failing_dataset_names_its_field_and_recovers_when_corrected() {
-    let here = Namespace::new("failing");
-    let source = |url: &str| json!({"source": {"s3": {"url": url, "endpoint": "http://10.200.0.1:9000", "secretName": "keys"}}, "include": ["etc/*.py"]});
-    here.apply(&dataset("d", source("s3://absent/")));
-    expect_condition("-n failing mds/d", "spec.source.s3.secretName must name a Secret");
-    here.kubectl("create secret generic keys --from-literal=AWS_ACCESS_KEY_ID=millrace --from-literal=AWS_SECRET_ACCESS_KEY=millrace-test");
-    expect_condition("-n failing mds/d", "check the bucket in spec.source.s3.url");
-    assert_eq!([&here.get("mds/d")["status"]["phase"], &here.get("pvc/d")["status"]["phase"]], ["Failed", "Pending"]);
-
-    here.apply(&dataset("d", source("s3://training/corpus")));
-        here.start(&pod("reader", 3, "d"));
-        assert!(here.exec("reader", "grep ' /v ' /proc/mounts").contains("ro,nosuid,nodev"));
-        here.kubectl("delete mds/d");
-    here.apply(&dataset("elsewhere", json!({"cluster": "absent", "source": {"s3": {"url": "s3://b"}}})));
-    expect_condition("-n failing mds/elsewhere", "no StorageCluster named absent");
-    assert!(here.exec("reader", "cat /v/etc/*.py | wc -l").parse::<u32>().unwrap() > 100, "a pod keeps a deleted Dataset");
-
-    here.apply(&claim("taken", "none", "1Gi"));
-    here.apply(&dataset("taken", source("s3://training/corpus")));
-    expect_condition("-n failing mds/taken", "is not Millrace's");
 }
 
 fn the_api_server_takes_the_examples_and_refuses_mistakes() {
@@ -75,10 +53,10 @@ fn the_api_server_takes_the_examples_and_refuses_mistakes() {
         (cluster("x", json!({"storage": sets, "network": {"devices": {"rdma/hca": 0}}})), "devices"),
         (cluster("x.y", json!({"storage": sets})), "lower-case"),
         (dataset("x", json!({"source": {}})), "exactly one of"),
-            (dataset("x", json!({"source": {"s3": {"url": "s3://b"}, "pvc": {"claimName": "c"}}})), "exactly one of"),
-            (dataset("x", json!({"source": {"s3": {"url": "s3://b", "roleArn": "r"}}})), "roleArn needs serviceAccountName"),
-            (dataset("x", json!({"source": {"s3": {"url": "s3://b"}}, "refresh": {"interval": "1d"}})), "no unit for days"),
-            (dataset("x", json!({"source": {"dataset": {"namespace": "a", "name": "b"}}, "import": {}})), "the owner's to set"),
+        (dataset("x", json!({"source": {"s3": {"url": "s3://b"}, "pvc": {"claimName": "c"}}})), "exactly one of"),
+        (dataset("x", json!({"source": {"s3": {"url": "s3://b", "roleArn": "r"}}})), "roleArn needs serviceAccountName"),
+        (dataset("x", json!({"source": {"s3": {"url": "s3://b"}}, "refresh": {"interval": "1d"}})), "no unit for days"),
+        (dataset("x", json!({"source": {"dataset": {"namespace": "a", "name": "b"}}, "import": {}})), "the owner's to set"),
         (dataset("x", json!({"source": {"s3": {"url": "bucket/x"}}})), "s3://bucket/prefix/"),
         (dataset("x", json!({"source": {"directory": {"path": "/"}}})), "unknown field"),
     ];
@@ -182,4 +160,34 @@ fn every_server_has_probes_and_metrics_and_etcd_wants_a_certificate() {
     assert!(can("patch secret/millrace-import-tokens") && !can("get secrets") && !can("create secrets") && !can("delete nodes"));
 }
 
+}
+
+mod alongside {
+    use super::*;
+
+    cases! { "needs the test cluster: make test-kubernetes";
+
+    fn a_failing_dataset_names_its_field_and_recovers_when_corrected() {
+        let here = Namespace::new("failing");
+        let source = |url: &str| json!({"source": {"s3": {"url": url, "endpoint": "http://10.200.0.1:9000", "secretName": "keys"}}, "include": ["etc/*.py"]});
+        here.apply(&dataset("d", source("s3://absent/")));
+        expect_condition("-n failing mds/d", "spec.source.s3.secretName must name a Secret");
+        here.kubectl("create secret generic keys --from-literal=AWS_ACCESS_KEY_ID=millrace --from-literal=AWS_SECRET_ACCESS_KEY=millrace-test");
+        expect_condition("-n failing mds/d", "check the bucket in spec.source.s3.url");
+        assert_eq!([&here.get("mds/d")["status"]["phase"], &here.get("pvc/d")["status"]["phase"]], ["Failed", "Pending"]);
+
+        here.apply(&dataset("d", source("s3://training/corpus")));
+        here.start(&pod("reader", 3, "d"));
+        assert!(here.exec("reader", "grep ' /v ' /proc/mounts").contains("ro,nosuid,nodev"));
+        here.kubectl("delete mds/d");
+        here.apply(&dataset("elsewhere", json!({"cluster": "absent", "source": {"s3": {"url": "s3://b"}}})));
+        expect_condition("-n failing mds/elsewhere", "no StorageCluster named absent");
+        assert!(here.exec("reader", "cat /v/etc/*.py | wc -l").parse::<u32>().unwrap() > 100, "a pod keeps a deleted Dataset");
+
+        here.apply(&claim("taken", "none", "1Gi"));
+        here.apply(&dataset("taken", source("s3://training/corpus")));
+        expect_condition("-n failing mds/taken", "is not Millrace's");
+    }
+
+    }
 }

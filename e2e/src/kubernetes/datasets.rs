@@ -191,6 +191,12 @@ cases! { "needs the test cluster: make test-kubernetes";
         eventually("every client runs", || get("-n millrace-system daemonset/millrace-fast-client")["status"]["desiredNumberScheduled"] == 4);
         wait_for_health();
     }
+}
+
+mod alongside {
+    use super::*;
+
+    cases! { "needs the test cluster: make test-kubernetes";
 
     fn a_claim_is_imported_and_shared_only_by_a_grant() {
         let (owner, guest) = (Namespace::new("owner"), Namespace::new("guest"));
@@ -249,5 +255,7 @@ cases! { "needs the test cluster: make test-kubernetes";
         here.kubectl("create serviceaccount importer");
         here.wait_for("Ready");
         assert_eq!(here.status()["files"], 1);
+    }
+
     }
 }

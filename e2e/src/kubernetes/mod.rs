@@ -1,5 +1,6 @@
-//! A real cluster of four nodes, with the chart installed and the StorageCluster `fast` healthy. The tests
-//! run one at a time, and each leaves it so.
+//! A real cluster of four nodes, with the chart installed and the StorageCluster `fast` healthy. Each test
+//! leaves it so. They run one at a time, but for those in `volumes` and in modules named `alongside`, which harm no
+//! daemon or node and look only at what they made.
 
 mod api;
 mod chaos;

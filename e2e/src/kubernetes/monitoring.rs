@@ -54,7 +54,8 @@ fn a_dead_node_fires_its_alerts_until_it_is_back_and_every_panel_has_data() {
     here.start(&pod("cold", 1, "d"));
     here.exec("cold", "cat /v/etc/*.py > /dev/null");
     assert_eq!(plugin("profile cold -n alerts")["mounts"][0]["advice"][0]["topic"], "DatasetNotWarm");
-    assert!(sh("kubectl-millrace datasets").contains("alerts/d "));
+    assert!(sh("kubectl-millrace datasets -n alerts").contains("alerts/d "));
+    assert_eq!(plugin("datasets -n alert"), json!([]));
     let firing = r#"ALERTS{alertstate="firing"}"#;
     eventually("all is quiet", || prometheus.has(r#"millrace_pool_health{health="Healthy"} == 1"#) && !prometheus.has(firing));
 
@@ -91,33 +92,41 @@ fn a_dead_node_fires_its_alerts_until_it_is_back_and_every_panel_has_data() {
     wait_for_health();
 }
 
-fn a_volumes_limit_holds_across_nodes_and_the_plugin_explains_it() {
-    let here = Namespace::new("limits");
-    must(try_apply("", &class("limited", json!({"cluster": "fast", "maxBandwidth": "4Mi"}), "Delete", "Immediate")));
-    here.apply(&claim("v", "limited", "1Gi"));
-    here.apply(&pod("a", 1, "v"));
-    here.start(&pod("b", 2, "v"));
-    here.kubectl("wait --for=condition=Ready --timeout=240s pod/a");
-    // 32 MiB take eight seconds at the limit, and four if each mount had all of it. A busy machine only adds to that.
-    let began = Instant::now();
-    sh("for pod in a b; do kubectl -n limits exec $pod -- dd if=/dev/zero of=/v/$pod bs=256k count=64 & done; wait -n; wait -n");
-    assert!(began.elapsed() > Duration::from_secs(6), "{:?}", began.elapsed());
-
-    assert!(sh("kubectl-millrace profile a -n limits").contains("maxBandwidth"));
-    assert_eq!(plugin("top -n limits --interval 1").as_array().unwrap().iter().map(|row| &row["pod"]).collect::<Vec<_>>(), ["limits/a", "limits/b"]);
-    assert!(sh("kubectl millrace volumes").lines().any(|line| line.contains("limits/v") && line.ends_with("4.0Mi")));
-    assert_eq!(plugin("stripe -n limits --claim v /a")["bytes"], 16 << 20);
-    let findings = sh("kubectl millrace doctor --node node-2");
-    assert!(findings.contains("4 of 4 storage addresses answer") && findings.contains("the CSI plugin is registered"), "{findings}");
-    fails_with(try_sh("kubectl-millrace profile absent -n limits"), "not found");
-    fails_with(try_sh("kubectl-millrace status --cluster absent"), "check --cluster");
-
-    here.kubectl("create rolebinding edit --clusterrole=edit --user=editor");
-    here.kubectl("create rolebinding view --clusterrole=view --user=viewer");
-    let can = |what: &str| try_sh(&format!("kubectl auth can-i -n limits {what}")).is_ok();
-    assert!(can("create datasets --as editor") && can("list datasets --as viewer"));
-    assert!(!can("create datasets --as viewer") && !can("create datasets --as editor -n default") && !can("create storageclusters --as editor"));
-    sh("kubectl delete storageclass/limited");
 }
 
+mod alongside {
+    use super::*;
+
+    cases! { "needs the test cluster: make test-kubernetes";
+
+    fn a_volumes_limit_holds_across_nodes_and_the_plugin_explains_it() {
+        let here = Namespace::new("limits");
+        must(try_apply("", &class("limited", json!({"cluster": "fast", "maxBandwidth": "4Mi"}), "Delete", "Immediate")));
+        here.apply(&claim("v", "limited", "1Gi"));
+        here.apply(&pod("a", 1, "v"));
+        here.start(&pod("b", 2, "v"));
+        here.kubectl("wait --for=condition=Ready --timeout=240s pod/a");
+        // 32 MiB take eight seconds at the limit, and four if each mount had all of it. A busy machine only adds to that.
+        let began = Instant::now();
+        sh("for pod in a b; do kubectl -n limits exec $pod -- dd if=/dev/zero of=/v/$pod bs=256k count=64 & done; wait -n; wait -n");
+        assert!(began.elapsed() > Duration::from_secs(6), "{:?}", began.elapsed());
+
+        assert!(sh("kubectl-millrace profile a -n limits").contains("maxBandwidth"));
+        assert_eq!(plugin("top -n limits --interval 1").as_array().unwrap().iter().map(|row| &row["pod"]).collect::<Vec<_>>(), ["limits/a", "limits/b"]);
+        assert!(sh("kubectl millrace volumes").lines().any(|line| line.contains("limits/v") && line.ends_with("4.0Mi")));
+        assert_eq!(plugin("stripe -n limits --claim v /a")["bytes"], 16 << 20);
+        let findings = sh("kubectl millrace doctor --node node-2");
+        assert!(findings.contains("4 of 4 storage addresses answer") && findings.contains("the CSI plugin is registered"), "{findings}");
+        fails_with(try_sh("kubectl-millrace profile absent -n limits"), "not found");
+        fails_with(try_sh("kubectl-millrace status --cluster absent"), "check --cluster");
+
+        here.kubectl("create rolebinding edit --clusterrole=edit --user=editor");
+        here.kubectl("create rolebinding view --clusterrole=view --user=viewer");
+        let can = |what: &str| try_sh(&format!("kubectl auth can-i -n limits {what}")).is_ok();
+        assert!(can("create datasets --as editor") && can("list datasets --as viewer"));
+        assert!(!can("create datasets --as viewer") && !can("create datasets --as editor -n default") && !can("create storageclusters --as editor"));
+        sh("kubectl delete storageclass/limited");
+    }
+
+    }
 }

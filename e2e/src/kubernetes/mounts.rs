@@ -36,10 +36,10 @@ fn m1_descriptors_outlive_five_kills_of_each_daemon() {
             let folders = scope.spawn(|| {
                 let going = (0..).take_while(|_| !stop.load(std::sync::atomic::Ordering::Relaxed));
                 let pause = |path| {
-                        let began = std::time::Instant::now();
-                        fs::create_dir(&path).and_then(|()| fs::remove_dir(&path)).map(|()| began.elapsed())
-                    };
-                    going.map(|n| pause(mount.join(format!("d{n}")))).collect::<Result<Vec<_>, _>>()
+                    let began = std::time::Instant::now();
+                    fs::create_dir(&path).and_then(|()| fs::remove_dir(&path)).map(|()| began.elapsed())
+                };
+                going.map(|n| pause(mount.join(format!("d{n}")))).collect::<Result<Vec<_>, _>>()
             });
             unsynced.write_all(b"unsynced").unwrap();
             crash(1, role);
@@ -72,7 +72,7 @@ fn m4_the_plugin_registers_again_and_pods_notice_nothing() {
     sh(&format!("cluster on node-2 rm {socket} /var/lib/kubelet/plugins/csi.millrace.dev/csi.sock"));
     registered(false);
     signal(2, "csi", "CONT");
-        timed("M4, after the sockets were deleted", || registered(true));
+    timed("M4, after the sockets were deleted", || registered(true));
 
     // Without the right to write its CSINode, the kubelet refuses the registration.
     let deny = json!({"apiVersion": "admissionregistration.k8s.io/v1", "kind": "ValidatingAdmissionPolicy", "metadata": {"name": "m4"}, "spec": {
@@ -86,7 +86,7 @@ fn m4_the_plugin_registers_again_and_pods_notice_nothing() {
     let plugin = "$(kubectl -n millrace-system get pod -o name --field-selector spec.nodeName=node-2 -l app.kubernetes.io/component=csi)";
     eventually("a registration fails", || sh(&format!("kubectl -n millrace-system logs {plugin}")).contains("refused the registration"));
     sh("kubectl delete validatingadmissionpolicybinding/m4 validatingadmissionpolicy/m4");
-        timed("M4, after a refusal", || registered(true));
+    timed("M4, after a refusal", || registered(true));
 
     sh("cluster on node-2 sh -c 'pid=$(pgrep -x kubelet); kill -KILL $pid; while kill -0 $pid; do sleep 0.1; done'; cluster start-kubelet 2");
     timed("M4, from the kubelet's restart to a new pod", || here.start(&pod("late", 2, "v")));
@@ -110,35 +110,6 @@ fn m5_a_checkpoint_saved_during_a_drain_is_whole() {
     wait_for_health();
 }
 
-fn m6_fs_group_shares_a_volume_with_no_chown() {
-    let here = Namespace::new("m6");
-    here.apply(&claim("v", "fast", "1Gi"));
-    here.start(&pod("root", 1, "v"));
-    here.exec("root", "mkdir -m 700 /v/cache && cd /v/cache && seq 3000 | xargs touch");
-    let stored = || here.exec("root", "stat -c '%a %g %z' /v/cache/1 /v/cache/3000");
-    let before = stored();
-    for (name, node, user) in [("one", 2, 1000), ("two", 3, 1001)] {
-        let mut pod = pod(name, node, "v");
-        pod["spec"]["securityContext"] = json!({"runAsUser": user, "fsGroup": 2000});
-            timed("M6, starting a pod", || here.start(&pod));
-    }
-    for name in ["one", "two", "one"] {
-        here.exec(name, &format!("umask 022; cd /v/cache; mkdir -p sub; touch sub/{name}; echo {name} >> shared; echo x >> 7"));
-    }
-    assert_eq!(here.exec("two", "cat /v/cache/shared"), "one\ntwo\none");
-    let lock = |pod, node, user| {
-        let script = format!("setpriv --reuid={user} --regid=2000 --clear-groups flock cache/shared true");
-        must(outcome(bash(&script).current_dir(here.mount_of(pod, node, "v"))));
-    };
-    lock("one", 2, 1000);
-    lock("two", 3, 1001);
-    assert_eq!(stored(), before, "nothing stored may have been changed");
-    let mut stranger = pod("stranger", 2, "v");
-    stranger["spec"]["securityContext"] = json!({"runAsUser": 1002});
-    here.start(&stranger);
-    fails_with(here.try_exec("stranger", "ls /v/cache"), "Permission denied");
-}
-
 fn m7_a_sub_path_is_all_that_the_pod_sees() {
     let here = Namespace::new("m7");
     here.apply(&claim("v", "fast", "1Gi"));
@@ -158,4 +129,41 @@ fn m7_a_sub_path_is_all_that_the_pod_sees() {
     assert_eq!(here.exec("narrow", "ls /v"), "mine");
 }
 
+}
+
+mod alongside {
+    use super::*;
+
+    cases! { "needs the test cluster: make test-kubernetes";
+
+    fn m6_fs_group_shares_a_volume_with_no_chown() {
+        let here = Namespace::new("m6");
+        here.apply(&claim("v", "fast", "1Gi"));
+        here.start(&pod("root", 1, "v"));
+        here.exec("root", "mkdir -m 700 /v/cache && cd /v/cache && seq 3000 | xargs touch");
+        let stored = || here.exec("root", "stat -c '%a %g %z' /v/cache/1 /v/cache/3000");
+        let before = stored();
+        for (name, node, user) in [("one", 2, 1000), ("two", 3, 1001)] {
+            let mut pod = pod(name, node, "v");
+            pod["spec"]["securityContext"] = json!({"runAsUser": user, "fsGroup": 2000});
+            timed("M6, starting a pod", || here.start(&pod));
+        }
+        for name in ["one", "two", "one"] {
+            here.exec(name, &format!("umask 022; cd /v/cache; mkdir -p sub; touch sub/{name}; echo {name} >> shared; echo x >> 7"));
+        }
+        assert_eq!(here.exec("two", "cat /v/cache/shared"), "one\ntwo\none");
+        let lock = |pod, node, user| {
+            let script = format!("setpriv --reuid={user} --regid=2000 --clear-groups flock cache/shared true");
+            must(outcome(bash(&script).current_dir(here.mount_of(pod, node, "v"))));
+        };
+        lock("one", 2, 1000);
+        lock("two", 3, 1001);
+        assert_eq!(stored(), before, "nothing stored may have been changed");
+        let mut stranger = pod("stranger", 2, "v");
+        stranger["spec"]["securityContext"] = json!({"runAsUser": 1002});
+        here.start(&stranger);
+        fails_with(here.try_exec("stranger", "ls /v/cache"), "Permission denied");
+    }
+
+    }
 }

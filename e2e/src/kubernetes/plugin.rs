@@ -79,7 +79,7 @@ fn m2_publishing_over_a_vanished_or_dead_mount_mounts_the_volume() {
     let plugin = Plugin::new("m2");
     plugin.expect_mounted_again();
     assert_eq!(plugin.publish(true), Err(Code::AlreadyExists));
-        assert_eq!(plugin.publish_at("/var/lib/kubelet/second", Mode::SingleNodeSingleWriter, false), Err(Code::FailedPrecondition));
+    assert_eq!(plugin.publish_at("/var/lib/kubelet/second", Mode::SingleNodeSingleWriter, false), Err(Code::FailedPrecondition));
     sh(&format!("cluster on node-{NODE} umount {TARGET}"));
     plugin.expect_mounted_again();
 
@@ -108,7 +108,7 @@ fn m3_unpublishing_needs_nothing_of_the_daemon_or_the_pool() {
     ];
     for (harm, mend) in cases {
         harm();
-            timed("M3, unpublishing", || plugin.unpublish());
+        timed("M3, unpublishing", || plugin.unpublish());
         mend();
         plugin.expect_mounted_again();
     }
