@@ -54,6 +54,7 @@ fn a_dead_node_fires_its_alerts_until_it_is_back_and_every_panel_has_data() {
     here.start(&pod("cold", 1, "d"));
     here.exec("cold", "cat /v/etc/*.py > /dev/null");
     assert_eq!(plugin("profile cold -n alerts")["mounts"][0]["advice"][0]["topic"], "DatasetNotWarm");
+    assert!(sh("kubectl-millrace datasets").contains("alerts/d "));
     assert!(sh("kubectl-millrace datasets -n alerts").contains("alerts/d "));
     assert_eq!(plugin("datasets -n alert"), json!([]));
     let firing = r#"ALERTS{alertstate="firing"}"#;
