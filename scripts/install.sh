@@ -68,7 +68,11 @@ for group; do
             conda helm kubernetes-helm; conda ruff ruff; conda mypy mypy
             unpacked promtool prometheus; conda cargo-deny cargo-deny; conda actionlint actionlint
             ;;
-        unit) debian openssl=openssl; conda etcd etcd; conda initdb postgresql ;;
+        unit)
+            # The etcd that the image holds. conda-forge's, which a cache may link to, can lose a commit in a crash.
+            [[ ! -L $MILLRACE_CACHE/bin/etcd ]] || rm "$MILLRACE_CACHE/bin/etcd"
+            debian openssl=openssl; unpacked etcd etcd-server; conda initdb postgresql
+            ;;
         mount)
             debian fusermount3=fuse3 mkfs.xfs=xfsprogs fio=fio rsync=rsync git=git sfdisk=fdisk mkfs.ext4=e2fsprogs \
                 xz=xz-utils cryptsetup=cryptsetup-bin pvcreate=lvm2 openssl=openssl /usr/include/sys/acl.h=libacl1-dev

@@ -156,6 +156,7 @@ async fn main() -> Result<()> {
     let Arguments { keys, seed, command } = Arguments::parse();
     match command {
         Command::Prepare => {
+            etcd::check_program()?;
             Keys::generate(&[])?.save(&keys)?;
             println!("{}", etcd::server_flags().join(" "));
         }

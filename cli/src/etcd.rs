@@ -4,7 +4,10 @@ use std::{net::SocketAddr, os::unix::process::CommandExt, path::PathBuf, process
 
 use anyhow::{Context, Result};
 use clap::Args;
-use millrace_meta::engine::roster::{self, Roster};
+use millrace_meta::engine::{
+    etcd,
+    roster::{self, Roster},
+};
 use millrace_transport::keys::{CA_FILE, CERTIFICATE_FILE, Keys, PRIVATE_KEY_FILE};
 use tokio_util::sync::CancellationToken;
 
@@ -48,6 +51,7 @@ impl Member {
             stop.cancelled().await;
             return Ok(());
         }
+        etcd::check_program()?;
         let prepare = async {
             let began = std::time::Instant::now();
             loop {

@@ -29,7 +29,8 @@ for engine in ${ENGINES-embedded etcd postgres}; do
     echo "$engine"
     mkdir -p run/{0..5} run/keys
     keys=run/keys seed=127.0.0.1:7401
-    read -ra flags <<<"$("$scale" $keys prepare)"
+    prepared=$("$scale" $keys prepare)
+    read -ra flags <<<"$prepared"
     case $engine in
         embedded)
             start "$millrace" local --state run/pool --mount run/mount

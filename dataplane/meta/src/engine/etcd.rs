@@ -1,7 +1,8 @@
-//! The engine for a cluster: etcd 3.4 or later, started with [`server_flags`].
+//! The engine for a cluster: an etcd that passes [`check_program`], started with [`server_flags`].
 
 use std::{
     ops::Range,
+    process::Command,
     sync::{
         Arc,
         atomic::{AtomicBool, AtomicUsize, Ordering},
@@ -21,7 +22,10 @@ use tokio_util::task::AbortOnDropHandle;
 use super::{
     Batch, EXPORT_PAGE, Engine, Key, Lease, MAX_BATCH_BYTES, MAX_BATCH_WRITES, Value, successor, unavailable,
 };
-use crate::{error::Result, keys};
+use crate::{
+    error::{Error, Result},
+    keys,
+};
 
 pub const QUOTA_BYTES: i64 = 8 << 30;
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(3);
@@ -37,6 +41,27 @@ pub fn server_flags() -> [String; 3] {
         format!("--max-request-bytes={}", 2 * MAX_BATCH_BYTES),
         format!("--quota-backend-bytes={QUOTA_BYTES}"),
     ]
+}
+
+/// Refuses the `etcd` on PATH if it can lose data. Before 3.4.21 and 3.5.5, a lone member answers a commit
+/// before it has stored it. Before 3.5.6, a 3.5 that crashes while it defragments can apply a commit twice.
+pub fn check_program() -> Result<()> {
+    let output = Command::new("etcd").arg("--version").output();
+    let output = output.map_err(|error| Error::Invalid(format!("cannot run etcd: {error}")))?;
+    check_version(&String::from_utf8_lossy(&output.stdout))
+}
+
+pub(super) fn check_version(printed: &str) -> Result<()> {
+    let version = printed
+        .lines()
+        .find_map(|line| line.strip_prefix("etcd Version: "))
+        .unwrap_or("of an unknown version");
+    match version.split(['.', '-', '+']).map_while(|part| part.parse().ok()).collect::<Vec<u32>>()[..] {
+        [3, 4, (21..), ..] | [3, 5, (6..), ..] | [3, (6..), ..] | [(4..), ..] => Ok(()),
+        _ => Err(Error::Invalid(format!(
+            "etcd {version} may lose commits in a crash: install 3.4.21, 3.5.6 or a later patch or series, such as Debian 12's etcd-server"
+        ))),
+    }
 }
 
 /// Both sides prove themselves with the cluster's certificate. The connection is made on first use.
@@ -210,29 +235,14 @@ impl Etcd {
         Ok(self.members.call(get).await?.take_kvs().into_iter().map(|entry| entry.into_key_value()).collect())
     }
 
-    /// One answer for each read, and none older than the one before it.
+    /// One answer for each read, all of one instant.
     async fn ranges(&self, reads: Vec<(Key, Option<GetOptions>)>) -> Result<Vec<Vec<(Key, Value)>>> {
+        let count = reads.len();
         let txn = Txn::new()
-            .and_then(Vec::from_iter(reads.iter().cloned().map(|(key, options)| TxnOp::get(key, options))));
-        let get = async |client: Client| match client
-            .kv_client()
-            .max_decoding_message_size(usize::MAX)
-            .txn(txn)
-            .await
-        {
-            Err(etcd_client::Error::GRpcStatus(status)) if status.message().contains("space exceeded") => {
-                Ok(None)
-            }
-            other => other.map(Some),
-        };
-        // Past its quota, etcd 3.4 refuses even a transaction that only reads.
-        let Some(reply) = self.members.call(get).await? else {
-            let mut found = Vec::new();
-            for (key, options) in reads {
-                found.push(self.range(key, options).await?);
-            }
-            return Ok(found);
-        };
+            .and_then(Vec::from_iter(reads.into_iter().map(|(key, options)| TxnOp::get(key, options))));
+        let get =
+            async |client: Client| client.kv_client().max_decoding_message_size(usize::MAX).txn(txn).await;
+        let reply = self.members.call(get).await?;
         let entries = |reply| match reply {
             TxnOpResponse::Get(mut found) => {
                 Some(found.take_kvs().into_iter().map(|entry| entry.into_key_value()).collect())
@@ -240,7 +250,7 @@ impl Etcd {
             _ => None,
         };
         let found: Vec<_> = reply.op_responses().into_iter().map_while(entries).collect();
-        if found.len() == reads.len() {
+        if found.len() == count {
             Ok(found)
         } else {
             Err(unavailable("etcd answered a read with something else"))

@@ -73,6 +73,7 @@ impl Bed {
     }
 
     async fn etcd_with(dir: TempDir, flags: &[&str]) -> Self {
+        etcd::check_program().expect("make test installs etcd, unless one is on PATH");
         let keys = Keys::generate(&[]).unwrap();
         keys.save(dir.path()).unwrap();
         let [client, peer] = free_addresses();
@@ -91,7 +92,7 @@ impl Bed {
             .args(["--advertise-client-urls", &url, &format!("--listen-peer-urls=http://{peer}")])
             .stderr(Stdio::null())
             .spawn()
-            .expect("etcd must be on PATH: make test installs it");
+            .unwrap();
         let server = Server(child, Signal::KILL);
         // Nothing listens on the first member's port, which the engine must get past.
         let engine =
@@ -172,6 +173,16 @@ async fn agrees_with_a_sorted_map_and_survives_a_restart(bed: Bed) {
     let bed = bed.reopen().await;
     assert_eq!(bed.engine.scan(vec![0]..vec![0xff; 4], 1000).await.unwrap(), Vec::from_iter(model));
     assert!(!bed.engine.nearly_full());
+}
+
+/// The value is large, so that a server that stores it after answering is still at that when it is killed.
+async fn keeps_what_it_acknowledged_just_before_a_crash(mut bed: Bed) {
+    for round in 0..4 {
+        let value = vec![round; 2 << 20];
+        assert!(bed.engine.commit(writing(&[(b"key", Some(&value))])).await.unwrap());
+        bed = bed.reopen().await;
+        assert!(bed.engine.get(b"key").await.unwrap() == Some(value), "round {round} lost its commit");
+    }
 }
 
 async fn lets_one_of_many_racers_win(bed: Bed) {
@@ -299,6 +310,7 @@ macro_rules! suite {
 
 suite!(
     agrees_with_a_sorted_map_and_survives_a_restart,
+    keeps_what_it_acknowledged_just_before_a_crash,
     lets_one_of_many_racers_win,
     lets_a_fence_change_under_a_stream_of_guarded_batches,
     lets_no_fenced_batch_land_after_its_fence,
@@ -306,6 +318,18 @@ suite!(
     ends_leased_keys_with_their_lease,
     exports_one_instant_without_leased_keys
 );
+
+#[test]
+fn an_etcd_that_can_lose_commits_is_refused() {
+    let check = |version| etcd::check_version(&format!("etcd Version: {version}\nGo Version: go1.19.8\n"));
+    for version in ["3.4.21", "3.4.23", "3.5.6", "3.5.16", "3.6.0-rc.1", "3.10.0", "4.0.0"] {
+        assert_eq!(check(version), Ok(()));
+    }
+    for version in ["2.3.8", "3.3.25", "3.4.3", "3.4.20", "3.5.0-beta.9", "3.5.5", "3.4", "new"] {
+        assert!(check(version).unwrap_err().to_string().contains(&format!("etcd {version} may lose")));
+    }
+    assert!(etcd::check_version("").unwrap_err().to_string().contains("unknown version"));
+}
 
 #[tokio::test]
 #[ignore = "needs etcd on PATH: make test-unit"]
