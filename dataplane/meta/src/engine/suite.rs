@@ -19,6 +19,9 @@ use super::{
     *,
 };
 
+/// A PostgreSQL that answers before it has flushed, unless a session asks for better.
+const LAZY: &[&str] = &["-c", "synchronous_commit=off", "-c", "wal_writer_delay=10s"];
+
 /// With the signal that crashes it.
 struct Server(Child, Signal);
 
@@ -94,16 +97,14 @@ impl Bed {
             .spawn()
             .unwrap();
         let server = Server(child, Signal::KILL);
-        // Nothing listens on the first member's port, which the engine must get past.
-        let engine =
-            Etcd::connect(&[format!("https://{}:1", client.ip()), url.clone()], &keys).await.unwrap();
+        let engine = Etcd::connect(std::slice::from_ref(&url), &keys).await.unwrap();
         eventually("etcd", async || engine.get(b"x").await.is_ok()).await;
         Self { engine: Arc::new(engine), server: Some((server, url)), dir }
     }
 
     async fn postgres(dir: TempDir) -> Self {
         let address = free_addresses()[0].to_string();
-        let server = Server::postgres(dir.path(), &address, &[]);
+        let server = Server::postgres(dir.path(), &address, LAZY);
         eventually("initdb, which make test installs", async || dir.path().join("uri").exists()).await;
         let engine = postgres_in(dir.path(), "millrace_a-b");
         eventually("PostgreSQL", async || engine.get(b"x").await.is_ok()).await;
@@ -115,7 +116,7 @@ impl Bed {
         if let Some((server, address)) = self.server.take_if(|_| self.dir.path().join("uri").exists()) {
             drop(server);
             assert!(matches!(self.engine.get(b"x").await, Err(Error::Unavailable(_))));
-            self.server = Some((Server::postgres(self.dir.path(), &address, &[]), address));
+            self.server = Some((Server::postgres(self.dir.path(), &address, LAZY), address));
             eventually("PostgreSQL to be back", async || self.engine.get(b"x").await.is_ok()).await;
             return self;
         }
@@ -175,10 +176,11 @@ async fn agrees_with_a_sorted_map_and_survives_a_restart(bed: Bed) {
     assert!(!bed.engine.nearly_full());
 }
 
-/// The value is large, so that a server that stores it after answering is still at that when it is killed.
+/// A server that stores a value after answering is still at that when it is killed: etcd if the value is
+/// large, and PostgreSQL if it is small. The embedded engine is only reopened here; the mount tests cut it off.
 async fn keeps_what_it_acknowledged_just_before_a_crash(mut bed: Bed) {
     for round in 0..4 {
-        let value = vec![round; 2 << 20];
+        let value = vec![round; if round % 2 == 0 { 2 << 20 } else { 1 }];
         assert!(bed.engine.commit(writing(&[(b"key", Some(&value))])).await.unwrap());
         bed = bed.reopen().await;
         assert!(bed.engine.get(b"key").await.unwrap() == Some(value), "round {round} lost its commit");
@@ -241,11 +243,12 @@ async fn takes_the_largest_batch_and_no_larger(bed: Bed) {
 
 async fn ends_leased_keys_with_their_lease(bed: Bed) {
     let engine = &bed.engine;
-    let (ttl, long) = (Duration::from_secs(4), engine.grant(Duration::from_secs(600)).await.unwrap());
+    let (ttl, long) = (Duration::from_secs(8), engine.grant(Duration::from_secs(600)).await.unwrap());
+    let put =
+        |key: &[u8], lease| engine.commit(Batch { lease: Some(lease), ..writing(&[(key, Some(b"x"))]) });
+    assert!(put(b"long ", long).await.unwrap());
     let short = engine.grant(ttl).await.unwrap();
-    for (key, lease) in [(b"long ", long), (b"short", short)] {
-        assert!(engine.commit(Batch { lease: Some(lease), ..writing(&[(key, Some(b"x"))]) }).await.unwrap());
-    }
+    assert!(put(b"short", short).await.unwrap());
     tokio::time::sleep(Duration::from_secs(1)).await;
     let renewed = Instant::now();
     assert!(engine.renew(short).await.unwrap());
@@ -255,7 +258,7 @@ async fn ends_leased_keys_with_their_lease(bed: Bed) {
     assert_eq!(engine.scan(b"a".to_vec()..b"z".to_vec(), 9).await.unwrap().len(), 1);
     engine.revoke(long).await.unwrap();
     assert_eq!(engine.get(b"long ").await.unwrap(), None);
-    assert!(engine.commit(Batch { lease: Some(short), ..writing(&[(b"late", Some(b"x"))]) }).await.is_err());
+    assert!(put(b"late", short).await.is_err());
 }
 
 async fn exports_one_instant_without_leased_keys(bed: Bed) {
@@ -322,11 +325,11 @@ suite!(
 #[test]
 fn an_etcd_that_can_lose_commits_is_refused() {
     let check = |version| etcd::check_version(&format!("etcd Version: {version}\nGo Version: go1.19.8\n"));
-    for version in ["3.4.21", "3.4.23", "3.5.6", "3.5.16", "3.6.0-rc.1", "3.10.0", "4.0.0"] {
+    for version in ["3.4.21", "3.4.23", "3.5.7", "3.5.16", "3.6.0-rc.1", "3.10.0", "4.0.0"] {
         assert_eq!(check(version), Ok(()));
     }
-    for version in ["2.3.8", "3.3.25", "3.4.3", "3.4.20", "3.5.0-beta.9", "3.5.5", "3.4", "new"] {
-        assert!(check(version).unwrap_err().to_string().contains(&format!("etcd {version} may lose")));
+    for version in ["2.3.8", "3.3.25", "3.4.3", "3.4.20", "3.5.0-beta.9", "3.5.6", "3.4", "new"] {
+        assert!(check(version).unwrap_err().to_string().contains(&format!("etcd {version} is too old")));
     }
     assert!(etcd::check_version("").unwrap_err().to_string().contains("unknown version"));
 }
@@ -356,16 +359,47 @@ async fn an_etcd_past_its_quota_answers_every_kind_of_read() {
     })
     .await;
 
-    // Any refusal moves it on to the member that does not listen, so a read may fail once.
     let (key, value) = (b"a".to_vec(), b"1".to_vec());
-    let several = [key.clone(), b"absent".to_vec()];
-    eventually("keys", async || bed.engine.get_many(&several).await == Ok(vec![Some(value.clone()), None]))
-        .await;
-    let scans = [(key.clone()..b"z".to_vec(), 1)];
-    eventually("scans", async || {
-        bed.engine.scan_many(&scans).await == Ok(vec![vec![(key.clone(), value.clone())]])
+    assert_eq!(
+        bed.engine.get_many(&[key.clone(), b"absent".to_vec()]).await,
+        Ok(vec![Some(value.clone()), None])
+    );
+    assert_eq!(bed.engine.scan_many(&[(key.clone()..b"z".to_vec(), 1)]).await, Ok(vec![vec![(key, value)]]));
+}
+
+#[tokio::test]
+#[ignore = "needs etcd on PATH: make test-unit"]
+async fn etcd_is_used_past_a_dead_member_but_defragmented_only_when_all_are_in_step() {
+    let bed = Bed::etcd(tempfile::tempdir().unwrap()).await;
+    let (url, keys) = (bed.server.as_ref().unwrap().1.clone(), Keys::load(bed.dir.path()).unwrap());
+    for round in 0..40 {
+        bed.engine.commit(writing(&[(b"key", Some(&vec![round; 2 << 20]))])).await.unwrap();
+    }
+    let client = etcd::client(&url, &keys).await.unwrap();
+    let status = async || client.clone().status().await.unwrap();
+
+    // Nothing listens on port 1. Each engine begins with a member that it picks at random.
+    let members = [format!("{}:1", url.rsplit_once(':').unwrap().0), url.clone()];
+    let maintain_with_one_dead = async || {
+        let engine = Etcd::connect(&members, &keys).await.unwrap();
+        eventually("the live member", async || engine.maintain().await.is_ok()).await;
+    };
+    maintain_with_one_dead().await;
+    eventually("compaction", async || {
+        // etcd counts its free pages as it commits.
+        bed.engine.commit(writing(&[(b"tick", Some(b"x"))])).await.unwrap();
+        status().await.raft_used_db_size() < 8 << 20
     })
     .await;
+    for _ in 0..8 {
+        maintain_with_one_dead().await;
+    }
+    assert!(status().await.db_size() > 70 << 20);
+
+    bed.engine.maintain().await.unwrap();
+    assert!(status().await.db_size() < 8 << 20);
+    assert!(bed.reopen().await.engine.get(b"key").await.unwrap() == Some(vec![39; 2 << 20]));
+    assert!(etcd::in_step(&[90_000, 90_400, 89_900]) && !etcd::in_step(&[90_000, 85_000, 90_000]));
 }
 
 #[tokio::test]
@@ -484,9 +518,8 @@ async fn postgres_follows_a_failover_to_its_synchronous_standby() {
         "mkdir standby; cp uri *.crt server.key standby; pg_basebackup -d $(<uri) -D standby/data -R -N -c fast",
     );
     let _standby = Server::postgres(&standby, &new, &[]);
-    sh(
-        "psql $(<uri) -c \"ALTER SYSTEM SET synchronous_standby_names = '*'\" -c 'SELECT pg_reload_conf()' -c 'CREATE TABLE wait ()'",
-    );
+    sh("psql $(<uri) -c \"ALTER SYSTEM SET synchronous_standby_names = '*'\" -c 'SELECT pg_reload_conf()'
+        until [[ $(psql $(<uri) -Atc 'SELECT sync_state FROM pg_stat_replication ORDER BY sync_priority DESC LIMIT 1') == sync ]]; do ((SECONDS < 60)); sleep 0.1; done");
     sh(&format!("sed -i 's/@/@{new},/' uri"));
 
     let engine = postgres_in(dir, "millrace_a-b");
