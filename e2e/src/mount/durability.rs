@@ -111,6 +111,35 @@ fn a_stop_flushes_and_a_kill_keeps_what_was_synced() {
     assert!(again == bytes, "another client's descriptor must outlive the pool's restart");
 }
 
+fn a_power_cut_keeps_what_was_synced_in_the_pool_and_in_the_local_tier() {
+    let (mut pool, tiered) = (Pool::unstarted(), ["b", "--local-tier", "tier"]);
+    pool.sh("mkdir expected; for disk in state tier; do mkdir $disk; truncate -s 4G $disk.img; mkfs.xfs -q $disk.img; mount -o loop $disk.img $disk; done");
+    pool.start(&[]);
+    let mut writer = pool.mount(&tiered);
+    for (round, len) in [100, 70_000, 9_000_001].into_iter().enumerate() {
+        let save = |mount: &str| {
+            let (name, bytes) = (format!("{mount}-{round}"), random_bytes(round as u64, len));
+            fs::write(pool.path(&format!("expected/{name}")), &bytes).unwrap();
+            let mut file = File::create(pool.path(&format!("{mount}/{name}"))).unwrap();
+            file.write_all(&bytes).and_then(|()| file.sync_all()).unwrap();
+            file
+        };
+        // While it is open, a file stays in the tier.
+        let open = [save("b"), save("a")];
+        pool.kill();
+        drop((writer, open));
+        // XFS drops its cache and its unwritten log. ext4 would obey too, so the path must be the test's own mount.
+        pool.sh("for disk in state tier; do findmnt -t xfs -M $PWD/$disk; echo unsynced > $disk/witness; xfs_io -x -c shutdown $disk; done");
+        for disk in ["state", "tier"] {
+            eventually("the disk is free", || pool.try_sh(&format!("umount {disk}")).is_ok());
+            pool.sh(&format!("mount -o loop {disk}.img {disk}; test ! -s {disk}/witness; rm -f {disk}/witness"));
+        }
+        pool.start(&[]);
+        writer = pool.mount(&tiered);
+        pool.sh("$MILLRACE wait --timeout 100 a; diff -r expected a");
+    }
+}
+
 fn a_full_disk_is_enospc_and_deleting_makes_room() {
     let mut pool = Pool::unstarted();
     pool.sh("mkdir -p state/drives && mount -t tmpfs -o size=96M tmpfs state/drives");
