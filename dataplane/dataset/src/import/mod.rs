@@ -7,6 +7,7 @@
 
 mod finish;
 mod pack;
+mod parts;
 mod plan;
 
 use std::{

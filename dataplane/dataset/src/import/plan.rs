@@ -11,10 +11,10 @@ use millrace_meta::dataset::{DatasetState, DatasetUpdate, Revision};
 use ring::digest::{self, SHA256};
 use serde::{Deserialize, Serialize};
 
-use super::{Import, LOCK, Site, pack::check_sha256};
+use super::{Import, LOCK, Site, pack::check_sha256, parts::Parts};
 use crate::{
     index,
-    manifest::{Kind, Object, PIECE_BYTES, Page, Piece, Place, order, piece_count, piece_len},
+    manifest::{Kind, Object, Page, Piece, Place, order, piece_count, piece_len},
     source::Listing,
     store::{Directory, File, MANIFEST, Packs, pack_name},
 };
@@ -22,10 +22,6 @@ use crate::{
 /// The outline, which is written last. Removing it voids the plan.
 pub const PLAN: &str = "plan";
 pub const PAGES: &str = "pages";
-const PAGE_PIECES: usize = 4096;
-/// A part is what a crash loses, and costs the engine a few records, so it grows with the Dataset.
-const PARTS: u64 = 128;
-const MAX_PART_BYTES: u64 = 1 << 30;
 
 #[derive(Serialize, Deserialize)]
 pub struct Part {
@@ -114,27 +110,23 @@ impl Known {
         live
     }
 
-    async fn write(&self, source: &str, part_bytes: u64, file: &mut File) -> Result<Vec<Part>> {
+    fn pieces(&self) -> impl Iterator<Item = Piece> + Send {
         let live = self.live_bytes();
-        let (mut parts, mut page, mut bytes_to_do) =
-            (Vec::new(), Page { source: source.into(), pieces: Vec::new() }, 0);
-        let mut slot = 0;
-        for object in &self.objects {
-            let count = piece_count(object.size);
-            for number in 0..count {
-                let place = self.places[slot];
-                let repack = place.is_some_and(|place| 2 * live[&place.pack] < self.packs[&place.pack].1);
-                let piece = Piece { object: object.clone(), number, place, repack };
-                bytes_to_do += if piece.is_to_do() { piece.len() } else { 0 };
-                page.pieces.push(piece);
-                slot += 1;
-                let is_full = bytes_to_do >= part_bytes || page.pieces.len() >= PAGE_PIECES;
-                if (is_full && (!object.sequential || number + 1 == count)) || slot == self.places.len() {
-                    parts.push(Part { offset: file.len, bytes_to_do: std::mem::take(&mut bytes_to_do) });
-                    file.append(&page.encode()?).await?;
-                    page.pieces.clear();
-                }
-            }
+        let numbered = self
+            .objects
+            .iter()
+            .flat_map(|object| (0..piece_count(object.size)).map(move |number| (object, number)));
+        numbered.zip(&self.places).map(move |((object, number), &place)| {
+            let repack = place.is_some_and(|place| 2 * live[&place.pack] < self.packs[&place.pack].1);
+            Piece { object: object.clone(), number, place, repack }
+        })
+    }
+
+    async fn write(&self, source: &str, dataset_bytes: u64, file: &mut File) -> Result<Vec<Part>> {
+        let mut parts = Vec::new();
+        for (pieces, bytes_to_do) in Parts::new(self.pieces(), dataset_bytes) {
+            parts.push(Part { offset: file.len, bytes_to_do });
+            file.append(&Page { source: source.into(), pieces }.encode()?).await?;
         }
         file.sync().await.map(|()| parts)
     }
@@ -212,9 +204,7 @@ impl Import<'_> {
                 .await?;
         }
         let mut pages = directory.draft().await?;
-        let parts = known
-            .write(&source, (revision.bytes / PARTS).clamp(PIECE_BYTES, MAX_PART_BYTES), &mut pages.file)
-            .await?;
+        let parts = known.write(&source, revision.bytes, &mut pages.file).await?;
         pages.finish(PAGES).await?;
         let mut outline = directory.draft().await?;
         outline.file.append(&record::stored(&(revision, parts))).await?;

@@ -1,0 +1,90 @@
+//! Cutting a plan's pieces into parts. A part is what a crash loses.
+
+use std::iter::Peekable;
+
+use crate::manifest::{PIECE_BYTES, Piece};
+
+const MAX_PIECES: usize = 4096;
+const MAX_BYTES: u64 = 1 << 30;
+/// Each part costs the engine a few records, so parts grow with the Dataset.
+const PARTS: u64 = 128;
+
+/// Yields each part's pieces, and how many of their bytes must be read.
+pub struct Parts<I: Iterator> {
+    pieces: Peekable<I>,
+    max_bytes: u64,
+}
+
+impl<I: Iterator> Parts<I> {
+    pub fn new(pieces: I, dataset_bytes: u64) -> Self {
+        Self { pieces: pieces.peekable(), max_bytes: (dataset_bytes / PARTS).clamp(PIECE_BYTES, MAX_BYTES) }
+    }
+}
+
+impl<I: Iterator<Item = Piece>> Iterator for Parts<I> {
+    type Item = (Vec<Piece>, u64);
+
+    fn next(&mut self) -> Option<Self::Item> {
+        let (mut part, mut bytes) = (Vec::new(), 0);
+        while let Some(piece) = self.pieces.peek() {
+            let more = if piece.is_to_do() { piece.len() } else { 0 };
+            // A file that is read in one request cannot be shared between parts.
+            let must_follow = piece.object.sequential && piece.number > 0;
+            if !must_follow && (bytes + more > self.max_bytes || part.len() >= MAX_PIECES) {
+                break;
+            }
+            bytes += more;
+            part.extend(self.pieces.next());
+        }
+        (!part.is_empty()).then_some((part, bytes))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::manifest::{Kind, Object, Place, piece_count};
+
+    fn pieces_of(name: usize, size: u64, sequential: bool, place: Option<Place>) -> Vec<Piece> {
+        let object = Object { sequential, ..Object::new(name.to_string().as_bytes(), Kind::File, size, "") };
+        let piece = |number| Piece { object: object.clone(), number, place, repack: false };
+        (0..piece_count(size)).map(piece).collect()
+    }
+
+    #[test]
+    fn the_tail_of_a_file_does_not_swell_a_part() {
+        let pieces = [pieces_of(0, 52 << 20, false, None), pieces_of(1, 40 << 20, false, None)].concat();
+        let sizes: Vec<_> = Parts::new(pieces.into_iter(), 92 << 20).map(|(_, bytes)| bytes >> 20).collect();
+        assert_eq!(sizes, [32, 20, 32, 8]);
+    }
+
+    #[test]
+    fn parts_hold_every_piece_in_order_and_only_a_sequential_file_passes_their_limits() {
+        for seed in 0..40 {
+            let mut random = fastrand::Rng::with_seed(seed);
+            let (files, largest) = [(9000, 100), (300, 100 << 20), (200, 4 << 30)][seed as usize % 3];
+            let file = |name| {
+                let place = (random.u8(..4) == 0).then(Place::default);
+                pieces_of(name, random.u64(..largest), random.u8(..8) == 0, place)
+            };
+            let pieces: Vec<_> = (0..files).flat_map(file).collect();
+            let total: u64 = pieces.iter().map(Piece::len).sum();
+            let limit = (total / 128).clamp(32 << 20, 1 << 30);
+            let to_do =
+                |part: &[Piece]| part.iter().filter(|piece| piece.is_to_do()).map(Piece::len).sum::<u64>();
+            let parts: Vec<_> = Parts::new(pieces.clone().into_iter(), total).collect();
+            assert!(parts.iter().flat_map(|(part, _)| part).eq(&pieces), "seed {seed}");
+            for (part, bytes) in &parts {
+                assert_eq!(*bytes, to_do(part), "seed {seed}");
+                let can_begin = |piece: &Piece| !piece.object.sequential || piece.number == 0;
+                assert!(can_begin(&part[0]), "seed {seed}");
+                let bounded = &part[..=part.iter().rposition(can_begin).unwrap()];
+                assert!(to_do(bounded) <= limit && bounded.len() <= 4096, "seed {seed}");
+            }
+            for pair in parts.windows(2) {
+                let both = pair[0].1 + pair[1].1;
+                assert!(both > limit || pair[0].0.len() >= 4096, "seed {seed}: a part was cut early");
+            }
+        }
+    }
+}
