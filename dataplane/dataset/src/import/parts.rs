@@ -6,7 +6,8 @@ use crate::manifest::{PIECE_BYTES, Piece};
 
 const MAX_PIECES: usize = 4096;
 const MAX_BYTES: u64 = 1 << 30;
-/// Each part costs the engine a few records, so parts grow with the Dataset.
+/// Each part costs the engine a few records, so parts grow with the Dataset. Whole pieces fill them by half
+/// or more, so there may be twice this many.
 const PARTS: u64 = 128;
 
 /// Yields each part's pieces, and how many of their bytes must be read.
@@ -28,9 +29,11 @@ impl<I: Iterator<Item = Piece>> Iterator for Parts<I> {
         let (mut part, mut bytes) = (Vec::new(), 0);
         while let Some(piece) = self.pieces.peek() {
             let more = if piece.is_to_do() { piece.len() } else { 0 };
-            // A file that is read in one request cannot be shared between parts.
+            // A file that is read in one request cannot be shared between parts, so it must fit whole.
             let must_follow = piece.object.sequential && piece.number > 0;
-            if !must_follow && (bytes + more > self.max_bytes || part.len() >= MAX_PIECES) {
+            let needed = if piece.object.sequential && more > 0 { piece.object.size } else { more };
+            let is_full = (bytes > 0 && bytes + needed > self.max_bytes) || part.len() >= MAX_PIECES;
+            if is_full && !must_follow {
                 break;
             }
             bytes += more;
@@ -47,7 +50,8 @@ mod tests {
 
     fn pieces_of(name: usize, size: u64, sequential: bool, place: Option<Place>) -> Vec<Piece> {
         let object = Object { sequential, ..Object::new(name.to_string().as_bytes(), Kind::File, size, "") };
-        let piece = |number| Piece { object: object.clone(), number, place, repack: false };
+        let repack = place.is_some() && name.is_multiple_of(2);
+        let piece = |number| Piece { object: object.clone(), number, place, repack };
         (0..piece_count(size)).map(piece).collect()
     }
 
@@ -56,6 +60,7 @@ mod tests {
         let pieces = [pieces_of(0, 52 << 20, false, None), pieces_of(1, 40 << 20, false, None)].concat();
         let sizes: Vec<_> = Parts::new(pieces.into_iter(), 92 << 20).map(|(_, bytes)| bytes >> 20).collect();
         assert_eq!(sizes, [32, 20, 32, 8]);
+        assert_eq!(Parts::new(std::iter::empty(), 0).next(), None);
     }
 
     #[test]
@@ -78,8 +83,9 @@ mod tests {
                 assert_eq!(*bytes, to_do(part), "seed {seed}");
                 let can_begin = |piece: &Piece| !piece.object.sequential || piece.number == 0;
                 assert!(can_begin(&part[0]), "seed {seed}");
-                let bounded = &part[..=part.iter().rposition(can_begin).unwrap()];
-                assert!(to_do(bounded) <= limit && bounded.len() <= 4096, "seed {seed}");
+                let last = part.iter().rposition(can_begin).unwrap();
+                let is_one_file = part[last].object.sequential && to_do(&part[..last]) == 0;
+                assert!((*bytes <= limit || is_one_file) && last < 4096, "seed {seed}");
             }
             for pair in parts.windows(2) {
                 let both = pair[0].1 + pair[1].1;

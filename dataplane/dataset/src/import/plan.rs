@@ -57,6 +57,8 @@ struct Known {
     /// Where each object's pieces begin in `places`.
     starts: Vec<usize>,
     places: Vec<Option<Place>>,
+    /// Whether each place is of a file that has no SHA-256 left to check.
+    checked: Vec<bool>,
     /// Each pack's inode and size.
     packs: HashMap<u64, (InodeId, u64)>,
 }
@@ -69,7 +71,13 @@ impl Known {
             count - piece_count(object.size) as usize
         };
         let starts = objects.iter().map(start).collect();
-        Self { objects, starts, places: vec![None; count], packs: HashMap::new() }
+        Self {
+            objects,
+            starts,
+            places: vec![None; count],
+            checked: vec![false; count],
+            packs: HashMap::new(),
+        }
     }
 
     /// Notes the pieces of a manifest, a plan or a finished part that are still what the source has.
@@ -79,7 +87,7 @@ impl Known {
             for Piece { object, number, place, .. } in page.pieces {
                 let found = self.objects.binary_search_by(|listed| order(&listed.path, &object.path));
                 let (Ok(at), Some(place)) = (found, place) else { continue };
-                let (listed, slot) = (&mut self.objects[at], self.starts[at] + number as usize);
+                let (listed, slot) = (&self.objects[at], self.starts[at] + number as usize);
                 if (listed.size, &listed.version) != (object.size, &object.version)
                     || self.places[slot].is_some()
                 {
@@ -90,11 +98,23 @@ impl Known {
                     vacant.insert((attr.id, attr.size));
                 }
                 self.places[slot] = Some(place);
-                // A version covers the checksum, which need not be checked twice.
-                listed.sha256.take_if(|_| object.sha256.is_none());
+                self.checked[slot] = object.sha256.is_none();
             }
         }
         Ok(())
+    }
+
+    /// Decides about whole files, once every piece has been learned.
+    fn settle(&mut self) {
+        for (object, &start) in self.objects.iter_mut().zip(&self.starts) {
+            let slots = start..start + piece_count(object.size) as usize;
+            // A version covers the checksum, which need not be checked twice.
+            object.sha256.take_if(|_| !self.checked[slots.clone()].contains(&false));
+            // A file that can now be read only from its start cannot be continued.
+            if object.sequential && self.places[slots.clone()].contains(&None) {
+                self.places[slots].fill(None);
+            }
+        }
     }
 
     /// How much of each pack is still wanted.
@@ -197,6 +217,7 @@ impl Import<'_> {
                 known.learn(&source, &directory, &name).await?;
             }
         }
+        known.settle();
         let directory = root.make_child(&name).await?;
         let links: Vec<_> = known.packs.iter().map(|(pack, (inode, _))| (*inode, pack_name(*pack))).collect();
         for batch in links.chunks(64) {
@@ -212,5 +233,21 @@ impl Import<'_> {
         self.update(started).await?;
         let plan = Plan::open(&directory).await?.context("the import's plan has gone")?;
         Ok(Some(Site { name, packs: Arc::new(Packs::new(directory)), plan }))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_keeps_its_checksum_unless_all_of_it_was_checked() {
+        let sha256 = Some(Box::new([7; 32].into()));
+        let object = Object { sha256, ..Object::new(b"f", Kind::File, 40 << 20, "") };
+        for checked in [[true, true], [true, false], [false, true], [false, false]] {
+            let mut known = Known { checked: checked.into(), ..Known::new(vec![object.clone()]) };
+            known.settle();
+            assert_eq!(known.objects[0].sha256.is_none(), checked == [true, true]);
+        }
     }
 }

@@ -226,6 +226,30 @@ async fn http_files_arrive_from_any_kind_of_server_and_are_held_to_their_sha256(
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn a_half_imported_file_starts_again_at_a_server_without_ranges() {
+    let (bed, large) = (Bed::for_datasets().await, random_bytes(1, LARGE));
+    let (ranged, whole) = (large.clone(), large.clone());
+    let stalling = Origin::new(move |asked| match asked.range() {
+        Some(range) if range.start < 32 << 20 => asked.file(&ranged),
+        _ => reply(206, &[], Body::from_stream(futures::stream::pending::<std::io::Result<Vec<u8>>>())),
+    })
+    .await;
+    let plain = Origin::new(move |_| reply(200, &[], whole.clone())).await;
+    let source = |origin: &Origin| {
+        let file = http::File { url: format!("{}/f", origin.url), path: None, sha256: Some(sha256(&large)) };
+        http::Http::new(vec![file], None).unwrap()
+    };
+    let dataset = bed.dataset("d").await;
+    let has_a_piece = async || dataset.state().await.progress.is_some_and(|progress| progress.done_bytes > 0);
+    tokio::select! {
+        outcome = dataset.import(source(&stalling)) => panic!("it should have stalled: {outcome:?}"),
+        () = eventually("the first piece is in the pool", has_a_piece) => {}
+    }
+    let revision = dataset.import(source(&plain)).await.unwrap();
+    assert!(dataset.staged(&revision).await == files(&[("f", &large)]));
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn a_claims_links_cannot_lead_out_of_it() {
     let bed = Bed::for_datasets().await;
     let (mount, dataset) = (bed.dir.path().canonicalize().unwrap().join("claim"), bed.dataset("d").await);
