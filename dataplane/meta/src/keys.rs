@@ -24,6 +24,7 @@
 //! | `B` group blob | that the blob has stripes in the group |
 //! | `S` target | how far its scrub has come |
 //! | `X` lease | an export under way, whose revision must be kept (leased; etcd only) |
+//! | `W` | evenly spaced keys, at which long scans are cut (leased; etcd only) |
 //! | `v` volume `t` | the volume's totals and counters |
 //! | `v` volume `b` blob | a blob's record |
 //! | `v` volume `r` blob inode | how many of that inode's extents refer to the blob |
@@ -53,6 +54,7 @@ pub const NOTICES: &[u8] = b"n";
 pub const BACKUP_WANTED: &[u8] = b"nb";
 pub const LAST_CRASH: &[u8] = b"nc";
 pub const EXPORTS: &[u8] = b"X";
+pub const LANDMARKS: &[u8] = b"W";
 pub const OWNERS: &[u8] = b"O";
 pub const LAST_VOLUME: &[u8] = b"last-volume";
 pub const MANAGER: &[u8] = b"manager";

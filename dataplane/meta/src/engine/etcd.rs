@@ -16,11 +16,14 @@ use etcd_client::{
     GetOptions, Identity, PutOptions, TlsOptions, Txn, TxnOp, TxnOpResponse,
 };
 use millrace_transport::keys::{Keys, SERVER_NAME};
+use parking_lot::Mutex;
 use tokio::{sync::mpsc, time::Instant};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{
-    Batch, EXPORT_PAGE, Engine, Key, Lease, MAX_BATCH_BYTES, MAX_BATCH_WRITES, Value, successor, unavailable,
+    Batch, EXPORT_PAGE, Engine, Key, Lease, MAX_BATCH_BYTES, MAX_BATCH_WRITES, Value, decode,
+    paging::{Landmarks, Walk},
+    unavailable,
 };
 use crate::{
     error::{Error, Result},
@@ -31,6 +34,10 @@ pub const QUOTA_BYTES: i64 = 8 << 30;
 /// The engine suite does not retry, and shares its disk with other tests.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(if cfg!(test) { 30 } else { 3 });
 const EXPORT_TTL: Duration = Duration::from_secs(60);
+/// With no landmarks, a page may make etcd count most of its keys.
+const EXPORT_PAGE_TIMEOUT: Duration = Duration::from_secs(30);
+/// Several times the longest wait between backups.
+const LANDMARKS_TTL: Duration = Duration::from_secs(6 * 3600);
 const MIN_WASTE_BYTES: i64 = 64 << 20;
 /// A member is sent a snapshot when it is 5,000 entries behind.
 const MAX_LAG_ENTRIES: u64 = 1000;
@@ -94,6 +101,7 @@ struct Members {
     clients: Vec<Client>,
     current: AtomicUsize,
     nearly_full: AtomicBool,
+    landmarks: Mutex<Arc<Landmarks>>,
 }
 
 impl Members {
@@ -101,9 +109,15 @@ impl Members {
     where
         F: Future<Output = std::result::Result<T, etcd_client::Error>>,
     {
+        self.call_within(REQUEST_TIMEOUT, request).await
+    }
+
+    async fn call_within<T, F>(&self, timeout: Duration, request: impl FnOnce(Client) -> F) -> Result<T>
+    where
+        F: Future<Output = std::result::Result<T, etcd_client::Error>>,
+    {
         let index = self.current.load(Ordering::Relaxed);
-        let outcome = match tokio::time::timeout(REQUEST_TIMEOUT, request(self.clients[index].clone())).await
-        {
+        let outcome = match tokio::time::timeout(timeout, request(self.clients[index].clone())).await {
             Ok(Err(etcd_client::Error::GRpcStatus(status))) => {
                 Err(unavailable(format!("etcd: {}", status.message())))
             }
@@ -172,6 +186,16 @@ impl Members {
         self.shrink().await
     }
 
+    async fn load_landmarks(&self) -> Result<Arc<Landmarks>> {
+        let reply = self.call(async |mut client| client.get(keys::LANDMARKS, None).await).await?;
+        let found = decode(reply.kvs().first().map(|entry| entry.value())).ok().flatten();
+        let mut landmarks = self.landmarks.lock();
+        if let Some(found) = found {
+            *landmarks = Arc::new(found);
+        }
+        Ok(landmarks.clone())
+    }
+
     async fn watch_size(self: Arc<Self>) {
         loop {
             if let Ok(status) = self.call(async |mut client| client.status().await).await {
@@ -180,6 +204,8 @@ impl Members {
                 self.nearly_full.store(used > limit, Ordering::Relaxed);
                 super::USED.with([]).set(used as f64);
                 super::LIMIT.with([]).set(limit as f64);
+                // Stale ones only make scans slower.
+                let _ = self.load_landmarks().await;
                 // It grants no lease then, so there may be no manager to do this.
                 if status.errors().iter().any(|error| error.contains("NOSPACE"))
                     && let Err(error) = self.compact().await
@@ -205,43 +231,73 @@ impl Etcd {
         }
         let current =
             fastrand::choice(0..clients.len()).ok_or_else(|| unavailable("no etcd member is named"))?;
-        let members = Arc::new(Members { clients, current: current.into(), nearly_full: false.into() });
+        let members = Arc::new(Members {
+            clients,
+            current: current.into(),
+            nearly_full: false.into(),
+            landmarks: Mutex::default(),
+        });
         Ok(Self {
             _size_watcher: AbortOnDropHandle::new(tokio::spawn(members.clone().watch_size())),
             members,
         })
     }
 
-    async fn export_under(&self, lease: Lease, pages: mpsc::Sender<Vec<(Key, Value)>>) -> Result<()> {
+    async fn export_under(&self, lease: Lease, pages: mpsc::Sender<Vec<(Key, Value)>>) -> Result<Landmarks> {
         let mut mark = Batch { lease: Some(lease), ..Batch::default() };
         mark.put(keys::with(keys::EXPORTS, lease.0 as u64), &());
         self.commit(mark).await?;
-        let (mut from, mut revision, mut renewed) = (vec![0], 0, Instant::now());
+        let known = self.members.load_landmarks().await?;
+        let (mut walk, mut revision, mut renewed) = (Walk::new(), 0, Instant::now());
         loop {
-            let options =
-                GetOptions::new().with_from_key().with_limit(EXPORT_PAGE as i64).with_revision(revision);
-            let get = async |client: Client| {
-                client
-                    .kv_client()
-                    .max_decoding_message_size(usize::MAX)
-                    .get(from.clone(), Some(options))
-                    .await
+            let (from, end) = (walk.from.clone(), walk.end(&known));
+            let options = GetOptions::new().with_limit(EXPORT_PAGE as i64).with_revision(revision);
+            let options = match end.clone() {
+                Some(end) => options.with_range(end),
+                None => options.with_from_key(),
             };
-            let mut reply = self.members.call(get).await?;
+            let get = async |client: Client| {
+                client.kv_client().max_decoding_message_size(usize::MAX).get(from, Some(options)).await
+            };
+            let mut reply = self.members.call_within(EXPORT_PAGE_TIMEOUT, get).await?;
             if revision == 0 {
                 revision = reply.header().ok_or_else(|| unavailable("etcd gave no revision"))?.revision();
             }
             let entries = reply.take_kvs();
-            let Some(last) = entries.last() else { return Ok(()) };
-            from = successor(last.key());
-            let kept =
-                entries.into_iter().filter(|entry| entry.lease() == 0).map(|entry| entry.into_key_value());
-            pages.send(kept.collect()).await.map_err(unavailable)?;
+            if reply.more() && entries.is_empty() {
+                return Err(unavailable("etcd sent none of the keys in a range"));
+            }
+            // Whether the range has more is for etcd to say. The count only steers.
+            let count =
+                if reply.more() { (reply.count() as usize).max(entries.len() + 1) } else { entries.len() };
+            let has_more = walk.advance(&Vec::from_iter(entries.iter().map(|entry| entry.key())), count, end);
+            let kept: Vec<_> = entries
+                .into_iter()
+                .filter(|entry| entry.lease() == 0)
+                .map(|entry| entry.into_key_value())
+                .collect();
+            if !kept.is_empty() {
+                pages.send(kept).await.map_err(unavailable)?;
+            }
+            if !has_more {
+                return Ok(walk.found);
+            }
             if renewed.elapsed() > EXPORT_TTL / 4 {
                 renewed = Instant::now();
                 self.renew(lease).await?;
             }
         }
+    }
+
+    async fn save_landmarks(&self, landmarks: Landmarks) -> Result<()> {
+        if landmarks.is_empty() {
+            return Ok(());
+        }
+        // The lease keeps them out of backups.
+        let mut batch = Batch { lease: Some(self.grant(LANDMARKS_TTL).await?), ..Batch::default() };
+        batch.put(keys::LANDMARKS.to_vec(), &landmarks);
+        *self.members.landmarks.lock() = Arc::new(landmarks);
+        self.commit(batch).await.map(drop)
     }
 
     async fn range(&self, key: Key, options: Option<GetOptions>) -> Result<Vec<(Key, Value)>> {
@@ -253,6 +309,11 @@ impl Etcd {
 
     /// One answer for each read, all of one instant.
     async fn ranges(&self, reads: Vec<(Key, Option<GetOptions>)>) -> Result<Vec<Vec<(Key, Value)>>> {
+        match &reads[..] {
+            [] => return Ok(Vec::new()),
+            [(key, options)] => return Ok(vec![self.range(key.clone(), options.clone()).await?]),
+            _ => {}
+        }
         let count = reads.len();
         let txn = Txn::new()
             .and_then(Vec::from_iter(reads.into_iter().map(|(key, options)| TxnOp::get(key, options))));
@@ -274,12 +335,6 @@ impl Etcd {
     }
 }
 
-/// `None` for a scan that can find nothing: to etcd, a limit of zero is none.
-fn scan_options(range: &Range<Key>, limit: usize) -> Option<GetOptions> {
-    (!range.is_empty() && limit > 0)
-        .then(|| GetOptions::new().with_range(range.end.clone()).with_limit(limit as i64))
-}
-
 #[async_trait]
 impl Engine for Etcd {
     async fn get(&self, key: &[u8]) -> Result<Option<Value>> {
@@ -292,19 +347,31 @@ impl Engine for Etcd {
     }
 
     async fn scan(&self, range: Range<Key>, limit: usize) -> Result<Vec<(Key, Value)>> {
-        match scan_options(&range, limit) {
-            None => Ok(Vec::new()),
-            options => self.range(range.start, options).await,
-        }
+        Ok(self.scan_many(&[(range, limit)]).await?.pop().unwrap_or_default())
     }
 
+    /// Each try begins again, so that the answer is of one instant.
     async fn scan_many(&self, scans: &[(Range<Key>, usize)]) -> Result<Vec<Vec<(Key, Value)>>> {
-        let read = |(range, limit): &(Range<Key>, usize)| {
-            scan_options(range, *limit).map(|options| (range.start.clone(), Some(options)))
-        };
-        let reads: Vec<_> = scans.iter().map(read).collect();
-        let mut found = self.ranges(reads.iter().flatten().cloned().collect()).await?.into_iter();
-        Ok(reads.iter().map(|read| read.as_ref().and_then(|_| found.next()).unwrap_or_default()).collect())
+        let (landmarks, mut tries) = (self.members.landmarks.lock().clone(), 0);
+        loop {
+            let ends: Vec<_> = scans.iter().map(|(range, _)| landmarks.end(range, tries)).collect();
+            let read = |((range, limit), end): (&(Range<Key>, usize), &Key)| {
+                // To etcd, a limit of zero is none.
+                let options = GetOptions::new().with_range(end.clone()).with_limit(*limit as i64);
+                (!range.is_empty() && *limit > 0).then(|| (range.start.clone(), Some(options)))
+            };
+            let reads: Vec<_> = scans.iter().zip(&ends).map(read).collect();
+            let mut found = self.ranges(reads.iter().flatten().cloned().collect()).await?.into_iter();
+            let found: Vec<_> = reads
+                .iter()
+                .map(|read| read.as_ref().and_then(|_| found.next()).unwrap_or_default())
+                .collect();
+            let mut answers = scans.iter().zip(&ends).zip(&found);
+            if answers.all(|(((range, limit), end), found)| *end == range.end || found.len() == *limit) {
+                return Ok(found);
+            }
+            tries += 1;
+        }
     }
 
     async fn commit(&self, batch: Batch) -> Result<bool> {
@@ -349,7 +416,11 @@ impl Engine for Etcd {
     async fn export(&self, pages: mpsc::Sender<Vec<(Key, Value)>>) -> Result<()> {
         let lease = self.grant(EXPORT_TTL).await?;
         // Left to run out, the marks of an export that keeps failing would stop compaction for good.
-        self.export_under(lease, pages).await.and(self.revoke(lease).await)
+        let (exported, revoked) = (self.export_under(lease, pages).await, self.revoke(lease).await);
+        if let Err(error) = self.save_landmarks(exported?).await {
+            tracing::warn!(%error, "cannot save the landmarks of etcd's keys, so scans may be slower");
+        }
+        revoked
     }
 
     /// Only an export reads old revisions, so between exports all of them can go.

@@ -5,6 +5,7 @@
 
 pub mod embedded;
 pub mod etcd;
+mod paging;
 pub mod postgres;
 pub mod roster;
 #[cfg(test)]

@@ -336,6 +336,39 @@ fn an_etcd_that_can_lose_commits_is_refused() {
 
 #[tokio::test]
 #[ignore = "needs etcd on PATH: make test-unit"]
+async fn etcd_exports_and_scans_many_keys_exactly_with_no_landmarks_fresh_ones_or_stale_ones() {
+    let (bed, mut model) = (Bed::etcd(tempfile::tempdir().unwrap()).await, BTreeMap::new());
+    let key = |number: u64| crate::keys::with(b"v", number);
+    for (numbers, value) in [(0..36_000, Some(vec![1])), (0..0, None), (100..26_000, None)] {
+        for chunk in Vec::from_iter(numbers.map(|number| (key(number), value.clone()))).chunks(500) {
+            assert!(
+                bed.engine
+                    .commit(Batch { writes: chunk.iter().cloned().collect(), ..Batch::default() })
+                    .await
+                    .unwrap()
+            );
+            model.extend(chunk.iter().cloned());
+        }
+        let live = |range: Range<Key>| {
+            model
+                .range(range)
+                .filter_map(|(key, value): (&Key, &Option<Value>)| Some((key.clone(), value.clone()?)))
+        };
+        for (from, to, limit) in
+            [(0, 99_999, 512), (8000, 99_999, 200), (8191, 30_000, 20_000), (35_990, 99_999, 512), (9, 9, 5)]
+        {
+            let found = bed.engine.scan(key(from)..key(to), limit).await.unwrap();
+            assert!(found.into_iter().eq(live(key(from)..key(to)).take(limit)), "{from}..{to}");
+        }
+        let (sender, mut pages) = mpsc::channel(1000);
+        bed.engine.export(sender).await.unwrap();
+        assert!(std::iter::from_fn(|| pages.try_recv().ok()).flatten().eq(live(vec![0]..vec![0xff])));
+        assert!(bed.engine.get(crate::keys::LANDMARKS).await.unwrap().is_some());
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs etcd on PATH: make test-unit"]
 async fn etcd_errors_are_never_absence_and_strangers_are_refused() {
     let mut bed = Bed::etcd(tempfile::tempdir().unwrap()).await;
     let (server, url) = bed.server.take().unwrap();
