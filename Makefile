@@ -6,7 +6,7 @@ export PATH := $(PATH):/usr/sbin:/sbin:$(HOME)/.cargo/bin:$(MILLRACE_CACHE)/bin
 IMAGE ?= localhost/millrace:0.1.0
 DIST ?= dist
 PREFIX ?= /usr/local
-SUITES := unit mount rdma kubernetes
+SUITES := unit mount rdma old-kernel kubernetes
 
 .PHONY: build install image dist crds docs demo demo-down chaos bench bench-limits bench-scale bench-operator bench-clones bench-tier bench-datasets lint test test-upgrade $(addprefix test-,$(SUITES) libraries)
 .NOTPARALLEL:

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Runs test suites, installing what each needs, and ends with one count of them all.
 #
-#   test.sh SUITE...    unit, mount, libraries, rdma, kubernetes or chaos
+#   test.sh SUITE...    unit, mount, libraries, rdma, old-kernel, kubernetes or chaos
 #
 # ONLY=word runs just the tests whose names have that word. A suite that this machine cannot run is
 # announced and counted as skipped.
@@ -22,7 +22,7 @@ for name; do
     case $name in
         kubernetes | chaos) ((EUID != 0)) || groups+=(image cluster) ;;
         mount | libraries) ((EUID != 0)) || groups+=("$name") ;;
-        unit | rdma) groups+=("$name") ;;
+        unit | rdma | old-kernel) groups+=("$name") ;;
         *) die "unknown suite: $name" ;;
     esac
 done
@@ -79,6 +79,11 @@ suite() {
             run "$transport" '^(suite::)?(rdma::([^p]|p[^o])|auto_chooses)' 1 env VM_DRIVES=0 e2e/bed/vm.sh run --
             run "$e2e" '^rdma::' 1 env VM_DRIVES=4 VM_DRIVE_SIZE=320M VM_ENV=MILLRACE e2e/bed/vm.sh run --
             ;;
+        old-kernel)
+            local pattern='^mount::(nodes::a|mappings::(mappings|no_way))'
+            [[ ! ${WHOLE:-} ]] || pattern='^mount::(nodes|mappings|programs|sharing)::'
+            run "$e2e" "$pattern" 1 env VM_KERNEL=linux-image-amd64 VM_DRIVES=0 VM_MEMORY=4G VM_TIMEOUT=5400 VM_ENV=MILLRACE e2e/bed/vm.sh run --
+            ;;
         kubernetes | chaos)
             local pattern='^kubernetes::([^c]|c[^h])'
             [[ $1 != chaos ]] || export RUST_TEST_NOCAPTURE=1 pattern='^kubernetes::chaos::'
@@ -108,10 +113,10 @@ timed_suite() {
 
 # The cluster's tests mostly wait, so they run beside the others, and their lines are marked.
 if (($# > 1)) && [[ " $* " == *" kubernetes "* && " $* " != *" chaos "* ]]; then
-    # The VM runs alone: emulation on a busy machine is too slow for the timeouts of RDMA connections.
-    [[ " $* " != *" rdma "* ]] || timed_suite rdma
+    # The VMs run alone: emulation on a busy machine is too slow for the timeouts of connections.
+    for name; do [[ $name != rdma && $name != old-kernel ]] || timed_suite "$name"; done
     timed_suite kubernetes 2>&1 | sed -u 's/^/[kubernetes] /' &
-    for name; do [[ $name == kubernetes || $name == rdma ]] || timed_suite "$name"; done
+    for name; do [[ $name =~ ^(kubernetes|rdma|old-kernel)$ ]] || timed_suite "$name"; done
     wait
 else
     for name; do timed_suite "$name"; done

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Installs what a make target needs and this machine lacks: from Debian, else conda-forge, else crates.io.
 #
-#   install.sh GROUP...    build, lint, unit, mount, libraries, bench, peers, rdma, image, cluster or client
+#   install.sh GROUP...    build, lint, unit, mount, libraries, bench, peers, rdma, old-kernel, image, cluster or client
 set -euo pipefail
 # shellcheck source=scripts/environment.sh
 source "$(dirname "${BASH_SOURCE[0]}")/environment.sh"
@@ -64,6 +64,15 @@ conda() {
     has "$1" || { conda_prefix "$1" "$2" && ln -sf "../conda/$1/bin/$1" "$MILLRACE_CACHE/bin/$1"; }
 }
 
+# What e2e/shared_memory.py needs, under /usr, where the test cluster's pods and the VM see it too.
+python_databases() {
+    debian /usr/lib/python3/dist-packages/numpy=python3-numpy /usr/lib/python3/dist-packages/lmdb=python3-lmdb
+}
+
+prepare_vm() {
+    "$REPOSITORY/e2e/bed/vm.sh" prepare || { apt update && "$REPOSITORY/e2e/bed/vm.sh" prepare; }
+}
+
 # crate NAME VERSION
 crate() {
     has "$1" || cargo install --quiet --debug --locked --root "$MILLRACE_CACHE" "$1@$2"
@@ -87,6 +96,7 @@ for group; do
         mount)
             debian fusermount3=fuse3 mkfs.xfs=xfsprogs fio=fio rsync=rsync git=git sfdisk=fdisk mkfs.ext4=e2fsprogs \
                 xz=xz-utils cryptsetup=cryptsetup-bin pvcreate=lvm2 openssl=openssl /usr/include/sys/acl.h=libacl1-dev
+            python_databases
             conda minio minio-server
             conda rclone rclone
             image_etcd; conda initdb postgresql
@@ -115,13 +125,18 @@ for group; do
             ;;
         rdma)
             debian mkfs.xfs=xfsprogs xz=xz-utils
-            "$REPOSITORY/e2e/bed/vm.sh" prepare || { apt update && "$REPOSITORY/e2e/bed/vm.sh" prepare; }
+            prepare_vm
+            ;;
+        old-kernel)
+            debian xz=xz-utils git=git fio=fio; python_databases
+            VM_KERNEL=linux-image-amd64 prepare_vm
             ;;
         image) debian buildah=buildah debootstrap=debootstrap strip=binutils ;;
         client) conda helm kubernetes-helm; conda kubectl kubernetes-client ;;
         cluster)
             debian /bin/busybox=busybox-static catatonit=catatonit /usr/bin/containerd=containerd /usr/lib/cni/bridge=containernetworking-plugins \
                 curl=curl ip=iproute2 iptables=iptables nft=nftables openssl=openssl sysctl=procps runc=runc
+            python_databases
             # The cluster's machines see only /usr and this prefix, so these cannot come from PATH.
             conda_prefix cluster kubernetes-{server,node,client}="$KUBERNETES_VERSION" etcd coredns
             conda prometheus prometheus

@@ -2,6 +2,10 @@
 
 use std::{
     net::{IpAddr, SocketAddr},
+    os::{
+        linux::net::SocketAddrExt,
+        unix::net::{self, UnixListener},
+    },
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -19,6 +23,7 @@ use millrace_daemon::{
     storage::Timing,
 };
 use millrace_meta::{
+    inode::cookie,
     protocol::Request,
     server::DEFAULT_SESSION_TIMEOUT,
     volume::{Usage, Volume, VolumeSpec, parse_local_tier},
@@ -62,6 +67,27 @@ fn resolved(path: &Path) -> Result<PathBuf> {
     Ok(resolved)
 }
 
+/// A name for the session of a mount on this folder, and a socket that reserves it while the process lives.
+///
+/// A restart gets the same name, which ends the earlier session and frees its locks at once. A process that is still
+/// serving a lazily unmounted folder keeps its own.
+fn session_name(target: &Path) -> Result<(String, UnixListener)> {
+    let place = format!("{}:{}", std::fs::read_link("/proc/self/ns/mnt")?.display(), target.display());
+    let mut name = place.clone();
+    let mut taken = 0;
+    loop {
+        let address = net::SocketAddr::from_abstract_name(format!(
+            "millrace-session-{:016x}",
+            cookie(name.as_bytes())
+        ))?;
+        match UnixListener::bind_addr(&address) {
+            Err(error) if error.kind() == std::io::ErrorKind::AddrInUse => taken += 1,
+            reserved => return Ok((name, reserved?)),
+        }
+        name = format!("{place}#{taken}");
+    }
+}
+
 impl Client {
     async fn prepare(&self, mount: &Path) -> Result<PathBuf> {
         let target =
@@ -99,14 +125,13 @@ impl Client {
                 pool.metadata.call(Request::CreateVolume { spec, quota_bytes: None }).await?
             }
         };
-        // A restart on the same folder ends the earlier session, and frees its locks, at once.
-        let client = format!("{}:{}", std::fs::read_link("/proc/self/ns/mnt")?.display(), target.display());
+        let (client, _reserved) = session_name(target)?;
         let fs = FileSystem::mount(pool.clone(), volume.id, fs::Options { client, journal: None }).await?;
         let mut tier = None;
         if let Some(folder) = &self.local_tier {
             let node = std::path::absolute(folder)?.display().to_string();
             let tier = tier.insert(open_tier(&pool, folder, None, node).await?).clone();
-            fs.use_tier(fs::LocalTier { tier, limit_bytes: self.local_tier_size, writer: "local".into() });
+            fs.use_tier(fs::LocalTier { tier, limit_bytes: self.local_tier_size });
         }
         let announce = || {
             millrace_telemetry::set_ready(true);
@@ -123,9 +148,17 @@ impl Client {
         if let Err(error) = millrace_telemetry::scrape::offer(&pool_name) {
             tracing::warn!(%error, "`millrace top` will not see this mount");
         }
-        foreground::serve(fs, &format!("{pool_name}/{name}"), name, target, announce, stop.cancelled())
-            .await
-            .with_context(|| format!("the mount on {}", target.display()))?;
+        foreground::serve(
+            fs,
+            &format!("{pool_name}/{name}"),
+            name,
+            target,
+            self.state.clone(),
+            announce,
+            stop.cancelled(),
+        )
+        .await
+        .with_context(|| format!("the mount on {}", target.display()))?;
         if let Some((tier, (files @ 1.., _))) = tier.as_ref().map(|tier| (tier, tier.backlog())) {
             eprintln!(
                 "draining {files} files from the local tier; after an interrupt, the next mount with it goes on"

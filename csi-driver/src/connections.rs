@@ -2,17 +2,17 @@
 //! See `millrace_mount::handover`. Everything here blocks.
 
 use std::{
-    collections::HashMap,
+    collections::{HashMap, HashSet},
     os::fd::OwnedFd,
     path::{Path, PathBuf},
     sync::Arc,
     time::Duration,
 };
 
-use millrace_core::ids::VolumeId;
 use millrace_mount::{
-    connection::Connection,
-    handover::{self, Attachment, Reply, Request},
+    connection::{self, Connection},
+    handover::{self, Attachment, Invalidation, Reply, Request, Socket},
+    pods::Members,
 };
 use millrace_telemetry::metrics::Gauge;
 use parking_lot::Mutex;
@@ -29,20 +29,33 @@ static UNSERVED: Gauge<1> = Gauge::new(
     ["storage_cluster"],
 );
 
-struct Held {
+pub struct Held {
     cluster: String,
-    attachment: Attachment,
+    pub attachment: Attachment,
     connection: Connection,
+    pub members: Members,
+}
+
+impl Held {
+    /// Where it has been published.
+    pub fn targets(&self) -> Vec<PathBuf> {
+        match self.attachment.sharing {
+            Some(_) => self.members.list().into_iter().map(|member| member.target).collect(),
+            None => vec![self.attachment.target.clone()],
+        }
+    }
 }
 
 pub struct Connections {
     run_dir: PathBuf,
     held: Mutex<HashMap<u64, Arc<Held>>>,
+    /// The clusters whose daemons this process takes invalidations from.
+    listening: Mutex<HashSet<String>>,
 }
 
 impl Connections {
     pub fn new(run_dir: PathBuf) -> Self {
-        Self { run_dir, held: Mutex::default() }
+        Self { run_dir, held: Mutex::default(), listening: Mutex::default() }
     }
 
     pub fn ask(
@@ -59,13 +72,18 @@ impl Connections {
         }
     }
 
-    fn keep(&self, cluster: &str, attachment: Attachment, connection: Connection) -> Arc<Held> {
-        let held = Arc::new(Held { cluster: cluster.into(), attachment, connection });
+    pub fn members(&self, cluster: &str, connection: u64) -> Members {
+        Members::of(&self.run_dir.join(cluster), connection)
+    }
+
+    pub fn keep(&self, cluster: &str, attachment: Attachment, connection: Connection) -> Arc<Held> {
+        let members = self.members(cluster, attachment.id);
+        let held = Arc::new(Held { cluster: cluster.into(), attachment, connection, members });
         self.held.lock().insert(held.attachment.id, held.clone());
         held
     }
 
-    fn give(&self, held: &Held) -> Result<(), Error> {
+    pub fn give(&self, held: &Held) -> Result<(), Error> {
         self.ask(
             &held.cluster,
             &Request::Attach(held.attachment.clone().into()),
@@ -75,22 +93,78 @@ impl Connections {
         .map(drop)
     }
 
-    /// Holds a new connection, and gives it to its daemon.
-    pub fn add(&self, cluster: &str, attachment: Attachment, connection: Connection) -> Result<(), Error> {
-        self.give(&self.keep(cluster, attachment, connection))
+    fn live(&self) -> Vec<Arc<Held>> {
+        self.held.lock().values().filter(|held| held.connection.is_alive()).cloned().collect()
     }
 
     /// Whether this process holds a live connection that was mounted there.
     pub fn holds(&self, target: &Path) -> bool {
-        self.held.lock().values().any(|held| held.attachment.target == target && held.connection.is_alive())
+        self.live().iter().any(|held| held.targets().iter().any(|other| other == target))
     }
 
-    /// Where the volume is mounted, if it is.
-    pub fn target_of(&self, cluster: &str, volume: VolumeId) -> Option<PathBuf> {
-        let is_its = |held: &&Arc<Held>| {
-            held.cluster == cluster && held.attachment.volume == volume && held.connection.is_alive()
-        };
-        self.held.lock().values().find(is_its).map(|held| held.attachment.target.clone())
+    pub fn of_cluster(&self, cluster: &str) -> Vec<Arc<Held>> {
+        self.live().into_iter().filter(|held| held.cluster == cluster).collect()
+    }
+
+    /// Fetches the shared connections that an earlier plugin made, and this one does not hold yet.
+    pub fn recover(&self, cluster: &str) -> Result<(), Error> {
+        for id in Members::connections(&self.run_dir.join(cluster)) {
+            if !self.held.lock().contains_key(&id) {
+                self.fetch(cluster, id)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn fetch(&self, cluster: &str, id: u64) -> Result<(), Error> {
+        if let (Reply::Attached(attachment), Some(device)) =
+            self.ask(cluster, &Request::Fetch(id), None, QUICK)?
+        {
+            let connection = Connection { device, init: attachment.init.clone() };
+            self.keep(cluster, *attachment, connection);
+        }
+        Ok(())
+    }
+
+    /// Takes a target off the lists of members, and returns whether its connection has others.
+    pub fn leave(&self, target: &Path) -> bool {
+        let mut has_others = false;
+        for cluster in self.clusters() {
+            for id in Members::connections(&self.run_dir.join(&cluster)) {
+                let members = self.members(&cluster, id);
+                has_others |= members.remove(target) && !members.list().is_empty();
+            }
+        }
+        has_others
+    }
+
+    /// Takes invalidations from the cluster's daemon, from now on.
+    fn listen(self: &Arc<Self>, cluster: &str) {
+        let mut listening = self.listening.lock();
+        let path = self.run_dir.join(cluster).join(handover::PLUGIN_SOCKET);
+        if listening.contains(cluster) {
+            return;
+        }
+        let Ok(listener) = Socket::listen(&path) else { return };
+        listening.insert(cluster.into());
+        let connections = self.clone();
+        let cluster = cluster.to_owned();
+        std::thread::spawn(move || {
+            while let Ok(peer) = listener.accept() {
+                let connections = connections.clone();
+                let cluster = cluster.clone();
+                std::thread::spawn(move || connections.invalidate(&cluster, &peer));
+            }
+            connections.listening.lock().remove(&cluster);
+        });
+    }
+
+    fn invalidate(&self, cluster: &str, peer: &Socket) -> std::io::Result<()> {
+        let (Invalidation { connection, inode, ranges }, _) = peer.receive()?;
+        let held = self.held.lock().get(&connection).filter(|held| held.cluster == cluster).cloned();
+        let Some(held) = held else { return peer.send(&Reply::NotFound, None) };
+        connection::invalidate(&held.connection.device, inode, &ranges)?;
+        peer.send(&Reply::Done, None)
     }
 
     fn loan(&self, cluster: &str, target: &Path) -> PathBuf {
@@ -123,12 +197,15 @@ impl Connections {
     }
 
     /// Brings both sides to hold the same connections. Returns whether this process may exit.
-    pub fn sync(&self, leaving: bool) -> bool {
+    pub fn sync(self: &Arc<Self>, leaving: bool) -> bool {
         self.held.lock().retain(|_, held| held.connection.is_alive());
         let mut clusters: Vec<String> = self.clusters().collect();
         clusters.extend(self.held.lock().values().map(|held| held.cluster.clone()));
         clusters.sort();
         clusters.dedup();
+        for cluster in &clusters {
+            self.listen(cluster);
+        }
         let outcomes: Vec<_> = clusters.iter().map(|cluster| self.sync_with(cluster, leaving)).collect();
         UNSERVED.replace(
             clusters
@@ -155,12 +232,7 @@ impl Connections {
             }
         }
         for id in theirs.into_iter().filter(|id| !ids.contains(id)) {
-            if let Ok((Reply::Attached(attachment), Some(device))) =
-                self.ask(cluster, &Request::Fetch(id), None, QUICK)
-            {
-                let connection = Connection { device, init: attachment.init.clone() };
-                self.keep(cluster, attachment, connection);
-            }
+            let _ = self.fetch(cluster, id);
         }
         Ok(may_leave || ours.is_empty())
     }

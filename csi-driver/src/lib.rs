@@ -12,6 +12,7 @@ mod authority;
 mod connections;
 mod error;
 mod identity;
+mod mounting;
 mod node;
 mod parameters;
 mod registration;

@@ -16,18 +16,19 @@ use csi_proto::v1::{
 };
 use millrace_mount::{
     Subject, bind,
-    connection::{Connection, raise_read_ahead},
-    handover::{self, Attachment, Description, Reply},
+    connection::raise_read_ahead,
+    handover::{self, Description, Reply},
+    pods::Member,
     table::{self, FILE_SYSTEM_TYPE, Mount},
 };
 use parking_lot::Mutex;
-use rustix::mount::{MountFlags, UnmountFlags};
 use tonic::{Request, Response, Status};
 
 use crate::{
     connections::{Connections, QUICK, SLOW},
     error::{Error, required, respond},
     handle::Handle,
+    mounting::{Mounter, Wanted, step},
     parameters::Access,
 };
 
@@ -41,6 +42,7 @@ const FREE_INODES: i64 = 1 << 40;
 pub struct Node {
     pub id: String,
     pub connections: Arc<Connections>,
+    pub mounter: Arc<Mounter>,
     /// The targets of the calls in progress.
     pub busy: Arc<Mutex<HashSet<PathBuf>>>,
 }
@@ -49,13 +51,9 @@ pub struct Node {
 struct Pod {
     namespace: String,
     name: String,
+    uid: String,
     /// Whether it has itself asked for a read-only mount.
     is_read_only: bool,
-}
-
-fn step(step: &'static str, path: &Path) -> impl FnOnce(io::Error) -> Error {
-    let path = path.to_owned();
-    move |source| Error::Step { step, path, source }
 }
 
 fn mount_at(path: &Path) -> Result<Option<Mount>, Error> {
@@ -67,21 +65,6 @@ fn answers(target: &Path, limit: Duration) -> Option<io::Result<()>> {
     let (target, (sender, receiver)) = (target.to_owned(), mpsc::channel());
     std::thread::spawn(move || sender.send(rustix::fs::statfs(&target).map(drop).map_err(io::Error::from)));
     receiver.recv_timeout(limit).ok()
-}
-
-/// Forcing aborts a FUSE connection, so this needs nothing of its server. The pod's processes are gone,
-/// and whatever they wrote is with the daemon, which flushes it when the connection ends.
-fn unmount(target: &Path) -> Result<(), Error> {
-    while let Some(mount) = mount_at(target)? {
-        let force = if mount.file_system_type == FILE_SYSTEM_TYPE {
-            UnmountFlags::FORCE
-        } else {
-            UnmountFlags::empty()
-        };
-        rustix::mount::unmount(target, force | UnmountFlags::DETACH | UnmountFlags::NOFOLLOW)
-            .map_err(|error| step("unmount", target)(error.into()))?;
-    }
-    Ok(())
 }
 
 impl Node {
@@ -127,17 +110,17 @@ impl Node {
         let differs = || Error::Differs(format!("{} already has another mount", target.display()));
         if let Some(mount) = existing.as_ref().filter(|mount| mount.file_system_type == FILE_SYSTEM_TYPE) {
             let same = mount.source == Path::new(&handle.to_string())
-                && (mount.read_only == access.flags.contains(MountFlags::RDONLY)
+                && (mount.read_only == (access.restrictions.is_read_only || pod.is_read_only)
                     || self.connections.has_loan(&handle.cluster, target));
             return if same { Ok(()) } else { Err(differs()) };
         }
         if existing.is_some() {
             return if self.connections.has_loan(&handle.cluster, target) { Ok(()) } else { Err(differs()) };
         }
-        unmount(target)?;
+        self.mounter.unmount(target)?;
         let mounted = self.mount(handle, access, pod, target);
         if mounted.is_err() {
-            unmount(target)?;
+            self.mounter.unmount(target)?;
             self.connections.end_loan(target);
         }
         mounted
@@ -145,10 +128,12 @@ impl Node {
 
     fn mount(&self, handle: &Handle, access: &Access, pod: &Pod, target: &Path) -> Result<(), Error> {
         let volume = self.describe(handle)?;
-        if access.is_exclusive
-            && let Some(other) = self.connections.target_of(&handle.cluster, volume.id)
-        {
-            return Err(Error::Taken(other));
+        if access.is_exclusive {
+            let connections = self.connections.of_cluster(&handle.cluster);
+            let its_own = connections.iter().filter(|held| held.attachment.volume == volume.id);
+            if let Some(other) = its_own.flat_map(|held| held.targets()).next() {
+                return Err(Error::Taken(other));
+            }
         }
         std::fs::create_dir_all(target).map_err(step("create", target))?;
         let mut revision = None;
@@ -167,24 +152,21 @@ impl Node {
                 _ => return Err(Error::NoSuchVolume(handle.to_string())),
             }
         }
-        let flags = if volume.is_dataset { access.flags | MountFlags::RDONLY } else { access.flags };
-        let connection =
-            Connection::mount(&handle.to_string(), target, flags).map_err(step("mount FUSE at", target))?;
-        let attachment = Attachment {
-            id: fastrand::u64(..),
-            pool: volume.pool,
-            volume: volume.id,
-            target: target.into(),
-            group: access.group,
-            revision,
-            init: connection.init.clone(),
-            subject: Subject {
-                volume: handle.name.clone(),
-                namespace: pod.namespace.clone(),
-                pod: pod.name.clone(),
-            },
+        let subject = Subject {
+            volume: handle.name.clone(),
+            namespace: pod.namespace.clone(),
+            pod: pod.name.clone(),
+            uid: pod.uid.clone(),
         };
-        self.connections.add(&handle.cluster, attachment, connection)?;
+        let member = Member { target: target.into(), subject };
+        self.mounter.mount(Wanted {
+            handle,
+            volume: &volume,
+            revision,
+            access,
+            is_read_only: pod.is_read_only,
+            member,
+        })?;
         let answer = answers(target, SLOW).ok_or_else(|| {
             Error::Unavailable(format!("the pool of StorageCluster {} does not answer", handle.cluster))
         })?;
@@ -245,17 +227,16 @@ impl node_server::Node for Node {
             readonly,
             mut volume_context,
         } = request.into_inner();
-        let [namespace, name] = ["namespace", "name"].map(|field| {
+        let [namespace, name, uid] = ["namespace", "name", "uid"].map(|field| {
             volume_context.remove(&format!("csi.storage.k8s.io/pod.{field}")).unwrap_or_default()
         });
         let publish = self.on_target(&target_path, move |node, target| {
             required("volume id", &volume_id)?;
-            let mut access = Access::parse(&volume_capability.ok_or(Error::Missing("volume capability"))?)?;
-            access.flags |= if readonly { MountFlags::RDONLY } else { MountFlags::empty() };
+            let access = Access::parse(&volume_capability.ok_or(Error::Missing("volume capability"))?)?;
             node.publish(
                 &Handle::parse(&volume_id).ok_or(Error::NoSuchVolume(volume_id))?,
                 &access,
-                &Pod { namespace, name, is_read_only: readonly },
+                &Pod { namespace, name, uid, is_read_only: readonly },
                 target,
             )?;
             Ok(NodePublishVolumeResponse {})
@@ -270,7 +251,7 @@ impl node_server::Node for Node {
         let NodeUnpublishVolumeRequest { volume_id, target_path } = request.into_inner();
         let unpublish = self.on_target(&target_path, move |node, target| {
             required("volume id", &volume_id)?;
-            unmount(target)?;
+            node.mounter.unmount(target)?;
             node.connections.end_loan(target);
             // The pod stays until this succeeds, and a node's drain waits for its pods.
             let began = std::time::Instant::now();

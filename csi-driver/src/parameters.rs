@@ -12,7 +12,7 @@ use millrace_meta::{
     inode::Striping,
     volume::{Rates, Tiers, parse_local_tier, parse_stripe_count, parse_stripe_size},
 };
-use rustix::mount::MountFlags;
+use millrace_mount::bind::Restrictions;
 
 use crate::error::Error;
 
@@ -76,7 +76,8 @@ impl Parameters {
 }
 
 pub struct Access {
-    pub flags: MountFlags,
+    /// What the volume itself asks for, whatever the pod does.
+    pub restrictions: Restrictions,
     pub group: Option<u32>,
     /// ReadWriteOncePod.
     pub is_exclusive: bool,
@@ -92,15 +93,16 @@ impl Access {
                 ));
             }
         };
-        let mut flags = match capability.access_mode.map(|access| access.mode()) {
+        let is_read_only = match capability.access_mode.map(|access| access.mode()) {
             None | Some(Mode::Unknown) => return Err(Error::Missing("access mode")),
-            Some(Mode::SingleNodeReaderOnly | Mode::MultiNodeReaderOnly) => MountFlags::RDONLY,
-            Some(_) => MountFlags::empty(),
+            Some(Mode::SingleNodeReaderOnly | Mode::MultiNodeReaderOnly) => true,
+            Some(_) => false,
         };
+        let mut restrictions = Restrictions { is_read_only, is_noexec: false };
         for option in mount.mount_flags.iter().flat_map(|flags| flags.split(',')) {
             match option {
-                "ro" => flags |= MountFlags::RDONLY,
-                "noexec" => flags |= MountFlags::NOEXEC,
+                "ro" => restrictions.is_read_only = true,
+                "noexec" => restrictions.is_noexec = true,
                 // Every mount is like this anyway.
                 "" | "rw" | "nosuid" | "nodev" | "noatime" | "nodiratime" => {}
                 _ => {
@@ -116,7 +118,7 @@ impl Access {
         });
         let is_exclusive =
             capability.access_mode.is_some_and(|access| access.mode() == Mode::SingleNodeSingleWriter);
-        Ok(Self { flags, group: group.transpose()?, is_exclusive })
+        Ok(Self { restrictions, group: group.transpose()?, is_exclusive })
     }
 }
 

@@ -17,8 +17,8 @@ use tokio_stream::{StreamExt, wrappers::UnixListenerStream};
 use tonic::{service::Routes, transport::Server};
 
 use crate::{
-    DRIVER_NAME, connections::Connections, controller::Controller, identity::Identity, node::Node,
-    registration::Registration,
+    DRIVER_NAME, connections::Connections, controller::Controller, identity::Identity, mounting::Mounter,
+    node::Node, registration::Registration,
 };
 
 const SYNC_INTERVAL: Duration = Duration::from_millis(200);
@@ -80,7 +80,8 @@ pub async fn serve_node(
     // An earlier plugin's connections come first: until then, the daemon holds the only copies.
     sync(false).await?;
 
-    let node = Node { id: node, connections: connections.clone(), busy: Arc::default() };
+    let mounter = Arc::new(Mounter::new(connections.clone()));
+    let node = Node { id: node, connections: connections.clone(), mounter, busy: Arc::default() };
     let (refused, never) = (Arc::new(Notify::new()), Notify::new());
     let registration = Registration { endpoint: socket.display().to_string(), refused: refused.clone() };
     let syncing = async {

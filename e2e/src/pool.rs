@@ -5,7 +5,7 @@ use std::{
     net::{TcpListener, TcpStream},
     os::unix::fs::PermissionsExt,
     path::PathBuf,
-    process::{Child, Command},
+    process::{Child, Command, Stdio},
 };
 
 use rustix::process::{Pid, Signal, kill_process};
@@ -40,6 +40,20 @@ impl Process {
 impl Drop for Process {
     fn drop(&mut self) {
         let _ = self.0.kill().and_then(|()| self.0.wait());
+    }
+}
+
+/// A program that has started, and waits for a line of input before it goes on.
+pub struct Prepared(pub Process);
+
+impl Prepared {
+    pub fn release(&mut self) {
+        writeln!(self.0.0.stdin.as_ref().unwrap()).unwrap();
+    }
+
+    pub fn run(mut self) {
+        self.release();
+        assert!(self.0.0.wait().unwrap().success());
     }
 }
 
@@ -88,17 +102,18 @@ impl Pool {
     }
 
     fn spawn(&self, arguments: &[&str]) -> Mount {
+        self.daemon(&[arguments, &["--state", "state"]].concat(), || ())
+    }
+
+    /// Runs `millrace` in the scratch folder, and returns once it is ready. `coax` is called while it is not.
+    pub fn daemon(&self, arguments: &[&str], coax: impl Fn()) -> Mount {
         let metrics = free_address();
         let mut command = Command::new(millrace());
-        command.current_dir(self.dir.path()).args(arguments).args([
-            "--state",
-            "state",
-            "--metrics-address",
-            &metrics,
-        ]);
+        command.current_dir(self.dir.path()).args(arguments).args(["--metrics-address", &metrics]);
         let mut mount = Mount { process: Process(command.spawn().unwrap()), metrics };
         eventually("the mount is ready", || {
             assert!(mount.process.0.try_wait().unwrap().is_none(), "millrace {arguments:?} exited");
+            coax();
             mount.get("/readyz").is_ok_and(|reply| reply.contains("200 OK"))
         });
         mount
@@ -148,6 +163,19 @@ impl Pool {
         let mut command = bash(script);
         command.current_dir(self.dir.path()).env("REPOSITORY", repository());
         command
+    }
+
+    pub fn prepared(&self, script: &str) -> Prepared {
+        self.prepared_program(&["bash", "-ec", &format!("echo; read -r; {script}")])
+    }
+
+    /// The program must print an empty line when it is ready.
+    pub fn prepared_program(&self, words: &[&str]) -> Prepared {
+        let mut command = Command::new(words[0]);
+        command.args(&words[1..]).current_dir(self.dir.path()).stdin(Stdio::piped()).stdout(Stdio::piped());
+        let mut process = Process(command.spawn().unwrap());
+        process.0.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
+        Prepared(process)
     }
 
     pub fn try_sh(&self, script: &str) -> Result<String, String> {

@@ -70,3 +70,8 @@ pub fn timed<T>(what: &str, work: impl FnOnce() -> T) -> T {
     println!("measured: {what}: {:.2?}", began.elapsed());
     outcome
 }
+
+/// The error number, if the call failed.
+pub fn errno<T>(outcome: std::io::Result<T>) -> Option<i32> {
+    outcome.err().map(|error| error.raw_os_error().unwrap())
+}

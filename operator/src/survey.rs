@@ -1,12 +1,17 @@
 //! Asking each pool for its Datasets and for what nodes hold, once for everything that needs to know.
 
-use std::time::Duration;
+use std::{collections::HashSet, time::Duration};
 
 use anyhow::Result;
 use futures::future::join_all;
-use kube::ResourceExt;
+use k8s_openapi::api::core::v1::Pod;
+use kube::{ResourceExt, api::ObjectMeta, runtime::events::EventType};
 use millrace_crds::cluster::StorageCluster;
-use millrace_meta::{dataset::CacheReport, protocol::Request, volume::Volume};
+use millrace_meta::{
+    dataset::{CacheReport, Incident},
+    protocol::Request,
+    volume::Volume,
+};
 
 use crate::{Context, scheduling::Marker};
 
@@ -25,7 +30,22 @@ async fn ask(context: &Context, cluster: &StorageCluster) -> Result<Survey> {
     Ok(Survey { cluster: cluster.name_any(), volumes, reports })
 }
 
+/// Gives pods an event for each incident that is not among those already `known`, and returns the present ones.
+async fn announce(context: &Context, surveys: &[Survey], known: &HashSet<Incident>) -> HashSet<Incident> {
+    let reports = surveys.iter().flat_map(|survey| &survey.reports);
+    let incidents: HashSet<Incident> = reports.flat_map(|report| report.incidents.clone()).collect();
+    for Incident { namespace, pod, uid, message, .. } in incidents.difference(known).cloned() {
+        let uid = Some(uid).filter(|uid| !uid.is_empty());
+        let metadata =
+            ObjectMeta { namespace: Some(namespace), name: Some(pod), uid, ..ObjectMeta::default() };
+        let pod = Pod { metadata, ..Pod::default() };
+        context.kubernetes.event(&pod, EventType::Warning, "SharedMappingConflict", &message).await;
+    }
+    incidents
+}
+
 pub async fn run(context: &Context) {
+    let mut incidents = HashSet::new();
     let mut marker = Marker::new();
     loop {
         tokio::time::sleep(INTERVAL).await;
@@ -36,6 +56,7 @@ pub async fn run(context: &Context) {
             .flatten()
             .collect();
         context.rests.note(&surveys, &context.nodes.state());
+        incidents = announce(context, &surveys, &incidents).await;
         marker.round(context, &clusters, &surveys).await;
     }
 }

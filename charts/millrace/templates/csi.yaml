@@ -6,7 +6,7 @@ metadata:
 spec:
   attachRequired: false
   fsGroupPolicy: File
-  # For the metrics of each pod.
+  # For the metrics of each pod, and to tell which pods may share a mount.
   podInfoOnMount: true
   volumeLifecycleModes: [Persistent]
 ---
@@ -29,8 +29,8 @@ spec:
       priorityClassName: {{ .Values.csi.priorityClassName | quote }}
       imagePullSecrets: {{ toJson .Values.image.pullSecrets }}
       enableServiceLinks: false
-      # Process 1 would lose a SIGTERM that came before its handler, and run on for the whole grace period.
-      shareProcessNamespace: true
+      # The kernel tells the client daemon who makes each request only for processes that the mount's maker can see.
+      hostPID: true
       # It does not exit until the client daemon holds every mount.
       terminationGracePeriodSeconds: 3600
       nodeSelector: {{ toJson .Values.csi.nodeSelector }}

@@ -13,7 +13,8 @@ use std::{
 use millrace_core::ids::{BlobId, VolumeId};
 use millrace_meta::{
     error::Error as MetaError,
-    protocol::{Call, Mutation, Opened, Query, Reply, Request, SLOTS, Tenure, Ticket},
+    inode::Time,
+    protocol::{Advice, Call, Mutation, Opened, Query, Reply, Request, SLOTS, Tenure, Ticket},
     volume::Volume,
 };
 use millrace_telemetry::metrics::Counter;
@@ -41,7 +42,16 @@ pub struct Context {
     origin: Option<u64>,
     /// Whether an earlier process may have acted on it.
     resent: bool,
+    /// Names the pod that the request is from in the spools that it begins: letters and digits.
+    pub writer: Option<Arc<str>>,
+    /// Has a write taken even if the buffers are full.
+    pub is_urgent: bool,
+    /// Whether the write that the request carries has been taken.
+    pub is_accepted: bool,
+    /// When the change was made, if not now.
+    pub(crate) time: Option<Time>,
     pub(crate) cache_until: Option<Instant>,
+    pub(crate) advice: Advice,
     /// What must not be reused or forgotten while a crash could still lose the answer.
     pub(crate) held: Option<Box<dyn Any + Send + Sync>>,
 }
@@ -72,6 +82,20 @@ impl Drop for Slot {
     }
 }
 
+/// The slot of a mutation that has no answer yet. It is in doubt if its caller gives up or is dropped.
+struct Sending<'a> {
+    slot: Option<Slot>,
+    unanswered: &'a Mutex<Vec<Slot>>,
+}
+
+impl Drop for Sending<'_> {
+    fn drop(&mut self) {
+        if let Some(slot) = self.slot.take() {
+            self.unanswered.lock().push(slot);
+        }
+    }
+}
+
 pub struct Session {
     pool: Arc<Pool>,
     pub volume: Volume,
@@ -81,6 +105,8 @@ pub struct Session {
     free: FreeSlots,
     permits: Arc<Semaphore>,
     /// Slots whose last mutation got no answer. It could still arrive and undo a later one.
+    unanswered: Mutex<Vec<Slot>>,
+    /// Those of them that are being settled.
     doubtful: tokio::sync::Mutex<Vec<Slot>>,
     leases: Mutex<Leases>,
     ended: AtomicBool,
@@ -103,13 +129,19 @@ impl Session {
             volume,
             tenure,
             blob_ids: Arc::new(BlobIds { first, used: 0.into() }),
-            // That was never the last word on a request.
+            // Those were never the last word on a request.
             answered: answered
                 .into_iter()
-                .filter(|(_, reply)| !matches!(reply, Err(MetaError::Held { .. })))
+                .filter(|(_, reply)| {
+                    !matches!(
+                        reply,
+                        Err(MetaError::Held { .. } | MetaError::Closing | MetaError::MustWriteBack)
+                    )
+                })
                 .collect(),
             free: Arc::new(Mutex::new((0..SLOTS).rev().map(|number| (number, 0)).collect())),
             permits: Arc::new(Semaphore::new(SLOTS.into())),
+            unanswered: Mutex::default(),
             doubtful: Default::default(),
             leases: Mutex::default(),
             ended: false.into(),
@@ -150,6 +182,7 @@ impl Session {
         let [cache_until, leased_until] =
             [response.cache_ms, response.lease_ms].map(|ms| sent + Duration::from_millis(ms));
         context.cache_until = Some(cache_until);
+        context.advice = response.advice;
         if matches!(response.reply, Err(MetaError::SessionEnded)) {
             self.ended.store(true, Ordering::Relaxed);
         }
@@ -245,17 +278,11 @@ impl Session {
         self.settle_doubts().await?;
         let permit = self.pool.in_time(self.permits.clone().acquire_owned()).await?.expect("never closed");
         let (number, sequence) = self.free.lock().pop().expect("one for each permit");
-        let mut slot = Slot { number, sequence, free: self.free.clone(), _permit: permit };
-        match self.send_through(&mut slot, context, mutation).await {
-            Ok(reply) => {
-                context.held = Some(Box::new(slot));
-                Ok(reply?.try_into()?)
-            }
-            Err(error) => {
-                self.doubtful.lock().await.push(slot);
-                Err(error)
-            }
-        }
+        let mut sending = Sending { slot: None, unanswered: &self.unanswered };
+        let slot = sending.slot.insert(Slot { number, sequence, free: self.free.clone(), _permit: permit });
+        let reply = self.send_through(slot, context, mutation).await?;
+        context.held = Some(Box::new(sending.slot.take()));
+        Ok(reply?.try_into()?)
     }
 
     async fn send_through(
@@ -267,7 +294,8 @@ impl Session {
         let mut drain = DrainWait::new(self.pool.metadata.patience);
         loop {
             slot.sequence += 1;
-            let ticket = Ticket { slot: slot.number, sequence: slot.sequence, origin: context.origin };
+            let time = Some(context.time.unwrap_or_else(Time::now));
+            let ticket = Ticket { slot: slot.number, sequence: slot.sequence, origin: context.origin, time };
             let reply = self.send(context, Call::Mutate(self.tenure, ticket, mutation.clone())).await?.reply;
             if !drain.after(reply.as_ref().err()).await {
                 return Ok(reply);
@@ -277,6 +305,7 @@ impl Session {
 
     pub async fn settle_doubts(&self) -> Result<()> {
         let mut doubtful = self.pool.in_time(self.doubtful.lock()).await?;
+        doubtful.append(&mut self.unanswered.lock());
         while let Some(slot) = doubtful.last_mut() {
             // Any answer will do: a session that has ended applies nothing more either.
             let _ = self.send_through(slot, &mut Context::default(), Mutation::Barrier).await?;

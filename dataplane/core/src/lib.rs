@@ -10,6 +10,7 @@ pub mod ids;
 pub mod layout;
 pub mod placement;
 pub mod pool_map;
+pub mod ranges;
 pub mod record;
 pub mod size;
 

@@ -3,6 +3,7 @@
 use std::{
     collections::HashMap,
     fs::{self, File},
+    io,
     os::{
         fd::{AsFd, OwnedFd},
         unix::fs::DirBuilderExt,
@@ -15,7 +16,7 @@ use std::{
 use anyhow::{Context, Result};
 use futures::future::join_all;
 use millrace_client::{
-    fs::{FileSystem, LocalTier, Options},
+    fs::{BaselineFolder, FileSystem, LocalTier, Options},
     metadata::Seed,
     pool::{DEFAULT_PATIENCE, Pool},
     tier::{Folder, Tier},
@@ -27,9 +28,10 @@ use millrace_meta::{
     volume::{Usage, Volume},
 };
 use millrace_mount::{
-    Served, bind,
+    Plugin, Served, Settings, bind,
     connection::Connection,
     handover::{self, Attachment, Description, Reply, Request, Socket},
+    pods::{Incidents, Member, Members, Pods},
 };
 use millrace_telemetry::metrics::Gauge;
 use millrace_transport::{keys::Keys, peers::Mode};
@@ -45,6 +47,8 @@ const ANSWER_WITHIN: Duration = Duration::from_secs(15);
 /// has 15% free.
 const CACHE_DISK_FREE_PERCENT: u64 = 17;
 const TIER_FOLDER: &str = "local-tier";
+/// In the cache folder: one folder for each connection.
+const BASELINES_FOLDER: &str = "baselines";
 const FLUSH_WITHIN: Duration = Duration::from_secs(60);
 
 static MOUNTS: Gauge<0> = Gauge::new("client_mounts", "FUSE connections that this daemon holds", []);
@@ -65,6 +69,7 @@ struct Mount {
     attachment: Attachment,
     connection: Connection,
     served: OnceLock<Arc<Served>>,
+    pods: OnceLock<Arc<Pods>>,
 }
 
 #[derive(Default)]
@@ -75,7 +80,9 @@ struct Held {
 
 struct Daemon {
     node: String,
+    run_dir: PathBuf,
     journals: PathBuf,
+    incidents: Incidents,
     pool: Arc<Pool>,
     cache: Arc<Cache>,
     tier: Arc<Tier>,
@@ -143,13 +150,20 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> Result<()> {
         open_tier(&pool, &cache_dir.join(TIER_FOLDER), Some(run_dir.join(handover::BACKLOG)), node.clone())
             .await?;
     let wake_warmer = Arc::new(Notify::new());
-    let replaced = tokio::spawn(
-        Warmer::new(pool.clone(), cache.clone(), Some(tier.clone()), node.clone(), scrub_interval)
-            .run(wake_warmer.clone()),
-    );
+    let warmer = Warmer::new(pool.clone(), cache.clone(), Some(tier.clone()), node.clone(), scrub_interval);
+    let incidents = warmer.incidents.clone();
+    let replaced = tokio::spawn(warmer.run(wake_warmer.clone()));
+    // The journals go when the node restarts, and the disk keeps these.
+    for baselines in fs::read_dir(cache_dir.join(BASELINES_FOLDER)).into_iter().flatten().flatten() {
+        if !journals.join(baselines.file_name()).exists() {
+            let _ = fs::remove_dir_all(baselines.path());
+        }
+    }
     let daemon = Arc::new(Daemon {
         node,
+        run_dir: run_dir.clone(),
         journals,
+        incidents,
         pool,
         cache,
         tier,
@@ -177,12 +191,12 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> Result<()> {
     let served: Vec<Arc<Served>> =
         daemon.held.lock().mounts.values().filter_map(|mount| mount.served.get().cloned()).collect();
     let flushed =
-        tokio::time::timeout(FLUSH_WITHIN, join_all(served.iter().map(|served| served.quiesce()))).await;
+        tokio::time::timeout(FLUSH_WITHIN, join_all(served.iter().map(|served| served.hand_over()))).await;
     flushed
         .context("writes could not be flushed in time; their writers will be told")?
         .into_iter()
         .collect::<Result<(), _>>()?;
-    // Requests that are still being read belong to this process until it is gone.
+    // The journals belong to this process until it is gone.
     std::mem::forget(lock);
     Ok(())
 }
@@ -219,9 +233,10 @@ impl Daemon {
                 (self.attach(*attachment, descriptor.context("no descriptor came with the mount")?), None)
             }
             Request::Fetch(id) => match self.held.lock().mounts.get(&id) {
-                Some(mount) => {
-                    (Reply::Attached(mount.attachment.clone()), Some(mount.connection.device.try_clone()?))
-                }
+                Some(mount) => (
+                    Reply::Attached(mount.attachment.clone().into()),
+                    Some(mount.connection.device.try_clone()?),
+                ),
                 None => (Reply::NotFound, None),
             },
             Request::Describe(name) => (in_time(self.describe(&name)).await?, None),
@@ -246,60 +261,87 @@ impl Daemon {
         if self.leaving.is_cancelled() {
             return Reply::Unavailable("the client daemon is restarting".into());
         }
-        held.mounts.entry(attachment.id).or_insert_with(|| {
+        let mount = held.mounts.entry(attachment.id).or_insert_with(|| {
             let connection = Connection { device, init: attachment.init.clone() };
-            let mount = Arc::new(Mount { attachment, connection, served: OnceLock::new() });
+            let mount =
+                Arc::new(Mount { attachment, connection, served: OnceLock::new(), pods: OnceLock::new() });
             MOUNTS.with([]).inc();
             tokio::spawn(self.clone().keep(mount.clone()));
             mount
         });
+        if let Some(pods) = mount.pods.get() {
+            pods.refresh();
+        }
         Reply::Done
+    }
+
+    /// The folders of a connection's journal and of its baselines.
+    fn folders(&self, connection: u64) -> [PathBuf; 2] {
+        let name = format!("{connection:016x}");
+        [self.journals.join(&name), self.cache_dir.join(BASELINES_FOLDER).join(name)]
+    }
+
+    /// Reads no request once the daemon is leaving, since it would not be handed over.
+    fn begin(&self, mount: &Mount, serve: impl FnOnce() -> io::Result<Served>) -> Result<Arc<Served>> {
+        let _held = self.held.lock();
+        anyhow::ensure!(!self.leaving.is_cancelled(), "the client daemon is restarting");
+        let served = Arc::new(serve()?);
+        Ok(mount.served.get_or_init(|| served).clone())
+    }
+
+    /// Returns when the connection ends.
+    async fn serve(&self, mount: &Mount) -> Result<()> {
+        let Attachment { id, pool, volume, ref target, group, ref revision, ref subject, .. } =
+            mount.attachment;
+        let [journal, baselines] = self.folders(id);
+        anyhow::ensure!(
+            pool == self.pool.view().map.pool,
+            "it belongs to another pool, {}: recreate its pod",
+            pool.uuid
+        );
+        if let Some(revision) = revision {
+            let contents = self.cache.contents(&self.cache.tree(volume, revision)?, revision).await?;
+            self.begin(mount, || Served::dataset(&mount.connection, &journal, contents, subject))?
+                .ended()
+                .await;
+            return Ok(());
+        }
+        let options = Options { client: format!("{}:{id:016x}", self.node), journal: Some(journal.clone()) };
+        let fs = FileSystem::mount(self.pool.clone(), volume, options).await?;
+        let _user = fs.local_tier_bytes().map(|_| self.tier.add_user());
+        if let Some(limit_bytes) = fs.local_tier_bytes() {
+            fs.use_tier(LocalTier { tier: self.tier.clone(), limit_bytes });
+        }
+        let pods = mount.pods.get_or_init(|| {
+            let first = Member { target: target.clone(), subject: subject.clone() };
+            Pods::new(first, Some(Members::of(&self.run_dir, id)), self.incidents.clone())
+        });
+        let settings = Settings {
+            group,
+            pods: pods.clone(),
+            baselines: BaselineFolder::Lasting(baselines),
+            plugin: Some(Plugin { socket: self.run_dir.join(handover::PLUGIN_SOCKET), connection: id }),
+        };
+        let served =
+            self.begin(mount, || Served::volume(&mount.connection, Some(&journal), fs.clone(), settings))?;
+        tracing::info!(%volume, target = %target.display(), "serving a mount");
+        served.ended().await;
+        Ok(fs.unmount().await?)
     }
 
     /// Serves a connection for as long as it lives.
     async fn keep(self: Arc<Self>, mount: Arc<Mount>) {
-        let Attachment { id, pool, volume, ref target, group, ref revision, ref subject, .. } =
-            mount.attachment;
-        let journal = self.journals.join(format!("{id:016x}"));
-        while mount.connection.is_alive() {
-            let serve = async {
-                anyhow::ensure!(
-                    pool == self.pool.view().map.pool,
-                    "it belongs to another pool, {}: recreate its pod",
-                    pool.uuid
-                );
-                if let Some(revision) = revision {
-                    let contents = self.cache.contents(&self.cache.tree(volume, revision)?, revision).await?;
-                    let _ = mount.connection.serve_dataset(contents, subject, &journal)?.await;
-                    return Ok(());
-                }
-                let options =
-                    Options { client: format!("{}:{id:016x}", self.node), journal: Some(journal.clone()) };
-                let fs = FileSystem::mount(self.pool.clone(), volume, options).await?;
-                let _user = fs.local_tier_bytes().map(|_| self.tier.add_user());
-                if let Some(limit_bytes) = fs.local_tier_bytes() {
-                    fs.use_tier(LocalTier {
-                        tier: self.tier.clone(),
-                        limit_bytes,
-                        writer: handover::loan_name(target),
-                    });
-                }
-                let (served, ended) = mount.connection.serve(fs.clone(), group, subject, &journal)?;
-                let _ = mount.served.set(served);
-                tracing::info!(%volume, target = %target.display(), "serving a mount");
-                let _ = ended.await;
-                anyhow::Ok(fs.unmount().await?)
-            };
-            if let Err(error) = serve.await {
+        let Attachment { id, volume, ref target, .. } = mount.attachment;
+        while mount.connection.is_alive() && mount.served.get().is_none() {
+            if let Err(error) = self.serve(&mount).await {
                 tracing::warn!(%volume, target = %target.display(), "cannot serve a mount: {error:#}");
                 tokio::time::sleep(Duration::from_secs(1)).await;
             }
-            if mount.served.get().is_some() {
-                break;
-            }
         }
         if !mount.connection.is_alive() {
-            let _ = fs::remove_dir_all(journal);
+            for folder in self.folders(id) {
+                let _ = fs::remove_dir_all(folder);
+            }
         }
         let mut held = self.held.lock();
         held.mounts.remove(&id);
@@ -340,6 +382,7 @@ impl Daemon {
             free_bytes,
             inodes,
             trouble: view.trouble(),
+            can_share: !is_dataset,
         }))
     }
 

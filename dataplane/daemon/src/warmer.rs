@@ -16,6 +16,7 @@ use millrace_meta::{
     protocol::Request,
     volume::Volume,
 };
+use millrace_mount::pods::Incidents;
 use tokio::{sync::Notify, task::JoinHandle};
 use tokio_util::task::AbortOnDropHandle;
 
@@ -104,6 +105,8 @@ pub struct Warmer {
     pool: Arc<Pool>,
     cache: Arc<Cache>,
     tier: Option<Arc<Tier>>,
+    /// They travel in its reports.
+    pub incidents: Incidents,
     node: String,
     scrub_interval: Duration,
     wants: BTreeMap<Key, Want>,
@@ -148,6 +151,7 @@ impl Warmer {
             tier,
             node,
             scrub_interval,
+            incidents: Incidents::default(),
             wants: BTreeMap::new(),
             work: HashMap::new(),
             tidying: None,
@@ -211,6 +215,7 @@ impl Warmer {
             node: self.node.clone(),
             transports,
             trees: holdings,
+            incidents: self.incidents.recent(),
             is_tier_in_use: self.tier.as_ref().is_some_and(|tier| tier.is_in_use()),
         };
         self.lease = Some(self.pool.metadata.call(Request::ReportCache { report, lease: self.lease }).await?);

@@ -249,6 +249,7 @@ impl File {
             pid: 0,
             start: byte,
             end: byte,
+            guards_memory: false,
         };
         self.session.0.set_lock(&mut Context::default(), lock, wait).await
     }

@@ -15,7 +15,7 @@ use crate::{
     dataset::{CacheReport, DatasetUpdate},
     engine::{Batch, Engine, Lease, MAX_BATCH_WRITES, decode, decode_all, successor},
     error::{Error, Result},
-    inode::{Attr, Inode},
+    inode::{Attr, Inode, Time},
     keys,
     view::{Member, Notices, PoolView},
     volume::{Totals, Usage, Volume, VolumeSpec},
@@ -204,7 +204,8 @@ impl Catalog {
             let volume = Volume::new(id, spec.clone());
             let usage = Usage { quota_bytes, stored_bytes: 0, inodes: 1 };
             // Open to all, as an emptyDir is: a pod's user is not known when its volume is made.
-            let root = Inode::new(Attr::new(InodeId::ROOT, libc::S_IFDIR | 0o777, 0, 0), InodeId::ROOT);
+            let root =
+                Inode::new(Attr::new(InodeId::ROOT, libc::S_IFDIR | 0o777, 0, 0, Time::now()), InodeId::ROOT);
             let mut batch = Batch::default();
             batch.guard(keys::LAST_VOLUME.to_vec(), last).guard(keys::volume_name(&spec.name), None);
             batch

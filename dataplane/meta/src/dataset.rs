@@ -361,6 +361,19 @@ pub struct CacheReport {
     /// Whether its local tier has a backlog, or a mount that may add to one.
     #[serde(default)]
     pub is_tier_in_use: bool,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub incidents: Vec<Incident>,
+}
+
+/// Why a pod on the node has lately had an error from its volume.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Incident {
+    pub namespace: String,
+    pub pod: String,
+    pub uid: String,
+    pub message: String,
+    /// In seconds since the Unix epoch.
+    pub at_s: u64,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -33,6 +33,12 @@ pub enum Error {
     /// `is_draining` is whether that node has been heard from lately.
     #[error("a file is still in the local tier of {node}, and not yet in the pool")]
     Held { node: String, is_draining: bool },
+    #[error("the lock is held through a file that is being closed")]
+    Closing,
+    #[error("pages that were written through a mapping must be committed before the lock is given up")]
+    MustWriteBack,
+    #[error("a program on the mount {client} uses the file as shared memory")]
+    SharedMemory { client: String },
     #[error("the volume is served from {0}")]
     NotOwner(SocketAddr),
     /// Worth retrying. A mutation may or may not have been applied.

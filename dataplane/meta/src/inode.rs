@@ -55,8 +55,11 @@ pub struct Attr {
     /// Rises whenever the file's bytes or size change.
     pub data_version: u64,
     pub striping: Striping,
-    #[serde(default, skip_serializing_if = "millrace_core::record::is_default")]
+    #[serde(default)]
     pub hold: Hold,
+    /// Format 1 did not record it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub born: Option<Time>,
 }
 
 /// That a file's bytes are in one node's local tier, and not yet in the pool. See `namespace::holds`.
@@ -85,8 +88,7 @@ pub(crate) struct Tiering {
 }
 
 impl Attr {
-    pub fn new(id: InodeId, mode: u32, uid: u32, gid: u32) -> Self {
-        let now = Time::now();
+    pub fn new(id: InodeId, mode: u32, uid: u32, gid: u32, now: Time) -> Self {
         Self {
             id,
             mode,
@@ -103,6 +105,7 @@ impl Attr {
             data_version: 0,
             striping: Striping::default(),
             hold: Hold::default(),
+            born: Some(now),
         }
     }
 
@@ -118,9 +121,10 @@ impl Attr {
         self.format() == libc::S_IFREG
     }
 
-    pub(crate) fn touch(&mut self) {
-        self.modified = Time::now();
-        self.changed = self.modified;
+    /// Notes a write. One that was buffered can be older than the last change to the inode.
+    pub fn touch(&mut self, written: Time) {
+        self.modified = written;
+        self.changed = self.changed.max(written);
     }
 }
 

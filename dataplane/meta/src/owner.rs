@@ -202,6 +202,14 @@ impl Owner {
                         due.extend(parked.drain(..));
                         continue;
                     }
+                    Call::Follow { tenure, heard, files } => {
+                        namespace.follow(*tenure, *heard, files, caller).await?;
+                        continue;
+                    }
+                    &Call::AwaitReaders(tenure, file) => {
+                        namespace.await_readers(tenure, file, caller);
+                        continue;
+                    }
                     Call::Mutate(tenure, _, mutation) if !namespace.make_way(*tenure, mutation).await? => {
                         parked.push((call, caller));
                         continue;
@@ -235,6 +243,7 @@ impl Owner {
             }
             self.check(member)?;
             waiting.drain(..).for_each(|(caller, response)| drop(caller.send(response)));
+            namespace.readers.answer();
             if !backlog && jobs.is_empty() && namespace.is_idle() {
                 return Ok(());
             }

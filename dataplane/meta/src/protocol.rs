@@ -1,12 +1,13 @@
 //! What a client can ask of a metadata server. Messages are encoded by name (see `record::message`), so
 //! a variant or a defaulted field can be added without a new protocol version.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, time::Duration};
 
 use millrace_core::{
     blob::Blob,
     ids::{BlobId, InodeId, LeaseId, PoolId, SessionId, ShardId, TargetId, VolumeId},
     layout::Protection,
+    ranges::Ranges,
 };
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
@@ -29,6 +30,11 @@ pub const MAX_PIECES: usize = 1024;
 pub const MAX_BLOBS: usize = 256;
 /// The most files in one `Touch`.
 pub const MAX_TOUCHED: usize = 1024;
+/// The most files in one `Follow`.
+pub const MAX_FOLLOWED: usize = 65_536;
+/// For this long after a `close`, the locks of its handle may be about to go. The kernel releases them only after
+/// the last `close` has returned, and does not say which is the last.
+pub const RELEASE_DELAY: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Request {
@@ -121,7 +127,51 @@ pub enum Call {
         tenure: Tenure,
         epoch: u64,
     },
+    /// Waits a while for other sessions to change these files. `heard` is the serial of the last answer.
+    Follow {
+        tenure: Tenure,
+        heard: u64,
+        files: Vec<CachedFile>,
+    },
+    /// Waits a while for other sessions to drop the pages that they have of the file's earlier versions.
+    AwaitReaders(Tenure, CachedFile),
     Mutate(Tenure, Ticket, Mutation),
+}
+
+/// A file, and a data version that a kernel's cached pages agree with.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(from = "(InodeId, u64)", into = "(InodeId, u64)")]
+pub struct CachedFile {
+    pub inode: InodeId,
+    pub data_version: u64,
+}
+
+impl From<(InodeId, u64)> for CachedFile {
+    fn from((inode, data_version): (InodeId, u64)) -> Self {
+        Self { inode, data_version }
+    }
+}
+
+/// A mount lists tens of thousands, so they are sent without the names of their fields.
+impl From<CachedFile> for (InodeId, u64) {
+    fn from(file: CachedFile) -> Self {
+        (file.inode, file.data_version)
+    }
+}
+
+/// The answer to `Follow`. With no files, it asks for the list again.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Stale {
+    pub serial: u64,
+    pub files: Vec<StaleFile>,
+}
+
+/// The pages to drop, after which the rest agree with this data version.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct StaleFile {
+    pub inode: InodeId,
+    pub data_version: u64,
+    pub ranges: Ranges,
 }
 
 /// A session, as held by one process. Resuming it takes a new lease, which shuts out the old process.
@@ -139,6 +189,8 @@ pub struct Ticket {
     pub sequence: u64,
     /// The kernel's number for the request, by which a successor of this process finds the result.
     pub origin: Option<u64>,
+    /// The time that the files get. It is the caller's, so that all times made on one node are in order.
+    pub time: Option<Time>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -170,6 +222,8 @@ pub enum Query {
         inode: InodeId,
         lock: Lock,
     },
+    /// The same file, if it has no name and is still being kept for this session.
+    Kept(InodeId),
     Usage,
 }
 
@@ -184,6 +238,13 @@ pub enum Mutation {
         gid: u32,
         device: u32,
         target: Option<ByteBuf>,
+    },
+    /// A regular file that has no name until it is linked.
+    CreateNameless {
+        parent: InodeId,
+        permissions: u32,
+        uid: u32,
+        gid: u32,
     },
     Link {
         inode: InodeId,
@@ -240,6 +301,11 @@ pub enum Mutation {
     SetLock {
         inode: InodeId,
         lock: Lock,
+        #[serde(default)]
+        pages: MappedPages,
+        /// Whether a descriptor of the lock's handle is being closed.
+        #[serde(default)]
+        is_closing: bool,
     },
     /// Drops the locks that were taken through a handle.
     DropLocks {
@@ -320,6 +386,8 @@ pub struct Commit {
     pub hold: Option<u64>,
     /// For compaction, archiving and recall: the pieces hold the same bytes as these extents, which must still be in place.
     pub replaces: Option<Vec<Extent>>,
+    /// For a mapping's pages: fails with EAGAIN if another session may have changed them since this data version.
+    pub unchanged_since: Option<u64>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -359,6 +427,21 @@ pub struct Lock {
     pub start: u64,
     /// Inclusive.
     pub end: u64,
+    /// Set by the owner on the shared locks of a session that uses the file as shared memory.
+    #[serde(default, skip_serializing_if = "millrace_core::record::is_default")]
+    pub guards_memory: bool,
+}
+
+/// What a session knows of its kernel's mappings of a file whose locks it changes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum MappedPages {
+    /// Nothing has been written through a mapping.
+    #[default]
+    Clean,
+    /// Something has, and it is committed.
+    Written,
+    /// The kernel may have changes that it has not written back.
+    Unchecked,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -396,11 +479,24 @@ pub struct Response {
     pub cache_ms: u64,
     /// For how long, from then, the reply holds unless it is recalled.
     pub lease_ms: u64,
+    #[serde(default, skip_serializing_if = "millrace_core::record::is_default")]
+    pub advice: Advice,
+}
+
+/// What the caller of a mutation should do next.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Advice {
+    #[default]
+    None,
+    /// Other kernels have pages of the changed file.
+    AwaitReaders,
+    /// The next unlock of the file is likely to fail with `MustWriteBack`.
+    WriteBackBeforeUnlock,
 }
 
 impl From<Result<Reply>> for Response {
     fn from(reply: Result<Reply>) -> Self {
-        Self { reply, cache_ms: 0, lease_ms: 0 }
+        Self { reply, cache_ms: 0, lease_ms: 0, advice: Advice::None }
     }
 }
 
@@ -450,6 +546,8 @@ replies! {
     Usage(Usage),
     Serial(u64),
     Recalled(bool),
+    Stale(Stale),
+    Kept(Option<InodeId>),
     Share(Rates),
     Forked(Option<(Volume, Usage)>),
 }

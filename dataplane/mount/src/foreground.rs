@@ -3,20 +3,50 @@
 use std::{
     fs::File,
     io,
+    os::{fd::OwnedFd, unix::net::UnixStream},
     path::{Path, PathBuf},
     process::Command,
     sync::Arc,
     time::Duration,
 };
 
-use fuser::{MountOption, Session, SessionACL};
-use millrace_client::fs::FileSystem;
+use millrace_client::fs::{BaselineFolder, FileSystem};
 use rustix::mount::UnmountFlags;
 
-use crate::{Subject, adapter::Adapter, connection, requests::Served, table};
+use crate::{
+    Served, Settings, Subject,
+    bind::{self, Restrictions},
+    connection::{self, Connection},
+    handover,
+    pods::{Incidents, Member, Pods},
+    rescue::Rescuer,
+    table,
+};
 
 /// How long a stop waits for the kernel to write back mapped pages.
 const WRITE_BACK_TIMEOUT: Duration = Duration::from_secs(30);
+
+fn mount(source: &str, target: &Path) -> io::Result<Connection> {
+    if rustix::process::geteuid().is_root() {
+        let (connection, mount) = Connection::create(source, false, Restrictions::default())?;
+        return bind::attach(&mount, target).and(Ok(connection));
+    }
+    let (ours, theirs) = UnixStream::pair()?;
+    let source = source.replace('\\', "\\\\").replace(',', "\\,");
+    let options = format!("fsname={source},subtype=millrace,default_permissions,noatime");
+    let output = Command::new("fusermount3")
+        .args(["-o", &options, "--"])
+        .arg(target)
+        .env("_FUSE_COMMFD", "0")
+        .stdin(OwnedFd::from(theirs))
+        .output()
+        .map_err(|error| io::Error::other(format!("fusermount3: {error}; install fuse3, or run as root")))?;
+    if !output.status.success() {
+        return Err(io::Error::other(String::from_utf8_lossy(&output.stderr).trim().to_owned()));
+    }
+    let (_, device) = handover::receive(ours)?;
+    Connection::begin(device.ok_or_else(|| io::Error::other("fusermount3 sent no descriptor"))?)
+}
 
 fn detach(target: &Path) -> io::Result<()> {
     if rustix::process::geteuid().is_root() {
@@ -43,30 +73,30 @@ pub fn prepare(target: &Path) -> io::Result<PathBuf> {
     target.canonicalize()
 }
 
-/// Serves until `stop` completes or someone unmounts, and then flushes and ends the session.
+/// Serves until `stop` completes or someone unmounts, and then flushes and ends the session. `scratch` is a folder on
+/// a local disk, for files that have no names.
 pub async fn serve(
     fs: Arc<FileSystem>,
     source: &str,
     volume: &str,
     target: &Path,
+    scratch: PathBuf,
     on_ready: impl FnOnce(),
     stop: impl Future<Output = ()>,
 ) -> io::Result<()> {
-    let subject =
-        Subject { volume: volume.into(), namespace: String::new(), pod: target.display().to_string() };
-    let served = Served::new(fs.clone(), None, None, &subject);
-    let mut config = connection::config();
-    config.acl = if rustix::process::geteuid().is_root() { SessionACL::All } else { SessionACL::Owner };
-    // As a custom option, the subtype also reaches a mount that is made without fusermount3.
-    let subtype = MountOption::CUSTOM("subtype=millrace".into());
-    config.mount_options = vec![MountOption::FSName(source.into()), subtype, MountOption::DefaultPermissions];
-    let session = Session::new(Adapter(served.clone()), target, &config)?;
-    let ended = connection::run(session)?;
+    let subject = Subject { volume: volume.into(), pod: target.display().to_string(), ..Subject::default() };
+    let pods = Pods::new(Member { target: target.into(), subject }, None, Incidents::default());
+    let settings = Settings { group: None, pods, baselines: BaselineFolder::Scratch(scratch), plugin: None };
+    let served = Served::volume(&mount(source, target)?, None, fs.clone(), settings)?;
+    let ours = table::mount_at(target)?;
+    let _rescuer =
+        Rescuer::start(target).inspect_err(|error| tracing::debug!(%error, "cannot watch over the mount"));
     connection::raise_read_ahead(target);
     on_ready();
     tokio::select! {
-        _ = ended => {}
-        () = stop => {
+        () = served.ended() => {}
+        // After a lazy unmount, the folder may have another mount.
+        () = stop => if table::mount_at(target)?.is_some_and(|mount| Some(mount.device) == ours.map(|ours| ours.device)) {
             let path = target.to_owned();
             let write_back = tokio::task::spawn_blocking(move || File::open(path).map(rustix::fs::syncfs));
             let _ = tokio::time::timeout(WRITE_BACK_TIMEOUT, write_back).await;
@@ -76,5 +106,5 @@ pub async fn serve(
             }
         }
     }
-    served.quiesce().await.and(fs.unmount().await).map_err(io::Error::other)
+    served.hand_over().await.and(fs.unmount().await.map_err(io::Error::other))
 }

@@ -14,7 +14,8 @@ use std::{
 };
 
 use millrace_core::{
-    ids::{PoolId, VolumeId},
+    ids::{InodeId, PoolId, VolumeId},
+    ranges::Ranges,
     record,
 };
 use millrace_meta::{dataset::Revision, inode::cookie};
@@ -26,6 +27,8 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 /// The socket's name in a cluster's folder of the node's run directory.
 pub const SOCKET: &str = "client.sock";
+/// The one beside it on which the plugin takes an [`Invalidation`].
+pub const PLUGIN_SOCKET: &str = "plugin.sock";
 /// The folder beside it that has a file for each mount of a Dataset. The daemon makes them, and the plugin
 /// removes them, since unpublishing must not need the daemon.
 pub const LOANS: &str = "loans-v1";
@@ -42,6 +45,7 @@ pub struct Attachment {
     /// Volume ids mean nothing in another pool.
     pub pool: PoolId,
     pub volume: VolumeId,
+    /// With `subject`, the mount that it was made for.
     pub target: PathBuf,
     pub group: Option<u32>,
     /// Set for a Dataset.
@@ -50,6 +54,25 @@ pub struct Attachment {
     pub init: Vec<u8>,
     #[serde(default)]
     pub subject: crate::Subject,
+    /// Set if further pods may be given mounts of it.
+    #[serde(default)]
+    pub sharing: Option<Sharing>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Sharing {
+    /// The file system's `major:minor`.
+    pub device: String,
+    /// Whether no mount of it can be written.
+    pub is_unwritable: bool,
+}
+
+/// Asks the plugin to have the kernel drop cached pages.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Invalidation {
+    pub connection: u64,
+    pub inode: InodeId,
+    pub ranges: Ranges,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -58,7 +81,7 @@ pub enum Request {
         held: Vec<u64>,
         leaving: bool,
     },
-    /// With the connection's descriptor.
+    /// With the connection's descriptor. It is sent again when the connection has a new pod.
     Attach(Box<Attachment>),
     Fetch(u64),
     /// A volume by its name, or a Dataset by that of one of its claims.
@@ -88,6 +111,9 @@ pub struct Description {
     pub inodes: u64,
     /// What is wrong with the pool, if anything is.
     pub trouble: Option<String>,
+    /// Whether the daemon can tell apart the pods of one connection.
+    #[serde(default)]
+    pub can_share: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -100,7 +126,7 @@ pub enum Reply {
     /// With a detached, read-only mount of its tree, if that is whole.
     Lent(Revision),
     /// With the connection's descriptor.
-    Attached(Attachment),
+    Attached(Box<Attachment>),
     Described(Description),
     NotFound,
     /// Worth trying again.
@@ -146,34 +172,36 @@ impl Socket {
     }
 
     pub fn receive<T: DeserializeOwned>(&self) -> io::Result<(T, Option<OwnedFd>)> {
-        let (mut bytes, mut space) =
-            (vec![0; MAX_PACKET_BYTES], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
-        let mut control = RecvAncillaryBuffer::new(&mut space);
-        let received =
-            net::recvmsg(&self.0, &mut [IoSliceMut::new(&mut bytes)], &mut control, RecvFlags::CMSG_CLOEXEC);
-        let len = received
-            .map_err(|error| {
-                if error == rustix::io::Errno::AGAIN {
-                    io::ErrorKind::TimedOut.into()
-                } else {
-                    io::Error::from(error)
-                }
-            })?
-            .bytes;
-        let descriptor = control.drain().find_map(|message| match message {
-            RecvAncillaryMessage::ScmRights(mut descriptors) => descriptors.next(),
-            _ => None,
-        });
-        if len == 0 {
-            return Err(io::ErrorKind::ConnectionReset.into());
-        }
-        Ok((record::decode(&bytes[..len]).map_err(io::Error::other)?, descriptor))
+        let (bytes, descriptor) = receive(&self.0)?;
+        Ok((record::decode(&bytes).map_err(io::Error::other)?, descriptor))
     }
+}
+
+/// One packet, and the descriptor that came with it.
+pub(crate) fn receive(socket: impl AsFd) -> io::Result<(Vec<u8>, Option<OwnedFd>)> {
+    let mut bytes = vec![0; MAX_PACKET_BYTES];
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut control = RecvAncillaryBuffer::new(&mut space);
+    let len =
+        match net::recvmsg(socket, &mut [IoSliceMut::new(&mut bytes)], &mut control, RecvFlags::CMSG_CLOEXEC)
+        {
+            Err(rustix::io::Errno::AGAIN) => return Err(io::ErrorKind::TimedOut.into()),
+            received => received?.bytes,
+        };
+    let descriptor = control.drain().find_map(|message| match message {
+        RecvAncillaryMessage::ScmRights(mut descriptors) => descriptors.next(),
+        _ => None,
+    });
+    if len == 0 {
+        return Err(io::ErrorKind::ConnectionReset.into());
+    }
+    bytes.truncate(len);
+    Ok((bytes, descriptor))
 }
 
 pub fn call(
     path: &Path,
-    request: &Request,
+    request: &impl Serialize,
     descriptor: Option<&OwnedFd>,
     limit: Duration,
 ) -> io::Result<(Reply, Option<OwnedFd>)> {

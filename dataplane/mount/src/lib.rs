@@ -1,19 +1,20 @@
-//! Where Millrace meets the kernel: the FUSE adapter, connections that outlive their server, and the
-//! socket over which the CSI plugin and the client daemon share them.
+//! Where Millrace meets the kernel: the FUSE server, connections that outlive it, and the sockets over which the
+//! CSI plugin and the client daemon share them.
 
 pub mod bind;
 pub mod connection;
 pub mod foreground;
 pub mod handover;
+pub mod pods;
 pub mod table;
 
-mod adapter;
-mod attributes;
-mod caching;
 mod dataset;
+mod fuse;
 mod meter;
-mod requests;
-mod watermark;
+mod rescue;
+mod served;
+mod volume;
 
 pub use meter::Subject;
-pub use requests::Served;
+pub use served::{Served, Settings};
+pub use volume::page_cache::Plugin;

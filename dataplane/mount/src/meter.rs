@@ -40,16 +40,21 @@ static OLDEST: Gauge<3> = Gauge::new(
     "The age of a mount's oldest unanswered request",
     ["volume", "workload_namespace", "workload_pod"],
 );
+pub(crate) static REQUESTS: Counter<1> =
+    Counter::new("fuse_requests", "Requests from the kernel", ["operation"]);
 pub(crate) static ERRORS: Counter<0> =
     Counter::new("fuse_io_errors", "Requests that were answered with EIO", []);
 
 /// Whose mount it is.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Subject {
     pub volume: String,
     pub namespace: String,
     /// Outside Kubernetes, the mount's path.
     pub pod: String,
+    /// The pod's.
+    #[serde(default)]
+    pub uid: String,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -83,7 +88,7 @@ pub(crate) struct Meter {
 pub(crate) struct Timer(Arc<Meter>, Class, u64);
 
 impl Meter {
-    pub fn new(Subject { volume, namespace, pod }: &Subject, kind: &str) -> Arc<Self> {
+    pub fn new(Subject { volume, namespace, pod, .. }: &Subject, kind: &str) -> Arc<Self> {
         let (labels, and) = ([&**volume, namespace, pod], |last| [&**volume, namespace, pod, last]);
         let _started = STARTED.hold(and(kind));
         _started.set(UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64());

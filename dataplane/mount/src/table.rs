@@ -36,14 +36,29 @@ pub fn mount_at(path: &Path) -> io::Result<Option<Mount>> {
     }
 }
 
+/// How many mounts there are of the file system of this `major:minor`.
+pub fn count(device: &str) -> io::Result<usize> {
+    let table = std::fs::read("/proc/self/mountinfo")?;
+    Ok(parse(&table).filter(|(_, mount)| mount.device == device).count())
+}
+
 fn find(table: &[u8], path: &Path) -> Option<Mount> {
-    table.rsplit(|&byte| byte == b'\n').find_map(|line| {
+    parse(table).find(|(at, _)| at == path).map(|(_, mount)| mount)
+}
+
+/// Each mount with its place, the latest first.
+fn parse(table: &[u8]) -> impl Iterator<Item = (PathBuf, Mount)> {
+    table.rsplit(|&byte| byte == b'\n').filter_map(|line| {
         let fields: Vec<&[u8]> = line.split(|&byte| byte == b' ').collect();
         let dash = fields.iter().position(|field| field == b"-").filter(|&dash| dash > 5)?;
         let text = |at: usize| Some(String::from_utf8_lossy(fields.get(at)?).into_owned());
-        (unescape(fields[4]) == path).then_some(())?;
-        let (read_only, source) = (fields[5].starts_with(b"ro"), unescape(fields.get(dash + 2)?));
-        Some(Mount { device: text(2)?, read_only, file_system_type: text(dash + 1)?, source })
+        let mount = Mount {
+            device: text(2)?,
+            read_only: fields[5].starts_with(b"ro"),
+            file_system_type: text(dash + 1)?,
+            source: unescape(fields.get(dash + 2)?),
+        };
+        Some((unescape(fields[4]), mount))
     })
 }
 

@@ -28,7 +28,7 @@ pub fn init_logs(default_level: &str) {
 
 /// The same, whatever `RUST_LOG` says.
 pub fn init_logs_at(level: &str) {
-    log_through(EnvFilter::new(format!("{level},fuser=error")));
+    log_through(EnvFilter::new(level));
 }
 
 fn log_through(filter: EnvFilter) {

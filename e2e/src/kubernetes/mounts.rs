@@ -9,6 +9,7 @@ use std::{
 use super::*;
 use crate::{
     mapping::Mapping,
+    shared_memory::{COMMITS, commits_kept},
     shell::{fails_with, random_bytes},
 };
 
@@ -135,6 +136,39 @@ mod alongside {
     use super::*;
 
     cases! { "needs the test cluster: make test-kubernetes";
+
+    fn pods_of_one_node_share_memory_and_pods_of_two_lose_nothing() {
+        let here = Namespace::new("mapped");
+        here.apply(&claim("v", "fast", "1Gi"));
+        let pods = [("one", 1), ("two", 1), ("far", 2)].map(|(name, node)| {
+            // The test bed's nodes have this machine's /usr, and so its Python.
+            let mut pod = pod(name, node, "v");
+            pod["spec"]["volumes"].as_array_mut().unwrap().push(json!({"name": "usr", "hostPath": {"path": "/usr"}}));
+            let mounts = pod["spec"]["containers"][0]["volumeMounts"].as_array_mut().unwrap();
+            mounts.push(json!({"name": "usr", "mountPath": "/usr", "readOnly": true}));
+            here.apply(&pod);
+            pod
+        });
+        pods.iter().for_each(|pod| here.start(pod));
+        fs::copy(repository().join("e2e/shared_memory.py"), here.mount_of("one", 1, "v").join("run.py")).unwrap();
+        let libraries = "/usr/lib/x86_64-linux-gnu";
+        let python = format!("{libraries}/ld-linux-x86-64.so.2 --library-path {libraries}:{libraries}/blas:{libraries}/lapack /usr/bin/python3");
+        let run = |folder: &str, pods: [&str; 2]| {
+            commits_kept(|rank, command| here.exec(pods[rank], &format!("{python} /v/run.py /v/{folder} {command}")))
+        };
+        assert_eq!(run("together", ["one", "two"]), [2 * COMMITS; 2]);
+        assert_eq!(run("apart", ["one", "far"]), [COMMITS; 2]);
+        eventually("an event names the cause", || {
+            here.kubectl("get events --field-selector reason=SharedMappingConflict").contains("uses it as shared memory")
+        });
+
+        here.exec("two", "head -c 9000000 /dev/zero > /v/large");
+        let written = |pod: &str| {
+            let report: Value = serde_json::from_str(&sh(&format!("kubectl millrace profile -n mapped {pod} -o json"))).unwrap();
+            report["mounts"][0]["write"]["bytes"].as_u64().unwrap()
+        };
+        assert!(written("two") >= 9_000_000 && written("one") < 9_000_000);
+    }
 
     fn m6_fs_group_shares_a_volume_with_no_chown() {
         let here = Namespace::new("m6");

@@ -31,14 +31,7 @@ impl Plugin {
         &self,
         call: impl AsyncFnOnce(NodeClient<tonic::transport::Channel>) -> Result<T, tonic::Status>,
     ) -> Result<(), Code> {
-        let socket = format!(
-            "unix://{}",
-            on_node(NODE, "/var/lib/kubelet/plugins/csi.millrace.dev/csi.sock").display()
-        );
-        let outcome = tokio::runtime::Runtime::new()
-            .unwrap()
-            .block_on(async { call(NodeClient::connect(socket).await.unwrap()).await });
-        outcome.map(drop).map_err(|status| status.code())
+        crate::node::call(&on_node(NODE, "/var/lib/kubelet/plugins/csi.millrace.dev/csi.sock"), call)
     }
 
     fn publish(&self, readonly: bool) -> Result<(), Code> {

@@ -9,7 +9,27 @@ mod durability;
 mod forks;
 mod formats;
 mod healing;
-mod old_kernels;
+mod mappings;
+mod nodes;
 mod posix;
+mod programs;
 mod sharing;
 mod tiers;
+
+use std::{fs::File, thread};
+
+use crate::pool::{Mount, Pool};
+
+/// A pool that is mounted at `a`, and a second client at `b`.
+fn pair(arguments: &[&str]) -> (Mount, Pool) {
+    let pool = Pool::new(arguments);
+    (pool.mount(&["b"]), pool)
+}
+
+fn on_both(work: impl Fn(&str) + Sync) {
+    thread::scope(|scope| drop(["a", "b"].map(|side| scope.spawn(|| work(side)))));
+}
+
+fn read_write(pool: &Pool, name: &str) -> File {
+    File::options().read(true).write(true).create(true).truncate(false).open(pool.path(name)).unwrap()
+}

@@ -6,14 +6,15 @@ use std::{
     fs::{self, File},
     os::unix::{
         ffi::OsStrExt,
-        fs::{FileExt, MetadataExt},
+        fs::{FileExt, MetadataExt, OpenOptionsExt},
     },
+    time::SystemTime,
 };
 
 use rustix::{
     fs::{
-        CWD, FallocateFlags, RenameFlags, SeekFrom, XattrFlags, fallocate, getxattr, listxattr, removexattr,
-        renameat_with, seek, setxattr,
+        AtFlags, CWD, FallocateFlags, RenameFlags, SeekFrom, XattrFlags, fallocate, fsetxattr, getxattr,
+        linkat, listxattr, removexattr, renameat_with, seek, setxattr,
     },
     io::Errno,
 };
@@ -44,12 +45,18 @@ fn fsx_survives() {
 fn holes_stay_holes() {
     let pool = Pool::new(&[]);
     let file = File::create_new(pool.path("a/sparse")).unwrap();
-    file.write_all_at(&[1; 8192], 1 << 40).unwrap();
-    fallocate(&file, FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE, (1 << 40) + 1000, 2000).unwrap();
+    file.write_all_at(&[1; 16_000], 1 << 40).unwrap();
+    fallocate(&file, FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE, (1 << 40) + 1000, 9000).unwrap();
     fallocate(&file, FallocateFlags::empty(), 0, 1 << 41).unwrap();
-    let places = [SeekFrom::Hole(5), SeekFrom::Data(0), SeekFrom::Hole(1 << 40), SeekFrom::Data((1 << 40) + 1000), SeekFrom::Data((1 << 40) + 8192)];
-    assert_eq!(places.map(|place| seek(&file, place)), [Ok(5), Ok(1 << 40), Ok((1 << 40) + 1000), Ok((1 << 40) + 3000), Err(Errno::NXIO)]);
-    assert_eq!((file.metadata().unwrap().len(), file.metadata().unwrap().blocks()), (1 << 41, 13));
+    let places = [SeekFrom::Hole(5), SeekFrom::Data(0), SeekFrom::Hole(1 << 40), SeekFrom::Data((1 << 40) + 4096), SeekFrom::Data((1 << 40) + 16_384)];
+    assert_eq!(places.map(|place| seek(&file, place)), [Ok(5), Ok(1 << 40), Ok((1 << 40) + 4096), Ok((1 << 40) + 8192), Err(Errno::NXIO)]);
+    assert_eq!((file.metadata().unwrap().len(), file.metadata().unwrap().blocks()), (1 << 41, 14));
+
+    let mapped = super::read_write(&pool, "a/mapped");
+    mapped.set_len(1 << 20).unwrap();
+    let mut mapping = crate::mapping::Mapping::new(&mapped, true);
+    mapping.bytes()[500_000] = 1;
+    assert!(seek(&mapped, SeekFrom::Data(0)).is_ok_and(|data| data <= 500_000), "a copy would leave out what is still mapped");
 }
 
 fn rename_flags_xattrs_and_odd_names_work() {
@@ -68,6 +75,35 @@ fn rename_flags_xattrs_and_odd_names_work() {
     assert!(getxattr(&plain, "user.k", &mut buffer[..]) == Ok(65536) && buffer == value);
     assert!(listxattr(&plain, &mut buffer[..]) == Ok(7) && buffer.starts_with(b"user.k\0"));
     assert_eq!([(); 2].map(|()| removexattr(&plain, "user.k")), [Ok(()), Err(Errno::NODATA)]);
+}
+
+fn nameless_files_handles_birth_times_and_many_xattrs_work() {
+    let pool = Pool::new(&[]);
+    let _b = pool.mount(&["b"]);
+    let began = SystemTime::now();
+    let file = File::options().read(true).write(true).custom_flags(libc::O_TMPFILE).open(pool.path("a")).unwrap();
+    file.write_all_at(b"whole", 0).and_then(|()| file.sync_all()).unwrap();
+    assert_eq!((file.metadata().unwrap().nlink(), pool.sh("ls -A b")), (0, String::new()));
+    for number in 0..1000 {
+        fsetxattr(&file, format!("user.{number}"), b"small", XattrFlags::CREATE).unwrap();
+    }
+    assert_eq!(fsetxattr(&file, "user.large", &[0; 2000], XattrFlags::CREATE), Err(Errno::NOSPC));
+    linkat(&file, "", CWD, pool.path("a/named"), AtFlags::EMPTY_PATH).unwrap();
+    drop(file);
+    let named = fs::metadata(pool.path("b/named")).unwrap();
+    assert!((began..named.modified().unwrap()).contains(&named.created().unwrap()));
+    assert_eq!(listxattr(pool.path("b/named"), &mut vec![0; 65536][..]), Ok(8890));
+    assert!(pool.sh("findmnt -no options b").contains("noatime"));
+
+    // The handle comes from one kernel mount and is opened through another, which has never seen the file.
+    let _c = pool.mount(&["c"]);
+    let by_handle = "import ctypes, os
+libc, handle = ctypes.CDLL(None), ctypes.create_string_buffer(b'\\x80', 136)
+assert libc.name_to_handle_at(-100, b'b/named', handle, ctypes.byref(ctypes.c_int()), 0) == 0
+print(os.read(libc.open_by_handle_at(os.open('c', 0), handle, 0), 9))";
+    assert_eq!(pool.sh(&format!("python3 -c \"{by_handle}\"")), "b'whole'");
+    fs::remove_file(pool.path("a/named")).unwrap();
+    crate::shell::eventually("the inode is gone", || pool.sh("df --output=iused a | tail -n 1") == "1");
 }
 
 fn a_directory_sets_the_striping_of_new_files() {

@@ -13,24 +13,12 @@ use rustix::{
     process::Signal,
 };
 
+use super::{on_both, pair, read_write};
 use crate::{
     mapping::Mapping,
-    pool::{Mount, Pool},
+    pool::Pool,
     shell::{eventually, fails_with, random_bytes, timed},
 };
-
-fn pair(arguments: &[&str]) -> (Mount, Pool) {
-    let pool = Pool::new(arguments);
-    (pool.mount(&["b"]), pool)
-}
-
-fn on_both(work: impl Fn(&str) + Sync) {
-    thread::scope(|scope| drop(["a", "b"].map(|side| scope.spawn(|| work(side)))));
-}
-
-fn read_write(pool: &Pool, name: &str) -> File {
-    File::options().read(true).write(true).create(true).truncate(false).open(pool.path(name)).unwrap()
-}
 
 cases! { "needs root and FUSE: make test-mount";
 

@@ -384,8 +384,10 @@ impl Objects<'_> {
         let pod = json!({
             "hostNetwork": attachments.is_none(), "dnsPolicy": "ClusterFirstWithHostNet", "automountServiceAccountToken": false, "enableServiceLinks": false,
             "priorityClassName": self.settings.pods.priority_class_name, "imagePullSecrets": self.settings.pods.image_pull_secrets,
+            // A client looks up the processes that wait for it, to tell their pods and whether they have been killed.
+            "hostPID": component == CLIENT,
             // Process 1 would lose a SIGTERM that came before its handler, and run on for the whole grace period.
-            "shareProcessNamespace": true,
+            "shareProcessNamespace": component != CLIENT,
             // A client daemon does not exit until the CSI plugin holds every mount.
             "terminationGracePeriodSeconds": if component == CLIENT { 3600 } else { 60 },
             "nodeSelector": node_selector, "tolerations": tolerations, "containers": [container], "volumes": sources,

@@ -217,6 +217,7 @@ fn a_node_that_a_cloud_would_delete_or_whose_tier_is_in_use_is_held_whatever_els
         transports: Vec::new(),
         trees: Vec::new(),
         is_tier_in_use,
+        incidents: Vec::new(),
     };
     let caches = [report("n0", false), report("n7", true)];
     let plan = disruption::plan(&observed.fleet, &observed.etcd.members, observed.view.as_ref(), &caches);
@@ -244,8 +245,13 @@ fn a_node_whose_tier_was_in_use_stays_held_while_it_has_no_client_pod() {
 fn nothing_is_disturbed_and_local_tiers_are_still_held_while_the_domains_are_unknown() {
     let mut observed = Scene::new().outdated().observe();
     observed.fleet.domains.clear();
-    let report =
-        CacheReport { node: "n7".into(), transports: Vec::new(), trees: Vec::new(), is_tier_in_use: true };
+    let report = CacheReport {
+        node: "n7".into(),
+        transports: Vec::new(),
+        trees: Vec::new(),
+        is_tier_in_use: true,
+        incidents: Vec::new(),
+    };
     for view in [observed.view.as_ref(), None] {
         let plan =
             disruption::plan(&observed.fleet, &observed.etcd.members, view, std::slice::from_ref(&report));

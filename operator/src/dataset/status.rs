@@ -239,6 +239,7 @@ mod tests {
                 node: format!("node-{number}"),
                 transports: Vec::new(),
                 is_tier_in_use: false,
+                incidents: Vec::new(),
                 trees: vec![(volume.id, revision.digest.clone(), holding)],
             }
         };

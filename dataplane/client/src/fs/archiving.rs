@@ -95,7 +95,14 @@ impl FileSystem {
         let blob = Blob { id, len, encoding, layout, location: Location::Archive, abandoned: Vec::new() };
         let blobs =
             vec![Written { blob, missing: Vec::new(), generations: Vec::new(), holders: BTreeSet::new() }];
-        let commit = Commit { inode: page.attr.id, blobs, pieces, hold: None, replaces: Some(old) };
+        let commit = Commit {
+            inode: page.attr.id,
+            blobs,
+            pieces,
+            hold: None,
+            replaces: Some(old),
+            unchanged_since: None,
+        };
         session.mutate::<Attr>(&mut Context::default(), Mutation::Commit(commit)).await.and(Ok(len))
     }
 

@@ -169,6 +169,7 @@ impl FileSystem {
             pieces,
             hold: None,
             replaces: Some(old),
+            unchanged_since: None,
         };
         let committed = session.mutate::<Attr>(&mut Context::default(), Mutation::Commit(commit)).await;
         if committed == Err(rewrite::MOVED) {

@@ -2,7 +2,7 @@
 
 use std::sync::{
     Arc, OnceLock,
-    atomic::{AtomicBool, AtomicUsize, Ordering},
+    atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering},
 };
 
 use millrace_core::ids::InodeId;
@@ -13,7 +13,7 @@ use millrace_meta::{
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::{Context, FileSystem, journal::Fact, local::Spooling, read::Reads, write::Writes};
+use super::{Context, FileSystem, journal::Fact, local::Spooling, pages::Pages, read::Reads, write::Writes};
 use crate::{
     error::{Error, Result},
     session::Session,
@@ -31,6 +31,18 @@ pub struct OpenFile {
     /// How many things keep the journal saying that the file is unsynced.
     pub unsynced: Arc<Mutex<u32>>,
     pub may_be_locked: AtomicBool,
+    /// Whether the owner has said that the next unlock needs the kernel's pages written back.
+    pub expects_write_back: AtomicBool,
+    /// Taken after `writes`, and before the table.
+    pub(super) pages: Mutex<Pages>,
+    pub purging: tokio::sync::Mutex<()>,
+    pub dropping: tokio::sync::Mutex<()>,
+    /// Read-locked by each `close` in progress.
+    pub closing: tokio::sync::RwLock<()>,
+    /// The size that the kernel takes the file to have.
+    pub kernel_size: AtomicU64,
+    /// The version of a commit that other mounts' kernels may not have heard of, or zero.
+    pub unheard_version: AtomicU64,
     pub spooling: Arc<tokio::sync::Mutex<Spooling>>,
     /// In a drainer: the token of the hold under which it writes.
     pub draining: Mutex<Option<u64>>,
@@ -41,6 +53,9 @@ pub struct Handle {
     pub writable: bool,
     /// Set when writes to the file have been lost. Every later write, sync and close reports it.
     pub failure: OnceLock<Error>,
+    pub is_direct: AtomicBool,
+    /// Until when the next truncation may be the kernel's own, to undo a write that failed.
+    pub rollback_until: Mutex<Option<Instant>>,
     /// The file's data version at the open, until the first read.
     opened_version: Mutex<Option<u64>>,
     /// If the kernel does not check the file's attributes before a read: until when they are known.
@@ -48,8 +63,33 @@ pub struct Handle {
 }
 
 impl Handle {
+    fn new(file: Arc<OpenFile>, writable: bool) -> Self {
+        Self {
+            file,
+            writable,
+            failure: OnceLock::new(),
+            is_direct: false.into(),
+            rollback_until: None.into(),
+            opened_version: None.into(),
+            checked_until: None.into(),
+        }
+    }
+
     pub fn check(&self) -> Result<()> {
         self.failure.get().cloned().map_or(Ok(()), Err)
+    }
+}
+
+/// Keeps a file from being reclaimed while it is being opened, which may be given up at any wait.
+struct Opening<'a> {
+    fs: &'a FileSystem,
+    answers: u64,
+    file: Arc<OpenFile>,
+}
+
+impl Drop for Opening<'_> {
+    fn drop(&mut self) {
+        self.fs.let_go(&self.file);
     }
 }
 
@@ -60,6 +100,8 @@ pub struct Opened {
     pub unchanged: bool,
     /// Whether this client has no other handle on the file.
     pub is_alone: bool,
+    /// How often the owner had answered `Follow` when the open began.
+    pub(super) answers: u64,
 }
 
 impl FileSystem {
@@ -76,6 +118,13 @@ impl FileSystem {
                 writes: Mutex::default(),
                 unsynced: Arc::default(),
                 may_be_locked: false.into(),
+                expects_write_back: false.into(),
+                pages: Mutex::default(),
+                purging: Default::default(),
+                dropping: Default::default(),
+                closing: Default::default(),
+                kernel_size: 0.into(),
+                unheard_version: 0.into(),
                 spooling: Arc::default(),
                 draining: None.into(),
             })
@@ -85,10 +134,13 @@ impl FileSystem {
     }
 
     fn let_go(&self, file: &Arc<OpenFile>) {
+        let mut pages = file.pages.lock();
         let mut table = self.table.lock();
         if file.users.fetch_sub(1, Ordering::Relaxed) == 1
             && table.files.get(&file.inode).is_some_and(|held| Arc::ptr_eq(held, file))
         {
+            // Under the table's lock, since the next open makes a baseline of the same name.
+            self.forget_pages(&mut pages, file.inode);
             table.files.remove(&file.inode);
         }
     }
@@ -104,8 +156,16 @@ impl FileSystem {
             .ok_or(millrace_meta::error::Error::SessionEnded.into())
     }
 
-    fn add_handle(&self, file: Arc<OpenFile>, attr: Attr, writable: bool) -> Result<Opened> {
+    fn begin_open(&self, inode: InodeId) -> Opening<'_> {
+        Opening { fs: self, answers: self.follow_answers.load(Ordering::SeqCst), file: self.hold(inode) }
+    }
+
+    fn add_handle(&self, opening: Opening<'_>, attr: Attr, writable: bool) -> Result<Opened> {
+        let file = opening.file.clone();
         let (attr, is_alone) = (self.observe(attr), file.users.load(Ordering::Relaxed) == 1);
+        if is_alone {
+            file.kernel_size.store(attr.size, Ordering::Relaxed);
+        }
         let handle = {
             let mut table = self.table.lock();
             table.opened.extend(file.session.volume.spec.tiers.archive_after_s.map(|_| attr.id));
@@ -113,25 +173,14 @@ impl FileSystem {
             // The lease keeps it apart from the handles of earlier processes.
             file.session.tenure.lease.0 << 32 | u64::from(table.last_handle)
         };
-        self.journal
-            .record(Fact::Open { handle, inode: attr.id, writable })
-            .inspect_err(|_| self.let_go(&file))?;
-        self.table.lock().handles.insert(
-            handle,
-            Arc::new(Handle {
-                file,
-                writable,
-                failure: OnceLock::new(),
-                opened_version: Some(attr.data_version).into(),
-                checked_until: None.into(),
-            }),
-        );
-        Ok(Opened {
-            handle,
-            attr,
-            is_alone,
-            unchanged: self.table.lock().kernel_versions.get(&attr.id) == Some(&attr.data_version),
-        })
+        self.journal.record(Fact::Open { handle, inode: attr.id, writable })?;
+        let mut table = self.table.lock();
+        file.users.fetch_add(1, Ordering::Relaxed);
+        let opened = Handle { opened_version: Some(attr.data_version).into(), ..Handle::new(file, writable) };
+        table.handles.insert(handle, Arc::new(opened));
+        let unchanged = table.kernel_versions.get(&attr.id) == Some(&attr.data_version);
+        drop(table);
+        Ok(Opened { handle, attr, is_alone, unchanged, answers: opening.answers })
     }
 
     /// A read through a handle shows that the kernel has finished opening it, and so has dropped the pages
@@ -161,15 +210,22 @@ impl FileSystem {
         if writable && self.session.read().is_read_only() {
             return Err(Error::from_errno(libc::EROFS));
         }
-        let file = self.hold(inode);
-        let attr = self.look(&file, writable).await.and_then(|attr| {
-            // This client may already have told the owner that a nameless file can go.
-            let kept =
-                attr.links > 0 || self.table.lock().handles.values().any(|handle| handle.file.inode == inode);
-            if kept { Ok(attr) } else { Err(Error::from_errno(libc::ESTALE)) }
-        });
-        let attr = attr.inspect_err(|_| self.let_go(&file))?;
-        self.add_handle(file, attr, writable)
+        let opening = self.begin_open(inode);
+        let attr = self.look(&opening.file, writable).await?;
+        if attr.links == 0 && !self.is_kept(&opening.file).await? {
+            return Err(Error::from_errno(libc::ESTALE));
+        }
+        self.add_handle(opening, attr, writable)
+    }
+
+    /// Whether a file that has lost its name, perhaps since it was looked up, will last while it is open.
+    async fn is_kept(&self, file: &OpenFile) -> Result<bool> {
+        if self.table.lock().releasing.contains(&file.inode) {
+            return Ok(false);
+        }
+        let kept: Option<InodeId> =
+            file.session.query(&mut Context::default(), Query::Kept(file.inode)).await?;
+        Ok(kept.is_some())
     }
 
     /// A writer does not wait for another node's hold, since it may be about to empty the file.
@@ -191,14 +247,26 @@ impl FileSystem {
 
     /// Opens a file in order to commit what its hold stands for.
     pub(crate) fn open_to_drain(&self, attr: Attr) -> Result<u64> {
-        let file = self.hold(attr.id);
-        *file.draining.lock() = Some(attr.hold.token);
-        Ok(self.add_handle(file, attr, true)?.handle)
+        let opening = self.begin_open(attr.id);
+        *opening.file.draining.lock() = Some(attr.hold.token);
+        Ok(self.add_handle(opening, attr, true)?.handle)
     }
 
     /// Opens a file that this client has just created, with no request.
     pub fn open_created(&self, attr: Attr, writable: bool) -> Result<Opened> {
-        self.add_handle(self.hold(attr.id), attr, writable)
+        self.add_handle(self.begin_open(attr.id), attr, writable)
+    }
+
+    /// Makes and opens a file that has no name, as `O_TMPFILE` does.
+    pub async fn open_nameless(
+        &self,
+        context: &mut Context,
+        parent: InodeId,
+        (permissions, uid, gid): (u32, u32, u32),
+    ) -> Result<Opened> {
+        let _creating = self.creating.read().await;
+        let attr = self.mutate(context, Mutation::CreateNameless { parent, permissions, uid, gid }).await?;
+        self.open_created(attr, true)
     }
 
     pub async fn release(self: &Arc<Self>, id: u64) -> Result<()> {
@@ -206,7 +274,7 @@ impl FileSystem {
         let (file, inode) = (&handle.file, handle.file.inode);
         let mut outcome = if handle.writable { self.sync(id).await } else { Ok(()) };
         if file.may_be_locked.load(Ordering::Relaxed) {
-            let _ = self.flush(file).await;
+            let _ = self.publish(file, file.expects_write_back.load(Ordering::Relaxed)).await;
             outcome = outcome.and(
                 file.session.mutate(&mut Context::default(), Mutation::DropLocks { inode, handle: id }).await,
             );
@@ -223,6 +291,9 @@ impl FileSystem {
         self.journal.forget(Fact::Open { handle: id, inode, writable: handle.writable });
         if handle.failure.get().is_some() {
             self.journal.forget(Fact::Failed(id));
+        }
+        if handle.is_direct.load(Ordering::Relaxed) {
+            self.journal.forget(Fact::Direct(id));
         }
         outcome
     }
@@ -254,16 +325,10 @@ impl FileSystem {
             if let Fact::Open { handle, inode, writable } = *fact {
                 let file = self.hold(inode);
                 file.may_be_locked.store(true, Ordering::Relaxed);
-                self.table.lock().handles.insert(
-                    handle,
-                    Arc::new(Handle {
-                        file,
-                        writable,
-                        failure: OnceLock::new(),
-                        opened_version: None.into(),
-                        checked_until: Some(Instant::now()).into(),
-                    }),
-                );
+                file.pages.lock().agreed = Some(0);
+                let restored =
+                    Handle { checked_until: Some(Instant::now()).into(), ..Handle::new(file, writable) };
+                self.table.lock().handles.insert(handle, Arc::new(restored));
             }
         }
         for fact in facts {
@@ -275,14 +340,34 @@ impl FileSystem {
                         self.journal.forget(fact);
                     }
                 }
+                Fact::Direct(id) => self.note_direct(id),
+                Fact::Cached { inode, data_version } => {
+                    if let Some(file) = self.file(inode) {
+                        file.pages.lock().catch_up(data_version);
+                    }
+                    self.journal.forget(fact);
+                }
                 Fact::Session(_) | Fact::Open { .. } | Fact::Incarnation(_) => {}
             }
         }
         Ok(())
     }
 
+    /// As `observe`, for attributes that go to the kernel.
+    pub(super) fn show(&self, attr: Attr) -> Attr {
+        let attr = self.observe(attr);
+        if let Some(file) = self.file(attr.id) {
+            file.kernel_size.store(attr.size, Ordering::Relaxed);
+        }
+        attr
+    }
+
     /// Notes attributes from the owner, and returns them as this client's own writes have changed them.
     pub(super) fn observe(&self, mut attr: Attr) -> Attr {
+        if attr.is_directory() {
+            self.table.lock().directories.put(attr.id, attr);
+            return attr;
+        }
         let file = self.file(attr.id);
         // In this order: a commit is remembered before its writes stop being pending.
         let pending = file.as_ref().and_then(|file| file.writes.lock().pending);
@@ -298,7 +383,8 @@ impl FileSystem {
         let spooled = self.spool_of(attr.id, attr.hold, attr.data_version).and_then(|spool| spool.unsynced());
         for (size, written) in [spooled, pending].into_iter().flatten() {
             attr.stored_bytes += size.saturating_sub(attr.size);
-            (attr.size, attr.modified, attr.changed) = (attr.size.max(size), written, written);
+            attr.size = attr.size.max(size);
+            attr.touch(written);
         }
         attr
     }

@@ -20,7 +20,14 @@ pub enum Fact {
     },
     /// Writes through the handle have been lost.
     Failed(u64),
+    /// The handle is written with `O_DIRECT`.
+    Direct(u64),
     Unsynced(InodeId),
+    /// When the last process stopped, the kernel's pages of the file agreed with this version.
+    Cached {
+        inode: InodeId,
+        data_version: u64,
+    },
     /// The mount has had a session with this incarnation of the pool. It outlasts that session.
     Incarnation(u32),
 }
@@ -31,7 +38,9 @@ impl Fact {
             Self::Session(session) => format!("v1.session.{session}"),
             Self::Open { handle, inode, writable } => format!("v1.open.{handle}.{inode}.{writable}"),
             Self::Failed(handle) => format!("v1.failed.{handle}"),
+            Self::Direct(handle) => format!("v1.direct.{handle}"),
             Self::Unsynced(inode) => format!("v1.unsynced.{inode}"),
+            Self::Cached { inode, data_version } => format!("v1.cached.{inode}.{data_version}"),
             Self::Incarnation(number) => format!("v1.incarnation.{number}"),
         }
     }
@@ -45,7 +54,11 @@ impl Fact {
                 writable: writable.parse().ok()?,
             },
             ["v1", "failed", handle] => Self::Failed(handle.parse().ok()?),
+            ["v1", "direct", handle] => Self::Direct(handle.parse().ok()?),
             ["v1", "unsynced", inode] => Self::Unsynced(InodeId(inode.parse().ok()?)),
+            ["v1", "cached", inode, version] => {
+                Self::Cached { inode: InodeId(inode.parse().ok()?), data_version: version.parse().ok()? }
+            }
             ["v1", "incarnation", number] => Self::Incarnation(number.parse().ok()?),
             _ => return None,
         })

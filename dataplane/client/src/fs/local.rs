@@ -27,8 +27,6 @@ pub struct LocalTier {
     pub tier: Arc<Tier>,
     /// What the volume may have there.
     pub limit_bytes: u64,
-    /// Names the mount in its spools' names: letters and digits.
-    pub writer: String,
 }
 
 #[derive(Default)]
@@ -78,11 +76,16 @@ impl FileSystem {
     /// Returns false if the write is for the pool. Steps that have an effect run as tasks, so that it can be dropped.
     pub(super) async fn write_locally(
         self: &Arc<Self>,
+        context: &Context,
         handle: &Handle,
         placement: Placement,
         bytes: &[u8],
     ) -> Result<bool> {
         let (Some(local), file) = (self.local.get(), &handle.file) else { return Ok(false) };
+        if context.is_urgent {
+            self.spill(file.inode);
+            return Ok(false);
+        }
         loop {
             let mut state = file.spooling.clone().lock_owned().await;
             handle.check()?;
@@ -120,9 +123,10 @@ impl FileSystem {
                 return Ok(false);
             }
             let (fs, file) = (self.clone(), file.clone());
+            let writer = context.writer.clone();
             let begin = async move {
                 state.tried = Some(version);
-                let outcome = fs.take_hold(&file, version).await;
+                let outcome = fs.take_hold(&file, version, writer.as_deref()).await;
                 drop(state);
                 outcome
             };
@@ -131,15 +135,16 @@ impl FileSystem {
     }
 
     /// The spool comes first: a hold without one would never be released.
-    async fn take_hold(&self, file: &OpenFile, data_version: u64) -> Result<()> {
+    async fn take_hold(&self, file: &OpenFile, data_version: u64, writer: Option<&str>) -> Result<()> {
         let Some(local) = self.local.get() else { return Ok(()) };
-        let Some(spool) = local.tier.begin(local, file.session.volume.id, file.inode, data_version).await?
+        let Some(spool) =
+            local.tier.begin(local, writer, file.session.volume.id, file.inode, data_version).await?
         else {
             return Ok(());
         };
         let step = HoldStep::Take { token: spool.name.token, data_version, node: local.tier.node.clone() };
         match file.session.mutate(&mut Context::default(), Mutation::Hold(file.inode, step)).await {
-            Ok(attr) => _ = self.changed(attr),
+            Ok(attr) => self.changed_by_kernel(file, attr),
             Err(error) => {
                 local.tier.seal(&spool);
                 return if error.errno() == libc::EAGAIN { Ok(()) } else { Err(error) };
@@ -156,7 +161,11 @@ impl FileSystem {
         let sync = async move {
             let mut state = file.spooling.lock().await;
             let Some((spool, unsynced)) = state.dirty.take() else { return Ok(()) };
-            let outcome = spool.sync(&file.session).await.map(|attr| _ = attr.map(|attr| fs.changed(attr)));
+            let outcome = spool.sync(&file.session).await.map(|attr| {
+                if let Some(attr) = attr {
+                    fs.changed_by_kernel(&file, attr);
+                }
+            });
             if let Err(error) = &outcome {
                 tracing::warn!(inode = %file.inode, %error, "unsynced writes were lost; their handles will report it");
                 fs.spill(file.inode);

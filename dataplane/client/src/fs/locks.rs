@@ -7,20 +7,114 @@ use std::{
 };
 
 use millrace_meta::{
+    error::Error as MetaError,
     inode::Attr,
-    protocol::{Lock, LockMode, Mutation, Query},
+    protocol::{Advice, Lock, LockMode, Mutation, Query, RELEASE_DELAY},
 };
+use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-use super::{Context, FileSystem};
+use super::{Conflict, Context, FileSystem, handles::OpenFile};
 use crate::error::{Error, Result};
 
 const LONGEST_POLL: Duration = Duration::from_millis(100);
+const CLOSING: Error = Error::Metadata(MetaError::Closing);
+
+/// Sleeps that grow longer, between looks at a lock.
+struct Polling {
+    began: Instant,
+    delay: Duration,
+}
+
+impl Polling {
+    fn new() -> Self {
+        Self { began: Instant::now(), delay: Duration::from_millis(1) }
+    }
+
+    async fn sleep(&mut self) {
+        tokio::time::sleep(self.delay.mul_f64(fastrand::f64())).await;
+        self.delay = (self.delay * 2).min(LONGEST_POLL);
+    }
+}
 
 impl FileSystem {
+    /// Waits to see whether a lock outlives the `close` of one of its descriptors.
     pub async fn test_lock(&self, lock: Lock) -> Result<Option<Lock>> {
         let file = self.handle(lock.handle)?.file.clone();
-        file.session.query(&mut Context::default(), Query::TestLock { inode: file.inode, lock }).await
+        let mut polling = Polling::new();
+        loop {
+            match self.find_obstacle(&file, lock).await {
+                Err(CLOSING) if polling.began.elapsed() < RELEASE_DELAY => polling.sleep().await,
+                Err(CLOSING) => return Ok(Some(Lock { mode: LockMode::Exclusive, pid: 0, ..lock })),
+                outcome => return outcome,
+            }
+        }
+    }
+
+    async fn find_obstacle(&self, file: &OpenFile, lock: Lock) -> Result<Option<Lock>> {
+        let found =
+            file.session.query(&mut Context::default(), Query::TestLock { inode: file.inode, lock }).await;
+        found.map_err(|error| self.explain(file, error))
+    }
+
+    fn explain(&self, file: &OpenFile, error: Error) -> Error {
+        match error {
+            Error::Metadata(MetaError::SharedMemory { client }) => {
+                self.report(file, Conflict::SharedMemory { client })
+            }
+            other => other,
+        }
+    }
+
+    /// Makes all that has been written to the file visible. A failure to write is its handles' to report.
+    pub(super) async fn publish(self: &Arc<Self>, file: &Arc<OpenFile>, with_mappings: bool) -> Result<()> {
+        if with_mappings {
+            self.purge(file).await?;
+        }
+        let _ = self.flush(file).await;
+        self.await_readers(file).await;
+        Ok(())
+    }
+
+    async fn try_lock(
+        self: &Arc<Self>,
+        context: &mut Context,
+        file: &Arc<OpenFile>,
+        lock: Lock,
+        is_closing: bool,
+    ) -> Result<()> {
+        let mut must_purge =
+            lock.mode != LockMode::Exclusive && file.expects_write_back.load(Ordering::Relaxed);
+        let mut may_end_guard = is_closing;
+        loop {
+            // For a `close`, the kernel has written back by itself.
+            self.publish(file, must_purge && !is_closing).await?;
+            // A database lets go of its shared memory before it closes the log that this describes.
+            if may_end_guard && file.pages.lock().is_mapped() {
+                let _ = self.flush_all().await;
+            }
+            let (pages, write_backs) = file.pages.lock().for_lock(must_purge || is_closing);
+            let change = Mutation::SetLock { inode: file.inode, lock, pages, is_closing };
+            let attr: Attr = match file.session.mutate(context, change).await {
+                Err(Error::Metadata(MetaError::MustWriteBack)) => {
+                    must_purge = true;
+                    may_end_guard = true;
+                    continue;
+                }
+                outcome => outcome.map_err(|error| self.explain(file, error))?,
+            };
+            let expects_write_back = context.advice == Advice::WriteBackBeforeUnlock;
+            file.expects_write_back.store(expects_write_back, Ordering::Relaxed);
+            if !expects_write_back {
+                file.pages.lock().settle(write_backs);
+            }
+            self.observe(attr);
+            return if lock.mode == LockMode::Unlock {
+                Ok(())
+            } else {
+                self.drop_if_stale(file, &attr).await
+            };
+        }
     }
 
     /// With `wait`, polls until the lock is free or that token is cancelled.
@@ -31,47 +125,62 @@ impl FileSystem {
         wait: Option<&CancellationToken>,
     ) -> Result<()> {
         let file = self.handle(lock.handle)?.file.clone();
-        let inode = file.inode;
         if lock.mode == LockMode::Unlock && !file.may_be_locked.load(Ordering::Relaxed) {
             return Ok(());
         }
         file.may_be_locked.store(true, Ordering::Relaxed);
-        let _ = self.flush(&file).await;
-        let mut delay = Duration::from_millis(1);
+        // The `close` of a killed process can outlast it, and the kernel may give its owner's id to another.
+        drop(self.pool.in_time(file.closing.write()).await?);
+        let taken = Error::from_errno(libc::EAGAIN);
+        let mut polling = Polling::new();
         loop {
-            match (file.session.mutate::<Attr>(context, Mutation::SetLock { inode, lock }).await, wait) {
-                (Ok(attr), _) => {
-                    self.observe(attr);
-                    return Ok(());
+            let refusal = match self.try_lock(context, &file, lock, false).await {
+                Err(refusal) if refusal == CLOSING || refusal == taken => refusal,
+                outcome => return outcome,
+            };
+            let Some(cancel) = wait else {
+                let may_be_freed = refusal == CLOSING && polling.began.elapsed() < RELEASE_DELAY;
+                if may_be_freed && self.test_lock(lock).await?.is_none() {
+                    continue;
                 }
-                (Err(error), Some(cancel)) if error.errno() == libc::EAGAIN => {
-                    context.held = None;
-                    // As Linux does, or two holders that both convert to exclusive would wait for ever.
-                    if lock.is_flock {
-                        let unlock =
-                            Mutation::SetLock { inode, lock: Lock { mode: LockMode::Unlock, ..lock } };
-                        file.session.mutate::<Attr>(&mut Context::default(), unlock).await?;
-                    }
-                    // Looking costs the owner no commit; trying does.
-                    loop {
-                        let nap = tokio::time::sleep(delay.mul_f64(fastrand::f64()));
-                        cancel.run_until_cancelled(nap).await.ok_or(Error::from_errno(libc::EINTR))?;
-                        delay = (delay * 2).min(LONGEST_POLL);
-                        if self.test_lock(lock).await?.is_none() {
-                            break;
-                        }
-                    }
+                return Err(taken);
+            };
+            context.held = None;
+            // As Linux does, or two holders that both convert to exclusive would wait for ever.
+            if lock.is_flock {
+                let unlock = Lock { mode: LockMode::Unlock, ..lock };
+                self.try_lock(&mut Context::default(), &file, unlock, false).await?;
+            }
+            // Looking costs the owner no commit; trying does.
+            loop {
+                cancel.run_until_cancelled(polling.sleep()).await.ok_or(Error::from_errno(libc::EINTR))?;
+                match self.find_obstacle(&file, lock).await {
+                    Ok(None) => break,
+                    Ok(Some(_)) | Err(CLOSING) => {}
+                    Err(error) => return Err(error),
                 }
-                (Err(error), _) => return Err(error),
             }
         }
     }
 
     /// A `close` of one descriptor: it syncs, and drops the process's `fcntl` locks on the file.
     pub async fn close(self: &Arc<Self>, handle: u64, owner: u64) -> Result<()> {
-        let synced = if self.handle(handle)?.writable { self.sync(handle).await } else { Ok(()) };
-        let unlock =
-            Lock { is_flock: false, mode: LockMode::Unlock, owner, handle, pid: 0, start: 0, end: u64::MAX };
-        synced.and(self.set_lock(&mut Context::default(), unlock, None).await)
+        let opened = self.handle(handle)?;
+        let _closing = opened.file.closing.read().await;
+        let synced = if opened.writable { self.sync(handle).await } else { Ok(()) };
+        if !opened.file.may_be_locked.load(Ordering::Relaxed) {
+            return synced;
+        }
+        let unlock = Lock {
+            is_flock: false,
+            mode: LockMode::Unlock,
+            owner,
+            handle,
+            pid: 0,
+            start: 0,
+            end: u64::MAX,
+            guards_memory: false,
+        };
+        synced.and(self.try_lock(&mut Context::default(), &opened.file, unlock, true).await)
     }
 }

@@ -10,6 +10,7 @@ mod local;
 mod locate;
 mod locks;
 mod names;
+mod pages;
 mod read;
 mod rewrite;
 mod throttle;
@@ -19,7 +20,7 @@ use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
     num::NonZeroUsize,
     path::PathBuf,
-    sync::{Arc, OnceLock, Weak},
+    sync::{Arc, OnceLock, Weak, atomic::AtomicU64},
     time::Duration,
 };
 
@@ -36,6 +37,7 @@ use parking_lot::{Mutex, RwLock};
 use self::{
     handles::{Handle, OpenFile},
     journal::Journal,
+    pages::PageCache,
 };
 use crate::{
     error::{Error, Result},
@@ -50,6 +52,7 @@ pub use self::{
     local::LocalTier,
     locate::Whereabouts,
     names::{BACKLOG_XATTR, VERSION_XATTR},
+    pages::{BaselineFolder, Conflict, Kernel},
     throttle::Throttle,
     write::Placement,
 };
@@ -86,6 +89,10 @@ struct Table {
     fragmented: BTreeSet<(InodeId, u64)>,
     /// If the volume is archived: the files opened since the owner was last told.
     opened: BTreeSet<InodeId>,
+    /// Nameless files that the owner may have been told this client does not have open.
+    releasing: BTreeSet<InodeId>,
+    /// As last seen, for `stat` of one that is removed while it is open.
+    directories: LruCache<InodeId, Attr>,
 }
 
 pub struct FileSystem {
@@ -98,6 +105,11 @@ pub struct FileSystem {
     table: Mutex<Table>,
     throttle: Option<Throttle>,
     local: OnceLock<LocalTier>,
+    page_cache: OnceLock<PageCache>,
+    /// How often the owner has answered `Follow`.
+    follow_answers: AtomicU64,
+    /// Read-locked from the making of a nameless file until it is open.
+    creating: tokio::sync::RwLock<()>,
 }
 
 impl FileSystem {
@@ -111,6 +123,8 @@ impl FileSystem {
             kernel_versions: LruCache::new(REMEMBERED_INODES),
             fragmented: BTreeSet::new(),
             opened: BTreeSet::new(),
+            releasing: BTreeSet::new(),
+            directories: LruCache::new(REMEMBERED_INODES),
         };
         let fs = Arc::new(Self {
             pool,
@@ -121,6 +135,9 @@ impl FileSystem {
             journal: Arc::new(Journal::new(options.journal)),
             table: table.into(),
             local: OnceLock::new(),
+            page_cache: OnceLock::new(),
+            follow_answers: 0.into(),
+            creating: Default::default(),
         });
         fs.restore_handles()?;
         if fs.throttle.is_some() {
@@ -162,6 +179,9 @@ impl FileSystem {
             self.journal.begin(fresh.tenure.session, fresh.incarnation())?;
             if session.is_outdated() || session.incarnation() != fresh.incarnation() {
                 fresh.outdate();
+            }
+            for file in self.open_files() {
+                self.forget_pages(&mut file.pages.lock(), file.inode);
             }
             let mut table = self.table.lock();
             table.handles.clear();
@@ -222,9 +242,13 @@ async fn beat(fs: Weak<FileSystem>) {
             session.settle_doubts().await.map(|()| orphans)
         };
         match round.await {
+            Ok(orphans) if orphans.is_empty() => fs.table.lock().releasing.clear(),
             Ok(orphans) => {
-                let table = fs.table.lock();
-                released = orphans.into_iter().filter(|inode| !table.files.contains_key(inode)).collect();
+                if let Ok(_none_is_being_made) = tokio::time::timeout(TICK, fs.creating.write()).await {
+                    let mut table = fs.table.lock();
+                    released = orphans.into_iter().filter(|inode| !table.files.contains_key(inode)).collect();
+                    table.releasing = released.iter().copied().collect();
+                }
             }
             Err(Error::Metadata(MetaError::NoSuchVolume)) => return,
             Err(_) if *fs.closed.lock().await => return,
@@ -239,6 +263,7 @@ async fn tick(fs: Weak<FileSystem>) {
         let Some(fs) = fs.upgrade() else { return };
         for file in fs.open_files() {
             fs.seal_if_overdue(&file);
+            fs.purge_if_wanted(&file);
             file.reads.lock().drop_unused();
         }
     }

@@ -1,15 +1,15 @@
 //! The operations that the volume's owner carries out whole.
 
-use std::sync::Arc;
+use std::sync::{Arc, atomic::Ordering};
 
 use millrace_core::ids::{InodeId, VolumeId};
 use millrace_meta::{
     error::Error as MetaError,
     inode::{Attr, Name, cookie},
-    protocol::{Changes, FileVersion, Listing, Mutation, Query, RenameMode},
+    protocol::{Advice, CachedFile, Changes, FileVersion, Listing, Mutation, Query, RenameMode, SetTime},
 };
 
-use super::{Context, FileSystem};
+use super::{Context, FileSystem, handles::Handle};
 use crate::error::{Error, Result};
 
 /// How many files at or beneath a path are still in some node's local tier.
@@ -19,11 +19,36 @@ pub const VERSION_XATTR: &str = "user.millrace.version";
 
 impl FileSystem {
     pub async fn lookup(&self, context: &mut Context, parent: InodeId, name: &[u8]) -> Result<Attr> {
-        Ok(self.observe(self.query(context, Query::Lookup { parent, name: Name::from(name) }).await?))
+        // The kernel asks for these two when a file is opened by handle.
+        let inode = match name {
+            b"." => parent,
+            b".." => self.list(parent, 0, 1).await?.parent,
+            _ => {
+                let query = Query::Lookup { parent, name: Name::from(name) };
+                return Ok(self.show(self.query(context, query).await?));
+            }
+        };
+        let attr = self.attr(context, inode).await?;
+        if attr.links > 0 { Ok(attr) } else { Err(Error::from_errno(libc::ESTALE)) }
     }
 
     pub async fn attr(&self, context: &mut Context, inode: InodeId) -> Result<Attr> {
-        Ok(self.observe(self.query(context, Query::GetAttr(inode)).await?))
+        match self.query(context, Query::GetAttr(inode)).await {
+            Ok(attr) => Ok(self.show(attr)),
+            Err(error) => self.removed_directory(inode, &error).ok_or(error),
+        }
+    }
+
+    /// The directory as it would be on a local disk, if this is the error for one that has been removed.
+    fn removed_directory(&self, inode: InodeId, error: &Error) -> Option<Attr> {
+        let last = self.table.lock().directories.get(&inode).copied();
+        last.filter(|_| error.errno() == libc::ESTALE).map(|last| Attr { links: 0, size: 0, ..last })
+    }
+
+    fn or_removed<T>(&self, inode: InodeId, outcome: Result<T>) -> Result<T> {
+        outcome.map_err(|error| {
+            self.removed_directory(inode, &error).map_or(error, |_| Error::from_errno(libc::ENOENT))
+        })
     }
 
     pub async fn read_link(&self, inode: InodeId) -> Result<Name> {
@@ -43,7 +68,7 @@ impl FileSystem {
     ) -> Result<Listing> {
         let mut listing: Listing =
             self.query(context, Query::List { directory, after, limit, with_attrs: true }).await?;
-        listing.attrs.iter_mut().for_each(|attr| *attr = self.observe(*attr));
+        listing.attrs.iter_mut().for_each(|attr| *attr = self.show(*attr));
         Ok(listing)
     }
 
@@ -56,11 +81,8 @@ impl FileSystem {
         device: u32,
         target: Option<Name>,
     ) -> Result<Attr> {
-        self.mutate(
-            context,
-            Mutation::Create { parent, name: Name::from(name), mode, uid, gid, device, target },
-        )
-        .await
+        let create = Mutation::Create { parent, name: Name::from(name), mode, uid, gid, device, target };
+        Ok(self.observe(self.mutate(context, create).await?))
     }
 
     pub async fn link(
@@ -70,8 +92,7 @@ impl FileSystem {
         parent: InodeId,
         name: &[u8],
     ) -> Result<Attr> {
-        Ok(self
-            .observe(self.mutate(context, Mutation::Link { inode, parent, name: Name::from(name) }).await?))
+        Ok(self.show(self.mutate(context, Mutation::Link { inode, parent, name: Name::from(name) }).await?))
     }
 
     pub async fn remove(
@@ -109,15 +130,65 @@ impl FileSystem {
         context: &mut Context,
         inode: InodeId,
         handle: Option<u64>,
-        changes: Changes,
+        mut changes: Changes,
     ) -> Result<Attr> {
-        let session = match handle.filter(|_| changes.size.is_some()) {
-            Some(handle) => self.handle(handle)?.file.session.clone(),
+        let through =
+            handle.filter(|_| changes.size.is_some()).map(|handle| self.handle(handle)).transpose()?;
+        let session = match &through {
+            Some(handle) => handle.file.session.clone(),
             None => self.session().await?,
         };
+        // Pages that were written back later would move the time that is being set.
+        if let Some(file) = self.file(inode).filter(|_| changes.modified.is_some() && changes.size.is_none())
+        {
+            self.purge(&file).await?;
+        }
         self.settle(inode).await;
+        if let Some((handle, size)) = through.zip(changes.size) {
+            handle.check()?;
+            if self.is_idle_rollback(&handle, size).await? {
+                changes =
+                    Changes { size: None, modified: changes.modified.or(Some(SetTime::Now)), ..changes };
+            }
+        }
         changes.size.inspect(|_| self.spill(inode));
-        Ok(self.changed(session.mutate(context, Mutation::SetAttr(inode, changes)).await?))
+        let attr =
+            self.or_removed(inode, session.mutate(context, Mutation::SetAttr(inode, changes)).await)?;
+        if let Some(size) = changes.size {
+            self.edited(context, attr, size..u64::MAX).await;
+        }
+        Ok(self.show(self.changed(attr)))
+    }
+
+    /// After an `O_DIRECT` write that fails, even before it is sent, the kernel truncates the file to the size that it
+    /// last knew, in a request that looks like any other. One that could be that fails if the file has grown, and is
+    /// idle if it has that size.
+    async fn is_idle_rollback(&self, handle: &Handle, size: u64) -> Result<bool> {
+        let file = &handle.file;
+        let is_suspect =
+            handle.rollback_until.lock().take().is_some_and(|until| until > tokio::time::Instant::now())
+                || (handle.is_direct.load(Ordering::Relaxed)
+                    && size == file.kernel_size.load(Ordering::Relaxed));
+        if !is_suspect {
+            return Ok(false);
+        }
+        let attr: Attr = file.session.query(&mut Context::default(), Query::GetAttr(file.inode)).await?;
+        if attr.size > size {
+            return Err(Error::Unwritable("a size that may be from before another mount's writes".into()));
+        }
+        Ok(attr.size == size)
+    }
+
+    /// Notes an edit that the kernel makes to its own pages too, and waits for other kernels to drop theirs.
+    async fn edited(&self, context: &Context, attr: Attr, zeroed: std::ops::Range<u64>) {
+        self.changed(attr);
+        if let Some(file) = self.file(attr.id) {
+            self.note_zeroed(&file, zeroed);
+            file.pages.lock().advance(&attr);
+        }
+        if context.advice == Advice::AwaitReaders {
+            self.await_readers_of(CachedFile { inode: attr.id, data_version: attr.data_version }).await;
+        }
     }
 
     pub async fn allocate(
@@ -131,11 +202,10 @@ impl FileSystem {
         self.sync(handle).await?;
         let file = self.handle(handle)?.file.clone();
         self.spill(file.inode);
-        self.changed(
-            file.session
-                .mutate(context, Mutation::Allocate { inode: file.inode, offset, len, punch, keep_size })
-                .await?,
-        );
+        let allocate = Mutation::Allocate { inode: file.inode, offset, len, punch, keep_size };
+        let attr = file.session.mutate(context, allocate).await?;
+        file.kernel_size.fetch_max(if keep_size { 0 } else { offset + len }, Ordering::Relaxed);
+        self.edited(context, attr, if punch { offset..offset + len } else { 0..0 }).await;
         Ok(())
     }
 
@@ -163,7 +233,8 @@ impl FileSystem {
             .session
             .mutate(context, Mutation::Copy { source, source_offset, inode: file.inode, offset, len })
             .await?;
-        self.changed(attr);
+        file.kernel_size.fetch_max(offset + copied, Ordering::Relaxed);
+        self.edited(context, attr, 0..0).await;
         Ok(copied)
     }
 
@@ -230,12 +301,13 @@ impl FileSystem {
             );
             Ok(Name::from(format!("{}{} {} {version}", self.pool_name(), volume.0, inode.0)))
         } else {
-            self.query(&mut Context::default(), Query::GetXattr { inode, name: Name::from(name) }).await
+            let query = Query::GetXattr { inode, name: Name::from(name) };
+            self.or_removed(inode, self.query(&mut Context::default(), query).await)
         }
     }
 
     pub async fn list_xattrs(&self, inode: InodeId) -> Result<Vec<Name>> {
-        self.query(&mut Context::default(), Query::ListXattrs(inode)).await
+        self.or_removed(inode, self.query(&mut Context::default(), Query::ListXattrs(inode)).await)
     }
 
     pub async fn set_xattr(
@@ -246,6 +318,7 @@ impl FileSystem {
         value: Option<Name>,
         must_exist: Option<bool>,
     ) -> Result<()> {
-        self.mutate(context, Mutation::SetXattr { inode, name: Name::from(name), value, must_exist }).await
+        let change = Mutation::SetXattr { inode, name: Name::from(name), value, must_exist };
+        self.or_removed(inode, self.mutate(context, change).await)
     }
 }

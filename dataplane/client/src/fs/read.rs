@@ -29,6 +29,7 @@ const CHUNK_BYTES: u64 = DEFAULT_CELL_BYTES as u64;
 const MAX_AHEAD_BYTES: u64 = 32 << 20;
 /// Read-ahead starts once this much has been read in sequence.
 const SEQUENTIAL_BYTES: u64 = 512 << 10;
+const HOLE_BYTES: u64 = 4096;
 const MAX_STREAMS: usize = 16;
 const MAX_PAGES: usize = 64;
 const UNUSED_AFTER: Duration = Duration::from_secs(3);
@@ -83,6 +84,10 @@ impl Reads {
 
     fn page(&self, offset: u64) -> Option<Arc<Page>> {
         self.pages.range(..=offset).next_back().map(|(_, page)| page.clone()).filter(|page| offset < page.end)
+    }
+
+    pub fn forget_pages(&mut self) {
+        self.pages.clear();
     }
 
     pub fn drop_unused(&mut self) {
@@ -166,6 +171,14 @@ impl FileSystem {
         Ok(file.reads.lock().add_page(offset, page))
     }
 
+    pub(super) async fn page_at(&self, file: &OpenFile, offset: u64) -> Result<Arc<Page>> {
+        let cached = file.reads.lock().page(offset);
+        match cached {
+            Some(page) => Ok(page),
+            None => self.load_page(file, offset).await,
+        }
+    }
+
     /// Short only where the file ends.
     pub async fn read(self: &Arc<Self>, handle: u64, offset: u64, len: u32) -> Result<Vec<Bytes>> {
         let handle = self.handle(handle)?;
@@ -200,7 +213,7 @@ impl FileSystem {
                 }
                 // The blob may have been deleted since, by an overwrite or by compaction.
                 Err(error) => {
-                    file.reads.lock().pages.clear();
+                    file.reads.lock().forget_pages();
                     let fresh = self.load_page(&file, at).await?;
                     refreshes += 1;
                     if refreshes > MAX_REFRESHES
@@ -220,11 +233,7 @@ impl FileSystem {
         let (file, end) = (self.handle(handle)?.file.clone(), offset.saturating_add(len.into()));
         let mut parts = Vec::new();
         while offset < end {
-            let cached = file.reads.lock().page(offset);
-            let page = match cached {
-                Some(page) => page,
-                None => self.load_page(&file, offset).await?,
-            };
+            let page = self.page_at(&file, offset).await?;
             let stop = end.min(page.end).min(page.attr.size);
             if stop <= offset {
                 break;
@@ -297,9 +306,11 @@ impl FileSystem {
         reads.streams[0].fetched_to = start;
     }
 
-    /// Where the next data, or the next hole, begins. The end of the file counts as a hole.
-    pub async fn seek(self: &Arc<Self>, handle: u64, mut offset: u64, want_data: bool) -> Result<u64> {
+    /// Where the next data, or the next hole, begins. The end of the file counts as a hole. Holes are whole blocks,
+    /// as on a local disk, since programs infer a block size from them.
+    pub async fn seek(self: &Arc<Self>, handle: u64, offset: u64, want_data: bool) -> Result<u64> {
         let file = self.handle(handle)?.file.clone();
+        self.purge(&file).await?;
         let _ = self.flush(&file).await;
         if self.local_copy(&file).is_some_and(|spool| spool.is_backlog()) {
             let size = self.attr(&mut Context::default(), file.inode).await?.size;
@@ -307,23 +318,23 @@ impl FileSystem {
                 .then_some(if want_data { offset } else { size })
                 .ok_or(Error::from_errno(libc::ENXIO));
         }
-        let start = offset;
+        let block_of = |offset: u64| offset - offset % HOLE_BYTES;
+        let mut at = block_of(offset);
         loop {
-            let page = self.load_page(&file, offset).await?;
-            if start >= page.attr.size || (want_data && page.extents.is_empty()) {
+            let page = self.load_page(&file, at).await?;
+            if offset >= page.attr.size || (want_data && page.extents.is_empty()) {
                 return Err(Error::from_errno(libc::ENXIO));
             }
             if want_data {
-                return Ok(offset.max(page.extents[0].offset));
+                return Ok(offset.max(block_of(page.extents[0].offset)));
             }
             for extent in &page.extents {
-                if extent.offset > offset {
-                    return Ok(offset);
+                if block_of(extent.offset) <= at {
+                    at = extent.end().next_multiple_of(HOLE_BYTES);
                 }
-                offset = extent.end();
             }
-            if offset < page.end {
-                return Ok(offset);
+            if at < page.end {
+                return Ok(at.clamp(offset, page.attr.size));
             }
         }
     }

@@ -4,7 +4,7 @@
 use millrace_core::ids::InodeId;
 use millrace_meta::{
     error::Error as MetaError,
-    inode::Attr,
+    inode::{Attr, Time},
     protocol::{Commit, Mutation, Piece},
 };
 use millrace_telemetry::metrics::Counter;
@@ -23,37 +23,48 @@ pub(super) const MOVED: Error = Error::Metadata(MetaError::Moved);
 static REWRITTEN: Counter<0> =
     Counter::new("client_rewritten_bytes", "Bytes written again because a move closed their group", []);
 
-/// A blob that no piece uses is deleted.
-async fn send(
-    session: &Session,
-    (inode, hold): (InodeId, Option<u64>),
-    blobs: &[Draft],
-    pieces: Vec<Piece>,
-) -> Result<Attr> {
-    let commit =
-        Commit { inode, blobs: blobs.iter().map(Draft::written).collect(), pieces, hold, replaces: None };
-    session.mutate(&mut Context::default(), Mutation::Commit(commit)).await
+#[derive(Clone, Copy)]
+pub(super) struct Terms {
+    /// When the last of the bytes was written.
+    pub written: Time,
+    /// See [`Commit`].
+    pub unchanged_since: Option<u64>,
+}
+
+/// A commit in which no piece uses the blobs, and which therefore deletes them.
+fn unused(inode: InodeId, blobs: &[Draft]) -> Commit {
+    let blobs = blobs.iter().map(Draft::written).collect();
+    Commit { inode, blobs, pieces: Vec::new(), hold: None, replaces: None, unchanged_since: None }
 }
 
 /// If this fails, the shards are left for the sweep that follows the session's end.
 pub(super) async fn discard(session: &Session, inode: InodeId, blobs: &[Draft]) {
-    let _ = send(session, (inode, None), blobs, Vec::new()).await;
+    let _ = session.mutate::<Attr>(&mut Context::default(), Mutation::Commit(unused(inode, blobs))).await;
 }
 
 impl FileSystem {
-    pub(super) async fn commit(&self, file: &OpenFile, mut sealed: Sealed) -> Result<()> {
+    pub(super) async fn commit(&self, file: &OpenFile, mut sealed: Sealed, terms: Terms) -> Result<Attr> {
         let (mut backoff, mut stripe_count) = (Backoff::new(self.pool.metadata.patience), u8::MAX);
         let hold = *file.draining.lock();
         loop {
             let Sealed { blobs, pieces } = sealed;
-            let committed =
-                send(&file.session, (file.inode, hold), &blobs, pieces.clone().unwrap_or_default()).await;
+            let commit = Commit {
+                pieces: pieces.clone().unwrap_or_default(),
+                hold,
+                unchanged_since: terms.unchanged_since,
+                ..unused(file.inode, &blobs)
+            };
+            let mut context = Context::default();
+            context.time = Some(terms.written);
+            let committed = file.session.mutate(&mut context, Mutation::Commit(commit)).await;
+            context.held = None;
             let pieces = pieces?;
             if committed != Err(MOVED) {
                 let attr = committed?;
                 self.changed(attr);
+                self.note_readers(file, &context, &attr);
                 self.note_fragments(&attr, &pieces);
-                return Ok(());
+                return Ok(attr);
             }
             // With fewer groups each time, there is less chance of meeting the next move.
             stripe_count = stripe_count

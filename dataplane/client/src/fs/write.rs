@@ -25,27 +25,34 @@ use super::{
     Context, FileSystem,
     handles::OpenFile,
     journal::{Fact, Journal},
+    pages::Dirty,
+    rewrite::Terms,
 };
 use crate::{
-    blob_writer::BlobWriter,
+    blob_writer::{BlobWriter, Sealed},
     error::{Error, Result},
     session::Session,
 };
 
 /// Half of what a commit takes, since detours can split pieces.
 const BATCH_PIECES: usize = millrace_meta::protocol::MAX_PIECES / 2;
+/// So that a merge, which may have a piece for every other block, fits one commit.
+const MAPPED_BATCH_BYTES: usize = 3 << 20;
 const MAX_QUEUED_BATCHES: u32 = 4;
 /// An append is never split between batches, so it must fit the smallest blob.
 pub const MAX_WRITE_BYTES: usize = 4 << 20;
 /// Past the first age a batch is sealed at the end of a stripe, and past the second at once.
 const RIPE: Duration = Duration::from_millis(800);
 const OVERDUE: Duration = Duration::from_millis(1200);
+const PROMPT_ROLLBACK: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Placement {
     At(u64),
     /// Wherever the file ends when the write commits, whoever else is appending.
     End,
+    /// Whole pages that a mapping has changed somewhere.
+    Mapped(u64),
 }
 
 /// While one exists, the journal says that the file is unsynced.
@@ -96,7 +103,10 @@ impl Drop for Unanswered {
 struct Batch {
     writer: BlobWriter,
     pieces: Vec<Piece>,
+    /// A batch has either only a mapping's pages, or none.
+    dirty: Vec<Dirty>,
     began: Instant,
+    written: Time,
     unsynced: Unsynced,
 }
 
@@ -136,18 +146,30 @@ impl FileSystem {
         if !handle.writable || bytes.len() > MAX_WRITE_BYTES {
             return Err(Error::from_errno(if handle.writable { libc::EINVAL } else { libc::EBADF }));
         }
-        if self.write_locally(&handle, placement, bytes).await? {
+        let len = bytes.len() as u64;
+        let grow_kernel_size = || match placement {
+            Placement::At(offset) => file.kernel_size.fetch_max(offset + len, Ordering::Relaxed),
+            Placement::End => file.kernel_size.fetch_add(len, Ordering::Relaxed),
+            Placement::Mapped(_) => 0,
+        };
+        if self.write_locally(context, &handle, placement, bytes).await? {
+            grow_kernel_size();
             return Ok(());
         }
         let behind = {
             Some(file.writes.lock())
-                .filter(|writes| writes.queued >= MAX_QUEUED_BATCHES)
+                .filter(|writes| writes.queued >= MAX_QUEUED_BATCHES && !context.is_urgent)
                 .and_then(|writes| writes.last.clone())
         };
         if let Some(last) = behind {
             let _ = last.await;
         }
-        let mut share = self.write_share(bytes.len()).await;
+        let mut dirty_share = match placement {
+            Placement::Mapped(_) => Some(self.dirty_share(bytes.len()).await?),
+            _ => None,
+        };
+        let is_mapped = dirty_share.is_some();
+        let mut share = self.write_share(if context.is_urgent { 0 } else { bytes.len() }).await;
 
         let append = placement == Placement::End;
         if append {
@@ -157,28 +179,44 @@ impl FileSystem {
         let mut writes = file.writes.lock();
         handle.check()?;
         let known_end = writes.pending.map_or(0, |(size, _)| size);
-        let mut offset =
-            if let Placement::At(offset) = placement { offset } else { known_end.max(committed_size) };
+        let mut offset = match placement {
+            Placement::At(offset) | Placement::Mapped(offset) => offset,
+            Placement::End => known_end.max(committed_size),
+        };
         let end = offset
             .checked_add(bytes.len() as u64)
             .filter(|&end| end <= MAX_FILE_BYTES)
             .ok_or(Error::from_errno(libc::EFBIG))?;
-        if append && writes.open.as_ref().is_some_and(|batch| batch.writer.room() < bytes.len() as u64) {
+        let is_whole = append || is_mapped;
+        let is_unfit = |batch: &Batch| {
+            batch.dirty.is_empty() == is_mapped || (is_whole && batch.writer.room() < bytes.len() as u64)
+        };
+        if writes.open.as_ref().is_some_and(is_unfit) {
             self.seal(file, &mut writes);
         }
+        grow_kernel_size();
+        // Pages add nothing to a file that another mount has truncated.
+        let size = if is_mapped { known_end } else { known_end.max(end) };
         while !bytes.is_empty() {
             let batch = match &mut writes.open {
                 Some(batch) => batch,
                 none => none.insert(self.new_batch(file)?),
             };
+            // Only now that the journal has the batch, since this overwrites the baseline.
+            batch
+                .dirty
+                .extend(dirty_share.take().map(|share| self.note_written_back(file, offset, bytes, share)));
             let count =
-                if append { bytes.len() } else { bytes.len().min(batch.writer.room_in_stripe() as usize) };
+                if is_whole { bytes.len() } else { bytes.len().min(batch.writer.room_in_stripe() as usize) };
             let extent = batch.writer.append(offset, &bytes[..count], &mut share);
             add_piece(&mut batch.pieces, extent, append);
             (bytes, offset) = (&bytes[count..], offset + count as u64);
             let ripe = batch.writer.at_stripe_end() && batch.began.elapsed() > RIPE;
-            let full = batch.writer.room() == 0 || batch.pieces.len() >= BATCH_PIECES;
-            writes.pending = Some((known_end.max(end), Time::now()));
+            let full = batch.writer.room() == 0
+                || batch.pieces.len() >= BATCH_PIECES
+                || batch.dirty.iter().map(|dirty| dirty.bytes.len()).sum::<usize>() >= MAPPED_BATCH_BYTES;
+            batch.written = Time::now();
+            writes.pending = Some((size, batch.written));
             if ripe || full {
                 self.seal(file, &mut writes);
             }
@@ -186,14 +224,19 @@ impl FileSystem {
         Ok(())
     }
 
-    fn new_batch(&self, file: &Arc<OpenFile>) -> Result<Batch> {
+    pub(super) fn blob_writer(&self, file: &OpenFile) -> BlobWriter {
         let (layout, stripe_count) = file.session.volume.spec.striped(*file.striping.lock());
         let striping = (self.pool.narrowed(layout).unwrap_or(layout), stripe_count);
-        let writer = BlobWriter::new(self.pool.clone(), file.session.blob_ids.clone(), striping);
+        BlobWriter::new(self.pool.clone(), file.session.blob_ids.clone(), striping)
+    }
+
+    fn new_batch(&self, file: &Arc<OpenFile>) -> Result<Batch> {
         Ok(Batch {
-            writer,
+            writer: self.blob_writer(file),
             pieces: Vec::new(),
+            dirty: Vec::new(),
             began: Instant::now(),
+            written: Time::now(),
             unsynced: Unsynced::new(file, &self.journal)?,
         })
     }
@@ -220,7 +263,7 @@ impl FileSystem {
     }
 
     fn seal(self: &Arc<Self>, file: &Arc<OpenFile>, writes: &mut Writes) {
-        let Some(Batch { writer, pieces, unsynced, .. }) = writes.open.take() else { return };
+        let Some(Batch { writer, pieces, dirty, written, unsynced, .. }) = writes.open.take() else { return };
         let (fs, file, earlier, sealed) =
             (self.clone(), file.clone(), writes.last.take(), writer.seal(pieces));
         let commit = tokio::spawn(async move {
@@ -229,7 +272,7 @@ impl FileSystem {
             if let Some(earlier) = earlier {
                 sealed.pieces = earlier.await.and(sealed.pieces);
             }
-            let outcome = fs.commit(&file, sealed).await;
+            let outcome = fs.commit_batch(&file, sealed, dirty, written).await;
             let mut writes = file.writes.lock();
             let mut recorded = true;
             if let Err(error) = &outcome {
@@ -255,6 +298,37 @@ impl FileSystem {
                 .boxed()
                 .shared(),
         );
+    }
+
+    async fn commit_batch(
+        &self,
+        file: &Arc<OpenFile>,
+        sealed: Sealed,
+        dirty: Vec<Dirty>,
+        written: Time,
+    ) -> Result<()> {
+        let has_appends = sealed.pieces.iter().flatten().any(|piece| piece.append);
+        let read_at = dirty.iter().map(|dirty| dirty.read_at).min();
+        let terms = Terms {
+            written,
+            unchanged_since: read_at.map(|read_at| file.pages.lock().unchanged_since(read_at)),
+        };
+        match self.commit(file, sealed, terms).await {
+            Err(error) if error.errno() == libc::EAGAIN && !dirty.is_empty() => {
+                self.commit_merged(file, &dirty, terms).await
+            }
+            Ok(attr) if !has_appends => {
+                file.pages.lock().advance(&attr);
+                Ok(())
+            }
+            outcome => outcome.map(drop),
+        }
+    }
+
+    /// Notes the result of a change that the kernel has made to its own pages too.
+    pub(super) fn changed_by_kernel(&self, file: &OpenFile, attr: Attr) {
+        self.changed(attr);
+        file.pages.lock().advance(&attr);
     }
 
     /// Notes the result of this client's own change to a file.
@@ -287,7 +361,28 @@ impl FileSystem {
     pub async fn sync(self: &Arc<Self>, handle: u64) -> Result<()> {
         let handle = self.handle(handle)?;
         let flushed = self.flush(&handle.file).await;
+        self.await_readers(&handle.file).await;
         handle.check().and(flushed)
+    }
+
+    /// Notes that the handle is written with `O_DIRECT`. If such a write fails, the kernel truncates the file to the
+    /// size that it last knew.
+    pub fn note_direct(&self, handle: u64) {
+        if self.handle(handle).is_ok_and(|handle| !handle.is_direct.swap(true, Ordering::Relaxed)) {
+            let _ = self.journal.record(Fact::Direct(handle));
+        }
+    }
+
+    /// Notes that a write through the handle has failed or, with `None`, that one through any handle may have.
+    pub fn note_failed_write(&self, handle: Option<u64>) {
+        for (id, other) in &self.table.lock().handles {
+            let is_direct = other.is_direct.load(Ordering::Relaxed);
+            // The journal may lack a handle's first direct write, but the kernel then undoes it at once.
+            let wait = if is_direct { 2 * self.pool.metadata.patience } else { PROMPT_ROLLBACK };
+            if handle.is_none_or(|handle| handle == *id && is_direct) {
+                *other.rollback_until.lock() = Some(Instant::now() + wait);
+            }
+        }
     }
 
     pub async fn flush_all(self: &Arc<Self>) -> Result<()> {

@@ -288,6 +288,7 @@ impl Tier {
     pub(crate) async fn begin(
         self: &Arc<Self>,
         local: &LocalTier,
+        writer: Option<&str>,
         volume: VolumeId,
         inode: InodeId,
         data_version: u64,
@@ -306,7 +307,7 @@ impl Tier {
             data_version,
             token: fastrand::u64(1..),
             serial: self.next_serial(),
-            writer: local.writer.clone(),
+            writer: writer.unwrap_or("local").into(),
         };
         let spool = Spool::new(self.shelf.clone(), name, Stage::Writing, 0, 0);
         if let Err(error) =

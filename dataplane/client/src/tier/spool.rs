@@ -235,12 +235,14 @@ impl Spool {
     /// Makes all that was appended durable, and then has the owner record that. A failure is final.
     pub async fn sync(&self, session: &Session) -> Result<Option<Attr>> {
         let _turn = self.turn.lock().await;
+        let mut context = Context::default();
         let (writes, hold, size, stored_bytes) = {
             let mut state = self.state.lock();
             if !state.is_live || state.bytes() == state.synced {
                 return state.outcome.clone();
             }
             let writes = self.close_segment(&mut state);
+            context.time = Some(state.written);
             (
                 writes,
                 Hold { token: self.name.token, synced: state.log.end },
@@ -252,7 +254,7 @@ impl Spool {
             try_join_all(writes).await?;
             self.shelf.sync(&self.file).await.map_err(unwritable)?;
             let step = HoldStep::Sync { hold, size, stored_bytes };
-            session.mutate(&mut Context::default(), Mutation::Hold(self.name.inode, step)).await.map(Some)
+            session.mutate(&mut context, Mutation::Hold(self.name.inode, step)).await.map(Some)
         };
         let outcome = sync.await;
         let mut state = self.state.lock();

@@ -94,8 +94,16 @@ fn calls(tenure: Tenure, file: InodeId, blob: &Blob, map: &PoolMap) -> Vec<Call>
     let extent = millrace_meta::inode::Extent { offset, len, blob: blob.id, blob_offset: 1 };
     let written =
         Written { missing: Vec::new(), generations: blob.generations(map), holders: blob.targets(map), blob };
-    let lock =
-        Lock { is_flock: false, mode: LockMode::Shared, owner: 1, handle: 1, pid: 1, start: 1, end: 9 };
+    let lock = Lock {
+        is_flock: false,
+        mode: LockMode::Shared,
+        owner: 1,
+        handle: 1,
+        pid: 1,
+        start: 1,
+        end: 9,
+        guards_memory: false,
+    };
     let mutations = [
         Mutation::Commit(Commit {
             hold: None,
@@ -103,6 +111,7 @@ fn calls(tenure: Tenure, file: InodeId, blob: &Blob, map: &PoolMap) -> Vec<Call>
             blobs: vec![written],
             pieces: vec![millrace_meta::protocol::Piece { extent, append: false }],
             replaces: None,
+            unchanged_since: Some(1),
         }),
         Mutation::Create {
             parent: InodeId::ROOT,
@@ -116,15 +125,17 @@ fn calls(tenure: Tenure, file: InodeId, blob: &Blob, map: &PoolMap) -> Vec<Call>
         Mutation::SetAttr(inode, Changes { size: Some(9), ..Changes::default() }),
         Mutation::Allocate { inode, offset, len, punch: true, keep_size: false },
         Mutation::Copy { source: inode, source_offset: 1, inode, offset, len },
-        Mutation::SetLock { inode, lock },
+        Mutation::SetLock { inode, lock, pages: Default::default(), is_closing: true },
+        Mutation::CreateNameless { parent: InodeId::ROOT, permissions: 0o600, uid: 0, gid: 0 },
     ];
     let queries = [
         Query::Map { inode, offset },
         Query::List { directory: InodeId::ROOT, after: 0, limit: 9, with_attrs: true },
         Query::TestLock { inode, lock },
     ];
-    let mutations = mutations
-        .map(|mutation| Call::Mutate(tenure, Ticket { slot: 0, sequence: 1, origin: None }, mutation));
+    let mutations = mutations.map(|mutation| {
+        Call::Mutate(tenure, Ticket { slot: 0, sequence: 1, origin: None, time: None }, mutation)
+    });
     mutations.into_iter().chain(queries.map(|query| Call::Query(tenure, query))).collect()
 }
 
@@ -142,7 +153,13 @@ async fn every_record_is_decoded_or_refused_in_little_memory() {
     bed.client("a").await.save("f", b"some bytes").await.unwrap();
     let (view, blob) = (bed.catalog.view().await.unwrap(), bed.stored(b"b").await);
     torment_as::<Blob>(&blob);
-    torment_as::<Attr>(&record::stored(&Attr::new(InodeId(2), 0o100_644, 0, 0)));
+    torment_as::<Attr>(&record::stored(&Attr::new(
+        InodeId(2),
+        0o100_644,
+        0,
+        0,
+        millrace_meta::inode::Time(1, 2),
+    )));
     torment_as::<PoolMap>(&record::stored(&view.map));
     torment_as::<Volume>(&record::stored(&bed.catalog.volume(bed.volume).await.unwrap().0));
     torment_as::<Credential>(&record::stored(&bed.keys.cluster_key.issue(Claims::Cluster)));

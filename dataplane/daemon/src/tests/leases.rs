@@ -84,6 +84,7 @@ async fn no_answer_is_older_than_one_already_given_whatever_becomes_of_the_owner
                     pid: 0,
                     start: 0,
                     end: 0,
+                    guards_memory: false,
                 };
                 bed.engine.commits.store(0, Ordering::Relaxed);
                 bed.engine.one_in.store(1000, Ordering::Relaxed);

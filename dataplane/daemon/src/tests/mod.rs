@@ -8,6 +8,7 @@ mod healing;
 mod leases;
 mod model;
 mod namespace;
+mod page_cache;
 mod restoring;
 mod scale;
 mod simulation;

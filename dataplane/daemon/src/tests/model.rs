@@ -1,18 +1,20 @@
-//! Two clients against a small reference model, while replies are dropped, commits end in doubt, and
+//! Two clients against a small reference model of names, bytes and times. They write and map files, and give up calls
+//! as killed processes do, while replies are dropped, commits end in doubt, and
 //! nodes and clients restart. `MODEL_SEEDS=from..to` runs other seeds. A seed fixes the operations and the
 //! restarts; which request a fault lands on also depends on timing.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, task::Poll};
 
 use millrace_meta::{
+    inode::Time,
     membership::Membership,
-    protocol::{Changes, RenameMode},
+    protocol::{Changes, RenameMode, SetTime},
     server::Server,
     view::Member,
 };
 use millrace_transport::{Handler, Message, Service, credential::Claims, peers::Endpoint, tcp::Tcp};
 
-use super::*;
+use super::{page_cache::PageCache, *};
 
 const NAMES: [&str; 5] = ["a", "b", "c", "d", "e"];
 const STEPS: usize = 150;
@@ -33,6 +35,8 @@ impl Handler for Lossy {
 struct Model {
     names: BTreeMap<&'static str, usize>,
     files: Vec<Vec<u8>>,
+    /// The modification time that a `stat` has shown, or a program set, since the file was last written.
+    times: BTreeMap<usize, Time>,
 }
 
 fn overwrite(file: &mut Vec<u8>, offset: usize, bytes: &[u8]) {
@@ -96,7 +100,80 @@ async fn change_contents(
             }
         }
     }
+    // Before the buffered writes are committed.
+    model.times.insert(index, client.stat(name).await.unwrap().modified);
+    give_up(rng, fs.sync(handle)).await;
     fs.release(handle).await.unwrap();
+}
+
+/// Drops a call at some wait, unless it is done by then.
+async fn give_up<T>(rng: &mut fastrand::Rng, call: impl Future<Output = T>) -> Option<T> {
+    let mut call = std::pin::pin!(call);
+    let mut waits = rng.u8(..3);
+    std::future::poll_fn(|context| match call.as_mut().poll(context) {
+        Poll::Pending if waits > 0 => {
+            waits -= 1;
+            Poll::Pending
+        }
+        Poll::Pending => Poll::Ready(None),
+        Poll::Ready(outcome) => Poll::Ready(Some(outcome)),
+    })
+    .await
+}
+
+/// What a killed process had asked for may be done or not, but never after what is asked next.
+async fn interrupt(rng: &mut fastrand::Rng, client: &Client, model: &mut Model, name: &str) {
+    let fs = &client.0;
+    let inode = client.stat(name).await.unwrap().id;
+    if let Some(opened) = give_up(rng, fs.open(inode, true)).await {
+        fs.release(opened.unwrap().handle).await.unwrap();
+    }
+    let set_to = |time| Changes { modified: Some(SetTime::To(time)), ..Changes::default() };
+    give_up(rng, fs.set_attr(&mut cx(), inode, None, set_to(Time(0, 0)))).await;
+    let time = Time(rng.i64(1..1 << 32), rng.u32(..1_000_000_000));
+    fs.set_attr(&mut cx(), inode, None, set_to(time)).await.unwrap();
+    model.times.insert(model.names[name], time);
+}
+
+/// Both clients map a file, and change runs of bytes that take turns between them.
+async fn map_together(
+    rng: &mut fastrand::Rng,
+    clients: &[Client; 2],
+    caches: &[Arc<PageCache>; 2],
+    model: &mut Model,
+) {
+    let name = NAMES[rng.usize(..NAMES.len())];
+    let Some(&index) = model.names.get(name).filter(|index| !model.files[**index].is_empty()) else { return };
+    let file = &mut model.files[index];
+    let span = file.len().min(rng.usize(1..20_000));
+    let first = rng.usize(..=file.len() - span);
+    let run = 1 << rng.u32(..13);
+    for (cache, client) in caches.iter().zip(clients) {
+        cache.map(client, name).await;
+    }
+    for _ in 0..rng.usize(1..60) {
+        let offset = first + rng.usize(..span);
+        let cache = &caches[offset / run % 2];
+        file[offset] = rng.u8(..4);
+        cache.store(offset, file[offset]).await;
+        if rng.u8(..20) == 0 {
+            cache.sync().await.unwrap();
+        }
+    }
+    tokio::try_join!(caches[0].sync(), caches[1].sync()).unwrap();
+    for cache in caches {
+        // A client that is looking for the volume's new owner is not waited for long.
+        eventually("a mapping shows the other's bytes", async || {
+            let mut seen = Vec::new();
+            for offset in first..first + span {
+                seen.push(cache.load(offset).await);
+            }
+            seen == file[first..first + span]
+        })
+        .await;
+        cache.unmap().await.unwrap();
+    }
+    model.times.remove(&index);
 }
 
 async fn step(rng: &mut fastrand::Rng, client: &Client, model: &mut Model) {
@@ -146,8 +223,14 @@ async fn step(rng: &mut fastrand::Rng, client: &Client, model: &mut Model) {
             let attr = client.stat(name).await.unwrap();
             let links = model.names.values().filter(|&&index| index == file).count();
             assert_eq!((attr.size as usize, attr.links as usize), (model.files[file].len(), links));
+            assert_eq!(
+                attr.modified,
+                *model.times.entry(file).or_insert(attr.modified),
+                "the time of {name}"
+            );
             assert!(client.load(name).await.unwrap() == model.files[file], "contents of {name}");
         }
+        (7, Some(_)) => interrupt(rng, client, model, name).await,
         (_, Some(_)) => change_contents(rng, client, model, name, other).await,
         (_, None) => {
             client.create(name).await.unwrap();
@@ -189,6 +272,7 @@ async fn run(seed: u64) {
         direct.call(millrace_meta::protocol::Request::Namespace(bed.volume, call)).await.unwrap();
 
     let mut clients = [bed.client("0").await, bed.client("1").await];
+    let mut caches = clients.each_ref().map(|client| PageCache::of(client, bed.dir.path().into()));
     bed.engine.one_in.store(11, Ordering::Relaxed);
     for number in 0..STEPS {
         let who = rng.usize(..2);
@@ -206,8 +290,10 @@ async fn run(seed: u64) {
             1 => {
                 clients[who].0.unmount().await.unwrap();
                 clients[who] = bed.client(&who.to_string()).await;
+                caches[who] = PageCache::of(&clients[who], bed.dir.path().into());
             }
             2..6 => clients[who].0.compact().await,
+            6..12 => map_together(&mut rng, &clients, &caches, &mut model).await,
             _ => step(&mut rng, &clients[who], &mut model).await,
         }
     }

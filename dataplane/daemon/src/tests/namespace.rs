@@ -139,6 +139,7 @@ async fn byte_range_locks_agree_with_a_table_and_outlive_their_owner() {
             pid: 1,
             start: start as u64,
             end: end as u64,
+            guards_memory: false,
         };
         let taken = clients[who].0.set_lock(&mut cx(), lock, None).await.is_ok();
         assert_eq!(taken, !table[1 - who][start..=end].iter().any(clashes), "step {step}");

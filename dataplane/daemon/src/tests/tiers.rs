@@ -18,7 +18,7 @@ impl Bed {
         let tier = crate::client::open_tier(&pool, &self.dir.path().join("tier"), None, "node".into())
             .await
             .unwrap();
-        client.0.use_tier(LocalTier { tier, limit_bytes, writer: "w".into() });
+        client.0.use_tier(LocalTier { tier, limit_bytes });
         client
     }
 
@@ -128,7 +128,7 @@ async fn a_backlog_waits_for_its_volume_to_come_back_from_the_trash() {
     let volume = bed.catalog.create_volume(spec, None).await.unwrap().0.id;
     let options = Options { client: "other".into(), journal: None };
     let other = Client(FileSystem::mount(pool, volume, options).await.unwrap());
-    other.0.use_tier(LocalTier { tier, limit_bytes: 1 << 30, writer: "w".into() });
+    other.0.use_tier(LocalTier { tier, limit_bytes: 1 << 30 });
     other.save("f", &bytes).await.unwrap();
     assert!(other.load("f").await.unwrap() == bytes);
 

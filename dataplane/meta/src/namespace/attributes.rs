@@ -6,14 +6,17 @@ use serde_bytes::ByteBuf;
 use super::Namespace;
 use crate::{
     error::{Error, Result, errno},
-    inode::{Attr, Inode, MAX_FILE_BYTES, MAX_NAME_BYTES, Name, Replacement, Time},
+    inode::{Attr, Inode, MAX_FILE_BYTES, MAX_NAME_BYTES, Name, Replacement},
     keys,
     protocol::{Changes, MAX_TOUCHED, SetTime},
     volume::{parse_stripe_count, parse_stripe_size},
 };
 
-const MAX_XATTRS: u32 = 128;
+const MAX_XATTRS: u32 = 4096;
 const MAX_XATTR_BYTES: usize = 64 << 10;
+/// A listing reads every value, so an inode with more attributes than this takes only small ones.
+pub(super) const FEW_XATTRS: u32 = 128;
+const SMALL_XATTR_BYTES: usize = 1 << 10;
 /// These are views of the inode's striping. They are not listed, so that copying a tree to another
 /// volume does not carry them along.
 const STRIPE_COUNT: &[u8] = b"user.millrace.stripeCount";
@@ -40,7 +43,8 @@ impl Namespace {
                 inode
             }
         };
-        let (attr, now) = (&mut inode.attr, Time::now());
+        let attr = &mut inode.attr;
+        let now = self.now;
         let resolve = |time| if let SetTime::To(time) = time { time } else { now };
         attr.mode = changes.permissions.map_or(attr.mode, |bits| attr.format() | (bits & 0o7777));
         attr.uid = changes.uid.unwrap_or(attr.uid);
@@ -109,6 +113,12 @@ impl Namespace {
                     (_, true) if must_exist == Some(false) => return errno(libc::EEXIST),
                     (Some(value), _) if value.len() > MAX_XATTR_BYTES => return errno(libc::E2BIG),
                     (Some(_), false) if inode.xattrs >= MAX_XATTRS => return errno(libc::ENOSPC),
+                    (Some(value), _)
+                        if value.len() > SMALL_XATTR_BYTES
+                            && inode.xattrs + u32::from(!exists) > FEW_XATTRS =>
+                    {
+                        return errno(libc::ENOSPC);
+                    }
                     (Some(value), _) => {
                         self.check_room()?;
                         self.store.put(key, value);
@@ -118,7 +128,7 @@ impl Namespace {
                 inode.xattrs = inode.xattrs + u32::from(value.is_some()) - u32::from(exists);
             }
         }
-        inode.attr.changed = Time::now();
+        inode.attr.changed = self.now;
         self.save(&inode);
         Ok(())
     }

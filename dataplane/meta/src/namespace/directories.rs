@@ -1,12 +1,12 @@
 //! Names: creating, linking, removing, renaming and listing.
 
-use millrace_core::ids::InodeId;
+use millrace_core::ids::{InodeId, SessionId};
 use serde_bytes::ByteBuf;
 
-use super::Namespace;
+use super::{Namespace, attributes::FEW_XATTRS};
 use crate::{
     error::{Error, Result, errno},
-    inode::{Attr, Entry, Inode, MAX_LINKS, MAX_NAME_BYTES, Time},
+    inode::{Attr, Entry, Inode, MAX_LINKS, MAX_NAME_BYTES},
     keys,
     protocol::{Call, Listing, Mutation, Query, RenameMode},
 };
@@ -28,11 +28,12 @@ const FORMATS: [u32; 7] = [
 type Place<'a> = (InodeId, &'a [u8]);
 
 impl Namespace {
+    /// One that has been removed gives ENOENT, as on a local disk.
     async fn directory(&mut self, id: InodeId) -> Result<Inode> {
         match self.store.get::<Inode>(&self.keys.inode(id)).await? {
-            Some(inode) if inode.attr.is_directory() => Ok(inode),
-            Some(_) => errno(libc::ENOTDIR),
-            None => errno(libc::ESTALE),
+            Some(inode) if !inode.attr.is_directory() => errno(libc::ENOTDIR),
+            Some(inode) if inode.attr.links > 0 => Ok(inode),
+            _ => errno(libc::ENOENT),
         }
     }
 
@@ -63,10 +64,10 @@ impl Namespace {
         let mut directory = self.directory(parent).await?;
         directory.attr.size += 1;
         directory.attr.links = directory.attr.links.saturating_add(child.attr.is_directory().into());
-        directory.attr.touch();
+        directory.attr.touch(self.now);
         self.save(&directory);
         child.parent = child.parent.and(Some(parent));
-        child.attr.changed = directory.attr.changed;
+        child.attr.changed = self.now;
         self.save(child);
         let entry = Entry { name: ByteBuf::from(name), inode: child.attr.id, format: child.attr.format() };
         self.store.put(self.keys.entry(parent, name), &entry);
@@ -77,7 +78,7 @@ impl Namespace {
         let mut directory = self.directory(parent).await?;
         directory.attr.size -= 1;
         directory.attr.links -= u32::from(child.attr.is_directory());
-        directory.attr.touch();
+        directory.attr.touch(self.now);
         self.save(&directory);
         self.store.delete(self.keys.entry(parent, name));
         Ok(())
@@ -87,28 +88,40 @@ impl Namespace {
     /// also noted in memory, which is not rolled back.
     async fn unlinked(&mut self, mut inode: Inode) -> Result<()> {
         inode.attr.links = if inode.attr.is_directory() { 0 } else { inode.attr.links - 1 };
-        inode.attr.changed = Time::now();
-        if inode.attr.links == 0 && !inode.attr.is_file() {
-            return self.erase(&inode).await;
+        inode.attr.changed = self.now;
+        // Anything else may have just been looked up, and be about to be opened or followed.
+        if inode.attr.is_directory() && inode.xattrs <= FEW_XATTRS {
+            return self.erase(&mut inode).await;
         }
         self.save(&inode);
         if inode.attr.links == 0 {
-            self.store.put(keys::with(&self.keys.orphans(), inode.attr.id.0), &inode.attr.id);
-            self.sessions.add_orphan(inode.attr.id);
+            self.add_orphan(inode.attr.id);
         }
         Ok(())
     }
 
-    /// Removes an inode that has no names and no extents.
-    pub(super) async fn erase(&mut self, inode: &Inode) -> Result<()> {
-        let id = inode.attr.id;
-        if inode.xattrs > 0 {
-            for (key, _) in
-                self.store.scan::<ByteBuf>(keys::under(&self.keys.xattrs(id)), inode.xattrs as usize).await?
-            {
+    fn add_orphan(&mut self, id: InodeId) {
+        self.store.put(keys::with(&self.keys.orphans(), id.0), &id);
+        self.sessions.add_orphan(id);
+    }
+
+    /// Removes as many of an inode's extended attributes as one step may. The caller saves the inode.
+    pub(super) async fn erase_xattrs(&mut self, inode: &mut Inode) -> Result<()> {
+        let count = inode.xattrs.min(FEW_XATTRS);
+        if count > 0 {
+            let range = keys::under(&self.keys.xattrs(inode.attr.id));
+            for (key, _) in self.store.scan::<ByteBuf>(range, count as usize).await? {
                 self.store.delete(key);
             }
         }
+        inode.xattrs -= count;
+        Ok(())
+    }
+
+    /// Removes an inode that has no names, no extents and few extended attributes.
+    pub(super) async fn erase(&mut self, inode: &mut Inode) -> Result<()> {
+        let id = inode.attr.id;
+        self.erase_xattrs(inode).await?;
         self.store.delete(self.keys.locks(id));
         self.store.delete(self.keys.inode(id));
         self.update_totals(|totals| totals.usage.inodes -= 1).await.map(drop)
@@ -182,6 +195,29 @@ impl Namespace {
             return errno(libc::ENAMETOOLONG);
         }
         self.check_free((parent, name)).await?;
+        let attr = Attr { device, size: size as u64, ..self.new_attr(parent, mode, uid, gid).await? };
+        let mut inode = Inode { target, ..Inode::new(attr, parent) };
+        self.attach((parent, name), &mut inode).await?;
+        Ok(inode.attr)
+    }
+
+    pub(super) async fn create_nameless(
+        &mut self,
+        parent: InodeId,
+        permissions: u32,
+        uid: u32,
+        gid: u32,
+    ) -> Result<Attr> {
+        self.check_room()?;
+        let mode = libc::S_IFREG | (permissions & 0o7777);
+        let attr = Attr { links: 0, ..self.new_attr(parent, mode, uid, gid).await? };
+        self.save(&Inode::new(attr, parent));
+        self.add_orphan(attr.id);
+        Ok(attr)
+    }
+
+    /// Numbers a new inode, and gives it what it inherits from its directory.
+    async fn new_attr(&mut self, parent: InodeId, mode: u32, uid: u32, gid: u32) -> Result<Attr> {
         let directory = self.directory(parent).await?.attr;
         let totals = self
             .update_totals(|totals| {
@@ -189,27 +225,37 @@ impl Namespace {
                 totals.usage.inodes += 1;
             })
             .await?;
-        let mut attr = Attr::new(InodeId(totals.last_inode), mode & (libc::S_IFMT | 0o7777), uid, gid);
-        (attr.device, attr.size, attr.striping) = (device, size as u64, directory.striping);
+        let mut attr =
+            Attr::new(InodeId(totals.last_inode), mode & (libc::S_IFMT | 0o7777), uid, gid, self.now);
+        attr.striping = directory.striping;
         if directory.mode & libc::S_ISGID != 0 {
             attr.gid = directory.gid;
             attr.mode |= if attr.is_directory() { libc::S_ISGID } else { 0 };
         }
-        let mut inode = Inode { target, ..Inode::new(attr, parent) };
-        self.attach((parent, name), &mut inode).await?;
-        Ok(inode.attr)
+        Ok(attr)
     }
 
-    pub(super) async fn link(&mut self, id: InodeId, parent: InodeId, name: &[u8]) -> Result<Attr> {
+    /// A file with no name can get one while it is kept for the session. Only the kernel knows if it came from `O_TMPFILE`.
+    pub(super) async fn link(
+        &mut self,
+        session: SessionId,
+        id: InodeId,
+        parent: InodeId,
+        name: &[u8],
+    ) -> Result<Attr> {
         let mut inode = self.inode(id).await?;
         match inode.attr.links {
             _ if inode.attr.is_directory() => return errno(libc::EPERM),
-            0 => return errno(libc::ENOENT),
+            0 if !self.sessions.keeps(session, id) => return errno(libc::ENOENT),
             MAX_LINKS.. => return errno(libc::EMLINK),
             _ => inode.attr.links += 1,
         }
         self.check_free((parent, name)).await?;
         self.attach((parent, name), &mut inode).await?;
+        if inode.attr.links == 1 {
+            self.store.delete(keys::with(&self.keys.orphans(), id.0));
+            self.sessions.remove_orphan(id);
+        }
         Ok(inode.attr)
     }
 

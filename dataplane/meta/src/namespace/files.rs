@@ -13,7 +13,7 @@ use crate::{
     error::{Error, Result, errno},
     inode::{Attr, Extent, Inode, MAX_FILE_BYTES, Replacement},
     keys,
-    protocol::{Commit, MAX_BLOBS, MAX_PIECES, PAGE_EXTENTS, Written},
+    protocol::{CachedFile, Commit, MAX_BLOBS, MAX_PIECES, PAGE_EXTENTS, Tenure, Written},
     queues::List,
 };
 
@@ -35,7 +35,10 @@ impl Namespace {
         let before = inode.attr;
         inode.attr.size = size;
         inode.attr.data_version += 1;
-        inode.attr.touch();
+        inode.attr.touch(self.now);
+        let file = CachedFile { inode: inode.attr.id, data_version: inode.attr.data_version };
+        self.edited =
+            Some((file, replacements.iter().map(|replaced| replaced.start..replaced.end).collect()));
         self.edit(inode, replacements).await?;
         // A pending edit has yet to free what it displaces, so count no more than the file can hold.
         let unfreed = inode.attr.stored_bytes.saturating_sub(size);
@@ -121,14 +124,23 @@ impl Namespace {
         Ok(())
     }
 
-    pub(super) async fn commit(&mut self, lease: LeaseId, commit: &Commit) -> Result<Attr> {
-        self.check_commit(lease, commit).await?;
+    pub(super) async fn commit(&mut self, tenure: Tenure, commit: &Commit) -> Result<Attr> {
+        self.check_commit(tenure.lease, commit).await?;
         let mut inode = self.finished(commit.inode).await?;
         match commit.hold {
             _ if commit.pieces.is_empty() => {}
             None => self.check_unheld(&inode)?,
             Some(token) if token == inode.attr.hold.token => {}
             Some(_) => return errno(libc::ESTALE),
+        }
+        if let Some(since) = commit.unchanged_since {
+            let changed = self.history.by_others(&inode.attr, since, tenure.session);
+            let mut written = commit.pieces.iter().map(|piece| piece.extent);
+            if written
+                .any(|extent| changed.overlaps(&(extent.offset..extent.offset.saturating_add(extent.len))))
+            {
+                return errno(libc::EAGAIN);
+            }
         }
         for written in &commit.blobs {
             if commit.pieces.iter().any(|piece| piece.extent.blob == written.blob.id) {

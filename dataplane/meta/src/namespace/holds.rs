@@ -4,14 +4,14 @@
 //! with the size, so attributes are true on every node and the quota holds. Until the node has committed it all and
 //! released the hold, nobody else can read or change the bytes. Emptying or removing the file ends the hold.
 
-use millrace_core::ids::InodeId;
+use millrace_core::{ids::InodeId, ranges::Ranges};
 
 use super::Namespace;
 use crate::{
     error::{Error, Result, errno},
     inode::{Attr, Hold, Inode, MAX_FILE_BYTES},
     keys,
-    protocol::{HoldStep, drainer},
+    protocol::{CachedFile, HoldStep, drainer},
 };
 
 const MAX_NODE_BYTES: usize = 4096;
@@ -63,7 +63,9 @@ impl Namespace {
                 inode.attr.stored_bytes += added;
                 inode.attr.data_version += 1;
                 (inode.attr.hold, inode.attr.size) = (hold, size);
-                inode.attr.touch();
+                inode.attr.touch(self.now);
+                let file = CachedFile { inode: id, data_version: inode.attr.data_version };
+                self.edited = Some((file, Ranges::everything()));
             }
             HoldStep::Release(hold) if hold == current => self.end_hold(&mut inode).await?,
             HoldStep::Release(_) => return errno(libc::EAGAIN),

@@ -72,7 +72,10 @@ impl Namespace {
             | Mutation::Borrow { inode, .. }
             | Mutation::Hold(inode, _)
             | Mutation::SetXattr { inode, .. } => (vec![*inode], vec![]),
-            Mutation::SetLock { .. } | Mutation::DropLocks { .. } | Mutation::Barrier => return Ok(true),
+            Mutation::CreateNameless { .. }
+            | Mutation::SetLock { .. }
+            | Mutation::DropLocks { .. }
+            | Mutation::Barrier => return Ok(true),
         };
         for (parent, name) in names {
             inodes.push(parent);

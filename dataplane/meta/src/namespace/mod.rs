@@ -7,9 +7,11 @@ mod directories;
 mod extents;
 mod files;
 mod forks;
+mod history;
 mod holds;
 mod leasing;
 mod locks;
+mod readers;
 mod sessions;
 mod shares;
 
@@ -19,19 +21,27 @@ use lru::LruCache;
 use millrace_core::{
     ids::{InodeId, PoolId, SessionId},
     pool_map::PoolMap,
+    ranges::Ranges,
 };
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
 pub(crate) use self::sessions::Session;
-use self::{leasing::Wish, sessions::Sessions};
+use self::{
+    history::{Change, History},
+    leasing::Wish,
+    readers::Readers,
+    sessions::Sessions,
+};
 use crate::{
     error::{Error, Result, errno},
-    inode::Inode,
+    inode::{Inode, Time},
     keys,
     leases::{self, Leases},
-    protocol::{Call, Mutation, Query, Reply, Response, SLOTS, Tenure, Ticket},
+    protocol::{
+        Advice, CachedFile, Call, Mutation, Query, RELEASE_DELAY, Reply, Response, SLOTS, Tenure, Ticket,
+    },
     transaction::Transaction,
     volume::{Totals, Usage, Volume},
 };
@@ -49,6 +59,13 @@ pub struct Namespace {
     shares: shares::Shares,
     forks: forks::Forks,
     leases: Arc<Mutex<Leases>>,
+    pub readers: Readers,
+    history: History,
+    closing: locks::Closing,
+    /// The time of the mutation in hand.
+    now: Time,
+    /// The bytes that the mutation in hand changes.
+    edited: Option<(CachedFile, Ranges)>,
     /// Whether any inode may have an unfinished edit; saves a scan on every round of housekeeping.
     has_unfinished: bool,
     /// Sparse files with long maps that have been found to have all their extents.
@@ -87,6 +104,11 @@ impl Namespace {
             volume,
             keys,
             map,
+            readers: Readers::new(sessions.ids()),
+            history: History::default(),
+            closing: Default::default(),
+            now: Time::now(),
+            edited: None,
             sessions,
             shares: Default::default(),
             forks: Default::default(),
@@ -102,6 +124,12 @@ impl Namespace {
         self.last_call = Instant::now();
         let (cacheable, wish) =
             (matches!(call, Call::Query(..) | Call::Lease { .. } | Call::Mutate(..)), Wish::of(&call));
+        let mutator = match call {
+            Call::Mutate(tenure, _, ref mutation) => {
+                Some((tenure.session, matches!(mutation, Mutation::SetLock { .. })))
+            }
+            _ => None,
+        };
         let reply = self.dispatch(call).await;
         self.sessions.excuse(self.last_call.elapsed());
         match reply {
@@ -113,8 +141,22 @@ impl Namespace {
         let granted = cacheable && matches!(reply, Ok(_) | Err(Error::Errno(_)));
         let cache_ms = if granted { self.sessions.grant_caching_ms() } else { 0 };
         let is_leased = wish.is_some_and(|wish| self.grant(wish, &reply));
+        let advice = match (mutator, &reply) {
+            (Some((session, is_lock)), Ok(Reply::Attr(attr) | Reply::Copied((_, attr)))) => {
+                let file = CachedFile { inode: attr.id, data_version: attr.data_version };
+                if is_lock && self.expects_write_back(session, attr.id).await? {
+                    Advice::WriteBackBeforeUnlock
+                } else if !is_lock && self.readers.are_behind(session, file) {
+                    Advice::AwaitReaders
+                } else {
+                    Advice::None
+                }
+            }
+            _ => Advice::None,
+        };
         Ok(Response {
             reply,
+            advice,
             cache_ms,
             lease_ms: if is_leased { leases::TERM.as_millis() as u64 } else { 0 },
         })
@@ -160,7 +202,9 @@ impl Namespace {
                 self.leases.lock().release(tenure.lease);
                 self.end_session(tenure.session).await?.into()
             }
-            Call::Watch { .. } => unreachable!("the owner keeps these"),
+            Call::Watch { .. } | Call::Follow { .. } | Call::AwaitReaders(..) => {
+                unreachable!("the owner keeps these")
+            }
             Call::Query(tenure, query) | Call::Lease { tenure, query, .. } => {
                 self.sessions.check(tenure)?;
                 self.query(tenure.session, query).await?
@@ -182,10 +226,14 @@ impl Namespace {
             Query::List { directory, after, limit, with_attrs } => {
                 self.list(directory, after, limit, with_attrs).await?.into()
             }
-            Query::Map { inode, offset } => self.page(inode, offset).await?.into(),
+            Query::Map { inode, offset } => {
+                self.readers.note_interest(session, inode);
+                self.page(inode, offset).await?.into()
+            }
             Query::GetXattr { inode, name } => self.get_xattr(inode, &name).await?.into(),
             Query::ListXattrs(inode) => self.list_xattrs(inode).await?.into(),
             Query::TestLock { inode, lock } => self.test_lock(session, inode, lock).await?.into(),
+            Query::Kept(inode) => self.sessions.keeps(session, inode).then_some(inode).into(),
             Query::Usage => self.usage().await?.into(),
         })
     }
@@ -201,9 +249,14 @@ impl Namespace {
             _ if ticket.slot >= SLOTS => return Err(Error::Invalid("no such slot".into())),
             _ => {}
         }
+        self.now = ticket.time.unwrap_or_else(Time::now);
+        self.edited = None;
         let reply = self.mutate(tenure, &mutation).await;
         match (&reply, &mutation) {
-            (Ok(_), _) => {}
+            (Ok(Reply::Attr(attr)), Mutation::Create { .. } | Mutation::CreateNameless { .. }) => {
+                self.readers.note_interest(tenure.session, attr.id)
+            }
+            (Ok(_), _) => self.note_edit(tenure.session, &mutation),
             (Err(Error::Unavailable(_)), _) => return reply,
             (Err(Error::Errno(_)), Mutation::Commit(commit)) => {
                 self.store.roll_back();
@@ -220,11 +273,22 @@ impl Namespace {
         reply
     }
 
+    fn note_edit(&mut self, session: SessionId, mutation: &Mutation) {
+        let Some((file, ranges)) = self.edited.take() else { return };
+        if !ranges.is_empty() {
+            self.readers.note_change(session, file);
+        }
+        let is_append =
+            matches!(mutation, Mutation::Commit(commit) if commit.pieces.iter().any(|piece| piece.append));
+        let author = (!is_append).then_some(session);
+        self.history.record(file.inode, Change { data_version: file.data_version, author, ranges });
+    }
+
     async fn mutate(&mut self, tenure: Tenure, mutation: &Mutation) -> Result<Reply> {
         Ok(match *mutation {
             // Even a snapshot's bytes can move. An `Errno` for the rest would have their blobs deleted unchecked.
             Mutation::Commit(ref commit) if !self.volume.is_snapshot() || commit.replaces.is_some() => {
-                self.commit(tenure.lease, commit).await?.into()
+                self.commit(tenure, commit).await?.into()
             }
             Mutation::Commit(_) => {
                 return Err(Error::Invalid("a snapshot cannot change".into()));
@@ -233,7 +297,12 @@ impl Namespace {
             Mutation::Create { parent, ref name, mode, uid, gid, device, ref target } => {
                 self.create(parent, name, (mode, uid, gid), device, target.clone()).await?.into()
             }
-            Mutation::Link { inode, parent, ref name } => self.link(inode, parent, name).await?.into(),
+            Mutation::CreateNameless { parent, permissions, uid, gid } => {
+                self.create_nameless(parent, permissions, uid, gid).await?.into()
+            }
+            Mutation::Link { inode, parent, ref name } => {
+                self.link(tenure.session, inode, parent, name).await?.into()
+            }
             Mutation::Remove { parent, ref name, directory } => {
                 self.remove(parent, name, directory).await?.into()
             }
@@ -254,7 +323,9 @@ impl Namespace {
             Mutation::SetXattr { inode, ref name, ref value, must_exist } => {
                 self.set_xattr(inode, name, value.as_ref(), must_exist).await?.into()
             }
-            Mutation::SetLock { inode, lock } => self.set_lock(tenure.session, inode, lock).await?.into(),
+            Mutation::SetLock { inode, lock, pages, is_closing } => {
+                self.set_lock(tenure.session, inode, lock, pages, is_closing).await?.into()
+            }
             Mutation::Barrier => ().into(),
             Mutation::DropLocks { inode, handle } => {
                 self.drop_locks(tenure.session, inode, handle).await?.into()
@@ -266,6 +337,7 @@ impl Namespace {
     /// any mutation is.
     pub async fn keep_house(&mut self, is_blocking: bool) -> Result<bool> {
         self.leases.lock().expire();
+        self.closing.retain(|_, closed| closed.elapsed() < RELEASE_DELAY);
         self.expire_sessions().await?;
         if self.advance_fork(is_blocking).await? {
             return Ok(true);

@@ -13,7 +13,7 @@ use millrace_core::ids::{InodeId, LeaseId, SessionId};
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
-use super::{Namespace, Slot};
+use super::{Namespace, Slot, attributes::FEW_XATTRS};
 use crate::{
     engine::Engine,
     error::{Error, Result},
@@ -74,6 +74,14 @@ impl Sessions {
         self.live.len()
     }
 
+    pub fn ids(&self) -> BTreeSet<SessionId> {
+        self.live.keys().copied().collect()
+    }
+
+    pub fn client(&self, session: SessionId) -> String {
+        self.live.get(&session).map(|(session, _)| session.client.clone()).unwrap_or_default()
+    }
+
     pub fn has_client(&self, client: &str) -> bool {
         self.live.values().any(|(session, _)| session.client == client)
     }
@@ -107,8 +115,17 @@ impl Sessions {
         if self.live.is_empty() {
             self.released.insert(inode);
         } else {
-            self.orphans.insert(inode, self.live.keys().copied().collect());
+            self.orphans.insert(inode, self.ids());
         }
+    }
+
+    pub fn remove_orphan(&mut self, inode: InodeId) {
+        self.orphans.remove(&inode);
+    }
+
+    /// Whether the inode is an orphan that the session has not released.
+    pub fn keeps(&self, session: SessionId, inode: InodeId) -> bool {
+        self.orphans.get(&inode).is_some_and(|holders| holders.contains(&session))
     }
 
     fn release(&mut self, session: SessionId, inodes: Vec<InodeId>) {
@@ -181,6 +198,7 @@ impl Namespace {
         self.store.delete(keys::with(&self.keys.sessions(), id.0));
         self.store.keep().await?;
         self.sessions.live.remove(&id);
+        self.readers.forget(id);
         self.sessions.release(id, self.sessions.orphans.keys().copied().collect());
         Ok(())
     }
@@ -205,14 +223,15 @@ impl Namespace {
             } else {
                 self.advance(&mut inode).await?;
             }
-            let emptied = inode.pending.is_empty() && inode.attr.extents == 0;
+            let emptied = inode.pending.is_empty() && inode.attr.extents == 0 && inode.xattrs <= FEW_XATTRS;
             if emptied {
-                self.erase(&inode).await?;
+                self.erase(&mut inode).await?;
                 self.store.delete(keys::with(&self.keys.orphans(), id.0));
                 self.sessions.released.remove(&id);
             } else {
                 // Its data is partly gone, so no reader may take the rest for the file.
                 inode.attr.size = 0;
+                self.erase_xattrs(&mut inode).await?;
                 self.save(&inode);
             }
             self.store.keep().await?;

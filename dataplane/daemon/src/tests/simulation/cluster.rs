@@ -163,7 +163,7 @@ impl Cluster {
                 )
                 .await
                 .unwrap();
-                client.0.use_tier(LocalTier { tier, limit_bytes: 100_000, writer: "w".into() });
+                client.0.use_tier(LocalTier { tier, limit_bytes: 100_000 });
             }
             let work = async || {
                 while !stop.is_cancelled() {

@@ -1,0 +1,118 @@
+//! Having the kernel drop the pages that other mounts overwrite, and waiting for theirs to drop ours.
+
+use std::{
+    sync::{Arc, Weak, atomic::Ordering},
+    time::Duration,
+};
+
+use futures::future::join_all;
+use millrace_core::ranges::Ranges;
+use millrace_meta::{
+    error::Error as MetaError,
+    inode::Attr,
+    protocol::{Advice, CachedFile, Call, MAX_FOLLOWED, Query, Stale, StaleFile},
+};
+
+use tokio::time::timeout;
+
+use crate::{
+    error::{Error, Result},
+    fs::{Context, FileSystem, handles::OpenFile},
+};
+
+/// A file whose pages take longer to drop does not hold up the news of others.
+const DROP_WAIT: Duration = Duration::from_millis(500);
+const RETRY_INTERVAL: Duration = Duration::from_millis(500);
+
+impl FileSystem {
+    pub(super) fn cached_files(&self) -> Vec<CachedFile> {
+        let cached = |file: &Arc<OpenFile>| {
+            Some(CachedFile { inode: file.inode, data_version: file.pages.lock().agreed? })
+        };
+        self.open_files().iter().filter_map(cached).take(MAX_FOLLOWED).collect()
+    }
+
+    async fn drop_stale(self: Arc<Self>, stale: StaleFile) -> Result<()> {
+        let Some(file) = self.file(stale.inode) else { return Ok(()) };
+        let Ok(_turn) = timeout(DROP_WAIT, file.dropping.lock()).await else { return Ok(()) };
+        if file.pages.lock().agreed >= Some(stale.data_version) {
+            return Ok(());
+        }
+        // First, so that the reads which refill the pages get the new bytes.
+        self.observe(file.session.query(&mut Context::default(), Query::GetAttr(file.inode)).await?);
+        self.invalidate(&file, &stale.ranges).await?;
+        file.pages.lock().catch_up(stale.data_version);
+        Ok(())
+    }
+
+    /// For a mount that has just taken a lock. The last holder did not wait for it if it was slow to answer.
+    pub(in crate::fs) async fn drop_if_stale(&self, file: &OpenFile, attr: &Attr) -> Result<()> {
+        if file.pages.lock().agreed.is_some_and(|agreed| agreed < attr.data_version) {
+            self.invalidate(file, &Ranges::everything()).await?;
+            file.pages.lock().catch_up(attr.data_version);
+        }
+        Ok(())
+    }
+
+    /// Notes the outcome of a change to the file's bytes.
+    pub(in crate::fs) fn note_readers(&self, file: &OpenFile, context: &Context, attr: &Attr) {
+        if context.advice == Advice::AwaitReaders {
+            file.unheard_version.fetch_max(attr.data_version, Ordering::Relaxed);
+        }
+    }
+
+    /// Returns once no other mount's kernel has pages from before this mount's commits to the file.
+    pub(in crate::fs) async fn await_readers(&self, file: &OpenFile) {
+        let data_version = file.unheard_version.load(Ordering::Relaxed);
+        if data_version > 0 {
+            self.await_readers_of(CachedFile { inode: file.inode, data_version }).await;
+            let _ =
+                file.unheard_version.compare_exchange(data_version, 0, Ordering::Relaxed, Ordering::Relaxed);
+        }
+    }
+
+    /// The change is durable whatever comes of this, and a reader that misses it catches up by itself.
+    pub(in crate::fs) async fn await_readers_of(&self, file: CachedFile) {
+        if self.page_cache.get().is_some() {
+            let session = self.session.read().clone();
+            let _ =
+                session.call::<()>(&mut Context::default(), Call::AwaitReaders(session.tenure, file)).await;
+        }
+    }
+}
+
+/// `None` once the file system is gone.
+async fn round(fs: &Weak<FileSystem>, heard: &mut u64) -> Option<Result<()>> {
+    let (session, files) = {
+        let fs = fs.upgrade()?;
+        if *fs.closed.lock().await {
+            return None;
+        }
+        (fs.session().await, fs.cached_files())
+    };
+    let follow = async {
+        let session = session?;
+        let call = Call::Follow { tenure: session.tenure, heard: *heard, files };
+        let Stale { serial, files } = session.call(&mut Context::default(), call).await?;
+        *heard = serial;
+        let Some(fs) = fs.upgrade() else { return Ok(()) };
+        fs.follow_answers.fetch_add(1, Ordering::SeqCst);
+        let drops = join_all(files.into_iter().map(|stale| tokio::spawn(fs.clone().drop_stale(stale))));
+        timeout(DROP_WAIT, drops).await.into_iter().flatten().flatten().collect()
+    };
+    Some(follow.await)
+}
+
+pub(super) async fn run(fs: Weak<FileSystem>) {
+    let mut heard = 0;
+    while let Some(outcome) = round(&fs, &mut heard).await {
+        match outcome {
+            Ok(()) | Err(Error::Metadata(MetaError::SessionEnded)) => {}
+            Err(Error::Metadata(MetaError::NoSuchVolume)) => return,
+            Err(error) => {
+                tracing::debug!(%error, "cannot follow other mounts' writes");
+                tokio::time::sleep(RETRY_INTERVAL).await;
+            }
+        }
+    }
+}
