@@ -53,7 +53,6 @@ impl Salvage {
 fn from_environment(url: String) -> Result<Settings> {
     let variable = |names: &[&str]| names.iter().find_map(|name| Secrets::Environment.get(name));
     let identity = variable(&["AWS_ROLE_ARN"]).zip(variable(&["AWS_WEB_IDENTITY_TOKEN_FILE"]));
-    let sts_endpoint = variable(&["AWS_ENDPOINT_URL_STS"]);
     let read = |path: String| {
         std::fs::read_to_string(&path).map_err(|error| anyhow!("AWS_CA_BUNDLE: {path}: {error}"))
     };
@@ -67,7 +66,8 @@ fn from_environment(url: String) -> Result<Settings> {
         identity: identity.map(|(role_arn, file)| s3::WebIdentity {
             role_arn,
             token_file: file.into(),
-            sts_endpoint,
+            sts_endpoint: variable(&["AWS_ENDPOINT_URL_STS"]),
+            paired_server: variable(&["AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL"]),
         }),
     })
 }
@@ -128,6 +128,7 @@ fn reworded(error: &anyhow::Error) -> String {
         ("spec.source.s3.url", "the URL"),
         ("spec.source.s3.endpoint", "AWS_ENDPOINT_URL"),
         ("spec.source.s3.region", "AWS_REGION"),
+        ("spec.source.s3.stsEndpoint", "AWS_ENDPOINT_URL_STS"),
         ("spec.source.s3.caBundle", "AWS_CA_BUNDLE"),
     ];
     words.iter().fold(format!("{error:#}"), |text, (old, new)| text.replace(old, new))

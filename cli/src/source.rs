@@ -32,18 +32,23 @@ pub fn open(spec: &DatasetSpec, means: &Means) -> Result<(Arc<dyn Source>, Filte
         |field: Option<String>, names: &[&str]| field.or_else(|| variable(names).filter(|_| is_local));
     let source: Arc<dyn Source> = match (spec.source.clone(), means) {
         (Spec { s3: Some(s3), .. }, _) => {
-            let role = s3
-                .role_arn
-                .or_else(|| variable(&["AWS_ROLE_ARN"]))
-                .filter(|_| is_local || s3.service_account_name.is_some());
+            const ENDPOINT_VARIABLES: &[&str] = &["AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL"];
+            let endpoint = or_local(s3.endpoint, ENDPOINT_VARIABLES);
+            let ambient_role = variable(&["AWS_ROLE_ARN"]);
+            // A token that comes with a role was not issued for whatever server a manifest names.
+            let paired_server = match ambient_role {
+                Some(_) => or_local(None, ENDPOINT_VARIABLES),
+                None => endpoint.clone(),
+            };
+            let role = s3.role_arn.or(ambient_role).filter(|_| is_local || s3.service_account_name.is_some());
             let identity = role.zip(variable(&["AWS_WEB_IDENTITY_TOKEN_FILE"])).map(|(role_arn, file)| {
                 s3::WebIdentity {
                     role_arn,
                     token_file: PathBuf::from(file),
                     sts_endpoint: or_local(s3.sts_endpoint, &["AWS_ENDPOINT_URL_STS"]),
+                    paired_server,
                 }
             });
-            let endpoint = or_local(s3.endpoint, &["AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL"]);
             let region = or_local(s3.region, &["AWS_REGION", "AWS_DEFAULT_REGION"]);
             Arc::new(s3::S3::new(s3::Settings {
                 url: s3.url,

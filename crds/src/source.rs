@@ -83,7 +83,7 @@ pub struct S3Source {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(length(min = 1, max = 2048))]
     pub role_arn: Option<String>,
-    /// Where to assume it. By default the endpoint, or else the region's STS.
+    /// Where to assume it. By default, AWS's STS for a role of an AWS account, and the endpoint for any other roleArn.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 2048), pattern("^https?://[^/]"))]
     pub sts_endpoint: Option<String>,

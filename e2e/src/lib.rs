@@ -19,5 +19,6 @@ mod pool;
 mod rdma;
 mod reference;
 mod relay;
+mod server;
 mod shared_memory;
 mod shell;

@@ -3,6 +3,7 @@
 use crate::{
     pool::{Pool, Process, free_address},
     relay::Relay,
+    server::Server,
     shell::{eventually, fails_with, must},
 };
 
@@ -123,6 +124,23 @@ fn d2_d3_a_killed_import_resumes_and_a_refresh_reads_only_what_changed() {
         assert_eq!(pool.sh(&format!("diff -r up {new} && test {old}/aa -ef {new}/aa && cd {old} && ls && cat rewritten")), "aa\nab\nremoved\nrewritten\n1");
         assert!(relay.sent() - sent < 10_000);
     }
+
+fn an_identity_token_goes_only_to_its_own_token_service() {
+    let pool = Pool::new(&[]);
+    let store = Server::answering(403, "");
+    let service = Server::answering(403, "");
+    pool.sh("echo the-token > token");
+    let identity = "AWS_ROLE_ARN=arn:minio:iam:::role/reader AWS_WEB_IDENTITY_TOKEN_FILE=token";
+    let spec = |rest: &str| format!("{{source: {{s3: {{url: 's3://bucket', endpoint: '{}', {rest}}}}}}}", store.url);
+    for rest in ["", "serviceAccountName: a, roleArn: 'arn:minio:iam:::role/other'"] {
+        fails_with(stage(&pool, identity, &spec(rest)), "set spec.source.s3.stsEndpoint");
+    }
+    for variable in ["AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_STS"] {
+        fails_with(stage(&pool, &format!("{identity} {variable}={}", service.url), &spec("")), "STS answered 403");
+        assert!(service.has_received("the-token"), "{variable}");
+    }
+    assert!(!store.has_received("the-token"));
+}
 
     fn d9_a_private_authority_needs_ca_bundle() {
     let pool = Pool::new(&[]);

@@ -13,7 +13,7 @@ use tokio::sync::Mutex;
 
 use super::{
     Secrets,
-    web::{MAX_DOCUMENT_BYTES, Web, element},
+    web::{MAX_DOCUMENT_BYTES, Web, element, parse_url},
 };
 
 /// Less than the shortest session that STS grants.
@@ -23,6 +23,45 @@ pub struct WebIdentity {
     pub role_arn: String,
     pub token_file: PathBuf,
     pub sts_endpoint: Option<String>,
+    /// The S3 server that was named together with the role. A role that is not AWS's is that server's own.
+    pub paired_server: Option<String>,
+}
+
+/// The partition of a role in an AWS account. Ceph's roles begin with `arn:aws:` too, but have no such account.
+fn aws_partition(role_arn: &str) -> Option<&str> {
+    let ["arn", partition, "iam", _, account, ..] = role_arn.split(':').collect::<Vec<_>>()[..] else {
+        return None;
+    };
+    let is_account = account.len() == 12 && account.bytes().all(|byte| byte.is_ascii_digit());
+    (partition.starts_with("aws") && is_account).then_some(partition)
+}
+
+/// Whether it looks like `eu-west-1`. Other text could turn the name of AWS's STS into that of another host.
+fn is_aws_region(region: &str) -> bool {
+    region.rsplit_once('-').is_some_and(|(area, number)| {
+        area.bytes().all(|byte| byte.is_ascii_lowercase() || byte == b'-') && number.parse::<u8>().is_ok()
+    })
+}
+
+impl WebIdentity {
+    /// The one service that may see the token. Whoever has the token can assume the role, so a server never gets
+    /// it merely for holding the bucket.
+    fn token_service(&self, region: &str) -> Result<Url> {
+        let of_aws = |usual_region: &str, domain: &str| {
+            format!("https://sts.{}.{domain}", if is_aws_region(region) { region } else { usual_region })
+        };
+        let address = match (&self.sts_endpoint, aws_partition(&self.role_arn), &self.paired_server) {
+            (Some(named), ..) | (None, None, Some(named)) => named.clone(),
+            (None, Some("aws"), _) => of_aws("us-east-1", "amazonaws.com"),
+            (None, Some("aws-us-gov"), _) => of_aws("us-gov-west-1", "amazonaws.com"),
+            (None, Some("aws-cn"), _) => of_aws("cn-north-1", "amazonaws.com.cn"),
+            _ => bail!(
+                "the identity token is not sent, since nothing says which token service has the role {:?}: set spec.source.s3.stsEndpoint",
+                self.role_arn
+            ),
+        };
+        parse_url("spec.source.s3.stsEndpoint", &address)
+    }
 }
 
 /// `None` is anonymous.
@@ -30,14 +69,15 @@ pub type Keys = Arc<Option<Credentials>>;
 
 pub struct Provider {
     secrets: Secrets,
-    identity: Option<(WebIdentity, Url)>,
+    identity: Option<WebIdentity>,
+    region: String,
     current: Mutex<Option<(Keys, Instant)>>,
 }
 
 impl Provider {
-    /// `identity` comes with where to exchange it, and is used if `secrets` has no keys.
-    pub fn new(secrets: Secrets, identity: Option<(WebIdentity, Url)>) -> Self {
-        Self { secrets, identity, current: Mutex::default() }
+    /// `identity` is used if `secrets` has no keys.
+    pub fn new(secrets: Secrets, identity: Option<WebIdentity>, region: String) -> Self {
+        Self { secrets, identity, region, current: Mutex::default() }
     }
 
     /// The keys to use. They are looked up again if they are old, or are the ones that were `refused`.
@@ -66,20 +106,18 @@ impl Provider {
                     "spec.source.s3.secretName must name a Secret of this namespace that has AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
                 )
             }
-            ([None, None, _], Some((identity, sts))) => Some(assume_role(web, identity, sts).await?),
+            ([None, None, _], Some(identity)) => Some(assume_role(web, identity, &self.region).await?),
             ([None, None, _], None) => None,
             _ => bail!("set both AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or neither"),
         })
     }
 }
 
-async fn assume_role(
-    web: &Web,
-    WebIdentity { role_arn, token_file, .. }: &WebIdentity,
-    sts: &Url,
-) -> Result<Credentials> {
+async fn assume_role(web: &Web, identity: &WebIdentity, region: &str) -> Result<Credentials> {
     const ADVICE: &str =
         "check serviceAccountName, roleArn and stsEndpoint in spec.source.s3, and the role's trust policy";
+    let WebIdentity { role_arn, token_file, .. } = identity;
+    let sts = identity.token_service(region)?;
     let token = std::fs::read_to_string(token_file)
         .with_context(|| format!("cannot read the token {}", token_file.display()))?;
     let mut form = sts.clone();
@@ -105,5 +143,49 @@ async fn assume_role(
             answer.status,
             element(&answer.body, "Code").unwrap_or_default()
         ),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const AWS_ROLE: &str = "arn:aws:iam::123456789012:role/reader";
+
+    fn identity(role: &str) -> WebIdentity {
+        WebIdentity {
+            role_arn: role.into(),
+            token_file: PathBuf::new(),
+            sts_endpoint: None,
+            paired_server: Some("https://store.example".into()),
+        }
+    }
+
+    fn host(identity: &WebIdentity, region: &str) -> String {
+        identity.token_service(region).unwrap().host_str().unwrap().into()
+    }
+
+    #[test]
+    fn an_aws_role_is_assumed_at_aws_whatever_the_endpoint_and_the_region() {
+        assert_eq!(host(&identity(AWS_ROLE), "eu-west-1"), "sts.eu-west-1.amazonaws.com");
+        for region in ["auto", "store.example/", "store.example#-1", "s3", "s3-us-west-2"] {
+            assert_eq!(host(&identity(AWS_ROLE), region), "sts.us-east-1.amazonaws.com");
+        }
+        let chinese = identity("arn:aws-cn:iam::123456789012:role/reader");
+        assert_eq!(host(&chinese, "cn-northwest-1"), "sts.cn-northwest-1.amazonaws.com.cn");
+        assert!(
+            identity("arn:aws-iso:iam::123456789012:role/reader").token_service("us-iso-east-1").is_err()
+        );
+        let named = WebIdentity { sts_endpoint: Some("https://sts.example".into()), ..identity(AWS_ROLE) };
+        assert_eq!(host(&named, "eu-west-1"), "sts.example");
+    }
+
+    #[test]
+    fn another_role_is_assumed_only_at_the_server_that_was_named_with_it() {
+        for role in ["arn:minio:iam:::role/reader", "arn:aws:iam:::role/of-ceph"] {
+            assert_eq!(host(&identity(role), "us-east-1"), "store.example");
+            let alone = WebIdentity { paired_server: None, ..identity(role) };
+            assert!(alone.token_service("us-east-1").unwrap_err().to_string().contains("stsEndpoint"));
+        }
     }
 }

@@ -61,22 +61,12 @@ impl S3 {
         } else {
             UrlStyle::VirtualHost
         };
-        let service = |service: &str| {
-            endpoint.clone().unwrap_or_else(|| format!("https://{service}.{region}.amazonaws.com"))
-        };
-        let identity = identity.map(|identity| {
-            let sts = parse_url(
-                "spec.source.s3.stsEndpoint",
-                &identity.sts_endpoint.clone().unwrap_or_else(|| service("sts")),
-            );
-            sts.map(|sts| (identity, sts))
-        });
-        let base =
-            parse_url("spec.source.s3.endpoint", &format!("{}/", service("s3").trim_end_matches('/')))?;
-        let bucket = Bucket::new(base, style, name.to_owned(), region)
+        let endpoint = endpoint.unwrap_or_else(|| format!("https://s3.{region}.amazonaws.com"));
+        let base = parse_url("spec.source.s3.endpoint", &format!("{}/", endpoint.trim_end_matches('/')))?;
+        let bucket = Bucket::new(base, style, name.to_owned(), region.clone())
             .context("check the bucket in spec.source.s3.url, and spec.source.s3.pathStyle")?;
         let web = Web::new("spec.source.s3", "endpoint", ca_bundle.as_deref())?;
-        Ok(Self { web, bucket, prefix, provider: Provider::new(secrets, identity.transpose()?) })
+        Ok(Self { web, bucket, prefix, provider: Provider::new(secrets, identity, region) })
     }
 
     /// Returns only a successful answer.

@@ -76,8 +76,12 @@ async fn d9_credentials_that_expire_midway_are_renewed() {
     })
     .await;
     let with_role = |role: &str| {
-        let identity =
-            s3::WebIdentity { role_arn: role.into(), token_file: secret.join("token"), sts_endpoint: None };
+        let identity = s3::WebIdentity {
+            role_arn: role.into(),
+            token_file: secret.join("token"),
+            sts_endpoint: None,
+            paired_server: Some(origin.url.clone()),
+        };
         s3::Settings { identity: Some(identity), ..s3_settings(&origin) }
     };
     let with_secret =

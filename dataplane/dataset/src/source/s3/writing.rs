@@ -145,6 +145,7 @@ fn archives(error: anyhow::Error) -> io::Error {
         (" (spec.source.s3.secretName)", ""),
         ("secretName must name a Secret of this namespace that has", "Secret must exist, and have"),
         ("spec.source.s3.caBundle", "ca.crt"),
+        ("spec.source.s3.stsEndpoint", "AWS_ENDPOINT_URL_STS"),
         ("spec.source.s3.", "the archive's "),
     ];
     io::Error::other(words.iter().fold(format!("{error:#}"), |text, (old, new)| text.replace(old, new)))
