@@ -45,7 +45,7 @@ pub struct DatasetSpec {
     pub cluster: Option<String>,
     /// Where the files come from. Changing it, include or exclude makes a new revision.
     pub source: Source,
-    /// Globs for the paths to import; all by default. * stays within a directory, and ** crosses them.
+    /// Globs for the paths to import; all by default. Each must match a file. * stays within a directory, and ** crosses them.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 256), inner(length(max = 1024)))]
     pub include: Vec<String>,

@@ -1,8 +1,8 @@
 //! Choosing which of a listing to import.
 
-use std::{ffi::OsStr, os::unix::ffi::OsStrExt};
+use std::{collections::BTreeSet, ffi::OsStr, os::unix::ffi::OsStrExt};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use globset::{GlobBuilder, GlobSet, GlobSetBuilder};
 
 use super::{Kind, Listing, Object};
@@ -14,6 +14,8 @@ const NAMED_FAULTS: usize = 8;
 #[derive(Clone)]
 pub struct Filter {
     include: GlobSet,
+    /// The globs of `include`, as they were written.
+    include_patterns: Vec<String>,
     exclude: GlobSet,
     skip_invalid: bool,
 }
@@ -37,6 +39,7 @@ impl Filter {
         };
         Ok(Self {
             include: compile("include", include)?,
+            include_patterns: include.into(),
             exclude: compile("exclude", exclude)?,
             skip_invalid,
         })
@@ -50,6 +53,28 @@ impl Filter {
         self.exclude.is_match(OsStr::from_bytes(path))
     }
 
+    /// Fails unless each glob of `include` matches one of these files.
+    fn check_includes<'a>(&self, location: &str, files: impl Iterator<Item = &'a [u8]>) -> Result<()> {
+        let mut unmatched: BTreeSet<usize> = (0..self.include_patterns.len()).collect();
+        for path in files {
+            if unmatched.is_empty() {
+                break;
+            }
+            for number in self.include.matches(OsStr::from_bytes(path)) {
+                unmatched.remove(&number);
+            }
+        }
+        if unmatched.is_empty() {
+            return Ok(());
+        }
+        let named =
+            unmatched.iter().take(NAMED_FAULTS).map(|number| format!("{:?}", self.include_patterns[*number]));
+        bail!(
+            "no file of {location} matches {} in spec.include: correct or remove that (* does not cross a /, and a folder's files are FOLDER/**)",
+            named.collect::<Vec<_>>().join(" or ")
+        )
+    }
+
     /// Leaves the objects to import, in order and forming a tree. Returns how many were skipped.
     pub(crate) fn select(
         &self,
@@ -61,6 +86,9 @@ impl Filter {
             has_files(objects) || !unusable.is_empty(),
             "{location} holds no files: check spec.source, which must name a folder; spec.include picks single files"
         );
+        let files =
+            objects.iter().filter(|object| object.kind != Kind::Directory).map(|object| &*object.path);
+        self.check_includes(location, files.chain(unusable.iter().map(|(path, _)| &**path)))?;
         objects.retain(|object| self.keeps(&object.path));
         unusable.retain(|(path, _)| self.keeps(path));
         objects.sort_unstable_by(|a, b| {
@@ -122,6 +150,15 @@ mod tests {
             select(&[], &["./tmp/"], false, &paths).unwrap_err().to_string().contains("write \"tmp/**\"")
         );
         assert!(select(&[], &[], false, &[]).unwrap_err().to_string().contains("holds no files"));
+    }
+
+    #[test]
+    fn each_glob_that_includes_nothing_is_named() {
+        let paths = ["train/a.tar", "validation/b.tar"];
+        let error =
+            select(&["train/**", "val/**", "validation"], &[], false, &paths).unwrap_err().to_string();
+        assert!(error.contains(r#"matches "val/**" or "validation" in spec.include"#), "{error}");
+        assert_eq!(select(&["train/**", "**/*.tar"], &["**/*.tmp"], false, &paths).unwrap().0, paths);
     }
 
     #[test]

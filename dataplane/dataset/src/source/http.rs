@@ -2,6 +2,9 @@
 //!
 //! A file is read in ranges only if a splice would be noticed, by its SHA-256 or a strong ETag. Any other is
 //! read from start to end in one response.
+//!
+//! A file's version is its SHA-256 if the spec gives that. Otherwise it has two parts, with a dot between them: the
+//! *guard*, which every answer must repeat, and a digest of all that the server told when the file was listed.
 
 use std::collections::HashMap;
 
@@ -12,16 +15,32 @@ use futures::{StreamExt, TryStreamExt, future::try_join_all, stream};
 use parking_lot::Mutex;
 use reqwest::{
     RequestBuilder, StatusCode, Url,
-    header::{CONTENT_LENGTH, ETAG, LAST_MODIFIED},
+    header::{CONTENT_LENGTH, CONTENT_TYPE, ETAG, LAST_MODIFIED},
 };
 use ring::digest::{self, SHA256};
 
 use super::{
-    Filter, Kind, Listing, Object, Range, Source,
+    Filter, Kind, Listing, Object, Range, Source, error_page,
+    validators::{is_settled, is_strong, server_time, time_in, unrepeatable},
     web::{Answer, Web, parse_url, ranged},
 };
 
 const CONCURRENT_PROBES: usize = 16;
+const PROBE_BYTES: u64 = 1024;
+/// Headers that give a version or a checksum of the whole file, even in an answer that holds part of it.
+const FINGERPRINT_HEADERS: &[&str] = &[
+    "digest",
+    "repr-digest",
+    "x-amz-version-id",
+    "x-bz-content-sha1",
+    "x-checksum-md5",
+    "x-checksum-sha1",
+    "x-checksum-sha256",
+    "x-goog-generation",
+    "x-goog-hash",
+    "x-ms-blob-content-md5",
+    "x-ms-version-id",
+];
 const COUNTING_BYTES: u64 = 1 << 20;
 const BROKEN: &str = "the download broke off: check spec.source.http.files";
 
@@ -47,13 +66,68 @@ pub struct Http {
     streams: Mutex<HashMap<Position, Answer>>,
 }
 
+fn digest_of<'a>(fields: impl IntoIterator<Item = &'a [u8]>) -> String {
+    let mut digest = blake3::Hasher::new();
+    for field in fields {
+        digest.update(&field.len().to_le_bytes()).update(field);
+    }
+    format!("{:.32}", digest.finalize().to_string())
+}
+
+fn guard(answer: &Answer) -> String {
+    digest_of([ETAG, LAST_MODIFIED].map(|name| answer.header(name).unwrap_or_default().as_bytes()))
+}
+
+/// What the answer to a probe says about a file that has no SHA-256.
+struct Evidence {
+    /// Empty if the file has only just changed, or if the server dates each answer afresh.
+    guard: String,
+    /// `None` if the server tells too little to show that the file is unchanged.
+    fingerprint: Option<String>,
+    can_be_read_in_ranges: bool,
+}
+
+impl Evidence {
+    fn of(url: &Url, answer: &Answer) -> Self {
+        let settled =
+            time_in(answer, LAST_MODIFIED).map(|modified| is_settled(modified, server_time(answer)));
+        if settled == Some(false) {
+            return Self { guard: String::new(), fingerprint: None, can_be_read_in_ranges: false };
+        }
+        let has_etag = answer.header(ETAG).is_some_and(is_strong);
+        let headers = || FINGERPRINT_HEADERS.iter().map(|name| answer.header(*name));
+        let sound_fields =
+            usize::from(has_etag) + usize::from(settled.is_some()) + headers().flatten().count();
+        let guard = guard(answer);
+        // A link such as "latest" may now lead to another file. The query there is often a new signature each time.
+        let texts = [url.as_str(), answer.url.path(), &guard]
+            .into_iter()
+            .chain(headers().map(Option::unwrap_or_default));
+        let fingerprint = digest_of(texts.map(str::as_bytes).chain([&answer.body[..]]));
+        Self {
+            guard,
+            fingerprint: (sound_fields > 1).then_some(fingerprint),
+            can_be_read_in_ranges: has_etag,
+        }
+    }
+}
+
 impl Wanted {
-    /// `None` if the server gives nothing to tell one version from the next.
-    fn version(&self, answer: &Answer) -> Option<String> {
-        let validator = || answer.header(ETAG).or(answer.header(LAST_MODIFIED));
-        self.sha256
-            .map(hex::encode)
-            .or_else(|| Some(blake3::hash(format!("{} {}", self.url, validator()?).as_bytes()).to_string()))
+    /// Fails if an answer that begins at the file's start is not the file. A SHA-256 settles that by itself.
+    fn refuse_error_page(&self, path: &[u8], answer: &Answer) -> Result<()> {
+        let head = &answer.body[..answer.body.len().min(PROBE_BYTES as usize)];
+        match error_page::recognise(&String::from_utf8_lossy(path), answer.header(CONTENT_TYPE), head) {
+            Some(page) if self.sha256.is_none() => bail!(
+                "the server sent {page} in place of the file, as for a sign-in, a confirmation or an error: give a direct link in spec.source.http.files, or the file's sha256 if those bytes are what you want"
+            ),
+            _ => Ok(()),
+        }
+    }
+
+    /// Whether an answer is of the version that was listed, as far as its headers show.
+    fn is_unchanged(&self, object: &Object, answer: &Answer) -> bool {
+        let holds = |(listed, _): (&str, &str)| listed.is_empty() || listed == guard(answer);
+        self.sha256.is_some() || object.version.split_once('.').is_some_and(holds)
     }
 }
 
@@ -97,30 +171,35 @@ impl Http {
     }
 
     async fn probe(&self, path: &[u8], wanted: &Wanted) -> Result<Object> {
-        let mut answer = self.get(wanted, 1, Some(0)).await?;
+        let mut answer = self.get(wanted, PROBE_BYTES, Some(0)).await?;
         let ranged_size = answer
             .content_range()
             .filter(|_| answer.status == StatusCode::PARTIAL_CONTENT)
             .map(|(_, size)| size);
         if ranged_size.is_none() && answer.status != StatusCode::OK {
-            answer = self.get(wanted, 1, None).await?;
+            answer = self.get(wanted, PROBE_BYTES, None).await?;
         }
-        let is_guarded =
-            wanted.sha256.is_some() || answer.header(ETAG).is_some_and(|etag| !etag.starts_with("W/"));
-        let (mut sha256, mut version) = (wanted.sha256, wanted.version(&answer));
+        wanted.refuse_error_page(path, &answer)?;
+        let Evidence { guard, mut fingerprint, can_be_read_in_ranges } = Evidence::of(&wanted.url, &answer);
+        let mut sha256 = wanted.sha256;
         let size = match ranged_size.or_else(|| answer.header(CONTENT_LENGTH)?.parse().ok()) {
             Some(size) => size,
             None => {
                 let (size, found) = measure(answer).await?;
-                (sha256, version) = (sha256.or(Some(found)), version.or(Some(hex::encode(found))));
+                sha256.get_or_insert(found);
+                fingerprint = Some(hex::encode(found));
                 size
             }
         };
-        // A version that is never seen again makes each refresh read the file.
-        let version = version.unwrap_or_else(|| format!("{:032x}", fastrand::u128(..)));
-        let (sha256, sequential) =
-            (sha256.map(|digest| Box::new(digest.into())), ranged_size.is_none() || !is_guarded);
-        Ok(Object { sha256, sequential, ..Object::new(path, Kind::File, size, &version) })
+        let version = match wanted.sha256 {
+            Some(given) => hex::encode(given),
+            None => format!("{guard}.{}", fingerprint.unwrap_or_else(unrepeatable)),
+        };
+        Ok(Object {
+            sha256: sha256.map(|digest| Box::new(digest.into())),
+            sequential: ranged_size.is_none() || !(can_be_read_in_ranges || wanted.sha256.is_some()),
+            ..Object::new(path, Kind::File, size, &version)
+        })
     }
 
     async fn read(&self, range: &Range<'_>) -> Result<Bytes> {
@@ -137,9 +216,10 @@ impl Http {
             None if object.sequential && offset > 0 => bail!(BROKEN),
             None => self.get(wanted, len, (!object.sequential).then_some(offset)).await?,
         };
-        let is_same =
-            wanted.version(&answer).map_or(object.sequential, |version| *version == *object.version);
-        ensure!(is_same && answer.status.is_success(), range.changed());
+        ensure!(wanted.is_unchanged(object, &answer) && answer.status.is_success(), range.changed());
+        if offset == 0 {
+            wanted.refuse_error_page(&object.path, &answer)?;
+        }
         if !object.sequential {
             return answer.into_range(range);
         }

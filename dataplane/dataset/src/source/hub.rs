@@ -9,6 +9,7 @@ use futures::future::try_join_all;
 use lru::LruCache;
 use parking_lot::Mutex;
 use reqwest::{RequestBuilder, Url, header::LINK};
+use ring::digest::{SHA1_FOR_LEGACY_USE_ONLY, digest};
 use serde::{Deserialize, de::DeserializeOwned};
 
 use super::{
@@ -56,6 +57,12 @@ struct Entry {
 struct Large {
     /// The SHA-256, which a gated repository may hide.
     oid: String,
+}
+
+/// Git's id for the pointer that stands for a large file.
+fn pointer_id(sha256: &str, size: u64) -> String {
+    let pointer = format!("version https://git-lfs.github.com/spec/v1\noid sha256:{sha256}\nsize {size}\n");
+    hex::encode(digest(&SHA1_FOR_LEGACY_USE_ONLY, format!("blob {}\0{pointer}", pointer.len()).as_bytes()))
 }
 
 impl Hub {
@@ -186,10 +193,15 @@ impl Source for Hub {
             {
                 let sha256 = lfs.and_then(|large| <[u8; 32] as hex::FromHex>::from_hex(large.oid).ok());
                 // Where the id is hidden too, only the commit tells versions apart.
-                let version = if hex::decode(&oid).is_ok() { &oid } else { &sha };
+                let id = if hex::decode(&oid).is_ok() { &oid } else { &sha };
+                // The Hub's ids cover the SHA-256, and a mirror's may not.
+                let version = match sha256.map(hex::encode) {
+                    Some(sha256) if pointer_id(&sha256, size) != *id => format!("{id} {sha256}"),
+                    _ => id.clone(),
+                };
                 objects.push(Object {
                     sha256: sha256.map(|digest| Box::new(digest.into())),
-                    ..Object::new(path.as_bytes(), Kind::File, size, version)
+                    ..Object::new(path.as_bytes(), Kind::File, size, &version)
                 });
             }
         }

@@ -6,7 +6,9 @@ pub mod hub;
 pub mod s3;
 
 mod aws;
+mod error_page;
 mod filter;
+mod validators;
 mod web;
 
 use std::path::PathBuf;

@@ -8,14 +8,22 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use async_trait::async_trait;
 use bytes::Bytes;
 use futures::future::try_join_all;
-use reqwest::{Client, RequestBuilder, header::IF_MATCH};
-use rusty_s3::{Bucket, Credentials, S3Action, UrlStyle, actions::ListObjectsV2};
+use jiff::Timestamp;
+use reqwest::{
+    Client, RequestBuilder,
+    header::{IF_MATCH, LAST_MODIFIED},
+};
+use rusty_s3::{
+    Bucket, Credentials, S3Action, UrlStyle,
+    actions::{ListObjectsContent, ListObjectsV2},
+};
 
 pub use self::writing::Archive;
 pub use super::aws::WebIdentity;
 use super::{
     Changed, Filter, Kind, Listing, Object, Range, Secrets, Source,
     aws::Provider,
+    validators::{is_settled, is_strong, server_time, time_in, unrepeatable},
     web::{Answer, MAX_DOCUMENT_BYTES, Web, element, parse_url, ranged},
 };
 
@@ -34,6 +42,44 @@ pub struct Settings {
     pub ca_bundle: Option<String>,
     pub secrets: Secrets,
     pub identity: Option<WebIdentity>,
+}
+
+/// What a listing tells of an object, besides its size.
+#[derive(PartialEq)]
+struct Version<'a> {
+    etag: &'a str,
+    modified: Option<Timestamp>,
+}
+
+impl<'a> Version<'a> {
+    fn of(item: &'a ListObjectsContent) -> Option<Self> {
+        let modified = item.last_modified.as_ref().and_then(|time| time.parse().ok());
+        Some(Self { etag: item.etag.as_deref()?, modified })
+    }
+
+    /// A line for each field, and a third unless both are sound.
+    fn encode(&self, now: Timestamp) -> String {
+        let modified = self.modified.map(|time| time.to_string()).unwrap_or_default();
+        if is_strong(self.etag) && self.modified.is_some_and(|time| is_settled(time, now)) {
+            format!("{}\n{modified}", self.etag)
+        } else {
+            format!("{}\n{modified}\n{}", self.etag, unrepeatable())
+        }
+    }
+
+    fn decode(text: &'a str) -> Self {
+        let mut lines = text.split('\n');
+        Self {
+            etag: lines.next().unwrap_or_default(),
+            modified: lines.next().and_then(|time| time.parse().ok()),
+        }
+    }
+}
+
+struct Page {
+    items: Vec<ListObjectsContent>,
+    next_token: Option<String>,
+    listed_at: Timestamp,
 }
 
 pub struct S3 {
@@ -90,14 +136,27 @@ impl S3 {
         }
     }
 
+    fn key(&self, path: &str) -> String {
+        format!("{}{path}", self.prefix)
+    }
+
     async fn read(&self, range: &Range<'_>) -> Result<Bytes> {
-        let (key, etag) = (format!("{}{}", self.prefix, range.object.name()), &*range.object.version);
+        let key = self.key(&range.object.name());
+        let listed = Version::decode(&range.object.version);
         let request = |client: &Client, keys: Option<&Credentials>| {
             let url = self.bucket.get_object(keys, &key).sign(SIGNATURE_LIFE);
-            ranged(client.get(url), range.offset, range.len).header(IF_MATCH, etag)
+            ranged(client.get(url), range.offset, range.len).header(IF_MATCH, listed.etag)
         };
         let answer = self.send(range.len, request).await.with_context(|| format!("cannot read {key:?}"))?;
-        ensure!(answer.has_etag(etag), range.changed());
+        ensure!(answer.has_etag(listed.etag), range.changed());
+        let times = time_in(&answer, LAST_MODIFIED).zip(listed.modified);
+        // Some servers' listings and headers always differ, so only another listing shows a change.
+        if range.len < range.object.size
+            && times.is_some_and(|(sent, listed)| sent.as_second() != listed.as_second())
+        {
+            let item = self.listed(&key).await?;
+            ensure!(item.as_ref().and_then(Version::of) == Some(listed), range.changed());
+        }
         answer.into_range(range)
     }
 }
@@ -129,16 +188,32 @@ fn refusal(answer: &Answer, has_keys: bool) -> anyhow::Error {
 impl S3 {
     async fn list_page(
         &self,
-        request: impl Fn(&Client, Option<&Credentials>) -> reqwest::RequestBuilder,
-    ) -> Result<rusty_s3::actions::ListObjectsV2Response> {
+        request: impl Fn(&Client, Option<&Credentials>) -> RequestBuilder,
+    ) -> Result<Page> {
         let answer = self
             .send(MAX_DOCUMENT_BYTES, request)
             .await
             .with_context(|| format!("cannot list {}", self.location()))?;
         let page = in_aws_namespace(&answer.body).and_then(|xml| ListObjectsV2::parse_response(&xml).ok());
-        page.with_context(|| {
+        let page = page.with_context(|| {
             format!("{} did not answer as S3 does: check spec.source.s3.endpoint", self.location())
+        })?;
+        Ok(Page {
+            items: page.contents,
+            next_token: page.next_continuation_token,
+            listed_at: server_time(&answer),
         })
+    }
+
+    /// One object, as a listing shows it now.
+    async fn listed(&self, key: &str) -> Result<Option<ListObjectsContent>> {
+        let request = |client: &Client, keys: Option<&Credentials>| {
+            let mut action = self.bucket.list_objects_v2(keys);
+            action.with_prefix(key);
+            action.with_max_keys(1);
+            client.get(action.sign(SIGNATURE_LIFE))
+        };
+        Ok(self.list_page(request).await?.items.into_iter().find(|item| item.key == key))
     }
 }
 
@@ -165,22 +240,22 @@ impl Source for S3 {
                 client.get(action.sign(SIGNATURE_LIFE))
             };
             let page = self.list_page(request).await?;
-            for item in page.contents {
+            for item in page.items {
                 let path = item
                     .key
                     .strip_prefix(&self.prefix)
                     .with_context(|| format!("the key {:?} is outside the prefix", item.key))?;
                 let (size, version) = item
                     .size
-                    .zip(item.etag)
+                    .zip(Version::of(&item))
                     .with_context(|| format!("the listing has no size or ETag for {:?}", item.key))?;
                 objects.push(match path.strip_suffix('/') {
                     _ if path.is_empty() => continue,
                     Some(directory) if size == 0 => Object::new(directory.as_bytes(), Kind::Directory, 0, ""),
-                    _ => Object::new(path.as_bytes(), Kind::File, size, &version),
+                    _ => Object::new(path.as_bytes(), Kind::File, size, &version.encode(page.listed_at)),
                 });
             }
-            match page.next_continuation_token.filter(|next| !next.is_empty()) {
+            match page.next_token.filter(|next| !next.is_empty()) {
                 None => return Ok(Listing { objects, ..Listing::default() }),
                 next if next == token => bail!(
                     "the listing of {} does not advance: check spec.source.s3.endpoint",

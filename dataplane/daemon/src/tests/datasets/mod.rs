@@ -1,6 +1,7 @@
 //! Imports into a real pool, and staging from it.
 
 mod cache;
+mod changes;
 mod origin;
 mod revisions;
 mod sources;
@@ -44,6 +45,10 @@ fn write_tree(root: &Path, files: &Files) {
         fs::create_dir_all(root.join(path).parent().unwrap()).unwrap();
         fs::write(root.join(path), bytes).unwrap();
     }
+}
+
+fn sha256(bytes: &[u8]) -> String {
+    hex::encode(ring::digest::digest(&ring::digest::SHA256, bytes))
 }
 
 fn everything() -> Filter {

@@ -8,10 +8,6 @@ use super::{origin::*, *};
 
 const LARGE: usize = (40 << 20) + 5;
 
-fn sha256(bytes: &[u8]) -> String {
-    hex::encode(ring::digest::digest(&ring::digest::SHA256, bytes))
-}
-
 fn bucket(origin: &Origin) -> s3::S3 {
     s3::S3::new(s3_settings(origin)).unwrap()
 }
@@ -218,7 +214,7 @@ async fn http_files_arrive_from_any_kind_of_server_and_are_held_to_their_sha256(
     );
     origin.take_bytes();
     assert_eq!(dataset.import(source(&all)).await.unwrap(), revision);
-    assert!(origin.take_bytes() < 10, "only probes");
+    assert!(origin.take_bytes() < 10_000, "only probes and the smallest files");
 
     // Twice each, since a second attempt must not take the first one's bytes for checked.
     for name in ["ranged", "moved", "empty"].repeat(2) {

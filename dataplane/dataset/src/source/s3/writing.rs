@@ -24,10 +24,6 @@ const MAX_PARTS: u64 = 10_000;
 const CONCURRENT_PARTS: usize = 4;
 
 impl S3 {
-    fn key(&self, path: &str) -> String {
-        format!("{}{path}", self.prefix)
-    }
-
     async fn put(
         &self,
         bytes: Bytes,
@@ -202,7 +198,7 @@ impl Store for Archive {
         };
         let page = s3.list_page(request).await.map_err(archives)?;
         let keys =
-            page.contents.into_iter().filter_map(|item| Some(item.key.strip_prefix(&s3.prefix)?.to_owned()));
+            page.items.into_iter().filter_map(|item| Some(item.key.strip_prefix(&s3.prefix)?.to_owned()));
         // A server that ignores `after` must not be asked for ever.
         Ok(keys.filter(|key| after < Some(key.as_str())).collect())
     }

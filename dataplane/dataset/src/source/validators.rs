@@ -1,0 +1,34 @@
+//! How far a server's word that a file has not changed can be trusted.
+//!
+//! No one field is enough. Some servers give every file the same ETag, and a modification time counts whole seconds, so
+//! it misses a second write within the same one. A file that lacks two sound fields is read again at each refresh. If
+//! its bytes turn out the same, so does the revision.
+
+use jiff::{Timestamp, fmt::rfc2822::DateTimeParser};
+use reqwest::header::{AsHeaderName, DATE};
+
+use super::web::Answer;
+
+/// A time that a header gives.
+pub fn time_in(answer: &Answer, header: impl AsHeaderName) -> Option<Timestamp> {
+    DateTimeParser::new().parse_timestamp(answer.header(header)?).ok()
+}
+
+/// The time of an answer by the server's own clock, if it gives that.
+pub fn server_time(answer: &Answer) -> Timestamp {
+    time_in(answer, DATE).unwrap_or_else(Timestamp::now)
+}
+
+/// Whether any write after `now` would get another modification time.
+pub fn is_settled(modified: Timestamp, now: Timestamp) -> bool {
+    modified.subsec_nanosecond() != 0 || modified.as_second() + 1 < now.as_second()
+}
+
+pub fn is_strong(etag: &str) -> bool {
+    !etag.starts_with("W/") && !etag.trim_matches('"').is_empty()
+}
+
+/// Part of a version that is never seen again, which makes the next refresh read the file.
+pub fn unrepeatable() -> String {
+    format!("{:016x}", fastrand::u64(..))
+}
