@@ -113,17 +113,26 @@ enum Command {
     Crds,
 }
 
+/// Whether the process was started with SIGHUP ignored, as by `nohup`.
+fn ignores_hang_up() -> bool {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let mask = status.lines().find_map(|line| line.strip_prefix("SigIgn:"));
+    mask.and_then(|mask| u64::from_str_radix(mask.trim(), 16).ok()).is_some_and(|mask| mask & 1 == 1)
+}
+
 /// Cancelled by the first SIGTERM, SIGINT or SIGHUP. A second SIGINT ends the process at once.
 fn stop_on_signal() -> Result<CancellationToken> {
-    let (mut terminate, mut interrupt, mut hang_up) =
-        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?, signal(SignalKind::hangup())?);
+    let heeds_hang_up = !ignores_hang_up();
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let mut hang_up = signal(SignalKind::hangup())?;
     let stop = CancellationToken::new();
     let guard = stop.clone().drop_guard();
     tokio::spawn(async move {
         tokio::select! {
             _ = terminate.recv() => {}
             _ = interrupt.recv() => {}
-            _ = hang_up.recv() => {}
+            _ = hang_up.recv(), if heeds_hang_up => {}
         }
         drop(guard);
         interrupt.recv().await;
@@ -174,7 +183,7 @@ async fn run(command: Command) -> Result<()> {
         Command::Dataset(command) => command.run().await,
         Command::Volume(command) => command.run().await,
         Command::Wait(wait) => wait.run(),
-        Command::Export(export) => export.run().await,
+        Command::Export(export) => export.run(stop_on_signal()?).await,
         Command::Status(show) => show.status().await,
         Command::Drives(show) => show.drives().await,
         Command::Volumes(list) => list.volumes().await,

@@ -14,6 +14,7 @@ use millrace_dataset::{
     },
 };
 use millrace_meta::vault::Store;
+use tokio_util::sync::CancellationToken;
 
 use crate::output::print;
 
@@ -135,9 +136,10 @@ fn reworded(error: &anyhow::Error) -> String {
 }
 
 impl Export {
-    pub async fn run(self) -> Result<()> {
-        let work =
-            async { export(&Directory::local(&self.folder)?, &S3::new(from_environment(self.url)?)?).await };
+    pub async fn run(self, stop: CancellationToken) -> Result<()> {
+        let work = async {
+            export(&Directory::local(&self.folder)?, &S3::new(from_environment(self.url)?)?, &stop).await
+        };
         let done = work.await.map_err(|error| anyhow!(reworded(&error)))?;
         done.failures.iter().for_each(|error| eprintln!("{}", reworded(error)));
         print(&format!(
@@ -146,6 +148,7 @@ impl Export {
             size::display(done.bytes),
             done.unchanged
         ))?;
+        ensure!(!stop.is_cancelled(), "stopped before the export was done: run it again");
         ensure!(done.failures.is_empty(), "{} files were not exported: run it again", done.failures.len());
         Ok(())
     }

@@ -1,4 +1,4 @@
-//! A TCP relay that counts what a real server sends, and can hold it up.
+//! A TCP relay that counts what a real server sends, and can hold that or an upload up.
 
 use std::{
     io::{self, Read, Write},
@@ -15,6 +15,8 @@ pub struct Relay {
     pub address: String,
     sent: Arc<AtomicU64>,
     allowed: Arc<AtomicU64>,
+    /// How much a client may send on one connection.
+    upload_limit: Arc<AtomicU64>,
 }
 
 impl Relay {
@@ -24,8 +26,10 @@ impl Relay {
             address: listener.local_addr().unwrap().to_string(),
             sent: Arc::default(),
             allowed: Arc::new(u64::MAX.into()),
+            upload_limit: Arc::new(u64::MAX.into()),
         };
         let (sent, allowed) = (relay.sent.clone(), relay.allowed.clone());
+        let upload_limit = relay.upload_limit.clone();
         thread::spawn(move || {
             for client in listener.incoming().flatten() {
                 let ([client, upstream], sent, allowed) = (
@@ -34,7 +38,12 @@ impl Relay {
                     allowed.clone(),
                 );
                 let (from, to) = (client.clone(), upstream.clone());
-                thread::spawn(move || (io::copy(&mut &*from, &mut &*to), to.shutdown(Shutdown::Both)));
+                let limit = upload_limit.load(Relaxed);
+                thread::spawn(move || {
+                    let _ = io::copy(&mut (&*from).take(limit), &mut &*to);
+                    let _ = io::copy(&mut &*from, &mut io::sink());
+                    to.shutdown(Shutdown::Both)
+                });
                 thread::spawn(move || {
                     let mut buffer = vec![0; 1 << 18];
                     while let Ok(len @ 1..) = (&*upstream).read(&mut buffer) {
@@ -55,6 +64,11 @@ impl Relay {
 
     pub fn sent(&self) -> u64 {
         self.sent.load(Relaxed)
+    }
+
+    /// On later connections, the server gets no more than this, and so never answers a larger request.
+    pub fn stall_uploads_over(&self, bytes: u64) {
+        self.upload_limit.store(bytes, Relaxed);
     }
 
     pub fn allow(&self, total_bytes: u64) {

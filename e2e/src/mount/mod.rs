@@ -6,6 +6,7 @@ mod datasets;
 mod diagnosis;
 mod drives;
 mod durability;
+mod exports;
 mod forks;
 mod formats;
 mod healing;

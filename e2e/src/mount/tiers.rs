@@ -1,4 +1,4 @@
-//! The local tier, publishing as a Dataset, the archive and exports.
+//! The local tier, publishing as a Dataset, and the archive.
 
 use std::{fs::File, io::Write};
 
@@ -8,9 +8,9 @@ use crate::{
     shell::{eventually, fails_with, must, random_bytes},
 };
 
-const KEYS: &str = "AWS_ACCESS_KEY_ID=millrace AWS_SECRET_ACCESS_KEY=millrace-test";
+pub const KEYS: &str = "AWS_ACCESS_KEY_ID=millrace AWS_SECRET_ACCESS_KEY=millrace-test";
 
-fn rclone(address: &str) -> String {
+pub fn rclone(address: &str) -> String {
     format!("$REPOSITORY/e2e/bed/s3.sh rclone {address}")
 }
 
@@ -201,25 +201,6 @@ fn unused_files_go_to_s3_read_back_verified_are_recalled_and_are_deleted() {
     eventually("the objects are deleted", || {
         pool.sh(&format!("sleep 2; $MILLRACE backup --state state >&2; {rclone} lsf -R --files-only --exclude marker --exclude 'index/**' s3:cold")).is_empty()
     });
-}
-
-fn a_folder_is_exported_as_plain_objects_once() {
-    let pool = Pool::new(&[]);
-    let (_server, address) = s3_server(&pool);
-    let rclone = rclone(&address);
-    eventually("there is a bucket", || pool.try_sh(&format!("{rclone} mkdir s3:out")).is_ok());
-    pool.sh("mkdir -p a/run/sub; cd a/run; head -c 35000001 /dev/urandom > sub/large; : > empty; echo one > 'a b+é%'");
-    let export = |keys: &str, arguments: &str| pool.try_sh(&format!("env -i {keys} AWS_ENDPOINT_URL=http://{address} $MILLRACE export {arguments}"));
-    assert_eq!(must(export(KEYS, "a/run s3://out/run")), "exported 3 files with 33MiB; 0 were unchanged");
-    pool.sh("echo two > 'a/run/a b+é%'");
-    assert_eq!(must(export(KEYS, "a/run s3://out/run")), "exported 1 files with 4B; 2 were unchanged");
-    // Even an empty file is opened, to see that it has not changed since it was listed.
-    let unprivileged = format!("{KEYS} AWS_ENDPOINT_URL=http://{address} setpriv --bounding-set=-dac_override,-dac_read_search $MILLRACE");
-    fails_with(pool.try_sh(&format!("mkdir locked; install -m 0 /dev/null locked/empty; {unprivileged} export locked s3://out/locked")), "empty");
-    pool.sh(&format!("{rclone} copy s3:out/run back; diff -r back a/run; touch a/run/$'\\xff'"));
-    for (keys, arguments, expected) in [(KEYS, "a/run s3://out/run", "UTF-8"), (KEYS, "a/run s3://absent", "check the bucket"), (KEYS, "a/absent s3://out", "is not a folder"), ("", "a/run s3://out", "AWS_ACCESS_KEY_ID")] {
-        fails_with(export(keys, arguments), expected);
-    }
 }
 
 }

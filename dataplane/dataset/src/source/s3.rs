@@ -1,21 +1,23 @@
 //! S3 and its look-alikes.
 
+mod leftovers;
+mod upload;
 mod writing;
 
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use async_trait::async_trait;
 use bytes::Bytes;
 use futures::future::try_join_all;
 use jiff::Timestamp;
 use reqwest::{
-    Client, RequestBuilder,
+    Client, RequestBuilder, StatusCode,
     header::{IF_MATCH, LAST_MODIFIED},
 };
 use rusty_s3::{
     Bucket, Credentials, S3Action, UrlStyle,
-    actions::{ListObjectsContent, ListObjectsV2},
+    actions::{ListObjectsV2, list_objects_v2::ListObjectsContent},
 };
 
 pub use self::writing::Archive;
@@ -167,11 +169,24 @@ fn in_aws_namespace(listing: &[u8]) -> Option<String> {
     Some(format!("<ListBucketResult xmlns=\"http://s3.amazonaws.com/doc/2006-03-01/\">{rest}"))
 }
 
+#[derive(Debug, thiserror::Error)]
+#[error("the server answered {status} {code:.64}: {advice}")]
+struct Refusal {
+    status: StatusCode,
+    code: String,
+    advice: &'static str,
+}
+
+fn has_status(error: &anyhow::Error, expected: StatusCode) -> bool {
+    error.downcast_ref::<Refusal>().is_some_and(|refusal| refusal.status == expected)
+}
+
 fn refusal(answer: &Answer, has_keys: bool) -> anyhow::Error {
     let code = element(&answer.body, "Code").unwrap_or_default();
     let advice = match (answer.status.as_u16(), code) {
         (412 | 416, _) | (_, "NoSuchKey") => return Changed("the object".into()).into(),
         (_, "NoSuchBucket") => "check the bucket in spec.source.s3.url",
+        (_, "NoSuchUpload") => "a lifecycle rule or another export of the same file has aborted the upload",
         (_, "InvalidObjectState") => "restore the object from its archive, or leave it out with spec.exclude",
         (301 | 307, _) | (_, "AuthorizationQueryParametersError") => "check spec.source.s3.region",
         (401 | 403, _) if !has_keys => {
@@ -182,7 +197,7 @@ fn refusal(answer: &Answer, has_keys: bool) -> anyhow::Error {
         }
         _ => "check spec.source.s3.endpoint",
     };
-    anyhow!("the server answered {} {code:.64}: {advice}", answer.status)
+    Refusal { status: answer.status, code: code.into(), advice }.into()
 }
 
 impl S3 {

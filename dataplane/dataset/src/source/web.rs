@@ -208,3 +208,27 @@ fn pause(answer: &Answer) -> Option<Duration> {
 pub fn element<'a>(xml: &'a [u8], name: &str) -> Option<&'a str> {
     Some(str::from_utf8(xml).ok()?.split_once(&format!("<{name}>"))?.1.split_once('<')?.0.trim())
 }
+
+/// What each XML element of that name holds.
+pub fn elements<'a>(xml: &'a [u8], name: &str) -> Vec<&'a [u8]> {
+    let text = str::from_utf8(xml).unwrap_or_default();
+    let end = format!("</{name}>");
+    text.split(&format!("<{name}>"))
+        .skip(1)
+        .filter_map(|rest| Some(rest.split_once(&end)?.0.as_bytes()))
+        .collect()
+}
+
+/// XML text without the entities that S3 servers write.
+pub fn unescaped(text: &str) -> String {
+    let entities = [
+        ("&quot;", "\""),
+        ("&#34;", "\""),
+        ("&apos;", "'"),
+        ("&#39;", "'"),
+        ("&lt;", "<"),
+        ("&gt;", ">"),
+        ("&amp;", "&"),
+    ];
+    entities.iter().fold(text.into(), |text, (entity, plain)| text.replace(entity, plain))
+}

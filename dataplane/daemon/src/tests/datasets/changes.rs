@@ -10,6 +10,8 @@ const NOW: &str = "Fri, 03 Jan 2020 00:00:00 GMT";
 const DAY_1: &str = "Wed, 01 Jan 2020 00:00:00 GMT";
 const DAY_2: &str = "Thu, 02 Jan 2020 00:00:00 GMT";
 
+type Headers<'a> = &'a [(&'static str, &'a str)];
+
 /// Versions that have the same size and the same start.
 fn contents(len: usize, version: usize) -> Vec<u8> {
     let mut bytes = vec![version as u8; len];
@@ -23,7 +25,7 @@ fn download(origin: &Origin, name: &str, sha256: Option<String>) -> http::Http {
 }
 
 /// A file with only these headers to tell its version.
-fn described(asked: &Asked, bytes: &[u8], headers: &[(&'static str, &str)]) -> axum::response::Response {
+fn described(asked: &Asked, bytes: &[u8], headers: Headers) -> axum::response::Response {
     let mut response = asked.file(bytes);
     response.headers_mut().remove("etag");
     for (name, value) in headers.iter().chain(&[("date", NOW)]) {
@@ -50,7 +52,7 @@ async fn a_refresh_over_http_trusts_no_single_header() {
     const ETAG: (&str, &str) = ("etag", "\"0\"");
     const OLD: (&str, &str) = ("last-modified", DAY_1);
     // The headers before and after a change, and whether they can show that there has been none.
-    let servers: [([&[(&str, &str)]; 2], bool); 7] = [
+    let servers: [([Headers; 2], bool); 7] = [
         ([&[ETAG, OLD], &[ETAG, ("last-modified", DAY_2)]], true),
         ([&[ETAG, OLD], &[("etag", "\"1\""), OLD]], true),
         ([&[ETAG, OLD, ("x-goog-generation", "1")], &[ETAG, OLD, ("x-goog-generation", "2")]], true),

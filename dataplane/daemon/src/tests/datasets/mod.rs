@@ -2,6 +2,7 @@
 
 mod cache;
 mod changes;
+mod exports;
 mod origin;
 mod revisions;
 mod sources;

@@ -2,7 +2,8 @@
 
 use axum::{
     body::{Body, Bytes},
-    http::{HeaderMap, StatusCode, Uri},
+    extract::DefaultBodyLimit,
+    http::{HeaderMap, Method, StatusCode, Uri},
     response::{IntoResponse, Response},
 };
 use parking_lot::Mutex;
@@ -13,6 +14,7 @@ use super::*;
 
 #[derive(Clone)]
 pub struct Asked {
+    pub method: Method,
     pub path: String,
     /// With the fields of a posted form.
     pub query: BTreeMap<String, String>,
@@ -53,14 +55,18 @@ impl Origin {
             Arc::new(Mutex::new(answer)),
         );
         let seen = log.clone();
-        let handle = move |uri: Uri, headers: HeaderMap, form: String| async move {
-            let pairs = uri.query().unwrap_or(&form).split('&').filter_map(|pair| pair.split_once('='));
+        let handle = move |method: Method, uri: Uri, headers: HeaderMap, body: Bytes| async move {
+            let form = if method == Method::POST { str::from_utf8(&body).unwrap() } else { "" };
+            let fields = uri.query().unwrap_or(form).split('&');
+            let pairs = fields.map(|field| field.split_once('=').unwrap_or((field, "")));
             let query = pairs.map(|(name, value)| (name.into(), decode(&value.replace('+', " ")))).collect();
-            let asked = Asked { path: decode(uri.path()), query, headers };
+            let asked = Asked { method, path: decode(uri.path()), query, headers };
             seen.lock().push(asked.clone());
             answer.lock()(&asked)
         };
-        let server = axum::serve(listener, axum::Router::new().fallback(handle)).into_future();
+        let server =
+            axum::serve(listener, axum::Router::new().fallback(handle).layer(DefaultBodyLimit::disable()))
+                .into_future();
         Self { url, log, _server: AbortOnDropHandle::new(tokio::spawn(server)) }
     }
 

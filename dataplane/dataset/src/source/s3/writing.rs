@@ -2,29 +2,25 @@
 
 use std::io;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Result, ensure};
 use async_trait::async_trait;
 use base64::{Engine, prelude::BASE64_STANDARD};
 use bytes::Bytes;
-use futures::{StreamExt, TryStreamExt, stream};
 use md5::{Digest, Md5};
 use millrace_meta::vault::Store;
-use reqwest::{Client, Url, header::ETAG};
+use reqwest::{Client, Url};
 use rusty_s3::{Credentials, S3Action};
 
 use super::{S3, SIGNATURE_LIFE, Settings};
 use crate::source::{
     Changed,
-    web::{Answer, MAX_DOCUMENT_BYTES, element, ranged},
+    web::{Answer, MAX_DOCUMENT_BYTES, ranged},
 };
 
-const VERSION_HEADER: &str = "x-amz-meta-millrace-version";
-const PART_BYTES: u64 = 16 << 20;
-const MAX_PARTS: u64 = 10_000;
-const CONCURRENT_PARTS: usize = 4;
+pub(super) const VERSION_HEADER: &str = "x-amz-meta-millrace-version";
 
 impl S3 {
-    async fn put(
+    pub(super) async fn put(
         &self,
         bytes: Bytes,
         version: Option<&str>,
@@ -43,13 +39,13 @@ impl S3 {
         self.send(MAX_DOCUMENT_BYTES, request).await
     }
 
-    async fn put_object(&self, key: &str, bytes: Bytes, version: Option<&str>) -> Result<()> {
+    pub(super) async fn put_object(&self, key: &str, bytes: Bytes, version: Option<&str>) -> Result<Answer> {
         let sign = |keys: Option<&Credentials>| {
             let mut action = self.bucket.put_object(keys, key);
             version.inspect(|version| action.headers_mut().insert(VERSION_HEADER, *version));
             action.sign(SIGNATURE_LIFE)
         };
-        self.put(bytes, version, sign).await.map(drop)
+        self.put(bytes, version, sign).await
     }
 
     pub(crate) async fn check(&self) -> Result<()> {
@@ -60,68 +56,6 @@ impl S3 {
             client.get(action.sign(SIGNATURE_LIFE))
         };
         self.send(MAX_DOCUMENT_BYTES, request).await.map(drop)
-    }
-
-    /// Whether the object is there as `upload` left it.
-    pub(crate) async fn has(&self, path: &str, version: &str) -> bool {
-        let key = self.key(path);
-        let found = self
-            .send(0, |client, keys| client.head(self.bucket.head_object(keys, &key).sign(SIGNATURE_LIFE)))
-            .await;
-        found.is_ok_and(|answer| answer.header(VERSION_HEADER) == Some(version))
-    }
-
-    /// The object appears whole or not at all. `read` is given an offset and a length.
-    pub(crate) async fn upload(
-        &self,
-        path: &str,
-        size: u64,
-        version: &str,
-        read: impl AsyncFn(u64, u64) -> Result<Bytes>,
-    ) -> Result<()> {
-        let (key, part_bytes) = (&self.key(path), PART_BYTES.max(size.div_ceil(MAX_PARTS)));
-        if size <= part_bytes {
-            return self.put_object(key, read(0, size).await?, Some(version)).await;
-        }
-        let begin = |client: &Client, keys: Option<&Credentials>| {
-            let mut action = self.bucket.create_multipart_upload(keys, key);
-            action.headers_mut().insert(VERSION_HEADER, version);
-            client
-                .post(action.sign(SIGNATURE_LIFE))
-                .header(VERSION_HEADER, version)
-                .header("content-length", 0)
-        };
-        let begun = self.send(MAX_DOCUMENT_BYTES, begin).await?;
-        let id = element(&begun.body, "UploadId").context("the server gave the upload no id")?;
-        let part = async |(number, offset): (u16, u64)| {
-            let sign = |keys: Option<&Credentials>| {
-                self.bucket.upload_part(keys, key, number, id).sign(SIGNATURE_LIFE)
-            };
-            let answer = self.put(read(offset, part_bytes.min(size - offset)).await?, None, sign).await?;
-            answer.header(ETAG).map(str::to_owned).context("the server gave a part no ETag")
-        };
-        let finish = async {
-            let parts = stream::iter((1..).zip((0..size).step_by(part_bytes as usize))).map(part);
-            let etags: Vec<String> = parts.buffered(CONCURRENT_PARTS).try_collect().await?;
-            let complete = |client: &Client, keys: Option<&Credentials>| {
-                let action =
-                    self.bucket.complete_multipart_upload(keys, key, id, etags.iter().map(String::as_str));
-                client.post(action.sign(SIGNATURE_LIFE)).body(action.body())
-            };
-            // This one can fail after its status has been sent.
-            let answer = self.send(MAX_DOCUMENT_BYTES, complete).await?;
-            element(&answer.body, "Code")
-                .map_or(Ok(()), |code| Err(anyhow!("the server answered {code:.64}")))
-        };
-        let outcome = finish.await;
-        if outcome.is_err() {
-            let _ = self
-                .send(0, |client, keys| {
-                    client.delete(self.bucket.abort_multipart_upload(keys, key, id).sign(SIGNATURE_LIFE))
-                })
-                .await;
-        }
-        outcome
     }
 }
 
@@ -158,7 +92,7 @@ impl Archive {
 #[async_trait]
 impl Store for Archive {
     async fn put(&self, key: &str, bytes: Bytes) -> io::Result<()> {
-        self.0.put_object(&self.0.key(key), bytes, None).await.map_err(archives)
+        self.0.put_object(&self.0.key(key), bytes, None).await.map(drop).map_err(archives)
     }
 
     async fn get(&self, key: &str, offset: u64, len: u64) -> io::Result<Bytes> {

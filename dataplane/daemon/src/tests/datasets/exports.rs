@@ -1,0 +1,126 @@
+//! Exports to servers that misbehave.
+
+use axum::response::Response;
+use millrace_dataset::{
+    export::{Exported, export},
+    source::s3::S3,
+};
+use tokio_util::sync::CancellationToken;
+
+use super::{origin::*, *};
+
+const LARGE: usize = 17 << 20;
+
+async fn export_to(origin: &Origin, files: &Files) -> Exported {
+    let folder = tempfile::tempdir().unwrap();
+    write_tree(folder.path(), files);
+    let folder = Directory::local(folder.path().to_str().unwrap()).unwrap();
+    export(&folder, &S3::new(s3_settings(origin)).unwrap(), &CancellationToken::new()).await.unwrap()
+}
+
+async fn server(answer: impl FnMut(&Asked) -> Response + Send + 'static) -> Origin {
+    millrace_transport::keys::install_crypto();
+    Origin::new(answer).await
+}
+
+/// A server that agrees to everything and keeps nothing.
+fn forgetful(asked: &Asked) -> Response {
+    match asked.method.as_str() {
+        "HEAD" => reply(404, &[], ""),
+        "POST" if asked.query.contains_key("uploads") => reply(200, &[], "<UploadId>new</UploadId>"),
+        "POST" => reply(200, &[], "  "),
+        _ => reply(200, &[("etag", "\"e\"")], "<ListBucketResult></ListBucketResult>"),
+    }
+}
+
+fn aborted(origin: &Origin) -> Vec<String> {
+    let log = origin.log.lock();
+    log.iter()
+        .filter(|asked| asked.method == "DELETE")
+        .map(|asked| format!("{} {}", asked.path, asked.query["uploadId"]))
+        .collect()
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_200_that_made_no_object_is_a_failure_and_leaves_no_parts() {
+    let origin = server(forgetful).await;
+    let exported = export_to(&origin, &files(&[("large", &vec![1; LARGE]), ("small", b"1")])).await;
+    let failures = format!("{:?}", exported.failures);
+    assert_eq!((exported.files, exported.failures.len()), (0, 2), "{failures}");
+    assert!(
+        failures.contains("did not make the object") && failures.contains("does not have it"),
+        "{failures}"
+    );
+    assert_eq!(aborted(&origin), ["/b/m/large new"]);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_completion_that_fails_after_its_status_is_repeated_and_keys_need_not_read() {
+    let mut completions = 0;
+    let origin = server(move |asked| match asked.method.as_str() {
+        "HEAD" => reply(403, &[], ""),
+        "POST" if asked.query.contains_key("uploadId") => {
+            completions += 1;
+            reply(
+                200,
+                &[],
+                if completions == 1 {
+                    "<Code>InternalError</Code>"
+                } else {
+                    "<ETag>&quot;whole&quot;</ETag>"
+                },
+            )
+        }
+        "GET" if completions > 1 => {
+            let item = format!("<Key>m/large</Key><Size>{LARGE}</Size><ETag>\"whole\"</ETag>");
+            reply(200, &[], format!("<ListBucketResult><Contents>{item}</Contents></ListBucketResult>"))
+        }
+        _ => forgetful(asked),
+    })
+    .await;
+    let exported = export_to(&origin, &files(&[("large", &vec![1; LARGE])])).await;
+    assert_eq!(exported.files, 1, "{:?}", exported.failures);
+    assert!(aborted(&origin).is_empty());
+}
+
+/// MinIO cannot list the uploads beneath a prefix, nor be made to wait an hour.
+#[tokio::test(flavor = "multi_thread")]
+async fn earlier_exports_parts_are_aborted_and_other_uploads_are_left_alone() {
+    const MARKED: u64 = (16 << 20) + (52 << 10);
+    // Each upload's id, key, part size and time.
+    const UPLOADS: [(&str, &str, u64, &str); 4] = [
+        ("same-key", "m%2Fa+b", 8 << 20, "2100"),
+        ("of-a-removed-file", "m%2Fgone", MARKED, "2020"),
+        ("of-a-running-export", "m%2Fbusy", MARKED, "2100"),
+        ("of-another-program", "m%2Fother", 16 << 20, "2020"),
+    ];
+    let mut gone = Vec::new();
+    let origin = server(move |asked| {
+        let position = |field: &str| UPLOADS.iter().position(|upload| Some(upload.0) == asked.query.get(field).map(|id| &**id));
+        match (asked.method.as_str(), position("uploadId")) {
+            ("DELETE", Some(number)) => {
+                gone.push(number);
+                reply(204, &[], "")
+            }
+            ("GET", Some(number)) if gone.contains(&number) => reply(404, &[], "<Code>NoSuchUpload</Code>"),
+            ("GET", Some(number)) => {
+                let (.., size, year) = UPLOADS[number];
+                reply(200, &[], format!("<Part><Size>{size}</Size><LastModified>{year}-01-01T00:00:00Z</LastModified></Part>"))
+            }
+            ("GET", None) if asked.query.contains_key("uploads") => {
+                let number = position("upload-id-marker").map_or(0, |last| last + 1);
+                let (id, key, ..) = UPLOADS[number];
+                let page = format!(
+                    "<EncodingType>url</EncodingType><IsTruncated>{}</IsTruncated><NextKeyMarker>{key}</NextKeyMarker>\
+                     <NextUploadIdMarker>{id}</NextUploadIdMarker><Upload><Key>{key}</Key><UploadId>{id}</UploadId></Upload>",
+                    number + 1 < UPLOADS.len()
+                );
+                reply(200, &[], page)
+            }
+            _ => forgetful(asked),
+        }
+    })
+    .await;
+    export_to(&origin, &files(&[("a b", b"1")])).await;
+    assert_eq!(aborted(&origin), ["/b/m/a b same-key", "/b/m/gone of-a-removed-file"]);
+}
