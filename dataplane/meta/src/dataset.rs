@@ -41,6 +41,16 @@ pub struct DatasetState {
     /// Revisions that are kept for claims which have gone and may come back: each digest, and until when.
     #[serde(default)]
     pub spared: BTreeMap<String, u64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub clearance: Option<Clearance>,
+}
+
+/// How the import of a claim learns, once it has read everything, that no pod or Job is still writing to the claim.
+/// Each question has a number of its own, so that no answer is older than its question.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Clearance {
+    Asked(u64),
+    Given(u64),
 }
 
 /// How a new Dataset shows that it may adopt an earlier one's revisions: its own import, with its own credentials,
@@ -149,6 +159,11 @@ pub enum DatasetUpdate {
         run: String,
         listing: String,
     },
+    AskClearance {
+        run: String,
+        question: u64,
+    },
+    GiveClearance(u64),
     WantProof(bool),
     History(u8),
     Lender(Option<VolumeId>),
@@ -182,6 +197,7 @@ impl DatasetUpdate {
             self,
             Self::Started { .. }
                 | Self::Listed { .. }
+                | Self::AskClearance { .. }
                 | Self::Progress { .. }
                 | Self::Failed { .. }
                 | Self::Imported { .. }
@@ -215,6 +231,7 @@ impl DatasetState {
             Imported { run, .. } | Request { run } if self.has_imported(&run) => {}
             Started { run, .. }
             | Listed { run, .. }
+            | AskClearance { run, .. }
             | Progress { run, .. }
             | Failed { run, .. }
             | Imported { run, .. }
@@ -226,7 +243,8 @@ impl DatasetState {
             }
             Request { run } if self.requested.as_ref() == Some(&run) => {}
             Request { run } => {
-                (self.requested, self.importing, self.progress, self.failure) = (Some(run), None, None, None)
+                (self.requested, self.importing, self.progress, self.failure) = (Some(run), None, None, None);
+                self.clearance = None;
             }
             Started { directory, abandoned, .. } => {
                 if !abandoned.iter().chain([&directory]).all(|name| is_word(name)) {
@@ -248,6 +266,12 @@ impl DatasetState {
             Listed { listing, .. } => {
                 if self.proof == Some(Proof::Wanted) && is_word(&listing) {
                     self.proof = Some(Proof::Listing(listing));
+                }
+            }
+            AskClearance { question, .. } => self.clearance = Some(Clearance::Asked(question)),
+            GiveClearance(question) => {
+                if self.clearance == Some(Clearance::Asked(question)) {
+                    self.clearance = Some(Clearance::Given(question));
                 }
             }
             WantProof(is_wanted) => {
