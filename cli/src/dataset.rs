@@ -114,6 +114,7 @@ impl Staging<'_> {
             worker: LOCAL,
             source,
             filter,
+            needs_clearance: false,
             on_progress: &on_progress,
         }
         .run()

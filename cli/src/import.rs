@@ -9,6 +9,7 @@ use millrace_client::{
     pool::{DEFAULT_PATIENCE, Pool},
 };
 use millrace_core::ids::VolumeId;
+use millrace_crds::{dataset::DatasetSpec, source::ClaimSource};
 use millrace_dataset::import::{Import, report_failure};
 use millrace_transport::{
     credential::CredentialSource,
@@ -71,8 +72,8 @@ impl ImportJob {
         millrace_telemetry::set_ready(true);
         let import = async {
             let means = Means::Pod { secret: self.secret_dir.as_deref(), claim: self.claim_dir.as_deref() };
-            let (source, filter) =
-                source::open(&serde_json::from_str(&read(self.spec)?).context("--spec")?, &means)?;
+            let spec: DatasetSpec = serde_json::from_str(&read(self.spec)?).context("--spec")?;
+            let (source, filter) = source::open(&spec, &means)?;
             Import {
                 pool: &pool,
                 volume,
@@ -80,6 +81,7 @@ impl ImportJob {
                 worker: &self.worker,
                 source,
                 filter,
+                needs_clearance: spec.source.pvc.as_ref().is_some_and(ClaimSource::waits_for_writers),
                 on_progress: &|_| (),
             }
             .run()

@@ -188,6 +188,16 @@ pub struct ClaimSource {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 0))]
     pub run_as_group: Option<i32>,
+    /// Whether the import waits while a pod or an unfinished Job can write to the folder; true by default. Set it to false
+    /// for a finished folder of a claim that is still in use.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub wait_for_writers: Option<bool>,
+}
+
+impl ClaimSource {
+    pub fn waits_for_writers(&self) -> bool {
+        self.wait_for_writers.unwrap_or(true)
+    }
 }
 
 #[derive(JsonSchema, Clone, Debug, PartialEq, Serialize, Deserialize)]

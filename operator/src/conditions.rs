@@ -22,6 +22,7 @@ const EXPECTED: &[&str] = &[
     "RotatingKeys",
     "Draining",
     "Waiting",
+    "WaitingForWriters",
     "Armed",
 ];
 

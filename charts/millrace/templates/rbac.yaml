@@ -26,7 +26,7 @@ rules:
   - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [get, list, watch, create, patch]}
   - {apiGroups: [""], resources: [persistentvolumeclaims/status], verbs: [patch]}
   - {apiGroups: [batch], resources: [jobs], verbs: [get, list, watch, create, patch, delete]}
-  # To say why an import's pod does not start, and to see whether a Dataset is in use.
+  # To say why an import's pod does not start, and to see whether a Dataset is in use or its source is being written.
   - {apiGroups: [""], resources: [pods], verbs: [list]}
   # One Secret in each namespace that has Datasets, and no other.
   - {apiGroups: [""], resources: [secrets], resourceNames: [millrace-import-tokens], verbs: [create, patch]}

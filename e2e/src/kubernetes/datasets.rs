@@ -221,6 +221,8 @@ mod alongside {
         let digest = owner.exec("writer", &format!("mkdir -m 700 /v/data; chown 1234 /v/data; cd /v/data; head -c 20000000 /dev/urandom > f; {DIGEST}"));
         let spec = |user: u32, grants: &[&str]| json!({"source": {"pvc": {"claimName": "nfs", "path": "data", "runAsUser": user}}, "shareWith": grants});
         owner.apply(&dataset("d", spec(1, &[])));
+        owner.expect("waiting for the pod writer to end");
+        owner.kubectl("delete pod/writer");
         owner.expect("spec.source.pvc.runAsUser");
         owner.apply(&dataset("d", spec(1234, &["someone-else"])));
         owner.wait_for("Ready");
@@ -249,6 +251,23 @@ mod alongside {
         assert_ne!(sh(&cached), "");
         guest.kubectl("delete pod/p");
         eventually("the copy is removed", || try_sh(&cached).is_ok_and(|found| found.is_empty()));
+    }
+
+    fn a_claim_that_is_applied_with_the_job_that_fills_it_is_imported_whole() {
+        let here = Namespace::new("filling");
+        let mut filler = pod("fill", 2, "raw");
+        let script = "echo > /v/1; echo > /v/2; until [ -e /tmp/go ]; do sleep 1; done; for n in $(seq 3 31); do echo > /v/$n; done";
+        filler["spec"]["containers"][0]["command"] = json!(["sh", "-ec", script]);
+        filler["spec"]["restartPolicy"] = "Never".into();
+        let job = json!({"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": "fill"}, "spec": {"template": {"spec": filler["spec"]}}});
+        let items = [claim("raw", "fast", "1Gi"), dataset("d", json!({"source": {"pvc": {"claimName": "raw"}}})), job];
+        here.apply(&json!({"apiVersion": "v1", "kind": "List", "items": items}));
+        eventually("two files are written", || here.try_exec("job/fill", "test -e /v/2").is_ok());
+        here.expect("waiting for the Job fill to finish");
+        assert!(here.status()["phase"] == "Pending" && here.status()["revision"].is_null());
+        here.exec("job/fill", "touch /tmp/go");
+        here.wait_for("Ready");
+        assert_eq!([&here.status()["files"], &here.status()["revisions"][1]], [&json!(31), &Value::Null]);
     }
 
     fn a_service_account_is_exchanged_for_a_role_at_a_real_server() {

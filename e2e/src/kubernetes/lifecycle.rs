@@ -106,7 +106,7 @@ fn o3_uninstalling_everything_erases_nothing_and_erasing_needs_the_pools_id() {
     let (volume, pool) = (here.bound("v"), get("msc/fast")["status"]["poolId"].clone());
     here.kubectl("create secret generic keys --from-literal=AWS_ACCESS_KEY_ID=millrace --from-literal=AWS_SECRET_ACCESS_KEY=millrace-test");
     let source = json!({"s3": {"url": "s3://training/corpus", "endpoint": "http://10.200.0.1:9000", "secretName": "keys"}});
-    let datasets = [dataset("same", json!({"source": source, "include": ["etc/*.py"]})), dataset("published", json!({"source": {"pvc": {"claimName": "v"}}}))];
+    let datasets = [dataset("same", json!({"source": source, "include": ["etc/*.py"]})), dataset("published", json!({"source": {"pvc": {"claimName": "v", "waitForWriters": false}}}))];
     for dataset in &datasets {
         here.apply(dataset);
     }

@@ -73,7 +73,7 @@ fn a_checkpoint_is_saved_locally_holds_its_pod_and_is_published_exported_and_arc
     here.apply(&branch);
 
     sh("for node in 1 2 3 4; do cluster on node-$node touch /run/mark; done");
-    here.apply(&dataset("d", json!({"source": {"pvc": {"claimName": "checkpoints", "path": "step"}}})));
+    here.apply(&dataset("d", json!({"source": {"pvc": {"claimName": "checkpoints", "path": "step", "waitForWriters": false}}})));
     sh(&format!("sed -e 's|image: .*|image: localhost/millrace:0.1.0|' -e 's|value: https.*|value: http://{S3_ADDRESS}|' examples/export.yaml | kubectl -n tiers apply -f -"));
     here.kubectl("create job now --from=cronjob/export");
     here.kubectl("wait --for=condition=Ready --timeout=240s mds/d");

@@ -45,10 +45,20 @@ pub fn import_spec(Dataset { spec, .. }: &Dataset) -> String {
     json!({"exclude": spec.exclude, "import": {"skipInvalidNames": spec.skips_invalid_names()}, "include": spec.include, "source": spec.source}).to_string()
 }
 
-/// The import to ask for, if one is due. Its name begins with a digest of what it was asked for with.
-pub fn due(dataset: &Dataset, state: &DatasetState, now_s: u64) -> Result<Option<String>, String> {
+/// A digest of what an import is asked for with. Its name begins with this.
+fn stem(dataset: &Dataset) -> String {
     let request = dataset.spec.refresh.as_ref().and_then(|refresh| refresh.request.as_deref());
-    let stem = digest(&format!("{} {}", import_spec(dataset), request.unwrap_or_default()));
+    digest(&format!("{} {}", import_spec(dataset), request.unwrap_or_default()))
+}
+
+/// The name for a new import. The last run's name is mixed in, so that this one cannot equal it.
+pub fn new_run(dataset: &Dataset, state: &DatasetState, now_s: u64) -> String {
+    format!("{}-{:.8}", stem(dataset), digest(&format!("{now_s} {:?}", state.imported)))
+}
+
+/// The import to ask for, if one is due.
+pub fn due(dataset: &Dataset, state: &DatasetState, now_s: u64) -> Result<Option<String>, String> {
+    let stem = stem(dataset);
     let interval = dataset.spec.refresh_interval()?;
     let is_due = match (&state.requested, &state.imported) {
         (Some(run), _) => !run.starts_with(&stem),
@@ -57,8 +67,7 @@ pub fn due(dataset: &Dataset, state: &DatasetState, now_s: u64) -> Result<Option
         }
         (None, None) => true,
     };
-    // The last run's name is mixed in, so that this one cannot equal it.
-    Ok(is_due.then(|| format!("{stem}-{:.8}", digest(&format!("{now_s} {:?}", state.imported)))))
+    Ok(is_due.then(|| new_run(dataset, state, now_s)))
 }
 
 /// It runs unprivileged in the Dataset's namespace, with that namespace's credentials.
@@ -183,7 +192,7 @@ async fn delete_others(dataset: &Dataset, context: &Context, current: Option<Str
     Ok(!found.is_empty())
 }
 
-/// For a Dataset that has no import to do. A Job that is still tidying up may finish first.
+/// For a Dataset that has no import to do, or none yet. A Job that is still tidying up may finish first.
 pub async fn end(dataset: &Dataset, context: &Context, state: &DatasetState) -> Result<()> {
     let is_settled = state.imported.as_ref().is_none_or(|(_, at_s)| at_s + 5 < unix_seconds());
     if is_settled && delete_others(dataset, context, None).await? {

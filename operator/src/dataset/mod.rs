@@ -7,6 +7,7 @@ mod adoption;
 mod job;
 mod rest;
 mod status;
+mod writers;
 
 use std::{sync::Arc, time::Duration};
 
@@ -201,10 +202,12 @@ async fn converge(dataset: &Dataset, context: &Context, observed: &mut Observed)
         if lender != record.volume.dataset.lender {
             record.update(DatasetUpdate::Lender(lender)).await?;
         }
-        let kept = match &record.volume.dataset.requested {
-            Some(run) => job::keep(dataset, context, &cluster, &keys, record.volume.id, run).await,
-            None => job::end(dataset, context, &record.volume.dataset).await.map(|()| None),
-        };
+        observed.awaited_writer = writers::check(dataset, context, &mut record).await?;
+        let kept =
+            match record.volume.dataset.requested.as_ref().filter(|_| observed.awaited_writer.is_none()) {
+                Some(run) => job::keep(dataset, context, &cluster, &keys, record.volume.id, run).await,
+                None => job::end(dataset, context, &record.volume.dataset).await.map(|()| None),
+            };
         observed.job_trouble = kept.unwrap_or_else(|error| Some(format!("{error:#}")));
     }
     observed.user = advance(dataset, context, &mut record).await?;

@@ -26,6 +26,8 @@ pub struct Observed {
     pub caches: Vec<CacheReport>,
     /// Why the import's pods are not running.
     pub job_trouble: Option<String>,
+    /// What must stop writing to the source before the import runs, as a message.
+    pub awaited_writer: Option<String>,
     /// A pod that keeps the claim at its revision.
     pub user: Option<String>,
     /// What kept the rest from being observed, as a reason and a message.
@@ -83,6 +85,9 @@ fn currency(
     state: &DatasetState,
     served: Option<&Revision>,
 ) -> Verdict {
+    if let Some(message) = &observed.awaited_writer {
+        return Err(("WaitingForWriters", message.clone()));
+    }
     let (running, failed) = if state.revisions.is_empty() {
         ("Importing", "ImportFailed")
     } else {

@@ -5,6 +5,7 @@
 //! filled. Whoever finds all parts done joins them into the manifest, and publishes. A dead worker's locks end
 //! with its session, and its finished parts stay.
 
+mod confirm;
 mod finish;
 mod pack;
 mod parts;
@@ -47,6 +48,8 @@ pub struct Import<'a> {
     pub worker: &'a str,
     pub source: Arc<dyn Source>,
     pub filter: Filter,
+    /// Whether it publishes only after the operator has found that no pod or Job writes to the source.
+    pub needs_clearance: bool,
     pub on_progress: &'a (dyn Fn(Progress) + Sync),
 }
 
@@ -148,6 +151,10 @@ impl Import<'_> {
         if self.state().await?.importing.as_ref() != Some(&site.name) {
             return Err(Changed("the import's plan".into()).into());
         }
+        let worked = match worked {
+            Ok(()) => self.confirm(&site).await,
+            failed => failed,
+        };
         if worked.as_ref().is_err_and(|error| error.is::<Changed>()) {
             site.directory().remove(PLAN).await?;
         }

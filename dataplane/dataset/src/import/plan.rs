@@ -175,28 +175,38 @@ impl Import<'_> {
         }
     }
 
+    /// What stands for the source in a manifest.
+    fn source_id(&self) -> String {
+        blake3::hash(self.source.location().as_bytes()).to_string()
+    }
+
+    /// Lists the source. Returns the revision that it would make, with no digest or directory yet, and its objects.
+    pub(super) async fn survey(&self) -> Result<(Revision, Vec<Object>)> {
+        let mut listing = self.source.list(&self.filter).await?;
+        let skipped = self.filter.select(&self.source.location(), &mut listing)?;
+        let Listing { objects, snapshot, .. } = listing;
+        let revision = Revision {
+            listing: listing_digest(&self.source_id(), &objects),
+            snapshot,
+            files: objects.iter().filter(|object| object.kind != Kind::Directory).count() as u64,
+            bytes: objects.iter().map(|object| object.size).sum(),
+            skipped,
+            ..Revision::default()
+        };
+        Ok((revision, objects))
+    }
+
     /// `None` if the source has not changed, in which case the import is over.
     pub(super) async fn plan(&self, root: &Directory, state: &DatasetState) -> Result<Option<Site>> {
-        let location = self.source.location();
-        let mut listing = self.source.list(&self.filter).await?;
-        let skipped = self.filter.select(&location, &mut listing)?;
-        let Listing { mut objects, snapshot, .. } = listing;
+        let (mut revision, mut objects) = self.survey().await?;
         index::check_size(&objects)?;
         for object in objects.iter_mut().filter(|object| object.size == 0) {
             check_sha256(object, digest::Context::new(&SHA256))?;
             object.sha256 = None;
         }
-        let (source, name) =
-            (blake3::hash(location.as_bytes()).to_string(), format!("{:032x}", fastrand::u128(..)));
-        let revision = Revision {
-            digest: String::new(),
-            directory: name.clone(),
-            listing: listing_digest(&source, &objects),
-            snapshot,
-            files: objects.iter().filter(|object| object.kind != Kind::Directory).count() as u64,
-            bytes: objects.iter().map(|object| object.size).sum(),
-            skipped,
-        };
+        let source = self.source_id();
+        let name = format!("{:032x}", fastrand::u128(..));
+        revision.directory = name.clone();
         if state.proof.is_some() {
             self.prove(&revision.listing).await?;
         }

@@ -1,6 +1,7 @@
 //! Noticing that a source has changed, or is not what it seems.
 
 use millrace_dataset::source::{http, hub, s3::S3};
+use millrace_meta::dataset::Clearance;
 use parking_lot::Mutex;
 use serde_json::json;
 
@@ -175,4 +176,64 @@ async fn a_confirmation_page_is_not_taken_for_an_archive() {
         let revision = dataset.import(download(&origin, name, sha256)).await.unwrap();
         assert_eq!(dataset.staged(&revision).await, files(&[(name, PAGE.as_bytes())]));
     }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_claim_is_published_only_as_it_stood_when_nothing_was_writing_to_it() {
+    let bed = Bed::for_datasets().await;
+    let dataset = bed.dataset("d").await;
+    let mount = bed.dir.path().canonicalize().unwrap().join("claim");
+    let whole = files(&[("1", b"early"), ("2", b"late")]);
+    write_tree(&mount, &files(&[("1", b"early")]));
+    let run = dataset.request().await;
+    let import = Import {
+        pool: &dataset.pool,
+        volume: dataset.volume,
+        run: &run,
+        worker: "0",
+        source: Arc::new(Directory::of_claim("raw", &mount, "")),
+        filter: everything(),
+        needs_clearance: true,
+        on_progress: &|_| (),
+    };
+    let question = async || match dataset.state().await.clearance {
+        Some(Clearance::Asked(question)) => Some(question),
+        _ => None,
+    };
+    let operator = async {
+        eventually("the import asks", async || question().await.is_some()).await;
+        let first = question().await.unwrap();
+        fs::write(mount.join("2"), "late").unwrap();
+        dataset.update(DatasetUpdate::GiveClearance(first)).await;
+        eventually("it asks again", async || question().await.is_some()).await;
+        // An answer to the earlier question does not count.
+        dataset.update(DatasetUpdate::GiveClearance(first)).await;
+        assert_eq!(dataset.state().await.revisions, []);
+        dataset.update(DatasetUpdate::GiveClearance(question().await.unwrap())).await;
+    };
+    let (revision, ()) = tokio::join!(import.run(), operator);
+    assert_eq!(dataset.staged(&revision.unwrap()).await, whole);
+    assert_eq!(dataset.state().await.revisions.len(), 1);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_folder_that_keeps_growing_is_not_published() {
+    let bed = Bed::for_datasets().await;
+    let dataset = bed.dataset("d").await;
+    let folder = bed.dir.path().join("growing");
+    write_tree(&folder, &files(&[("first", &random_bytes(1, 1 << 20))]));
+    let add_file =
+        |_| fs::write(folder.join(fastrand::u64(..).to_string()), random_bytes(2, 1 << 20)).unwrap();
+    let import = Import {
+        pool: &dataset.pool,
+        volume: dataset.volume,
+        run: &dataset.request().await,
+        worker: "0",
+        source: Arc::new(Directory::local(folder.to_str().unwrap()).unwrap()),
+        filter: everything(),
+        needs_clearance: false,
+        on_progress: &add_file,
+    };
+    expect_error(import.run().await, &["files and now has", "changed during the import"]);
+    assert_eq!(dataset.state().await.revisions, []);
 }

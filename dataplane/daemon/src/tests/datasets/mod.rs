@@ -126,9 +126,18 @@ impl Dataset<'_> {
         source: Arc<dyn Source>,
         filter: Filter,
     ) -> anyhow::Result<Revision> {
-        Import { pool: &self.pool, volume: self.volume, run, worker, source, filter, on_progress: &|_| () }
-            .run()
-            .await
+        Import {
+            pool: &self.pool,
+            volume: self.volume,
+            run,
+            worker,
+            source,
+            filter,
+            needs_clearance: false,
+            on_progress: &|_| (),
+        }
+        .run()
+        .await
     }
 
     async fn import_with(&self, source: impl Source + 'static, filter: Filter) -> anyhow::Result<Revision> {

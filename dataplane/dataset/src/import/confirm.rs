@@ -1,0 +1,44 @@
+//! Making sure, before it is published, that what was read from a folder is all of that folder.
+//!
+//! The folder is listed a second time, after any clearance. If that listing equals the plan's, the revision is the
+//! folder as it stood at a moment when nothing was writing to it.
+
+use anyhow::{Result, ensure};
+use millrace_meta::dataset::{Clearance, DatasetUpdate};
+
+use super::{Import, REPORT_INTERVAL, Site};
+use crate::source::Changed;
+
+impl Import<'_> {
+    /// Fails with `Changed` if the source is a folder that is no longer as it was listed.
+    pub(super) async fn confirm(&self, site: &Site) -> Result<()> {
+        if self.source.as_directory().is_none() {
+            return Ok(());
+        }
+        if self.needs_clearance {
+            self.await_clearance().await?;
+        }
+        let (now, _) = self.survey().await?;
+        let then = &site.plan.revision;
+        let counts = match now.files == then.files {
+            true => String::new(),
+            false => format!(", which had {} files and now has {},", then.files, now.files),
+        };
+        ensure!(now.listing == then.listing, Changed(format!("{}{counts}", self.source.location())));
+        Ok(())
+    }
+
+    async fn await_clearance(&self) -> Result<()> {
+        let question = fastrand::u64(..);
+        loop {
+            let state = self.state().await?;
+            self.check_wanted(&state)?;
+            match state.clearance {
+                Some(Clearance::Given(answered)) if answered == question => return Ok(()),
+                Some(Clearance::Asked(asked)) if asked == question => {}
+                _ => self.update(DatasetUpdate::AskClearance { run: self.run.into(), question }).await?,
+            }
+            tokio::time::sleep(REPORT_INTERVAL / 4).await;
+        }
+    }
+}

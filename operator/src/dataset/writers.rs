@@ -1,0 +1,191 @@
+//! Whether the claim that a Dataset imports is still being written.
+
+use std::path::{Component, Path, PathBuf};
+
+use anyhow::Result;
+use k8s_openapi::api::{
+    batch::v1::Job,
+    core::v1::{PersistentVolumeClaimVolumeSource, Pod, PodSpec, VolumeMount},
+};
+use kube::{Api, ResourceExt, api::ListParams};
+use millrace_core::unix_seconds;
+use millrace_crds::{dataset::Dataset, source::ClaimSource};
+use millrace_meta::dataset::{Clearance, DatasetUpdate};
+
+use super::{Record, job};
+use crate::Context;
+
+/// The folder of a claim that a Dataset reads.
+struct Folder<'a> {
+    source: &'a ClaimSource,
+    /// The Dataset's own claim, while that is unbound. A pod that has it cannot start until the import is done.
+    awaited_claim: Option<&'a str>,
+}
+
+fn within_claim(path: Option<&str>) -> PathBuf {
+    Path::new(path.unwrap_or_default())
+        .components()
+        .filter(|part| matches!(part, Component::Normal(_)))
+        .collect()
+}
+
+/// A pod's claims, each with the name of its volume.
+fn claims(pod: &PodSpec) -> impl Iterator<Item = (&str, &PersistentVolumeClaimVolumeSource)> {
+    pod.volumes
+        .iter()
+        .flatten()
+        .filter_map(|volume| Some((&*volume.name, volume.persistent_volume_claim.as_ref()?)))
+}
+
+fn has_condition(job: &Job, kind: &str) -> bool {
+    let mut conditions = job.status.iter().flat_map(|status| status.conditions.iter().flatten());
+    conditions.any(|condition| condition.type_ == kind && condition.status == "True")
+}
+
+impl Folder<'_> {
+    fn is_reached_by(&self, mount: &VolumeMount) -> bool {
+        let folder = within_claim(self.source.path.as_deref());
+        let mounted = within_claim(mount.sub_path.as_deref());
+        folder.starts_with(&mounted) || mounted.starts_with(&folder)
+    }
+
+    fn is_writable_by(&self, pod: Option<&PodSpec>) -> bool {
+        let Some(pod) = pod else { return false };
+        if claims(pod).any(|(_, claim)| Some(&*claim.claim_name) == self.awaited_claim) {
+            return false;
+        }
+        let is_writable = |mount: &VolumeMount| {
+            let is_source = |(volume, claim): (&str, &PersistentVolumeClaimVolumeSource)| {
+                volume == mount.name
+                    && claim.claim_name == self.source.claim_name
+                    && claim.read_only != Some(true)
+            };
+            mount.read_only != Some(true) && claims(pod).any(is_source) && self.is_reached_by(mount)
+        };
+        let containers = pod.containers.iter().chain(pod.init_containers.iter().flatten());
+        containers.flat_map(|container| container.volume_mounts.iter().flatten()).any(is_writable)
+    }
+
+    /// What the import waits for, as a condition's message. `pods` are those that have not ended.
+    fn obstacle(&self, jobs: &[Job], pods: &[Pod]) -> Option<String> {
+        let writing_jobs = || {
+            jobs.iter().filter(|job| {
+                self.is_writable_by(job.spec.as_ref().and_then(|spec| spec.template.spec.as_ref()))
+            })
+        };
+        let unfinished =
+            writing_jobs().find(|job| !has_condition(job, "Complete") && !has_condition(job, "Failed"));
+        let pod = pods.iter().find(|pod| self.is_writable_by(pod.spec.as_ref()));
+        let failed = writing_jobs()
+            .max_by_key(|job| job.creation_timestamp())
+            .filter(|job| has_condition(job, "Failed"));
+        let claim = &self.source.claim_name;
+        let awaited = match (unfinished, pod, failed) {
+            (Some(job), ..) => {
+                format!("the Job {} to finish, since it can write to the claim {claim}", job.name_any())
+            }
+            (_, Some(pod), _) => {
+                format!("the pod {} to end, since it can write to the claim {claim}", pod.name_any())
+            }
+            (.., Some(job)) => format!(
+                "the Job {} to be run again or deleted, since it failed and may have left the claim {claim} half written",
+                job.name_any()
+            ),
+            _ => return None,
+        };
+        Some(format!(
+            "waiting for {awaited}; if the folder is complete, set spec.source.pvc.waitForWriters to false"
+        ))
+    }
+}
+
+/// Returns what the requested import must wait for, if anything, and otherwise clears it to publish.
+pub async fn check(dataset: &Dataset, context: &Context, record: &mut Record<'_>) -> Result<Option<String>> {
+    let state = &record.volume.dataset;
+    let source = dataset.spec.source.pvc.as_ref().filter(|source| source.waits_for_writers());
+    let Some(source) = source.filter(|_| state.requested.is_some()) else { return Ok(None) };
+    let namespace = dataset.namespace().unwrap_or_default();
+    let name = dataset.name_any();
+    let folder = Folder { source, awaited_claim: state.revisions.is_empty().then_some(&name) };
+
+    // `state` is older than these lists, and so is the question in it.
+    let jobs = Api::<Job>::namespaced(context.kubernetes.client.clone(), &namespace);
+    let jobs = jobs.list(&ListParams::default()).await?.items;
+    let pods = super::users(context, &namespace, &source.claim_name).await?;
+    let obstacle = folder.obstacle(&jobs, &pods);
+    match (&obstacle, state.clearance) {
+        (None, Some(Clearance::Asked(question))) => {
+            record.update(DatasetUpdate::GiveClearance(question)).await?
+        }
+        // An import that began before the writer appeared is void, and so is its complaint about missing files.
+        (Some(_), _) if state.importing.is_some() || state.failure.is_some() => {
+            let run = job::new_run(dataset, state, unix_seconds());
+            record.update(DatasetUpdate::Request { run }).await?;
+        }
+        _ => {}
+    }
+    Ok(obstacle)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, from_value, json};
+
+    use super::*;
+
+    /// A pod's spec that mounts the claim `raw`, with further fields for the volume's source and for the mount.
+    fn mounting(mut claim: Value, mut mount: Value) -> Value {
+        claim["claimName"] = "raw".into();
+        mount["name"] = "v".into();
+        mount["mountPath"] = "/v".into();
+        json!({"containers": [{"name": "c", "volumeMounts": [mount]}], "volumes": [{"name": "v", "persistentVolumeClaim": claim}]})
+    }
+
+    fn job(name: &str, day: u8, condition: &str, pod: &Value) -> Job {
+        let metadata = json!({"name": name, "creationTimestamp": format!("2020-01-0{day}T00:00:00Z")});
+        let status = json!({"conditions": [{"type": condition, "status": "True"}]});
+        from_value(json!({"metadata": metadata, "spec": {"template": {"spec": pod}}, "status": status}))
+            .unwrap()
+    }
+
+    fn obstacle(jobs: &[Job], pod: Option<&Value>) -> String {
+        let source = from_value(json!({"claimName": "raw", "path": "/corpus/v1/"})).unwrap();
+        let pod = pod.map(|spec| from_value(json!({"metadata": {"name": "p"}, "spec": spec})).unwrap());
+        Folder { source: &source, awaited_claim: Some("d") }
+            .obstacle(jobs, pod.as_slice())
+            .unwrap_or_default()
+    }
+
+    #[test]
+    fn only_a_pod_that_can_write_to_the_folder_is_waited_for() {
+        for mount in [json!({}), json!({"subPath": "corpus"}), json!({"subPath": "corpus/v1/part"})] {
+            assert!(obstacle(&[], Some(&mounting(json!({}), mount))).contains("the pod p to end"));
+        }
+        let mut consumer = mounting(json!({}), json!({}));
+        consumer["volumes"]
+            .as_array_mut()
+            .unwrap()
+            .push(json!({"name": "d", "persistentVolumeClaim": {"claimName": "d"}}));
+        let harmless = [
+            mounting(json!({"readOnly": true}), json!({})),
+            mounting(json!({}), json!({"readOnly": true})),
+            mounting(json!({}), json!({"subPath": "corpus/v10"})),
+            consumer,
+        ];
+        for pod in harmless {
+            assert_eq!(obstacle(&[job("j", 1, "Suspended", &pod)], Some(&pod)), "", "{pod}");
+        }
+    }
+
+    #[test]
+    fn a_job_is_waited_for_before_it_has_a_pod_and_after_it_has_failed() {
+        let writer = mounting(json!({}), json!({}));
+        assert!(obstacle(&[job("fill", 1, "Suspended", &writer)], None).contains("the Job fill to finish"));
+        let failed = job("fill", 2, "Failed", &writer);
+        assert!(
+            obstacle(&[job("earlier", 1, "Complete", &writer), failed.clone()], None)
+                .contains("the Job fill to be run again")
+        );
+        assert_eq!(obstacle(&[job("later", 3, "Complete", &writer), failed], None), "");
+    }
+}
