@@ -7,6 +7,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 #[derive(Clone)]
+#[cfg_attr(test, derive(Default))]
 pub struct Settings {
     /// Where the operator runs, and puts each cluster's pods.
     pub namespace: String,

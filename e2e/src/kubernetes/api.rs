@@ -195,6 +195,12 @@ mod alongside {
         expect_condition("-n failing mds/elsewhere", "no StorageCluster named absent");
         assert!(here.exec("reader", "cat /v/etc/*.py | wc -l").parse::<u32>().unwrap() > 100, "a pod keeps a deleted Dataset");
 
+        here.apply(&dataset("signed", json!({"source": {"http": {"files": [{"url": "http://10.200.0.1:9000/training/f?signature=s3cret"}]}}})));
+        expect_condition("-n failing mds/signed", "check its url");
+        let logs = here.kubectl(&format!("logs --tail=-1 -l millrace.dev/dataset-uid={}", here.get("mds/signed")["metadata"]["uid"]));
+        let readable = format!("{} {} {logs}", here.get("jobs,pods,pvc,events"), here.get("mds/signed")["status"]);
+        assert!(readable.contains("signed-import") && !readable.contains("s3cret"), "{readable}");
+
         here.apply(&claim("taken", "none", "1Gi"));
         here.apply(&dataset("taken", source("s3://training/corpus")));
         expect_condition("-n failing mds/taken", "is not Millrace's");

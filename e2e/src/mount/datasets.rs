@@ -142,6 +142,15 @@ fn an_identity_token_goes_only_to_its_own_token_service() {
     assert!(!store.has_received("the-token"));
 }
 
+fn a_signed_url_is_in_no_message_or_log() {
+    let pool = Pool::new(&[]);
+    for (server, complaint) in [(Server::answering(403, "s3cret"), "403"), (Server::answering(200, "<html>s3cret"), "an HTML page")] {
+        let url = format!("{}/data.tar?signature=s3cret", server.url.replace("//", "//user:s3cret@"));
+        let output = stage(&pool, "RUST_LOG=trace", &format!("{{source: {{http: {{files: [{{url: '{url}'}}]}}}}}}")).unwrap_err();
+        assert!(server.has_received("s3cret") && output.contains(complaint) && !output.contains("s3cret"), "{output}");
+    }
+}
+
     fn d9_a_private_authority_needs_ca_bundle() {
     let pool = Pool::new(&[]);
     let address = free_address();

@@ -1,6 +1,6 @@
 //! A Dataset's import: when one is due, and the Job that does it.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use k8s_openapi::api::{
     batch::v1::Job,
     core::v1::{PersistentVolume, PersistentVolumeClaim, Pod},
@@ -30,7 +30,8 @@ use crate::{
 
 /// A token is replaced this often, and lasts from one to two such periods.
 const TOKEN_PERIOD_S: u64 = 1800;
-const SPEC_ANNOTATION: &str = "millrace.dev/spec";
+/// The imports of a namespace share one Secret, which holds 1 MiB.
+const MAX_SPEC_BYTES: usize = 256 << 10;
 const NOBODY: u32 = 65534;
 const METRICS_PORT: u16 = 7402;
 /// The kubelet restarts a failed import ever more slowly, up to every five minutes.
@@ -89,14 +90,13 @@ fn job(dataset: &Dataset, settings: &Settings, seed: &str, volume: VolumeId, run
             .push(json!({"name": name, "mountPath": format!("/var/run/millrace/{name}"), "readOnly": true}));
         format!("/var/run/millrace/{name}")
     };
-    let items = json!([{"key": format!("{}.token", uid(dataset)), "path": "token"}, {"key": format!("{}.crt", uid(dataset)), "path": CA_FILE}]);
-    command.push(format!(
-        "--credentials={}",
-        mount("credentials", json!({"secret": {"secretName": TOKEN_SECRET, "items": items}}))
-    ));
-    // It can be longer than an argument.
-    let item = json!({"path": "spec.json", "fieldRef": {"fieldPath": format!("metadata.annotations['{SPEC_ANNOTATION}']")}});
-    command.push(format!("--spec={}/spec.json", mount("spec", json!({"downwardAPI": {"items": [item]}}))));
+    let items = json!([
+        {"key": format!("{}.token", uid(dataset)), "path": "token"},
+        {"key": format!("{}.crt", uid(dataset)), "path": CA_FILE},
+        {"key": objects::spec_key(dataset), "path": "spec.json"},
+    ]);
+    let credentials = mount("credentials", json!({"secret": {"secretName": TOKEN_SECRET, "items": items}}));
+    command.extend([format!("--credentials={credentials}"), format!("--spec={credentials}/spec.json")]);
     // Optional, so that the importer can say that it is missing.
     command.extend(secret.map(|name| {
         format!("--secret-dir={}", mount("secret", json!({"secret": {"secretName": name, "optional": true}})))
@@ -137,7 +137,7 @@ fn job(dataset: &Dataset, settings: &Settings, seed: &str, volume: VolumeId, run
     }
     let pods = dataset.spec.import.clone().unwrap_or_default().parallelism;
     let labels = json!({UID_LABEL: uid(dataset), "app.kubernetes.io/name": "millrace", "app.kubernetes.io/component": "import"});
-    let template = json!({"metadata": {"labels": labels, "annotations": {SPEC_ANNOTATION: import_spec(dataset)}}, "spec": pod});
+    let template = json!({"metadata": {"labels": labels}, "spec": pod});
     let spec = json!({"backoffLimit": IMPORT_ATTEMPTS, "completionMode": "Indexed", "completions": pods, "parallelism": pods, "template": template});
     // A Job's pod cannot be changed, so a different pod is a different Job.
     let stem: String = dataset.name_any().replace('.', "-").chars().take(36).collect();
@@ -210,6 +210,10 @@ pub async fn keep(
     volume: VolumeId,
     run: &str,
 ) -> Result<Option<String>> {
+    ensure!(
+        import_spec(dataset).len() <= MAX_SPEC_BYTES,
+        "spec.source, spec.include and spec.exclude take over 256 KiB: split the files among several Datasets"
+    );
     let kubernetes = &context.kubernetes;
     let token = keys.cluster_key.issue(Claims::Volume {
         volume,
@@ -256,6 +260,24 @@ mod tests {
         let mut spec = json!({"source": {"s3": {"url": "s3://b/c"}}});
         spec.as_object_mut().unwrap().extend(extra.as_object().unwrap().clone());
         Dataset::new("d", serde_json::from_value(spec).unwrap())
+    }
+
+    #[test]
+    fn a_signed_url_reaches_the_import_only_through_the_secret() {
+        let dataset =
+            dataset(json!({"source": {"http": {"files": [{"url": "https://host/f?signature=s3cret"}]}}}));
+        let settings = Settings::default();
+        let job =
+            job(&dataset, &settings, "seed", VolumeId(1), &new_run(&dataset, &DatasetState::default(), 0));
+        assert!(!job.to_string().contains("s3cret"));
+
+        let keys = Keys::generate(&[]).unwrap();
+        let secret = objects::token(&dataset, Some((&keys.cluster_key.issue(Claims::Cluster), "")));
+        let mounted = &job["spec"]["template"]["spec"]["volumes"][0]["secret"]["items"][2];
+        let spec: k8s_openapi::ByteString =
+            serde_json::from_value(secret["data"][mounted["key"].as_str().unwrap()].clone()).unwrap();
+        assert!(mounted["path"] == "spec.json" && String::from_utf8(spec.0).unwrap().contains("s3cret"));
+        assert!(!secret["metadata"].to_string().contains("s3cret"));
     }
 
     #[test]

@@ -6,10 +6,10 @@ use millrace_csi::handle::Handle;
 use millrace_transport::credential::Credential;
 use serde_json::{Value, json};
 
-use super::UID_LABEL;
+use super::{UID_LABEL, job::import_spec};
 use crate::api::{digest, owned_by};
 
-/// One Secret holds the tokens of all a namespace's imports, each under its own field manager. With a
+/// One Secret holds the tokens and specs of all a namespace's imports, each under its own field manager. With a
 /// fixed name, the operator needs no right over any other Secret there.
 pub const TOKEN_SECRET: &str = "millrace-import-tokens";
 /// A claim must ask for something, and is made before the size is known.
@@ -65,13 +65,23 @@ pub fn volume(dataset: &Dataset, cluster: &str, claim_uid: &str, bytes: u64) -> 
     })
 }
 
+/// Where the Secret has the import's spec, whose URLs may be signed. The key changes with the spec, so a node that
+/// has an old copy of the Secret cannot start the import with an old spec.
+pub fn spec_key(dataset: &Dataset) -> String {
+    format!("{}.{}.json", uid(dataset), digest(&import_spec(dataset)))
+}
+
 /// With no credential, the Dataset's entries are removed.
 pub fn token(dataset: &Dataset, credential: Option<(&Credential, &str)>) -> Value {
     let mut owners = owned_by(dataset);
     owners[0]["controller"] = false.into();
     let encoded = |text: String| k8s_openapi::ByteString(text.into_bytes());
     let data = credential.map_or(json!({}), |(token, authority)| {
-        json!({format!("{}.token", uid(dataset)): encoded(token.to_string()), format!("{}.crt", uid(dataset)): encoded(authority.into())})
+        json!({
+            format!("{}.token", uid(dataset)): encoded(token.to_string()),
+            format!("{}.crt", uid(dataset)): encoded(authority.into()),
+            spec_key(dataset): encoded(import_spec(dataset)),
+        })
     });
     json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": TOKEN_SECRET, "namespace": dataset.namespace(), "ownerReferences": owners}, "data": data})
 }
