@@ -72,9 +72,9 @@ pub async fn export(folder: &Directory, bucket: &S3, stop: &CancellationToken) -
         bucket.check().await?;
         let rounds = list(folder).await?;
         let paths = rounds.values().flatten().map(|file| &*file.path).collect();
-        if let Err(error) = bucket.abort_leftovers(&paths).await {
+        if bucket.abort_leftovers(&paths).await.is_err() {
             tracing::warn!(
-                "cannot look for the parts of earlier exports, which takes the right s3:ListBucketMultipartUploads: {error}"
+                "cannot look for the parts that earlier exports left: check the right s3:ListBucketMultipartUploads"
             );
         }
         anyhow::Ok(rounds)

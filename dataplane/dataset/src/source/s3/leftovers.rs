@@ -132,8 +132,10 @@ impl S3 {
     }
 
     async fn abort_leftover(&self, Upload { key, id }: &Upload) {
-        if let Err(error) = self.abort(key, id).await {
-            tracing::warn!("cannot abort an earlier upload of {key:?}, whose parts may be billed: {error:#}");
+        if self.abort(key, id).await.is_err() {
+            tracing::warn!(
+                "cannot abort an earlier upload of {key:?}, whose parts may be billed: check the right s3:AbortMultipartUpload"
+            );
         }
     }
 
