@@ -55,7 +55,7 @@ rbac:
   aggregate: true
 
 monitoring:
-  # Adds PodMonitors and a PrometheusRule, which need the Prometheus Operator, and a Grafana dashboard in a ConfigMap.
+  # Adds a PodMonitor and a PrometheusRule, which need the Prometheus Operator, and a Grafana dashboard in a ConfigMap.
   enabled: false
   # Labels by which your Prometheus selects them, such as {release: kube-prometheus-stack}.
   labels: {}

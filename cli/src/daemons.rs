@@ -15,14 +15,37 @@ use millrace_daemon::{
 };
 use millrace_meta::vault::Vault;
 use millrace_target::select::Selector;
-use millrace_telemetry::metrics;
+use millrace_telemetry::{access::Access, metrics};
 use millrace_transport::{keys::Keys, network, peers::Mode, rdma};
 use tokio_util::sync::CancellationToken;
 
 const SECOND: Duration = Duration::from_secs(1);
 
+pub async fn serve_probes(address: SocketAddr, access: Access) -> Result<()> {
+    millrace_telemetry::serve(address, access)
+        .await
+        .with_context(|| format!("cannot serve metrics on {address}"))
+}
+
+/// For a process that has no tenants' figures to guard.
 pub async fn serve_metrics(address: SocketAddr) -> Result<()> {
-    millrace_telemetry::serve(address).await.with_context(|| format!("cannot serve metrics on {address}"))
+    serve_probes(address, Access::Anyone).await
+}
+
+#[derive(Args)]
+struct Monitoring {
+    /// Serve /metrics, /healthz and /readyz here
+    #[arg(long, value_name = "IP:PORT")]
+    metrics_address: SocketAddr,
+    /// A file that holds, or soon will, the bearer token that /metrics asks for
+    #[arg(long, value_name = "PATH", default_value = "/etc/millrace/metrics/token")]
+    metrics_token_file: PathBuf,
+}
+
+impl Monitoring {
+    async fn serve(&self) -> Result<()> {
+        serve_probes(self.metrics_address, Access::Token(self.metrics_token_file.clone())).await
+    }
 }
 
 pub fn run_near_devices(transport: Mode) {
@@ -62,9 +85,11 @@ pub struct Operator {
     /// For the pods that it makes, as JSON: imagePullSecrets, priorityClassName, and resources by component
     #[arg(long, value_name = "JSON", default_value = "{}")]
     pods: String,
-    /// Serve /metrics, /healthz and /readyz here
+    /// Where to relay its pods' metrics, for `kubectl millrace top` and `profile`
     #[arg(long, value_name = "IP:PORT")]
-    metrics_address: SocketAddr,
+    relay_address: SocketAddr,
+    #[command(flatten)]
+    monitoring: Monitoring,
 }
 
 impl Operator {
@@ -79,9 +104,10 @@ impl Operator {
             csi_socket,
             sidecars,
             pods,
-            metrics_address,
+            relay_address,
+            monitoring,
         } = self;
-        serve_metrics(metrics_address).await?;
+        monitoring.serve().await?;
         let settings = millrace_operator::Settings {
             namespace,
             identity,
@@ -93,7 +119,11 @@ impl Operator {
             sidecars,
             pods: serde_json::from_str(&pods).context("--pods")?,
         };
-        millrace_operator::run(settings, stop.cancelled()).await
+        let relay = millrace_operator::RelaySettings {
+            address: relay_address,
+            token_file: monitoring.metrics_token_file,
+        };
+        millrace_operator::run(settings, relay, stop.cancelled()).await
     }
 }
 
@@ -108,16 +138,15 @@ pub struct Csi {
     /// The folder that holds a folder for each cluster's client daemon
     #[arg(long, value_name = "DIR")]
     run_dir: PathBuf,
-    /// Serve /metrics, /healthz and /readyz here
-    #[arg(long, value_name = "IP:PORT")]
-    metrics_address: SocketAddr,
+    #[command(flatten)]
+    monitoring: Monitoring,
 }
 
 impl Csi {
     pub async fn run(self, stop: CancellationToken) -> Result<()> {
-        let Self { node, kubelet_dir, run_dir, metrics_address } = self;
+        let Self { node, kubelet_dir, run_dir, monitoring } = self;
         metrics::identify(&node, None);
-        serve_metrics(metrics_address).await?;
+        monitoring.serve().await?;
         Ok(serve_node(NodeConfig { node, kubelet_dir, run_dir }, stop.cancelled()).await?)
     }
 }
@@ -139,9 +168,8 @@ struct Node {
     /// The DSCP of RDMA traffic, for a lossless RoCE fabric [default: the device's]
     #[arg(long, env = "MILLRACE_DSCP", value_parser = clap::value_parser!(u8).range(1..64))]
     dscp: Option<u8>,
-    /// Serve /metrics, /healthz and /readyz here
-    #[arg(long, value_name = "IP:PORT")]
-    metrics_address: SocketAddr,
+    #[command(flatten)]
+    monitoring: Monitoring,
 }
 
 impl Node {
@@ -150,7 +178,7 @@ impl Node {
         run_near_devices(self.transport);
         self.dscp.into_iter().for_each(rdma::set_dscp);
         millrace_daemon::hardware::watch_node();
-        serve_metrics(self.metrics_address).await
+        self.monitoring.serve().await
     }
 }
 

@@ -11,6 +11,7 @@ use millrace_client::{
 use millrace_core::ids::VolumeId;
 use millrace_crds::{dataset::DatasetSpec, source::ClaimSource};
 use millrace_dataset::import::{Import, report_failure};
+use millrace_telemetry::access::Access;
 use millrace_transport::{
     credential::CredentialSource,
     keys::{Authority, CA_FILE, Identity},
@@ -46,14 +47,15 @@ pub struct ImportJob {
     /// Where the source's claim is mounted
     #[arg(long, value_name = "DIR")]
     claim_dir: Option<PathBuf>,
-    /// Serve /metrics, /healthz and /readyz here
+    /// Serve /healthz and /readyz here
     #[arg(long, value_name = "IP:PORT")]
-    metrics_address: SocketAddr,
+    probe_address: SocketAddr,
 }
 
 impl ImportJob {
     pub async fn run(self, stop: CancellationToken) -> Result<()> {
-        crate::daemons::serve_metrics(self.metrics_address).await?;
+        // A tenant's pod must neither hold the metrics' token nor be sent it, so the operator counts for it.
+        crate::daemons::serve_probes(self.probe_address, Access::Nobody).await?;
         stop.run_until_cancelled(self.import()).await.context("stopped before the import was done")?
     }
 

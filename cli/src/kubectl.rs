@@ -12,7 +12,7 @@ use clap::Args;
 use millrace_csi::{DRIVER_NAME, handle::Handle};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
-use tokio::{io::AsyncWriteExt, process::Command};
+use tokio::{io::AsyncWriteExt, process::Command, sync::OnceCell};
 
 const TIMEOUT: Duration = Duration::from_secs(60);
 const CLUSTER_LABEL: &str = "millrace.dev/cluster";
@@ -32,6 +32,8 @@ pub struct Kubectl {
     /// Where the chart is installed
     #[arg(long, value_name = "NAME", env = "MILLRACE_NAMESPACE", default_value = "millrace-system")]
     system_namespace: String,
+    #[arg(skip)]
+    metrics_token: OnceCell<String>,
 }
 
 /// One of Millrace's own.
@@ -43,7 +45,6 @@ pub struct Pod {
     pub is_running: bool,
     /// Why its container waits, or last ended.
     pub trouble: String,
-    metrics_port: u64,
 }
 
 pub fn text(value: &Value) -> String {
@@ -84,7 +85,6 @@ impl Pod {
                 .and_then(|text| text.lines().last())
                 .unwrap_or_default()
                 .into(),
-            metrics_port: pod["spec"]["containers"][0]["ports"][0]["containerPort"].as_u64().unwrap_or(0),
         }
     }
 }
@@ -100,7 +100,22 @@ impl Kubectl {
 
     /// Standard output, if there is any; a command that reports trouble also fails.
     async fn run(&self, arguments: &[&str], limit: Duration) -> Result<String> {
-        let output = tokio::time::timeout(limit, self.command(arguments).output()).await.ok();
+        self.run_with_input(arguments, "", limit).await
+    }
+
+    /// The same, with a little text on standard input.
+    async fn run_with_input(&self, arguments: &[&str], input: &str, limit: Duration) -> Result<String> {
+        let run = async {
+            let mut command = self.command(arguments);
+            let mut child =
+                command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
+            if let Some(mut pipe) = child.stdin.take() {
+                // If it has exited already, its own complaint says more.
+                let _ = pipe.write_all(input.as_bytes()).await;
+            }
+            child.wait_with_output().await
+        };
+        let output = tokio::time::timeout(limit, run).await.ok();
         let output = output
             .with_context(|| format!("kubectl {} took over {} s", arguments[0], limit.as_secs()))?
             .context("cannot run kubectl")?;
@@ -221,14 +236,28 @@ impl Kubectl {
         Ok(())
     }
 
+    async fn read_metrics_token(&self) -> Result<String> {
+        let template = "--output=go-template={{.data.token | base64decode}}";
+        self.run(
+            &["get", "secret/millrace-metrics", "--namespace", &self.system_namespace, template],
+            TIMEOUT,
+        )
+        .await
+        .context("cannot read the metrics' token, which takes the Role millrace-observer")
+    }
+
+    /// Through the operator's relay, which is the only place that an observer may proxy to.
     pub async fn metrics(&self, pod: &Pod) -> Result<String> {
+        let token = self.metrics_token.get_or_try_init(|| self.read_metrics_token()).await?;
         let path = format!(
-            "/api/v1/namespaces/{}/pods/{}:{}/proxy/metrics",
-            self.system_namespace, pod.name, pod.metrics_port
+            "/api/v1/namespaces/{}/services/millrace-relay:http/proxy/pods/{}/metrics",
+            self.system_namespace, pod.name
         );
-        self.run(&["get", "--raw", &path], TIMEOUT / 6)
+        self.run_with_input(&["create", "--raw", &path, "--filename=-"], token, TIMEOUT / 6)
             .await
-            .with_context(|| format!("cannot read the metrics of {} on {}", pod.name, pod.node))
+            .with_context(|| {
+                format!("cannot read the metrics of {} on {} through the operator", pod.name, pod.node)
+            })
     }
 
     /// An empty `namespace` is the context's.

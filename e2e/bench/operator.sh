@@ -46,7 +46,8 @@ read -r pod node < <(kubectl -n millrace-system get pods -l app.kubernetes.io/co
 process() { e2e/bed/cluster.sh on "$node" sh -c 'cat /proc/$(pgrep -f "^millrace operator")/$0' "$1"; }
 # Prints reads, writes and ticks of CPU.
 totals() {
-    kubectl get --raw "/api/v1/namespaces/millrace-system/pods/$pod:7402/proxy/metrics" |
+    kubectl -n millrace-system get secret/millrace-metrics -o go-template='{{.data.token | base64decode}}' |
+        kubectl create --raw "/api/v1/namespaces/millrace-system/services/millrace-relay:http/proxy/pods/$pod/metrics" -f - |
         awk -v ticks="$(process stat | awk '{ print $14 + $15 }')" '/^millrace_operator_api_requests/ { split($1, label, "\""); n[label[2]] = $2 } END { print n["read"], n["write"], ticks }'
 }
 sleep 45

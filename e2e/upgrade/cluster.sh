@@ -59,7 +59,12 @@ settled_on() {
 
 is_healthy() { kubectl wait --for=condition=Healthy --timeout=0 msc/fast; }
 
-metrics() { cluster on control busybox wget -qO- "http://$1/metrics"; }
+# The release has no token, and asks for none.
+metrics() {
+    local token
+    token=$(system get secret/millrace-metrics --ignore-not-found -o go-template='{{.data.token | base64decode}}')
+    cluster on control busybox wget -qO- --header "Authorization: Bearer ${token:-none}" "http://$1/metrics"
+}
 
 member_metrics() {
     local address

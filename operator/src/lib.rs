@@ -10,6 +10,7 @@ mod conditions;
 mod dataset;
 mod definitions;
 mod gauges;
+mod monitoring;
 mod nodes;
 mod pods;
 mod pools;
@@ -47,7 +48,10 @@ use tracing::Instrument;
 
 use crate::{api::Kubernetes, pools::Pools};
 
-pub use crate::settings::{PodOptions, Settings};
+pub use crate::{
+    monitoring::relay::RelaySettings,
+    settings::{PodOptions, Settings},
+};
 
 const LEASE_NAME: &str = "millrace-operator";
 const RETRY: Duration = Duration::from_secs(5);
@@ -148,16 +152,20 @@ async fn reconcile_all(context: Arc<Context>) {
         dataset::sweep::run(&context),
         survey::run(&context),
         gauges::run(&context),
+        monitoring::keep_token(client, &context.settings.namespace),
         provisioning,
     );
 }
 
 /// Runs until `stop` completes. Losing the election after winning it is an error, so that the process
 /// ends and nothing of its term lingers.
-pub async fn run(settings: Settings, stop: impl Future<Output = ()>) -> Result<()> {
+pub async fn run(settings: Settings, relay: RelaySettings, stop: impl Future<Output = ()>) -> Result<()> {
     let client = api::connect().await.context("cannot reach Kubernetes")?;
     let kubernetes = Kubernetes::new(client.clone(), &settings.identity);
     definitions::upgrade(&kubernetes).await?;
+    // Before any pod is made, which would otherwise get the token only at the kubelet's next round.
+    monitoring::ensure_token(&client, &settings.namespace).await?;
+    monitoring::relay::serve(relay, Api::namespaced(client.clone(), &settings.namespace)).await?;
     let (nodes, clusters, datasets) =
         tokio::try_join!(cache(&client, ""), cache(&client, ""), cache(&client, ""))?;
     let (claims, volumes) =

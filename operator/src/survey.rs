@@ -13,7 +13,7 @@ use millrace_meta::{
     volume::Volume,
 };
 
-use crate::{Context, scheduling::Marker};
+use crate::{Context, dataset::meter::Meter, scheduling::Marker};
 
 const INTERVAL: Duration = Duration::from_secs(2);
 
@@ -47,6 +47,7 @@ async fn announce(context: &Context, surveys: &[Survey], known: &HashSet<Inciden
 pub async fn run(context: &Context) {
     let mut incidents = HashSet::new();
     let mut marker = Marker::new();
+    let mut meter = Meter::default();
     loop {
         tokio::time::sleep(INTERVAL).await;
         let clusters = context.pools.clusters.state();
@@ -57,6 +58,7 @@ pub async fn run(context: &Context) {
             .collect();
         context.rests.note(&surveys, &context.nodes.state());
         incidents = announce(context, &surveys, &incidents).await;
+        meter.note(surveys.iter().flat_map(|survey| &survey.volumes));
         marker.round(context, &clusters, &surveys).await;
     }
 }

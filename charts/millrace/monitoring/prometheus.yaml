@@ -3,6 +3,8 @@ rule_files: [rules.yaml]
 scrape_configs:
   - job_name: millrace
     scrape_interval: 30s
+    # Mount a copy of the Secret millrace-metrics here. Keep this job to Millrace's namespace, since each target is sent the token.
+    authorization: {credentials_file: /etc/prometheus/millrace-metrics/token}
     kubernetes_sd_configs:
       - role: pod
         namespaces: {names: [millrace-system]}

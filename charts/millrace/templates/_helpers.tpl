@@ -23,6 +23,11 @@ readinessProbe: {httpGet: {path: /readyz, port: metrics}, timeoutSeconds: 5, per
 terminationMessagePolicy: FallbackToLogsOnError
 {{- end }}
 
+{{/* The operator makes this Secret. Until it has, /metrics refuses everyone. */}}
+{{- define "millrace.metricsToken" -}}
+{name: metrics-token, secret: {secretName: millrace-metrics, optional: true}}
+{{- end }}
+
 {{- define "millrace.unprivileged" -}}
 securityContext:
   runAsNonRoot: true

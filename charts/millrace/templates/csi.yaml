@@ -50,6 +50,8 @@ spec:
           volumeMounts:
             - {name: kubelet, mountPath: {{ .Values.csi.kubeletDir | quote }}, mountPropagation: Bidirectional}
             - {name: run, mountPath: /run/millrace}
+            - {name: metrics-token, mountPath: /etc/millrace/metrics, readOnly: true}
       volumes:
         - {name: kubelet, hostPath: {path: {{ .Values.csi.kubeletDir | quote }}, type: Directory}}
         - {name: run, hostPath: {path: {{ .Values.csi.runDir | quote }}, type: DirectoryOrCreate}}
+        - {{ include "millrace.metricsToken" . }}

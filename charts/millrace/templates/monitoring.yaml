@@ -8,21 +8,9 @@ spec:
     matchLabels: {app.kubernetes.io/name: millrace}
     matchExpressions: [{key: app.kubernetes.io/component, operator: In, values: [operator, csi, storage, client, etcd]}]
   podMetricsEndpoints:
-    - {port: metrics, interval: {{ .Values.monitoring.interval }}}
----
-# Imports run in tenants' namespaces, so nothing that an alert rests on is taken from them.
-apiVersion: monitoring.coreos.com/v1
-kind: PodMonitor
-metadata: {name: millrace-imports, namespace: {{ .Release.Namespace | quote }}, labels: {{ $labels }}}
-spec:
-  namespaceSelector: {any: true}
-  selector:
-    matchLabels: {app.kubernetes.io/name: millrace, app.kubernetes.io/component: import}
-  sampleLimit: 10
-  podMetricsEndpoints:
     - port: metrics
       interval: {{ .Values.monitoring.interval }}
-      metricRelabelings: [{action: keep, sourceLabels: [__name__], regex: millrace_dataset_imported_bytes_total}]
+      authorization: {credentials: {name: millrace-metrics, key: token}}
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule

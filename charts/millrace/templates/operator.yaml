@@ -42,13 +42,16 @@ spec:
             - {{ printf "--pods=%s" (set (deepCopy .Values.dataPlane) "imagePullSecrets" .Values.image.pullSecrets | toJson) | quote }}
             - --csi-socket=/csi/csi.sock
             - --metrics-address=0.0.0.0:7402
+            - --relay-address=0.0.0.0:7403
             {{- if .Values.sidecars.enabled }}
             - --sidecars
             {{- end }}
           {{- include "millrace.container" . | nindent 10 }}
           {{- include "millrace.unprivileged" . | nindent 10 }}
           resources: {{ toJson .Values.operator.resources }}
-          volumeMounts: [{name: csi, mountPath: /csi}]
+          volumeMounts:
+            - {name: csi, mountPath: /csi}
+            - {name: metrics-token, mountPath: /etc/millrace/metrics, readOnly: true}
         {{- if .Values.sidecars.enabled }}
         {{- $images := dict "provisioner" .Values.sidecars.provisionerImage "resizer" .Values.sidecars.resizerImage }}
         {{- if .Values.sidecars.snapshots }}
@@ -62,4 +65,17 @@ spec:
           volumeMounts: [{name: csi, mountPath: /csi}]
         {{- end }}
         {{- end }}
-      volumes: [{name: csi, emptyDir: {}}]
+      volumes:
+        - {name: csi, emptyDir: {}}
+        - {{ include "millrace.metricsToken" . }}
+---
+# `kubectl millrace top` and `profile` read the daemons' metrics through this.
+apiVersion: v1
+kind: Service
+metadata:
+  name: millrace-relay
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "millrace.labels" "operator" | nindent 4 }}
+spec:
+  selector: {{- include "millrace.labels" "operator" | nindent 4 }}
+  ports: [{name: http, port: 7403}]

@@ -23,4 +23,6 @@ metadata:
   labels: {{- include "millrace.labels" "rbac" | nindent 4 }}
 rules:
   - {apiGroups: [""], resources: [pods], verbs: [list]}
-  - {apiGroups: [""], resources: [pods/proxy], verbs: [get]}
+  - {apiGroups: [""], resources: [secrets], resourceNames: [millrace-metrics], verbs: [get]}
+  # The relay only reads. The verb is create because the token is posted to it.
+  - {apiGroups: [""], resources: [services/proxy], resourceNames: ["millrace-relay:http"], verbs: [create]}

@@ -1,5 +1,6 @@
 //! What every process offers its operator: logs, `/healthz`, `/readyz` and `/metrics`.
 
+pub mod access;
 pub mod metrics;
 pub mod scrape;
 
@@ -11,10 +12,17 @@ use std::{
 
 use axum::{
     Router,
-    http::{StatusCode, header::CONTENT_TYPE},
+    extract::State,
+    http::{
+        HeaderMap, StatusCode,
+        header::{CONTENT_TYPE, WWW_AUTHENTICATE},
+    },
+    response::IntoResponse,
     routing::get,
 };
 use tracing_subscriber::EnvFilter;
+
+use crate::access::Access;
 
 static READY: AtomicBool = AtomicBool::new(false);
 
@@ -41,17 +49,22 @@ pub fn set_ready(ready: bool) {
     READY.store(ready, Ordering::Relaxed);
 }
 
-/// Serves the probes and metrics in the background.
-pub async fn serve(address: SocketAddr) -> io::Result<()> {
+/// Serves the probes and metrics in the background. Anyone may read the probes.
+pub async fn serve(address: SocketAddr, access: Access) -> io::Result<()> {
     const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
     let readiness = async || match READY.load(Ordering::Relaxed) {
         true => (StatusCode::OK, "ready\n"),
         false => (StatusCode::SERVICE_UNAVAILABLE, "not ready: see the log\n"),
     };
+    let metrics = async |State(access): State<Access>, headers: HeaderMap| match access.check(&headers) {
+        Ok(()) => ([(CONTENT_TYPE, OPEN_METRICS)], metrics::render()).into_response(),
+        Err((status, reason)) => (status, [(WWW_AUTHENTICATE, "Bearer")], reason).into_response(),
+    };
     let routes = Router::new()
         .route("/healthz", get(async || "ok\n"))
         .route("/readyz", get(readiness))
-        .route("/metrics", get(async || ([(CONTENT_TYPE, OPEN_METRICS)], metrics::render())));
+        .route("/metrics", get(metrics))
+        .with_state(access);
     let listener = tokio::net::TcpListener::bind(address).await?;
     tokio::spawn(axum::serve(listener, routes).into_future());
     Ok(())

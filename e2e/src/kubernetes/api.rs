@@ -152,14 +152,21 @@ fn a_cluster_on_postgres_with_tls_and_a_storage_network_serves_is_restored_and_i
 
 fn every_server_has_probes_and_metrics_and_etcd_wants_a_certificate() {
     wait_for_health();
+    let token = metrics_token();
     for pod in get("-n millrace-system pods")["items"].as_array().unwrap() {
         let container = &pod["spec"]["containers"][0];
         if container["name"] == "guard" {
             continue;
         }
-        let url = format!("http://{}:{}/metrics", pod["status"]["podIP"].as_str().unwrap(), container["ports"][0]["containerPort"]);
-        let expected = if container["name"] == "etcd" { "etcd_server_has_leader 1" } else { "millrace_build_info" };
-        assert!(container["readinessProbe"].is_object() && sh(&format!("cluster on control busybox wget -qO- {url}")).contains(expected), "{url}");
+        let address = format!("{}:{}", pod["status"]["podIP"].as_str().unwrap(), container["ports"][0]["containerPort"]);
+        assert!(container["readinessProbe"].is_object(), "{address}");
+        if container["name"] == "etcd" {
+            assert!(must(scrape(&address, "none")).contains("etcd_server_has_leader 1"), "{address}");
+            continue;
+        }
+        fails_with(scrape(&address, "wrong"), "401");
+        // A pod that started before the Secret was made gets it late.
+        eventually(&format!("{address} takes the token"), || scrape(&address, &token).is_ok_and(|text| text.contains("millrace_build_info")));
     }
     for port in [7404, 7405] {
         let ask = || try_sh(&format!("cluster run curl -sSk --tls-max 1.2 --noproxy '*' --max-time 60 https://10.200.0.1{}:{port}/version", members()[0]));

@@ -13,7 +13,8 @@ impl Prometheus {
         sh(
             r#"mkdir -p $CLUSTER_DIR/live/prometheus; from=$PWD/charts/millrace/monitoring; cluster=$PWD/e2e/bed/cluster.sh; cd $CLUSTER_DIR/live/prometheus
             sed -E '/alert: Millrace(StorageNodeDown|RedundancyReduced)$/,/for:/s/for: .*/for: 4s/' $from/rules.yaml > rules.yaml
-            sed "s/30s/2s/; 1i global: {evaluation_interval: 2s}
+            kubectl -n millrace-system get secret/millrace-metrics -o go-template='{{.data.token | base64decode}}' > token
+            sed "s/30s/2s/; s|/etc/prometheus/millrace-metrics|$PWD|; 1i global: {evaluation_interval: 2s}
                 /role: pod/a\        kubeconfig_file: $CLUSTER_DIR/live/shared/admin.kubeconfig" $from/prometheus.yaml > config.yaml
             $cluster run setsid --fork bash -c 'echo $$ >$0.pid && exec env -i $(command -v prometheus) --config.file=$0/config.yaml --storage.tsdb.path=$0/data \
                 --web.listen-address=127.0.0.1:9090' $PWD </dev/null &>../prometheus.log"#,
@@ -126,7 +127,19 @@ mod alongside {
         let can = |what: &str| try_sh(&format!("kubectl auth can-i -n limits {what}")).is_ok();
         assert!(can("create datasets --as editor") && can("list datasets --as viewer"));
         assert!(!can("create datasets --as viewer") && !can("create datasets --as editor -n default") && !can("create storageclusters --as editor"));
-        sh("kubectl delete storageclass/limited");
+
+        // An observer gets the figures, and no way to any other port or Secret.
+        sh("kubectl -n millrace-system create rolebinding observer --role=millrace-observer --user=observer");
+        let as_user = |user: &str, arguments: &str| {
+            let config = format!("$CLUSTER_DIR/live/{user}.kubeconfig");
+            try_sh(&format!("kubectl config view --raw --flatten -o json | sed 's/\"user\": {{/&\"as\": \"{user}\",/' > {config}; kubectl-millrace {arguments} --kubeconfig {config}"))
+        };
+        assert!(must(as_user("observer", "top -n limits --interval 1")).contains("limits/a"));
+        fails_with(as_user("viewer", "top -n limits --interval 1"), "forbidden");
+        for what in ["get pods --subresource=proxy", "get services --subresource=proxy", "create services --subresource=proxy", "get secret/millrace-fast-keys"] {
+            assert!(!can(&format!("{what} --as observer -n millrace-system")), "{what}");
+        }
+        sh("kubectl delete storageclass/limited; kubectl -n millrace-system delete rolebinding/observer");
     }
 
     }

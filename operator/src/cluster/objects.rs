@@ -14,6 +14,7 @@ use super::{
 use crate::{
     Settings,
     api::{digest, owned_by, unprivileged},
+    monitoring::{TOKEN_DIR, TOKEN_SECRET},
     nodes::with_defaults,
 };
 
@@ -322,8 +323,12 @@ impl Objects<'_> {
         } = workload;
         let keys =
             (json!({"secret": {"secretName": self.names.keys(), "defaultMode": 0o400}}), KEYS_DIR.into());
+        // Optional, so that the pool does not stop for want of it. etcd's metrics name no tenant.
+        let metrics_token = (component != ETCD)
+            .then(|| (json!({"secret": {"secretName": TOKEN_SECRET, "optional": true}}), TOKEN_DIR.into()));
         let (mut sources, mut mounts) = (Vec::new(), Vec::new());
-        for (number, (mut source, path)) in [keys].into_iter().chain(volumes).enumerate() {
+        for (number, (mut source, path)) in [keys].into_iter().chain(volumes).chain(metrics_token).enumerate()
+        {
             source["name"] = format!("volume-{number}").into();
             mounts.push(json!({"name": source["name"], "mountPath": path}));
             sources.push(source);

@@ -33,7 +33,7 @@ const TOKEN_PERIOD_S: u64 = 1800;
 /// The imports of a namespace share one Secret, which holds 1 MiB.
 const MAX_SPEC_BYTES: usize = 256 << 10;
 const NOBODY: u32 = 65534;
-const METRICS_PORT: u16 = 7402;
+const PROBE_PORT: u16 = 7402;
 /// The kubelet restarts a failed import ever more slowly, up to every five minutes.
 const IMPORT_ATTEMPTS: u32 = 10_000;
 /// How long a Job may have no pod, or stand finished with nothing to show, before that counts.
@@ -80,7 +80,7 @@ fn job(dataset: &Dataset, settings: &Settings, seed: &str, volume: VolumeId, run
         format!("--seed={seed}"),
         format!("--volume={volume}"),
         format!("--run={run}"),
-        format!("--metrics-address=0.0.0.0:{METRICS_PORT}"),
+        format!("--probe-address=0.0.0.0:{PROBE_PORT}"),
     ];
     let (mut volumes, mut mounts) = (Vec::new(), Vec::new());
     let mut mount = |name: &str, mut volume: Value| {
@@ -117,13 +117,13 @@ fn job(dataset: &Dataset, settings: &Settings, seed: &str, volume: VolumeId, run
         let folder = mount("identity", json!({"projected": {"sources": [token]}}));
         env.push(json!({"name": "AWS_WEB_IDENTITY_TOKEN_FILE", "value": format!("{folder}/token")}));
     }
-    let probe = |path| json!({"httpGet": {"path": path, "port": "metrics"}, "timeoutSeconds": 10, "failureThreshold": 6});
+    let probe = |path| json!({"httpGet": {"path": path, "port": "probes"}, "timeoutSeconds": 10, "failureThreshold": 6});
     let mut pod = json!({
         "restartPolicy": "OnFailure", "automountServiceAccountToken": false, "enableServiceLinks": false,
         "serviceAccountName": account.map_or("default", String::as_str), "volumes": volumes,
         "containers": [{
             "name": "import", "image": settings.image, "imagePullPolicy": settings.image_pull_policy, "command": command, "env": env,
-            "ports": [{"name": "metrics", "containerPort": METRICS_PORT}], "livenessProbe": probe("/healthz"), "readinessProbe": probe("/readyz"),
+            "ports": [{"name": "probes", "containerPort": PROBE_PORT}], "livenessProbe": probe("/healthz"), "readinessProbe": probe("/readyz"),
             "resources": settings.pods.resources("import", "512Mi"), "securityContext": security,
             "volumeMounts": mounts, "terminationMessagePolicy": "FallbackToLogsOnError",
         }],

@@ -1,5 +1,6 @@
 //! Turns a Dataset into imports, a read-only claim, and staged copies on the selected nodes.
 
+pub mod meter;
 pub mod objects;
 pub mod sweep;
 

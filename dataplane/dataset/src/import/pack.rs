@@ -5,7 +5,6 @@ use std::sync::Arc;
 use anyhow::{Context as _, Result, ensure};
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
-use millrace_telemetry::metrics::Counter;
 use ring::digest::{self, SHA256};
 use tokio::sync::Semaphore;
 use tokio_util::task::AbortOnDropHandle;
@@ -24,14 +23,6 @@ const CONCURRENT_FETCHES: usize = 16;
 
 /// Smaller files are packed, which costs the engine less than sharing them would.
 const SHARED_FROM_BYTES: u64 = 1 << 20;
-
-static SHARED: Counter<0> = Counter::new(
-    "dataset_shared_bytes",
-    "Imported bytes that were in the pool already, and were not copied",
-    [],
-);
-static IMPORTED: Counter<0> =
-    Counter::new("dataset_imported_bytes", "Bytes read from sources into the pool", []);
 
 /// A range of the piece with this index.
 type Span = (usize, u64, u64);
@@ -100,7 +91,6 @@ async fn fetch(
     };
     let (before, read) = (version().await, source.read_all(&ranges).await?);
     let is_unchanged = before.is_some() && before == version().await;
-    IMPORTED.with([]).inc_by(ranges.iter().map(|range| range.len).sum());
     Ok((read, before.filter(|_| is_unchanged)))
 }
 
@@ -142,11 +132,12 @@ pub async fn pack(source: &Arc<dyn Source>, site: &Site, part: usize) -> Result<
             let checked = piece.object.sha256.is_some() && piece.object.size <= PIECE_BYTES;
             digest.update(&bytes);
             checked.then(|| sha256.update(&bytes));
-            match &version {
-                Some(version) if file.borrow(version, piece.number * PIECE_BYTES + offset, len).await? => {
-                    _ = SHARED.with([]).inc_by(len)
-                }
-                _ => file.append(&bytes).await?,
+            let is_shared = match &version {
+                Some(version) => file.borrow(version, piece.number * PIECE_BYTES + offset, len).await?,
+                None => false,
+            };
+            if !is_shared {
+                file.append(&bytes).await?;
             }
             if offset + len == piece.len() {
                 let place = Place { pack, offset: file.len - piece.len(), digest: digest.finalize().into() };
