@@ -22,6 +22,7 @@ const INDEX_STEMS: &[&str] = &[
     "trainer_state",
 ];
 const SEAL_STEMS: &[&str] = &[
+    "checkpoint",
     "commit",
     "commit_success",
     "committed",
@@ -52,10 +53,12 @@ pub fn folder(path: &[u8]) -> &[u8] {
 /// `None` for an ordinary file, which sorts before every marker.
 pub fn turn(path: &[u8]) -> Option<Turn> {
     let name = String::from_utf8_lossy(&path[folder(path).len()..]).to_lowercase();
-    let stem = name.trim_start_matches(['.', '_']).split('.').next()?;
+    let bare = name.trim_start_matches(['.', '_']);
+    let (stem, extension) = bare.split_once('.').unwrap_or((bare, ""));
     let ends_with = |endings: &[&str]| endings.iter().any(|ending| name.ends_with(ending));
-    // TensorFlow's `checkpoint` names the newest one, and `checkpoint.pt` is data.
-    let role = if SEAL_STEMS.contains(&stem) || ends_with(SEAL_ENDINGS) || name == "checkpoint" {
+    // `latest` and `checkpoint` name the newest checkpoint, but `latest.pt` and `checkpoint.pt` are data.
+    let is_seal = SEAL_STEMS.contains(&stem) && ["", "json", "txt"].contains(&extension);
+    let role = if is_seal || ends_with(SEAL_ENDINGS) {
         Role::Seal
     } else if INDEX_STEMS.contains(&stem) || ends_with(INDEX_ENDINGS) {
         Role::Index
@@ -71,7 +74,9 @@ mod tests {
 
     #[test]
     fn markers_follow_data_and_outer_ones_follow_inner_ones() {
-        for data in ["step/__0_0.distcp", "checkpoint.pt", "latest/model.safetensors", "done-list.txt"] {
+        for data in
+            ["step/__0_0.distcp", "checkpoint.pt", "latest.pt", "latest/model.safetensors", "done-list.txt"]
+        {
             assert_eq!(turn(data.as_bytes()), None, "{data}");
         }
         let turns = [

@@ -33,7 +33,7 @@ fn is_same_etag(a: Option<&str>, b: Option<&str>) -> bool {
 }
 
 impl S3 {
-    /// Whether the bucket has this version of the file. `etag` is what the server has just called it, and stands in for
+    /// Whether the bucket is seen to have this version of the file. `etag` is what the server has just called it, and stands in for
     /// the version where the server drops metadata, or the keys may write and list but not read.
     async fn holds(&self, key: &str, file: &Object, etag: Option<&str>) -> Result<bool> {
         let head =
@@ -48,13 +48,13 @@ impl S3 {
                 Ok(has_version && size.is_none_or(|size: u64| size == file.size))
             }
             Err(error) if has_status(&error, StatusCode::NOT_FOUND) => Ok(false),
-            Err(_) if etag.is_some() => {
+            Err(_) if etag.is_none() => Ok(false),
+            Err(_) => {
                 let listed = self.listed(key).await?;
                 Ok(listed.is_some_and(|item| {
                     item.size == Some(file.size) && is_same_etag(item.etag.as_deref(), etag)
                 }))
             }
-            Err(error) => Err(error),
         }
     }
 
@@ -73,9 +73,9 @@ impl S3 {
             if has_parts {
                 self.abort_uploads_of(&key).await;
             }
-            self.holds(&key, file, None).await.unwrap_or(false)
+            self.holds(&key, file, None).await
         };
-        if stop.run_until_cancelled(is_there).await.context(STOPPED)? {
+        if stop.run_until_cancelled(is_there).await.context(STOPPED)?? {
             return Ok(false);
         }
         if !has_parts {
@@ -160,7 +160,7 @@ impl S3 {
                     code = element(&answer.body, "Code").unwrap_or("no error").into();
                 }
                 // A request that succeeded and lost its answer is refused when it is repeated.
-                Err(_) if self.holds(key, file, None).await.unwrap_or(false) => return Ok(()),
+                Err(_) if self.holds(key, file, None).await? => return Ok(()),
                 Err(error) => return Err(error),
             }
         }
