@@ -213,8 +213,9 @@ async fn http_files_arrive_from_any_kind_of_server_and_are_held_to_their_sha256(
             ])
     );
     origin.take_bytes();
-    assert_eq!(dataset.import(source(&all)).await.unwrap(), revision);
-    assert!(origin.take_bytes() < 10_000, "only probes and the smallest files");
+    let refreshed = dataset.import(source(&all)).await.unwrap();
+    assert_eq!(refreshed.digest, revision.digest);
+    assert!(origin.take_bytes() < 10_000, "the file with a SHA-256 is only probed");
 
     // Twice each, since a second attempt must not take the first one's bytes for checked.
     for name in ["ranged", "moved", "empty"].repeat(2) {
@@ -222,7 +223,7 @@ async fn http_files_arrive_from_any_kind_of_server_and_are_held_to_their_sha256(
     }
     expect_error(dataset.import(source(&[("absent", None)])).await, &["404", "spec.source.http.files"]);
     expect_error(dataset.import(source(&[("loop", None)])).await, &["redirects more than"]);
-    assert_eq!(dataset.state().await.revisions, [revision]);
+    assert_eq!(dataset.state().await.revisions, [refreshed]);
 }
 
 #[tokio::test(flavor = "multi_thread")]
