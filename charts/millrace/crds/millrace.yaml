@@ -833,8 +833,8 @@ spec:
                 type: object
               include:
                 description: >-
-                  Globs for the paths to import; all by default. * stays within a directory, and
-                  ** crosses them.
+                  Globs for the paths to import; all by default. Each must match a file. * stays
+                  within a directory, and ** crosses them.
                 items:
                   maxLength: 1024
                   type: string
@@ -1033,6 +1033,12 @@ spec:
                         minimum: 0.0
                         nullable: true
                         type: integer
+                      waitForWriters:
+                        description: |-
+                          Whether the import waits while a pod or an unfinished Job can write to the folder; true by default. Set it to false
+                          for a finished folder of a claim that is still in use.
+                        nullable: true
+                        type: boolean
                     required:
                     - claimName
                     type: object
@@ -1087,7 +1093,9 @@ spec:
                         nullable: true
                         type: string
                       stsEndpoint:
-                        description: Where to assume it. By default the endpoint, or else the region's STS.
+                        description: >-
+                          Where to assume it. By default, AWS's STS for a role of an AWS account, and the
+                          endpoint for any other roleArn.
                         maxLength: 2048
                         nullable: true
                         pattern: ^https?://[^/]
