@@ -8,7 +8,7 @@ DIST ?= dist
 PREFIX ?= /usr/local
 SUITES := unit mount rdma old-kernel kubernetes
 
-.PHONY: build install image dist crds docs demo demo-down chaos bench bench-limits bench-scale bench-operator bench-clones bench-tier bench-datasets lint test test-upgrade $(addprefix test-,$(SUITES) libraries)
+.PHONY: build install image dist crds docs demo demo-down chaos bench bench-limits bench-scale bench-operator bench-clones bench-tier bench-datasets lint test test-long test-upgrade $(addprefix test-,$(SUITES) libraries)
 .NOTPARALLEL:
 
 build:
@@ -85,6 +85,10 @@ lint:
 
 test: lint
 	e2e/test.sh $(SUITES)
+
+# Two suites, with their tests that are too long for CI.
+test-long:
+	WHOLE=1 e2e/test.sh old-kernel kubernetes
 
 test-upgrade:
 	e2e/upgrade.sh

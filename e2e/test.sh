@@ -3,7 +3,7 @@
 #
 #   test.sh SUITE...    unit, mount, libraries, rdma, old-kernel, kubernetes or chaos
 #
-# ONLY=word runs just the tests whose names have that word. A suite that this machine cannot run is
+# ONLY=word runs just the tests whose names have that word, and WHOLE=1 adds the long ones. A suite that this machine cannot run is
 # announced and counted as skipped.
 set -euo pipefail
 # shellcheck source=scripts/environment.sh
@@ -13,6 +13,9 @@ cd "$REPOSITORY"
 export MILLRACE=$MILLRACE_CACHE/test-binary/millrace CLUSTER_DIR=$MILLRACE_CACHE/test-cluster
 # The cluster's tests that can run at the same time.
 readonly ALONGSIDE='^kubernetes::(volumes|.*::alongside)::'
+# Those that only repeat at length what a quicker test covers.
+LONG='::(m1|o4|o6)_'
+[[ ! ${WHOLE:-} ]] || LONG='^$'
 EXCEPT='^$'
 results=$(mktemp)
 trap 'rm -f "$results"' EXIT
@@ -94,7 +97,7 @@ suite() {
             [[ ${KEEP:-} ]] || trap 'e2e/flow.sh down' EXIT
             e2e/flow.sh up "$MILLRACE_CACHE/test-image.tar"
             e2e/flow.sh install
-            EXCEPT=$ALONGSIDE run "$e2e" "$pattern" 1 || status=1
+            EXCEPT="$ALONGSIDE|$LONG" run "$e2e" "$pattern" 1 || status=1
             [[ $1 == chaos ]] || run "$e2e" "$ALONGSIDE" 4 || status=1
             ;;
     esac

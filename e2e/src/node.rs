@@ -16,7 +16,7 @@ use tonic::{
 };
 
 use crate::{
-    pool::{Mount, Pool},
+    pool::{METRICS_TOKEN, Mount, Pool, Standby},
     shell::eventually,
 };
 
@@ -50,11 +50,18 @@ pub struct Node<'a> {
     pool: &'a Pool,
     pub plugin: Option<Mount>,
     pub client: Option<Mount>,
+    /// For the first start, and for one more.
+    clients: Vec<Standby>,
 }
 
 impl<'a> Node<'a> {
     pub fn new(pool: &'a Pool) -> Self {
-        let mut node = Self { pool, plugin: None, client: None };
+        std::fs::write(pool.path("token"), METRICS_TOKEN).unwrap();
+        let seed = std::fs::read_to_string(pool.path("state/endpoint")).unwrap();
+        let files =
+            ["--keys=state/keys", "--run-dir=run/fast", "--cache-dir=cache", "--metrics-token-file=token"];
+        let client = |_| pool.daemon(&[&["client", "--node=n", "--seed", &seed], &files[..]].concat());
+        let mut node = Self { pool, plugin: None, client: None, clients: (0..2).map(client).collect() };
         node.start_client();
         node.start_plugin();
         node
@@ -69,16 +76,12 @@ impl<'a> Node<'a> {
                 RegistrationClient::new(channel).notify_registration_status(status).await
             });
         };
-        self.plugin = Some(
-            self.pool.daemon(&["csi", "--node=n", "--kubelet-dir", &kubelet, "--run-dir=run"], register),
-        );
+        let plugin = self.pool.daemon(&["csi", "--node=n", "--kubelet-dir", &kubelet, "--run-dir=run"]);
+        self.plugin = Some(plugin.start(register));
     }
 
     pub fn start_client(&mut self) {
-        let seed = std::fs::read_to_string(self.pool.path("state/endpoint")).unwrap();
-        let folders = ["--keys=state/keys", "--run-dir=run/fast", "--cache-dir=cache"];
-        self.client =
-            Some(self.pool.daemon(&[&["client", "--node=n", "--seed", &seed], &folders[..]].concat(), || ()));
+        self.client = Some(self.clients.pop().unwrap().start(|| ()));
     }
 
     fn call<T>(

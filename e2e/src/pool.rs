@@ -13,6 +13,9 @@ use serde_json::Value;
 
 use crate::shell::{bash, eventually, must, outcome, repository};
 
+/// What the tests send when they read metrics. Only a cluster's daemons ask for it.
+pub const METRICS_TOKEN: &str = "test";
+
 pub fn millrace() -> String {
     std::env::var("MILLRACE").expect("MILLRACE must name the binary: run this through make")
 }
@@ -57,6 +60,27 @@ impl Prepared {
     }
 }
 
+/// A daemon whose process exists already. A new process closes its copies of the test's descriptors, which would wait
+/// for ever on a mount that only that daemon can serve.
+pub struct Standby {
+    program: Prepared,
+    metrics: String,
+}
+
+impl Standby {
+    /// Returns once it is ready. `coax` is called while it is not.
+    pub fn start(mut self, coax: impl Fn()) -> Mount {
+        self.program.release();
+        let mut mount = Mount { process: self.program.0, metrics: self.metrics };
+        eventually("millrace is ready", || {
+            assert!(mount.process.0.try_wait().unwrap().is_none(), "millrace exited");
+            coax();
+            mount.get("/readyz").is_ok_and(|reply| reply.contains("200 OK"))
+        });
+        mount
+    }
+}
+
 pub struct Mount {
     pub process: Process,
     metrics: String,
@@ -65,7 +89,7 @@ pub struct Mount {
 impl Mount {
     fn get(&self, path: &str) -> std::io::Result<String> {
         let (mut stream, mut reply) = (TcpStream::connect(&self.metrics)?, String::new());
-        write!(stream, "GET {path} HTTP/1.0\r\n\r\n")?;
+        write!(stream, "GET {path} HTTP/1.0\r\nAuthorization: Bearer {METRICS_TOKEN}\r\n\r\n")?;
         stream.read_to_string(&mut reply).map(|_| reply)
     }
 
@@ -102,21 +126,17 @@ impl Pool {
     }
 
     fn spawn(&self, arguments: &[&str]) -> Mount {
-        self.daemon(&[arguments, &["--state", "state"]].concat(), || ())
+        self.daemon(&[arguments, &["--state", "state"]].concat()).start(|| ())
     }
 
-    /// Runs `millrace` in the scratch folder, and returns once it is ready. `coax` is called while it is not.
-    pub fn daemon(&self, arguments: &[&str], coax: impl Fn()) -> Mount {
+    /// A `millrace` in the scratch folder, which waits for `start`.
+    pub fn daemon(&self, arguments: &[&str]) -> Standby {
         let metrics = free_address();
-        let mut command = Command::new(millrace());
-        command.current_dir(self.dir.path()).args(arguments).args(["--metrics-address", &metrics]);
-        let mut mount = Mount { process: Process(command.spawn().unwrap()), metrics };
-        eventually("the mount is ready", || {
-            assert!(mount.process.0.try_wait().unwrap().is_none(), "millrace {arguments:?} exited");
-            coax();
-            mount.get("/readyz").is_ok_and(|reply| reply.contains("200 OK"))
-        });
-        mount
+        let binary = millrace();
+        let launcher = ["sh", "-c", "echo; read -r _; exec \"$0\" \"$@\" >&2", &binary];
+        let program =
+            self.prepared_program(&[&launcher, arguments, &["--metrics-address", &metrics]].concat());
+        Standby { program, metrics }
     }
 
     pub fn start(&mut self, arguments: &[&str]) {

@@ -74,13 +74,13 @@ impl Machine {
             old if old < &[6, 6] => Finding::warning(
                 "kernel",
                 lacks(
-                    "streams go through the page cache, and a client daemon's restart fails the requests in progress",
+                    "streams go through the page cache, and a client daemon's crash fails the requests in progress",
                 ),
                 upgrade,
             ),
             old if old < &[6, 9] => Finding::warning(
                 "kernel",
-                lacks("a client daemon's restart fails the requests in progress"),
+                lacks("a client daemon's crash fails the requests in progress"),
                 upgrade,
             ),
             _ => Finding::ok("kernel", lacks("FUSE can resend requests, and stream past the page cache")),

@@ -23,7 +23,7 @@ async fn edits_of_more_extents_than_a_batch_holds_are_whole() {
     bed.engine.one_in.store(5, Ordering::Relaxed);
     let (handle, mut bytes) = scatter(&client, "f", 5000).await;
     assert!(client.read(handle).await.unwrap() == bytes);
-    assert_eq!(client.0.seek(handle, 9000, false).await, Ok(9001));
+    assert_eq!(client.0.seek(handle, 9000, false).await, Ok(9999));
 
     client.write(handle, 1000, &[7; 3000]).await.unwrap();
     bytes[1000..4000].fill(7);

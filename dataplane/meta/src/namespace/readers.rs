@@ -39,6 +39,8 @@ struct Lag {
 struct Poll {
     caller: oneshot::Sender<Response>,
     files: Vec<StaleFile>,
+    /// Whether its list may have been made long ago, for another owner.
+    is_outdated: bool,
 }
 
 struct Follower {
@@ -47,6 +49,7 @@ struct Follower {
     /// Of the last answer.
     serial: u64,
     poll: Option<Poll>,
+    listed: BTreeSet<InodeId>,
     lags: BTreeMap<InodeId, Lag>,
 }
 
@@ -57,8 +60,10 @@ impl Follower {
 
     fn answer_if_due(&mut self) {
         let has_news = self.lags.values().any(|lag| lag.told < lag.latest);
-        let is_due = |poll: &mut Poll| has_news || !poll.files.is_empty() || self.since.elapsed() > PATIENCE;
-        let Some(Poll { caller, files }) = self.poll.take_if(is_due) else { return };
+        let is_due = |poll: &mut Poll| {
+            has_news || poll.is_outdated || !poll.files.is_empty() || self.since.elapsed() > PATIENCE
+        };
+        let Some(Poll { caller, files, .. }) = self.poll.take_if(is_due) else { return };
         for lag in self.lags.values_mut() {
             lag.told = lag.latest;
         }
@@ -178,21 +183,25 @@ impl Readers {
 
     /// Whether the session is known to have heard of every change to the file.
     fn is_current(&self, session: SessionId, inode: InodeId) -> bool {
-        self.followers.get(&session).is_some_and(|follower| !follower.lags.contains_key(&inode))
+        self.followers
+            .get(&session)
+            .is_some_and(|follower| follower.listed.contains(&inode) && !follower.lags.contains_key(&inode))
             && self.interests.iter().any(|generation| generation.contains(&(inode, session)))
     }
 
     fn follow(&mut self, session: SessionId, heard: u64, listed: &[CachedFile], mut poll: Poll) {
-        self.unheard.remove(&session);
         self.interests[0].extend(listed.iter().map(|file| (file.inode, session)));
         let follower = self.followers.entry(session).or_insert_with(|| Follower {
             since: Instant::now(),
             serial: fastrand::u64(..),
             poll: None,
+            listed: BTreeSet::new(),
             lags: BTreeMap::new(),
         });
         // It made this list after the last answer, so it had no pages of a file that the list leaves out.
-        if heard == follower.serial {
+        poll.is_outdated = heard != follower.serial;
+        if !poll.is_outdated {
+            self.unheard.remove(&session);
             for lag in follower.lags.values_mut() {
                 lag.dropped = lag.told;
             }
@@ -207,6 +216,7 @@ impl Readers {
             };
         }
         follower.lags.retain(|inode, lag| lag.dropped < lag.latest || stale.contains_key(inode));
+        follower.listed = listed.iter().map(|file| file.inode).collect();
         poll.files.truncate(MAX_STALE_FILES);
         follower.since = Instant::now();
         follower.poll = Some(poll);
@@ -243,7 +253,7 @@ impl Namespace {
                 files.push(StaleFile { inode: attr.id, data_version: attr.data_version, ranges });
             }
         }
-        self.readers.follow(session, heard, listed, Poll { caller, files });
+        self.readers.follow(session, heard, listed, Poll { caller, files, is_outdated: false });
         Ok(())
     }
 
