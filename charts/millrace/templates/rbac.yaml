@@ -55,6 +55,8 @@ rules:
   - {apiGroups: [""], resources: [pods], verbs: [get, create, patch, delete]}
   - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [get, create, patch]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, create, patch, update]}
+  # To tell the Prometheus Operator that the metrics' token has been made or replaced.
+  - {apiGroups: [monitoring.coreos.com], resources: [podmonitors], resourceNames: [millrace], verbs: [patch]}
 {{- range list "ClusterRole" "Role" }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

@@ -6,7 +6,10 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use k8s_openapi::api::core::v1::Secret;
-use kube::{Api, Client, api::PostParams};
+use kube::{
+    Api, Client,
+    api::{ApiResource, DynamicObject, GroupVersionKind, Patch, PatchParams, PostParams},
+};
 use serde_json::json;
 use uuid::Uuid;
 
@@ -14,29 +17,106 @@ use uuid::Uuid;
 pub const TOKEN_SECRET: &str = "millrace-metrics";
 /// Where the daemons look for the token by default.
 pub const TOKEN_DIR: &str = "/etc/millrace/metrics";
+const POD_MONITOR: &str = "millrace";
 const CHECK_INTERVAL: Duration = Duration::from_secs(30);
 
-/// Makes the Secret unless it exists. It is never changed, so an administrator can supply one.
-pub async fn ensure_token(client: &Client, namespace: &str) -> Result<()> {
+/// Makes the Secret unless it exists, and returns its resource version. An administrator's own is left as it is.
+pub async fn ensure_token(client: &Client, namespace: &str) -> Result<Option<String>> {
     let secrets = Api::<Secret>::namespaced(client.clone(), namespace);
-    if secrets.get_metadata_opt(TOKEN_SECRET).await?.is_some() {
-        return Ok(());
+    if let Some(found) = secrets.get_metadata_opt(TOKEN_SECRET).await? {
+        return Ok(found.metadata.resource_version);
     }
     let labels = json!({"app.kubernetes.io/name": "millrace", "app.kubernetes.io/component": "monitoring"});
-    let secret = json!({"metadata": {"name": TOKEN_SECRET, "labels": labels}, "stringData": {"token": Uuid::new_v4().simple().to_string()}});
+    let token = Uuid::new_v4().simple().to_string();
+    let secret =
+        json!({"metadata": {"name": TOKEN_SECRET, "labels": labels}, "stringData": {"token": token}});
     match secrets.create(&PostParams::default(), &serde_json::from_value(secret)?).await {
+        Ok(made) => Ok(made.metadata.resource_version),
         // Another replica was first.
-        Err(kube::Error::Api(status)) if status.code == 409 => Ok(()),
-        other => other.map(drop).with_context(|| format!("cannot make the Secret {TOKEN_SECRET}")),
+        Err(kube::Error::Api(status)) if status.code == 409 => Ok(None),
+        Err(error) => Err(error).with_context(|| format!("cannot make the Secret {TOKEN_SECRET}")),
     }
 }
 
-/// Makes a new token whenever the Secret has been deleted.
+/// Makes the Prometheus Operator read the Secret again. It skips a PodMonitor whose Secret is missing, and by default
+/// does not notice when one appears or changes outside Prometheus's own namespace.
+async fn touch_pod_monitor(client: &Client, namespace: &str, secret_version: Option<&str>) -> Result<()> {
+    let resource = ApiResource::from_gvk(&GroupVersionKind::gvk("monitoring.coreos.com", "v1", "PodMonitor"));
+    let monitors = Api::<DynamicObject>::namespaced_with(client.clone(), namespace, &resource);
+    let patch = json!({"metadata": {"annotations": {"millrace.dev/token-version": secret_version}}});
+    match monitors.patch(POD_MONITOR, &PatchParams::default(), &Patch::Merge(patch)).await {
+        // The chart's monitoring is off.
+        Err(kube::Error::Api(status)) if status.code == 404 => Ok(()),
+        other => other.map(drop).context("cannot annotate the PodMonitor"),
+    }
+}
+
+/// Makes a new token whenever the Secret has been deleted, and has Prometheus follow each change.
 pub async fn keep_token(client: &Client, namespace: &str) {
+    let mut announced = None;
     loop {
-        tokio::time::sleep(CHECK_INTERVAL).await;
-        if let Err(error) = ensure_token(client, namespace).await {
+        let round = async {
+            let version = ensure_token(client, namespace).await?;
+            if version != announced {
+                touch_pod_monitor(client, namespace, version.as_deref()).await?;
+                announced = version;
+            }
+            anyhow::Ok(())
+        };
+        if let Err(error) = round.await {
             tracing::warn!("{error:#}");
         }
+        tokio::time::sleep(CHECK_INTERVAL).await;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use axum::{
+        Router,
+        extract::State,
+        http::{Method, StatusCode, Uri},
+    };
+    use serde_json::Value;
+    use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
+
+    use super::*;
+
+    /// A client of an API server that answers with these routes.
+    pub async fn client_of(routes: Router) -> Client {
+        millrace_transport::keys::install_crypto();
+        let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let config = kube::Config::new(format!("http://{}", listener.local_addr().unwrap()).parse().unwrap());
+        tokio::spawn(axum::serve(listener, routes).into_future());
+        config.try_into().unwrap()
+    }
+
+    /// The test cluster has no Prometheus Operator.
+    #[tokio::test]
+    async fn a_missing_token_is_made_and_then_the_pod_monitor_is_touched() {
+        let answer = async |State(writes): State<UnboundedSender<(String, Value)>>,
+                            method: Method,
+                            uri: Uri,
+                            body: String| {
+            if method == Method::GET {
+                return (
+                    StatusCode::NOT_FOUND,
+                    json!({"status": "Failure", "reason": "NotFound", "code": 404}).to_string(),
+                );
+            }
+            writes.send((uri.path().into(), serde_json::from_str(&body).unwrap())).unwrap();
+            (StatusCode::OK, json!({"metadata": {"resourceVersion": "7"}}).to_string())
+        };
+        let (sender, mut writes) = unbounded_channel();
+        let client = client_of(Router::new().fallback(answer).with_state(sender)).await;
+        tokio::spawn(async move { keep_token(&client, "system").await });
+        let mut next = async || tokio::time::timeout(CHECK_INTERVAL, writes.recv()).await.unwrap().unwrap();
+
+        let (path, secret) = next().await;
+        assert_eq!(path, "/api/v1/namespaces/system/secrets");
+        assert_eq!(secret["stringData"]["token"].as_str().unwrap().len(), 32);
+        let (path, patch) = next().await;
+        assert_eq!(path, "/apis/monitoring.coreos.com/v1/namespaces/system/podmonitors/millrace");
+        assert_eq!(patch["metadata"]["annotations"]["millrace.dev/token-version"], "7");
     }
 }

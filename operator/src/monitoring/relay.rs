@@ -75,8 +75,8 @@ async fn answer(
     }
     match relay.fetch(&name, &token).await {
         Ok(metrics) => (StatusCode::OK, metrics),
-        // kubectl shows the text of this status.
-        Err(error) => (StatusCode::BAD_REQUEST, format!("{error:#}")),
+        // kubectl would hide the text of a 400 or a 404.
+        Err(error) => (StatusCode::BAD_GATEWAY, format!("{error:#}")),
     }
 }
 
@@ -101,6 +101,7 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+    use crate::monitoring::tests::client_of;
 
     /// On a loopback address of its own, so that nothing else takes the port meanwhile.
     fn free_address() -> SocketAddr {
@@ -116,11 +117,8 @@ mod tests {
             let metadata = json!({"labels": {"app.kubernetes.io/name": name}});
             json!({"metadata": metadata, "spec": {"containers": [container]}, "status": {"podIP": daemon.ip()}}).to_string()
         };
-        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let config = kube::Config::new(format!("http://{}", listener.local_addr().unwrap()).parse().unwrap());
         let routes = Router::new().route("/api/v1/namespaces/system/pods/{name}", get(pod));
-        tokio::spawn(axum::serve(listener, routes).into_future());
-        Api::namespaced(config.try_into().unwrap(), "system")
+        Api::namespaced(client_of(routes).await, "system")
     }
 
     async fn ask(request: reqwest::RequestBuilder) -> (u16, bool) {
@@ -130,7 +128,6 @@ mod tests {
 
     #[tokio::test]
     async fn metrics_need_the_token_directly_and_through_the_relay_and_probes_do_not() {
-        millrace_transport::keys::install_crypto();
         let folder = tempfile::tempdir().unwrap();
         let token_file = folder.path().join("token");
         let [daemon, import, relay] = [(); 3].map(|()| free_address());
@@ -154,8 +151,8 @@ mod tests {
             (direct(daemon, "healthz"), 200),
             (direct(import, "healthz"), 200),
             (relayed("millrace", "wrong"), 403),
-            (relayed("another-program", "right"), 400),
-            (relayed("..%2Fpods%2Fmillrace", "right"), 400),
+            (relayed("another-program", "right"), 502),
+            (relayed("..%2Fpods%2Fmillrace", "right"), 502),
         ];
         for (number, (request, status)) in cases.into_iter().enumerate() {
             assert_eq!(ask(request).await, (status, false), "case {number}");
