@@ -8,7 +8,9 @@ import struct
 import sys
 from pathlib import Path
 
-IO_SETUP, IO_SUBMIT, IO_GETEVENTS = {"x86_64": (206, 209, 208), "aarch64": (0, 2, 4)}[platform.machine()]
+IO_SETUP, IO_SUBMIT, IO_GETEVENTS = {"x86_64": (206, 209, 208), "aarch64": (0, 2, 4)}[
+    platform.machine()
+]
 PWRITE = 1
 
 source, target, times = sys.argv[1:]
@@ -22,9 +24,19 @@ syscall = ctypes.CDLL(None).syscall
 context = ctypes.c_ulong()
 assert syscall(IO_SETUP, 1, ctypes.byref(context)) == 0
 for _ in range(int(times)):
-    request = ctypes.create_string_buffer(struct.pack("16xHxxIQQ24x", PWRITE, file, address, len(contents)))
+    request = ctypes.create_string_buffer(
+        struct.pack("16xHxxIQQ24x", PWRITE, file, address, len(contents))
+    )
     event = ctypes.create_string_buffer(32)
-    assert syscall(IO_SUBMIT, context, 1, ctypes.byref(ctypes.c_void_p(ctypes.addressof(request)))) == 1
+    assert (
+        syscall(
+            IO_SUBMIT,
+            context,
+            1,
+            ctypes.byref(ctypes.c_void_p(ctypes.addressof(request))),
+        )
+        == 1
+    )
     assert syscall(IO_GETEVENTS, context, 1, 1, event, None) == 1
     assert struct.unpack_from("16xq", event) == (len(contents),)
 os.close(file)
