@@ -207,6 +207,14 @@ mod alongside {
         let logs = here.kubectl(&format!("logs --tail=-1 -l millrace.dev/dataset-uid={}", here.get("mds/signed")["metadata"]["uid"]));
         let readable = format!("{} {} {logs}", here.get("jobs,pods,pvc,events"), here.get("mds/signed")["status"]);
         assert!(readable.contains("signed-import") && !readable.contains("s3cret"), "{readable}");
+        // Another owner keeps the Secret from the garbage collector.
+        here.apply(&dataset("staying", source("s3://absent/")));
+        expect_condition("-n failing mds/staying", "check the bucket");
+        let uid = here.get("mds/signed")["metadata"]["uid"].as_str().unwrap().to_owned();
+        let has_its_spec = || here.get("secret/millrace-import-tokens")["data"].to_string().contains(&uid);
+        assert!(has_its_spec());
+        here.kubectl("delete mds/signed");
+        eventually("the deleted Dataset's spec has left the Secret", || !has_its_spec());
 
         here.apply(&claim("taken", "none", "1Gi"));
         here.apply(&dataset("taken", source("s3://training/corpus")));

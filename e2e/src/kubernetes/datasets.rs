@@ -221,7 +221,7 @@ mod alongside {
         let digest = owner.exec("writer", &format!("mkdir -m 700 /v/data; chown 1234 /v/data; cd /v/data; head -c 20000000 /dev/urandom > f; {DIGEST}"));
         let spec = |user: u32, grants: &[&str]| json!({"source": {"pvc": {"claimName": "nfs", "path": "data", "runAsUser": user}}, "shareWith": grants});
         owner.apply(&dataset("d", spec(1, &[])));
-        owner.expect("waiting for the pod writer to end");
+        owner.expect("waiting for the pod writer to finish");
         owner.kubectl("delete pod/writer");
         owner.expect("spec.source.pvc.runAsUser");
         owner.apply(&dataset("d", spec(1234, &["someone-else"])));

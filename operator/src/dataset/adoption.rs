@@ -37,9 +37,14 @@ pub async fn standing_definition(context: &Context) -> Result<Option<String>> {
 }
 
 fn label_of(dataset: &Dataset, definition: Option<String>) -> Label {
+    // Waiting changes when a source is read, and not which source it is.
+    let mut unwaiting = dataset.clone();
+    if let Some(claim) = &mut unwaiting.spec.source.pvc {
+        claim.wait_for_writers = None;
+    }
     Label {
         owner: Some(format!("{}/{}", dataset.namespace().unwrap_or_default(), dataset.name_any())),
-        source: Some(api::digest(&job::import_spec(dataset))),
+        source: Some(api::digest(&job::import_spec(&unwaiting))),
         definition,
     }
 }
@@ -122,4 +127,21 @@ pub async fn clear_earlier_claim(dataset: &Dataset, context: &Context) -> Result
         format!("the claim {name} of an earlier Dataset is replaced once no pod uses it"),
     )
     .into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_claim_is_the_same_source_whether_or_not_its_writers_are_awaited() {
+        let label = |pvc| {
+            let spec = serde_json::from_value(json!({"source": {"pvc": pvc}})).unwrap();
+            label_of(&Dataset::new("d", spec), None)
+        };
+        assert!(
+            label(json!({"claimName": "a"})) == label(json!({"claimName": "a", "waitForWriters": false}))
+        );
+        assert!(label(json!({"claimName": "a"})) != label(json!({"claimName": "b"})));
+    }
 }

@@ -14,6 +14,7 @@ use crate::api::{digest, owned_by};
 pub const TOKEN_SECRET: &str = "millrace-import-tokens";
 /// A claim must ask for something, and is made before the size is known.
 const REQUEST_BYTES: u64 = 1 << 20;
+pub const VOLUME_PREFIX: &str = "dataset-";
 pub const NODE_LABEL_PREFIX: &str = "warm.millrace.dev/";
 const MAX_LABEL_NAME_BYTES: usize = 63;
 
@@ -24,7 +25,7 @@ pub fn uid(dataset: &Dataset) -> String {
 /// The name of its PersistentVolume, of its claim in the pool's catalog, and of its volume unless it reads
 /// another Dataset's.
 pub fn volume_name(dataset: &Dataset) -> String {
-    format!("dataset-{}", uid(dataset))
+    format!("{VOLUME_PREFIX}{}", uid(dataset))
 }
 
 /// It can be known before the Dataset exists, so that a Job's manifest can name it.

@@ -10,15 +10,19 @@ use std::{
 };
 
 use anyhow::Result;
-use k8s_openapi::api::core::v1::PersistentVolume;
-use kube::{Api, ResourceExt, api::ListParams};
+use k8s_openapi::api::core::v1::{PersistentVolume, Secret};
+use kube::{
+    Api, ResourceExt,
+    api::{ListParams, Patch, PatchParams},
+};
 use millrace_core::{ids::VolumeId, unix_seconds};
 use millrace_crds::{cluster::StorageCluster, dataset::Dataset};
 use millrace_meta::{
     dataset::{Claim, DatasetUpdate},
     protocol::Request,
-    volume::Volume,
+    volume::{Label, Volume},
 };
+use serde_json::{Map, Value, json};
 
 use super::{UID_LABEL, adoption, grants, objects, users};
 use crate::{Context, api, volume::is_released};
@@ -108,6 +112,7 @@ async fn sweep(
         if owner.is_none() && dataset.claims.is_empty() {
             tracing::info!(volume = spec.name, "moving a deleted Dataset to the trash");
             metadata.call::<()>(Request::DeleteVolume(id)).await?;
+            clear_import(context, &spec.name, &label).await?;
         }
         for Claim { name, closed_s, policy, .. } in dataset.claims {
             let is_wanted = match closed_s {
@@ -152,4 +157,28 @@ async fn may_be_mounted(
         pod.status.as_ref().is_none_or(|status| status.phase.as_deref() != Some("Pending"))
             || pod.creation_timestamp().is_none_or(|made| made.0.as_second() <= (closed_s + SKEW_S) as i64)
     }))
+}
+
+/// A Dataset that was deleted during its import has left its token and spec in the namespace's shared Secret.
+async fn clear_import(context: &Context, volume_name: &str, label: &Label) -> Result<()> {
+    let namespace = label.owner.as_ref().and_then(|owner| Some(owner.split_once('/')?.0));
+    let Some((namespace, uid)) = namespace.zip(volume_name.strip_prefix(objects::VOLUME_PREFIX)) else {
+        return Ok(());
+    };
+    let secrets = Api::<Secret>::namespaced(context.kubernetes.client.clone(), namespace);
+    let patch = async |patch: Value| match secrets
+        .patch(objects::TOKEN_SECRET, &PatchParams::default(), &Patch::Merge(patch))
+        .await
+    {
+        Err(kube::Error::Api(status)) if status.code == 404 => Ok(Secret::default()),
+        outcome => outcome,
+    };
+    // The operator may patch the Secret, and not get it.
+    let keys = patch(json!({})).await?.data.unwrap_or_default().into_keys();
+    let removals: Map<String, Value> =
+        keys.filter(|key| key.starts_with(uid)).map(|key| (key, Value::Null)).collect();
+    if !removals.is_empty() {
+        patch(json!({"data": removals})).await?;
+    }
+    Ok(())
 }

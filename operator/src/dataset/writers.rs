@@ -3,9 +3,12 @@
 use std::path::{Component, Path, PathBuf};
 
 use anyhow::Result;
-use k8s_openapi::api::{
-    batch::v1::Job,
-    core::v1::{PersistentVolumeClaimVolumeSource, Pod, PodSpec, VolumeMount},
+use k8s_openapi::{
+    api::{
+        batch::v1::Job,
+        core::v1::{PersistentVolumeClaimVolumeSource, Pod, PodSpec, VolumeMount},
+    },
+    apimachinery::pkg::apis::meta::v1::Time,
 };
 use kube::{Api, ResourceExt, api::ListParams};
 use millrace_core::unix_seconds;
@@ -37,9 +40,60 @@ fn claims(pod: &PodSpec) -> impl Iterator<Item = (&str, &PersistentVolumeClaimVo
         .filter_map(|volume| Some((&*volume.name, volume.persistent_volume_claim.as_ref()?)))
 }
 
-fn has_condition(job: &Job, kind: &str) -> bool {
-    let mut conditions = job.status.iter().flat_map(|status| status.conditions.iter().flatten());
-    conditions.any(|condition| condition.type_ == kind && condition.status == "True")
+#[derive(PartialEq)]
+enum Outcome {
+    Pending,
+    Succeeded,
+    /// When it did, if that is known.
+    Failed(Option<Time>),
+}
+
+/// A Job or a pod that can, or could, write to the folder.
+struct Writer {
+    /// As in "the Job fill".
+    title: String,
+    created: Option<Time>,
+    outcome: Outcome,
+}
+
+impl Writer {
+    fn of_job(job: &Job) -> Self {
+        let condition = |kind: &str| {
+            let mut conditions = job.status.iter().flat_map(|status| status.conditions.iter().flatten());
+            conditions.find(|condition| condition.type_ == kind && condition.status == "True")
+        };
+        let outcome = match (condition("Complete"), condition("Failed")) {
+            (Some(_), _) => Outcome::Succeeded,
+            (_, Some(failed)) => Outcome::Failed(failed.last_transition_time.clone()),
+            _ => Outcome::Pending,
+        };
+        Self { title: format!("the Job {}", job.name_any()), created: job.creation_timestamp(), outcome }
+    }
+
+    /// `None` for an ended pod of a Job, which speaks for it.
+    fn of_pod(pod: &Pod) -> Option<Self> {
+        let status = pod.status.clone().unwrap_or_default();
+        let containers = status.container_statuses.into_iter().flatten();
+        let ended = containers.filter_map(|container| container.state?.terminated?.finished_at).max();
+        let outcome = match status.phase.as_deref() {
+            Some("Succeeded") => Outcome::Succeeded,
+            Some("Failed") => Outcome::Failed(ended),
+            _ => Outcome::Pending,
+        };
+        let has_job = pod.owner_references().iter().any(|owner| owner.kind == "Job");
+        (outcome == Outcome::Pending || !has_job).then(|| Self {
+            title: format!("the pod {}", pod.name_any()),
+            created: pod.creation_timestamp(),
+            outcome,
+        })
+    }
+
+    /// One that ran beside a failed writer did other work. Only one that was made afterwards can have redone it.
+    fn has_left_work(&self, all: &[Self]) -> bool {
+        let Outcome::Failed(ended) = &self.outcome else { return false };
+        let is_rerun = |other: &Self| other.created > self.created && other.created >= *ended;
+        !all.iter().any(|other| other.outcome == Outcome::Succeeded && is_rerun(other))
+    }
 }
 
 impl Folder<'_> {
@@ -66,32 +120,22 @@ impl Folder<'_> {
         containers.flat_map(|container| container.volume_mounts.iter().flatten()).any(is_writable)
     }
 
-    /// What the import waits for, as a condition's message. `pods` are those that have not ended.
+    /// What the import waits for, as a condition's message.
     fn obstacle(&self, jobs: &[Job], pods: &[Pod]) -> Option<String> {
-        let writing_jobs = || {
-            jobs.iter().filter(|job| {
-                self.is_writable_by(job.spec.as_ref().and_then(|spec| spec.template.spec.as_ref()))
-            })
-        };
-        let unfinished =
-            writing_jobs().find(|job| !has_condition(job, "Complete") && !has_condition(job, "Failed"));
-        let pod = pods.iter().find(|pod| self.is_writable_by(pod.spec.as_ref()));
-        let failed = writing_jobs()
-            .max_by_key(|job| job.creation_timestamp())
-            .filter(|job| has_condition(job, "Failed"));
+        let jobs = jobs.iter().filter(|job| {
+            self.is_writable_by(job.spec.as_ref().and_then(|spec| spec.template.spec.as_ref()))
+        });
+        let pods = pods.iter().filter(|pod| self.is_writable_by(pod.spec.as_ref()));
+        let writers: Vec<Writer> = jobs.map(Writer::of_job).chain(pods.filter_map(Writer::of_pod)).collect();
         let claim = &self.source.claim_name;
-        let awaited = match (unfinished, pod, failed) {
-            (Some(job), ..) => {
-                format!("the Job {} to finish, since it can write to the claim {claim}", job.name_any())
+        let awaited = match writers.iter().find(|writer| writer.outcome == Outcome::Pending) {
+            Some(Writer { title, .. }) => {
+                format!("{title} to finish, since it can write to the claim {claim}")
             }
-            (_, Some(pod), _) => {
-                format!("the pod {} to end, since it can write to the claim {claim}", pod.name_any())
-            }
-            (.., Some(job)) => format!(
-                "the Job {} to be run again or deleted, since it failed and may have left the claim {claim} half written",
-                job.name_any()
+            None => format!(
+                "{} to be run again or deleted, since it failed and may have left the claim {claim} half written",
+                writers.iter().find(|writer| writer.has_left_work(&writers))?.title
             ),
-            _ => return None,
         };
         Some(format!(
             "waiting for {awaited}; if the folder is complete, set spec.source.pvc.waitForWriters to false"
@@ -111,7 +155,8 @@ pub async fn check(dataset: &Dataset, context: &Context, record: &mut Record<'_>
     // `state` is older than these lists, and so is the question in it.
     let jobs = Api::<Job>::namespaced(context.kubernetes.client.clone(), &namespace);
     let jobs = jobs.list(&ListParams::default()).await?.items;
-    let pods = super::users(context, &namespace, &source.claim_name).await?;
+    let pods = Api::<Pod>::namespaced(context.kubernetes.client.clone(), &namespace);
+    let pods = pods.list(&ListParams::default()).await?.items;
     let obstacle = folder.obstacle(&jobs, &pods);
     match (&obstacle, state.clearance) {
         (None, Some(Clearance::Asked(question))) => {
@@ -143,7 +188,7 @@ mod tests {
 
     fn job(name: &str, day: u8, condition: &str, pod: &Value) -> Job {
         let metadata = json!({"name": name, "creationTimestamp": format!("2020-01-0{day}T00:00:00Z")});
-        let status = json!({"conditions": [{"type": condition, "status": "True"}]});
+        let status = json!({"conditions": [{"type": condition, "status": "True", "lastTransitionTime": format!("2020-01-0{day}T12:00:00Z")}]});
         from_value(json!({"metadata": metadata, "spec": {"template": {"spec": pod}}, "status": status}))
             .unwrap()
     }
@@ -159,7 +204,7 @@ mod tests {
     #[test]
     fn only_a_pod_that_can_write_to_the_folder_is_waited_for() {
         for mount in [json!({}), json!({"subPath": "corpus"}), json!({"subPath": "corpus/v1/part"})] {
-            assert!(obstacle(&[], Some(&mounting(json!({}), mount))).contains("the pod p to end"));
+            assert!(obstacle(&[], Some(&mounting(json!({}), mount))).contains("the pod p to finish"));
         }
         let mut consumer = mounting(json!({}), json!({}));
         consumer["volumes"]
@@ -186,6 +231,23 @@ mod tests {
             obstacle(&[job("earlier", 1, "Complete", &writer), failed.clone()], None)
                 .contains("the Job fill to be run again")
         );
+        let mut beside = job("beside", 2, "Complete", &writer);
+        beside.metadata.creation_timestamp = from_value(json!("2020-01-02T00:00:01Z")).unwrap();
+        assert!(obstacle(&[failed.clone(), beside], None).contains("the Job fill to be run again"));
         assert_eq!(obstacle(&[job("later", 3, "Complete", &writer), failed], None), "");
+    }
+
+    #[test]
+    fn a_failed_pod_is_waited_for_unless_a_job_speaks_for_it() {
+        let source = from_value(json!({"claimName": "raw"})).unwrap();
+        let obstacle = |owner: &str| {
+            let owners = json!([{"apiVersion": "v1", "kind": owner, "name": "o", "uid": "1"}]);
+            let metadata = json!({"name": "p", "ownerReferences": owners});
+            let spec = mounting(json!({}), json!({}));
+            let pod = from_value(json!({"metadata": metadata, "spec": spec, "status": {"phase": "Failed"}}));
+            Folder { source: &source, awaited_claim: None }.obstacle(&[], &[pod.unwrap()])
+        };
+        assert!(obstacle("Workflow").unwrap().contains("the pod p to be run again"));
+        assert_eq!(obstacle("Job"), None);
     }
 }

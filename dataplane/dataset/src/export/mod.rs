@@ -3,14 +3,13 @@
 //! A marker file is sent only once everything else in and beneath its folder is there.
 
 mod markers;
-
-use std::collections::{BTreeMap, HashSet};
+mod plan;
 
 use anyhow::{Context, Result, ensure};
 use futures::{StreamExt, stream};
 use tokio_util::sync::CancellationToken;
 
-use self::markers::Turn;
+use self::plan::Plan;
 use crate::source::{Filter, Kind, Object, Range, Source, directory::Directory, s3::S3};
 
 const CONCURRENT_FILES: usize = 4;
@@ -25,27 +24,22 @@ pub struct Exported {
     pub failures: Vec<anyhow::Error>,
 }
 
-/// The folder's files, in groups that are sent one after another.
-type Rounds = BTreeMap<Option<Turn>, Vec<Object>>;
-
-async fn list(folder: &Directory) -> Result<Rounds> {
+async fn list(folder: &Directory) -> Result<Plan> {
     let everything = Filter::new(&[], &[], false)?;
-    let listing = folder.list(&everything).await?;
-    for (path, reason) in &listing.unusable {
+    let mut first = folder.list(&everything).await?;
+    for (path, reason) in &first.unusable {
         tracing::warn!("left out {:?}, which {reason}", String::from_utf8_lossy(path));
     }
     let is_file = |object: &Object| object.kind != Kind::Directory;
-    let mut rounds = Rounds::new();
-    for file in listing.objects.into_iter().filter(is_file) {
-        rounds.entry(markers::turn(&file.path)).or_default().push(file);
-    }
+    first.objects.retain(is_file);
+    let (markers, mut files): (Vec<_>, Vec<_>) =
+        first.objects.into_iter().partition(|file| markers::turn(&file.path).is_some());
     // A walk can pass the place of a file before that is made, and then meet the marker that follows it.
-    if rounds.keys().any(Option::is_some) {
-        let mut data = folder.list(&everything).await?.objects;
-        data.retain(|object| is_file(object) && markers::turn(&object.path).is_none());
-        rounds.insert(None, data);
+    if !markers.is_empty() {
+        files = folder.list(&everything).await?.objects;
+        files.retain(is_file);
     }
-    Ok(rounds)
+    Ok(Plan::new(markers, files))
 }
 
 /// Returns whether it had to be sent.
@@ -70,24 +64,24 @@ pub async fn export(folder: &Directory, bucket: &S3, stop: &CancellationToken) -
     let prepare = async {
         // Fails at once if the bucket cannot be reached, rather than once for each file.
         bucket.check().await?;
-        let rounds = list(folder).await?;
-        let paths = rounds.values().flatten().map(|file| &*file.path).collect();
+        let plan = list(folder).await?;
+        let paths = plan.rounds.values().flatten().map(|file| &*file.path).collect();
         if bucket.abort_leftovers(&paths).await.is_err() {
             tracing::warn!(
                 "cannot look for the parts that earlier exports left: check the right s3:ListBucketMultipartUploads"
             );
         }
-        anyhow::Ok(rounds)
+        anyhow::Ok(plan)
     };
-    let rounds = stop.run_until_cancelled(prepare).await.transpose()?.unwrap_or_default();
+    let Plan { rounds, mut incomplete } =
+        stop.run_until_cancelled(prepare).await.transpose()?.unwrap_or_default();
 
     let mut exported = Exported::default();
-    let mut incomplete_folders = HashSet::<&[u8]>::new();
-    for (turn, files) in &rounds {
-        let withheld = if turn.is_some() { incomplete_folders.clone() } else { HashSet::new() };
+    for (round, files) in &rounds {
+        let mut failed = Vec::new();
         let send = async |file: &Object| {
             ensure!(
-                !withheld.contains(markers::folder(&file.path)),
+                round.is_none() || !incomplete.holds_back(file),
                 "it would mark its folder as complete, and another file there was not sent"
             );
             export_file(folder, bucket, file, stop).await
@@ -104,11 +98,12 @@ pub async fn export(folder: &Directory, bucket: &S3, stop: &CancellationToken) -
                 Ok(false) => exported.unchanged += 1,
                 Err(error) => {
                     exported.failures.push(error.context(format!("{:?}", file.name())));
-                    incomplete_folders
-                        .extend((0..=file.path.len()).map(|end| markers::folder(&file.path[..end])));
+                    failed.push(file);
                 }
             }
         }
+        drop(outcomes);
+        failed.into_iter().for_each(|file| incomplete.add(file));
     }
     Ok(exported)
 }

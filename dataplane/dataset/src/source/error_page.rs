@@ -22,8 +22,6 @@ const BINARY_EXTENSIONS: &[&str] = &[
     "onnx",
     "parquet",
     "png",
-    "pt",
-    "pth",
     "rar",
     "safetensors",
     "tar",
@@ -35,13 +33,15 @@ const BINARY_EXTENSIONS: &[&str] = &[
     "zip",
     "zst",
 ];
+/// PyTorch's, which also name Portuguese text and Python's path files.
+const MOSTLY_BINARY_EXTENSIONS: &[&str] = &["pt", "pth"];
 const PAGE_OPENINGS: &[&str] = &["<!doctype html", "<html", "<head>", "<body"];
 
 /// What a download is instead of the file `path`, judged by its first bytes. `None` if it may be that file.
 pub fn recognise(path: &str, content_type: Option<&str>, head: &[u8]) -> Option<&'static str> {
     let extension = path.rsplit_once('.').map(|(_, extension)| extension.to_lowercase()).unwrap_or_default();
     let is_text = head.iter().all(|byte| !byte.is_ascii_control() || byte.is_ascii_whitespace());
-    if !is_text || head.is_empty() || PAGE_EXTENSIONS.contains(&&*extension) {
+    if !is_text || PAGE_EXTENSIONS.contains(&&*extension) {
         return None;
     }
     let text = String::from_utf8_lossy(head).to_lowercase();
@@ -52,9 +52,9 @@ pub fn recognise(path: &str, content_type: Option<&str>, head: &[u8]) -> Option<
     if opens_as_page || (has_page_tags && content_type.contains("html")) {
         return Some("an HTML page");
     }
-    let is_declared_text = ["text/", "json", "xml"].iter().any(|word| content_type.contains(word));
-    let is_message = is_declared_text || text.starts_with(['<', '{']);
-    (is_message && BINARY_EXTENSIONS.contains(&&*extension)).then_some("a text message")
+    let is_message = BINARY_EXTENSIONS.contains(&&*extension)
+        || MOSTLY_BINARY_EXTENSIONS.contains(&&*extension) && text.starts_with(['<', '{']);
+    is_message.then_some(if head.is_empty() { "nothing" } else { "a text message" })
 }
 
 #[cfg(test)]
@@ -64,7 +64,10 @@ mod tests {
     #[test]
     fn pages_are_told_from_files_by_their_bytes_and_names() {
         let html = Some("text/html; charset=utf-8");
-        let pages: [(_, _, &[u8]); 6] = [
+        let pages: [(_, _, &[u8]); 9] = [
+            ("data.tar", None, b""),
+            ("data.tar", Some("application/octet-stream"), b"Quota exceeded"),
+            ("model.pt", None, b"{\"error\": \"expired\"}"),
             ("data.tar", html, b"<!DOCTYPE html><p>Are you sure?</p>"),
             ("train.csv", None, b"\xef\xbb\xbf\r\n<HTML lang=en>"),
             ("download", html, b"<!-- sign in -->\n<html>"),
@@ -75,13 +78,14 @@ mod tests {
         for (path, content_type, head) in pages {
             assert!(recognise(path, content_type, head).is_some(), "{path}");
         }
-        let files: [(_, _, &[u8]); 6] = [
+        let files: [(_, _, &[u8]); 7] = [
             ("index.html", html, b"<!DOCTYPE html>"),
             ("data.tar", html, b"<html>.txt\0\0\0"),
             ("train.csv", html, b"a,b\n<html>,2"),
             ("README.md", Some("text/plain"), b"<!-- badges -->\n<body>"),
             ("config.json", Some("application/json"), b"{\"error\": 0.1}"),
-            ("empty.tar", html, b""),
+            ("empty.csv", html, b""),
+            ("train.pt", Some("text/plain"), b"Bom dia."),
         ];
         for (path, content_type, head) in files {
             assert_eq!(recognise(path, content_type, head), None, "{path}");

@@ -217,7 +217,8 @@ impl Http {
             None => self.get(wanted, len, (!object.sequential).then_some(offset)).await?,
         };
         ensure!(wanted.is_unchanged(object, &answer) && answer.status.is_success(), range.changed());
-        if offset == 0 {
+        // A few first bytes can be all text in any format.
+        if offset == 0 && len >= PROBE_BYTES.min(object.size) {
             wanted.refuse_error_page(&object.path, &answer)?;
         }
         if !object.sequential {
