@@ -149,7 +149,11 @@ impl Export {
             done.unchanged
         ))?;
         ensure!(!stop.is_cancelled(), "stopped before the export was done: run it again");
-        ensure!(done.failures.is_empty(), "{} files were not exported: run it again", done.failures.len());
+        ensure!(
+            done.failures.is_empty(),
+            "{} files were not exported: see why above, and then run it again",
+            done.failures.len()
+        );
         Ok(())
     }
 }

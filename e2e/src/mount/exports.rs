@@ -57,7 +57,10 @@ fn an_export_that_is_cut_short_sends_no_marker_and_leaves_no_parts() {
     pool.sh("touch run/2/$'\\xff'");
     fails_with(pool.try_sh(&export(&address)), "would mark its folder as complete");
     assert_eq!([objects(), parts()], ["1/.metadata 1/shard 2/__0_0.distcp", "0"]);
-    pool.sh("rm run/2/$'\\xff'");
+    pool.sh("rm run/2/$'\\xff'; ln -s absent run/2/shard");
+    fails_with(pool.try_sh(&export(&address)), "would mark its folder as complete");
+    assert_eq!(objects(), "1/.metadata 1/shard 2/__0_0.distcp");
+    pool.sh("rm run/2/shard");
     assert_eq!(pool.sh(&export(&address)), "exported 3 files with 0B; 3 were unchanged");
 }
 

@@ -10,7 +10,11 @@ use futures::{StreamExt, stream};
 use tokio_util::sync::CancellationToken;
 
 use self::plan::Plan;
-use crate::source::{Filter, Kind, Object, Range, Source, directory::Directory, s3::S3};
+use crate::source::{
+    Filter, Kind, Object, Range, Source,
+    directory::{BROKEN_LINK, Directory},
+    s3::S3,
+};
 
 const CONCURRENT_FILES: usize = 4;
 
@@ -39,7 +43,12 @@ async fn list(folder: &Directory) -> Result<Plan> {
         files = folder.list(&everything).await?.objects;
         files.retain(is_file);
     }
-    Ok(Plan::new(markers, files))
+    let mut plan = Plan::new(markers, files);
+    // It may stand for a shard in a store that is not mounted here.
+    for (path, _) in first.unusable.iter().filter(|(_, reason)| *reason == BROKEN_LINK) {
+        plan.incomplete.add(path);
+    }
+    Ok(plan)
 }
 
 /// Returns whether it had to be sent.
@@ -103,7 +112,7 @@ pub async fn export(folder: &Directory, bucket: &S3, stop: &CancellationToken) -
             }
         }
         drop(outcomes);
-        failed.into_iter().for_each(|file| incomplete.add(file));
+        failed.into_iter().for_each(|file| incomplete.add(&file.path));
     }
     Ok(exported)
 }

@@ -13,8 +13,7 @@ use crate::source::Object;
 pub struct Incomplete(HashSet<Vec<u8>>);
 
 impl Incomplete {
-    pub fn add(&mut self, missing: &Object) {
-        let path = &missing.path;
+    pub fn add(&mut self, path: &[u8]) {
         self.0.extend((0..=path.len()).map(|end| markers::folder(&path[..end]).to_vec()));
     }
 
@@ -42,7 +41,7 @@ impl Plan {
                 plan.rounds.entry(None).or_default().push(file);
             } else if !known.contains(&*file.path) {
                 // The walk may have missed its data, and an outer marker may already name its folder.
-                plan.incomplete.add(&file);
+                plan.incomplete.add(&file.path);
             }
         }
         markers.sort_by_key(|marker| Reverse(marker.size));

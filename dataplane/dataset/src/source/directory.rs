@@ -25,6 +25,13 @@ pub struct Directory {
     location: String,
 }
 
+pub(crate) const BROKEN_LINK: &str = "is a broken link";
+
+/// Any other error, such as EIO, may hide a file that is there.
+fn leads_nowhere(error: &io::Error) -> bool {
+    matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ENOTDIR | libc::ELOOP | libc::ENAMETOOLONG))
+}
+
 /// The change time cannot be set back, so no rewrite goes unnoticed.
 fn version(metadata: &Metadata) -> String {
     let fields = [
@@ -100,8 +107,8 @@ impl Directory {
                         error.path().map_or((Vec::new(), false), |path| (relative(path), path.is_symlink()));
                     match error.io_error() {
                         None => listing.unusable.push((path.into(), "is a link to a folder above it")),
-                        Some(cause) if is_link && cause.kind() != io::ErrorKind::PermissionDenied => {
-                            listing.unusable.push((path.into(), "is a broken link"))
+                        Some(cause) if is_link && leads_nowhere(cause) => {
+                            listing.unusable.push((path.into(), BROKEN_LINK))
                         }
                         Some(_)
                             if !path.is_empty()
