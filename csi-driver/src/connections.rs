@@ -160,10 +160,10 @@ impl Connections {
     }
 
     fn invalidate(&self, cluster: &str, peer: &Socket) -> std::io::Result<()> {
-        let (Invalidation { connection, inode, ranges }, _) = peer.receive()?;
+        let (Invalidation { connection, inode, ranges, least_size }, _) = peer.receive()?;
         let held = self.held.lock().get(&connection).filter(|held| held.cluster == cluster).cloned();
         let Some(held) = held else { return peer.send(&Reply::NotFound, None) };
-        connection::invalidate(&held.connection.device, inode, &ranges)?;
+        connection::invalidate(&held.connection.device, inode, &ranges, least_size)?;
         peer.send(&Reply::Done, None)
     }
 

@@ -7,10 +7,12 @@ pub struct Mapping(*mut libc::c_void, usize);
 
 impl Mapping {
     pub fn new(file: &File, writable: bool) -> Self {
-        let (len, protection) = (
-            file.metadata().unwrap().len() as usize,
-            libc::PROT_READ | if writable { libc::PROT_WRITE } else { 0 },
-        );
+        Self::with_len(file, file.metadata().unwrap().len() as usize, writable)
+    }
+
+    /// It may reach past the file's end.
+    pub fn with_len(file: &File, len: usize, writable: bool) -> Self {
+        let protection = libc::PROT_READ | if writable { libc::PROT_WRITE } else { 0 };
         // SAFETY: a new mapping, at an address that the kernel chooses.
         let start = unsafe {
             libc::mmap(std::ptr::null_mut(), len, protection, libc::MAP_SHARED, file.as_raw_fd(), 0)

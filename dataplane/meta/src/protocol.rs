@@ -171,6 +171,8 @@ pub struct Stale {
 pub struct StaleFile {
     pub inode: InodeId,
     pub data_version: u64,
+    /// The file's, at that version.
+    pub size: u64,
     pub ranges: Ranges,
 }
 

@@ -43,9 +43,9 @@ pub fn raise_read_ahead(target: &Path) {
     }
 }
 
-/// Has the kernel write back and drop a file's cached pages. It blocks until the connection's server has answered the
-/// reads and writes of those pages.
-pub fn invalidate(device: impl AsFd, inode: InodeId, ranges: &Ranges) -> io::Result<()> {
+/// Has the kernel write back and drop a file's cached pages, and then raise its size to `least_size`. It blocks until
+/// the connection's server has answered the reads and writes of those pages, and of the last one.
+pub fn invalidate(device: impl AsFd, inode: InodeId, ranges: &Ranges, least_size: u64) -> io::Result<()> {
     for range in ranges.iter() {
         let Ok(offset) = i64::try_from(range.start) else { break };
         // A length of zero means all the rest.
@@ -58,7 +58,7 @@ pub fn invalidate(device: impl AsFd, inode: InodeId, ranges: &Ranges) -> io::Res
             Err(error) => return Err(error.into()),
         }
     }
-    Ok(())
+    crate::fuse::size::raise(device, inode.0, least_size)
 }
 
 impl Connection {

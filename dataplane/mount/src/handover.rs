@@ -73,6 +73,7 @@ pub struct Invalidation {
     pub connection: u64,
     pub inode: InodeId,
     pub ranges: Ranges,
+    pub least_size: u64,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -155,4 +155,41 @@ fn no_way_of_reading_returns_bytes_that_were_overwritten_and_synced() {
     }
 }
 
+fn no_way_of_reading_or_writing_stops_at_a_size_that_another_mount_has_outgrown() {
+    let (_b, pool) = pair(&[]);
+    for growth in ["head -c 8900 /dev/zero >> a/f", "truncate -s 9000 a/f", "fallocate -l 9000 a/f"] {
+        fs::write(pool.path("a/f"), [1; 100]).unwrap();
+        let other = pool.prepared(growth);
+        let file = read_write(&pool, "b/f");
+        let mut mapping = Mapping::with_len(&file, 9000, true);
+        assert_eq!(mapping.bytes()[0], 1);
+        other.run();
+        assert_eq!(spliced(&file, 9000).len(), 9000, "{growth}");
+        mapping.bytes()[2000] = 7;
+        mapping.bytes()[8999] = 8;
+        file.sync_all().unwrap();
+        let found = fs::read(pool.path("a/f")).unwrap();
+        assert_eq!([found[0], found[2000], found[8999]], [1, 7, 8], "{growth}");
+    }
+}
+
+fn no_way_of_reading_stops_short_of_the_size_that_stat_has_shown() {
+    let (_b, pool) = pair(&[]);
+    fs::write(pool.path("a/f"), [1]).unwrap();
+    let writer = read_write(&pool, "a/f");
+    let reader = File::open(pool.path("b/f")).unwrap();
+    std::thread::scope(|scope| {
+        let writing = scope.spawn(|| {
+            for round in 0..150 {
+                writer.write_all_at(&[1; 300], round * 300).and_then(|()| writer.sync_all()).unwrap();
+            }
+        });
+        while !writing.is_finished() {
+            let size = reader.metadata().unwrap().len() as usize;
+            let found = spliced(&reader, size);
+            assert!(found.len() == size && !found.contains(&0), "{} of {size} bytes", found.len());
+        }
+    });
+}
+
 }

@@ -358,6 +358,7 @@ impl FileSystem {
         let attr = self.observe(attr);
         if let Some(file) = self.file(attr.id) {
             file.kernel_size.store(attr.size, Ordering::Relaxed);
+            file.pages.lock().note_size(attr.size);
         }
         attr
     }

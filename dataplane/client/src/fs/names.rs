@@ -34,7 +34,11 @@ impl FileSystem {
 
     pub async fn attr(&self, context: &mut Context, inode: InodeId) -> Result<Attr> {
         match self.query(context, Query::GetAttr(inode)).await {
-            Ok(attr) => Ok(self.show(attr)),
+            Ok(attr) => {
+                self.observe(attr);
+                self.drop_if_grown(&attr).await?;
+                Ok(self.show(attr))
+            }
             Err(error) => self.removed_directory(inode, &error).ok_or(error),
         }
     }

@@ -49,7 +49,7 @@ pub(super) struct PageCache {
 
 #[async_trait]
 impl Kernel for PageCache {
-    async fn invalidate(&self, _: InodeId, ranges: &Ranges) -> io::Result<()> {
+    async fn invalidate(&self, _: InodeId, ranges: &Ranges, _: u64) -> io::Result<()> {
         if let Some(mapped) = &mut *self.mapped.lock().await {
             mapped.write_back(ranges).await;
             mapped.pages.retain(|offset, _| !ranges.overlaps(&(*offset..offset + PAGE_BYTES as u64)));

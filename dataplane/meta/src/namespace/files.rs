@@ -37,8 +37,10 @@ impl Namespace {
         inode.attr.data_version += 1;
         inode.attr.touch(self.now);
         let file = CachedFile { inode: inode.attr.id, data_version: inode.attr.data_version };
-        self.edited =
-            Some((file, replacements.iter().map(|replaced| replaced.start..replaced.end).collect()));
+        let replaced = replacements.iter().map(|replaced| replaced.start..replaced.end);
+        // Other mounts must hear of a growth even if it replaces nothing.
+        let last_byte = (size > before.size).then(|| size - 1..size);
+        self.edited = Some((file, replaced.chain(last_byte).collect()));
         self.edit(inode, replacements).await?;
         // A pending edit has yet to free what it displaces, so count no more than the file can hold.
         let unfreed = inode.attr.stored_bytes.saturating_sub(size);

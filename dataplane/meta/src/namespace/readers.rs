@@ -250,7 +250,12 @@ impl Namespace {
             };
             let ranges = self.history.by_others(&attr, file.data_version, session);
             if !ranges.is_empty() {
-                files.push(StaleFile { inode: attr.id, data_version: attr.data_version, ranges });
+                files.push(StaleFile {
+                    inode: attr.id,
+                    data_version: attr.data_version,
+                    size: attr.size,
+                    ranges,
+                });
             }
         }
         self.readers.follow(session, heard, listed, Poll { caller, files, is_outdated: false });

@@ -92,6 +92,7 @@ pub const IO_LOCK_OWNER: u32 = 1 << 1;
 pub const LOCK_FLOCK: u32 = 1 << 0;
 
 pub const NOTIFY_INVALIDATE: i32 = 2;
+pub const NOTIFY_STORE: i32 = 4;
 pub const NOTIFY_RETRIEVE: i32 = 5;
 pub const NOTIFY_RESEND: i32 = 7;
 
@@ -369,6 +370,15 @@ pub struct InvalidateOut {
     pub node: u64,
     pub offset: i64,
     pub len: i64,
+}
+
+#[derive(Clone, Copy, Default, FromBytes, Immutable, IntoBytes)]
+#[repr(C)]
+pub struct StoreOut {
+    pub node: u64,
+    pub offset: u64,
+    pub len: u32,
+    pub _padding: u32,
 }
 
 #[derive(Clone, Copy, Default, FromBytes, Immutable, IntoBytes)]

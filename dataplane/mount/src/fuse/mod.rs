@@ -10,4 +10,5 @@ mod readers;
 pub mod reply;
 pub mod request;
 pub mod server;
+pub mod size;
 pub mod unanswered;

@@ -37,9 +37,9 @@ pub struct PageCache {
 
 impl PageCache {
     /// Returns false if the plugin is away, or does not hold the connection.
-    async fn ask_plugin(&self, inode: InodeId, ranges: Ranges) -> io::Result<bool> {
+    async fn ask_plugin(&self, inode: InodeId, ranges: Ranges, least_size: u64) -> io::Result<bool> {
         let Some(Plugin { socket, connection }) = self.plugin.clone() else { return Ok(false) };
-        let request = Invalidation { connection, inode, ranges };
+        let request = Invalidation { connection, inode, ranges, least_size };
         let (sender, answer) = oneshot::channel();
         // Not one of the runtime's threads, which a process that is leaving would wait for.
         std::thread::Builder::new()
@@ -53,14 +53,14 @@ impl PageCache {
 
 #[async_trait]
 impl Kernel for PageCache {
-    async fn invalidate(&self, inode: InodeId, ranges: &Ranges) -> io::Result<()> {
-        if !self.ask_plugin(inode, ranges.clone()).await? {
+    async fn invalidate(&self, inode: InodeId, ranges: &Ranges, least_size: u64) -> io::Result<()> {
+        if !self.ask_plugin(inode, ranges.clone(), least_size).await? {
             let in_progress = self.in_progress.clone().read_owned().await;
             let server = self.server.clone();
             let ranges = ranges.clone();
             let invalidate = move || {
                 let _in_progress = in_progress;
-                connection::invalidate(server.device(), inode, &ranges)
+                connection::invalidate(server.device(), inode, &ranges, least_size)
             };
             tokio::task::spawn_blocking(invalidate).await??;
         }

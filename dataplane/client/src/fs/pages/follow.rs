@@ -1,4 +1,6 @@
 //! Having the kernel drop the pages that other mounts overwrite, and waiting for theirs to drop ours.
+//!
+//! The kernel is also told when a file grows. That comes after the drop, since the old last page ends in zeros.
 
 use std::{
     sync::{Arc, Weak, atomic::Ordering},
@@ -40,18 +42,52 @@ impl FileSystem {
         }
         // First, so that the reads which refill the pages get the new bytes.
         self.observe(file.session.query(&mut Context::default(), Query::GetAttr(file.inode)).await?);
-        self.invalidate(&file, &stale.ranges).await?;
-        file.pages.lock().catch_up(stale.data_version);
+        self.catch_up(&file, &stale).await
+    }
+
+    async fn catch_up(&self, file: &OpenFile, stale: &StaleFile) -> Result<()> {
+        // This mount may have truncated the file since.
+        let latest_size = || file.reads.lock().size;
+        let first_size = {
+            let mut pages = file.pages.lock();
+            std::mem::take(&mut pages.is_size_untold).then_some(pages.size)
+        };
+        // An `open` does not give the kernel the size, and the next notification could keep a `stat` from doing so.
+        if let Some(size) = first_size {
+            self.invalidate(file, &Ranges::default(), size.min(latest_size())).await?;
+        }
+        let size = stale.size.min(latest_size());
+        self.invalidate(file, &stale.ranges, size).await?;
+        let size_after = latest_size();
+        if size_after < size {
+            // The kernel may have heard of the truncation first. Reading the last page again corrects it.
+            self.invalidate(file, &std::iter::once(size_after..u64::MAX).collect(), 0).await?;
+        }
+        let size = size.min(size_after);
+        file.kernel_size.fetch_max(size, Ordering::Relaxed);
+        let mut pages = file.pages.lock();
+        pages.size = size;
+        pages.catch_up(stale.data_version);
         Ok(())
     }
 
     /// For a mount that has just taken a lock. The last holder did not wait for it if it was slow to answer.
     pub(in crate::fs) async fn drop_if_stale(&self, file: &OpenFile, attr: &Attr) -> Result<()> {
         if file.pages.lock().agreed.is_some_and(|agreed| agreed < attr.data_version) {
-            self.invalidate(file, &Ranges::everything()).await?;
-            file.pages.lock().catch_up(attr.data_version);
+            let Attr { id: inode, data_version, size, .. } = *attr;
+            self.catch_up(file, &StaleFile { inode, data_version, size, ranges: Ranges::everything() })
+                .await?;
         }
         Ok(())
+    }
+
+    /// For attributes that go to `stat`. If a notification comes before the kernel has taken them in, it passes them to
+    /// the caller and keeps its old size, and a mapping of the size that was shown would get SIGBUS.
+    pub(in crate::fs) async fn drop_if_grown(&self, attr: &Attr) -> Result<()> {
+        match self.file(attr.id).filter(|file| attr.size > file.pages.lock().size) {
+            Some(file) => self.drop_if_stale(&file, attr).await,
+            None => Ok(()),
+        }
     }
 
     /// Notes the outcome of a change to the file's bytes.

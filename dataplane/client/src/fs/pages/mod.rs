@@ -49,7 +49,10 @@ const DIRTY_BUDGET_BYTES: u32 = 64 << 20;
 #[async_trait]
 pub trait Kernel: Send + Sync {
     /// Has it drop a file's cached pages. Returns once the changed ones have been written back to the file system.
-    async fn invalidate(&self, inode: InodeId, ranges: &Ranges) -> io::Result<()>;
+    ///
+    /// It must then take the file to have at least `least_size` bytes. A page fault, a write-back and `sendfile` all
+    /// stop at the size that it has, and never ask for it.
+    async fn invalidate(&self, inode: InodeId, ranges: &Ranges, least_size: u64) -> io::Result<()>;
 
     /// Tells the mount's users why a program there has had an error.
     fn report(&self, inode: InodeId, conflict: &Conflict);
@@ -115,6 +118,10 @@ pub(super) struct Pages {
     alone_since: u64,
     /// No page is older than this version.
     oldest: u64,
+    /// The size at the first open or the last invalidation, or any smaller one that the kernel has had since.
+    size: u64,
+    /// Whether the kernel may still have an older size than that of the first open.
+    is_size_untold: bool,
     copying: Copying,
     baseline: Option<Baseline>,
     baseline_bytes: u64,
@@ -145,6 +152,11 @@ impl Pages {
         if self.agreed.is_some_and(|agreed| agreed + 1 == attr.data_version) {
             self.agreed = Some(attr.data_version);
         }
+    }
+
+    /// Notes a size that the kernel may take in place of a larger one.
+    pub fn note_size(&mut self, size: u64) {
+        self.size = self.size.min(size);
     }
 
     pub fn is_mapped(&self) -> bool {
@@ -241,6 +253,8 @@ impl FileSystem {
         if pages.agreed.is_none() {
             pages.catch_up(opened.attr.data_version);
             pages.oldest = opened.attr.data_version;
+            pages.size = opened.attr.size;
+            pages.is_size_untold = true;
         }
         // The owner may have told of a change when the file was not yet among those that this mount lists.
         if opened.answers != self.follow_answers.load(Ordering::SeqCst) {
@@ -265,6 +279,10 @@ impl FileSystem {
         let range = offset..offset + u64::from(len);
         let mut pages = file.pages.lock();
         pages.has_begun |= opened.writable;
+        let end = offset + parts.iter().map(Bytes::len).sum::<usize>() as u64;
+        if end < range.end {
+            pages.note_size(end);
+        }
         pages.note_filled(&range);
         pages.copy(cache, file.inode, |baseline| {
             let mut at = offset;
@@ -339,9 +357,9 @@ impl FileSystem {
         Dirty { offset, bytes: Buffer::copy_of(bytes), original, is_trusted, read_at, _share: share }
     }
 
-    async fn invalidate(&self, file: &OpenFile, ranges: &Ranges) -> Result<()> {
+    async fn invalidate(&self, file: &OpenFile, ranges: &Ranges, least_size: u64) -> Result<()> {
         let Some(cache) = self.page_cache.get() else { return Ok(()) };
-        let dropped = self.pool.in_time(cache.kernel.invalidate(file.inode, ranges)).await?;
+        let dropped = self.pool.in_time(cache.kernel.invalidate(file.inode, ranges, least_size)).await?;
         dropped.map_err(|error| Error::Unwritable(format!("the kernel's pages: {error}")))
     }
 
@@ -360,7 +378,7 @@ impl FileSystem {
                 pages.refilled = Some(Ranges::default());
                 pages.agreed.unwrap_or(0)
             };
-            let outcome = fs.invalidate(&file, &Ranges::everything()).await;
+            let outcome = fs.invalidate(&file, &Ranges::everything(), 0).await;
             let mut pages = file.pages.lock();
             let refilled = pages.refilled.take().unwrap_or_default();
             if let Some(cache) = fs.page_cache.get().filter(|_| outcome.is_ok()) {
