@@ -82,7 +82,7 @@ impl Folder {
                 self.remove(inode);
                 paths(folder, inode).map(|path| options.create_new(true).open(path))
             }
-            Self::Scratch(folder) => [(); 2].map(|()| options.custom_flags(libc::O_TMPFILE).open(folder)),
+            Self::Scratch(folder) => [(); 2].map(|()| tempfile::tempfile_in(folder)),
         };
         Ok(Baseline { bytes: bytes?, versions: versions? })
     }
