@@ -34,3 +34,8 @@ fn on_both(work: impl Fn(&str) + Sync) {
 fn read_write(pool: &Pool, name: &str) -> File {
     File::options().read(true).write(true).create(true).truncate(false).open(pool.path(name)).unwrap()
 }
+
+fn kernel_is_at_least(version: [u32; 2]) -> bool {
+    let release = rustix::system::uname().release().to_string_lossy().into_owned();
+    release.split('.').take(2).map(|number| number.parse::<u32>().unwrap()).ge(version)
+}

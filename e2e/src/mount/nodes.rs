@@ -14,7 +14,7 @@ use rustix::{
     process::Signal,
 };
 
-use super::read_write;
+use super::{kernel_is_at_least, read_write};
 use crate::{
     mapping::Mapping,
     node::{Node, Pod},
@@ -28,8 +28,7 @@ fn pod(name: &str) -> Pod<'_> {
 
 /// Whether the kernel sends a dead server's requests again, as Linux 6.9 does.
 fn can_resend() -> bool {
-    let release = rustix::system::uname().release().to_string_lossy().into_owned();
-    release.split('.').take(2).map(|number| number.parse::<u32>().unwrap()).ge([6, 9])
+    kernel_is_at_least([6, 9])
 }
 
 fn await_lock_request(node: &Node) {

@@ -13,7 +13,7 @@ use rustix::{
     process::Signal,
 };
 
-use super::{on_both, pair, read_write};
+use super::{kernel_is_at_least, on_both, pair, read_write};
 use crate::{
     mapping::Mapping,
     pool::Pool,
@@ -175,7 +175,11 @@ fn a_stream_passes_the_page_cache_by_and_still_sees_every_write() {
         assert!(fs::read(pool.path("b/g")).unwrap() == bytes);
         b.metric(&["fuse_requests", "\"read\""])
     });
-    assert!(reads[0] < reads[1] && reads[2] - reads[1] < (reads[1] - reads[0]) / 2, "the second reading fills the cache: {reads:?}");
+    if kernel_is_at_least([6, 6]) {
+        assert!(reads[0] < reads[1] && reads[2] - reads[1] < (reads[1] - reads[0]) / 2, "the second reading fills the cache: {reads:?}");
+    } else {
+        assert_eq!(reads[0], reads[2], "the first reading fills the cache");
+    }
 }
 
 fn a_frozen_client_holds_up_no_change_for_good_and_then_sees_it() {
