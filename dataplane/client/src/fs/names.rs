@@ -35,7 +35,6 @@ impl FileSystem {
     pub async fn attr(&self, context: &mut Context, inode: InodeId) -> Result<Attr> {
         match self.query(context, Query::GetAttr(inode)).await {
             Ok(attr) => {
-                self.observe(attr);
                 self.drop_if_grown(&attr).await?;
                 Ok(self.show(attr))
             }

@@ -84,10 +84,11 @@ impl FileSystem {
     /// For attributes that go to `stat`. If a notification comes before the kernel has taken them in, it passes them to
     /// the caller and keeps its old size, and a mapping of the size that was shown would get SIGBUS.
     pub(in crate::fs) async fn drop_if_grown(&self, attr: &Attr) -> Result<()> {
-        match self.file(attr.id).filter(|file| attr.size > file.pages.lock().size) {
-            Some(file) => self.drop_if_stale(&file, attr).await,
-            None => Ok(()),
-        }
+        let grown = self.file(attr.id).filter(|file| attr.size > file.pages.lock().size);
+        let Some(file) = grown else { return Ok(()) };
+        // First, so that the reads which refill the pages get the new bytes.
+        self.observe(*attr);
+        self.drop_if_stale(&file, attr).await
     }
 
     /// Notes the outcome of a change to the file's bytes.
