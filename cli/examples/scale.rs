@@ -10,17 +10,14 @@ use std::{
 use anyhow::{Result, ensure};
 use clap::{Parser, Subcommand};
 use futures::future::try_join_all;
+use millrace_admin::connection::Seed;
 use millrace_client::{
     fs::{Context, FileSystem, Options, Placement},
-    metadata::Seed,
     pool::{DEFAULT_PATIENCE, Pool},
 };
 use millrace_core::ids::InodeId;
-use millrace_meta::{
-    engine::etcd,
-    protocol::Request,
-    volume::{Usage, Volume, VolumeSpec},
-};
+use millrace_engine::etcd;
+use millrace_protocol::volume::VolumeSpec;
 use millrace_transport::{keys::Keys, peers::Mode};
 
 #[global_allocator]
@@ -66,8 +63,7 @@ async fn connect(keys: &Path, seed: &str) -> Result<Arc<Pool>> {
 async fn mount(keys: &Path, seed: &str, client: String) -> Result<Arc<FileSystem>> {
     let pool = connect(keys, seed).await?;
     let spec = VolumeSpec::new("scale", "4+2".parse()?);
-    let (volume, _): (Volume, Usage) =
-        pool.metadata.call(Request::CreateVolume { spec, quota_bytes: None }).await?;
+    let volume = pool.metadata.create_volume(spec, None).await?.volume;
     Ok(FileSystem::mount(pool, volume.id, Options { client, journal: None }).await?)
 }
 
@@ -123,7 +119,7 @@ async fn worst_lag(pool: &Pool, stop: &Cell<bool>) -> Result<Duration> {
     let mut worst = Duration::ZERO;
     while !stop.get() {
         let began = Instant::now();
-        pool.metadata.call::<()>(Request::Secure(pool.view().map.pool)).await?;
+        pool.metadata.await_backups(pool.view().map.pool).await?;
         worst = worst.max(began.elapsed());
     }
     Ok(worst)
@@ -141,7 +137,7 @@ async fn back_up_under_load(fs: &FileSystem, pool: &Pool, count: usize) -> Resul
     };
     let back_up = async {
         let began = Instant::now();
-        let serial: u64 = pool.metadata.call(Request::BackUp).await?;
+        let serial: u64 = pool.metadata.request_backup().await?;
         while pool.refresh().await?.backup().is_none_or(|stamp| stamp.serial < serial) {
             tokio::time::sleep(Duration::from_millis(200)).await;
         }

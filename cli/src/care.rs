@@ -6,12 +6,10 @@ use anyhow::{Context, Result, ensure};
 use clap::Args;
 use millrace_client::fs::{FileSystem, Finding, Options};
 use millrace_core::unix_seconds;
-use millrace_daemon::{local::StateDir, restore};
-use millrace_meta::{
-    catalog::Catalog,
-    protocol::Request,
-    volume::{Usage, Volume},
-};
+use millrace_local::StateDir;
+use millrace_metadata::catalog::Catalog;
+use millrace_protocol::volume::{Volume, VolumeInfo};
+use millrace_storage_node::restore;
 use millrace_transport::peers::Mode;
 use tokio::time::Instant;
 
@@ -72,7 +70,7 @@ impl Drain {
             self.undo || left >= width,
             "a stripe needs {width} drives, and {left} would be left: first add one, by raising --drives"
         );
-        pool.metadata.call::<()>(Request::SetDraining(draining)).await?;
+        pool.metadata.set_draining(draining).await?;
         if self.undo {
             return print(&format!("{name} takes shards again\n"));
         }
@@ -110,9 +108,7 @@ impl Fsck {
             return kubectl.forward(if self.reclaim { &["fsck", "--reclaim"] } else { &["fsck"] }).await;
         }
         let (pool, mut unreadable, mut unreachable) = (self.place.connect(PATIENCE).await?, 0, 0);
-        for (Volume { id, spec, .. }, _) in
-            pool.metadata.call::<Vec<(Volume, Usage)>>(Request::ListVolumes).await?
-        {
+        for VolumeInfo { volume: Volume { id, spec, .. }, .. } in pool.metadata.volumes().await? {
             let fs = FileSystem::mount(
                 pool.clone(),
                 id,
@@ -148,7 +144,7 @@ impl Fsck {
         if self.reclaim && unreadable + unreachable > 0 {
             print("nothing is given up while any file cannot be read\n")?;
         } else if self.reclaim {
-            pool.metadata.call::<()>(Request::Reclaim).await?;
+            pool.metadata.reclaim().await?;
             print(
                 "the drives will set aside what the restored metadata does not know, and delete it after the trash's retention\n",
             )?;
@@ -175,7 +171,7 @@ impl Backup {
             return kubectl.forward(&["backup"]).await;
         }
         let (pool, began) = (self.place.connect(PATIENCE).await?, Instant::now());
-        let serial: u64 = pool.metadata.call(Request::BackUp).await?;
+        let serial: u64 = pool.metadata.request_backup().await?;
         while pool.refresh().await?.backup().is_none_or(|stamp| stamp.serial < serial) {
             ensure!(
                 began.elapsed() < BACKUP_DEADLINE,

@@ -4,16 +4,16 @@ use std::{net::SocketAddr, os::unix::process::CommandExt, path::PathBuf, process
 
 use anyhow::{Context, Result};
 use clap::Args;
-use millrace_client::metadata::Seed;
+use millrace_admin::connection::Seed;
+use millrace_client_node::daemon;
 use millrace_core::{ids::PoolId, size};
 use millrace_crds::cluster::{DEFAULT_REBUILD_DELAY, DEFAULT_SCRUB_INTERVAL, DEFAULT_TRASH_RETENTION};
 use millrace_csi::server::{NodeConfig, serve_node};
-use millrace_daemon::{
-    client,
-    drives::{Domain, Sources},
-    storage::{self, StorageNode, Timing},
+use millrace_metadata::archive::Vault;
+use millrace_storage_node::{
+    config::{Domain, Sources, Timing},
+    node::StorageNode,
 };
-use millrace_meta::vault::Vault;
 use millrace_target::select::Selector;
 use millrace_telemetry::{access::Access, metrics};
 use millrace_transport::{keys::Keys, network, peers::Mode, rdma};
@@ -177,7 +177,7 @@ impl Node {
         metrics::identify(&self.node, self.cluster.as_deref());
         run_near_devices(self.transport);
         self.dscp.into_iter().for_each(rdma::set_dscp);
-        millrace_daemon::hardware::watch_node();
+        millrace_diagnostics::hardware::watch_node();
         self.monitoring.serve().await
     }
 }
@@ -291,7 +291,7 @@ impl Storage {
             ..Timing::default()
         };
         StorageNode::start(
-            storage::Config {
+            millrace_storage_node::config::Config {
                 node,
                 domain,
                 sources,
@@ -318,7 +318,7 @@ impl Storage {
     pub async fn run(self, stop: CancellationToken) -> Result<()> {
         self.common.prepare().await?;
         if let Some(pool) = self.erase {
-            millrace_daemon::erase::drives(self.sources()?, pool).await?;
+            millrace_storage_node::erase::drives(self.sources()?, pool).await?;
             if self.erase_archive
                 && let Some(store) = self.archive.open()?
             {
@@ -381,7 +381,7 @@ impl Client {
     pub async fn run(self, stop: CancellationToken) -> Result<()> {
         self.common.prepare().await?;
         if let Some(pool) = self.erase {
-            tokio::task::spawn_blocking(move || client::erase(&self.cache_dir, pool)).await??;
+            tokio::task::spawn_blocking(move || daemon::erase(&self.cache_dir, pool)).await??;
             millrace_telemetry::set_ready(true);
             stop.cancelled().await;
             return Ok(());
@@ -396,8 +396,8 @@ impl Client {
             erase: _,
         } = self;
         let (seed, keys) = (Seed::Name(seed), Keys::load(&keys)?);
-        client::run(
-            client::Config {
+        daemon::run(
+            daemon::Config {
                 node,
                 seed,
                 keys,

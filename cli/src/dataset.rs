@@ -11,26 +11,28 @@ use std::{
 use anyhow::{Context, Error, Result, ensure};
 use clap::Subcommand;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use millrace_admin::status::DATASET_PREFIX;
 use millrace_client::pool::{DEFAULT_PATIENCE, Pool};
 use millrace_core::{ids::VolumeId, size};
 use millrace_crds::{
     dataset::DatasetSpec,
-    manifest::{self, MAX_MANIFEST_BYTES, NamedDataset},
+    manifest,
+    manifest::{MAX_MANIFEST_BYTES, NamedDataset},
 };
-use millrace_daemon::{local::StateDir, status::DATASET_PREFIX};
 use millrace_dataset::{
-    cache::{self, Cache, Limits, Pace},
+    cache,
+    cache::{Cache, Limits, Pace},
     import::{Import, report_failure},
     source::{Filter, Source},
 };
-use millrace_meta::{
+use millrace_local::StateDir;
+use millrace_protocol::{
     dataset::{DatasetState, DatasetUpdate, Policy, Progress, Revision},
-    protocol::Request,
-    volume::{Usage, Volume, VolumeSpec},
+    volume::{VolumeInfo, VolumeSpec},
 };
 use millrace_transport::peers::Mode;
 
-use crate::source::{self, Means};
+use crate::{source, source::Means};
 
 /// The name of this machine's worker, node and claim.
 const LOCAL: &str = "local";
@@ -91,11 +93,11 @@ struct Staging<'a> {
 
 impl Staging<'_> {
     async fn update(&self, update: DatasetUpdate) -> Result<()> {
-        Ok(self.pool.metadata.call(Request::UpdateDataset(self.volume, update)).await?)
+        Ok(self.pool.metadata.update_dataset(self.volume, update).await?)
     }
 
     async fn state(&self) -> Result<DatasetState> {
-        let (volume, _): (Volume, Usage) = self.pool.metadata.call(Request::GetVolume(self.volume)).await?;
+        let volume = self.pool.metadata.volume(self.volume).await?.volume;
         Ok(volume.dataset)
     }
 
@@ -230,7 +232,7 @@ async fn remove(state: StateDir, name: &str) -> Result<()> {
     let ((pool, cache), namespace) =
         (connect(&state).await?, if name.contains('/') { "" } else { "default/" });
     let found = pool.metadata.find_volume(&format!("{DATASET_PREFIX}{namespace}{name}")).await?;
-    let (volume, _) = found
+    let VolumeInfo { volume, .. } = found
         .with_context(|| format!("there is no Dataset {namespace}{name}: `millrace status` lists them"))?;
     let _turn = cache.take_turn(volume.id).await?;
     cache
@@ -238,7 +240,7 @@ async fn remove(state: StateDir, name: &str) -> Result<()> {
         .iter()
         .try_for_each(|tree| cache.remove(tree))
         .context("cannot remove its staged files")?;
-    pool.metadata.call::<()>(Request::DeleteVolume(volume.id)).await?;
+    pool.metadata.delete_volume(volume.id).await?;
     eprintln!(
         "{name} is in the trash: `millrace volume undelete` brings it back, and `purge` deletes it for good"
     );
@@ -277,8 +279,7 @@ async fn stage(state: StateDir, filename: &Path, scrub: bool) -> Result<()> {
                 is_dataset: true,
                 ..VolumeSpec::new(format!("{DATASET_PREFIX}{namespace}/{name}"), state.protection()?)
             };
-            let (volume, _): (Volume, Usage) =
-                pool.metadata.call(Request::CreateVolume { spec: volume, quota_bytes: None }).await?;
+            let volume = pool.metadata.create_volume(volume, None).await?.volume;
             let _turn = cache.take_turn(volume.id).await?;
             let staged = Staging { pool: &pool, cache: &cache, volume: volume.id, name, spec }
                 .run(source, scrub)

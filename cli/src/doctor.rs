@@ -4,11 +4,8 @@ use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 
 use anyhow::{Result, ensure};
 use clap::Args;
-use millrace_daemon::diagnosis::{Finding, Level, machine::Machine, network};
-use millrace_transport::{
-    peers::Mode,
-    rdma::{self, ports},
-};
+use millrace_diagnostics::{Finding, Level, machine::Machine, network};
+use millrace_transport::{peers::Mode, rdma, rdma::ports};
 
 use crate::{
     kubectl::{Kubectl, Pod},

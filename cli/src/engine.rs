@@ -4,14 +4,12 @@ use std::{path::PathBuf, sync::Arc};
 
 use anyhow::Result;
 use clap::Args;
-use millrace_meta::{
-    catalog::Catalog,
-    engine::{
-        Engine,
-        etcd::Etcd,
-        postgres::{Postgres, Settings},
-    },
+use millrace_engine::{
+    Engine,
+    etcd::Etcd,
+    postgres::{Postgres, Settings},
 };
+use millrace_metadata::catalog::Catalog;
 use millrace_transport::keys::Keys;
 
 /// In a storage pod, the environment gives these.

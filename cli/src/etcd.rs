@@ -4,10 +4,8 @@ use std::{net::SocketAddr, os::unix::process::CommandExt, path::PathBuf, process
 
 use anyhow::{Context, Result};
 use clap::Args;
-use millrace_meta::engine::{
-    etcd,
-    roster::{self, Roster},
-};
+use millrace_engine::{etcd, etcd::bootstrap};
+use millrace_protocol::etcd::Roster;
 use millrace_transport::keys::{CA_FILE, CERTIFICATE_FILE, Keys, PRIVATE_KEY_FILE};
 use tokio_util::sync::CancellationToken;
 
@@ -40,12 +38,14 @@ impl Member {
     async fn prepare(&self, waited: Duration) -> Result<Vec<String>> {
         let roster: Roster =
             serde_json::from_slice(&std::fs::read(&self.roster).context("--roster")?).context("--roster")?;
-        Ok(roster.prepare(&self.node, &self.data_dir, &Keys::load(&self.keys)?, waited).await?)
+        Ok(bootstrap::Bootstrap(roster)
+            .prepare(&self.node, &self.data_dir, &Keys::load(&self.keys)?, waited)
+            .await?)
     }
 
     pub async fn run(self, stop: CancellationToken) -> Result<()> {
         if self.erase {
-            roster::erase(&self.data_dir).context("cannot erase the member's data")?;
+            bootstrap::erase(&self.data_dir).context("cannot erase the member's data")?;
             crate::daemons::serve_metrics(self.metrics_address).await?;
             millrace_telemetry::set_ready(true);
             stop.cancelled().await;

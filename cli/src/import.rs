@@ -4,10 +4,8 @@ use std::{net::SocketAddr, path::PathBuf};
 
 use anyhow::{Context, Result};
 use clap::Args;
-use millrace_client::{
-    metadata::Seed,
-    pool::{DEFAULT_PATIENCE, Pool},
-};
+use millrace_admin::connection::Seed;
+use millrace_client::pool::{DEFAULT_PATIENCE, Pool};
 use millrace_core::ids::VolumeId;
 use millrace_crds::{dataset::DatasetSpec, source::ClaimSource};
 use millrace_dataset::import::{Import, report_failure};
@@ -19,7 +17,7 @@ use millrace_transport::{
 };
 use tokio_util::sync::CancellationToken;
 
-use crate::source::{self, Means};
+use crate::{source, source::Means};
 
 #[derive(Args)]
 pub struct ImportJob {

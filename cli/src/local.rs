@@ -4,7 +4,7 @@ use std::{
     net::{IpAddr, SocketAddr},
     os::{
         linux::net::SocketAddrExt,
-        unix::net::{self, UnixListener},
+        unix::{net, net::UnixListener},
     },
     path::{Path, PathBuf},
     time::Duration,
@@ -12,23 +12,17 @@ use std::{
 
 use anyhow::{Context, Result, anyhow, ensure};
 use clap::{Args, value_parser};
-use millrace_client::{
-    fs::{self, FileSystem},
-    pool::DEFAULT_PATIENCE,
-};
+use millrace_client::{fs, fs::FileSystem, pool::DEFAULT_PATIENCE};
+use millrace_client_node::local_tier::open_tier;
 use millrace_core::layout::Protection;
-use millrace_daemon::{
-    client::open_tier,
-    local::{DEFAULT_VOLUME, DriveChoice, LocalPool, MAX_DRIVES, Options, StateDir},
-    storage::Timing,
-};
-use millrace_meta::{
+use millrace_fuse::foreground;
+use millrace_local::{DEFAULT_VOLUME, DriveChoice, LocalPool, MAX_DRIVES, Options, StateDir};
+use millrace_metadata::server::DEFAULT_SESSION_TIMEOUT;
+use millrace_protocol::{
     inode::cookie,
-    protocol::Request,
-    server::DEFAULT_SESSION_TIMEOUT,
-    volume::{Usage, Volume, VolumeSpec, parse_local_tier},
+    volume::{VolumeInfo, VolumeSpec, parse_local_tier},
 };
-use millrace_mount::foreground;
+use millrace_storage_node::config::Timing;
 use millrace_transport::peers::Mode;
 use tokio_util::sync::CancellationToken;
 
@@ -104,7 +98,7 @@ impl Client {
         ensure!(tier.is_none_or(|tier| !tier.starts_with(&target)), "--local-tier must be outside the mount");
         if let Some(address) = self.metrics_address {
             crate::daemons::serve_metrics(address).await?;
-            millrace_daemon::hardware::watch_node();
+            millrace_diagnostics::hardware::watch_node();
         }
         crate::daemons::run_near_devices(self.transport);
         Ok(target)
@@ -116,13 +110,13 @@ impl Client {
         let transports =
             pool.reach_all().await.map_err(|reason| anyhow!("cannot reach the drives: {reason}"))?;
         let spec = VolumeSpec::new(name, state.protection()?);
-        let (volume, _): (Volume, Usage) = match pool.metadata.find_volume(name).await? {
+        let VolumeInfo { volume, .. } = match pool.metadata.find_volume(name).await? {
             Some(found) => found,
             None => {
                 if let Some(hint) = crate::trash::hint(&pool, name).await? {
                     tracing::warn!("making a new, empty volume {name}; {hint}");
                 }
-                pool.metadata.call(Request::CreateVolume { spec, quota_bytes: None }).await?
+                pool.metadata.create_volume(spec, None).await?
             }
         };
         let (client, _reserved) = session_name(target)?;

@@ -4,7 +4,7 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::{Result, ensure};
 use futures::{StreamExt, stream};
-use millrace_daemon::diagnosis::usage::{self, Usage};
+use millrace_diagnostics::{usage, usage::Usage};
 use millrace_telemetry::scrape;
 
 use crate::{

@@ -8,8 +8,9 @@ use std::{
 
 use anyhow::{Context, Result};
 use clap::{Args, ValueHint};
-use millrace_client::{metadata::Seed, pool::Pool};
-use millrace_daemon::local::StateDir;
+use millrace_admin::connection::Seed;
+use millrace_client::pool::Pool;
+use millrace_local::StateDir;
 use millrace_transport::{keys::Keys, peers::Mode};
 
 use crate::kubectl::Kubectl;

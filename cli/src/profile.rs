@@ -8,7 +8,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 use millrace_core::size;
-use millrace_daemon::diagnosis::{
+use millrace_diagnostics::{
     advice::{Advice, advise},
     usage::Usage,
 };

@@ -4,16 +4,16 @@ use std::{path::PathBuf, sync::Arc};
 
 use anyhow::{Result, anyhow, ensure};
 use clap::Args;
-use millrace_core::size;
+use millrace_core::{archive::Store, size};
 use millrace_dataset::{
     export::export,
     source::{
         Secrets,
         directory::Directory,
-        s3::{self, S3, Settings},
+        s3,
+        s3::{S3, Settings},
     },
 };
-use millrace_meta::vault::Store;
 use tokio_util::sync::CancellationToken;
 
 use crate::output::print;
@@ -26,7 +26,7 @@ pub struct Salvage {
     #[command(flatten)]
     archive: Archive,
     /// The pool's UUID, if several have archived there
-    #[arg(long, value_name = "UUID", value_parser = millrace_daemon::restore::parse_pool)]
+    #[arg(long, value_name = "UUID", value_parser = millrace_storage_node::restore::parse_pool)]
     pool: Option<uuid::Uuid>,
 }
 
@@ -37,7 +37,9 @@ impl Salvage {
             .open()?
             .ok_or_else(|| anyhow!("give --archive s3://BUCKET/PREFIX, as the pool had it"))?;
         let left_out = |path: &std::path::Path, reason: &str| eprintln!("left out {path:?}: {reason}");
-        let outcome = millrace_daemon::salvage::run(store, self.pool, &self.destination, &left_out).await?;
+        let outcome =
+            millrace_storage_node::archive::salvage::run(store, self.pool, &self.destination, &left_out)
+                .await?;
         print(&format!(
             "rebuilt {} files with {}B, as they were at {}; {} were not in the archive\n",
             outcome.files,

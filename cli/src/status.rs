@@ -4,8 +4,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
-use millrace_daemon::{local::StateDir, status::Status};
-use millrace_meta::{dataset::CacheReport, protocol::Request, view::Health};
+use millrace_admin::status::Status;
+use millrace_local::StateDir;
+use millrace_protocol::view::Health;
 
 use crate::{
     kubectl::{Kubectl, text},
@@ -90,9 +91,9 @@ impl Show {
         let local = self.place.state.clone().map(|state| StateDir(state).protection()).transpose()?;
         let observe = async {
             let pool = self.place.connect(PATIENCE).await?;
-            let (view, volumes) = (pool.view(), pool.metadata.call(Request::ListVolumes).await?);
-            let caches: Vec<CacheReport> = pool.metadata.call(Request::ListCaches).await?;
-            let trash = pool.metadata.call(Request::ListTrash).await?;
+            let (view, volumes) = (pool.view(), pool.metadata.volumes().await?);
+            let caches = pool.metadata.cache_reports().await?;
+            let trash = pool.metadata.trash().await?;
             let protection = local.or(view.map.groups.first().map(|group| group.protection));
             let mut status = match protection {
                 Some(protection) => Status::new(protection, &view, volumes, trash, &caches),

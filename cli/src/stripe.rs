@@ -13,8 +13,11 @@ use millrace_client::{
     pool::Pool,
 };
 use millrace_core::{ids::InodeId, size};
-use millrace_meta::{inode::Attr, volume::Volume};
-use millrace_mount::table::mount_at;
+use millrace_handover::mount_table::mount_at;
+use millrace_protocol::{
+    inode::Attr,
+    volume::{Volume, VolumeInfo},
+};
 use serde::{Deserialize, Serialize};
 
 use crate::{
@@ -136,7 +139,7 @@ impl Stripe {
             .volume
             .clone()
             .map_or_else(|| on_mount(&pool, &self.path), |name| Ok((name, self.path.clone())))?;
-        let (volume, _) = pool
+        let VolumeInfo { volume, .. } = pool
             .metadata
             .find_volume(&name)
             .await?

@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::Result;
 use clap::{Args, ValueEnum, value_parser};
-use millrace_daemon::diagnosis::usage::Usage;
+use millrace_diagnostics::usage::Usage;
 use serde::Serialize;
 
 use crate::{

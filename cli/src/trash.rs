@@ -2,14 +2,13 @@
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
+use millrace_admin::status::{DATASET_PREFIX, VolumeStatus};
 use millrace_client::pool::{DEFAULT_PATIENCE, Pool};
 use millrace_core::ids::VolumeId;
 use millrace_csi::{DRIVER_NAME, handle::Handle};
-use millrace_daemon::status::{DATASET_PREFIX, VolumeStatus};
-use millrace_meta::{
+use millrace_protocol::{
     error::Error,
-    protocol::Request,
-    volume::{Usage, Volume},
+    volume::{Volume, VolumeInfo},
 };
 use serde_json::json;
 
@@ -59,24 +58,24 @@ fn object_name(text: &str) -> Result<String, &'static str> {
 
 /// What to add to a message about a missing volume, if the trash has one of that name.
 pub async fn hint(pool: &Pool, name: &str) -> Result<Option<String>> {
-    let trash: Vec<(Volume, Usage)> = pool.metadata.call(Request::ListTrash).await?;
-    let is_there = trash.iter().any(|(volume, _)| volume.spec.name == name);
+    let trash = pool.metadata.trash().await?;
+    let is_there = trash.iter().any(|VolumeInfo { volume, .. }| volume.spec.name == name);
     Ok(is_there
         .then(|| "one of that name is in the trash, and `millrace volume undelete` brings it back".into()))
 }
 
 /// What to add to the failure of a local Dataset, if the revision that it pins went to the trash with a namesake.
 pub async fn revision_hint(pool: &Pool, volume: VolumeId, pin: Option<&str>) -> Result<Option<String>> {
-    let (Volume { spec, dataset, .. }, _): (Volume, Usage) =
-        pool.metadata.call(Request::GetVolume(volume)).await?;
+    let VolumeInfo { volume: Volume { spec, dataset, .. }, .. } = pool.metadata.volume(volume).await?;
     if pin.is_none() || dataset.revision(pin).is_some() {
         return Ok(None);
     }
-    let trash: Vec<(Volume, Usage)> = pool.metadata.call(Request::ListTrash).await?;
-    let found =
-        trash.iter().rfind(|(old, _)| old.spec.name == spec.name && old.dataset.revision(pin).is_some());
+    let trash = pool.metadata.trash().await?;
+    let found = trash.iter().rfind(|VolumeInfo { volume: old, .. }| {
+        old.spec.name == spec.name && old.dataset.revision(pin).is_some()
+    });
     let name = spec.name.strip_prefix(DATASET_PREFIX).unwrap_or(&spec.name);
-    Ok(found.map(|(old, _)| {
+    Ok(found.map(|VolumeInfo { volume: old, .. }| {
         format!(
             "its pinned revision is in the trash: run `millrace dataset remove {name}`, and then `millrace volume undelete {name} --id {}`",
             old.id
@@ -121,7 +120,7 @@ impl Entry {
     }
 
     async fn in_pool(&self, pool: &Pool) -> Result<Trashed> {
-        let trash: Vec<(Volume, Usage)> = pool.metadata.call(Request::ListTrash).await?;
+        let trash = pool.metadata.trash().await?;
         self.choose(trash.into_iter().map(VolumeStatus::new).collect())
     }
 
@@ -136,7 +135,7 @@ impl Entry {
         }
         let pool = self.place.connect(DEFAULT_PATIENCE).await?;
         let Trashed { id, status, .. } = self.in_pool(&pool).await?;
-        pool.metadata.call::<()>(Request::PurgeVolume(VolumeId(id))).await?;
+        pool.metadata.purge_volume(VolumeId(id)).await?;
         print(&format!("{} is deleted for good\n", status.name))
     }
 }
@@ -155,11 +154,7 @@ impl Undelete {
             Some(new) => new,
             None => status.name,
         };
-        match pool
-            .metadata
-            .call::<()>(Request::UndeleteVolume { volume: VolumeId(id), name: name.clone() })
-            .await
-        {
+        match pool.metadata.undelete_volume(VolumeId(id), name.clone()).await {
             Err(Error::Conflict(reason)) => bail!("{reason}: give --as NAME, with a name that is free"),
             other => other?,
         }
@@ -261,7 +256,7 @@ impl Adopt {
         );
         let pool = place.connect(DEFAULT_PATIENCE).await?;
         let orphan = find(&pool, &volume).await?;
-        pool.metadata.call::<()>(Request::AdoptDataset { volume: orphan.id, name: dataset }).await?;
+        pool.metadata.adopt_dataset(orphan.id, dataset).await?;
         print(&format!("{volume} is adopted, with {} revisions\n", orphan.dataset.revisions.len()))
     }
 }

@@ -9,11 +9,8 @@ use millrace_client::{
     fs::{FileSystem, Options},
     pool::{DEFAULT_PATIENCE, Pool},
 };
-use millrace_daemon::local::{DEFAULT_VOLUME, StateDir};
-use millrace_meta::{
-    protocol::Request,
-    volume::{Fork, Usage, Volume, VolumeSpec},
-};
+use millrace_local::{DEFAULT_VOLUME, StateDir};
+use millrace_protocol::volume::{Fork, Volume, VolumeInfo, VolumeSpec};
 use millrace_transport::peers::Mode;
 use serde_json::Value;
 
@@ -90,7 +87,7 @@ fn is_from_kubernetes(name: &str) -> bool {
 }
 
 pub async fn find(pool: &Pool, name: &str) -> Result<Volume> {
-    if let Some((volume, _)) = pool.metadata.find_volume(name).await? {
+    if let Some(VolumeInfo { volume, .. }) = pool.metadata.find_volume(name).await? {
         return Ok(volume);
     }
     let hint = crate::trash::hint(pool, name).await?;
@@ -162,8 +159,8 @@ impl Copy {
             "the name {new} is taken: choose another, or remove that volume"
         );
         let spec = VolumeSpec { name: new.clone(), ..original.spec };
-        let (copy, usage) =
-            pool.metadata.fork(original.id, Fork { spec, quota_bytes: None, is_snapshot }).await?;
+        let VolumeInfo { volume: copy, usage } =
+            pool.metadata.copy_volume(original.id, Fork { spec, quota_bytes: None, is_snapshot }).await?;
         let (size, paused_ms) = (
             millrace_core::size::display(usage.stored_bytes),
             copy.origin.map_or(0, |origin| origin.paused_ms),
@@ -179,11 +176,7 @@ async fn create(state: StateDir, name: String, archive_after: Option<Duration>) 
     let pool = state.connect(Mode::Tcp, DEFAULT_PATIENCE).await?;
     let mut spec = VolumeSpec::new(name, state.protection()?);
     spec.tiers.archive_after_s = archive_after.map(|after| after.as_secs());
-    Ok(pool
-        .metadata
-        .call::<(Volume, Usage)>(Request::CreateVolume { spec, quota_bytes: None })
-        .await
-        .map(drop)?)
+    Ok(pool.metadata.create_volume(spec, None).await.map(drop)?)
 }
 
 async fn recall(place: Place, name: String, path: String) -> Result<()> {
@@ -237,7 +230,7 @@ impl Remove {
                 "a pod cannot tell whether {name} is claimed: use `kubectl millrace volume remove`"
             );
         }
-        pool.metadata.call::<()>(Request::DeleteVolume(volume.id)).await?;
+        pool.metadata.delete_volume(volume.id).await?;
         eprintln!(
             "{name} is in the trash: `millrace volume undelete` brings it back, and `purge` deletes it for good"
         );

@@ -2,7 +2,7 @@
 
 use std::{io, path::PathBuf, time::Instant};
 
-use millrace_meta::error::Error as MetaError;
+use millrace_protocol::error::Error as MetaError;
 use millrace_telemetry::metrics::{Counter, Histogram, outcome};
 use tonic::{Code, Response, Status};
 

@@ -9,13 +9,9 @@ pub mod handle;
 pub mod server;
 
 mod authority;
-mod connections;
 mod error;
 mod identity;
-mod mounting;
 mod node;
 mod parameters;
-mod registration;
-mod snapshots;
 
 pub const DRIVER_NAME: &str = "csi.millrace.dev";

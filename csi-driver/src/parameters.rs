@@ -8,11 +8,11 @@ use csi_proto::v1::{
 };
 use millrace_core::{layout::Protection, size};
 use millrace_crds::Interval;
-use millrace_meta::{
+use millrace_handover::bind::Restrictions;
+use millrace_protocol::{
     inode::Striping,
     volume::{Rates, Tiers, parse_local_tier, parse_stripe_count, parse_stripe_size},
 };
-use millrace_mount::bind::Restrictions;
 
 use crate::error::Error;
 

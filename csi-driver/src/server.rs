@@ -17,8 +17,10 @@ use tokio_stream::{StreamExt, wrappers::UnixListenerStream};
 use tonic::{service::Routes, transport::Server};
 
 use crate::{
-    DRIVER_NAME, connections::Connections, controller::Controller, identity::Identity, mounting::Mounter,
-    node::Node, registration::Registration,
+    DRIVER_NAME,
+    controller::Controller,
+    identity::Identity,
+    node::{Node, connections::Connections, mounting::Mounter, registration::Registration},
 };
 
 const SYNC_INTERVAL: Duration = Duration::from_millis(200);

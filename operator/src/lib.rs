@@ -47,7 +47,6 @@ use serde::de::DeserializeOwned;
 use tracing::Instrument;
 
 use crate::{api::Kubernetes, pools::Pools};
-
 pub use crate::{
     monitoring::relay::RelaySettings,
     settings::{PodOptions, Settings},

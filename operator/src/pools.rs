@@ -9,7 +9,7 @@ use kube::{
     api::ObjectMeta,
     runtime::reflector::{ObjectRef, Store},
 };
-use millrace_client::metadata::{Metadata, Seed};
+use millrace_admin::connection::{Metadata, Seed};
 use millrace_crds::cluster::StorageCluster;
 use millrace_csi::controller::{Cluster, Clusters, Holders};
 use millrace_transport::keys::Keys;

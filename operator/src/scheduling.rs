@@ -15,13 +15,14 @@ use kube::{
     api::{Patch, PatchParams},
 };
 use millrace_crds::cluster::StorageCluster;
-use millrace_meta::dataset::{CacheReport, Holding};
+use millrace_protocol::dataset::cache_report::{CacheReport, Holding};
 use serde_json::{Map, Value, json};
 
 use crate::{
     Context,
     dataset::objects::{NODE_LABEL_PREFIX, node_label, volume_name},
-    nodes::{self, STARTUP_TAINT},
+    nodes,
+    nodes::STARTUP_TAINT,
     survey::Survey,
 };
 

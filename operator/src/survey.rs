@@ -7,9 +7,8 @@ use futures::future::join_all;
 use k8s_openapi::api::core::v1::Pod;
 use kube::{ResourceExt, api::ObjectMeta, runtime::events::EventType};
 use millrace_crds::cluster::StorageCluster;
-use millrace_meta::{
-    dataset::{CacheReport, Incident},
-    protocol::Request,
+use millrace_protocol::{
+    dataset::cache_report::{CacheReport, Incident},
     volume::Volume,
 };
 
@@ -25,8 +24,7 @@ pub struct Survey {
 
 async fn ask(context: &Context, cluster: &StorageCluster) -> Result<Survey> {
     let (_, metadata) = context.pools.connect(cluster).await?;
-    let (volumes, reports) =
-        tokio::try_join!(metadata.call(Request::ListDatasets), metadata.call(Request::ListCaches))?;
+    let (volumes, reports) = tokio::try_join!(metadata.datasets(), metadata.cache_reports())?;
     Ok(Survey { cluster: cluster.name_any(), volumes, reports })
 }
 

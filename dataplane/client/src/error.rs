@@ -1,6 +1,6 @@
 //! Why an operation on a pool failed.
 
-use millrace_meta::error::Error as MetaError;
+use millrace_protocol::error::Error as MetaError;
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Error {

@@ -11,20 +11,24 @@ use std::{
 use bytes::Bytes;
 use futures::future::join_all;
 use lru::LruCache;
+use millrace_admin::connection::{Metadata, Seed};
 use millrace_core::{
     buffer::{Budget, Buffer},
     checksum::Checksums,
+    endpoint::{Endpoint, Kind},
     ids::{BlobId, DriveId, GroupId, ShardId, TargetId},
     layout::{Layout, Protection},
     record,
 };
-use millrace_meta::{error::Error as MetaError, view::PoolView};
-use millrace_target::protocol::{Error as TargetError, Operation, Reply, Request};
+use millrace_protocol::{
+    error::Error as MetaError,
+    target::{Error as TargetError, Operation, Reply, Request},
+    view::PoolView,
+};
 use millrace_telemetry::metrics::{Counter, Gauge};
 use millrace_transport::{
-    Kind,
     keys::Identity,
-    peers::{Endpoint, Mode, Peers},
+    peers::{Mode, Peers},
     tcp::Tcp,
 };
 use parking_lot::{Mutex, RwLock};
@@ -33,10 +37,7 @@ use tokio::{
     time::Instant,
 };
 
-use crate::{
-    error::Result,
-    metadata::{Metadata, Seed},
-};
+use crate::error::Result;
 
 /// How long I/O waits for passing trouble before it fails.
 pub const DEFAULT_PATIENCE: Duration = Duration::from_secs(120);

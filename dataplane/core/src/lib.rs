@@ -1,10 +1,12 @@
 //! What every part of the data plane agrees on: ids, how a blob is cut into shards, how shards are
 //! checksummed and coded, and where they go. Nothing here does I/O.
 
+pub mod archive;
 pub mod blob;
 pub mod buffer;
 pub mod checksum;
 pub mod codec;
+pub mod endpoint;
 pub mod frames;
 pub mod ids;
 pub mod layout;

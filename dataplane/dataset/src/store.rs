@@ -11,10 +11,10 @@ use millrace_client::{
     pool::Pool,
 };
 use millrace_core::ids::{InodeId, VolumeId};
-use millrace_meta::{
+use millrace_protocol::{
     dataset::DatasetUpdate,
     inode::{Attr, cookie},
-    protocol::{Lock, LockMode, RenameMode, Request},
+    metadata::{Lock, LockMode, RenameMode},
 };
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
@@ -161,7 +161,7 @@ pub async fn remove_retired(pool: &Arc<Pool>, volume: VolumeId, name: &str) -> R
             root.fs().remove(&mut Context::default(), root.inode, name.as_bytes(), true).await?;
         }
         let update = DatasetUpdate::Removed { directory: name.into() };
-        Ok(pool.metadata.call(Request::UpdateDataset(volume, update)).await?)
+        Ok(pool.metadata.update_dataset(volume, update).await?)
     };
     let outcome = remove.await;
     root.close().await;

@@ -25,14 +25,14 @@ use millrace_core::{
     pool_map::reserve_bytes,
     record,
 };
+use millrace_protocol::target::Error;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use crate::{
+    backend::{BlobFile, Medium, Usage},
     direct_io::DirectIo,
     folder::Folder,
-    medium::{BlobFile, Medium, Usage},
-    protocol::Error,
 };
 
 /// A few bad blocks are rewritten. After this many I/O errors a drive is given up.

@@ -2,7 +2,8 @@
 //! shards of one blob.
 
 use std::{
-    fs::{self, File},
+    fs,
+    fs::File,
     io,
     num::NonZeroUsize,
     os::unix::fs::{MetadataExt, OpenOptionsExt},
@@ -20,10 +21,11 @@ use parking_lot::Mutex;
 use rustix::fs::FallocateFlags;
 
 use crate::{
+    backend::{BlobFile, FOLDERS, Medium, Usage},
     direct_io::{DirectIo, blocking},
     flush::Flushed,
-    label::{self, Label},
-    medium::{BlobFile, FOLDERS, Medium, Usage},
+    label,
+    label::Label,
 };
 
 const SHARDS: &str = "shards";

@@ -1,11 +1,10 @@
 //! The storage side of the data path: finding and claiming drives, keeping shards on them, and serving
 //! those shards. A target knows nothing of files or stripes; it stores what it is given, durably.
 
-pub mod claim;
+pub mod backend;
 pub mod drive;
+pub mod enrol;
 pub mod folder;
-pub mod medium;
-pub mod protocol;
 pub mod select;
 pub mod server;
 pub mod smart;

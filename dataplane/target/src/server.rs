@@ -7,15 +7,13 @@ use std::{
 
 use async_trait::async_trait;
 use millrace_core::{buffer::Buffer, checksum::Checksums, ids::DriveId, record};
+use millrace_protocol::target::{Error, Operation, Reply, Request};
 use millrace_telemetry::metrics::{Buckets, Count, Counter, Held, Histogram};
 use millrace_transport::{Handler, MAX_PAYLOAD_BYTES, Message, admission::OVERDUE, credential::Claims};
 use parking_lot::{Mutex, RwLock};
 use tokio::time::Instant;
 
-use crate::{
-    drive::Drive,
-    protocol::{Error, Operation, Reply, Request},
-};
+use crate::drive::Drive;
 
 static SECONDS: Histogram<2> = Histogram::seconds(
     "target_request_seconds",

@@ -19,8 +19,7 @@ mod suite;
 use std::{fmt, io, net::SocketAddr, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
-use millrace_core::{buffer::Buffer, layout::MAX_CELL_BYTES};
-use serde::{Deserialize, Serialize};
+use millrace_core::{buffer::Buffer, endpoint::Kind, layout::MAX_CELL_BYTES};
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
@@ -32,27 +31,6 @@ pub const MAX_PAYLOAD_BYTES: usize = MAX_CELL_BYTES as usize;
 /// The largest head that every transport carries. TCP carries more.
 pub const MAX_PORTABLE_HEAD_BYTES: usize = 15 << 10;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub enum Kind {
-    Tcp,
-    Rdma,
-}
-
-impl Kind {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Tcp => "TCP",
-            Self::Rdma => "RDMA",
-        }
-    }
-}
-
-impl fmt::Display for Kind {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.name())
-    }
-}
 
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum Error {

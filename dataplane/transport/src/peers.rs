@@ -5,7 +5,6 @@
 
 use std::{
     collections::{BTreeSet, HashMap},
-    net::SocketAddr,
     str::FromStr,
     sync::{
         Arc, OnceLock,
@@ -15,12 +14,12 @@ use std::{
 };
 
 use futures::future::select_ok;
+use millrace_core::endpoint::{Endpoint, Kind};
 use millrace_telemetry::metrics::{Counter, Histogram};
 use parking_lot::Mutex;
-use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
-use crate::{Connection, Error, Kind, Message, Request, Transport, credential::CredentialSource, rdma::Rdma};
+use crate::{Connection, Error, Message, Request, Transport, credential::CredentialSource, rdma::Rdma};
 
 /// After a failed attempt, callers get the same error for this long rather than each waiting in turn.
 const RECONNECT_DELAY: Duration = Duration::from_millis(250);
@@ -58,16 +57,6 @@ impl FromStr for Mode {
             _ => Err("choose Auto, RDMA or TCP".into()),
         }
     }
-}
-
-/// Where a server listens. RDMA has its own port space, and uses the same number.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Endpoint {
-    pub address: SocketAddr,
-    pub rdma: bool,
-    /// Whether TCP to it goes inside TLS.
-    #[serde(default, skip_serializing_if = "millrace_core::record::is_default")]
-    pub tls: bool,
 }
 
 /// One address of a peer.

@@ -9,12 +9,12 @@ use std::{
     time::Duration,
 };
 
-use millrace_core::{ids::VolumeId, unix_seconds};
+use millrace_core::{endpoint::Endpoint, ids::VolumeId, unix_seconds};
 
 use crate::{
     credential::CredentialSource,
     keys::Keys,
-    peers::{Endpoint, Mode, Peers},
+    peers::{Mode, Peers},
     rdma::Rdma,
     tcp::Tcp,
     *,

@@ -7,7 +7,7 @@ use std::{io, net::SocketAddr, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 use bytes::Buf;
-use millrace_core::buffer::Buffer;
+use millrace_core::{buffer::Buffer, endpoint::Kind};
 use tokio::{
     io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader, BufWriter},
     net::{TcpListener, TcpStream},
@@ -19,12 +19,14 @@ use tokio_rustls::TlsAcceptor;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
-    CONNECT_TIMEOUT, Connection, Error, Kind, Listener, Message, Request, Service, Transport,
+    CONNECT_TIMEOUT, Connection, Error, Listener, Message, Request, Service, Transport,
     calls::Calls,
     check_sizes,
     credential::Credential,
-    handshake::{self, Channel, MAX_HANDSHAKE_BYTES},
-    keys::{self, Authority, Keys, SERVER_NAME},
+    handshake,
+    handshake::{Channel, MAX_HANDSHAKE_BYTES},
+    keys,
+    keys::{Authority, Keys, SERVER_NAME},
 };
 
 pub const MAX_HEAD_BYTES: usize = 8 << 20;

@@ -12,8 +12,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use millrace_crds::cluster::MetadataMember;
-use millrace_meta::{
-    dataset::CacheReport,
+use millrace_protocol::{
+    dataset::cache_report::CacheReport,
     view::{Health, PoolView},
 };
 

@@ -1,5 +1,5 @@
 //! Keeping etcd's members on nodes that work. The operator only chooses nodes; each member then does its own
-//! joining, as `millrace_meta::engine::roster` describes.
+//! joining, as `millrace_engine::etcd::bootstrap` describes.
 
 use std::sync::Arc;
 

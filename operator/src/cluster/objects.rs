@@ -2,12 +2,13 @@
 
 use kube::ResourceExt;
 use millrace_crds::cluster::{Archive, DRIVE_DOMAIN, NODE_DOMAIN, StorageCluster, StorageSet};
-use millrace_meta::engine::roster::{Founding, Roster};
+use millrace_protocol::etcd::{Founding, Roster};
 use serde_json::{Value, json};
 
 use super::{
     keys::Keyring,
-    members::{self, Choice},
+    members,
+    members::Choice,
     names::{Names, Port},
     placement::Domains,
 };

@@ -3,13 +3,14 @@
 use std::collections::BTreeSet;
 
 use kube::ResourceExt;
-use millrace_client::metadata::Metadata;
+use millrace_admin::connection::Metadata;
 use millrace_core::{layout::Protection, pool_map::Target};
 use millrace_crds::cluster::{Drain, StorageCluster};
-use millrace_meta::{error::Error, protocol::Request, view::PoolView};
+use millrace_protocol::{error::Error, view::PoolView};
 
 use super::{
-    members::{self, NO_QUORUM, RESET_ANNOTATION},
+    members,
+    members::{NO_QUORUM, RESET_ANNOTATION},
     status::Observed,
 };
 use crate::pods;
@@ -115,22 +116,22 @@ async fn exchange(
     let nodes = observed.fleet.nodes.keys();
     let leaving: BTreeSet<_> = nodes.filter(|node| observed.fleet.is_leaving(node)).cloned().collect();
     if leaving != view.leaving {
-        metadata.call::<()>(Request::SetLeaving(leaving)).await?;
+        metadata.set_leaving(leaving).await?;
     }
     let is_named = |target: &&Target| {
         observed.fleet.is_leaving(&target.node) || cluster.spec.drain.iter().any(|drain| names(drain, target))
     };
     let draining: BTreeSet<_> = view.map.targets.iter().filter(is_named).map(|target| target.id).collect();
     if view.map.targets.iter().any(|target| target.draining != draining.contains(&target.id)) {
-        metadata.call::<()>(Request::SetDraining(draining)).await?;
+        metadata.set_draining(draining).await?;
         *view = metadata.view().await?;
     }
     if view.map.groups_of(protection).next().is_none()
         && (view.members.len() >= observed.fleet.domains.len() || !is_young)
     {
-        metadata.call::<()>(Request::Cover(protection)).await?;
+        metadata.cover(protection).await?;
         *view = metadata.view().await?;
     }
-    observed.caches = metadata.call(Request::ListCaches).await?;
+    observed.caches = metadata.cache_reports().await?;
     Ok(())
 }

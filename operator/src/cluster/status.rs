@@ -4,15 +4,16 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use millrace_core::{layout::Protection, size};
 use millrace_crds::cluster::{ClusterStatus, DRIVE_DOMAIN, DriveStatus, NODE_DOMAIN, StorageCluster};
-use millrace_meta::{
-    dataset::CacheReport,
+use millrace_protocol::{
+    dataset::cache_report::CacheReport,
     report::Standing,
     view::{Health, PoolView},
 };
 
 use super::{
     fleet::{Fleet, component},
-    members::{self, Choice},
+    members,
+    members::Choice,
     objects::{CLIENT, ETCD, GUARD},
     pool,
 };

@@ -4,14 +4,14 @@ use std::collections::BTreeSet;
 
 use k8s_openapi::api::core::v1::Node;
 use millrace_core::{
+    endpoint::Endpoint,
     ids::{DriveId, PoolId},
     pool_map::PoolMap,
 };
-use millrace_meta::{
-    dataset::CacheReport,
+use millrace_protocol::{
+    dataset::cache_report::CacheReport,
     view::{DriveReport, DriveState, Member, Notices, PoolView},
 };
-use millrace_transport::peers::Endpoint;
 use serde_json::{Value, json};
 
 use super::{
@@ -212,7 +212,7 @@ fn a_node_that_a_cloud_would_delete_or_whose_tier_is_in_use_is_held_whatever_els
         "n6",
         json!({"spec": {"taints": [{"key": "DeletionCandidateOfClusterAutoscaler", "effect": "PreferNoSchedule"}]}}),
     );
-    let report = |node: &str, is_tier_in_use| millrace_meta::dataset::CacheReport {
+    let report = |node: &str, is_tier_in_use| millrace_protocol::dataset::cache_report::CacheReport {
         node: node.into(),
         transports: Vec::new(),
         trees: Vec::new(),

@@ -19,10 +19,9 @@ use kube::{
     runtime::{events::EventType, reflector::ObjectRef},
 };
 use millrace_crds::dataset::Dataset;
-use millrace_meta::{
+use millrace_protocol::{
     dataset::{DatasetUpdate, Proof},
-    protocol::Request,
-    volume::{Label, Usage, Volume},
+    volume::{Label, Volume},
 };
 use serde_json::json;
 
@@ -56,7 +55,7 @@ async fn keep_label(dataset: &Dataset, context: &Context, record: &mut Record<'_
     };
     let label = label_of(dataset, definition);
     if label != record.volume.label {
-        record.metadata.call::<()>(Request::LabelVolume(record.volume.id, label.clone())).await?;
+        record.metadata.label_volume(record.volume.id, label.clone()).await?;
         record.volume.label = label;
     }
     Ok(())
@@ -65,7 +64,7 @@ async fn keep_label(dataset: &Dataset, context: &Context, record: &mut Record<'_
 /// The orphans that had this Dataset's name and source. One that was deleted from this cluster is none of them.
 async fn namesakes(record: &Record<'_>) -> Result<Vec<Volume>> {
     let own = &record.volume.label;
-    let mut volumes: Vec<Volume> = record.metadata.call(Request::ListDatasets).await?;
+    let mut volumes: Vec<Volume> = record.metadata.datasets().await?;
     volumes.retain(|Volume { id, label, dataset, .. }| {
         *id != record.volume.id
             && (&label.owner, &label.source) == (&own.owner, &own.source)
@@ -94,9 +93,8 @@ pub async fn advance(dataset: &Dataset, context: &Context, record: &mut Record<'
                 return record.update(DatasetUpdate::WantProof(false)).await;
             };
             let name = objects::volume_name(dataset);
-            record.metadata.call::<()>(Request::AdoptDataset { volume: orphan.id, name }).await?;
-            (record.volume, _) =
-                record.metadata.call::<(Volume, Usage)>(Request::GetVolume(orphan.id)).await?;
+            record.metadata.adopt_dataset(orphan.id, name).await?;
+            record.volume = record.metadata.volume(orphan.id).await?.volume;
             let note = format!("adopted {}, which the pool kept from an earlier object", orphan.spec.name);
             context.kubernetes.event(dataset, EventType::Normal, "Adopted", &note).await;
             keep_label(dataset, context, record).await

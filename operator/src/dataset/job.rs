@@ -6,11 +6,11 @@ use k8s_openapi::api::{
     core::v1::{PersistentVolume, PersistentVolumeClaim, Pod},
 };
 use kube::{Api, ResourceExt, api::ListParams};
-use millrace_client::metadata::Metadata;
+use millrace_admin::connection::Metadata;
 use millrace_core::{ids::VolumeId, unix_seconds};
 use millrace_crds::{cluster::StorageCluster, dataset::Dataset};
 use millrace_csi::handle::Handle;
-use millrace_meta::dataset::DatasetState;
+use millrace_protocol::{dataset::DatasetState, volume::VolumeInfo};
 use millrace_transport::{
     credential::Claims,
     keys::{CA_FILE, Keys},
@@ -18,12 +18,12 @@ use millrace_transport::{
 use serde_json::{Value, json};
 
 use super::{
-    UID_LABEL,
-    objects::{self, TOKEN_SECRET, uid},
+    UID_LABEL, objects,
+    objects::{TOKEN_SECRET, uid},
 };
 use crate::{
-    Context, Settings,
-    api::{self, digest, unprivileged},
+    Context, Settings, api,
+    api::{digest, unprivileged},
     cluster::names::Names,
     pods,
 };
@@ -170,8 +170,8 @@ pub async fn lender(
     Ok(metadata
         .find_volume(&handle.name)
         .await?
-        .filter(|(volume, _)| !volume.spec.is_dataset)
-        .map(|(volume, _)| volume.id))
+        .filter(|VolumeInfo { volume, .. }| !volume.spec.is_dataset)
+        .map(|VolumeInfo { volume, .. }| volume.id))
 }
 
 /// Deletes the Dataset's Jobs but for `current`. Returns whether there were any.

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use millrace_meta::{dataset::Progress, volume::Volume};
+use millrace_protocol::{dataset::Progress, volume::Volume};
 use millrace_telemetry::metrics::{Count, Counter, Held};
 
 static IMPORTED: Counter<2> = Counter::new(
@@ -64,7 +64,7 @@ impl Meter {
 #[cfg(test)]
 mod tests {
     use millrace_core::ids::VolumeId;
-    use millrace_meta::{dataset::DatasetState, volume::VolumeSpec};
+    use millrace_protocol::{dataset::DatasetState, volume::VolumeSpec};
     use millrace_telemetry::metrics::render;
 
     use super::*;

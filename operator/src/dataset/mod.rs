@@ -19,20 +19,18 @@ use kube::{
     api::{DynamicObject, ListParams},
     runtime::{controller::Action, reflector::ObjectRef},
 };
-use millrace_client::metadata::Metadata;
+use millrace_admin::connection::Metadata;
 use millrace_core::unix_seconds;
 use millrace_crds::{cluster::StorageCluster, dataset::Dataset};
-use millrace_meta::{
+use millrace_protocol::{
     dataset::{DatasetUpdate, Policy, node_key},
     error::Error as MetaError,
-    protocol::Request,
-    volume::{Usage, Volume, VolumeSpec},
+    volume::{Volume, VolumeSpec},
 };
 
+pub use self::rest::Rests;
 use self::status::Observed;
 use crate::{Context, api, conditions, nodes};
-
-pub use self::rest::Rests;
 
 /// On everything that is made for a Dataset.
 pub const UID_LABEL: &str = "millrace.dev/dataset-uid";
@@ -83,8 +81,8 @@ struct Record<'a> {
 
 impl Record<'_> {
     async fn update(&mut self, update: DatasetUpdate) -> Result<()> {
-        self.metadata.call::<()>(Request::UpdateDataset(self.volume.id, update)).await?;
-        (self.volume, _) = self.metadata.call::<(Volume, Usage)>(Request::GetVolume(self.volume.id)).await?;
+        self.metadata.update_dataset(self.volume.id, update).await?;
+        self.volume = self.metadata.volume(self.volume.id).await?.volume;
         Ok(())
     }
 }
@@ -139,10 +137,7 @@ async fn converge(dataset: &Dataset, context: &Context, observed: &mut Observed)
     let (keys, metadata) = context.pools.connect(&cluster).await?;
 
     let volume = if shared.is_some() {
-        let (home, volumes) = (
-            owner.as_deref().map(objects::volume_name),
-            metadata.call::<Vec<Volume>>(Request::ListDatasets).await?,
-        );
+        let (home, volumes) = (owner.as_deref().map(objects::volume_name), metadata.datasets().await?);
         let (homes, others): (Vec<_>, Vec<_>) =
             volumes.into_iter().partition(|volume| Some(&volume.spec.name) == home.as_ref());
         // The sweep ends a claim that is no longer granted.
@@ -166,7 +161,7 @@ async fn converge(dataset: &Dataset, context: &Context, observed: &mut Observed)
     } else {
         let protection = crate::cluster::protection(&cluster).map_err(anyhow::Error::msg)?;
         let spec = VolumeSpec { is_dataset: true, ..VolumeSpec::new(&name, protection) };
-        metadata.call::<(Volume, Usage)>(Request::CreateVolume { spec, quota_bytes: None }).await?.0
+        metadata.create_volume(spec, None).await?.volume
     };
     let mut record = Record { metadata: &metadata, volume };
     if shared.is_none() {
@@ -215,7 +210,7 @@ async fn converge(dataset: &Dataset, context: &Context, observed: &mut Observed)
 
     let state = &record.volume.dataset;
     if let Some(revision) = state.claim(&name).and_then(|claim| state.served(claim)) {
-        observed.caches = metadata.call(Request::ListCaches).await?;
+        observed.caches = metadata.cache_reports().await?;
         observed.claim_is_bound = claim.data["status"]["phase"] == "Bound";
         if !observed.claim_is_bound {
             publish(dataset, context, &cluster.name_any(), &claim, revision.bytes).await?;

@@ -6,8 +6,11 @@ use std::collections::HashSet;
 use k8s_openapi::{apimachinery::pkg::apis::meta::v1::Time, jiff::Timestamp};
 use millrace_core::size;
 use millrace_crds::dataset::{Dataset, DatasetStatus, RevisionStatus};
-use millrace_meta::{
-    dataset::{CacheReport, DatasetState, Holding, Progress, Revision},
+use millrace_protocol::{
+    dataset::{
+        DatasetState, Progress, Revision,
+        cache_report::{CacheReport, Holding},
+    },
     volume::Volume,
 };
 
@@ -206,7 +209,7 @@ pub fn plan(dataset: &Dataset, observed: Observed) -> DatasetStatus {
 #[cfg(test)]
 mod tests {
     use millrace_core::ids::VolumeId;
-    use millrace_meta::{dataset::Claim, volume::VolumeSpec};
+    use millrace_protocol::{dataset::Claim, volume::VolumeSpec};
     use serde_json::json;
 
     use super::*;

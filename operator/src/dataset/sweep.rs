@@ -17,9 +17,8 @@ use kube::{
 };
 use millrace_core::{ids::VolumeId, unix_seconds};
 use millrace_crds::{cluster::StorageCluster, dataset::Dataset};
-use millrace_meta::{
+use millrace_protocol::{
     dataset::{Claim, DatasetUpdate},
-    protocol::Request,
     volume::{Label, Volume},
 };
 use serde_json::{Map, Value, json};
@@ -81,7 +80,7 @@ async fn sweep(
     orphans: &mut HashSet<VolumeId>,
 ) -> Result<()> {
     let (_, metadata) = context.pools.connect(cluster).await?;
-    let stored: Vec<Volume> = metadata.call(Request::ListDatasets).await?;
+    let stored = metadata.datasets().await?;
     if trusts_caches && is_accounted_for(context, &stored, orphans) {
         return Ok(());
     }
@@ -107,11 +106,10 @@ async fn sweep(
             orphans.insert(id);
             continue;
         }
-        let (owner, update) =
-            (datasets.get(&spec.name), |update| metadata.call::<()>(Request::UpdateDataset(id, update)));
+        let (owner, update) = (datasets.get(&spec.name), |update| metadata.update_dataset(id, update));
         if owner.is_none() && dataset.claims.is_empty() {
             tracing::info!(volume = spec.name, "moving a deleted Dataset to the trash");
-            metadata.call::<()>(Request::DeleteVolume(id)).await?;
+            metadata.delete_volume(id).await?;
             clear_import(context, &spec.name, &label).await?;
         }
         for Claim { name, closed_s, policy, .. } in dataset.claims {

@@ -13,7 +13,7 @@ use k8s_openapi::{
 use kube::{Api, ResourceExt, api::ListParams};
 use millrace_core::unix_seconds;
 use millrace_crds::{dataset::Dataset, source::ClaimSource};
-use millrace_meta::dataset::{Clearance, DatasetUpdate};
+use millrace_protocol::dataset::{Clearance, DatasetUpdate};
 
 use super::{Record, job};
 use crate::Context;

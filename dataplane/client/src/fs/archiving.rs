@@ -4,20 +4,20 @@
 use std::collections::BTreeSet;
 
 use bytes::Bytes;
+use millrace_admin::backoff::Backoff;
 use millrace_core::{
+    archive::{Store, object_key},
     blob::{Blob, Encoding, Location},
     frames,
-    ids::InodeId,
+    ids::{InodeId, PoolId},
 };
-use millrace_meta::{
+use millrace_protocol::{
     inode::{Attr, Extent},
-    protocol::{Call, Commit, MAX_TOUCHED, Mutation, Page, Piece, Query, Written},
-    vault::Vault,
+    metadata::{Call, Commit, MAX_TOUCHED, Mutation, Page, Piece, Query, Written},
 };
 
 use super::{Context, FileSystem, compaction::runs, read, rewrite::MOVED};
 use crate::{
-    backoff::Backoff,
     error::{Error, Result},
     session::Session,
 };
@@ -57,20 +57,27 @@ impl FileSystem {
     }
 
     /// Returns how many bytes moved. Fails with EAGAIN if the file comes into use.
-    pub async fn archive(&self, inode: InodeId, vault: &Vault) -> Result<u64> {
+    pub async fn archive(&self, inode: InodeId, store: &dyn Store, pool: PoolId) -> Result<u64> {
         let (session, mut offset, mut moved) = (self.session().await?, 0, 0);
         while offset < u64::MAX {
             let page: Page = session.query_now(&mut Context::default(), Query::Map { inode, offset }).await?;
             let old = window(&page, offset, false);
             offset = old.last().map_or(page.end, Extent::end);
             if !old.is_empty() {
-                moved += self.upload(&session, &page, old, vault).await?;
+                moved += self.upload(&session, &page, old, store, pool).await?;
             }
         }
         Ok(moved)
     }
 
-    async fn upload(&self, session: &Session, page: &Page, old: Vec<Extent>, vault: &Vault) -> Result<u64> {
+    async fn upload(
+        &self,
+        session: &Session,
+        page: &Page,
+        old: Vec<Extent>,
+        store: &dyn Store,
+        pool: PoolId,
+    ) -> Result<u64> {
         let (id, mut bytes, mut pieces) = (session.blob_ids.next(), Vec::new(), Vec::new());
         for (start, end) in runs(&old) {
             let extent =
@@ -81,13 +88,13 @@ impl FileSystem {
                 .iter()
                 .for_each(|part| bytes.extend_from_slice(part));
         }
-        let (len, key, object) = (bytes.len() as u64, vault.key(id), Bytes::from(frames::encode(id, &bytes)));
+        let (len, key, object) =
+            (bytes.len() as u64, object_key(pool, id), Bytes::from(frames::encode(id, &bytes)));
         drop(bytes);
         let failed = |reason: String| Error::Unwritable(format!("to the archive: {reason}"));
-        vault.store.put(&key, object.clone()).await.map_err(|error| failed(error.to_string()))?;
+        store.put(&key, object.clone()).await.map_err(|error| failed(error.to_string()))?;
         // The pool's copy is about to go.
-        if vault.store.get(&key, 0, object.len() as u64).await.map_err(|error| failed(error.to_string()))?
-            != object
+        if store.get(&key, 0, object.len() as u64).await.map_err(|error| failed(error.to_string()))? != object
         {
             return Err(failed("it gave other bytes back".into()));
         }

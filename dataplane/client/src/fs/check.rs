@@ -8,17 +8,16 @@ use millrace_core::{
     blob::Blob,
     ids::{InodeId, ShardId},
 };
-use millrace_meta::{
+use millrace_protocol::{
     error::Error as MetaError,
     inode::cookie,
-    protocol::{Page, Query},
+    metadata::{Page, Query},
 };
 
 use super::{Context, FileSystem};
 use crate::{
-    blob_reader,
+    blob::{reader, repair},
     error::{Error, Result},
-    repair,
 };
 
 const CONCURRENT_FILES: usize = 8;
@@ -136,7 +135,7 @@ impl FileSystem {
     async fn check_blob(&self, blob: &Blob, page: &Page) -> Result<Option<Finding>> {
         // Only that the object is there to its end: reading it all would be a recall's worth of traffic.
         if blob.is_archived() {
-            let last = blob_reader::read(&self.pool, blob, None, blob.len - 1, 1).await;
+            let last = reader::read(&self.pool, blob, None, blob.len - 1, 1).await;
             return Ok(last.err().map(|error| Finding::Unreachable(error.to_string())));
         }
         let check = async |shard: ShardId| {

@@ -11,15 +11,15 @@ use millrace_core::{
     blob::MAX_STRIPES,
     ids::{BlobId, InodeId},
 };
-use millrace_meta::{
+use millrace_protocol::{
     inode::{Attr, Extent},
-    protocol::{Commit, Mutation, PAGE_EXTENTS, Page, Piece, Query},
+    metadata::{Commit, Mutation, PAGE_EXTENTS, Page, Piece, Query},
 };
 use millrace_telemetry::metrics::Counter;
 
 use super::{Context, FileSystem, read, rewrite};
 use crate::{
-    blob_writer::{BlobWriter, Draft, Sealed},
+    blob::writer::{BlobWriter, Draft, Sealed},
     error::Result,
     session::Session,
 };

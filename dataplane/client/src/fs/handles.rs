@@ -6,9 +6,9 @@ use std::sync::{
 };
 
 use millrace_core::ids::InodeId;
-use millrace_meta::{
+use millrace_protocol::{
     inode::{Attr, Striping},
-    protocol::{Mutation, Page, Query},
+    metadata::{Mutation, Page, Query},
 };
 use parking_lot::Mutex;
 use tokio::time::Instant;
@@ -153,7 +153,7 @@ impl FileSystem {
         let found = self.table.lock().handles.get(&handle).cloned();
         found
             .filter(|handle| !handle.file.session.has_ended())
-            .ok_or(millrace_meta::error::Error::SessionEnded.into())
+            .ok_or(millrace_protocol::error::Error::SessionEnded.into())
     }
 
     fn begin_open(&self, inode: InodeId) -> Opening<'_> {
@@ -199,7 +199,7 @@ impl FileSystem {
     pub async fn open(&self, inode: InodeId, writable: bool) -> Result<Opened> {
         // Renews the session first if it has ended, so that the file is held under the new one.
         let renewed = match self.try_open(inode, writable).await {
-            Err(Error::Metadata(millrace_meta::error::Error::SessionEnded)) => self.session().await,
+            Err(Error::Metadata(millrace_protocol::error::Error::SessionEnded)) => self.session().await,
             outcome => return outcome,
         };
         renewed?;
@@ -233,7 +233,7 @@ impl FileSystem {
         let (inode, context) = (file.inode, &mut Context::default());
         let map = Query::Map { inode, offset: 0 };
         let page: Page = match file.session.query_now(context, map.clone()).await {
-            Err(Error::Metadata(millrace_meta::error::Error::Held { .. })) => {
+            Err(Error::Metadata(millrace_protocol::error::Error::Held { .. })) => {
                 let attr: Attr = file.session.query(context, Query::GetAttr(inode)).await?;
                 if writable || self.spool_of(inode, attr.hold, attr.data_version).is_some() {
                     return Ok(attr);

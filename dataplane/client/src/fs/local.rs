@@ -7,9 +7,9 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use millrace_core::ids::InodeId;
-use millrace_meta::{
+use millrace_protocol::{
     inode::{Hold, MAX_FILE_BYTES},
-    protocol::{HoldStep, Mutation},
+    metadata::{HoldStep, Mutation},
 };
 
 use super::{
@@ -19,7 +19,7 @@ use super::{
 };
 use crate::{
     error::{Error, Result},
-    tier::{Spool, Tier},
+    local_tier::{Spool, Tier},
 };
 
 /// A mount's use of its node's tier.

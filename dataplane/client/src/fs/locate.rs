@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashSet};
 
 use millrace_core::ids::{InodeId, TargetId};
-use millrace_meta::protocol::{Page, Query};
+use millrace_protocol::metadata::{Page, Query};
 
 use super::{Context, FileSystem};
 use crate::error::Result;

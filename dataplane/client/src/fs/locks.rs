@@ -6,10 +6,10 @@ use std::{
     time::Duration,
 };
 
-use millrace_meta::{
+use millrace_protocol::{
     error::Error as MetaError,
     inode::Attr,
-    protocol::{Advice, Lock, LockMode, Mutation, Query, RELEASE_DELAY},
+    metadata::{Advice, Lock, LockMode, Mutation, Query, RELEASE_DELAY},
 };
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;

@@ -26,24 +26,13 @@ use std::{
 
 use lru::LruCache;
 use millrace_core::ids::{InodeId, VolumeId};
-use millrace_meta::{
+use millrace_protocol::{
     error::Error as MetaError,
     inode::Attr,
-    protocol::{Call, Mutation, Query, Reply},
+    metadata::{Call, Mutation, Query, Reply},
     volume::{Rates, Usage},
 };
 use parking_lot::{Mutex, RwLock};
-
-use self::{
-    handles::{Handle, OpenFile},
-    journal::Journal,
-    pages::PageCache,
-};
-use crate::{
-    error::{Error, Result},
-    pool::Pool,
-    session::Session,
-};
 
 pub(crate) use self::read::zeros;
 pub use self::{
@@ -56,7 +45,17 @@ pub use self::{
     throttle::Throttle,
     write::Placement,
 };
+use self::{
+    handles::{Handle, OpenFile},
+    journal::Journal,
+    pages::PageCache,
+};
 pub use crate::session::Context;
+use crate::{
+    error::{Error, Result},
+    pool::Pool,
+    session::Session,
+};
 
 const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(1);
 const TICK: Duration = Duration::from_millis(200);

@@ -3,10 +3,10 @@
 use std::sync::{Arc, atomic::Ordering};
 
 use millrace_core::ids::{InodeId, VolumeId};
-use millrace_meta::{
+use millrace_protocol::{
     error::Error as MetaError,
     inode::{Attr, Name, cookie},
-    protocol::{Advice, CachedFile, Changes, FileVersion, Listing, Mutation, Query, RenameMode, SetTime},
+    metadata::{Advice, CachedFile, Changes, FileVersion, Listing, Mutation, Query, RenameMode, SetTime},
 };
 
 use super::{Context, FileSystem, handles::Handle};

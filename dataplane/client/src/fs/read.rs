@@ -12,15 +12,15 @@ use futures::{
     future::{BoxFuture, Shared, try_join_all},
 };
 use millrace_core::{buffer::Share, layout::DEFAULT_CELL_BYTES};
-use millrace_meta::{
+use millrace_protocol::{
     inode::{Attr, Extent, Hold},
-    protocol::{Page, Query},
+    metadata::{Page, Query},
 };
 use tokio::time::Instant;
 
 use super::{Context, FileSystem, handles::OpenFile};
 use crate::{
-    blob_reader,
+    blob::reader,
     error::{Error, Result},
     pool::Pool,
 };
@@ -140,7 +140,7 @@ pub(super) async fn fetch(pool: &Pool, page: &Page, start: u64, end: u64) -> Res
             .find(|blob| blob.id == extent.blob && extent.blob_offset + extent.len <= blob.len);
         let blob = blob
             .ok_or_else(|| Error::Unreadable(format!("an extent that is not within blob {}", extent.blob)))?;
-        Ok::<_, Error>((extent, blob_reader::read(pool, blob, None, extent.blob_offset, extent.len).await?))
+        Ok::<_, Error>((extent, reader::read(pool, blob, None, extent.blob_offset, extent.len).await?))
     };
     let reads: Vec<_> = extents_within(page, start, end).map(read).collect();
     let (mut parts, mut at) = (Vec::new(), start);

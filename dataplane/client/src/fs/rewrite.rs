@@ -1,19 +1,21 @@
 //! Committing a batch. If a move has closed one of its groups since it was begun, the commit is refused,
 //! and the batch is read back and written again elsewhere.
 
+use millrace_admin::backoff::Backoff;
 use millrace_core::ids::InodeId;
-use millrace_meta::{
+use millrace_protocol::{
     error::Error as MetaError,
     inode::{Attr, Time},
-    protocol::{Commit, Mutation, Piece},
+    metadata::{Commit, Mutation, Piece},
 };
 use millrace_telemetry::metrics::Counter;
 
 use super::{Context, FileSystem, handles::OpenFile, write::add_piece};
 use crate::{
-    backoff::Backoff,
-    blob_reader,
-    blob_writer::{BlobWriter, Draft, Sealed},
+    blob::{
+        reader,
+        writer::{BlobWriter, Draft, Sealed},
+    },
     error::{Error, Result},
     session::Session,
 };
@@ -108,14 +110,9 @@ impl FileSystem {
                         ),
                     };
                     let count = writer.room_in_stripe().min(extent.len - done);
-                    let bytes = blob_reader::read(
-                        &self.pool,
-                        blob,
-                        Some(&view.map),
-                        extent.blob_offset + done,
-                        count,
-                    )
-                    .await?;
+                    let bytes =
+                        reader::read(&self.pool, blob, Some(&view.map), extent.blob_offset + done, count)
+                            .await?;
                     add_piece(
                         &mut moved,
                         writer.append(extent.offset + done, &bytes.concat(), share),

@@ -2,7 +2,7 @@
 
 use std::{sync::Weak, time::Duration};
 
-use millrace_meta::{protocol::Call, volume::Rates};
+use millrace_protocol::{metadata::Call, volume::Rates};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 

@@ -14,9 +14,9 @@ use futures::{
     future::{BoxFuture, Shared, join_all},
 };
 use millrace_core::{buffer::Share, ids::InodeId};
-use millrace_meta::{
+use millrace_protocol::{
     inode::{Attr, Extent, MAX_FILE_BYTES, Time},
-    protocol::Piece,
+    metadata::Piece,
 };
 use parking_lot::Mutex;
 use tokio::time::Instant;
@@ -29,13 +29,13 @@ use super::{
     rewrite::Terms,
 };
 use crate::{
-    blob_writer::{BlobWriter, Sealed},
+    blob::writer::{BlobWriter, Sealed},
     error::{Error, Result},
     session::Session,
 };
 
 /// Half of what a commit takes, since detours can split pieces.
-const BATCH_PIECES: usize = millrace_meta::protocol::MAX_PIECES / 2;
+const BATCH_PIECES: usize = millrace_protocol::metadata::MAX_PIECES / 2;
 /// So that a merge, which may have a piece for every other block, fits one commit.
 const MAPPED_BATCH_BYTES: usize = 3 << 20;
 const MAX_QUEUED_BATCHES: u32 = 4;

@@ -2,8 +2,10 @@
 
 use std::{
     collections::HashSet,
-    fs::{self, File},
-    io::{self, BufReader, Write},
+    fs,
+    fs::File,
+    io,
+    io::{BufReader, Write},
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering::Relaxed},
@@ -13,7 +15,7 @@ use std::{
 
 use anyhow::{Context as _, Result};
 use bytes::{Buf, Bytes};
-use millrace_meta::dataset::Revision;
+use millrace_protocol::dataset::Revision;
 use millrace_telemetry::metrics::Counter;
 use parking_lot::Mutex;
 use tokio::{runtime::Handle, sync::OnceCell};
@@ -22,7 +24,8 @@ use super::{Cache, Pace, Tree, blocking, disk::Disk, fill::CHUNK_BYTES, room::co
 use crate::{
     index::Index,
     manifest::PIECE_BYTES,
-    store::{self, Directory, MANIFEST, Packs},
+    store,
+    store::{Directory, MANIFEST, Packs},
 };
 
 /// How long reads stop staging after that has failed.

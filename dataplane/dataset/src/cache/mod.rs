@@ -13,7 +13,8 @@ mod tree;
 
 use std::{
     collections::HashMap,
-    fs::{self, File},
+    fs,
+    fs::File,
     io,
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
@@ -24,7 +25,7 @@ use std::{
 use anyhow::{Context as _, Result};
 use millrace_client::pool::Pool;
 use millrace_core::ids::VolumeId;
-use millrace_meta::dataset::Revision;
+use millrace_protocol::dataset::Revision;
 use millrace_telemetry::metrics::Counter;
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
@@ -39,7 +40,6 @@ use self::{
     room::{DIRECTORY_BYTES, ENTRY_BYTES, Reservation, Room, cost},
     tree::USED,
 };
-
 use crate::store::MANIFEST;
 
 /// Within a cache's folder: the one that has a folder of trees for each pool.

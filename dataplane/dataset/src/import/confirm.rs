@@ -4,7 +4,7 @@
 //! folder as it stood at a moment when nothing was writing to it.
 
 use anyhow::{Result, ensure};
-use millrace_meta::dataset::{Clearance, DatasetUpdate};
+use millrace_protocol::dataset::{Clearance, DatasetUpdate};
 
 use super::{Import, REPORT_INTERVAL, Site};
 use crate::source::Changed;

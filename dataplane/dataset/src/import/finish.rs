@@ -4,8 +4,8 @@ use std::collections::HashSet;
 
 use anyhow::{Context as _, Result};
 use futures::{StreamExt, TryStreamExt, stream};
-use millrace_meta::dataset::{DatasetUpdate, Revision};
-use ring::digest::{self, SHA256};
+use millrace_protocol::dataset::{DatasetUpdate, Revision};
+use ring::{digest, digest::SHA256};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{

@@ -21,11 +21,7 @@ use anyhow::{Context as _, Result, ensure};
 use futures::{TryStreamExt, stream};
 use millrace_client::pool::Pool;
 use millrace_core::ids::VolumeId;
-use millrace_meta::{
-    dataset::{DatasetState, DatasetUpdate, Progress, Revision},
-    protocol::Request,
-    volume::{Usage, Volume},
-};
+use millrace_protocol::dataset::{DatasetState, DatasetUpdate, Progress, Revision};
 
 use self::plan::{PLAN, Plan};
 use crate::{
@@ -56,7 +52,7 @@ pub struct Import<'a> {
 /// Records a failure where the Dataset's status is read from.
 pub async fn report_failure(pool: &Pool, volume: VolumeId, run: &str, error: &anyhow::Error) {
     let update = DatasetUpdate::Failed { run: run.into(), reason: format!("{error:#}") };
-    let _: Result<(), _> = pool.metadata.call(Request::UpdateDataset(volume, update)).await;
+    let _: Result<(), _> = pool.metadata.update_dataset(volume, update).await;
 }
 
 fn done_name(part: usize) -> String {
@@ -121,11 +117,11 @@ impl Import<'_> {
     }
 
     async fn update(&self, update: DatasetUpdate) -> Result<()> {
-        Ok(self.pool.metadata.call(Request::UpdateDataset(self.volume, update)).await?)
+        Ok(self.pool.metadata.update_dataset(self.volume, update).await?)
     }
 
     async fn state(&self) -> Result<DatasetState> {
-        let (volume, _): (Volume, Usage) = self.pool.metadata.call(Request::GetVolume(self.volume)).await?;
+        let volume = self.pool.metadata.volume(self.volume).await?.volume;
         Ok(volume.dataset)
     }
 

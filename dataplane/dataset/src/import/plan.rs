@@ -7,8 +7,8 @@ use std::{
 
 use anyhow::{Context as _, Result};
 use millrace_core::{ids::InodeId, record};
-use millrace_meta::dataset::{DatasetState, DatasetUpdate, Revision};
-use ring::digest::{self, SHA256};
+use millrace_protocol::dataset::{DatasetState, DatasetUpdate, Revision};
+use ring::{digest, digest::SHA256};
 use serde::{Deserialize, Serialize};
 
 use super::{Import, LOCK, Site, pack::check_sha256, parts::Parts};

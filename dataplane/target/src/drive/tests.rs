@@ -42,7 +42,7 @@ async fn stores_and_deletes(io: fn() -> DirectIo) {
     put(&drive, 3, b"other").await.unwrap();
     drive.replace(shard(3), CELL, Buffer::copy_of(&bytes)).await.unwrap();
     drive.check(shard(3), CELL, 10_000).await.unwrap();
-    let files = async || drive.medium.list(BLOB.spread() % crate::medium::FOLDERS).await.unwrap();
+    let files = async || drive.medium.list(BLOB.spread() % crate::backend::FOLDERS).await.unwrap();
     assert_eq!(files().await, [BLOB]);
     drive.medium.remove(&[BLOB]).await.unwrap();
     assert_eq!(drive.get(shard(3), CELL, 0, 1).await.err(), Some(Error::NotFound));

@@ -9,7 +9,6 @@ use std::{
 
 use async_trait::async_trait;
 use tokio::{io::unix::AsyncFd, sync::mpsc};
-
 use tokio_util::sync::CancellationToken;
 
 use super::{

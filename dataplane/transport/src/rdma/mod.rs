@@ -17,7 +17,7 @@ mod verbs;
 use std::{net::SocketAddr, sync::Arc};
 
 use async_trait::async_trait;
-use millrace_core::{buffer::Buffer, record};
+use millrace_core::{buffer::Buffer, endpoint::Kind, record};
 use serde::{Deserialize, Serialize};
 use tokio::{
     sync::{OwnedSemaphorePermit, Semaphore},
@@ -31,13 +31,14 @@ use self::{
     queue_pair::{QueuePair, Remote},
 };
 use crate::{
-    CONNECT_TIMEOUT, Connection, Error, Kind, Listener, MAX_PORTABLE_HEAD_BYTES, Message, Request, Service,
+    CONNECT_TIMEOUT, Connection, Error, Listener, MAX_PORTABLE_HEAD_BYTES, Message, Request, Service,
     Transport,
     admission::Gate,
     calls::Calls,
     check_sizes,
     credential::{Claims, Credential},
-    handshake::{self, Channel},
+    handshake,
+    handshake::Channel,
 };
 
 const MAX_CALLS_PER_CONNECTION: usize = 32;

@@ -9,12 +9,11 @@ use std::{
 
 use futures::future::join_all;
 use millrace_core::ranges::Ranges;
-use millrace_meta::{
+use millrace_protocol::{
     error::Error as MetaError,
     inode::Attr,
-    protocol::{Advice, CachedFile, Call, MAX_FOLLOWED, Query, Stale, StaleFile},
+    metadata::{Advice, CachedFile, Call, MAX_FOLLOWED, Query, Stale, StaleFile},
 };
-
 use tokio::time::timeout;
 
 use crate::{

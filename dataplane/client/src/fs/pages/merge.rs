@@ -5,6 +5,7 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
+use millrace_admin::backoff::Backoff;
 use millrace_core::buffer::{Buffer, Share};
 
 use super::{
@@ -12,7 +13,6 @@ use super::{
     baseline::{BLOCK_BYTES, Original},
 };
 use crate::{
-    backoff::Backoff,
     error::{Error, Result},
     fs::{FileSystem, handles::OpenFile, read::fetch, rewrite::Terms, write::add_piece},
 };

@@ -29,7 +29,7 @@ use millrace_core::{
     ids::InodeId,
     ranges::Ranges,
 };
-use millrace_meta::{inode::Attr, protocol::MappedPages};
+use millrace_protocol::{inode::Attr, metadata::MappedPages};
 
 pub use self::baseline::Folder as BaselineFolder;
 use self::baseline::{BLOCK_BYTES, Baseline, Original};

@@ -7,7 +7,7 @@ use async_trait::async_trait;
 use base64::{Engine, prelude::BASE64_STANDARD};
 use bytes::Bytes;
 use md5::{Digest, Md5};
-use millrace_meta::vault::Store;
+use millrace_core::archive::Store;
 use reqwest::{Client, Url};
 use rusty_s3::{Credentials, S3Action};
 

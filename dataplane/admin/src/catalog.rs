@@ -1,0 +1,147 @@
+//! The typed calls on a pool's catalog. Each is safe to repeat, and is retried until the client's timeout.
+
+use std::{collections::BTreeSet, time::Duration};
+
+use millrace_core::{
+    ids::{PoolId, TargetId, VolumeId},
+    layout::Protection,
+};
+use millrace_protocol::{
+    dataset::{DatasetUpdate, cache_report::CacheReport},
+    error::{Error, Result},
+    lease::Lease,
+    metadata::{Call, Request},
+    volume::{Fork, Label, Usage, Volume, VolumeInfo, VolumeSpec},
+};
+
+use crate::{backoff::DrainWait, connection::Metadata};
+
+/// Volumes.
+impl Metadata {
+    /// Makes a volume, or returns the existing one if it has the same spec.
+    pub async fn create_volume(&self, spec: VolumeSpec, quota_bytes: Option<u64>) -> Result<VolumeInfo> {
+        self.call(Request::CreateVolume { spec, quota_bytes }).await
+    }
+
+    pub async fn volume(&self, volume: VolumeId) -> Result<VolumeInfo> {
+        self.call(Request::GetVolume(volume)).await
+    }
+
+    pub async fn find_volume(&self, name: &str) -> Result<Option<VolumeInfo>> {
+        match self.call(Request::FindVolume(name.into())).await {
+            Err(Error::NoSuchVolume) => Ok(None),
+            other => other.map(Some),
+        }
+    }
+
+    /// Every volume, snapshot and Dataset that is not in the trash.
+    pub async fn volumes(&self) -> Result<Vec<VolumeInfo>> {
+        self.call(Request::ListVolumes).await
+    }
+
+    /// Raises a volume's quota to at least `quota_bytes`.
+    pub async fn expand_volume(&self, volume: VolumeId, quota_bytes: u64) -> Result<Usage> {
+        self.call(Request::Namespace(volume, Call::Expand { quota_bytes })).await
+    }
+
+    pub async fn label_volume(&self, volume: VolumeId, label: Label) -> Result<()> {
+        self.call(Request::LabelVolume(volume, label)).await
+    }
+
+    /// Makes a snapshot or a clone, and returns once it is whole. Asking again for one that exists returns it.
+    pub async fn copy_volume(&self, source: VolumeId, copy: Fork) -> Result<VolumeInfo> {
+        let mut delay = Duration::from_millis(2);
+        let mut drain = DrainWait::new(self.patience);
+        loop {
+            let request = Request::Namespace(source, Call::Fork(copy.clone()));
+            let outcome = self.call::<Option<VolumeInfo>>(request).await;
+            if !drain.after(outcome.as_ref().err()).await
+                && let Some(copy) = outcome?
+            {
+                return Ok(copy);
+            }
+            tokio::time::sleep(delay).await;
+            delay = (2 * delay).min(Duration::from_millis(250));
+        }
+    }
+}
+
+/// The trash.
+impl Metadata {
+    /// Moves a volume to the trash.
+    pub async fn delete_volume(&self, volume: VolumeId) -> Result<()> {
+        self.call(Request::DeleteVolume(volume)).await
+    }
+
+    pub async fn trash(&self) -> Result<Vec<VolumeInfo>> {
+        self.call(Request::ListTrash).await
+    }
+
+    pub async fn undelete_volume(&self, volume: VolumeId, name: String) -> Result<()> {
+        self.call(Request::UndeleteVolume { volume, name }).await
+    }
+
+    /// Deletes a volume that is in the trash, for good.
+    pub async fn purge_volume(&self, volume: VolumeId) -> Result<()> {
+        self.call(Request::PurgeVolume(volume)).await
+    }
+}
+
+/// Datasets, and the nodes that stage them.
+impl Metadata {
+    pub async fn datasets(&self) -> Result<Vec<Volume>> {
+        self.call(Request::ListDatasets).await
+    }
+
+    pub async fn update_dataset(&self, volume: VolumeId, update: DatasetUpdate) -> Result<()> {
+        self.call(Request::UpdateDataset(volume, update)).await
+    }
+
+    /// Gives a Dataset's volume to the Dataset whose own volume is called `name`.
+    pub async fn adopt_dataset(&self, volume: VolumeId, name: String) -> Result<()> {
+        self.call(Request::AdoptDataset { volume, name }).await
+    }
+
+    /// The latest report of each client node that is up.
+    pub async fn cache_reports(&self) -> Result<Vec<CacheReport>> {
+        self.call(Request::ListCaches).await
+    }
+
+    /// Publishes a node's report, and returns the lease to pass with the next one.
+    pub async fn report_cache(&self, report: CacheReport, lease: Option<Lease>) -> Result<Lease> {
+        self.call(Request::ReportCache { report, lease }).await
+    }
+}
+
+/// Drives and backups.
+impl Metadata {
+    /// Makes sure that the pool has groups of this protection.
+    pub async fn cover(&self, protection: Protection) -> Result<()> {
+        self.call(Request::Cover(protection)).await
+    }
+
+    /// Drains exactly these targets, and stops draining any other.
+    pub async fn set_draining(&self, targets: BTreeSet<TargetId>) -> Result<()> {
+        self.call(Request::SetDraining(targets)).await
+    }
+
+    /// Says that exactly these nodes are about to be removed.
+    pub async fn set_leaving(&self, nodes: BTreeSet<String>) -> Result<()> {
+        self.call(Request::SetLeaving(nodes)).await
+    }
+
+    /// Asks for a full backup of the metadata, and returns its serial number.
+    pub async fn request_backup(&self) -> Result<u64> {
+        self.call(Request::BackUp).await
+    }
+
+    /// Returns once the backups of this pool have every change that has been committed.
+    pub async fn await_backups(&self, pool: PoolId) -> Result<()> {
+        self.call(Request::Secure(pool)).await
+    }
+
+    /// Lets drives set aside, and later delete, the shards that restored metadata does not know.
+    pub async fn reclaim(&self) -> Result<()> {
+        self.call(Request::Reclaim).await
+    }
+}

@@ -1,0 +1,119 @@
+//! The disk under a local tier: flat names, and whole pages.
+
+use std::{
+    fs,
+    fs::File,
+    io,
+    os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt},
+    path::PathBuf,
+};
+
+use async_trait::async_trait;
+use millrace_core::buffer::Buffer;
+
+#[async_trait]
+pub trait Shelf: Send + Sync {
+    /// Each name, with its size.
+    async fn list(&self) -> io::Result<Vec<(String, u64)>>;
+
+    /// An empty file, whose name is durable.
+    async fn create(&self, name: &str) -> io::Result<()>;
+
+    async fn write(&self, name: &str, position: u64, bytes: Buffer) -> io::Result<()>;
+
+    async fn sync(&self, name: &str) -> io::Result<()>;
+
+    async fn read(&self, name: &str, position: u64, len: usize) -> io::Result<Buffer>;
+
+    async fn remove(&self, name: &str) -> io::Result<()>;
+
+    /// How much more may be put on the disk.
+    fn room_bytes(&self) -> u64;
+
+    /// Shows other processes whether a spool has yet to drain.
+    fn mark(&self, name: &str, is_backlog: bool) -> io::Result<()>;
+}
+
+pub struct Folder {
+    path: PathBuf,
+    /// A folder with an empty file for each spool of the backlog.
+    marks: Option<PathBuf>,
+    free_percent: u64,
+    _lock: File,
+}
+
+impl Folder {
+    /// `free_percent` of the disk is left to others.
+    pub fn open(path: PathBuf, marks: Option<PathBuf>, free_percent: u64) -> io::Result<Self> {
+        marks
+            .iter()
+            .chain([&path])
+            .try_for_each(|folder| fs::DirBuilder::new().recursive(true).mode(0o700).create(folder))?;
+        // Up to three levels may be new.
+        path.canonicalize()?
+            .ancestors()
+            .take(4)
+            .filter_map(|folder| File::open(folder).ok())
+            .for_each(|folder| drop(folder.sync_all()));
+        let lock = File::open(&path)?;
+        lock.try_lock().map_err(|_| io::Error::other("another process is using it"))?;
+        Ok(Self { path, marks, free_percent, _lock: lock })
+    }
+
+    async fn with<T: Send + 'static>(
+        &self,
+        name: &str,
+        work: impl FnOnce(File) -> io::Result<T> + Send + 'static,
+    ) -> io::Result<T> {
+        let path = self.path.join(name);
+        let open = move |flags| File::options().read(true).write(true).custom_flags(flags).open(&path);
+        tokio::task::spawn_blocking(move || work(open(libc::O_DIRECT).or_else(|_| open(0))?)).await?
+    }
+}
+
+#[async_trait]
+impl Shelf for Folder {
+    async fn list(&self) -> io::Result<Vec<(String, u64)>> {
+        let describe = |entry: fs::DirEntry| {
+            Ok((entry.file_name().to_string_lossy().into_owned(), entry.metadata()?.len()))
+        };
+        fs::read_dir(&self.path)?.map(|entry| describe(entry?)).collect()
+    }
+
+    async fn create(&self, name: &str) -> io::Result<()> {
+        let (path, folder) = (self.path.join(name), self.path.clone());
+        tokio::task::spawn_blocking(move || File::create(path).and_then(|_| File::open(folder)?.sync_all()))
+            .await?
+    }
+
+    async fn write(&self, name: &str, position: u64, bytes: Buffer) -> io::Result<()> {
+        self.with(name, move |file| file.write_all_at(&bytes, position)).await
+    }
+
+    async fn sync(&self, name: &str) -> io::Result<()> {
+        self.with(name, |file| file.sync_data()).await
+    }
+
+    async fn read(&self, name: &str, position: u64, len: usize) -> io::Result<Buffer> {
+        let mut bytes = Buffer::new(len);
+        self.with(name, move |file| file.read_exact_at(&mut bytes, position).map(|()| bytes)).await
+    }
+
+    async fn remove(&self, name: &str) -> io::Result<()> {
+        tokio::fs::remove_file(self.path.join(name)).await
+    }
+
+    fn room_bytes(&self) -> u64 {
+        rustix::fs::statvfs(&self.path).map_or(0, |disk| {
+            disk.f_bavail.saturating_sub(disk.f_blocks / 100 * self.free_percent) * disk.f_frsize
+        })
+    }
+
+    fn mark(&self, name: &str, is_backlog: bool) -> io::Result<()> {
+        match self.marks.as_ref().map(|marks| marks.join(name)) {
+            Some(mark) if is_backlog => File::create(mark).map(drop),
+            Some(mark) if mark.exists() => fs::remove_file(mark),
+            _ => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,34 @@
+//! How keys are made, and the few keys that an engine itself reads or writes. `millrace_metadata::keys` lists them all.
+
+use std::ops::Range;
+
+use crate::Key;
+
+pub const POOL: &[u8] = b"pool";
+
+pub const FENCE: &[u8] = b"fence";
+
+pub const HALT: &[u8] = b"halt";
+
+pub const HALTED_POOL: &[u8] = b"halted-pool";
+
+pub const EXPORTS: &[u8] = b"X";
+
+pub const LANDMARKS: &[u8] = b"W";
+
+pub const OWNERS: &[u8] = b"O";
+
+pub fn with(prefix: &[u8], number: u64) -> Key {
+    [prefix, &number.to_be_bytes()].concat()
+}
+
+/// Every key that begins with `prefix`.
+pub fn under(prefix: &[u8]) -> Range<Key> {
+    let last = prefix.iter().rposition(|&byte| byte < 0xff).expect("every key begins with a letter");
+    prefix.to_vec()..[&prefix[..last], &[prefix[last] + 1]].concat()
+}
+
+/// Every key that begins with `prefix` and goes on with `number` or more.
+pub fn from(prefix: &[u8], number: u64) -> Range<Key> {
+    with(prefix, number)..under(prefix).end
+}

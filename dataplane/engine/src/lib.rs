@@ -1,0 +1,186 @@
+//! The little that Millrace asks of a store: ordered keys, guarded atomic batches, and leases.
+//!
+//! Reads are linearizable. An error never means "absent", and after an error from `commit` the batch
+//! may or may not have been applied.
+
+pub mod embedded;
+pub mod etcd;
+pub mod keys;
+pub mod postgres;
+
+use std::{collections::BTreeMap, ops::Range, time::Duration};
+
+use async_trait::async_trait;
+use millrace_core::record;
+use millrace_protocol::{
+    error::{Error, Result},
+    lease::Lease,
+};
+use millrace_telemetry::metrics::Gauge;
+use serde::{Serialize, de::DeserializeOwned};
+use tokio::sync::mpsc;
+
+/// Every engine takes a batch up to these sizes, and refuses a larger one.
+pub const MAX_BATCH_WRITES: usize = 4096;
+pub const MAX_BATCH_BYTES: usize = 4 << 20;
+
+pub const EXPORT_PAGE: usize = 512;
+
+static USED: Gauge<0> = Gauge::new("engine_used_bytes", "The size of all metadata in the engine", []);
+static LIMIT: Gauge<0> = Gauge::new(
+    "engine_limit_bytes",
+    "The size at which the engine stops taking new files; PostgreSQL has none",
+    [],
+);
+
+pub type Key = Vec<u8>;
+pub type Value = Vec<u8>;
+/// New values by key. `None` deletes.
+pub type Writes = BTreeMap<Key, Option<Value>>;
+
+/// An instant in an engine's history, in a form that only that engine reads.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, serde::Deserialize)]
+pub struct Position(pub String);
+
+impl Position {
+    /// For an engine that numbers its commits. `history` tells apart those that count from the same numbers.
+    pub fn numbered(history: u64, revision: u64) -> Self {
+        Self(format!("{history:x}/{revision}"))
+    }
+
+    /// The revision, if this is a position in that history.
+    pub fn revision_in(&self, history: u64) -> Option<u64> {
+        self.0.strip_prefix(&format!("{history:x}/"))?.parse().ok()
+    }
+}
+
+/// What takes the keys from one position to a later one.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Changes {
+    /// Every key with no lease that has changed between them, with its value at `until`. It may name more.
+    pub writes: Writes,
+    pub until: Position,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Batch {
+    /// Each key must have exactly this value, or be absent, for the batch to apply.
+    pub guards: Vec<(Key, Option<Value>)>,
+    pub writes: Writes,
+    /// If set, the keys written vanish when this lease ends.
+    pub lease: Option<Lease>,
+}
+
+impl Batch {
+    pub fn guard(&mut self, key: Key, value: Option<Value>) -> &mut Self {
+        self.guards.push((key, value));
+        self
+    }
+
+    pub fn put<T: Serialize>(&mut self, key: Key, value: &T) -> &mut Self {
+        self.writes.insert(key, Some(record::stored(value)));
+        self
+    }
+
+    pub fn delete(&mut self, key: Key) -> &mut Self {
+        self.writes.insert(key, None);
+        self
+    }
+
+    fn check_size(&self) -> Result<()> {
+        let entries = self.writes.iter().chain(self.guards.iter().map(|(key, value)| (key, value)));
+        let bytes: usize = entries.map(|(key, value)| key.len() + value.as_ref().map_or(0, Vec::len)).sum();
+        if self.writes.len().max(self.guards.len()) > MAX_BATCH_WRITES || bytes > MAX_BATCH_BYTES {
+            return Err(Error::Invalid(format!(
+                "a batch of {} writes and {bytes} bytes is too large",
+                self.writes.len()
+            )));
+        }
+        Ok(())
+    }
+}
+
+#[async_trait]
+pub trait Engine: Send + Sync {
+    async fn get(&self, key: &[u8]) -> Result<Option<Value>>;
+    /// At most `MAX_BATCH_WRITES` keys, in one round trip where the engine has any.
+    async fn get_many(&self, keys: &[Key]) -> Result<Vec<Option<Value>>> {
+        futures::future::try_join_all(keys.iter().map(|key| self.get(key))).await
+    }
+
+    /// The first `limit` entries of the range, in key order.
+    async fn scan(&self, range: Range<Key>, limit: usize) -> Result<Vec<(Key, Value)>>;
+    /// A few scans, each no older than the one before it, in one round trip where the engine can.
+    async fn scan_many(&self, scans: &[(Range<Key>, usize)]) -> Result<Vec<Vec<(Key, Value)>>> {
+        let mut found = Vec::new();
+        for (range, limit) in scans {
+            found.push(self.scan(range.clone(), *limit).await?);
+        }
+        Ok(found)
+    }
+
+    /// Applies all of the batch durably and returns true, or none of it if a guard fails.
+    async fn commit(&self, batch: Batch) -> Result<bool>;
+    /// The lease lasts at least `ttl` from when the call to grant or renew it began.
+    async fn grant(&self, ttl: Duration) -> Result<Lease>;
+    /// False if the lease has ended.
+    async fn renew(&self, lease: Lease) -> Result<bool>;
+    async fn revoke(&self, lease: Lease) -> Result<()>;
+    /// Sends every key that has no lease, as they all were at one instant, in order and in pages of at most
+    /// `EXPORT_PAGE`. It fails if the receiver goes.
+    async fn export(&self, pages: mpsc::Sender<Vec<(Key, Value)>>) -> Result<()>;
+    /// The present instant.
+    async fn position(&self) -> Result<Position>;
+    /// What has changed from `after` until now, in whole batches. `None` if the engine no longer knows: `after` is
+    /// too old, or is not of this history.
+    async fn changes(&self, after: &Position) -> Result<Option<Changes>>;
+    /// Gives back the space of overwritten and deleted values, and forgets the changes from before the previous call.
+    /// Called about once a minute, by one server.
+    async fn maintain(&self) -> Result<()>;
+    /// True when so little room is left that only deletion is safe.
+    fn nearly_full(&self) -> bool;
+}
+
+impl dyn Engine + '_ {
+    pub async fn record<T: DeserializeOwned>(&self, key: &[u8]) -> Result<Option<T>> {
+        decode(self.get(key).await?.as_deref())
+    }
+
+    pub async fn records<T: DeserializeOwned>(
+        &self,
+        range: Range<Key>,
+        limit: usize,
+    ) -> Result<Vec<(Key, T)>> {
+        decode_all(self.scan(range, limit).await?)
+    }
+
+    /// Every record of a range, read in pages and so not all at one instant.
+    pub async fn all<T: DeserializeOwned>(&self, mut range: Range<Key>) -> Result<Vec<T>> {
+        const PAGE: usize = 512;
+        let mut found = Vec::new();
+        loop {
+            let page = self.records(range.clone(), PAGE).await?;
+            let next = page.get(PAGE - 1).map(|(key, _)| successor(key));
+            found.extend(page.into_iter().map(|(_, value)| value));
+            let Some(next) = next else { return Ok(found) };
+            range.start = next;
+        }
+    }
+}
+
+pub fn decode<T: DeserializeOwned>(value: Option<&[u8]>) -> Result<Option<T>> {
+    Ok(value.map(record::decode).transpose()?)
+}
+
+pub fn decode_all<T: DeserializeOwned>(entries: Vec<(Key, Value)>) -> Result<Vec<(Key, T)>> {
+    entries.into_iter().map(|(key, value)| Ok((key, record::decode(&value)?))).collect()
+}
+
+/// The least key after `key`.
+pub fn successor(key: &[u8]) -> Key {
+    [key, &[0]].concat()
+}
+
+fn unavailable(error: impl std::fmt::Display) -> Error {
+    Error::Unavailable(error.to_string())
+}

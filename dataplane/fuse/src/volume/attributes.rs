@@ -1,0 +1,51 @@
+//! Between Millrace's attributes and the kernel's.
+
+use millrace_protocol::{
+    inode::{Attr, Time},
+    metadata::{Changes, SetTime},
+};
+
+use crate::kernel::{abi, abi::set, reply::PREFERRED_IO_BYTES};
+
+pub fn changes(asked: &abi::SetattrIn) -> Changes {
+    let has = |bit: u32| asked.valid & bit != 0;
+    let time = |now: u32, time: Time| if has(now) { SetTime::Now } else { SetTime::To(time) };
+    Changes {
+        permissions: has(set::MODE).then_some(asked.mode),
+        uid: has(set::UID).then_some(asked.uid),
+        gid: has(set::GID).then_some(asked.gid),
+        size: has(set::SIZE).then_some(asked.size),
+        accessed: has(set::ATIME).then(|| time(set::ATIME_NOW, Time(asked.atime, asked.atime_nanos))),
+        modified: has(set::MTIME).then(|| time(set::MTIME_NOW, Time(asked.mtime, asked.mtime_nanos))),
+    }
+}
+
+/// With a mount group, every inode appears to belong to it and to give it the owner's rights. That is
+/// what the kubelet's recursive `chown` would do for `fsGroup`, at no cost and changing nothing stored.
+pub fn for_kernel(attr: &Attr, group: Option<u32>) -> abi::Attr {
+    let shared = attr.mode | (attr.mode & 0o700) >> 3;
+    let mode = match group {
+        Some(_) if attr.is_directory() => shared | libc::S_ISGID,
+        // A file must never become set-group-id for a group that its owner did not choose.
+        Some(_) => shared & !libc::S_ISGID,
+        None => attr.mode,
+    };
+    abi::Attr {
+        inode: attr.id.0,
+        size: attr.size,
+        blocks: attr.stored_bytes.div_ceil(512),
+        atime: attr.accessed.0,
+        atime_nanos: attr.accessed.1,
+        mtime: attr.modified.0,
+        mtime_nanos: attr.modified.1,
+        ctime: attr.changed.0,
+        ctime_nanos: attr.changed.1,
+        mode,
+        links: attr.links,
+        uid: attr.uid,
+        gid: group.unwrap_or(attr.gid),
+        device: attr.device,
+        block_bytes: PREFERRED_IO_BYTES,
+        ..Default::default()
+    }
+}

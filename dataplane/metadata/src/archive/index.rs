@@ -1,0 +1,149 @@
+//! The archive's *index*: a copy of the archived volumes' metadata beside their objects, by which their files can be
+//! rebuilt after the pool itself is lost.
+//!
+//! `index/head` names a generation and how many parts it has. Each part, `index/GENERATION/NUMBER`, is a page of keys
+//! and values. Every object is one record after its length in four little-endian bytes. The head is written last.
+
+use std::{collections::BTreeSet, io};
+
+use millrace_core::{
+    blob::Blob,
+    ids::{InodeId, VolumeId},
+    record, unix_seconds,
+};
+use millrace_engine::{Batch, Key, MAX_BATCH_BYTES, MAX_BATCH_WRITES, Value};
+use millrace_protocol::{
+    error::{Error, Result},
+    inode::{Attr, Entry, Extent},
+};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use serde_bytes::ByteBuf;
+use tokio::sync::mpsc;
+
+use super::Vault;
+use crate::{catalog::Catalog, keys, records::Inode};
+
+const INDEX: &str = "index/";
+const HEAD: &str = "index/head";
+
+#[derive(Serialize, Deserialize)]
+struct Head {
+    generation: u64,
+    parts: u64,
+    unix_s: u64,
+}
+
+/// Small enough to load in one batch.
+type Part = Vec<(ByteBuf, ByteBuf)>;
+
+fn part_name(generation: u64, number: u64) -> String {
+    format!("{INDEX}{generation:016x}/{number}")
+}
+
+/// An inode as the index has it.
+pub struct Salvaged {
+    pub attr: Attr,
+    /// Only for a symbolic link.
+    pub target: Option<ByteBuf>,
+    /// `None` unless all of its bytes were in the archive.
+    pub extents: Option<Vec<(Extent, Blob)>>,
+}
+
+impl Vault {
+    async fn put_record(&self, name: &str, value: &impl Serialize) -> io::Result<()> {
+        let bytes = record::stored(value);
+        self.store
+            .put(&self.named(name), [&(bytes.len() as u32).to_le_bytes()[..], &bytes].concat().into())
+            .await
+    }
+
+    async fn get_record<T: DeserializeOwned>(&self, name: &str) -> io::Result<T> {
+        let key = self.named(name);
+        let len = self.store.get(&key, 0, 4).await?.first_chunk().map_or(0, |len| u32::from_le_bytes(*len));
+        let bytes = self.store.get(&key, 4, len.clamp(1, 2 * MAX_BATCH_BYTES as u32).into()).await?;
+        record::decode(&bytes).map_err(|error| io::Error::other(format!("{key}: {error}")))
+    }
+
+    /// Replaces the index with one of these volumes. The archive must have been claimed.
+    pub async fn write_index(&self, catalog: &Catalog, volumes: &BTreeSet<VolumeId>) -> io::Result<()> {
+        let mut head = Head { generation: fastrand::u64(..), parts: 0, unix_s: unix_seconds() };
+        let (sender, pages) = mpsc::channel(2);
+        let export = async { catalog.engine.export(sender).await.map_err(io::Error::other) };
+        tokio::try_join!(biased; export, self.write_parts(&mut head, volumes, pages))?;
+        // Emptied metadata must not replace the index.
+        catalog.secure(self.pool).await.map_err(io::Error::other)?;
+        self.put_record(HEAD, &head).await?;
+
+        let current = self.named(format!("{INDEX}{:016x}/", head.generation));
+        let mut after = None;
+        loop {
+            let mut keys = self.store.list(&self.named(INDEX), after.as_deref()).await?;
+            for key in keys.iter().filter(|key| !key.starts_with(&current) && !key.ends_with(HEAD)) {
+                self.store.delete(key).await?;
+            }
+            after = keys.pop();
+            if after.is_none() {
+                return Ok(());
+            }
+        }
+    }
+
+    async fn write_parts(
+        &self,
+        head: &mut Head,
+        volumes: &BTreeSet<VolumeId>,
+        mut pages: mpsc::Receiver<Vec<(Key, Value)>>,
+    ) -> io::Result<()> {
+        let mut part = Part::new();
+        let mut bytes = 0;
+        let mut put = async |part: Part| {
+            head.parts += 1;
+            self.put_record(&part_name(head.generation, head.parts - 1), &part).await
+        };
+        while let Some(page) = pages.recv().await {
+            for (key, value) in page {
+                if keys::volume_of(&key).is_some_and(|volume| volumes.contains(&volume)) {
+                    bytes += key.len() + value.len();
+                    part.push((key.into(), value.into()));
+                }
+                if part.len() == MAX_BATCH_WRITES || bytes > MAX_BATCH_BYTES / 2 {
+                    put(std::mem::take(&mut part)).await?;
+                    bytes = 0;
+                }
+            }
+        }
+        put(part).await
+    }
+
+    /// Loads the index into an empty engine. Returns when it was written, in seconds since the Unix epoch.
+    pub async fn load_index(&self, catalog: &Catalog) -> io::Result<u64> {
+        let head: Head = self.get_record(HEAD).await?;
+        for number in 0..head.parts {
+            let part: Part = self.get_record(&part_name(head.generation, number)).await?;
+            let writes =
+                part.into_iter().map(|(key, value)| (key.into_vec(), Some(value.into_vec()))).collect();
+            catalog.engine.commit(Batch { writes, ..Batch::default() }).await.map_err(io::Error::other)?;
+        }
+        Ok(head.unix_s)
+    }
+}
+
+impl Catalog {
+    pub async fn salvage_entries(&self, volume: VolumeId, directory: InodeId) -> Result<Vec<Entry>> {
+        self.engine.all(keys::under(&keys::Namespace(volume).entries(directory))).await
+    }
+
+    pub async fn salvage_inode(&self, volume: VolumeId, id: InodeId) -> Result<Salvaged> {
+        let namespace = keys::Namespace(volume);
+        let inode = self.engine.record::<Inode>(&namespace.inode(id)).await?;
+        let Inode { attr, target, pending, .. } =
+            inode.ok_or_else(|| Error::Damaged(format!("inode {id} is missing")))?;
+        let mut extents = Vec::new();
+        for extent in self.engine.all::<Extent>(keys::under(&namespace.extents(id))).await? {
+            let blob = self.engine.record::<Blob>(&namespace.blob(extent.blob)).await?;
+            extents.extend(blob.filter(Blob::is_archived).map(|blob| (extent, blob)));
+        }
+        let is_whole = extents.len() as u64 == attr.extents && pending.is_empty() && !attr.hold.exists();
+        Ok(Salvaged { attr, target, extents: is_whole.then_some(extents) })
+    }
+}

@@ -1,0 +1,148 @@
+//! Finding the blobs that are worth writing again: those that are mostly dead, too small for their parity, or
+//! narrower than their volume's protection.
+//!
+//! An owner notes each file that a change may have left so. The manager later weighs the file's blobs here, reading
+//! the engine directly, and has their live bytes rewritten. A plan that is out of date does no harm, since a rewrite
+//! commits only where the file has not changed.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use millrace_core::{
+    blob::Blob,
+    ids::{BlobId, InodeId, VolumeId},
+    layout::Layout,
+};
+use millrace_engine::{Batch, Key, decode, successor};
+use millrace_protocol::{
+    error::{Error, Result},
+    inode::Extent,
+};
+use serde::{Deserialize, Serialize};
+
+use super::Catalog;
+use crate::{keys, records::Inode};
+
+const PAGE: usize = 512;
+/// A file is rewritten when its blobs take this much of what its live bytes need. Rewriting at a lower figure would
+/// cost a file that is overwritten at random more than five times its writes.
+const FILE_PERCENT: u64 = 120;
+/// The blobs that are then rewritten are those above this.
+const BLOB_PERCENT: u64 = 110;
+
+/// A file that is to be looked at. A later change to its bytes makes a different note.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Note {
+    pub volume: VolumeId,
+    pub inode: InodeId,
+    pub data_version: u64,
+}
+
+impl Note {
+    pub(crate) fn key(&self) -> Key {
+        keys::compaction(self.volume, self.inode)
+    }
+}
+
+#[derive(Default)]
+pub struct Plan {
+    /// The blobs whose extents are to be rewritten.
+    pub blobs: BTreeSet<BlobId>,
+    /// What the file's own blobs take on the drives.
+    pub stored_bytes: u64,
+    /// Whether the file cannot be rewritten yet, or not wholly.
+    pub must_wait: bool,
+}
+
+/// Whether a blob takes much more than `live_bytes` would as part of a large one.
+pub(crate) fn is_wasteful(blob: &Blob, live_bytes: u64) -> bool {
+    100 * blob.layout.protection.usable(blob.layout.stored_bytes(blob.len)) > BLOB_PERCENT * live_bytes
+}
+
+impl Catalog {
+    pub async fn compaction_notes(&self, after: Option<Note>) -> Result<Vec<Note>> {
+        let mut range = keys::under(keys::COMPACTIONS);
+        if let Some(after) = after {
+            range.start = successor(&after.key());
+        }
+        Ok(self.engine.records(range, PAGE).await?.into_iter().map(|(_, note)| note).collect())
+    }
+
+    /// Removes the note, unless the file has changed again.
+    pub async fn strike_note(&self, note: Note) -> Result<()> {
+        let mut batch = Batch::default();
+        batch.guard(note.key(), Some(millrace_core::record::stored(&note))).delete(note.key());
+        self.engine.commit(batch).await.map(drop)
+    }
+
+    /// `can_write` says whether the pool can take whole stripes of a layout.
+    pub async fn plan_compaction(&self, note: Note, can_write: impl Fn(Layout) -> bool) -> Result<Plan> {
+        let namespace = keys::Namespace(note.volume);
+        let volume = match self.volume(note.volume).await {
+            Err(Error::NoSuchVolume) => return Ok(Plan::default()),
+            other => other?.volume,
+        };
+        let inode = self.engine.record::<Inode>(&namespace.inode(note.inode)).await?;
+        let Some(inode) = inode.filter(|inode| inode.attr.links > 0) else { return Ok(Plan::default()) };
+        let (layout, _) = volume.spec.striped(inode.attr.striping);
+        if inode.attr.hold.exists() || !inode.pending.is_empty() || !can_write(layout) {
+            return Ok(Plan { must_wait: true, ..Plan::default() });
+        }
+
+        let mut plan = Plan::default();
+        let mut live_bytes = 0;
+        let mut wasteful = Vec::new();
+        for page in Vec::from_iter(self.live_bytes(namespace, note.inode).await?).chunks(PAGE) {
+            let records =
+                self.engine.get_many(&Vec::from_iter(page.iter().map(|(id, _)| namespace.blob(*id)))).await?;
+            for (&(id, live), record) in page.iter().zip(records) {
+                let Some(blob) = decode::<Blob>(record.as_deref())?.filter(|blob| !blob.is_archived()) else {
+                    continue;
+                };
+                let is_narrow = blob.layout.protection != layout.protection;
+                // A second copy of a blob that something else keeps would only take more space.
+                if (is_narrow || is_wasteful(&blob, live)) && self.is_shared(namespace, id).await? {
+                    continue;
+                }
+                plan.stored_bytes += blob.layout.stored_bytes(blob.len);
+                live_bytes += live;
+                if is_narrow {
+                    plan.blobs.insert(id);
+                } else if is_wasteful(&blob, live) {
+                    wasteful.push(id);
+                }
+            }
+        }
+        if 100 * plan.stored_bytes > FILE_PERCENT * layout.stored_bytes(live_bytes) {
+            plan.blobs.extend(wasteful);
+        }
+        Ok(plan)
+    }
+
+    /// How much of each blob the file uses.
+    async fn live_bytes(&self, namespace: keys::Namespace, inode: InodeId) -> Result<BTreeMap<BlobId, u64>> {
+        let mut range = keys::under(&namespace.extents(inode));
+        let mut live = BTreeMap::new();
+        loop {
+            let page = self.engine.records::<Extent>(range.clone(), PAGE).await?;
+            for (_, extent) in &page {
+                *live.entry(extent.blob).or_default() += extent.len;
+            }
+            let Some((last, _)) = page.get(PAGE - 1) else { return Ok(live) };
+            range.start = successor(last);
+        }
+    }
+
+    /// Whether another file or another volume has the blob too.
+    async fn is_shared(&self, namespace: keys::Namespace, blob: BlobId) -> Result<bool> {
+        let scans = [
+            (keys::under(&namespace.references(blob)), 2),
+            (keys::under(&keys::with_blob(keys::BORROWED, blob)), 2),
+        ];
+        let holders: usize = self.engine.scan_many(&scans).await?.iter().map(Vec::len).sum();
+        if blob.volume == namespace.0 {
+            return Ok(holders > 1);
+        }
+        // One of the borrowers is this volume.
+        Ok(holders > 2 || self.engine.get(&keys::Namespace(blob.volume).blob(blob)).await?.is_some())
+    }
+}

@@ -1,0 +1,236 @@
+//! Deleted volumes, snapshots and Datasets, which are kept for a while and can be brought back.
+//!
+//! A volume in the trash keeps all of its keys, so its blobs are repaired and moved like any others. It gives up its
+//! name and its owner. It goes for good when its time is up, when it is purged, or when the pool needs the space.
+
+use std::time::Duration;
+
+use millrace_core::{ids::VolumeId, record, unix_seconds};
+use millrace_engine::{Batch, Value};
+use millrace_protocol::{
+    error::{Error, Result},
+    metadata::{ARCHIVER, COMPACTOR},
+    view::PoolView,
+    volume::{Label, Trashed, Volume, VolumeInfo, VolumeSpec},
+};
+
+use super::Catalog;
+use crate::{keys, namespace::Session};
+
+/// A volume's record, for a batch that depends on it.
+struct Stored {
+    volume: Volume,
+    value: Value,
+}
+
+impl Stored {
+    /// Writes the volume as it is now, provided that its record has not changed.
+    fn save(self, batch: &mut Batch) {
+        let key = keys::volume(self.volume.id);
+        batch.guard(key.clone(), Some(self.value)).put(key, &self.volume);
+    }
+
+    /// Fences its owner and frees its name.
+    fn withdraw(&self, batch: &mut Batch) {
+        if self.volume.exists() {
+            batch.delete(keys::volume_name(&self.volume.spec.name)).delete(keys::owner(self.volume.id));
+        }
+    }
+}
+
+impl Catalog {
+    /// `None` for a volume that has gone for good, or is on its way.
+    async fn stored(&self, id: VolumeId) -> Result<Option<Stored>> {
+        let Some(value) = self.engine.get(&keys::volume(id)).await? else { return Ok(None) };
+        let volume: Volume = record::decode(&value)?;
+        Ok((!volume.deleting).then_some(Stored { volume, value }))
+    }
+
+    /// Moves a volume to the trash, unless it is mounted. One that is already there, or has gone, is no error.
+    pub async fn trash_volume(&self, id: VolumeId, retention: Duration) -> Result<()> {
+        let namespace = keys::Namespace(id);
+        loop {
+            let Some(mut stored) = self.stored(id).await?.filter(|stored| stored.volume.exists()) else {
+                return Ok(());
+            };
+            let mut batch = Batch::default();
+            // Nodes that stage a Dataset have sessions too, and stop once it has gone.
+            if !stored.volume.spec.is_dataset {
+                // Read first, so that a session that opens from here on fails the batch.
+                batch.guard(namespace.sequence(), self.engine.get(&namespace.sequence()).await?);
+                let sessions = self.engine.all::<Session>(keys::under(&namespace.sessions())).await?;
+                let mut clients = sessions.into_iter().map(|session| session.client);
+                if let Some(client) = clients.find(|client| ![ARCHIVER, COMPACTOR].contains(&&**client)) {
+                    return Err(Error::Mounted(client));
+                }
+            }
+            stored.withdraw(&mut batch);
+            let unix_s = unix_seconds();
+            stored.volume.trashed = Some(Trashed { unix_s, until_s: unix_s + retention.as_secs() });
+            stored.save(&mut batch);
+            if self.engine.commit(batch).await? {
+                return Ok(());
+            }
+        }
+    }
+
+    /// Deletes a volume for good, if it is in the trash. The manager then removes its contents.
+    pub async fn purge_volume(&self, id: VolumeId) -> Result<()> {
+        self.delete_if(id, |volume| volume.trashed.is_some()).await
+    }
+
+    /// Deletes a volume for good, whoever is using it.
+    pub async fn delete_volume(&self, id: VolumeId) -> Result<()> {
+        self.delete_if(id, |_| true).await
+    }
+
+    async fn delete_if(&self, id: VolumeId, is_due: impl Fn(&Volume) -> bool) -> Result<()> {
+        while let Some(mut stored) = self.stored(id).await? {
+            if !is_due(&stored.volume) {
+                return Err(Error::Conflict("the volume is not in the trash".into()));
+            }
+            let mut batch = Batch::default();
+            stored.withdraw(&mut batch);
+            batch.delete(keys::with(&keys::users_of(stored.volume.spec.layout.protection), id.0));
+            stored.volume.deleting = true;
+            stored.save(&mut batch);
+            if self.engine.commit(batch).await? {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// Takes a volume out of the trash, under this name.
+    pub async fn undelete_volume(&self, id: VolumeId, name: &str) -> Result<()> {
+        loop {
+            let mut stored = self.stored(id).await?.ok_or(Error::NoSuchVolume)?;
+            if stored.volume.trashed.is_none() && stored.volume.spec.name == name {
+                return Ok(());
+            }
+            if stored.volume.trashed.take().is_none() {
+                return Err(Error::Conflict("the volume is not in the trash".into()));
+            }
+            if self.engine.get(&keys::volume_name(name)).await?.is_some() {
+                return Err(Error::Conflict(format!("another volume has the name {name}")));
+            }
+            stored.volume.spec = VolumeSpec { name: name.into(), ..stored.volume.spec };
+            stored.volume.spec.check()?;
+            // Or its missing object would send a Dataset straight back.
+            stored.volume.label.definition = None;
+            let mut batch = Batch::default();
+            batch.guard(keys::volume_name(name), None).put(keys::volume_name(name), &id);
+            stored.save(&mut batch);
+            if self.engine.commit(batch).await? {
+                return Ok(());
+            }
+        }
+    }
+
+    pub async fn label_volume(&self, id: VolumeId, label: Label) -> Result<()> {
+        self.update(&keys::volume(id), Error::NoSuchVolume, |volume: &mut Volume, _| {
+            volume.label = label.clone();
+            Ok(())
+        })
+        .await
+    }
+
+    /// Gives a Dataset's revisions to the Dataset whose volume is called `name`, which must have none of its own.
+    /// Those that its earlier claims named are spared for `retention`.
+    pub async fn adopt_dataset(&self, id: VolumeId, name: &str, retention: Duration) -> Result<()> {
+        loop {
+            let is_dataset = |stored: &Stored| stored.volume.exists() && stored.volume.spec.is_dataset;
+            let mut orphan = self.stored(id).await?.filter(is_dataset).ok_or(Error::NoSuchVolume)?;
+            if orphan.volume.spec.name == name {
+                return Ok(());
+            }
+            let mut batch = Batch::default();
+            let holder: Option<VolumeId> = self.engine.record(&keys::volume_name(name)).await?;
+            if let Some(holder) = holder {
+                let mut empty = self.stored(holder).await?.filter(is_dataset).ok_or(Error::NoSuchVolume)?;
+                if !empty.volume.dataset.revisions.is_empty() {
+                    return Err(Error::Conflict("that Dataset has imported a revision of its own".into()));
+                }
+                empty.withdraw(&mut batch);
+                batch.delete(keys::with(&keys::users_of(empty.volume.spec.layout.protection), holder.0));
+                empty.volume.deleting = true;
+                empty.save(&mut batch);
+            }
+            orphan.withdraw(&mut batch);
+            batch
+                .guard(keys::volume_name(name), holder.as_ref().map(record::stored))
+                .put(keys::volume_name(name), &id);
+            let volume = &mut orphan.volume;
+            volume.spec.name = name.into();
+            volume.label.definition = None;
+            volume.dataset.disown(unix_seconds() + retention.as_secs());
+            orphan.save(&mut batch);
+            if self.engine.commit(batch).await? {
+                return Ok(());
+            }
+        }
+    }
+
+    /// What is in the trash, oldest first.
+    pub async fn trash(&self) -> Result<Vec<VolumeInfo>> {
+        let mut found = Vec::new();
+        for volume in trash_of(&self.engine.all(keys::under(keys::VOLUMES)).await?) {
+            found.push(VolumeInfo { volume: volume.clone(), usage: self.usage(volume.id).await? });
+        }
+        Ok(found)
+    }
+
+    /// Purges what has had its time, and tells writers whether room is on its way. Returns the oldest volume of the
+    /// trash if the pool is short of room and nothing else is being freed.
+    pub async fn tend_trash(&self, view: &PoolView) -> Result<Option<Volume>> {
+        let volumes: Vec<Volume> = self.engine.all(keys::under(keys::VOLUMES)).await?;
+        let trash = trash_of(&volumes);
+        let mut raw_bytes = 0;
+        for volume in &trash {
+            if volume.trashed.is_some_and(|trashed| trashed.until_s <= unix_seconds()) {
+                self.give_way(volume, "its time is up").await?;
+            } else if !shares_blobs(volume, &volumes) {
+                raw_bytes += volume.spec.layout.stored_bytes(self.usage(volume.id).await?.stored_bytes);
+            }
+        }
+        self.give_notice(keys::TRASH_BYTES, raw_bytes).await?;
+
+        let is_short = view.is_short();
+        let is_under_way =
+            is_short && (volumes.iter().any(|volume| volume.deleting) || self.has_garbage(view).await?);
+        self.give_notice(keys::IS_FREEING, (is_under_way || (is_short && !trash.is_empty())).into()).await?;
+        Ok(trash.first().filter(|_| is_short && !is_under_way).map(|oldest| (*oldest).clone()))
+    }
+
+    /// Purges a volume, unless it has left the trash since it was seen.
+    pub async fn give_way(&self, seen: &Volume, why: &str) -> Result<()> {
+        tracing::info!(volume = seen.spec.name, "purging a volume from the trash: {why}");
+        self.delete_if(seen.id, |volume| volume.trashed == seen.trashed).await
+    }
+
+    /// Whether any drive that is up has deleting to do, or soon will.
+    async fn has_garbage(&self, view: &PoolView) -> Result<bool> {
+        let served = view.map.targets.iter().filter(|target| view.served(target.id).is_some());
+        for prefix in
+            [keys::GARBAGE.to_vec()].into_iter().chain(served.map(|target| keys::deletions(target.id)))
+        {
+            if !self.engine.scan(keys::under(&prefix), 1).await?.is_empty() {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+}
+
+fn trash_of(volumes: &[Volume]) -> Vec<&Volume> {
+    let mut trash: Vec<&Volume> =
+        volumes.iter().filter(|volume| volume.trashed.is_some() && !volume.deleting).collect();
+    trash.sort_by_key(|volume| volume.trashed.map(|trashed| trashed.unix_s));
+    trash
+}
+
+/// Whether purging it may free less than its size, since it is a copy or has one.
+fn shares_blobs(volume: &Volume, all: &[Volume]) -> bool {
+    volume.origin.is_some()
+        || all.iter().any(|other| other.origin.as_ref().is_some_and(|origin| origin.source == volume.id))
+}

@@ -1,0 +1,138 @@
+//! Changing an inode's attributes, plain and extended.
+
+use millrace_core::ids::InodeId;
+use millrace_protocol::{
+    error::{Error, Result, errno},
+    inode::{Attr, MAX_FILE_BYTES, MAX_NAME_BYTES, Name},
+    metadata::{Changes, MAX_TOUCHED, SetTime},
+    volume::{parse_stripe_count, parse_stripe_size},
+};
+use serde_bytes::ByteBuf;
+
+use super::Namespace;
+use crate::{
+    keys,
+    records::{Inode, Replacement},
+};
+
+const MAX_XATTRS: u32 = 4096;
+const MAX_XATTR_BYTES: usize = 64 << 10;
+/// A listing reads every value, so an inode with more attributes than this takes only small ones.
+pub(super) const FEW_XATTRS: u32 = 128;
+const SMALL_XATTR_BYTES: usize = 1 << 10;
+/// These are views of the inode's striping. They are not listed, so that copying a tree to another
+/// volume does not carry them along.
+const STRIPE_COUNT: &[u8] = b"user.millrace.stripeCount";
+const STRIPE_SIZE: &[u8] = b"user.millrace.stripeSize";
+const RESERVED: &[u8] = b"user.millrace.";
+
+fn parsed<T>(
+    value: Option<&ByteBuf>,
+    parse: fn(&str) -> std::result::Result<T, String>,
+) -> Result<Option<T>> {
+    value.map(|value| parse(&String::from_utf8_lossy(value)).or(errno(libc::EINVAL))).transpose()
+}
+
+impl Namespace {
+    pub(super) async fn set_attr(&mut self, id: InodeId, changes: Changes) -> Result<Attr> {
+        let mut inode = match changes.size {
+            None => self.inode(id).await?,
+            Some(size) if size > MAX_FILE_BYTES => return errno(libc::EFBIG),
+            Some(size) => {
+                // Emptying a file needs none of its bytes, so it works even if their holder is gone.
+                let mut inode = if size == 0 { self.finished(id).await? } else { self.settled(id).await? };
+                self.end_hold(&mut inode).await?;
+                self.rewrite(&mut inode, size, vec![Replacement::hole(size, MAX_FILE_BYTES)]).await?;
+                inode
+            }
+        };
+        let attr = &mut inode.attr;
+        let now = self.now;
+        let resolve = |time| if let SetTime::To(time) = time { time } else { now };
+        attr.mode = changes.permissions.map_or(attr.mode, |bits| attr.format() | (bits & 0o7777));
+        attr.uid = changes.uid.unwrap_or(attr.uid);
+        attr.gid = changes.gid.unwrap_or(attr.gid);
+        attr.accessed = changes.accessed.map_or(attr.accessed, resolve);
+        attr.modified = changes.modified.map_or(attr.modified, resolve);
+        attr.changed = now;
+        self.save(&inode);
+        Ok(inode.attr)
+    }
+
+    /// To within an eighth of the time after which files are archived, so that most calls write nothing.
+    pub(super) async fn touch(&mut self, inodes: &[InodeId]) -> Result<()> {
+        let Some(after_s) = self.volume.spec.tiers.archive_after_s else { return Ok(()) };
+        for id in inodes.iter().take(MAX_TOUCHED) {
+            let inode = self.store.get::<Inode>(&self.keys.inode(*id)).await?;
+            if let Some(mut inode) = inode.filter(|inode| inode.idle_s() >= after_s / 8) {
+                inode.tiering.used_s = millrace_core::unix_seconds();
+                self.save(&inode);
+                self.store.keep().await?;
+            }
+        }
+        Ok(())
+    }
+
+    fn xattr_key(&self, id: InodeId, name: &[u8]) -> Vec<u8> {
+        [&self.keys.xattrs(id), name].concat()
+    }
+
+    pub(super) async fn get_xattr(&mut self, id: InodeId, name: &[u8]) -> Result<ByteBuf> {
+        let inode = self.inode(id).await?;
+        let (layout, stripe_count) = self.volume.spec.striped(inode.attr.striping);
+        let value = match name {
+            STRIPE_COUNT => Some(ByteBuf::from(stripe_count.to_string())),
+            STRIPE_SIZE => Some(ByteBuf::from(layout.cell_bytes.to_string())),
+            _ if inode.xattrs == 0 => None,
+            _ => self.store.get(&self.xattr_key(id, name)).await?,
+        };
+        value.ok_or(Error::Errno(libc::ENODATA))
+    }
+
+    pub(super) async fn list_xattrs(&mut self, id: InodeId) -> Result<Vec<Name>> {
+        let (count, prefix) = (self.inode(id).await?.xattrs, self.keys.xattrs(id));
+        let found = self.store.scan::<ByteBuf>(keys::under(&prefix), count as usize).await?;
+        Ok(found.into_iter().map(|(key, _)| Name::from(&key[prefix.len()..])).collect())
+    }
+
+    pub(super) async fn set_xattr(
+        &mut self,
+        id: InodeId,
+        name: &[u8],
+        value: Option<&ByteBuf>,
+        must_exist: Option<bool>,
+    ) -> Result<()> {
+        let mut inode = self.inode(id).await?;
+        match name {
+            STRIPE_COUNT => inode.attr.striping.0 = parsed(value, parse_stripe_count)?,
+            STRIPE_SIZE => inode.attr.striping.1 = parsed(value, parse_stripe_size)?,
+            _ if name.starts_with(RESERVED) => return errno(libc::EINVAL),
+            _ if name.is_empty() || name.len() > MAX_NAME_BYTES => return errno(libc::ERANGE),
+            _ => {
+                let key = self.xattr_key(id, name);
+                let exists = self.store.get::<ByteBuf>(&key).await?.is_some();
+                match (value, exists) {
+                    (_, false) if value.is_none() || must_exist == Some(true) => return errno(libc::ENODATA),
+                    (_, true) if must_exist == Some(false) => return errno(libc::EEXIST),
+                    (Some(value), _) if value.len() > MAX_XATTR_BYTES => return errno(libc::E2BIG),
+                    (Some(_), false) if inode.xattrs >= MAX_XATTRS => return errno(libc::ENOSPC),
+                    (Some(value), _)
+                        if value.len() > SMALL_XATTR_BYTES
+                            && inode.xattrs + u32::from(!exists) > FEW_XATTRS =>
+                    {
+                        return errno(libc::ENOSPC);
+                    }
+                    (Some(value), _) => {
+                        self.check_room()?;
+                        self.store.put(key, value);
+                    }
+                    (None, _) => self.store.delete(key),
+                }
+                inode.xattrs = inode.xattrs + u32::from(value.is_some()) - u32::from(exists);
+            }
+        }
+        inode.attr.changed = self.now;
+        self.save(&inode);
+        Ok(())
+    }
+}

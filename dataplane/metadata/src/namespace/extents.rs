@@ -1,0 +1,256 @@
+//! A file's map of extents, and the references that keep blobs alive.
+//!
+//! Every change to the map is an *edit*: a list of replacements. An edit can displace any number of
+//! extents, so it may not fit one batch. What is left over is stored in the inode, and whatever touches
+//! the map next finishes it first. An edit is therefore atomic from its first batch on, crash or not.
+//!
+//! A blob has one reference key for each inode that uses it, counting that inode's extents, pending ones
+//! included. The batch that drops the last key also queues the blob for deletion, which happens unless a copy of
+//! the volume has it too.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    ops::Range,
+};
+
+use millrace_core::{
+    blob::Blob,
+    ids::{BlobId, InodeId, TargetId},
+};
+use millrace_protocol::{
+    error::{Error, Result, errno},
+    inode::Extent,
+    metadata::{PAGE_EXTENTS, Page},
+};
+
+use super::Namespace;
+use crate::{
+    catalog::{compaction::Note, queues::Garbage},
+    keys,
+    records::{Inode, Replacement},
+};
+
+/// How many extents one step of an edit may remove or add. Each costs at most five writes.
+const STEP_EXTENTS: usize = 384;
+const COUNTED_AT_ONCE: usize = 4096;
+
+impl Namespace {
+    /// The first `limit` extents that overlap a range.
+    pub(super) async fn extents(
+        &mut self,
+        inode: &Inode,
+        start: u64,
+        end: u64,
+        limit: usize,
+    ) -> Result<Vec<Extent>> {
+        let limit = limit.min(inode.attr.extents as usize);
+        if limit == 0 || start >= end {
+            return Ok(Vec::new());
+        }
+        let range = keys::from(&self.keys.extents(inode.attr.id), start + 1);
+        // Most ranges overlap a few extents, so look at a few before fetching many.
+        let mut found = self.store.scan::<Extent>(range.clone(), limit.min(4)).await?;
+        if found.len() == 4 && limit > 4 && found[3].1.end() < end {
+            found = self.store.scan(range, limit).await?;
+        }
+        if found.iter().any(|(key, extent)| *key != self.extent_key(inode, extent)) {
+            return Err(Error::Damaged(format!(
+                "an extent of inode {} is under the wrong key",
+                inode.attr.id
+            )));
+        }
+        Ok(found.into_iter().map(|(_, extent)| extent).take_while(|extent| extent.offset < end).collect())
+    }
+
+    /// A regular file with no edit pending. It must be an operation's first step, because finishing an
+    /// edit is kept even if the operation then fails.
+    pub(super) async fn finished(&mut self, id: InodeId) -> Result<Inode> {
+        let mut inode = self.inode(id).await?;
+        if !inode.attr.is_file() {
+            return errno(if inode.attr.is_directory() { libc::EISDIR } else { libc::EINVAL });
+        }
+        while !inode.pending.is_empty() {
+            self.advance(&mut inode).await?;
+            self.store.keep().await?;
+        }
+        Ok(inode)
+    }
+
+    /// The same, and with all of its bytes in the pool.
+    pub(super) async fn settled(&mut self, id: InodeId) -> Result<Inode> {
+        let inode = self.finished(id).await?;
+        self.check_unheld(&inode).map(|()| inode)
+    }
+
+    pub(super) async fn page(&mut self, id: InodeId, offset: u64) -> Result<Page> {
+        let inode = self.settled(id).await?;
+        let extents = self.extents(&inode, offset, inode.attr.size, PAGE_EXTENTS).await?;
+        let mut blobs = BTreeMap::new();
+        for extent in &extents {
+            blobs.insert(extent.blob, self.blob(extent.blob).await?);
+        }
+        let end = extents.get(PAGE_EXTENTS - 1).map_or(u64::MAX, Extent::end);
+        self.check_gaps(&inode, &extents, offset..end.min(inode.attr.size)).await?;
+        Ok(Page { attr: inode.attr, extents, blobs: blobs.into_values().collect(), end })
+    }
+
+    /// `extents` are all that were found in `range`.
+    pub(super) async fn check_gaps(
+        &mut self,
+        inode: &Inode,
+        extents: &[Extent],
+        range: Range<u64>,
+    ) -> Result<()> {
+        let mut covered = range.start;
+        for extent in extents {
+            if extent.offset <= covered {
+                covered = extent.end();
+            }
+        }
+        if covered < range.end { self.check_holes(inode).await } else { Ok(()) }
+    }
+
+    /// Fails unless what the file's extents leave out is really holes, and not extents that the engine has lost. A
+    /// long map is counted once for each owner.
+    async fn check_holes(&mut self, inode: &Inode) -> Result<()> {
+        let id = inode.attr.id;
+        let missing = || Error::Damaged(format!("inode {id} lacks some of its extents"));
+        if inode.attr.stored_bytes == inode.attr.size {
+            return Err(missing());
+        }
+        if self.counted_maps.get(&id).is_some() {
+            return Ok(());
+        }
+        let mut count = 0;
+        let mut offset = 0;
+        while count < inode.attr.extents {
+            let page = self.extents(inode, offset, u64::MAX, COUNTED_AT_ONCE).await?;
+            offset = page.last().ok_or_else(missing)?.end();
+            count += page.len() as u64;
+        }
+        if count > PAGE_EXTENTS as u64 {
+            self.counted_maps.put(id, ());
+        }
+        Ok(())
+    }
+
+    /// Has the manager see whether the file's blobs are worth rewriting.
+    pub(super) fn note_for_compaction(&mut self, inode: &Inode) {
+        let note =
+            Note { volume: self.volume.id, inode: inode.attr.id, data_version: inode.attr.data_version };
+        self.store.put(note.key(), &note);
+    }
+
+    pub(super) async fn blob(&mut self, id: BlobId) -> Result<Blob> {
+        self.store
+            .get(&self.keys.blob(id))
+            .await?
+            .ok_or_else(|| Error::Damaged(format!("blob {id} has no record")))
+    }
+
+    /// Begins an edit of a settled file, and saves the inode.
+    pub(super) async fn edit(&mut self, inode: &mut Inode, replacements: Vec<Replacement>) -> Result<()> {
+        let mut added = 0;
+        for extent in replacements.iter().filter_map(|replacement| replacement.with) {
+            self.refer(inode.attr.id, extent.blob, 1).await?;
+            added += extent.len;
+        }
+        inode.attr.stored_bytes += added;
+        self.update_totals(|totals| totals.usage.stored_bytes += added).await?;
+        inode.pending = replacements;
+        self.step(inode).await?;
+        if !inode.pending.is_empty() {
+            self.store.put(keys::with(&self.keys.unfinished(), inode.attr.id.0), &inode.attr.id);
+            self.has_unfinished = true;
+        }
+        Ok(())
+    }
+
+    pub(super) async fn advance(&mut self, inode: &mut Inode) -> Result<()> {
+        self.step(inode).await?;
+        if inode.pending.is_empty() {
+            self.store.delete(keys::with(&self.keys.unfinished(), inode.attr.id.0));
+        }
+        Ok(())
+    }
+
+    pub(super) async fn advance_unfinished(&mut self) -> Result<bool> {
+        if self.has_unfinished {
+            match self.store.scan::<InodeId>(keys::under(&self.keys.unfinished()), 1).await?.pop() {
+                Some((_, id)) => {
+                    let mut inode = self.inode(id).await?;
+                    self.advance(&mut inode).await?;
+                    self.store.keep().await?;
+                }
+                None => self.has_unfinished = false,
+            }
+        }
+        Ok(self.has_unfinished)
+    }
+
+    async fn step(&mut self, inode: &mut Inode) -> Result<()> {
+        let (mut allowance, mut done, mut freed) = (STEP_EXTENTS, 0, 0);
+        while let Some(&Replacement { start, end, with }) = inode.pending.get(done).filter(|_| allowance > 0)
+        {
+            let displaced = self.extents(inode, start, end, allowance).await?;
+            allowance -= displaced.len();
+            for old in displaced {
+                self.store.delete(self.extent_key(inode, &old));
+                inode.attr.extents -= 1;
+                let kept: Vec<Extent> =
+                    [old.clip(0, start), old.clip(end, u64::MAX)].into_iter().flatten().collect();
+                kept.iter().for_each(|extent| self.map_extent(inode, extent));
+                freed += old.len - kept.iter().map(|extent| extent.len).sum::<u64>();
+                self.refer(inode.attr.id, old.blob, kept.len() as i64 - 1).await?;
+            }
+            // With the allowance used up, the range may hold more; the next step looks again.
+            if allowance > 0 {
+                with.iter().for_each(|extent| self.map_extent(inode, extent));
+                (allowance, done) = (allowance - 1, done + 1);
+            }
+        }
+        inode.pending.drain(..done);
+        inode.attr.stored_bytes -= freed;
+        if freed > 0 && inode.attr.extents > 0 && inode.attr.links > 0 {
+            self.note_for_compaction(inode);
+        }
+        self.save(inode);
+        self.update_totals(|totals| totals.usage.stored_bytes -= freed).await.map(drop)
+    }
+
+    fn extent_key(&self, inode: &Inode, extent: &Extent) -> Vec<u8> {
+        keys::with(&self.keys.extents(inode.attr.id), extent.end())
+    }
+
+    fn map_extent(&mut self, inode: &mut Inode, extent: &Extent) {
+        self.store.put(self.extent_key(inode, extent), extent);
+        inode.attr.extents += 1;
+    }
+
+    async fn refer(&mut self, inode: InodeId, blob: BlobId, change: i64) -> Result<()> {
+        let references = self.keys.references(blob);
+        let key = keys::with(&references, inode.0);
+        let count = self.store.get::<u64>(&key).await?.unwrap_or(0).checked_add_signed(change);
+        match count.ok_or_else(|| Error::Damaged(format!("blob {blob} has too few references")))? {
+            0 => self.store.delete(key),
+            count => {
+                self.store.put(key, &count);
+                return Ok(());
+            }
+        }
+        if self.store.scan::<u64>(keys::under(&references), 1).await?.is_empty() {
+            let record = self.blob(blob).await?;
+            self.store.delete(self.keys.blob(blob));
+            self.keys.borrowed(blob).into_iter().for_each(|key| self.store.delete(key));
+            // A move that ends before the garbage is sorted leaves the blob with its old holder.
+            let holders = record.targets(&self.map);
+            self.discard(record, holders);
+        }
+        Ok(())
+    }
+
+    /// Queues the deletion of a blob that has no record.
+    pub(super) fn discard(&mut self, blob: Blob, holders: BTreeSet<TargetId>) {
+        self.store.put(self.keys.garbage(blob.id), &Garbage { blob, holders });
+    }
+}

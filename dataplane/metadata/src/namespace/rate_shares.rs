@@ -1,0 +1,76 @@
+//! Dividing a volume's limits among its mounts, by what each last asked for.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use millrace_core::ids::SessionId;
+use millrace_protocol::volume::Rates;
+use tokio::time::Instant;
+
+/// Mounts ask twice a second. One that has died is not kept a share.
+const HEEDED_FOR: Duration = Duration::from_secs(3);
+
+#[derive(Default)]
+pub struct Shares(BTreeMap<SessionId, (Rates, Instant)>);
+
+/// Those who want less than an equal part get that, and the rest divide what is left. A quiet mount is given only
+/// an equal part to start with, or all could start at once at the whole limit.
+fn share(limit: u64, own: u64, mut others: Vec<u64>, mounts: usize) -> u64 {
+    others.sort_unstable();
+    let (mut left, mut takers) = (limit, others.len() as u64 + 1);
+    for wanted in others {
+        if wanted < left / takers {
+            (left, takers) = (left - wanted, takers - 1);
+        }
+    }
+    (left / takers).min(own.saturating_mul(2).max(limit / mounts as u64)).max(1)
+}
+
+impl Shares {
+    pub fn allot(&mut self, limits: Rates, session: SessionId, demand: Rates, mounts: usize) -> Rates {
+        self.0.retain(|other, (_, at)| *other != session && at.elapsed() < HEEDED_FOR);
+        let part = |of: fn(&Rates) -> Option<u64>| {
+            let wanted = |rates: &Rates| of(rates).unwrap_or(u64::MAX);
+            Some(share(
+                of(&limits)?,
+                wanted(&demand),
+                self.0.values().map(|(rates, _)| wanted(rates)).collect(),
+                mounts,
+            ))
+        };
+        let allowed = Rates {
+            bytes_per_second: part(|rates| rates.bytes_per_second),
+            requests_per_second: part(|rates| rates.requests_per_second),
+        };
+        self.0.insert(session, (demand, Instant::now()));
+        allowed
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn steady_demands_use_all_of_a_limit_and_no_more() {
+        for seed in 0..200 {
+            let mut rng = fastrand::Rng::with_seed(seed);
+            let (limit, mounts) = (rng.u64(10_000..1 << 40), rng.usize(1..40));
+            let demand = |rng: &mut fastrand::Rng| [0, rng.u64(..limit / 10), u64::MAX][rng.usize(..3)];
+            let demands: Vec<u64> = (0..mounts).map(|_| demand(&mut rng)).collect();
+            let taken = |at: usize| {
+                demands[at].min(share(
+                    limit,
+                    demands[at],
+                    [&demands[..at], &demands[at + 1..]].concat(),
+                    mounts,
+                ))
+            };
+            let (used, wanted): (u64, _) = (
+                (0..mounts).map(taken).sum(),
+                demands.iter().fold(0, |sum: u64, one| sum.saturating_add(*one)),
+            );
+            assert!(used <= limit && used + mounts as u64 >= limit.min(wanted), "seed {seed}");
+        }
+        assert_eq!(share(1000, 0, vec![0; 9], 10), 100);
+    }
+}

@@ -1,0 +1,265 @@
+//! The metadata server that every storage node runs.
+
+use std::{
+    collections::HashMap,
+    io,
+    net::SocketAddr,
+    sync::{Arc, OnceLock},
+    time::{Duration, Instant},
+};
+
+use async_trait::async_trait;
+use millrace_core::{
+    blob::MAX_BLOB_BYTES,
+    ids::{BlobId, VolumeId},
+    record,
+};
+use millrace_protocol::{
+    error::{Error, Result},
+    metadata::{Call, Mutation, Reply, Request, Response},
+    volume::Volume,
+};
+use millrace_telemetry::metrics::{Counter, Histogram, outcome};
+use millrace_transport::{Handler, Listener, Message, Service, Transport, credential::Claims};
+use parking_lot::Mutex;
+use serde_bytes::ByteBuf;
+use tokio::sync::{mpsc, oneshot};
+
+use crate::{
+    archive::Vault,
+    catalog::Catalog,
+    keys,
+    membership::Membership,
+    namespace::cache_grants::Leases,
+    owner::{Job, Owner, QUEUE_DEPTH},
+};
+
+pub const DEFAULT_SESSION_TIMEOUT: Duration = Duration::from_secs(60);
+
+const MAX_ARCHIVE_READ_BYTES: u32 = 2 << 20;
+
+static REQUESTS: Counter<2> =
+    Counter::new("metadata_requests", "Requests served by metadata servers", ["kind", "result"]);
+
+static SECONDS: Histogram<1> =
+    Histogram::seconds("metadata_request_seconds", "How long queries and mutations took", ["kind"]);
+
+/// The owner's queue, and the leases, which outlive it.
+type Owned = (mpsc::Sender<Job>, Arc<Mutex<Leases>>);
+
+pub struct Server {
+    catalog: Catalog,
+    membership: Arc<Membership>,
+    session_timeout: Duration,
+    trash_retention: Duration,
+    owners: Mutex<HashMap<VolumeId, Owned>>,
+    /// Set before it listens, if the pool has an archive.
+    pub vault: OnceLock<Vault>,
+}
+
+impl Server {
+    pub fn new(
+        catalog: Catalog,
+        membership: Arc<Membership>,
+        session_timeout: Duration,
+        trash_retention: Duration,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            catalog,
+            membership,
+            session_timeout,
+            trash_retention,
+            owners: Mutex::default(),
+            vault: OnceLock::new(),
+        })
+    }
+
+    /// Gives the address as this member's. `transport` should be TLS.
+    pub async fn listen(
+        &self,
+        transport: &dyn Transport,
+        address: SocketAddr,
+        service: Service,
+    ) -> io::Result<Listener> {
+        let listener = transport.listen(address, service).await.map_err(io::Error::other)?;
+        self.membership.set_metadata_address(listener.address);
+        Ok(listener)
+    }
+
+    fn owner(&self, volume: VolumeId) -> mpsc::Sender<Job> {
+        let mut owners = self.owners.lock();
+        if let Some((queue, _)) = owners.get(&volume).filter(|(queue, _)| !queue.is_closed()) {
+            return queue.clone();
+        }
+        owners.retain(|_, (queue, leases)| !queue.is_closed() || !leases.lock().is_empty());
+        let leases = owners.remove(&volume).map(|(_, leases)| leases).unwrap_or_default();
+        let (queue, jobs) = mpsc::channel(QUEUE_DEPTH);
+        let (catalog, membership) = (self.catalog.clone(), self.membership.clone());
+        owners.insert(volume, (queue.clone(), leases.clone()));
+        tokio::spawn(
+            Owner { catalog, membership, volume, leases, session_timeout: self.session_timeout }.run(jobs),
+        );
+        queue
+    }
+
+    /// Takes on the volumes whose owner died with work undone and that no client has asked for since, so
+    /// that their sessions expire and their deleted files give back their space.
+    pub async fn adopt_abandoned(&self) -> Result<()> {
+        for volume in self.catalog.engine.all::<Volume>(keys::under(keys::VOLUMES)).await? {
+            if !volume.exists() {
+                // A new owner of the source moves the fence of a copy that the last one left.
+                if let Some(origin) =
+                    volume.origin.filter(|origin| !volume.deleting && origin.fence.is_some())
+                {
+                    self.owner(origin.source);
+                }
+                continue;
+            }
+            let namespace = keys::Namespace(volume.id);
+            for prefix in [namespace.sessions(), namespace.orphans(), namespace.unfinished()] {
+                if !self.catalog.engine.scan(keys::under(&prefix), 1).await?.is_empty() {
+                    self.owner(volume.id);
+                    break;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    async fn forward(&self, volume: VolumeId, call: Call) -> Response {
+        let (caller, response) = oneshot::channel();
+        let _ = self.owner(volume).send((call, caller)).await;
+        response.await.unwrap_or_else(|_| Err(Error::Unavailable("the volume's owner stopped".into())).into())
+    }
+
+    async fn read_archive(&self, blob: BlobId, offset: u64, len: u32) -> Result<ByteBuf> {
+        // Another server may already have the setting.
+        let unset = || {
+            Error::Unavailable(
+                "the file is archived, and the pool has been started without its archive".into(),
+            )
+        };
+        let vault = self.vault.get().ok_or_else(unset)?;
+        if !(1..=MAX_ARCHIVE_READ_BYTES).contains(&len) || offset > 2 * MAX_BLOB_BYTES {
+            return Err(Error::Invalid("no object has that range".into()));
+        }
+        match vault.store.get(&vault.key(blob), offset, len.into()).await {
+            Ok(bytes) => Ok(ByteBuf::from(bytes)),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Err(Error::Invalid(error.to_string())),
+            Err(error) => Err(Error::Unavailable(error.to_string())),
+        }
+    }
+
+    /// An import may borrow only from the volume that the operator has named for it.
+    async fn check_lender(&self, peer: Claims, request: &Request) -> Result<()> {
+        match *request {
+            Request::Namespace(volume, Call::Mutate(_, _, Mutation::Borrow { source, .. }))
+                if peer != Claims::Cluster
+                    && self.catalog.volume(volume).await?.volume.dataset.lender != Some(source.volume) =>
+            {
+                Err(Error::Denied)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    async fn answer(&self, peer: Claims, request: Request) -> Result<Response> {
+        self.check_lender(peer, &request).await?;
+        let catalog = &self.catalog;
+        let reply: Reply = match request {
+            Request::Namespace(volume, call) => return Ok(self.forward(volume, call).await),
+            Request::View => catalog.view().await?.into(),
+            Request::Cover(protection) => catalog.cover(protection).await?.into(),
+            Request::CreateVolume { spec, .. }
+                if spec.tiers.archive_after_s.is_some() && self.vault.get().is_none() =>
+            {
+                return Err(Error::Invalid("archiveAfter needs an archive: set the StorageCluster's spec.archive, or give `millrace local` --archive".into()));
+            }
+            Request::CreateVolume { spec, quota_bytes } => {
+                catalog.create_volume(spec, quota_bytes).await?.into()
+            }
+            Request::FindVolume(name) => catalog.find_volume(&name).await?.into(),
+            Request::GetVolume(volume) => catalog.volume(volume).await?.into(),
+            Request::ListVolumes => catalog.volumes().await?.into(),
+            Request::ListDatasets => catalog.datasets().await?.into(),
+            Request::DeleteVolume(volume) => {
+                let trashed = catalog.trash_volume(volume, self.trash_retention).await;
+                if matches!(trashed, Err(Error::Mounted(_))) {
+                    // Only an owner ends the sessions of clients that have died.
+                    self.owner(volume);
+                }
+                trashed?.into()
+            }
+            Request::ListTrash => catalog.trash().await?.into(),
+            Request::UndeleteVolume { volume, name } => catalog.undelete_volume(volume, &name).await?.into(),
+            Request::PurgeVolume(volume) => catalog.purge_volume(volume).await?.into(),
+            Request::LabelVolume(volume, label) => catalog.label_volume(volume, label).await?.into(),
+            Request::AdoptDataset { volume, name } => {
+                catalog.adopt_dataset(volume, &name, self.trash_retention).await?.into()
+            }
+            Request::UpdateDataset(volume, update) => catalog.update_dataset(volume, update).await?.into(),
+            Request::ReportCache { report, lease } => catalog.report_cache(report, lease).await?.into(),
+            Request::ListCaches => catalog.caches().await?.into(),
+            Request::SetDraining(targets) => catalog.set_draining(&targets).await?.into(),
+            Request::SetLeaving(nodes) => catalog.set_leaving(&nodes).await?.into(),
+            Request::BackUp => catalog.ask_for_backup().await?.into(),
+            Request::Secure(pool) => catalog.secure(pool).await?.into(),
+            Request::ReadArchive { blob, offset, len } => self.read_archive(blob, offset, len).await?.into(),
+            Request::Reclaim => catalog.reclaim().await?.into(),
+        };
+        Ok(Ok(reply).into())
+    }
+}
+
+fn allows(peer: Claims, request: &Request) -> bool {
+    match request {
+        Request::View => true,
+        Request::UpdateDataset(_, update) if !update.is_an_importers() => peer == Claims::Cluster,
+        Request::Namespace(_, Call::Expand { .. } | Call::Fork(_)) => peer == Claims::Cluster,
+        Request::GetVolume(volume) | Request::UpdateDataset(volume, _) | Request::Namespace(volume, _) => {
+            peer.allows(*volume)
+        }
+        _ => peer == Claims::Cluster,
+    }
+}
+
+#[async_trait]
+impl Handler for Server {
+    async fn handle(&self, peer: Claims, message: Message) -> Message {
+        let response = match record::decode::<Request>(&message.head) {
+            Ok(request) if allows(peer, &request) => {
+                let kind = match request {
+                    Request::Namespace(_, Call::Query(..) | Call::Lease { .. }) => "query",
+                    Request::Namespace(_, Call::Mutate(..)) => "mutation",
+                    Request::Namespace(..) => "session",
+                    Request::ReadArchive { .. } => "archive",
+                    _ => "catalog",
+                };
+                let began = Instant::now();
+                let response = self.answer(peer, request).await.unwrap_or_else(|error| Err(error).into());
+                REQUESTS.with([kind, outcome(&response.reply)]).inc();
+                if matches!(kind, "query" | "mutation") {
+                    SECONDS.with([kind]).observe(began.elapsed().as_secs_f64());
+                }
+                response
+            }
+            Ok(_) => Err(Error::Denied).into(),
+            Err(error) => Err(Error::Invalid(error.to_string())).into(),
+        };
+        Message { head: record::message(&response), payload: None }
+    }
+}
+
+/// What a storage node answers with while it cannot serve the pool, so that status can say why.
+#[derive(Default)]
+pub struct Standby {
+    pub reason: Mutex<String>,
+}
+
+#[async_trait]
+impl Handler for Standby {
+    async fn handle(&self, _: Claims, _: Message) -> Message {
+        let refusal = Response::from(Err(Error::Halted(self.reason.lock().clone())));
+        Message { head: record::message(&refusal), payload: None }
+    }
+}

@@ -1,0 +1,12 @@
+//! Messages, domain types and their errors.
+
+pub mod dataset;
+pub mod error;
+pub mod etcd;
+pub mod inode;
+pub mod lease;
+pub mod metadata;
+pub mod report;
+pub mod target;
+pub mod view;
+pub mod volume;

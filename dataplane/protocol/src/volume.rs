@@ -1,0 +1,205 @@
+//! Volumes as the catalog describes them. A Dataset's copy in the pool is a volume too.
+
+use millrace_core::{
+    ids::VolumeId,
+    layout::{DEFAULT_CELL_BYTES, Layout, MAX_CELL_BYTES, Protection, is_valid_cell_size},
+    size,
+};
+use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
+
+use crate::{dataset::DatasetState, error::Error, inode::Striping};
+
+pub const DEFAULT_STRIPE_COUNT: u8 = 8;
+pub const MAX_STRIPE_COUNT: u8 = 64;
+const MAX_NAME_BYTES: usize = 512;
+const MIN_CELL_BYTES: u32 = 64 << 10;
+
+pub fn parse_stripe_count(text: &str) -> Result<u8, String> {
+    let count = text.trim().parse().ok().filter(|count| (1..=MAX_STRIPE_COUNT).contains(count));
+    count.ok_or_else(|| format!("stripeCount {text:?} must be a whole number from 1 to {MAX_STRIPE_COUNT}"))
+}
+
+pub fn parse_stripe_size(text: &str) -> Result<u32, String> {
+    let bytes = size::parse(text.trim()).ok().and_then(|bytes| u32::try_from(bytes).ok());
+    bytes
+        .filter(|bytes| bytes.is_power_of_two() && (MIN_CELL_BYTES..=MAX_CELL_BYTES).contains(bytes))
+        .ok_or_else(|| format!("stripeSize {text:?} must be a power of two from 64Ki to 4Mi"))
+}
+
+/// What a volume's mounts may do together, what one of them may, or what it wants to. `None` is without limit.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Rates {
+    pub bytes_per_second: Option<u64>,
+    pub requests_per_second: Option<u64>,
+}
+
+/// Fixed when the volume is created.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct VolumeSpec {
+    pub name: String,
+    pub layout: Layout,
+    /// How many groups the stripes of a blob rotate over.
+    pub stripe_count: u8,
+    pub is_dataset: bool,
+    #[serde(default)]
+    pub limits: Rates,
+    #[serde(default, skip_serializing_if = "millrace_core::record::is_default")]
+    pub tiers: Tiers,
+}
+
+/// Where a volume's files may be besides the pool.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Tiers {
+    /// How much each node may keep in its local tier.
+    pub local_bytes: Option<u64>,
+    /// How long a file must go unused to be archived.
+    pub archive_after_s: Option<u64>,
+}
+
+/// The error lacks only its subject.
+pub fn parse_local_tier(text: &str) -> Result<u64, String> {
+    let bytes = size::parse(text.trim()).ok().filter(|bytes| *bytes >= 64 << 20);
+    bytes.ok_or_else(|| format!("{text:?} must be a size of at least 64Mi: write, for example, 500Gi"))
+}
+
+impl VolumeSpec {
+    pub fn new(name: impl Into<String>, protection: Protection) -> Self {
+        let layout = Layout { protection, cell_bytes: DEFAULT_CELL_BYTES };
+        Self {
+            name: name.into(),
+            layout,
+            stripe_count: DEFAULT_STRIPE_COUNT,
+            is_dataset: false,
+            limits: Rates::default(),
+            tiers: Tiers::default(),
+        }
+    }
+
+    pub fn check(&self) -> crate::error::Result<()> {
+        if !(1..=MAX_NAME_BYTES).contains(&self.name.len()) {
+            return Err(Error::Invalid(format!("a volume's name must have 1 to {MAX_NAME_BYTES} bytes")));
+        }
+        if !is_valid_cell_size(self.layout.cell_bytes) || !(1..=MAX_STRIPE_COUNT).contains(&self.stripe_count)
+        {
+            return Err(Error::Invalid("the stripe size or count is out of range".into()));
+        }
+        Ok(())
+    }
+
+    /// The layout and stripe count for a file that has these overrides.
+    pub fn striped(&self, Striping(count, cell_bytes): Striping) -> (Layout, u8) {
+        let layout = Layout { cell_bytes: cell_bytes.unwrap_or(self.layout.cell_bytes), ..self.layout };
+        (layout, count.unwrap_or(self.stripe_count))
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Volume {
+    pub id: VolumeId,
+    pub spec: VolumeSpec,
+    /// Its name is already free, and its contents are on their way out.
+    pub deleting: bool,
+    pub dataset: DatasetState,
+    #[serde(default)]
+    pub origin: Option<Origin>,
+    /// Set while it is in the trash, where it has no name and cannot be mounted.
+    #[serde(default)]
+    pub trashed: Option<Trashed>,
+    #[serde(default)]
+    pub label: Label,
+}
+
+/// When a volume was deleted, and until when it is kept, in seconds since the Unix epoch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Trashed {
+    pub unix_s: u64,
+    pub until_s: u64,
+}
+
+/// What Kubernetes knew a volume as, for when its objects have gone.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Label {
+    /// Its claim or its Dataset, as NAMESPACE/NAME.
+    pub owner: Option<String>,
+    /// For a Dataset: a digest of its source.
+    pub source: Option<String>,
+    /// For a Dataset: the UID of the CustomResourceDefinition that its object belongs to. An object that is missing
+    /// has been deleted only if that definition still stands.
+    pub definition: Option<String>,
+}
+
+/// What a snapshot or a clone is a copy of.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Origin {
+    pub source: VolumeId,
+    pub source_name: String,
+    pub is_snapshot: bool,
+    pub unix_s: u64,
+    /// How long changes to the source had to wait.
+    pub paused_ms: u64,
+    /// Until the copy is whole: the value of the source's owner key, whose change ends it.
+    pub fence: Option<ByteBuf>,
+}
+
+impl Volume {
+    pub fn new(id: VolumeId, spec: VolumeSpec) -> Self {
+        Self {
+            id,
+            spec,
+            deleting: false,
+            dataset: DatasetState::default(),
+            origin: None,
+            trashed: None,
+            label: Label::default(),
+        }
+    }
+
+    /// Whether it is whole, and has its name.
+    pub fn exists(&self) -> bool {
+        !self.deleting
+            && self.trashed.is_none()
+            && self.origin.as_ref().is_none_or(|origin| origin.fence.is_none())
+    }
+
+    pub fn is_snapshot(&self) -> bool {
+        self.origin.as_ref().is_some_and(|origin| origin.is_snapshot)
+    }
+}
+
+/// Asks for a copy of a volume.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Fork {
+    pub spec: VolumeSpec,
+    /// `None` keeps the source's.
+    pub quota_bytes: Option<u64>,
+    pub is_snapshot: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Usage {
+    /// `None` leaves only the pool's own limit.
+    pub quota_bytes: Option<u64>,
+    pub stored_bytes: u64,
+    pub inodes: u64,
+}
+
+/// A volume, and how much it holds. It is encoded as a pair, without the names of its fields.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(from = "(Volume, Usage)", into = "(Volume, Usage)")]
+pub struct VolumeInfo {
+    pub volume: Volume,
+    pub usage: Usage,
+}
+
+impl From<(Volume, Usage)> for VolumeInfo {
+    fn from((volume, usage): (Volume, Usage)) -> Self {
+        Self { volume, usage }
+    }
+}
+
+impl From<VolumeInfo> for (Volume, Usage) {
+    fn from(info: VolumeInfo) -> Self {
+        (info.volume, info.usage)
+    }
+}

@@ -1,0 +1,14 @@
+//! The storage daemon.
+
+pub mod archive;
+pub mod backup;
+pub mod config;
+pub mod erase;
+pub mod node;
+pub mod restore;
+
+mod drives;
+mod maintenance;
+mod manager;
+mod shared_disks;
+mod standby;

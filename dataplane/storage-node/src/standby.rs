@@ -1,0 +1,101 @@
+//! A storage node's wait for metadata that it may serve.
+//!
+//! Meanwhile it takes part in any restore, and answers every request with the cause and the way out. It opens no
+//! drive for writing, and deletes nothing.
+
+use std::{sync::Arc, time::Duration};
+
+use anyhow::{Context, Result};
+use millrace_client::persist::persist;
+use millrace_core::ids::PoolId;
+use millrace_metadata::{
+    catalog::{Catalog, trust::Halt},
+    server::Standby,
+};
+use millrace_transport::Service;
+use tokio::time::sleep;
+
+use crate::{
+    config::{Config, Hardware},
+    restore,
+    restore::Holdings,
+};
+
+const POLL_INTERVAL: Duration = Duration::from_secs(1);
+/// A listener gives up its port a moment after it is dropped.
+const CLOSING: Duration = Duration::from_millis(100);
+
+enum Outlook {
+    Serve(PoolId),
+    Wait(String),
+}
+
+async fn look(catalog: &Catalog, hardware: &Hardware, config: &Config) -> Result<Outlook> {
+    // In this order, since a restore ends by putting the pool in its own place.
+    if let Some(restore) = catalog.restore().await? {
+        return Ok(Outlook::Wait(format!(
+            "a restore is under way; if `millrace restore --pool {}` has ended, run it again",
+            restore.pool
+        )));
+    }
+    if let Some(Halt { pool, cause }) = catalog.halted().await? {
+        return Ok(Outlook::Wait(format!(
+            "{cause}. Nothing has been deleted. Put the current metadata back, or run `millrace restore --pool {pool}`"
+        )));
+    }
+    // A new pool would claim blank drives.
+    if let Some(pool) = &config.known_pool
+        && catalog.find_map().await?.is_none()
+    {
+        return Ok(Outlook::Wait(format!(
+            "the metadata is empty, and the drives are untouched. Run `millrace restore --pool {pool}`"
+        )));
+    }
+    let Some(pool) = catalog.open_pool().await? else {
+        return Ok(Outlook::Wait("the metadata is changing".into()));
+    };
+    let has_drive = async || {
+        restore::find_drives(catalog, hardware, config, pool.uuid).await.is_ok_and(|found| !found.is_empty())
+    };
+    if !catalog.admits(config.keys.cluster_key.fingerprints(), has_drive).await? {
+        return Ok(Outlook::Wait(format!(
+            "this metadata belongs to the pool {}, which runs with other keys, and this node has none of its drives. \
+             If that is another cluster's pool, give this cluster a database or a name of its own",
+            pool.uuid
+        )));
+    }
+    catalog.upgrade().await?;
+    Ok(Outlook::Serve(pool))
+}
+
+/// Returns the pool once this node may serve it.
+pub(crate) async fn await_pool(catalog: &Catalog, hardware: &Hardware, config: &Config) -> Result<PoolId> {
+    let standby = Arc::new(Standby::default());
+    let mut listener = None;
+    let mut holdings: Option<Holdings> = None;
+    loop {
+        let reason = match persist("open the pool", async || look(catalog, hardware, config).await).await? {
+            Outlook::Wait(reason) => reason,
+            Outlook::Serve(pool) => {
+                if listener.take().is_some() {
+                    sleep(CLOSING).await;
+                }
+                return Ok(pool);
+            }
+        };
+        if std::mem::replace(&mut *standby.reason.lock(), reason.clone()) != reason {
+            tracing::warn!("not serving: {reason}");
+        }
+        if listener.is_none() {
+            let service = Service::new(config.keys.cluster_key.clone(), standby.clone());
+            let listening = hardware.tls.listen(config.metadata_address, service).await;
+            listener =
+                Some(listening.with_context(|| format!("cannot listen on {}", config.metadata_address))?);
+        }
+        persist("restore metadata", async || {
+            restore::take_part(catalog, hardware, config, &mut holdings).await
+        })
+        .await?;
+        sleep(POLL_INTERVAL).await;
+    }
+}

@@ -1,0 +1,133 @@
+//! A model of a kernel's page cache, with shared mappings.
+
+use std::{collections::BTreeMap, io};
+
+use millrace_client::fs::{BaselineFolder, Conflict, Kernel};
+use millrace_core::ranges::Ranges;
+
+use crate::*;
+
+const PAGE_BYTES: usize = 4096;
+
+struct Page {
+    bytes: Vec<u8>,
+    is_dirty: bool,
+}
+
+/// The one file that is mapped.
+struct Mapped {
+    fs: Arc<FileSystem>,
+    handle: u64,
+    pages: BTreeMap<u64, Page>,
+}
+
+impl Mapped {
+    async fn fault(&mut self, offset: usize) -> (&mut Page, usize) {
+        let start = (offset - offset % PAGE_BYTES) as u64;
+        if !self.pages.contains_key(&start) {
+            let bytes = self.fs.read_pages(self.handle, start, PAGE_BYTES as u32).await.unwrap().concat();
+            self.pages.insert(start, Page { bytes, is_dirty: false });
+        }
+        (self.pages.get_mut(&start).unwrap(), offset % PAGE_BYTES)
+    }
+
+    /// A failure shows at the next sync.
+    async fn write_back(&mut self, ranges: &Ranges) {
+        for (offset, page) in &mut self.pages {
+            if ranges.overlaps(&(*offset..offset + PAGE_BYTES as u64)) && std::mem::take(&mut page.is_dirty) {
+                let _ = self.fs.write(&mut cx(), self.handle, Placement::Mapped(*offset), &page.bytes).await;
+            }
+        }
+    }
+}
+
+#[derive(Default)]
+pub(super) struct PageCache {
+    mapped: tokio::sync::Mutex<Option<Mapped>>,
+    conflicts: parking_lot::Mutex<Vec<Conflict>>,
+}
+
+#[async_trait]
+impl Kernel for PageCache {
+    async fn invalidate(&self, _: InodeId, ranges: &Ranges, _: u64) -> io::Result<()> {
+        if let Some(mapped) = &mut *self.mapped.lock().await {
+            mapped.write_back(ranges).await;
+            mapped.pages.retain(|offset, _| !ranges.overlaps(&(*offset..offset + PAGE_BYTES as u64)));
+        }
+        Ok(())
+    }
+
+    fn report(&self, _: InodeId, conflict: &Conflict) {
+        self.conflicts.lock().push(conflict.clone());
+    }
+}
+
+impl PageCache {
+    pub fn of(client: &Client, folder: PathBuf) -> Arc<Self> {
+        let cache = Arc::new(Self::default());
+        client.0.use_page_cache(cache.clone(), BaselineFolder::Scratch(folder));
+        cache
+    }
+
+    pub async fn map(&self, client: &Client, name: &str) {
+        let mut opened = client.0.open(client.stat(name).await.unwrap().id, true).await.unwrap();
+        client.0.note_readable(&mut opened);
+        *self.mapped.lock().await =
+            Some(Mapped { fs: client.0.clone(), handle: opened.handle, pages: BTreeMap::new() });
+    }
+
+    pub async fn load(&self, offset: usize) -> u8 {
+        let mut mapped = self.mapped.lock().await;
+        let (page, at) = mapped.as_mut().unwrap().fault(offset).await;
+        page.bytes[at]
+    }
+
+    pub async fn store(&self, offset: usize, byte: u8) {
+        let mut mapped = self.mapped.lock().await;
+        let (page, at) = mapped.as_mut().unwrap().fault(offset).await;
+        page.bytes[at] = byte;
+        page.is_dirty = true;
+    }
+
+    pub async fn sync(&self) -> Result<()> {
+        let mut guard = self.mapped.lock().await;
+        let mapped = guard.as_mut().unwrap();
+        mapped.write_back(&Ranges::everything()).await;
+        let fs = mapped.fs.clone();
+        let handle = mapped.handle;
+        drop(guard);
+        fs.sync(handle).await
+    }
+
+    pub async fn unmap(&self) -> Result<()> {
+        let synced = self.sync().await;
+        let mapped = self.mapped.lock().await.take().unwrap();
+        synced.and(mapped.fs.release(mapped.handle).await)
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_mapping_that_cannot_be_merged_fails_and_says_why() {
+    let bed = Bed::new(3, "2+1", None).await;
+    let writer = bed.client("writer").await;
+    writer.save("f", &[1; 10_000]).await.unwrap();
+    let handle = writer.open("f").await.unwrap();
+    let unusable = bed.dir.path().join("absent");
+    for (folder, their_offset, conflict) in [
+        (bed.dir.path().into(), 5000, Some(Conflict::SameByte { offset: 5000 })),
+        (unusable.clone(), 5001, Some(Conflict::SamePage { offset: 4096 })),
+        // With no baseline, pages that nobody else has written are still committed.
+        (unusable, 9000, None),
+    ] {
+        let mapper = bed.client("mapper").await;
+        let cache = PageCache::of(&mapper, folder);
+        cache.map(&mapper, "f").await;
+        cache.store(5000, 7).await;
+        writer.write(handle, their_offset, &[9]).await.and(writer.0.sync(handle).await).unwrap();
+        assert_eq!(cache.unmap().await.is_err(), conflict.is_some());
+        let bytes = writer.load("f").await.unwrap();
+        assert_eq!((bytes[their_offset], bytes[5000] == 7), (9, conflict.is_none()));
+        assert_eq!(*cache.conflicts.lock(), Vec::from_iter(conflict));
+        mapper.0.unmount().await.unwrap();
+    }
+}

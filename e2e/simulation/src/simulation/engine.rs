@@ -1,0 +1,258 @@
+//! A linearizable store across the faulty network, so that any request can end in doubt.
+
+use std::{collections::BTreeMap, ops::Range, sync::Arc, time::Duration};
+
+use async_trait::async_trait;
+use millrace_core::{blob::Blob, pool_map::PoolMap, record};
+use millrace_engine::{Batch, Changes, EXPORT_PAGE, Engine, Key, Position, Value, Writes};
+use millrace_metadata::catalog::trust::Witness;
+use millrace_protocol::{
+    error::{Error, Result},
+    lease::Lease,
+};
+use tokio::{sync::mpsc, time::Instant};
+
+use super::world::{Bug, Checker, ENGINE_HOST, Process, World};
+
+const TIMEOUT: Duration = Duration::from_secs(3);
+
+#[derive(Clone, Default)]
+pub struct Store {
+    pub keys: BTreeMap<Key, Value>,
+    leased: BTreeMap<Key, i64>,
+    terms: BTreeMap<i64, (Duration, Instant)>,
+    last_lease: i64,
+    /// Every batch with no lease, and when it was committed. A revision is a count of these.
+    pub history: Vec<(Instant, Writes)>,
+    /// The revision before which changes are forgotten, and the one that the next `maintain` makes that.
+    floor: usize,
+    next_floor: usize,
+}
+
+/// The letter that says what a key of a volume holds.
+pub fn kind(key: &[u8]) -> Option<u8> {
+    key.strip_prefix(b"v")?.get(8).copied()
+}
+
+impl Store {
+    /// `blob` is an id as keys have it.
+    fn is_set_aside(&self, blob: &[u8]) -> bool {
+        self.keys.range(b"A".to_vec()..b"B".to_vec()).any(|(key, _)| key.ends_with(blob))
+    }
+
+    pub fn map(&self) -> PoolMap {
+        record::decode(&self.keys[&b"pool"[..]]).unwrap()
+    }
+
+    pub fn blobs(&self) -> Vec<Blob> {
+        self.keys
+            .iter()
+            .filter(|(key, _)| kind(key) == Some(b'b'))
+            .map(|(_, value)| record::decode(value).unwrap())
+            .collect()
+    }
+
+    pub fn has_holds(&self) -> bool {
+        self.keys.keys().any(|key| kind(key) == Some(b'h'))
+    }
+
+    fn values_of<'a>(&self, keys: impl IntoIterator<Item = &'a Key>) -> Writes {
+        keys.into_iter().map(|key| (key.clone(), self.keys.get(key).cloned())).collect()
+    }
+
+    /// Becomes an earlier or an empty store, in which leases are still not given out twice.
+    pub fn replace(&mut self, other: Self) -> Self {
+        let last_lease = self.last_lease;
+        std::mem::replace(self, Self { last_lease, ..other })
+    }
+
+    fn expire(&mut self) {
+        let now = Instant::now();
+        self.terms.retain(|_, (_, end)| *end > now);
+        self.leased.retain(|key, lease| {
+            self.terms.contains_key(lease) || self.keys.remove(key).and(None::<()>).is_some()
+        });
+    }
+
+    fn commit(&mut self, world: &World, batch: Batch) -> Result<bool> {
+        if batch.lease.is_some_and(|lease| !self.terms.contains_key(&lease.0)) {
+            return Err(Error::Unavailable("the lease has ended".into()));
+        }
+        if batch.guards.iter().any(|(key, expected)| self.keys.get(key) != expected.as_ref()) {
+            return Ok(false);
+        }
+        if world.bug == Some(Bug::HaltsAreDropped) && batch.writes.contains_key(&b"halt"[..]) {
+            return Ok(true);
+        }
+        let written: Vec<Key> = batch.writes.keys().cloned().collect();
+        let is_restoring = self.keys.contains_key(&b"restore"[..]);
+        for (key, value) in batch.writes {
+            self.leased.remove(&key);
+            let Some(mut value) = value else {
+                self.keys.remove(&key);
+                continue;
+            };
+            match (kind(&key), world.bug) {
+                (Some(b'q'), Some(Bug::ResultsAreNotStored)) => continue,
+                (None, Some(Bug::GroupsListNoBlobs)) if key[0] == b'B' => continue,
+                (None, Some(Bug::BorrowersAreNotListed)) if key[0] == b'H' => continue,
+                (Some(b'i'), Some(Bug::CopiesLackNames)) if key[8] > 1 && key[18] == b'd' => continue,
+                (None, Some(Bug::LogsAreAcknowledgedUnwritten)) if key[0] == b'K' => {
+                    value = record::stored(&Witness { barrier: u64::MAX, ..record::decode(&value).unwrap() });
+                }
+                (Some(b'b'), _)
+                    if !is_restoring
+                        && world.freed.lock().contains_key(&record::decode::<Blob>(&value).unwrap().id) =>
+                {
+                    world.violate(
+                        Checker::NothingLiveIsFreed,
+                        "a blob was committed after a drive had deleted it".into(),
+                    )
+                }
+                (Some(b'b'), _) if !is_restoring && self.is_set_aside(&key[10..]) => world.violate(
+                    Checker::NothingLiveIsFreed,
+                    "a blob was committed after a drive had taken it for an orphan".into(),
+                ),
+                _ => {}
+            }
+            if kind(&key) == Some(b'b') {
+                let blob: Blob = record::decode(&value).unwrap();
+                world.recorded.lock().insert(blob.id, blob);
+            }
+            self.leased.extend(batch.lease.map(|lease| (key.clone(), lease.0)));
+            self.keys.insert(key, value);
+        }
+        if batch.lease.is_none() {
+            self.history.push((Instant::now(), self.values_of(&written)));
+        }
+        Ok(true)
+    }
+}
+
+pub struct RemoteEngine(pub Arc<Process>);
+
+impl RemoteEngine {
+    async fn call<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&mut Store, &World) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        self.0.step().await;
+        let (world, host, deadline) = (self.0.world.clone(), self.0.host, Instant::now() + TIMEOUT);
+        let exchange = tokio::spawn(async move {
+            world.carry(host, ENGINE_HOST).await.then_some(())?;
+            let outcome = {
+                let mut store = world.store.lock();
+                store.expire();
+                work(&mut store, &world)
+            };
+            world.carry(ENGINE_HOST, host).await.then_some(outcome)
+        });
+        let answer =
+            tokio::time::timeout_at(deadline, exchange).await.ok().and_then(|joined| joined.unwrap());
+        if answer.is_none() && fastrand::bool() {
+            tokio::time::sleep_until(deadline).await;
+        }
+        self.0.step().await;
+        answer.unwrap_or_else(|| Err(Error::Unavailable("the engine did not answer".into())))
+    }
+}
+
+#[async_trait]
+impl Engine for RemoteEngine {
+    async fn get(&self, key: &[u8]) -> Result<Option<Value>> {
+        let key = key.to_vec();
+        self.call(move |store, _| Ok(store.keys.get(&key).cloned())).await
+    }
+
+    async fn scan(&self, range: Range<Key>, limit: usize) -> Result<Vec<(Key, Value)>> {
+        if range.is_empty()
+            || (self.0.world.bug == Some(Bug::LeasesLookEnded) && kind(&range.start) == Some(b's'))
+        {
+            return Ok(Vec::new());
+        }
+        self.call(move |store, _| {
+            Ok(store.keys.range(range).take(limit).map(|(key, value)| (key.clone(), value.clone())).collect())
+        })
+        .await
+    }
+
+    async fn commit(&self, batch: Batch) -> Result<bool> {
+        self.call(move |store, world| store.commit(world, batch)).await
+    }
+
+    async fn grant(&self, ttl: Duration) -> Result<Lease> {
+        self.call(move |store, _| {
+            store.last_lease += 1;
+            store.terms.insert(store.last_lease, (ttl, Instant::now() + ttl));
+            Ok(Lease(store.last_lease))
+        })
+        .await
+    }
+
+    async fn renew(&self, lease: Lease) -> Result<bool> {
+        self.call(move |store, _| {
+            Ok(store.terms.get_mut(&lease.0).map(|(ttl, end)| *end = Instant::now() + *ttl).is_some())
+        })
+        .await
+    }
+
+    async fn revoke(&self, lease: Lease) -> Result<()> {
+        self.call(move |store, _| {
+            store.terms.remove(&lease.0);
+            Ok(())
+        })
+        .await
+    }
+
+    async fn export(&self, pages: mpsc::Sender<Vec<(Key, Value)>>) -> Result<()> {
+        let all: Vec<_> = self
+            .call(|store, _| {
+                Ok(store
+                    .keys
+                    .clone()
+                    .into_iter()
+                    .filter(|(key, _)| !store.leased.contains_key(key))
+                    .collect())
+            })
+            .await?;
+        for page in all.chunks(EXPORT_PAGE) {
+            pages.send(page.to_vec()).await.map_err(|error| Error::Unavailable(error.to_string()))?;
+        }
+        Ok(())
+    }
+
+    async fn position(&self) -> Result<Position> {
+        self.call(|store, _| Ok(Position::numbered(0, store.history.len() as u64))).await
+    }
+
+    async fn changes(&self, after: &Position) -> Result<Option<Changes>> {
+        let after = after.revision_in(0).unwrap() as usize;
+        let changes = self
+            .call(move |store, world| {
+                let Some(batches) = store.history.get(after..).filter(|_| after >= store.floor) else {
+                    return Ok(None);
+                };
+                let mut writes: Writes = batches.iter().flat_map(|(_, writes)| writes.clone()).collect();
+                writes.retain(|_, value| value.is_some() || world.bug != Some(Bug::ChangesLackDeletions));
+                Ok(Some(Changes { writes, until: Position::numbered(0, (after + batches.len()) as u64) }))
+            })
+            .await;
+        // Earlier, it would hold up all freeing, which another checker sees first.
+        if self.0.world.bug == Some(Bug::ChangesAreLate) && *self.0.world.is_calm.lock() {
+            tokio::time::sleep(Duration::from_secs(6)).await;
+        }
+        changes
+    }
+
+    async fn maintain(&self) -> Result<()> {
+        self.call(|store, _| {
+            store.floor = std::mem::replace(&mut store.next_floor, store.history.len());
+            Ok(())
+        })
+        .await
+    }
+
+    fn nearly_full(&self) -> bool {
+        false
+    }
+}

@@ -1,0 +1,245 @@
+//! The real client, target, metadata and repair code on a simulated clock, network, engine and disks.
+//!
+//! A seed fixes everything. `SIMULATION_SEEDS=from..to` runs other seeds, and a failure prints its history.
+
+mod cluster;
+mod copies;
+mod disk;
+mod engine;
+mod network;
+mod restores;
+mod tiers;
+mod workload;
+mod world;
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
+    time::Duration,
+};
+
+use millrace_core::{ids::InodeId, layout::Protection};
+use millrace_metadata::catalog::Catalog;
+use millrace_protocol::{
+    view::Health,
+    volume::{VolumeInfo, VolumeSpec},
+};
+use millrace_storage_node::config::Timing;
+use tokio::time::{Instant, sleep};
+
+use self::{
+    cluster::{Cluster, VOLUME, mount, mount_as},
+    engine::RemoteEngine,
+    workload::{LOG, Model},
+    world::{Bug, Checker, ENGINE_HOST, Process, World},
+};
+
+const STORM: Duration = Duration::from_secs(40);
+const SETTLING: Duration = Duration::from_secs(200);
+
+fn seconds(range: std::ops::Range<u64>) -> Duration {
+    Duration::from_millis(fastrand::u64(range.start * 1000..range.end * 1000))
+}
+
+/// Waits until `trouble` finds none.
+async fn settle(world: &World, checker: Checker, trouble: impl AsyncFn() -> Option<String>) {
+    let deadline = Instant::now() + SETTLING;
+    while let Some(trouble) = trouble().await {
+        if Instant::now() > deadline {
+            return world.violate(checker, trouble);
+        }
+        sleep(Duration::from_secs(2)).await;
+    }
+}
+
+async fn scenario(world: Arc<World>) {
+    let protection: Protection =
+        fastrand::choice(["1+1", "2+1", "2+1", "2+2", "2+2", "2+3"]).unwrap().parse().unwrap();
+    let (is_strict, outsider) = (fastrand::bool(), Process::new(&world, ENGINE_HOST));
+    let timing = Timing {
+        session_timeout: if is_strict { Duration::from_secs(600) } else { seconds(5..20) },
+        rebuild_delay: if fastrand::bool() { Duration::from_secs(600) } else { seconds(1..10) },
+        scrub_interval: seconds(15..40),
+        sweep_interval: seconds(10..30),
+        backup_interval: seconds(1..3),
+        trash_retention: Duration::ZERO,
+    };
+    let (catalog, model) =
+        (Catalog { engine: Arc::new(RemoteEngine(outsider.clone())) }, Model::new(world.clone(), is_strict));
+    let (disks, nodes, clients, stop_clients, harmed, exposed) = Default::default();
+    let mut cluster = Cluster {
+        world: world.clone(),
+        catalog: catalog.clone(),
+        protection,
+        timing,
+        model: model.clone(),
+        disks,
+        nodes,
+        clients,
+        local_disks: Vec::from_iter(
+            (0..if fastrand::u8(..3) == 0 { 2 } else { 0 }).map(|_| Default::default()),
+        ),
+        stop_clients,
+        harmed,
+        exposed,
+    };
+    (0..protection.width() + fastrand::u8(..3)).for_each(|_| cluster.add_node());
+    world.note(format!("{protection} on {} nodes; strict: {is_strict}", cluster.nodes.len()));
+    sleep(Duration::from_secs(1)).await;
+    let mut spec = VolumeSpec::new("test", protection);
+    spec.layout.cell_bytes = 4096;
+    spec.tiers.archive_after_s = (fastrand::u8(..3) == 0).then_some(0);
+    world.note(format!("local tier: {}; {:?}", !cluster.local_disks.is_empty(), spec.tiers));
+    catalog.create_volume(spec.clone(), None).await.unwrap();
+    let first = mount(&outsider, VOLUME).await;
+    first.create(LOG).await.unwrap();
+    first.0.unmount().await.unwrap();
+    drop(first);
+    cluster.clients = (0..2).map(|number| cluster.client(number, Instant::now())).collect();
+
+    let (calm, gap_s) = (Instant::now() + STORM, fastrand::u64(3..14));
+    let copier = tokio::task::spawn_local(copies::make(outsider.clone(), model.clone(), spec, calm));
+    let mut earlier = world.store.lock().clone();
+    while Instant::now() < calm {
+        restores::watch_backups(&cluster, Instant::now() + seconds(0..gap_s)).await;
+        if fastrand::bool() {
+            earlier = world.store.lock().clone();
+        }
+        cluster.strike(calm.min(Instant::now() + seconds(0..20))).await;
+    }
+    cluster.stop_clients.cancel();
+    let backlog = async || world.store.lock().has_holds().then(|| "a file is still held".into());
+    settle(&world, Checker::BacklogsDrain, backlog).await;
+    settle(&world, Checker::NoErrorWithinTolerance, async || {
+        cluster.clients.iter().any(|client| !client.task.is_finished()).then(|| "a client hangs".into())
+    })
+    .await;
+
+    let copies = copier.await.unwrap();
+    settle(&world, Checker::BacklogsDrain, backlog).await;
+    // Sessions that crashes left behind may outlast the run, unless they are replaced.
+    for VolumeInfo { volume, .. } in catalog.volumes().await.unwrap() {
+        for name in ["archiver", "compactor", "tier:0", "tier:1"] {
+            let _ = mount_as(&outsider, volume.id, name).await.0.unmount().await;
+        }
+    }
+    let last = mount(&outsider, VOLUME).await;
+    model.check_all(&last).await;
+    settle(&world, Checker::ProtectionReturns, async || {
+        let view = catalog.view().await.unwrap();
+        let is_moving = view.map.groups.iter().any(|group| !group.is_open());
+        if view.health() != Health::Healthy || is_moving {
+            Some(format!("{:?}; {:?}", view.trouble(), view.progress()))
+        } else {
+            cluster.flaw().await
+        }
+    })
+    .await;
+    // It has recalled files. If one is archived again just after a move, the move's old copy lasts as long as the lease.
+    last.0.unmount().await.unwrap();
+    settle(&world, Checker::NothingDeadIsLeft, async || cluster.leftover()).await;
+    if fastrand::bool() {
+        restores::lose_and_restore(&cluster, fastrand::bool().then_some(earlier)).await;
+    }
+    let last = mount(&outsider, VOLUME).await;
+    model.check_all(&last).await;
+
+    for entry in last.0.list(InodeId::ROOT, 0, 999).await.unwrap().entries {
+        last.remove(str::from_utf8(&entry.name).unwrap()).await.unwrap();
+    }
+    sleep(Duration::from_secs(8)).await;
+    copies::check(&outsider, &copies).await;
+    for VolumeInfo { volume: copy, .. } in catalog.volumes().await.unwrap().iter().skip(1) {
+        catalog.delete_volume(copy.id).await.unwrap();
+    }
+    settle(&world, Checker::NothingDeadIsLeft, async || {
+        let is_dead = |key: &&Vec<u8>| {
+            b"AEBGHPY".contains(&key[0]) || engine::kind(key).is_some_and(|kind| b"bhrow".contains(&kind))
+        };
+        let key =
+            world.store.lock().keys.keys().find(is_dead).map(|key| format!("the key {}", key.escape_ascii()));
+        key.or_else(|| cluster.leftover())
+    })
+    .await;
+}
+
+fn run(seed: u64, bug: Option<Bug>) -> Arc<World> {
+    fastrand::seed(seed);
+    let runtime =
+        tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
+    let world = tokio::task::LocalSet::new().block_on(&runtime, async {
+        let world = World::new(bug);
+        world.violated.run_until_cancelled(scenario(world.clone())).await;
+        world
+    });
+    drop(runtime);
+    world.listeners.lock().clear();
+    world
+}
+
+#[test]
+fn no_seed_breaks_a_promise() {
+    let seeds = std::env::var("SIMULATION_SEEDS").unwrap_or("0..100".into());
+    let (from, to) = seeds.split_once("..").unwrap();
+    let (next, to) = (AtomicU64::new(from.parse().unwrap()), to.parse().unwrap());
+    let work = || {
+        let mut failed = Vec::new();
+        for seed in
+            std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed)).take_while(|seed| *seed < to)
+        {
+            let world = std::panic::catch_unwind(|| run(seed, None))
+                .unwrap_or_else(|_| panic!("seed {seed} panicked"));
+            if let Some(violation) = world.violation.lock().clone() {
+                if failed.is_empty() {
+                    println!("{}", world.history.lock().0.join("\n"));
+                }
+                println!("seed {seed}: {violation:?}");
+                failed.push(seed);
+            }
+        }
+        failed
+    };
+    let failed: Vec<u64> = std::thread::scope(|scope| {
+        let threads: Vec<_> =
+            (0..std::thread::available_parallelism().unwrap().get()).map(|_| scope.spawn(work)).collect();
+        threads.into_iter().flat_map(|thread| thread.join().unwrap()).collect()
+    });
+    assert_eq!(failed, [0; 0]);
+}
+
+#[test]
+fn a_seed_replays_exactly() {
+    let prints = [1, 2, 3, 1, 2, 3].map(|seed| run(seed, None).fingerprint());
+    assert!(prints[..3] == prints[3..] && prints[0] != prints[1]);
+}
+
+#[test]
+fn each_checker_catches_its_bug() {
+    for (bug, checker) in [
+        (Bug::FlushDoesNothing, Checker::AcknowledgedDataSurvives),
+        (Bug::ChecksumsFollowTheBytes, Checker::ReadsAreRight),
+        (Bug::ResultsAreNotStored, Checker::MutationsApplyOnce),
+        (Bug::LeasesLookEnded, Checker::NothingLiveIsFreed),
+        (Bug::FilesAreNotRemoved, Checker::NothingDeadIsLeft),
+        (Bug::ClientsGiveUpAtOnce, Checker::NoErrorWithinTolerance),
+        (Bug::GroupsListNoBlobs, Checker::ProtectionReturns),
+        (Bug::BorrowersAreNotListed, Checker::NothingLiveIsFreed),
+        (Bug::SpoolsAreNotFlushed, Checker::BacklogsDrain),
+        (Bug::ObjectsAreReadOnce, Checker::AcknowledgedDataSurvives),
+        (Bug::CopiesLackNames, Checker::CopiesOutliveTheirSources),
+        (Bug::LogsAreAcknowledgedUnwritten, Checker::BackupsNameNothingFreed),
+        (Bug::ChangesLackDeletions, Checker::BackupsAreOneInstant),
+        (Bug::ChangesAreLate, Checker::BackupsKeepUp),
+        (Bug::HaltsAreDropped, Checker::OldMetadataHalts),
+    ] {
+        let caught =
+            |seed| run(seed, Some(bug)).violation.lock().as_ref().is_some_and(|(found, _)| *found == checker);
+        // A call is seldom repeated, so the search for that bug begins at a seed where one is.
+        let first = if bug == Bug::ResultsAreNotStored { 73 } else { 0 };
+        let seed = (first..first + 300).find(|seed| caught(*seed));
+        println!("{bug:?}: seed {seed:?}");
+        assert!(seed.is_some(), "{checker:?} does not catch {bug:?}");
+    }
+}

@@ -1,0 +1,99 @@
+//! The backups on the drives, and metadata that is lost or put back and then restored from them.
+
+use std::{sync::Arc, time::Duration};
+
+use futures::TryStreamExt;
+use millrace_core::{blob::Blob, ids::DriveId, record};
+use millrace_engine::Writes;
+use millrace_metadata::catalog::barrier::is_unlogged;
+use millrace_storage_node::{backup::format, restore};
+use tokio::time::{Instant, sleep};
+
+use super::{
+    cluster::Cluster,
+    disk::{Attached, Disk},
+    engine::{Store, kind},
+    settle,
+    world::{Checker, World},
+};
+
+/// What a restore would load now, and the revision that this claims to be of.
+async fn best_backup(disks: &[Arc<Disk>]) -> Option<(Writes, usize)> {
+    let mut found = Vec::new();
+    for disk in disks {
+        let files = Attached(disk.clone(), None);
+        if let Ok(summary) = format::verify(&files).await {
+            found.push((files, summary));
+        }
+    }
+    let (files, summary) =
+        found.into_iter().max_by_key(|(_, summary)| (summary.cut.barrier, summary.cut.serial))?;
+    let pages: Vec<Writes> = format::pages(&files, &summary).try_collect().await.unwrap();
+    Some((pages.into_iter().flatten().collect(), summary.position?.revision_in(0)? as usize))
+}
+
+fn live(mut writes: Writes) -> Writes {
+    writes.retain(|key, value| value.is_some() && !is_unlogged(key));
+    writes
+}
+
+/// Checks the backup that a restore would choose at this instant.
+pub async fn check_backup(world: &World, disks: &[Arc<Disk>]) {
+    let Some((backup, revision)) = best_backup(disks).await else { return };
+    let backup = live(backup);
+    let then = world.store.lock().history[..revision].iter().flat_map(|(_, writes)| writes.clone()).collect();
+    if backup != live(then) {
+        return world.violate(Checker::BackupsAreOneInstant, format!("it differs from revision {revision}"));
+    }
+    // What a disk freed before it died is no loss: if no holder is left, the others were away, and freed nothing.
+    let is_dead =
+        |id: &Option<DriveId>| disks.iter().any(|disk| Some(disk.id) == *id && *disk.is_dead.lock());
+    for (_, value) in backup.iter().filter(|(key, _)| kind(key) == Some(b'b')) {
+        let blob: Blob = record::decode(value.as_ref().unwrap()).unwrap();
+        if world.freed.lock().get(&blob.id).is_some_and(|drives| !drives.iter().all(is_dead)) {
+            world.violate(Checker::BackupsNameNothingFreed, format!("it names {}", blob.id));
+        }
+    }
+}
+
+/// Waits until `end`, and checks the backups meanwhile.
+pub async fn watch_backups(cluster: &Cluster, end: Instant) {
+    while Instant::now() < end {
+        sleep(Duration::from_millis(900).min(end - Instant::now())).await;
+        check_backup(&cluster.world, &cluster.disks).await;
+    }
+}
+
+/// In a pool with no faults, a restore must have every change that is five seconds old.
+async fn check_lag(cluster: &Cluster) {
+    *cluster.world.is_calm.lock() = true;
+    cluster.catalog.ask_for_backup().await.unwrap();
+    sleep(Duration::from_secs(5)).await;
+    let revision = best_backup(&cluster.disks).await.map_or(0, |(_, revision)| revision);
+    let is_overdue = |(at, writes): &(Instant, Writes)| {
+        at.elapsed() >= Duration::from_secs(5) && !writes.keys().all(|key| is_unlogged(key))
+    };
+    if cluster.world.store.lock().history[revision..].iter().any(is_overdue) {
+        cluster.world.violate(Checker::BackupsKeepUp, format!("the best is of revision {revision}"));
+    }
+}
+
+/// Empties the engine under the running nodes, or puts an earlier copy back, and restores the pool.
+pub async fn lose_and_restore(cluster: &Cluster, earlier: Option<Store>) {
+    let world = &cluster.world;
+    check_lag(cluster).await;
+    let pool = world.store.lock().map().pool;
+    let is_rollback = earlier.is_some();
+    world.note(format!("FAULT the metadata is {}", if is_rollback { "put back" } else { "lost" }));
+    let lost = world.store.lock().replace(earlier.unwrap_or_default());
+    *world.lost_store.lock() = Some(lost);
+    if is_rollback {
+        settle(world, Checker::OldMetadataHalts, async || {
+            cluster.catalog.halted().await.unwrap().is_none().then(|| "the pool runs on".into())
+        })
+        .await;
+    }
+    restore::direct(&cluster.catalog, pool.uuid, false, |_| ()).await.unwrap();
+    *world.lost_store.lock() = None;
+    cluster.catalog.reclaim().await.unwrap();
+}

@@ -1,0 +1,213 @@
+//! What the clients do, and what they may therefore find.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use millrace_client::{
+    error::{Error, Result},
+    fs::Placement,
+};
+use parking_lot::Mutex;
+
+use super::world::{Checker, World};
+use crate::{Client, cx, random_bytes};
+
+pub const LOG: &str = "log";
+const MAX_WRITE_BYTES: usize = 40_000;
+
+#[derive(Clone, Default)]
+struct File {
+    /// What was last acknowledged.
+    bytes: Vec<u8>,
+    /// While a change is under way, or for good if it got no answer: what it would make of the file.
+    doubt: Option<Vec<u8>>,
+    /// Its creation or its removal has not been acknowledged.
+    may_be_absent: bool,
+    readers: u32,
+}
+
+pub struct Model {
+    pub world: Arc<World>,
+    /// Whether sessions outlast every fault, so that no call may fail.
+    pub is_strict: bool,
+    files: Mutex<BTreeMap<String, File>>,
+    /// For each record sent to the log, whether it was acknowledged.
+    records: Mutex<Vec<bool>>,
+    /// Every step holds a clone of the one that was current when it began.
+    pub era: Mutex<Arc<()>>,
+}
+
+impl Model {
+    pub fn new(world: Arc<World>, is_strict: bool) -> Arc<Self> {
+        Arc::new(Self {
+            world,
+            is_strict,
+            files: Default::default(),
+            records: Default::default(),
+            era: Default::default(),
+        })
+    }
+
+    fn choose(&self, fits: impl Fn(&File) -> bool) -> Option<String> {
+        fastrand::choice(
+            self.files
+                .lock()
+                .iter()
+                .filter(|(_, file)| fits(file))
+                .map(|(name, _)| name.clone())
+                .collect::<Vec<_>>(),
+        )
+    }
+
+    fn with<T>(&self, name: &str, change: impl FnOnce(&mut File) -> T) -> T {
+        change(self.files.lock().entry(name.into()).or_default())
+    }
+
+    pub async fn step(&self, client: &Client) {
+        let is_settled = |file: &File| file.doubt.is_none() && !file.may_be_absent && file.readers == 0;
+        let _era = self.era.lock().clone();
+        let fresh = format!("f{:x}", fastrand::u32(..));
+        let (what, name, outcome) =
+            match (fastrand::u8(..10), self.choose(is_settled), self.choose(|file| !file.may_be_absent)) {
+                (0 | 1, Some(name), _) => ("overwrite", name.clone(), self.overwrite(client, &name).await),
+                (2, Some(name), _) => ("remove", name.clone(), self.remove(client, &name).await),
+                (3..6, _, Some(name)) => ("read", name.clone(), self.read(client, &name).await),
+                (6 | 7, ..) => ("append to", LOG.into(), self.append(client).await),
+                _ => ("save", fresh.clone(), self.save(client, &fresh).await),
+            };
+        self.world.note(format!("{what} {name}: {outcome:?}"));
+        match outcome.map_err(|error| (error.errno(), error)) {
+            Err((libc::EEXIST | libc::ENOENT, error)) => {
+                self.world.violate(Checker::MutationsApplyOnce, format!("{what} {name}: {error}"))
+            }
+            Err((_, error)) if self.is_strict => {
+                self.world.violate(Checker::NoErrorWithinTolerance, format!("{what} {name}: {error}"))
+            }
+            _ => {}
+        }
+    }
+
+    async fn save(&self, client: &Client, name: &str) -> Result<()> {
+        self.with(name, |file| file.may_be_absent = true);
+        client.create(name).await?;
+        self.with(name, |file| file.may_be_absent = false);
+        self.overwrite(client, name).await
+    }
+
+    async fn overwrite(&self, client: &Client, name: &str) -> Result<()> {
+        let bytes = random_bytes(fastrand::u64(..), fastrand::usize(1..MAX_WRITE_BYTES));
+        let offset = self.with(name, |file| {
+            let (offset, mut after) = (fastrand::usize(..=file.bytes.len()), file.bytes.clone());
+            after.resize(after.len().max(offset + bytes.len()), 0);
+            after[offset..offset + bytes.len()].copy_from_slice(&bytes);
+            file.doubt = Some(after);
+            offset
+        });
+        let handle = client.open(name).await?;
+        let write = async {
+            let (first, second) = bytes.split_at(fastrand::usize(..bytes.len()));
+            client.write(handle, offset, first).await?;
+            tokio::time::sleep(Duration::from_millis(fastrand::u64(..1500))).await;
+            client.write(handle, offset + first.len(), second).await
+        };
+        write.await.and(client.0.release(handle).await)?;
+        self.with(name, |file| file.bytes = file.doubt.take().unwrap());
+        Ok(())
+    }
+
+    async fn remove(&self, client: &Client, name: &str) -> Result<()> {
+        self.with(name, |file| file.may_be_absent = true);
+        client.remove(name).await?;
+        self.files.lock().remove(name);
+        Ok(())
+    }
+
+    async fn append(&self, client: &Client) -> Result<()> {
+        let number = self.records.lock().len();
+        self.records.lock().push(false);
+        let handle = client.open(LOG).await?;
+        client
+            .0
+            .write(&mut cx(), handle, Placement::End, &(number as u64).to_le_bytes())
+            .await
+            .and(client.0.release(handle).await)?;
+        self.records.lock()[number] = true;
+        Ok(())
+    }
+
+    /// No new change begins while a file is being read.
+    async fn read(&self, client: &Client, name: &str) -> Result<()> {
+        let File { bytes: old, doubt, .. } = self.with(name, |file| {
+            file.readers += 1;
+            file.clone()
+        });
+        if fastrand::u8(..4) == 0
+            && let Ok(attr) = client.stat(name).await
+        {
+            // The archiver may keep getting in its way.
+            let _ = client.0.recall(attr.id).await;
+        }
+        let found = client.load(name).await;
+        self.with(name, |file| file.readers -= 1);
+        let (found, new) = (found?, doubt.as_ref().unwrap_or(&old));
+        let is_possible = |(at, byte): (usize, &u8)| [old.get(at), new.get(at)].contains(&Some(byte));
+        if found.len() < old.len() {
+            self.world.violate(
+                Checker::AcknowledgedDataSurvives,
+                format!("{name} has {} of {} bytes", found.len(), old.len()),
+            );
+        } else if found != *new && !found.iter().enumerate().all(is_possible) {
+            self.world
+                .violate(Checker::ReadsAreRight, format!("{name} has bytes that were never written there"));
+        }
+        Ok(())
+    }
+
+    /// What the files that no change is touching hold. None begins on them until `work` is done.
+    pub async fn pinned<T>(&self, work: impl Future<Output = T>) -> (T, BTreeMap<String, Vec<u8>>) {
+        let mut files = BTreeMap::new();
+        for (name, file) in
+            self.files.lock().iter_mut().filter(|(_, file)| file.doubt.is_none() && !file.may_be_absent)
+        {
+            file.readers += 1;
+            files.insert(name.clone(), file.bytes.clone());
+        }
+        let outcome = work.await;
+        files.keys().for_each(|name| self.with(name, |file| file.readers -= 1));
+        (outcome, files)
+    }
+
+    /// Once every fault has ended.
+    pub async fn check_all(&self, client: &Client) {
+        let lost = |name: &str, error: Error| {
+            self.world.violate(Checker::AcknowledgedDataSurvives, format!("{name}: {error}"))
+        };
+        let files = self.files.lock().clone();
+        for (name, file) in files {
+            match self.read(client, &name).await {
+                Err(error) if !(file.may_be_absent && error.errno() == libc::ENOENT) => lost(&name, error),
+                _ => {}
+            }
+        }
+        let log = match client.load(LOG).await {
+            Ok(log) => log,
+            Err(error) => return lost(LOG, error),
+        };
+        let records = self.records.lock().clone();
+        let count =
+            |number: usize| log.chunks(8).filter(|record| **record == (number as u64).to_le_bytes()).count();
+        if (0..records.len()).map(count).sum::<usize>() * 8 != log.len() {
+            self.world.violate(Checker::ReadsAreRight, "the log has bytes that were never sent".into());
+        }
+        for (number, acknowledged) in records.into_iter().enumerate() {
+            match count(number) {
+                0 if acknowledged => self
+                    .world
+                    .violate(Checker::AcknowledgedDataSurvives, format!("record {number} is not in the log")),
+                2.. => self
+                    .world
+                    .violate(Checker::MutationsApplyOnce, format!("record {number} is in the log twice")),
+                _ => {}
+            }
+        }
+    }
+}
