@@ -13,7 +13,7 @@ use futures::future::try_join_all;
 use millrace_admin::connection::Seed;
 use millrace_client::{
     fs::{Context, FileSystem, Options, Placement},
-    pool::{DEFAULT_PATIENCE, Pool},
+    pool::{DEFAULT_IO_TIMEOUT, PoolClient},
 };
 use millrace_core::ids::InodeId;
 use millrace_engine::etcd;
@@ -55,9 +55,14 @@ enum Command {
     },
 }
 
-async fn connect(keys: &Path, seed: &str) -> Result<Arc<Pool>> {
-    Ok(Pool::connect(Seed::Name(seed.into()), &Keys::load(keys)?.identity(), Mode::Tcp, DEFAULT_PATIENCE)
-        .await?)
+async fn connect(keys: &Path, seed: &str) -> Result<Arc<PoolClient>> {
+    Ok(PoolClient::connect(
+        Seed::Name(seed.into()),
+        &Keys::load(keys)?.identity(),
+        Mode::Tcp,
+        DEFAULT_IO_TIMEOUT,
+    )
+    .await?)
 }
 
 async fn mount(keys: &Path, seed: &str, client: String) -> Result<Arc<FileSystem>> {
@@ -115,7 +120,7 @@ async fn clients(keys: &Path, seed: &str, count: usize) -> Result<()> {
 }
 
 /// The longest that a change took to reach the drives' backups, until `stop`. It is what a restore could have lost.
-async fn worst_lag(pool: &Pool, stop: &Cell<bool>) -> Result<Duration> {
+async fn worst_lag(pool: &PoolClient, stop: &Cell<bool>) -> Result<Duration> {
     let mut worst = Duration::ZERO;
     while !stop.get() {
         let began = Instant::now();
@@ -126,7 +131,7 @@ async fn worst_lag(pool: &Pool, stop: &Cell<bool>) -> Result<Duration> {
 }
 
 /// Makes files as fast as it can while a full backup is made.
-async fn back_up_under_load(fs: &FileSystem, pool: &Pool, count: usize) -> Result<()> {
+async fn back_up_under_load(fs: &FileSystem, pool: &PoolClient, count: usize) -> Result<()> {
     let directory = make(fs, InodeId::ROOT, format!("load-{count}"), 0o40_755).await?;
     let stop = Cell::new(false);
     let load = async |writer| {
@@ -152,7 +157,7 @@ async fn back_up_under_load(fs: &FileSystem, pool: &Pool, count: usize) -> Resul
     Ok(())
 }
 
-async fn files(fs: Arc<FileSystem>, pool: &Pool, pid: u32, counts: &[usize]) -> Result<()> {
+async fn files(fs: Arc<FileSystem>, pool: &PoolClient, pid: u32, counts: &[usize]) -> Result<()> {
     let mut directories = Vec::new();
     for &count in counts {
         let (began, before) = (Instant::now(), directories.len());

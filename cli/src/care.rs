@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, path::PathBuf, time::Duration};
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 use millrace_client::fs::{FileSystem, Finding, Options};
-use millrace_core::unix_seconds;
+use millrace_core::clock::unix_seconds;
 use millrace_local::StateDir;
 use millrace_metadata::catalog::Catalog;
 use millrace_protocol::volume::{Volume, VolumeInfo};
@@ -179,7 +179,7 @@ impl Backup {
             );
             tokio::time::sleep(POLL_INTERVAL).await;
         }
-        print(&format!("metadata is backed up on {} drives\n", pool.view().backup_holders().len()))
+        print(&format!("metadata is backed up on {} drives\n", pool.view().backup_drives().len()))
     }
 }
 

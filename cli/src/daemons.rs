@@ -9,7 +9,7 @@ use millrace_client_node::daemon;
 use millrace_core::{ids::PoolId, size};
 use millrace_crds::cluster::{DEFAULT_REBUILD_DELAY, DEFAULT_SCRUB_INTERVAL, DEFAULT_TRASH_RETENTION};
 use millrace_csi::server::{NodeConfig, serve_node};
-use millrace_metadata::archive::Vault;
+use millrace_metadata::archive::Archive;
 use millrace_storage_node::{
     config::{Domain, Sources, Timing},
     node::StorageNode,
@@ -322,8 +322,8 @@ impl Storage {
             if self.erase_archive
                 && let Some(store) = self.archive.open()?
             {
-                let vault = Vault { store, pool: PoolId { uuid: pool, incarnation: 0 } };
-                vault.erase().await.context("cannot erase the archive")?;
+                let archive = Archive { store, pool: PoolId { uuid: pool, incarnation: 0 } };
+                archive.erase().await.context("cannot erase the archive")?;
             }
             self.engine.erase(pool).await?;
             millrace_telemetry::set_ready(true);

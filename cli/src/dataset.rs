@@ -12,7 +12,7 @@ use anyhow::{Context, Error, Result, ensure};
 use clap::Subcommand;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use millrace_admin::status::DATASET_PREFIX;
-use millrace_client::pool::{DEFAULT_PATIENCE, Pool};
+use millrace_client::pool::{DEFAULT_IO_TIMEOUT, PoolClient};
 use millrace_core::{ids::VolumeId, size};
 use millrace_crds::{
     dataset::DatasetSpec,
@@ -84,7 +84,7 @@ fn progress_bar(label: String, bytes: u64) -> Result<ProgressBar> {
 
 /// One Dataset of the manifest, for which no other process has the turn.
 struct Staging<'a> {
-    pool: &'a Arc<Pool>,
+    pool: &'a Arc<PoolClient>,
     cache: &'a Arc<Cache>,
     volume: VolumeId,
     name: &'a str,
@@ -217,8 +217,8 @@ impl Command {
     }
 }
 
-async fn connect(state: &StateDir) -> Result<(Arc<Pool>, Arc<Cache>)> {
-    let pool = state.connect(Mode::Auto, DEFAULT_PATIENCE).await?;
+async fn connect(state: &StateDir) -> Result<(Arc<PoolClient>, Arc<Cache>)> {
+    let pool = state.connect(Mode::Auto, DEFAULT_IO_TIMEOUT).await?;
     let settings = cache::Settings {
         folder: std::path::absolute(state.cache())?,
         node: LOCAL.into(),

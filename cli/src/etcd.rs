@@ -5,7 +5,7 @@ use std::{net::SocketAddr, os::unix::process::CommandExt, path::PathBuf, process
 use anyhow::{Context, Result};
 use clap::Args;
 use millrace_engine::{etcd, etcd::bootstrap};
-use millrace_protocol::etcd::Roster;
+use millrace_protocol::etcd::EtcdMembers;
 use millrace_transport::keys::{CA_FILE, CERTIFICATE_FILE, Keys, PRIVATE_KEY_FILE};
 use tokio_util::sync::CancellationToken;
 
@@ -36,7 +36,7 @@ pub struct Member {
 impl Member {
     /// The roster and the keys are read each time, since the kubelet updates them in place.
     async fn prepare(&self, waited: Duration) -> Result<Vec<String>> {
-        let roster: Roster =
+        let roster: EtcdMembers =
             serde_json::from_slice(&std::fs::read(&self.roster).context("--roster")?).context("--roster")?;
         Ok(bootstrap::Bootstrap(roster)
             .prepare(&self.node, &self.data_dir, &Keys::load(&self.keys)?, waited)

@@ -5,7 +5,7 @@ use std::{net::SocketAddr, path::PathBuf};
 use anyhow::{Context, Result};
 use clap::Args;
 use millrace_admin::connection::Seed;
-use millrace_client::pool::{DEFAULT_PATIENCE, Pool};
+use millrace_client::pool::{DEFAULT_IO_TIMEOUT, PoolClient};
 use millrace_core::ids::VolumeId;
 use millrace_crds::{dataset::DatasetSpec, source::ClaimSource};
 use millrace_dataset::import::{Import, report_failure};
@@ -66,7 +66,7 @@ impl ImportJob {
             authority: Authority::File(self.credentials.join(CA_FILE)),
         };
         let (pool, volume) = (
-            Pool::connect(Seed::Name(self.seed), &identity, Mode::Tcp, DEFAULT_PATIENCE).await?,
+            PoolClient::connect(Seed::Name(self.seed), &identity, Mode::Tcp, DEFAULT_IO_TIMEOUT).await?,
             VolumeId(self.volume),
         );
         millrace_telemetry::set_ready(true);

@@ -12,7 +12,7 @@ use std::{
 
 use anyhow::{Context, Result, anyhow, ensure};
 use clap::{Args, value_parser};
-use millrace_client::{fs, fs::FileSystem, pool::DEFAULT_PATIENCE};
+use millrace_client::{fs, fs::FileSystem, pool::DEFAULT_IO_TIMEOUT};
 use millrace_client_node::local_tier::open_tier;
 use millrace_core::layout::Protection;
 use millrace_fuse::foreground;
@@ -106,7 +106,7 @@ impl Client {
 
     async fn mount(&self, name: &str, target: &Path, stop: CancellationToken) -> Result<()> {
         let state = StateDir(self.state.clone());
-        let pool = state.connect(self.transport, DEFAULT_PATIENCE).await?;
+        let pool = state.connect(self.transport, DEFAULT_IO_TIMEOUT).await?;
         let transports =
             pool.reach_all().await.map_err(|reason| anyhow!("cannot reach the drives: {reason}"))?;
         let spec = VolumeSpec::new(name, state.protection()?);

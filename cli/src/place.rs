@@ -9,7 +9,7 @@ use std::{
 use anyhow::{Context, Result};
 use clap::{Args, ValueHint};
 use millrace_admin::connection::Seed;
-use millrace_client::pool::Pool;
+use millrace_client::pool::PoolClient;
 use millrace_local::StateDir;
 use millrace_transport::{keys::Keys, peers::Mode};
 
@@ -53,25 +53,25 @@ impl Place {
             || self.kubectl.kubeconfig.is_some()
     }
 
-    pub async fn connect_over(&self, transport: Mode, patience: Duration) -> Result<Arc<Pool>> {
+    pub async fn connect_over(&self, transport: Mode, io_timeout: Duration) -> Result<Arc<PoolClient>> {
         match self.state.clone() {
-            Some(state) => StateDir(state).connect(transport, patience).await,
-            None => Ok(Pool::connect(
+            Some(state) => StateDir(state).connect(transport, io_timeout).await,
+            None => Ok(PoolClient::connect(
                 Seed::Name(from_pod("MILLRACE_SEED")?),
                 &pod_keys()?.identity(),
                 transport,
-                patience,
+                io_timeout,
             )
             .await?),
         }
     }
 
-    pub async fn connect(&self, patience: Duration) -> Result<Arc<Pool>> {
-        self.connect_over(Mode::Tcp, patience).await
+    pub async fn connect(&self, io_timeout: Duration) -> Result<Arc<PoolClient>> {
+        self.connect_over(Mode::Tcp, io_timeout).await
     }
 }
 
 /// What a local pool's mounts have as their source, before the volume's name, and offer their metrics under.
-pub fn local_name(pool: &Pool) -> String {
+pub fn local_name(pool: &PoolClient) -> String {
     format!("millrace-{:.8}", pool.view().map.pool.uuid.to_string())
 }

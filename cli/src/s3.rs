@@ -4,7 +4,7 @@ use std::{path::PathBuf, sync::Arc};
 
 use anyhow::{Result, anyhow, ensure};
 use clap::Args;
-use millrace_core::{archive::Store, size};
+use millrace_core::{archive::ArchiveStore, size};
 use millrace_dataset::{
     export::export,
     source::{
@@ -97,7 +97,7 @@ pub struct Archive {
 }
 
 impl Archive {
-    pub fn open(self) -> Result<Option<Arc<dyn Store>>> {
+    pub fn open(self) -> Result<Option<Arc<dyn ArchiveStore>>> {
         let Some(mut settings) = self.archive.map(from_environment).transpose()? else { return Ok(None) };
         settings.endpoint = self.archive_endpoint.or(settings.endpoint);
         settings.region = self.archive_region.or(settings.region);
@@ -105,7 +105,7 @@ impl Archive {
             settings.secrets = Secrets::Folder(folder);
             settings.ca_bundle = settings.secrets.get("ca.crt");
         }
-        Ok(Some(Arc::new(s3::Archive::new(settings)?)))
+        Ok(Some(Arc::new(s3::S3Archive::new(settings)?)))
     }
 }
 

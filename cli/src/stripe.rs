@@ -10,7 +10,7 @@ use anyhow::{Context as _, Result, bail, ensure};
 use clap::Args;
 use millrace_client::{
     fs::{Context, FileSystem, Options},
-    pool::Pool,
+    pool::PoolClient,
 };
 use millrace_core::{ids::InodeId, size};
 use millrace_handover::mount_table::mount_at;
@@ -72,7 +72,7 @@ struct Holder {
 }
 
 /// The volume that a path is on, and the path within it.
-fn on_mount(pool: &Pool, path: &Path) -> Result<(String, PathBuf)> {
+fn on_mount(pool: &PoolClient, path: &Path) -> Result<(String, PathBuf)> {
     let hint = "give a file on one of the pool's mounts, or --volume and its path from the volume's root";
     let resolved = path.canonicalize().with_context(|| format!("{hint}: {}", path.display()))?;
     let (root, mount) =
@@ -100,11 +100,11 @@ pub async fn resolve(fs: &FileSystem, path: &Path) -> Result<Attr> {
     Ok(attr)
 }
 
-async fn locate(pool: &Pool, fs: &FileSystem, volume: &Volume, path: &Path) -> Result<Layout> {
+async fn locate(pool: &PoolClient, fs: &FileSystem, volume: &Volume, path: &Path) -> Result<Layout> {
     let attr = resolve(fs, path).await?;
     ensure!(attr.is_file(), "only a regular file has stripes");
     ensure!(
-        !attr.hold.exists(),
+        !attr.ownership.exists(),
         "it is still in a node's local tier: `millrace wait` says when it is in the pool"
     );
     let (found, view, (layout, _)) =

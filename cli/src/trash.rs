@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
 use millrace_admin::status::{DATASET_PREFIX, VolumeStatus};
-use millrace_client::pool::{DEFAULT_PATIENCE, Pool};
+use millrace_client::pool::{DEFAULT_IO_TIMEOUT, PoolClient};
 use millrace_core::ids::VolumeId;
 use millrace_csi::{DRIVER_NAME, handle::Handle};
 use millrace_protocol::{
@@ -57,7 +57,7 @@ fn object_name(text: &str) -> Result<String, &'static str> {
 }
 
 /// What to add to a message about a missing volume, if the trash has one of that name.
-pub async fn hint(pool: &Pool, name: &str) -> Result<Option<String>> {
+pub async fn hint(pool: &PoolClient, name: &str) -> Result<Option<String>> {
     let trash = pool.metadata.trash().await?;
     let is_there = trash.iter().any(|VolumeInfo { volume, .. }| volume.spec.name == name);
     Ok(is_there
@@ -65,7 +65,7 @@ pub async fn hint(pool: &Pool, name: &str) -> Result<Option<String>> {
 }
 
 /// What to add to the failure of a local Dataset, if the revision that it pins went to the trash with a namesake.
-pub async fn revision_hint(pool: &Pool, volume: VolumeId, pin: Option<&str>) -> Result<Option<String>> {
+pub async fn revision_hint(pool: &PoolClient, volume: VolumeId, pin: Option<&str>) -> Result<Option<String>> {
     let VolumeInfo { volume: Volume { spec, dataset, .. }, .. } = pool.metadata.volume(volume).await?;
     if pin.is_none() || dataset.revision(pin).is_some() {
         return Ok(None);
@@ -119,7 +119,7 @@ impl Entry {
         found.pop().with_context(|| format!("{name} is not in the trash: `millrace volumes` lists what is"))
     }
 
-    async fn in_pool(&self, pool: &Pool) -> Result<Trashed> {
+    async fn in_pool(&self, pool: &PoolClient) -> Result<Trashed> {
         let trash = pool.metadata.trash().await?;
         self.choose(trash.into_iter().map(VolumeStatus::new).collect())
     }
@@ -133,7 +133,7 @@ impl Entry {
             let Trashed { id, status, .. } = self.in_cluster(kubectl).await?;
             return kubectl.forward(&["volume", "purge", &format!("--id={id}"), "--", &status.name]).await;
         }
-        let pool = self.place.connect(DEFAULT_PATIENCE).await?;
+        let pool = self.place.connect(DEFAULT_IO_TIMEOUT).await?;
         let Trashed { id, status, .. } = self.in_pool(&pool).await?;
         pool.metadata.purge_volume(VolumeId(id)).await?;
         print(&format!("{} is deleted for good\n", status.name))
@@ -145,7 +145,7 @@ impl Undelete {
         if let Some(kubectl) = chosen_cluster(&self.entry.place)? {
             return self.in_cluster(kubectl).await;
         }
-        let pool = self.entry.place.connect(DEFAULT_PATIENCE).await?;
+        let pool = self.entry.place.connect(DEFAULT_IO_TIMEOUT).await?;
         let Trashed { id, is_dataset, status } = self.entry.in_pool(&pool).await?;
         let name = match self.new_name {
             Some(new) if is_dataset && self.entry.place.state.is_some() => {
@@ -254,7 +254,7 @@ impl Adopt {
             dataset.starts_with("dataset-"),
             "a pod cannot look Datasets up: use `kubectl millrace dataset adopt`"
         );
-        let pool = place.connect(DEFAULT_PATIENCE).await?;
+        let pool = place.connect(DEFAULT_IO_TIMEOUT).await?;
         let orphan = find(&pool, &volume).await?;
         pool.metadata.adopt_dataset(orphan.id, dataset).await?;
         print(&format!("{volume} is adopted, with {} revisions\n", orphan.dataset.revisions.len()))

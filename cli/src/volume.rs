@@ -7,10 +7,10 @@ use clap::{Args, Subcommand};
 use futures::{StreamExt, stream};
 use millrace_client::{
     fs::{FileSystem, Options},
-    pool::{DEFAULT_PATIENCE, Pool},
+    pool::{DEFAULT_IO_TIMEOUT, PoolClient},
 };
 use millrace_local::{DEFAULT_VOLUME, StateDir};
-use millrace_protocol::volume::{Fork, Volume, VolumeInfo, VolumeSpec};
+use millrace_protocol::volume::{Volume, VolumeCopy, VolumeInfo, VolumeSpec};
 use millrace_transport::peers::Mode;
 use serde_json::Value;
 
@@ -86,7 +86,7 @@ fn is_from_kubernetes(name: &str) -> bool {
     name.starts_with("pvc-") || name.starts_with("snapshot-")
 }
 
-pub async fn find(pool: &Pool, name: &str) -> Result<Volume> {
+pub async fn find(pool: &PoolClient, name: &str) -> Result<Volume> {
     if let Some(VolumeInfo { volume, .. }) = pool.metadata.find_volume(name).await? {
         return Ok(volume);
     }
@@ -151,7 +151,7 @@ impl Copy {
             place.state.is_some() || !is_from_kubernetes(&new),
             "names that begin with pvc- or snapshot- are for Kubernetes: choose another"
         );
-        let pool = place.connect(DEFAULT_PATIENCE).await?;
+        let pool = place.connect(DEFAULT_IO_TIMEOUT).await?;
         let original = find(&pool, &source).await?;
         // Or an earlier copy would pass for one made now.
         ensure!(
@@ -159,8 +159,10 @@ impl Copy {
             "the name {new} is taken: choose another, or remove that volume"
         );
         let spec = VolumeSpec { name: new.clone(), ..original.spec };
-        let VolumeInfo { volume: copy, usage } =
-            pool.metadata.copy_volume(original.id, Fork { spec, quota_bytes: None, is_snapshot }).await?;
+        let VolumeInfo { volume: copy, usage } = pool
+            .metadata
+            .copy_volume(original.id, VolumeCopy { spec, quota_bytes: None, is_snapshot })
+            .await?;
         let (size, paused_ms) = (
             millrace_core::size::display(usage.stored_bytes),
             copy.origin.map_or(0, |origin| origin.paused_ms),
@@ -173,7 +175,7 @@ impl Copy {
 }
 
 async fn create(state: StateDir, name: String, archive_after: Option<Duration>) -> Result<()> {
-    let pool = state.connect(Mode::Tcp, DEFAULT_PATIENCE).await?;
+    let pool = state.connect(Mode::Tcp, DEFAULT_IO_TIMEOUT).await?;
     let mut spec = VolumeSpec::new(name, state.protection()?);
     spec.tiers.archive_after_s = archive_after.map(|after| after.as_secs());
     Ok(pool.metadata.create_volume(spec, None).await.map(drop)?)
@@ -184,13 +186,16 @@ async fn recall(place: Place, name: String, path: String) -> Result<()> {
     if let Some(kubectl) = place.remote() {
         return kubectl.forward(&["volume", "recall", "--", &name, &path]).await;
     }
-    let (pool, client) = (place.connect(DEFAULT_PATIENCE).await?, format!("recall-{:x}", fastrand::u64(..)));
+    let (pool, client) =
+        (place.connect(DEFAULT_IO_TIMEOUT).await?, format!("recall-{:x}", fastrand::u64(..)));
     let fs = FileSystem::mount(pool.clone(), find(&pool, &name).await?.id, Options { client, journal: None })
         .await?;
     let work = async {
         let (top, mut files) = (crate::stripe::resolve(&fs, path.as_ref()).await?, BTreeSet::new());
-        fs.walk(top.id, |file| files.extend((file.extents > 0 && !file.hold.exists()).then_some(file.id)))
-            .await?;
+        fs.walk(top.id, |file| {
+            files.extend((file.extents > 0 && !file.ownership.exists()).then_some(file.id))
+        })
+        .await?;
         let (mut recalls, mut bytes) =
             (stream::iter(files).map(|file| fs.recall(file)).buffer_unordered(CONCURRENT_RECALLS), 0);
         while let Some(outcome) = recalls.next().await {
@@ -215,7 +220,7 @@ impl Remove {
             ensure_unclaimed(kubectl, &name).await?;
             return kubectl.forward(&["volume", "remove", "--unclaimed", "--", &name]).await;
         }
-        let pool = place.connect(DEFAULT_PATIENCE).await?;
+        let pool = place.connect(DEFAULT_IO_TIMEOUT).await?;
         let volume = find(&pool, &name).await?;
         if place.state.is_some() {
             ensure!(!volume.spec.is_dataset, "{name} is a Dataset's: remove the Dataset");

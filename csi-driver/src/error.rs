@@ -2,7 +2,7 @@
 
 use std::{io, path::PathBuf, time::Instant};
 
-use millrace_protocol::error::Error as MetaError;
+use millrace_protocol::error::Error as MetadataError;
 use millrace_telemetry::metrics::{Counter, Histogram, outcome};
 use tonic::{Code, Response, Status};
 
@@ -35,28 +35,28 @@ pub enum Error {
     #[error("cannot {step} {path}: {source}")]
     Step { step: &'static str, path: PathBuf, source: io::Error },
     #[error(transparent)]
-    Pool(#[from] MetaError),
+    Pool(#[from] MetadataError),
 }
 
 impl From<Error> for Status {
     fn from(error: Error) -> Self {
         let code = match &error {
-            Error::Missing(_) | Error::Invalid(_) | Error::Pool(MetaError::Invalid(_)) => {
+            Error::Missing(_) | Error::Invalid(_) | Error::Pool(MetadataError::Invalid(_)) => {
                 Code::InvalidArgument
             }
             Error::OutOfRange(_) => Code::OutOfRange,
-            Error::NoSuchVolume(_) | Error::NotPublished(_) | Error::Pool(MetaError::NoSuchVolume) => {
+            Error::NoSuchVolume(_) | Error::NotPublished(_) | Error::Pool(MetadataError::NoSuchVolume) => {
                 Code::NotFound
             }
-            Error::Differs(_) | Error::Pool(MetaError::Conflict(_)) => Code::AlreadyExists,
-            Error::Taken(_) | Error::Pool(MetaError::Mounted(_)) => Code::FailedPrecondition,
+            Error::Differs(_) | Error::Pool(MetadataError::Conflict(_)) => Code::AlreadyExists,
+            Error::Taken(_) | Error::Pool(MetadataError::Mounted(_)) => Code::FailedPrecondition,
             Error::Busy(_) | Error::Token => Code::Aborted,
-            Error::Pool(MetaError::TooSmall(_)) => Code::ResourceExhausted,
+            Error::Pool(MetadataError::TooSmall(_)) => Code::ResourceExhausted,
             Error::Unavailable(_)
             | Error::NoDaemon { .. }
-            | Error::Pool(MetaError::Unavailable(_) | MetaError::Halted(_) | MetaError::Held { .. }) => {
-                Code::Unavailable
-            }
+            | Error::Pool(
+                MetadataError::Unavailable(_) | MetadataError::Halted(_) | MetadataError::LocallyOwned { .. },
+            ) => Code::Unavailable,
             Error::Step { .. } | Error::Pool(_) => Code::Internal,
         };
         Self::new(code, error.to_string())

@@ -9,7 +9,7 @@ use kube::{
     api::ObjectMeta,
     runtime::reflector::{ObjectRef, Store},
 };
-use millrace_admin::connection::{Metadata, Seed};
+use millrace_admin::connection::{MetadataClient, Seed};
 use millrace_crds::cluster::StorageCluster;
 use millrace_csi::controller::{Cluster, Clusters, Holders};
 use millrace_transport::keys::Keys;
@@ -25,7 +25,7 @@ pub struct Pools {
     namespace: String,
     pub clusters: Store<StorageCluster>,
     /// By cluster, with the authority that each connection trusts.
-    connections: Mutex<HashMap<String, (String, Arc<Metadata>)>>,
+    connections: Mutex<HashMap<String, (String, Arc<MetadataClient>)>>,
 }
 
 impl Pools {
@@ -64,14 +64,14 @@ impl Pools {
             .with_context(|| format!("the Secret {name} is damaged; delete it to have new keys made"))
     }
 
-    pub fn connection(&self, cluster: &StorageCluster, keys: &Keys) -> Result<Arc<Metadata>> {
+    pub fn connection(&self, cluster: &StorageCluster, keys: &Keys) -> Result<Arc<MetadataClient>> {
         let mut connections = self.connections.lock();
         if let Some((_, metadata)) =
             connections.get(&cluster.name_any()).filter(|(authority, _)| *authority == keys.ca_pem)
         {
             return Ok(metadata.clone());
         }
-        let metadata = Arc::new(Metadata::new(
+        let metadata = Arc::new(MetadataClient::new(
             Seed::Name(Names::of(cluster, &self.namespace).seed()),
             &keys.identity(),
             PATIENCE,
@@ -80,7 +80,7 @@ impl Pools {
         Ok(metadata)
     }
 
-    pub async fn connect(&self, cluster: &StorageCluster) -> Result<(Keys, Arc<Metadata>)> {
+    pub async fn connect(&self, cluster: &StorageCluster) -> Result<(Keys, Arc<MetadataClient>)> {
         let (keys, _) = self
             .keys(cluster)
             .await?

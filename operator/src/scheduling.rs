@@ -15,7 +15,7 @@ use kube::{
     api::{Patch, PatchParams},
 };
 use millrace_crds::cluster::StorageCluster;
-use millrace_protocol::dataset::cache_report::{CacheReport, Holding};
+use millrace_protocol::dataset::cache_report::{CacheReport, StagedCopy};
 use serde_json::{Map, Value, json};
 
 use crate::{
@@ -41,7 +41,7 @@ fn clients(Survey { volumes, reports, .. }: &Survey, labels: &HashMap<String, St
         }
     }
     let earned = |report: &CacheReport| {
-        let whole = report.trees.iter().filter(|(.., holding)| *holding == Holding::Whole);
+        let whole = report.trees.iter().filter(|(.., holding)| *holding == StagedCopy::Whole);
         let earned = whole.filter_map(|(volume, digest, _)| served.get(&(*volume, Some(digest)))).flatten();
         (report.node.clone(), earned.map(|label| (*label).clone()).collect())
     };

@@ -8,9 +8,11 @@ use csi_proto::v1::{
     controller_service_capability::{Rpc, Type, rpc},
     *,
 };
-use millrace_admin::connection::Metadata;
+use millrace_admin::connection::MetadataClient;
 use millrace_core::layout::Protection;
-use millrace_protocol::volume::{Fork, Label, Origin, Usage, Volume as PoolVolume, VolumeInfo, VolumeSpec};
+use millrace_protocol::volume::{
+    Label, Origin, Usage, Volume as PoolVolume, VolumeCopy, VolumeInfo, VolumeSpec,
+};
 use tonic::{Request, Response, Status};
 
 use crate::{
@@ -26,7 +28,7 @@ const MAX_PLAIN_NAME_BYTES: usize = 80;
 pub struct Cluster {
     pub name: String,
     pub protection: Protection,
-    pub metadata: Arc<Metadata>,
+    pub metadata: Arc<MetadataClient>,
 }
 
 /// The PersistentVolumes that name a volume.
@@ -115,7 +117,7 @@ impl Controller {
         (spec.limits, spec.tiers) = (parameters.limits, parameters.tiers);
         let VolumeInfo { volume: _, usage } = match &request.volume_content_source {
             Some(source) => {
-                self.fill(&cluster, source, Fork { spec, quota_bytes, is_snapshot: false }).await?
+                self.fill(&cluster, source, VolumeCopy { spec, quota_bytes, is_snapshot: false }).await?
             }
             None => cluster.metadata.create_volume(spec, quota_bytes).await?,
         };
@@ -136,7 +138,7 @@ impl Controller {
         &self,
         cluster: &Cluster,
         source: &VolumeContentSource,
-        fork: Fork,
+        fork: VolumeCopy,
     ) -> Result<VolumeInfo, Error> {
         let (id, is_snapshot) =
             match source.r#type.as_ref().ok_or(Error::Missing("kind of content source"))? {

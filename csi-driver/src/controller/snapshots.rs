@@ -1,7 +1,7 @@
 //! The Controller service's calls for snapshots. One is a volume of the pool that cannot change.
 
 use csi_proto::v1::*;
-use millrace_protocol::volume::{Fork, VolumeInfo, VolumeSpec};
+use millrace_protocol::volume::{VolumeCopy, VolumeInfo, VolumeSpec};
 
 use super::{Controller, capacity, pool_name};
 use crate::{error::Error, handle::Handle};
@@ -28,7 +28,7 @@ pub async fn create(
         return Err(Error::Invalid(format!("a VolumeSnapshotClass has no parameters: remove {key:?}")));
     }
     let (cluster, source) = controller.find(&request.source_volume_id).await?;
-    let fork = Fork { spec: VolumeSpec { name, ..source.spec }, quota_bytes: None, is_snapshot: true };
+    let fork = VolumeCopy { spec: VolumeSpec { name, ..source.spec }, quota_bytes: None, is_snapshot: true };
     Ok(CreateSnapshotResponse {
         snapshot: describe(&cluster.name, cluster.metadata.copy_volume(source.id, fork).await?),
     })

@@ -11,7 +11,7 @@ use std::{
 
 use millrace_handover::{
     connection::Connection,
-    pod_mounts::Members,
+    pod_mounts::PodMounts,
     socket,
     socket::{Attachment, Invalidation, Reply, Request, Socket},
 };
@@ -34,7 +34,7 @@ pub struct Held {
     cluster: String,
     pub attachment: Attachment,
     connection: Connection,
-    pub members: Members,
+    pub members: PodMounts,
 }
 
 impl Held {
@@ -73,8 +73,8 @@ impl Connections {
         }
     }
 
-    pub fn members(&self, cluster: &str, connection: u64) -> Members {
-        Members::of(&self.run_dir.join(cluster), connection)
+    pub fn members(&self, cluster: &str, connection: u64) -> PodMounts {
+        PodMounts::of(&self.run_dir.join(cluster), connection)
     }
 
     pub fn keep(&self, cluster: &str, attachment: Attachment, connection: Connection) -> Arc<Held> {
@@ -109,7 +109,7 @@ impl Connections {
 
     /// Fetches the shared connections that an earlier plugin made, and this one does not hold yet.
     pub fn recover(&self, cluster: &str) -> Result<(), Error> {
-        for id in Members::connections(&self.run_dir.join(cluster)) {
+        for id in PodMounts::connections(&self.run_dir.join(cluster)) {
             if !self.held.lock().contains_key(&id) {
                 self.fetch(cluster, id)?;
             }
@@ -131,7 +131,7 @@ impl Connections {
     pub fn leave(&self, target: &Path) -> bool {
         let mut has_others = false;
         for cluster in self.clusters() {
-            for id in Members::connections(&self.run_dir.join(&cluster)) {
+            for id in PodMounts::connections(&self.run_dir.join(&cluster)) {
                 let members = self.members(&cluster, id);
                 has_others |= members.remove(target) && !members.list().is_empty();
             }
@@ -169,7 +169,7 @@ impl Connections {
     }
 
     fn loan(&self, cluster: &str, target: &Path) -> PathBuf {
-        self.run_dir.join(cluster).join(socket::LOANS).join(socket::loan_name(target))
+        self.run_dir.join(cluster).join(socket::MOUNT_REFERENCES).join(socket::reference_name(target))
     }
 
     /// Whether what is mounted there is one of the cluster's Datasets.
@@ -183,7 +183,7 @@ impl Connections {
 
     /// How many files that were written through this mount are still only on this node.
     pub fn backlog(&self, target: &Path) -> usize {
-        let ending = format!(".{}", socket::loan_name(target));
+        let ending = format!(".{}", socket::reference_name(target));
         let marks = self
             .clusters()
             .filter_map(|cluster| std::fs::read_dir(self.run_dir.join(cluster).join(socket::BACKLOG)).ok());

@@ -23,7 +23,7 @@ use millrace_handover::{
     connection::raise_read_ahead,
     mount_table,
     mount_table::{FILE_SYSTEM_TYPE, Mount},
-    pod_mounts::{Member, Subject},
+    pod_mounts::{PodMount, Subject},
     socket,
     socket::{Description, Reply},
 };
@@ -166,7 +166,7 @@ impl Node {
             pod: pod.name.clone(),
             uid: pod.uid.clone(),
         };
-        let member = Member { target: target.into(), subject };
+        let member = PodMount { target: target.into(), subject };
         self.mounter.mount(Wanted {
             handle,
             volume: &volume,

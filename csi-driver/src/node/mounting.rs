@@ -11,7 +11,7 @@ use millrace_handover::{
     connection::Connection,
     mount_table,
     mount_table::FILE_SYSTEM_TYPE,
-    pod_mounts::Member,
+    pod_mounts::PodMount,
     socket::{Attachment, Description, Sharing},
 };
 use millrace_protocol::dataset::Revision;
@@ -34,7 +34,7 @@ pub struct Wanted<'a> {
     pub access: &'a Access,
     /// Whether the pod has itself asked for a read-only mount.
     pub is_read_only: bool,
-    pub member: Member,
+    pub member: PodMount,
 }
 
 impl Wanted<'_> {

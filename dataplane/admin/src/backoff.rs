@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use millrace_protocol::error::Error as MetaError;
+use millrace_protocol::error::Error as MetadataError;
 use tokio::time::Instant;
 
 pub struct Backoff {
@@ -11,8 +11,8 @@ pub struct Backoff {
 }
 
 impl Backoff {
-    pub fn new(patience: Duration) -> Self {
-        Self { deadline: Instant::now() + patience, delay: Duration::from_millis(5) }
+    pub fn new(io_timeout: Duration) -> Self {
+        Self { deadline: Instant::now() + io_timeout, delay: Duration::from_millis(5) }
     }
 
     /// Sleeps before the next attempt, or returns false if the deadline has passed.
@@ -28,7 +28,7 @@ impl Backoff {
 
 /// Waits for a node's local tier to drain a file.
 pub struct DrainWait {
-    patience: Duration,
+    io_timeout: Duration,
     began: Instant,
     heard: Instant,
 }
@@ -36,19 +36,19 @@ pub struct DrainWait {
 impl DrainWait {
     const LONGEST: Duration = Duration::from_hours(1);
 
-    /// `patience` is for a node that has gone silent.
-    pub fn new(patience: Duration) -> Self {
-        Self { patience, began: Instant::now(), heard: Instant::now() }
+    /// `io_timeout` is for a node that has gone silent.
+    pub fn new(io_timeout: Duration) -> Self {
+        Self { io_timeout, began: Instant::now(), heard: Instant::now() }
     }
 
     /// Whether the call that had this outcome is to be made again.
-    pub async fn after(&mut self, error: Option<&MetaError>) -> bool {
-        let Some(MetaError::Held { is_draining, .. }) = error else { return false };
+    pub async fn after(&mut self, error: Option<&MetadataError>) -> bool {
+        let Some(MetadataError::LocallyOwned { is_draining, .. }) = error else { return false };
         if *is_draining {
             self.heard = Instant::now();
         }
         let waited = self.began.elapsed();
         tokio::time::sleep((waited / 4).clamp(Duration::from_millis(10), Duration::from_millis(500))).await;
-        self.heard.elapsed() < self.patience && waited < Self::LONGEST
+        self.heard.elapsed() < self.io_timeout && waited < Self::LONGEST
     }
 }

@@ -11,13 +11,13 @@ use millrace_protocol::{
     error::{Error, Result},
     lease::Lease,
     metadata::{Call, Request},
-    volume::{Fork, Label, Usage, Volume, VolumeInfo, VolumeSpec},
+    volume::{Label, Usage, Volume, VolumeCopy, VolumeInfo, VolumeSpec},
 };
 
-use crate::{backoff::DrainWait, connection::Metadata};
+use crate::{backoff::DrainWait, connection::MetadataClient};
 
 /// Volumes.
-impl Metadata {
+impl MetadataClient {
     /// Makes a volume, or returns the existing one if it has the same spec.
     pub async fn create_volume(&self, spec: VolumeSpec, quota_bytes: Option<u64>) -> Result<VolumeInfo> {
         self.call(Request::CreateVolume { spec, quota_bytes }).await
@@ -49,11 +49,11 @@ impl Metadata {
     }
 
     /// Makes a snapshot or a clone, and returns once it is whole. Asking again for one that exists returns it.
-    pub async fn copy_volume(&self, source: VolumeId, copy: Fork) -> Result<VolumeInfo> {
+    pub async fn copy_volume(&self, source: VolumeId, copy: VolumeCopy) -> Result<VolumeInfo> {
         let mut delay = Duration::from_millis(2);
-        let mut drain = DrainWait::new(self.patience);
+        let mut drain = DrainWait::new(self.io_timeout);
         loop {
-            let request = Request::Namespace(source, Call::Fork(copy.clone()));
+            let request = Request::Namespace(source, Call::CopyVolume(copy.clone()));
             let outcome = self.call::<Option<VolumeInfo>>(request).await;
             if !drain.after(outcome.as_ref().err()).await
                 && let Some(copy) = outcome?
@@ -67,7 +67,7 @@ impl Metadata {
 }
 
 /// The trash.
-impl Metadata {
+impl MetadataClient {
     /// Moves a volume to the trash.
     pub async fn delete_volume(&self, volume: VolumeId) -> Result<()> {
         self.call(Request::DeleteVolume(volume)).await
@@ -88,7 +88,7 @@ impl Metadata {
 }
 
 /// Datasets, and the nodes that stage them.
-impl Metadata {
+impl MetadataClient {
     pub async fn datasets(&self) -> Result<Vec<Volume>> {
         self.call(Request::ListDatasets).await
     }
@@ -114,7 +114,7 @@ impl Metadata {
 }
 
 /// Drives and backups.
-impl Metadata {
+impl MetadataClient {
     /// Makes sure that the pool has groups of this protection.
     pub async fn cover(&self, protection: Protection) -> Result<()> {
         self.call(Request::Cover(protection)).await

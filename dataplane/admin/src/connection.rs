@@ -51,22 +51,27 @@ struct Routes {
     preferred: HashMap<Option<VolumeId>, SocketAddr>,
 }
 
-pub struct Metadata {
+pub struct MetadataClient {
     peers: Peers,
     seed: Seed,
     routes: Mutex<Routes>,
     /// How long a call keeps trying.
-    pub patience: Duration,
+    pub io_timeout: Duration,
 }
 
-impl Metadata {
-    pub fn new(seed: Seed, identity: &Identity, patience: Duration) -> io::Result<Self> {
-        Ok(Self::over(Arc::new(Tcp::tls_client(&identity.authority)?), seed, identity, patience))
+impl MetadataClient {
+    pub fn new(seed: Seed, identity: &Identity, io_timeout: Duration) -> io::Result<Self> {
+        Ok(Self::over(Arc::new(Tcp::tls_client(&identity.authority)?), seed, identity, io_timeout))
     }
 
-    pub fn over(transport: Arc<dyn Transport>, seed: Seed, identity: &Identity, patience: Duration) -> Self {
+    pub fn over(
+        transport: Arc<dyn Transport>,
+        seed: Seed,
+        identity: &Identity,
+        io_timeout: Duration,
+    ) -> Self {
         let peers = Peers::new(Mode::Tcp, transport, identity.credential.clone());
-        Self { peers, seed, routes: Mutex::default(), patience }
+        Self { peers, seed, routes: Mutex::default(), io_timeout }
     }
 
     pub async fn call<T: TryFrom<Reply, Error = Error>>(&self, request: Request) -> Result<T> {
@@ -75,7 +80,7 @@ impl Metadata {
 
     pub async fn view(&self) -> Result<PoolView> {
         let view: PoolView = self.call(Request::View).await?;
-        self.routes.lock().servers = view.members.iter().map(|member| member.metadata).collect();
+        self.routes.lock().servers = view.nodes.iter().map(|member| member.metadata).collect();
         Ok(view)
     }
 
@@ -83,7 +88,7 @@ impl Metadata {
     pub async fn exchange(&self, request: &Request) -> Result<Response> {
         let route = if let Request::Namespace(volume, _) = request { Some(*volume) } else { None };
         let head = record::message(request);
-        let mut backoff = Backoff::new(self.patience);
+        let mut backoff = Backoff::new(self.io_timeout);
         // Reads of the archive are spread over all servers.
         let is_bulk = matches!(request, Request::ReadArchive { .. });
         let mut server = self.routes.lock().preferred.get(&route).copied().filter(|_| !is_bulk);

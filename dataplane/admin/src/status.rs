@@ -2,9 +2,9 @@
 
 use std::fmt;
 
-use millrace_core::{layout::Protection, size, unix_seconds};
+use millrace_core::{clock::unix_seconds, layout::Protection, size};
 use millrace_protocol::{
-    dataset::cache_report::{CacheReport, Holding},
+    dataset::cache_report::{CacheReport, StagedCopy},
     report::DriveStatus,
     view::{Health, PoolView},
     volume::{Volume, VolumeInfo},
@@ -176,7 +176,8 @@ impl Status {
                 let (files, bytes) = current.map_or((0, 0), |revision| (revision.files, revision.bytes));
                 let name = spec.name.strip_prefix(DATASET_PREFIX).unwrap_or(&spec.name).to_owned();
                 let is_warm = |cache: &&CacheReport| {
-                    current.and_then(|revision| cache.holding(id, &revision.digest)) == Some(&Holding::Whole)
+                    current.and_then(|revision| cache.staged_copy(id, &revision.digest))
+                        == Some(&StagedCopy::Whole)
                 };
                 DatasetStatus {
                     name,

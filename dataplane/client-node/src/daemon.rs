@@ -21,7 +21,7 @@ use millrace_client::{
     fs::{BaselineFolder, FileSystem, LocalTier, Options},
     local_tier::Tier,
     persist::persist,
-    pool::{DEFAULT_PATIENCE, Pool},
+    pool::{DEFAULT_IO_TIMEOUT, PoolClient},
 };
 use millrace_core::ids::VolumeId;
 use millrace_dataset::{
@@ -35,7 +35,7 @@ use millrace_fuse::{
 use millrace_handover::{
     bind,
     connection::Connection,
-    pod_mounts::{Member, Members},
+    pod_mounts::{PodMount, PodMounts},
     socket,
     socket::{Attachment, Description, Reply, Request, Socket},
 };
@@ -90,7 +90,7 @@ struct Daemon {
     run_dir: PathBuf,
     journals: PathBuf,
     incidents: Incidents,
-    pool: Arc<Pool>,
+    pool: Arc<PoolClient>,
     cache: Arc<Cache>,
     tier: Arc<Tier>,
     cache_dir: PathBuf,
@@ -123,7 +123,7 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> Result<()> {
     let mut stop = std::pin::pin!(stop);
     let identity = keys.identity();
     let connect = persist("reach the pool", async || {
-        Ok(Pool::connect(seed.clone(), &identity, transport, DEFAULT_PATIENCE).await?)
+        Ok(PoolClient::connect(seed.clone(), &identity, transport, DEFAULT_IO_TIMEOUT).await?)
     });
     let pool = tokio::select! {
         pool = connect => pool?,
@@ -134,7 +134,7 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> Result<()> {
         folder: cache_dir.clone(),
         node: node.clone(),
         limits,
-        loans: Some(run_dir.join(socket::LOANS)),
+        loans: Some(run_dir.join(socket::MOUNT_REFERENCES)),
     };
     let cache = private(&cache_dir).and_then(|()| Cache::open(pool.clone(), settings));
     let cache = cache.with_context(|| format!("cannot use the cache {}", cache_dir.display()))?;
@@ -305,8 +305,8 @@ impl Daemon {
             fs.use_tier(LocalTier { tier: self.tier.clone(), limit_bytes });
         }
         let pods = mount.pods.get_or_init(|| {
-            let first = Member { target: target.clone(), subject: subject.clone() };
-            Pods::new(first, Some(Members::of(&self.run_dir, id)), self.incidents.clone())
+            let first = PodMount { target: target.clone(), subject: subject.clone() };
+            Pods::new(first, Some(PodMounts::of(&self.run_dir, id)), self.incidents.clone())
         });
         let settings = Settings {
             group,
@@ -394,7 +394,7 @@ impl Daemon {
         let revision = revision
             .context("the Dataset is changing its revision, or is no longer shared: see its conditions")?;
         let tree = self.cache.tree(id, revision)?;
-        let is_whole = self.cache.lend(&tree, &socket::loan_name(target))?;
+        let is_whole = self.cache.lend(&tree, &socket::reference_name(target))?;
         self.wake_warmer.notify_one();
         let empty = self.cache_dir.join("empty");
         let mount = is_whole.then(|| match guarded {

@@ -8,22 +8,22 @@ use std::{
 use anyhow::{Context, Result};
 use millrace_client::{
     local_tier::{Folder, Tier},
-    pool::Pool,
+    pool::PoolClient,
 };
 
 use crate::daemon::CACHE_DISK_FREE_PERCENT;
 
 /// Each pool has its own folder within `folder`, so that none takes another's backlog for its own.
 pub async fn open_tier(
-    pool: &Arc<Pool>,
+    pool: &Arc<PoolClient>,
     folder: &Path,
     marks: Option<PathBuf>,
     node: String,
 ) -> Result<Arc<Tier>> {
     let open = async {
-        let shelf =
+        let spool_folder =
             Folder::open(folder.join(pool.view().map.pool.uuid.to_string()), marks, CACHE_DISK_FREE_PERCENT)?;
-        Tier::open(pool.clone(), Arc::new(shelf), node).await
+        Tier::open(pool.clone(), Arc::new(spool_folder), node).await
     };
     open.await.with_context(|| format!("cannot use the local tier {}", folder.display()))
 }

@@ -7,16 +7,16 @@ use std::{
 };
 
 use anyhow::Result;
-use millrace_client::{error::Error as ClientError, local_tier::Tier, pool::Pool};
+use millrace_client::{error::Error as ClientError, local_tier::Tier, pool::PoolClient};
 use millrace_dataset::cache::{Cache, Key, Pace, Rank, Tree};
 use millrace_fuse::pods::Incidents;
 use millrace_protocol::{
     dataset::{
         Revision,
-        cache_report::{CacheReport, Holding},
+        cache_report::{CacheReport, StagedCopy},
         node_key,
     },
-    error::Error as MetaError,
+    error::Error as MetadataError,
     lease::Lease,
     volume::Volume,
 };
@@ -90,7 +90,7 @@ enum Job {
 
 /// How a tree's last job ended, if it left something undone.
 struct Setback {
-    holding: Holding,
+    holding: StagedCopy,
     at: Instant,
     spare_bytes: u64,
 }
@@ -105,7 +105,7 @@ struct Work {
 }
 
 pub struct Warmer {
-    pool: Arc<Pool>,
+    pool: Arc<PoolClient>,
     cache: Arc<Cache>,
     tier: Option<Arc<Tier>>,
     /// They travel in its reports.
@@ -142,7 +142,7 @@ async fn perform(
 
 impl Warmer {
     pub fn new(
-        pool: Arc<Pool>,
+        pool: Arc<PoolClient>,
         cache: Arc<Cache>,
         tier: Option<Arc<Tier>>,
         node: String,
@@ -170,7 +170,7 @@ impl Warmer {
                 Err(error)
                     if matches!(
                         error.downcast_ref(),
-                        Some(ClientError::Metadata(MetaError::Conflict(_)))
+                        Some(ClientError::Metadata(MetadataError::Conflict(_)))
                     ) =>
                 {
                     return error;
@@ -234,7 +234,7 @@ impl Warmer {
     }
 
     /// Collects the tree's last job and starts its next. Returns what there is to report of it.
-    async fn tend(&mut self, tree: &Arc<Tree>, want: &Want, wake: &Arc<Notify>) -> Option<Holding> {
+    async fn tend(&mut self, tree: &Arc<Tree>, want: &Want, wake: &Arc<Notify>) -> Option<StagedCopy> {
         let (fill, scrub) =
             (Job::Fill { bytes_per_second: want.bytes_per_second }, Job::Scrub { urgent: false });
         let may_fill =
@@ -245,16 +245,16 @@ impl Warmer {
         if let Some((job, began, task)) = work.running.take_if(|(.., task)| task.is_finished()) {
             let holding = match task.await.map_err(anyhow::Error::from).flatten() {
                 Ok(0) => None,
-                Ok(lacking) => Some(Holding::Short(lacking)),
+                Ok(lacking) => Some(StagedCopy::Short(lacking)),
                 Err(error) => {
                     tracing::warn!(volume = %tree.key.0, ?job, "cannot keep a Dataset staged: {error:#}");
-                    Some(Holding::Failed(format!("{:.300}", format!("{error:#}"))))
+                    Some(StagedCopy::Failed(format!("{:.300}", format!("{error:#}"))))
                 }
             };
             self.has_room_moved |= matches!(job, Job::Fill { .. })
                 && (holding.is_none() || holding.as_ref() != work.setback.as_ref().map(|last| &last.holding));
             work.has_inherited |=
-                !matches!(job, Job::Scrub { .. }) && !matches!(holding, Some(Holding::Failed(_)));
+                !matches!(job, Job::Scrub { .. }) && !matches!(holding, Some(StagedCopy::Failed(_)));
             work.setback = holding.map(|holding| Setback { holding, at: Instant::now(), spare_bytes });
             work.settle_after = (job == Job::Settle).then(|| Instant::now() + began.elapsed());
         }
@@ -267,7 +267,7 @@ impl Warmer {
         });
 
         let (is_failed, is_short) = match &work.setback {
-            Some(Setback { holding: Holding::Short(lacking), at, spare_bytes: then }) => (
+            Some(Setback { holding: StagedCopy::Short(lacking), at, spare_bytes: then }) => (
                 false,
                 !work.may_refit
                     && at.elapsed() < REFIT_AFTER
@@ -307,7 +307,7 @@ impl Warmer {
                 (Some((job, Instant::now(), AbortOnDropHandle::new(task))), work.may_refit && job != fill);
         }
         if is_whole {
-            Some(Holding::Whole)
+            Some(StagedCopy::Whole)
         } else {
             work.setback.as_ref().filter(|_| want.rank.warm).map(|setback| setback.holding.clone())
         }

@@ -1,5 +1,6 @@
 //! The client: it cuts files into stripes, talks to targets and metadata servers, and implements a file
 //! system's logic with no kernel involved.
+#![cfg_attr(not(test), deny(clippy::disallowed_methods))]
 
 pub mod blob;
 pub mod error;

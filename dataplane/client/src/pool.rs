@@ -11,17 +11,17 @@ use std::{
 use bytes::Bytes;
 use futures::future::join_all;
 use lru::LruCache;
-use millrace_admin::connection::{Metadata, Seed};
+use millrace_admin::connection::{MetadataClient, Seed};
 use millrace_core::{
     buffer::{Budget, Buffer},
     checksum::Checksums,
-    endpoint::{Endpoint, Kind},
+    endpoint::{Endpoint, TransportKind},
     ids::{BlobId, DriveId, GroupId, ShardId, TargetId},
     layout::{Layout, Protection},
     record,
 };
 use millrace_protocol::{
-    error::Error as MetaError,
+    error::Error as MetadataError,
     target::{Error as TargetError, Operation, Reply, Request},
     view::PoolView,
 };
@@ -40,7 +40,7 @@ use tokio::{
 use crate::error::Result;
 
 /// How long I/O waits for passing trouble before it fails.
-pub const DEFAULT_PATIENCE: Duration = Duration::from_secs(120);
+pub const DEFAULT_IO_TIMEOUT: Duration = Duration::from_secs(120);
 const TARGET_TIMEOUT: Duration = Duration::from_secs(20);
 const REFRESH_INTERVAL: Duration = Duration::from_secs(2);
 /// A target that failed a request is avoided for this long.
@@ -61,8 +61,8 @@ static FALLBACKS: Gauge<0> =
 
 type SharedShard = Arc<OnceCell<Bytes>>;
 
-pub struct Pool {
-    pub metadata: Metadata,
+pub struct PoolClient {
+    pub metadata: MetadataClient,
     peers: Peers,
     pub(crate) background: bool,
     view: RwLock<Arc<PoolView>>,
@@ -78,23 +78,24 @@ pub struct Pool {
     pub(crate) stripes_in_flight: AtomicUsize,
 }
 
-impl Pool {
+impl PoolClient {
     pub async fn connect(
         seed: Seed,
         identity: &Identity,
         mode: Mode,
-        patience: Duration,
+        io_timeout: Duration,
     ) -> Result<Arc<Self>> {
         let tls = Arc::new(
-            Tcp::tls_client(&identity.authority).map_err(|error| MetaError::Invalid(error.to_string()))?,
+            Tcp::tls_client(&identity.authority)
+                .map_err(|error| MetadataError::Invalid(error.to_string()))?,
         );
         let peers =
             Peers::new(mode, Arc::new(Tcp::default()), identity.credential.clone()).with_tls(tls.clone());
-        Self::over(Metadata::over(tls, seed, identity, patience), peers, false).await
+        Self::over(MetadataClient::over(tls, seed, identity, io_timeout), peers, false).await
     }
 
     /// `background` marks all its requests as repair's.
-    pub async fn over(metadata: Metadata, peers: Peers, background: bool) -> Result<Arc<Self>> {
+    pub async fn over(metadata: MetadataClient, peers: Peers, background: bool) -> Result<Arc<Self>> {
         let pool = Arc::new(Self {
             background,
             refreshed: Instant::now().into(),
@@ -115,7 +116,7 @@ impl Pool {
     }
 
     fn note_rails(&self, view: &PoolView) {
-        view.members.iter().for_each(|member| self.peers.set_rails(member.data, &member.rails));
+        view.nodes.iter().for_each(|member| self.peers.set_rails(member.data, &member.rails));
     }
 
     pub fn view(&self) -> Arc<PoolView> {
@@ -124,8 +125,8 @@ impl Pool {
 
     /// Bounds a wait behind other callers, each of which may take all of its own patience.
     pub(crate) async fn in_time<T>(&self, turn: impl Future<Output = T>) -> Result<T> {
-        let waited = tokio::time::timeout(self.metadata.patience, turn).await;
-        Ok(waited.map_err(|_| MetaError::Unavailable("earlier requests are still waiting".into()))?)
+        let waited = tokio::time::timeout(self.metadata.io_timeout, turn).await;
+        Ok(waited.map_err(|_| MetadataError::Unavailable("earlier requests are still waiting".into()))?)
     }
 
     /// A view no older than this call. Concurrent callers share one request.
@@ -137,7 +138,7 @@ impl Pool {
             let view = self.metadata.view().await?;
             let (new, old) = (view.map.pool, self.view().map.pool);
             if new.uuid != old.uuid || new.incarnation < old.incarnation {
-                return Err(MetaError::Conflict("the servers now belong to another pool".into()).into());
+                return Err(MetadataError::Conflict("the servers now belong to another pool".into()).into());
             }
             self.note_rails(&view);
             (*self.view.write(), *refreshed) = (Arc::new(view), began);
@@ -147,8 +148,8 @@ impl Pool {
 
     /// Connects to every storage node, and returns the transports chosen, or the first failure if there
     /// are nodes and none can be reached.
-    pub async fn reach_all(&self) -> std::result::Result<BTreeSet<Kind>, String> {
-        let endpoints: Vec<Endpoint> = self.view().members.iter().map(|member| member.data).collect();
+    pub async fn reach_all(&self) -> std::result::Result<BTreeSet<TransportKind>, String> {
+        let endpoints: Vec<Endpoint> = self.view().nodes.iter().map(|member| member.data).collect();
         let outcomes = join_all(endpoints.iter().map(|endpoint| self.peers.connection(*endpoint))).await;
         match outcomes.first() {
             Some(Err(error)) if outcomes.iter().all(std::result::Result::is_err) => Err(error.to_string()),
@@ -163,7 +164,7 @@ impl Pool {
         sent: u32,
         len: u32,
         limit: Duration,
-    ) -> std::result::Result<Kind, String> {
+    ) -> std::result::Result<TransportKind, String> {
         let mut payload = Buffer::new(sent as usize);
         payload.fill(0);
         let head = record::message(&Request {
@@ -306,7 +307,7 @@ impl Pool {
     }
 }
 
-async fn keep_fresh(pool: Weak<Pool>) {
+async fn keep_fresh(pool: Weak<PoolClient>) {
     loop {
         tokio::time::sleep(REFRESH_INTERVAL).await;
         let Some(pool) = pool.upgrade() else { return };

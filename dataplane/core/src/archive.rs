@@ -8,7 +8,7 @@ use bytes::Bytes;
 use crate::ids::PoolId;
 
 #[async_trait]
-pub trait Store: Send + Sync {
+pub trait ArchiveStore: Send + Sync {
     async fn put(&self, key: &str, bytes: Bytes) -> io::Result<()>;
 
     /// Fails with `NotFound` if the object is missing or too short.

@@ -76,9 +76,9 @@ impl Checksums {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::ids::{BlobId, LeaseId, VolumeId};
+    use crate::ids::{BlobId, VolumeId, WriterId};
 
-    const BLOB: BlobId = BlobId { volume: VolumeId(1), incarnation: 1, lease: LeaseId(2), serial: 3 };
+    const BLOB: BlobId = BlobId { volume: VolumeId(1), incarnation: 1, writer: WriterId(2), serial: 3 };
     const SHARD: ShardId = ShardId { blob: BLOB, stripe: 4, index: 5 };
 
     #[test]

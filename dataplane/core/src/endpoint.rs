@@ -15,12 +15,12 @@ pub struct Endpoint {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub enum Kind {
+pub enum TransportKind {
     Tcp,
     Rdma,
 }
 
-impl Kind {
+impl TransportKind {
     pub fn name(self) -> &'static str {
         match self {
             Self::Tcp => "TCP",
@@ -29,7 +29,7 @@ impl Kind {
     }
 }
 
-impl fmt::Display for Kind {
+impl fmt::Display for TransportKind {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.name())
     }

@@ -46,7 +46,7 @@ id! {
 }
 id! {
     /// One process's tenure of a session, and so the range of blob ids that it may write.
-    LeaseId(u64)
+    WriterId(u64)
 }
 
 impl InodeId {
@@ -62,6 +62,13 @@ pub struct PoolId {
 }
 
 impl PoolId {
+    #[cfg_attr(
+        not(test),
+        expect(
+            clippy::disallowed_methods,
+            reason = "a pool's UUID must be unique in the world, and is only compared"
+        )
+    )]
     pub fn generate() -> Self {
         Self { uuid: Uuid::new_v4(), incarnation: 1 }
     }
@@ -72,7 +79,8 @@ impl PoolId {
 pub struct BlobId {
     pub volume: VolumeId,
     pub incarnation: u32,
-    pub lease: LeaseId,
+    #[serde(rename = "lease")]
+    pub writer: WriterId,
     pub serial: u64,
 }
 
@@ -82,7 +90,7 @@ impl BlobId {
         let mut bytes = [0; 28];
         bytes[..8].copy_from_slice(&self.volume.0.to_be_bytes());
         bytes[8..12].copy_from_slice(&self.incarnation.to_be_bytes());
-        bytes[12..20].copy_from_slice(&self.lease.0.to_be_bytes());
+        bytes[12..20].copy_from_slice(&self.writer.0.to_be_bytes());
         bytes[20..].copy_from_slice(&self.serial.to_be_bytes());
         bytes
     }
@@ -90,13 +98,13 @@ impl BlobId {
     /// A number that differs between consecutive blobs. Part of the stored formats: it decides which
     /// drive holds which shard, and in which folder.
     pub fn spread(self) -> u64 {
-        self.volume.0.wrapping_add(self.lease.0).wrapping_add(self.serial)
+        self.volume.0.wrapping_add(self.writer.0).wrapping_add(self.serial)
     }
 }
 
 impl fmt::Display for BlobId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:x}-{:x}-{:x}-{:x}", self.volume.0, self.incarnation, self.lease.0, self.serial)
+        write!(f, "{:x}-{:x}-{:x}-{:x}", self.volume.0, self.incarnation, self.writer.0, self.serial)
     }
 }
 
@@ -108,7 +116,7 @@ impl BlobId {
         let id = Self {
             volume: VolumeId(next()?),
             incarnation: next()?.try_into().ok()?,
-            lease: LeaseId(next()?),
+            writer: WriterId(next()?),
             serial: next()?,
         };
         (id.to_string() == text).then_some(id)

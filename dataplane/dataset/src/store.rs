@@ -8,7 +8,7 @@ use lru::LruCache;
 use millrace_client::{
     error::Error,
     fs::{Context, FileSystem, Options, Placement},
-    pool::Pool,
+    pool::PoolClient,
 };
 use millrace_core::ids::{InodeId, VolumeId};
 use millrace_protocol::{
@@ -61,7 +61,7 @@ pub(crate) struct Directory {
 
 impl Directory {
     /// The volume's root, in a session that ends any other named `client`.
-    pub async fn root(pool: &Arc<Pool>, volume: VolumeId, client: String) -> Result<Self> {
+    pub async fn root(pool: &Arc<PoolClient>, volume: VolumeId, client: String) -> Result<Self> {
         let drafts = format!("draft-{:016x}-", cookie(client.as_bytes()));
         let fs = FileSystem::mount(pool.clone(), volume, Options { client, journal: None }).await?;
         Ok(Self { session: Arc::new(Session(fs, drafts)), inode: InodeId::ROOT })
@@ -153,7 +153,7 @@ impl Directory {
 }
 
 /// Removes a directory that the catalog has retired, and says so.
-pub async fn remove_retired(pool: &Arc<Pool>, volume: VolumeId, name: &str) -> Result<()> {
+pub async fn remove_retired(pool: &Arc<PoolClient>, volume: VolumeId, name: &str) -> Result<()> {
     let root = Directory::root(pool, volume, "manager".into()).await?;
     let remove = async {
         if let Some(directory) = root.child(name).await? {

@@ -2,7 +2,7 @@
 
 use std::{collections::HashMap, path::Path, time::Duration};
 
-use millrace_telemetry::metrics::{Gauge, Held, Sum, Total};
+use millrace_telemetry::metrics::{Gauge, Scoped, Sum, Total};
 use millrace_transport::rdma::{
     ports,
     ports::{attribute, names},
@@ -56,7 +56,7 @@ fn number(path: impl AsRef<Path>) -> Option<f64> {
 
 /// Counters of the hardware's, which wrap or start again. Each has its last reading.
 #[derive(Default)]
-struct Mirror(HashMap<String, (Held<Sum>, f64)>);
+struct Mirror(HashMap<String, (Scoped<Sum>, f64)>);
 
 impl Mirror {
     fn follow<const LABELS: usize>(
@@ -66,7 +66,7 @@ impl Mirror {
         now: f64,
         wraps_at: Option<f64>,
     ) {
-        let (series, last) = self.0.entry(labels.join("/")).or_insert_with(|| (total.hold(labels), 0.0));
+        let (series, last) = self.0.entry(labels.join("/")).or_insert_with(|| (total.scoped(labels), 0.0));
         let step = now - std::mem::replace(last, now);
         series.inc_by(if step >= 0.0 { step } else { wraps_at.map_or(now, |range| (range + step).max(0.0)) });
     }

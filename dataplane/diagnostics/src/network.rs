@@ -6,9 +6,9 @@ use std::{
 };
 
 use futures::{StreamExt, future::try_join_all, stream};
-use millrace_client::pool::Pool;
+use millrace_client::pool::PoolClient;
 use millrace_core::{
-    endpoint::{Endpoint, Kind},
+    endpoint::{Endpoint, TransportKind},
     size,
 };
 
@@ -28,7 +28,12 @@ fn route_mtu(address: SocketAddr) -> Option<u32> {
     rustix::net::sockopt::ip_mtu(&socket).ok()
 }
 
-async fn reach(pool: &Pool, node: &str, endpoint: Endpoint, wants_rdma: bool) -> Result<String, Finding> {
+async fn reach(
+    pool: &PoolClient,
+    node: &str,
+    endpoint: Endpoint,
+    wants_rdma: bool,
+) -> Result<String, Finding> {
     let (peer, mtu) = (
         format!("{node} at {}", endpoint.address),
         route_mtu(endpoint.address).map_or("unknown".into(), |mtu| mtu.to_string()),
@@ -45,7 +50,7 @@ async fn reach(pool: &Pool, node: &str, endpoint: Endpoint, wants_rdma: bool) ->
             "give both nodes, and every switch between them, the same MTU",
         )
     })?;
-    if wants_rdma && endpoint.rdma && kind == Kind::Tcp {
+    if wants_rdma && endpoint.rdma && kind == TransportKind::Tcp {
         return Err(Finding::warning(
             "network",
             format!("{peer} offers RDMA, and only TCP reaches it"),
@@ -54,11 +59,16 @@ async fn reach(pool: &Pool, node: &str, endpoint: Endpoint, wants_rdma: bool) ->
     }
     Ok(format!(
         "{peer} over {kind}{}, MTU {mtu}",
-        if endpoint.tls && kind == Kind::Tcp { " with TLS" } else { "" }
+        if endpoint.tls && kind == TransportKind::Tcp { " with TLS" } else { "" }
     ))
 }
 
-async fn bytes_per_second(pool: &Pool, endpoint: Endpoint, sent: u32, received: u32) -> Result<u64, String> {
+async fn bytes_per_second(
+    pool: &PoolClient,
+    endpoint: Endpoint,
+    sent: u32,
+    received: u32,
+) -> Result<u64, String> {
     let began = Instant::now();
     let stream = async |_| {
         let mut bytes = 0;
@@ -73,9 +83,9 @@ async fn bytes_per_second(pool: &Pool, endpoint: Endpoint, sent: u32, received: 
 }
 
 /// `wants_rdma` is whether this node has a device and may use it.
-pub async fn examine(pool: &Pool, wants_rdma: bool) -> Vec<Finding> {
+pub async fn examine(pool: &PoolClient, wants_rdma: bool) -> Vec<Finding> {
     let (view, mut findings, mut reached) = (pool.view(), Vec::new(), Vec::new());
-    let addresses = view.members.iter().flat_map(|member| {
+    let addresses = view.nodes.iter().flat_map(|member| {
         member
             .rails
             .iter()

@@ -14,7 +14,7 @@ pub const HALTED_POOL: &[u8] = b"halted-pool";
 
 pub const EXPORTS: &[u8] = b"X";
 
-pub const LANDMARKS: &[u8] = b"W";
+pub const SPLIT_KEYS: &[u8] = b"W";
 
 pub const OWNERS: &[u8] = b"O";
 

@@ -17,7 +17,7 @@ use millrace_handover::{
     connection,
     connection::Connection,
     mount_table,
-    pod_mounts::{Member, Subject},
+    pod_mounts::{PodMount, Subject},
     socket,
 };
 use rustix::mount::UnmountFlags;
@@ -92,7 +92,7 @@ pub async fn serve(
     stop: impl Future<Output = ()>,
 ) -> io::Result<()> {
     let subject = Subject { volume: volume.into(), pod: target.display().to_string(), ..Subject::default() };
-    let pods = Pods::new(Member { target: target.into(), subject }, None, Incidents::default());
+    let pods = Pods::new(PodMount { target: target.into(), subject }, None, Incidents::default());
     let settings = Settings { group: None, pods, baselines: BaselineFolder::Scratch(scratch), plugin: None };
     let served = Served::volume(&mount(source, target)?, None, fs.clone(), settings)?;
     let ours = mount_table::mount_at(target)?;

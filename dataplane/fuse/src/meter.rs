@@ -7,7 +7,7 @@ use std::{
 };
 
 use millrace_handover::pod_mounts::Subject;
-use millrace_telemetry::metrics::{Buckets, Counter, Gauge, Held, Histogram, Level, Sum, Total};
+use millrace_telemetry::metrics::{Buckets, Counter, Gauge, Histogram, Level, Scoped, Sum, Total};
 use parking_lot::Mutex;
 
 static STARTED: Gauge<4> = Gauge::new(
@@ -63,12 +63,12 @@ struct Unanswered {
 }
 
 pub(crate) struct Meter {
-    seconds: [Held<Buckets>; 6],
-    bytes: [Held<Buckets>; 2],
-    waiting: Held<Sum>,
-    pub throttled: Held<Sum>,
-    oldest: Held<Level>,
-    _started: Held<Level>,
+    seconds: [Scoped<Buckets>; 6],
+    bytes: [Scoped<Buckets>; 2],
+    waiting: Scoped<Sum>,
+    pub throttled: Scoped<Sum>,
+    oldest: Scoped<Level>,
+    _started: Scoped<Level>,
     unanswered: Mutex<Unanswered>,
 }
 
@@ -78,16 +78,16 @@ pub(crate) struct Timer(Arc<Meter>, Class, u64);
 impl Meter {
     pub fn new(Subject { volume, namespace, pod, .. }: &Subject, kind: &str) -> Arc<Self> {
         let (labels, and) = ([&**volume, namespace, pod], |last| [&**volume, namespace, pod, last]);
-        let _started = STARTED.hold(and(kind));
+        let _started = STARTED.scoped(and(kind));
         _started.set(UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64());
         ERRORS.with([]).inc_by(0);
         let meter = Arc::new(Self {
             seconds: ["read", "write", "sync", "open", "create", "other"]
-                .map(|class| SECONDS.hold(and(class))),
-            bytes: ["read", "write"].map(|class| BYTES.hold(and(class))),
-            waiting: WAITING.hold(labels),
-            throttled: THROTTLED.hold(labels),
-            oldest: OLDEST.hold(labels),
+                .map(|class| SECONDS.scoped(and(class))),
+            bytes: ["read", "write"].map(|class| BYTES.scoped(and(class))),
+            waiting: WAITING.scoped(labels),
+            throttled: THROTTLED.scoped(labels),
+            oldest: OLDEST.scoped(labels),
             _started,
             unanswered: Unanswered { last: 0, began: BTreeMap::new(), counted: Instant::now() }.into(),
         });

@@ -11,8 +11,8 @@ use std::{
 
 use lru::LruCache;
 use millrace_handover::{
-    pod_mounts::{Member, Members, Subject},
-    socket::loan_name,
+    pod_mounts::{PodMount, PodMounts, Subject},
+    socket::reference_name,
 };
 use millrace_protocol::dataset::cache_report::Incident;
 use parking_lot::Mutex;
@@ -39,7 +39,7 @@ pub struct Incidents(Arc<Mutex<Vec<Incident>>>);
 impl Incidents {
     pub fn recent(&self) -> Vec<Incident> {
         let mut incidents = self.0.lock();
-        incidents.retain(|incident| incident.at_s + INCIDENT_LIFE_S > millrace_core::unix_seconds());
+        incidents.retain(|incident| incident.at_s + INCIDENT_LIFE_S > millrace_core::clock::unix_seconds());
         incidents.clone()
     }
 
@@ -53,16 +53,16 @@ impl Incidents {
 }
 
 pub(crate) struct Pod {
-    member: Member,
+    member: PodMount,
     /// Names it in its spools' names.
     pub writer: Arc<str>,
     pub meter: Arc<Meter>,
 }
 
 impl Pod {
-    fn new(member: Member) -> Arc<Self> {
+    fn new(member: PodMount) -> Arc<Self> {
         let meter = Meter::new(&member.subject, "volume");
-        Arc::new(Self { writer: loan_name(&member.target).into(), meter, member })
+        Arc::new(Self { writer: reference_name(&member.target).into(), meter, member })
     }
 
     /// The systemd driver writes the UID with underscores.
@@ -81,14 +81,14 @@ struct Known {
 }
 
 pub struct Pods {
-    members: Option<Members>,
+    members: Option<PodMounts>,
     incidents: Incidents,
     known: Mutex<Known>,
 }
 
 impl Pods {
     /// `first` is the one that the connection was made for, and stands for it while `members` lists none.
-    pub fn new(first: Member, members: Option<Members>, incidents: Incidents) -> Arc<Self> {
+    pub fn new(first: PodMount, members: Option<PodMounts>, incidents: Incidents) -> Arc<Self> {
         let first = Pod::new(first);
         let known = Known {
             pods: vec![first.clone()],
@@ -104,9 +104,9 @@ impl Pods {
     }
 
     pub fn refresh(&self) {
-        let members = self.members.as_ref().map(Members::list).unwrap_or_default();
+        let members = self.members.as_ref().map(PodMounts::list).unwrap_or_default();
         let mut known = self.known.lock();
-        let existing = |member: &Member| known.pods.iter().find(|pod| pod.member == *member).cloned();
+        let existing = |member: &PodMount| known.pods.iter().find(|pod| pod.member == *member).cloned();
         if members.is_empty()
             || (members.len() == known.pods.len() && members.iter().all(|it| existing(it).is_some()))
         {
@@ -158,7 +158,7 @@ impl Pods {
                 pod,
                 uid,
                 message,
-                at_s: millrace_core::unix_seconds(),
+                at_s: millrace_core::clock::unix_seconds(),
             });
         }
     }

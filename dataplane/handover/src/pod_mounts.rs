@@ -11,22 +11,22 @@ use std::{
 use millrace_core::record;
 use serde::{Deserialize, Serialize};
 
-use crate::socket::loan_name;
+use crate::socket::reference_name;
 
 pub const FOLDER: &str = "pods-v1";
 
 /// One pod's mount of a connection.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Member {
+pub struct PodMount {
     pub target: PathBuf,
     pub subject: Subject,
 }
 
 /// The files that list the members of one connection.
 #[derive(Clone)]
-pub struct Members(PathBuf);
+pub struct PodMounts(PathBuf);
 
-impl Members {
+impl PodMounts {
     /// `cluster` is a cluster's folder in the run directory.
     pub fn of(cluster: &Path, connection: u64) -> Self {
         Self(cluster.join(FOLDER).join(format!("{connection:016x}")))
@@ -38,14 +38,14 @@ impl Members {
         entries.filter_map(|entry| u64::from_str_radix(entry.file_name().to_str()?, 16).ok()).collect()
     }
 
-    pub fn add(&self, member: &Member) -> io::Result<()> {
+    pub fn add(&self, member: &PodMount) -> io::Result<()> {
         fs::create_dir_all(&self.0)?;
-        fs::write(self.0.join(loan_name(&member.target)), record::message(member))
+        fs::write(self.0.join(reference_name(&member.target)), record::message(member))
     }
 
     /// Returns whether it was a member.
     pub fn remove(&self, target: &Path) -> bool {
-        let was_member = fs::remove_file(self.0.join(loan_name(target))).is_ok();
+        let was_member = fs::remove_file(self.0.join(reference_name(target))).is_ok();
         if was_member {
             let _ = fs::remove_dir(&self.0);
         }
@@ -53,7 +53,7 @@ impl Members {
     }
 
     /// One that is still being written is left out.
-    pub fn list(&self) -> Vec<Member> {
+    pub fn list(&self) -> Vec<PodMount> {
         let entries = fs::read_dir(&self.0).into_iter().flatten().flatten();
         entries.filter_map(|entry| record::decode(&fs::read(entry.path()).ok()?).ok()).collect()
     }

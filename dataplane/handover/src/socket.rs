@@ -35,8 +35,8 @@ pub const SOCKET: &str = "client.sock";
 pub const PLUGIN_SOCKET: &str = "plugin.sock";
 /// The folder beside it that has a file for each mount of a Dataset. The daemon makes them, and the plugin
 /// removes them, since unpublishing must not need the daemon.
-pub const LOANS: &str = "loans-v1";
-/// The folder in which the daemon has a file for each spool that has yet to drain, ending in its mount's `loan_name`.
+pub const MOUNT_REFERENCES: &str = "loans-v1";
+/// The folder in which the daemon has a file for each spool that has yet to drain, ending in its mount's `reference_name`.
 pub const BACKLOG: &str = "backlog-v1";
 const MAX_PACKET_BYTES: usize = 128 << 10;
 const PEER_TIMEOUT: Duration = Duration::from_secs(5);
@@ -101,7 +101,7 @@ pub enum Request {
     },
 }
 
-pub fn loan_name(target: &Path) -> String {
+pub fn reference_name(target: &Path) -> String {
     format!("{:016x}", cookie(target.as_os_str().as_encoded_bytes()))
 }
 

@@ -22,7 +22,7 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 use millrace_admin::connection::Seed;
-use millrace_client::pool::Pool;
+use millrace_client::pool::PoolClient;
 use millrace_core::{layout::Protection, pool_map::PoolMap};
 use millrace_engine::embedded::Embedded;
 use millrace_metadata::catalog::{Catalog, restore::Cut, trust::Testimony};
@@ -67,7 +67,7 @@ pub struct Options {
     pub transport: Mode,
     pub data_tls: bool,
     pub timing: Timing,
-    pub archive: Option<Arc<dyn millrace_core::archive::Store>>,
+    pub archive: Option<Arc<dyn millrace_core::archive::ArchiveStore>>,
 }
 
 pub struct StateDir(pub PathBuf);
@@ -180,7 +180,7 @@ impl StateDir {
     }
 
     /// Connects to the pool that `millrace local` is running here.
-    pub async fn connect(&self, transport: Mode, patience: Duration) -> Result<Arc<Pool>> {
+    pub async fn connect(&self, transport: Mode, io_timeout: Duration) -> Result<Arc<PoolClient>> {
         self.protection()?;
         ensure!(
             self.is_running(),
@@ -190,7 +190,7 @@ impl StateDir {
         let identity = Keys::load(&self.0.join("keys"))
             .context("only the user who runs the pool, or root, can reach it")?
             .identity();
-        Ok(Pool::connect(Seed::File(self.0.join("endpoint")), &identity, transport, patience).await?)
+        Ok(PoolClient::connect(Seed::File(self.0.join("endpoint")), &identity, transport, io_timeout).await?)
     }
 
     /// Makes the metadata again from the best backup on the drives, and returns the instant that it has.
@@ -402,7 +402,7 @@ impl LocalPool {
             if let Err(error) =
                 catalog.create_volume(VolumeSpec::new(DEFAULT_VOLUME, shape.protection), None).await
             {
-                let reports = catalog.view().await?.members.into_iter().flat_map(|member| member.drives);
+                let reports = catalog.view().await?.nodes.into_iter().flat_map(|member| member.drives);
                 let reasons = reports.filter_map(|drive| match drive.state {
                     DriveState::Failed { reason } | DriveState::Refused { reason } => {
                         Some(format!("\n  {}: {reason}", drive.path))

@@ -50,7 +50,7 @@
 //! | `v` volume `i` inode `x` name | an extended attribute |
 //! | `v` volume `i` inode `l` | the file's locks |
 
-use millrace_core::ids::{BlobId, GroupId, InodeId, LeaseId, SessionId, TargetId, VolumeId};
+use millrace_core::ids::{BlobId, GroupId, InodeId, SessionId, TargetId, VolumeId, WriterId};
 use millrace_engine::Key;
 pub use millrace_engine::keys::{FENCE, HALT, HALTED_POOL, OWNERS, POOL, from, under, with};
 
@@ -203,15 +203,15 @@ impl Namespace {
         with(&self.kind(b'q'), session.0)
     }
 
-    pub fn slot(self, session: SessionId, lease: LeaseId, slot: u16) -> Key {
-        with(&with(&self.slots(session), lease.0), slot.into())
+    pub fn slot(self, session: SessionId, writer: WriterId, slot: u16) -> Key {
+        with(&with(&self.slots(session), writer.0), slot.into())
     }
 
     pub fn orphans(self) -> Key {
         self.kind(b'o')
     }
 
-    pub fn holds(self) -> Key {
+    pub fn locally_owned(self) -> Key {
         self.kind(b'h')
     }
 

@@ -11,7 +11,7 @@ use millrace_engine::{Batch, Engine, Key};
 use millrace_protocol::{
     error::{Error, Result},
     lease::Lease,
-    view::{DriveReport, Member},
+    view::{DriveReport, NodeReport},
 };
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -42,14 +42,14 @@ struct Standing {
 
 pub struct Membership {
     engine: Arc<dyn Engine>,
-    member: Mutex<Member>,
+    member: Mutex<NodeReport>,
     standing: Mutex<Option<Standing>>,
     /// What the engine was last told. Held while renewing.
-    published: tokio::sync::Mutex<Option<Member>>,
+    published: tokio::sync::Mutex<Option<NodeReport>>,
 }
 
 impl Membership {
-    pub fn new(engine: Arc<dyn Engine>, member: Member) -> Self {
+    pub fn new(engine: Arc<dyn Engine>, member: NodeReport) -> Self {
         Self { engine, member: Mutex::new(member), standing: Mutex::default(), published: Default::default() }
     }
 
@@ -81,7 +81,7 @@ impl Membership {
             Some(old) if self.engine.renew(old.lease).await? => Standing { until, ..old },
             _ => {
                 (*self.standing.lock(), *published) = (None, None);
-                let made_us = std::time::UNIX_EPOCH.elapsed().map_or(0, |age| age.as_micros() as u64);
+                let made_us = millrace_core::clock::since_epoch().as_micros() as u64;
                 Standing {
                     id: MemberId(made_us, fastrand::u64(..)),
                     lease: self.engine.grant(TTL).await?,

@@ -6,11 +6,7 @@
 //! After any doubt about a commit, the owner stops. The next request starts another with a new epoch, which
 //! fences the doubtful batch and reads the truth from the engine.
 
-use std::{
-    collections::VecDeque,
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{collections::VecDeque, sync::Arc, time::Duration};
 
 use millrace_core::{
     ids::{PoolId, VolumeId},
@@ -20,13 +16,16 @@ use millrace_engine::{Batch, decode};
 use millrace_protocol::{
     error::{Error, Result},
     metadata::{Call, Response},
-    view::Member,
+    view::NodeReport,
     volume::{Volume, VolumeInfo},
 };
 use millrace_telemetry::metrics::Histogram;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-use tokio::sync::{mpsc, oneshot};
+use tokio::{
+    sync::{mpsc, oneshot},
+    time::Instant,
+};
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
@@ -35,7 +34,7 @@ use crate::{
     membership::{MemberId, Membership},
     namespace::{
         Namespace,
-        cache_grants::Leases,
+        cache_grants::CacheGrants,
         transaction::{Sequence, Transaction},
     },
 };
@@ -61,7 +60,7 @@ pub struct Owner {
     pub catalog: Catalog,
     pub membership: Arc<Membership>,
     pub volume: VolumeId,
-    pub leases: Arc<Mutex<Leases>>,
+    pub leases: Arc<Mutex<CacheGrants>>,
     pub session_timeout: Duration,
 }
 
@@ -116,7 +115,7 @@ impl Owner {
             decode::<Volume>(volume_value.as_deref())?.filter(Volume::exists).ok_or(Error::NoSuchVolume)?;
         let previous = decode::<Ownership>(old.as_deref())?;
         if let Some(previous) = previous.as_ref().filter(|previous| previous.member != member)
-            && let Some(alive) = engine.record::<Member>(&previous.member.key()).await?
+            && let Some(alive) = engine.record::<NodeReport>(&previous.member.key()).await?
         {
             return Err(Error::NotOwner(alive.metadata));
         }

@@ -36,7 +36,7 @@ pub(crate) struct Inode {
 impl Inode {
     /// For how many seconds it has been neither open nor changed.
     pub fn idle_s(&self) -> u64 {
-        millrace_core::unix_seconds()
+        millrace_core::clock::unix_seconds()
             .saturating_sub(self.tiering.used_s.max(self.attr.changed.0.max(0) as u64))
     }
 
@@ -77,7 +77,7 @@ pub(crate) struct Totals {
     pub usage: Usage,
     pub last_inode: u64,
     /// Sessions and leases are numbered from this one counter.
-    pub last_lease: u64,
+    pub last_writer: u64,
 }
 
 #[derive(Clone, Serialize, Deserialize)]

@@ -5,7 +5,7 @@ use std::{
     io,
     net::SocketAddr,
     sync::{Arc, OnceLock},
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use async_trait::async_trait;
@@ -20,17 +20,20 @@ use millrace_protocol::{
     volume::Volume,
 };
 use millrace_telemetry::metrics::{Counter, Histogram, outcome};
-use millrace_transport::{Handler, Listener, Message, Service, Transport, credential::Claims};
+use millrace_transport::{Handler, Listener, Message, Service, Transport, credential::Permissions};
 use parking_lot::Mutex;
 use serde_bytes::ByteBuf;
-use tokio::sync::{mpsc, oneshot};
+use tokio::{
+    sync::{mpsc, oneshot},
+    time::Instant,
+};
 
 use crate::{
-    archive::Vault,
+    archive::Archive,
     catalog::Catalog,
     keys,
     membership::Membership,
-    namespace::cache_grants::Leases,
+    namespace::cache_grants::CacheGrants,
     owner::{Job, Owner, QUEUE_DEPTH},
 };
 
@@ -45,7 +48,7 @@ static SECONDS: Histogram<1> =
     Histogram::seconds("metadata_request_seconds", "How long queries and mutations took", ["kind"]);
 
 /// The owner's queue, and the leases, which outlive it.
-type Owned = (mpsc::Sender<Job>, Arc<Mutex<Leases>>);
+type Owned = (mpsc::Sender<Job>, Arc<Mutex<CacheGrants>>);
 
 pub struct Server {
     catalog: Catalog,
@@ -54,7 +57,7 @@ pub struct Server {
     trash_retention: Duration,
     owners: Mutex<HashMap<VolumeId, Owned>>,
     /// Set before it listens, if the pool has an archive.
-    pub vault: OnceLock<Vault>,
+    pub archive: OnceLock<Archive>,
 }
 
 impl Server {
@@ -70,7 +73,7 @@ impl Server {
             session_timeout,
             trash_retention,
             owners: Mutex::default(),
-            vault: OnceLock::new(),
+            archive: OnceLock::new(),
         })
     }
 
@@ -139,11 +142,11 @@ impl Server {
                 "the file is archived, and the pool has been started without its archive".into(),
             )
         };
-        let vault = self.vault.get().ok_or_else(unset)?;
+        let archive = self.archive.get().ok_or_else(unset)?;
         if !(1..=MAX_ARCHIVE_READ_BYTES).contains(&len) || offset > 2 * MAX_BLOB_BYTES {
             return Err(Error::Invalid("no object has that range".into()));
         }
-        match vault.store.get(&vault.key(blob), offset, len.into()).await {
+        match archive.store.get(&archive.key(blob), offset, len.into()).await {
             Ok(bytes) => Ok(ByteBuf::from(bytes)),
             Err(error) if error.kind() == io::ErrorKind::NotFound => Err(Error::Invalid(error.to_string())),
             Err(error) => Err(Error::Unavailable(error.to_string())),
@@ -151,10 +154,10 @@ impl Server {
     }
 
     /// An import may borrow only from the volume that the operator has named for it.
-    async fn check_lender(&self, peer: Claims, request: &Request) -> Result<()> {
+    async fn check_lender(&self, peer: Permissions, request: &Request) -> Result<()> {
         match *request {
             Request::Namespace(volume, Call::Mutate(_, _, Mutation::Borrow { source, .. }))
-                if peer != Claims::Cluster
+                if peer != Permissions::Cluster
                     && self.catalog.volume(volume).await?.volume.dataset.lender != Some(source.volume) =>
             {
                 Err(Error::Denied)
@@ -163,7 +166,7 @@ impl Server {
         }
     }
 
-    async fn answer(&self, peer: Claims, request: Request) -> Result<Response> {
+    async fn answer(&self, peer: Permissions, request: Request) -> Result<Response> {
         self.check_lender(peer, &request).await?;
         let catalog = &self.catalog;
         let reply: Reply = match request {
@@ -171,7 +174,7 @@ impl Server {
             Request::View => catalog.view().await?.into(),
             Request::Cover(protection) => catalog.cover(protection).await?.into(),
             Request::CreateVolume { spec, .. }
-                if spec.tiers.archive_after_s.is_some() && self.vault.get().is_none() =>
+                if spec.tiers.archive_after_s.is_some() && self.archive.get().is_none() =>
             {
                 return Err(Error::Invalid("archiveAfter needs an archive: set the StorageCluster's spec.archive, or give `millrace local` --archive".into()));
             }
@@ -203,7 +206,7 @@ impl Server {
             Request::SetDraining(targets) => catalog.set_draining(&targets).await?.into(),
             Request::SetLeaving(nodes) => catalog.set_leaving(&nodes).await?.into(),
             Request::BackUp => catalog.ask_for_backup().await?.into(),
-            Request::Secure(pool) => catalog.secure(pool).await?.into(),
+            Request::Secure(pool) => catalog.await_backups(pool).await?.into(),
             Request::ReadArchive { blob, offset, len } => self.read_archive(blob, offset, len).await?.into(),
             Request::Reclaim => catalog.reclaim().await?.into(),
         };
@@ -211,25 +214,25 @@ impl Server {
     }
 }
 
-fn allows(peer: Claims, request: &Request) -> bool {
+fn allows(peer: Permissions, request: &Request) -> bool {
     match request {
         Request::View => true,
-        Request::UpdateDataset(_, update) if !update.is_an_importers() => peer == Claims::Cluster,
-        Request::Namespace(_, Call::Expand { .. } | Call::Fork(_)) => peer == Claims::Cluster,
+        Request::UpdateDataset(_, update) if !update.is_an_importers() => peer == Permissions::Cluster,
+        Request::Namespace(_, Call::Expand { .. } | Call::CopyVolume(_)) => peer == Permissions::Cluster,
         Request::GetVolume(volume) | Request::UpdateDataset(volume, _) | Request::Namespace(volume, _) => {
             peer.allows(*volume)
         }
-        _ => peer == Claims::Cluster,
+        _ => peer == Permissions::Cluster,
     }
 }
 
 #[async_trait]
 impl Handler for Server {
-    async fn handle(&self, peer: Claims, message: Message) -> Message {
+    async fn handle(&self, peer: Permissions, message: Message) -> Message {
         let response = match record::decode::<Request>(&message.head) {
             Ok(request) if allows(peer, &request) => {
                 let kind = match request {
-                    Request::Namespace(_, Call::Query(..) | Call::Lease { .. }) => "query",
+                    Request::Namespace(_, Call::Query(..) | Call::QueryWithGrant { .. }) => "query",
                     Request::Namespace(_, Call::Mutate(..)) => "mutation",
                     Request::Namespace(..) => "session",
                     Request::ReadArchive { .. } => "archive",
@@ -258,7 +261,7 @@ pub struct Standby {
 
 #[async_trait]
 impl Handler for Standby {
-    async fn handle(&self, _: Claims, _: Message) -> Message {
+    async fn handle(&self, _: Permissions, _: Message) -> Message {
         let refusal = Response::from(Err(Error::Halted(self.reason.lock().clone())));
         Message { head: record::message(&refusal), payload: None }
     }

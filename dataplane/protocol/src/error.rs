@@ -32,7 +32,8 @@ pub enum Error {
     Moved,
     /// `is_draining` is whether that node has been heard from lately.
     #[error("a file is still in the local tier of {node}, and not yet in the pool")]
-    Held { node: String, is_draining: bool },
+    #[serde(rename = "Held")]
+    LocallyOwned { node: String, is_draining: bool },
     #[error("the lock is held through a file that is being closed")]
     Closing,
     #[error("pages that were written through a mapping must be committed before the lock is given up")]

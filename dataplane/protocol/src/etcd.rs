@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 /// Which nodes should be etcd members. The operator writes it as JSON, which each member reads as it starts.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Roster {
+pub struct EtcdMembers {
     pub members: BTreeMap<String, IpAddr>,
     /// Later for each new choice of members.
     pub chosen_unix_s: i64,

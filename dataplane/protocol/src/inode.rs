@@ -26,7 +26,7 @@ pub struct Time(pub i64, pub u32);
 
 impl Time {
     pub fn now() -> Self {
-        let age = std::time::UNIX_EPOCH.elapsed().unwrap_or_default();
+        let age = millrace_core::clock::since_epoch();
         Self(age.as_secs() as i64, age.subsec_nanos())
     }
 }
@@ -55,8 +55,8 @@ pub struct Attr {
     /// Rises whenever the file's bytes or size change.
     pub data_version: u64,
     pub striping: Striping,
-    #[serde(default)]
-    pub hold: Hold,
+    #[serde(default, rename = "hold")]
+    pub ownership: LocalOwnership,
     /// Format 1 did not record it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub born: Option<Time>,
@@ -64,14 +64,14 @@ pub struct Attr {
 
 /// That a file's bytes are in one node's local tier, and not yet in the pool. See `namespace::holds`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Hold {
+pub struct LocalOwnership {
     /// Names the node's spool. Zero if there is no hold.
     pub token: u64,
     /// How much of the spool is durable, and so is the file.
     pub synced: u64,
 }
 
-impl Hold {
+impl LocalOwnership {
     pub fn exists(self) -> bool {
         self.token != 0
     }
@@ -94,7 +94,7 @@ impl Attr {
             changed: now,
             data_version: 0,
             striping: Striping::default(),
-            hold: Hold::default(),
+            ownership: LocalOwnership::default(),
             born: Some(now),
         }
     }

@@ -1,4 +1,5 @@
 //! Messages, domain types and their errors.
+#![cfg_attr(not(test), deny(clippy::disallowed_methods))]
 
 pub mod dataset;
 pub mod error;

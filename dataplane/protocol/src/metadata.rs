@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, time::Duration};
 
 use millrace_core::{
     blob::Blob,
-    ids::{BlobId, InodeId, LeaseId, PoolId, SessionId, ShardId, TargetId, VolumeId},
+    ids::{BlobId, InodeId, PoolId, SessionId, ShardId, TargetId, VolumeId, WriterId},
     layout::Protection,
     ranges::Ranges,
 };
@@ -15,10 +15,10 @@ use serde_bytes::ByteBuf;
 use crate::{
     dataset::{DatasetUpdate, cache_report::CacheReport},
     error::{Error, Result},
-    inode::{Attr, Entry, Extent, Hold, Name, Time},
+    inode::{Attr, Entry, Extent, LocalOwnership, Name, Time},
     lease::Lease,
     view::PoolView,
-    volume::{Fork, Label, Rates, Usage, Volume, VolumeInfo, VolumeSpec},
+    volume::{Label, Rates, Usage, Volume, VolumeCopy, VolumeInfo, VolumeSpec},
 };
 
 /// How many mutations one session can have in flight.
@@ -104,7 +104,8 @@ pub enum Call {
         quota_bytes: u64,
     },
     /// Begins a snapshot or a clone, or asks how it is going.
-    Fork(Fork),
+    #[serde(rename = "Fork")]
+    CopyVolume(VolumeCopy),
     /// Keeps the session alive. `released` are orphans from the last reply that it does not have open.
     Heartbeat {
         tenure: Tenure,
@@ -117,7 +118,8 @@ pub enum Call {
     Close(Tenure),
     Query(Tenure, Query),
     /// A query that also asks for a lease on its answer, in the client's current epoch.
-    Lease {
+    #[serde(rename = "Lease")]
+    QueryWithGrant {
         tenure: Tenure,
         epoch: u64,
         query: Query,
@@ -180,7 +182,8 @@ pub struct StaleFile {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Tenure {
     pub session: SessionId,
-    pub lease: LeaseId,
+    #[serde(rename = "lease")]
+    pub writer: WriterId,
 }
 
 /// Makes a mutation apply once. A slot carries one mutation at a time, with rising sequence numbers, and
@@ -291,7 +294,8 @@ pub enum Mutation {
         offset: u64,
         len: u64,
     },
-    Hold(InodeId, HoldStep),
+    #[serde(rename = "Hold")]
+    Own(InodeId, OwnershipStep),
     /// `value: None` removes. `must_exist` is XATTR_REPLACE if true, and XATTR_CREATE if false.
     SetXattr {
         inode: InodeId,
@@ -327,15 +331,21 @@ pub struct FileVersion {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub enum HoldStep {
+pub enum OwnershipStep {
     /// Fails with EAGAIN unless the file is empty, and of this version.
-    Take { token: u64, data_version: u64, node: String },
-    /// Ensures that a `Take` for this version, if not applied yet, never will be.
+    #[serde(rename = "Take")]
+    Acquire { token: u64, data_version: u64, node: String },
+    /// Ensures that a `Acquire` for this version, if not applied yet, never will be.
     Confirm { data_version: u64 },
     /// Makes more of the spool count. Fails with ESTALE if the hold has ended.
-    Sync { hold: Hold, size: u64, stored_bytes: u64 },
+    Sync {
+        #[serde(rename = "hold")]
+        ownership: LocalOwnership,
+        size: u64,
+        stored_bytes: u64,
+    },
     /// Fails with EAGAIN unless this is the hold as it stands.
-    Release(Hold),
+    Release(LocalOwnership),
 }
 
 /// The names of the manager's sessions.
@@ -385,7 +395,8 @@ pub struct Commit {
     /// In the order they were written.
     pub pieces: Vec<Piece>,
     /// For draining: the token of the file's hold.
-    pub hold: Option<u64>,
+    #[serde(rename = "hold")]
+    pub ownership: Option<u64>,
     /// For compaction, archiving and recall: the pieces hold the same bytes as these extents, which must still be in place.
     pub replaces: Option<Vec<Extent>>,
     /// For a mapping's pages: fails with EAGAIN if another session may have changed them since this data version.
@@ -480,7 +491,8 @@ pub struct Response {
     /// For how long, from when the request was sent, no other client can change the volume.
     pub cache_ms: u64,
     /// For how long, from then, the reply holds unless it is recalled.
-    pub lease_ms: u64,
+    #[serde(rename = "lease_ms")]
+    pub grant_ms: u64,
     #[serde(default, skip_serializing_if = "millrace_core::record::is_default")]
     pub advice: Advice,
 }
@@ -498,15 +510,15 @@ pub enum Advice {
 
 impl From<Result<Reply>> for Response {
     fn from(reply: Result<Reply>) -> Self {
-        Self { reply, cache_ms: 0, lease_ms: 0, advice: Advice::None }
+        Self { reply, cache_ms: 0, grant_ms: 0, advice: Advice::None }
     }
 }
 
 macro_rules! replies {
-    ($($variant:ident($type:ty),)*) => {
+    ($($(#[$attribute:meta])* $variant:ident($type:ty),)*) => {
         #[derive(Clone, Debug, Serialize, Deserialize)]
         pub enum Reply {
-            $($variant($type),)*
+            $($(#[$attribute])* $variant($type),)*
         }
 
         $(impl From<$type> for Reply {
@@ -551,5 +563,6 @@ replies! {
     Stale(Stale),
     Kept(Option<InodeId>),
     Share(Rates),
-    Forked(Option<VolumeInfo>),
+    #[serde(rename = "Forked")]
+    VolumeCopy(Option<VolumeInfo>),
 }

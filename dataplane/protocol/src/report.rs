@@ -62,19 +62,19 @@ impl PoolView {
 
     /// The worst of the nodes' checks of the archive.
     pub fn archive(&self) -> Option<Result<(), String>> {
-        self.members.iter().filter_map(|member| member.archive.clone()).max()
+        self.nodes.iter().filter_map(|member| member.archive.clone()).max()
     }
 
     /// What a group waits for, if one of its places must change hands.
     fn wait_of(&self, group: &Group) -> Option<&'static str> {
-        let members = || group.targets.iter().filter_map(|id| self.map.target(*id));
-        let leaving = members()
+        let nodes = || group.targets.iter().filter_map(|id| self.map.target(*id));
+        let leaving = nodes()
             .find(|target| self.is_needed(target.id) && (target.draining || self.is_lost(target.id)))?;
         let fits = |new: &Target| {
             let has_room = self.served(new.id).is_some_and(|drive| {
                 drive.room_bytes() > reserve_bytes(drive.capacity_bytes) && !drive.activity.is_slow
             });
-            has_room && !new.draining && members().all(|old| old.id == leaving.id || old.domain != new.domain)
+            has_room && !new.draining && nodes().all(|old| old.id == leaving.id || old.domain != new.domain)
         };
         Some(match self.map.targets.iter().any(fits) {
             true => "planning the next moves, or waiting to retry one that did not fit",
@@ -140,7 +140,7 @@ impl PoolView {
             .collect();
         let mut drives = Vec::new();
         for (node, report) in
-            self.members.iter().flat_map(|member| member.drives.iter().map(|drive| (&member.node, drive)))
+            self.nodes.iter().flat_map(|member| member.drives.iter().map(|drive| (&member.node, drive)))
         {
             let is_here = |target: &Target| (&target.node, &target.path) == (node, &report.path);
             let (state, reason) = match &report.state {

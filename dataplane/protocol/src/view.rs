@@ -83,7 +83,7 @@ pub struct DriveReport {
 
 /// A live storage node.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Member {
+pub struct NodeReport {
     pub node: String,
     pub metadata: SocketAddr,
     pub data: Endpoint,
@@ -129,7 +129,8 @@ impl fmt::Display for Health {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct PoolView {
     pub map: PoolMap,
-    pub members: Vec<Member>,
+    #[serde(rename = "members")]
+    pub nodes: Vec<NodeReport>,
     /// The targets that lack shards which they should have.
     pub incomplete: BTreeSet<TargetId>,
     pub notices: Notices,
@@ -144,19 +145,19 @@ pub struct PoolView {
 }
 
 impl PoolView {
-    /// `members` are oldest first. A restarted node's earlier entry lingers until its lease ends.
+    /// `nodes` are oldest first. A restarted node's earlier entry lingers until its lease ends.
     pub fn new(
         map: PoolMap,
-        mut members: Vec<Member>,
+        mut nodes: Vec<NodeReport>,
         mut incomplete: BTreeSet<TargetId>,
         in_use: Vec<Protection>,
         notices: Notices,
     ) -> Self {
-        members.reverse();
-        members.sort_by(|a, b| a.node.cmp(&b.node));
-        members.dedup_by(|a, b| a.node == b.node);
+        nodes.reverse();
+        nodes.sort_by(|a, b| a.node.cmp(&b.node));
+        nodes.dedup_by(|a, b| a.node == b.node);
         let mut served = BTreeMap::new();
-        for member in &members {
+        for member in &nodes {
             for drive in &member.drives {
                 if let DriveState::Up { target, disk, capacity_bytes, free_bytes, activity } =
                     drive.state.clone()
@@ -171,7 +172,7 @@ impl PoolView {
         }
         let groups = map.groups.iter().filter(|group| in_use.contains(&group.protection));
         let holders = groups.flat_map(|group| &group.targets).copied().collect();
-        Self { map, members, incomplete, notices, leaving: BTreeSet::new(), in_use, served, holders }
+        Self { map, nodes, incomplete, notices, leaving: BTreeSet::new(), in_use, served, holders }
     }
 
     /// `None` if the target is down.
@@ -181,14 +182,14 @@ impl PoolView {
 
     /// Whether the target's node is running without it, so that it is rebuilt at once.
     pub fn is_lost(&self, target: TargetId) -> bool {
-        let node_is_up = |node: &str| self.members.iter().any(|member| member.node == node);
+        let node_is_up = |node: &str| self.nodes.iter().any(|member| member.node == node);
         self.served(target).is_none()
             && self.map.target(target).is_some_and(|target| node_is_up(&target.node))
     }
 
     /// Whether waiting will not bring the target back.
     pub fn is_hopeless(&self, target: TargetId) -> bool {
-        let mut drives = self.members.iter().flat_map(|member| &member.drives);
+        let mut drives = self.nodes.iter().flat_map(|member| &member.drives);
         self.is_lost(target) && !drives.any(|drive| drive.state == DriveState::Hung { target })
     }
 
@@ -288,7 +289,7 @@ impl PoolView {
     }
 
     /// One drive in each of as many failure domains as must go for data to be lost. Full and draining drives come last.
-    pub fn backup_holders(&self) -> Vec<TargetId> {
+    pub fn backup_drives(&self) -> Vec<TargetId> {
         // A backup may name the blobs of volumes that have all gone since.
         let parity = self.in_use.iter().map(|protection| protection.parity()).max();
         let parity = parity.or_else(|| self.map.groups.iter().map(|group| group.protection.parity()).max());
@@ -305,12 +306,12 @@ impl PoolView {
 
     /// The oldest of the holders' backups, if they all have one.
     pub fn backup(&self) -> Option<Stamp> {
-        self.backup_holders().iter().map(|target| self.served[target].activity.backup).min()?
+        self.backup_drives().iter().map(|target| self.served[target].activity.backup).min()?
     }
 
     /// Whether a restore would lose only the last seconds.
     pub fn is_backup_current(&self) -> bool {
-        let holders = self.backup_holders();
+        let holders = self.backup_drives();
         !holders.is_empty() && holders.iter().all(|target| self.served[target].activity.is_logging)
     }
 

@@ -169,7 +169,7 @@ impl Volume {
 
 /// Asks for a copy of a volume.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Fork {
+pub struct VolumeCopy {
     pub spec: VolumeSpec,
     /// `None` keeps the source's.
     pub quota_bytes: Option<u64>,

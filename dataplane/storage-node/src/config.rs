@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use millrace_core::archive::Store;
+use millrace_core::archive::ArchiveStore;
 use millrace_metadata::server::DEFAULT_SESSION_TIMEOUT;
 use millrace_target::{drive::Drive, select::Selector};
 use millrace_transport::{Transport, keys::Keys, peers::Mode};
@@ -67,7 +67,7 @@ pub struct Config {
     pub data_tls: bool,
     pub timing: Timing,
     pub keys: Keys,
-    pub archive: Option<Arc<dyn Store>>,
+    pub archive: Option<Arc<dyn ArchiveStore>>,
     /// The pool that this node is known to have served. Empty metadata then waits for a restore.
     pub known_pool: Option<String>,
 }

@@ -1,4 +1,5 @@
 //! Destroying a pool, one node at a time.
+#![cfg_attr(not(test), expect(clippy::disallowed_methods, reason = "the simulation uses no real disk"))]
 
 use anyhow::{Context, Result};
 use millrace_target::{enrol, folder::Folder, select::beneath};

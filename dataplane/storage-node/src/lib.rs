@@ -1,4 +1,5 @@
 //! The storage daemon.
+#![cfg_attr(not(test), deny(clippy::disallowed_methods))]
 
 pub mod archive;
 pub mod backup;

@@ -3,12 +3,12 @@
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, anyhow};
-use millrace_admin::connection::{Metadata, Seed};
-use millrace_client::{persist::persist, pool::Pool};
+use millrace_admin::connection::{MetadataClient, Seed};
+use millrace_client::{persist::persist, pool::PoolClient};
 use millrace_core::{endpoint::Endpoint, ids::PoolId};
 use millrace_engine::Engine;
-use millrace_metadata::{archive::Vault, catalog::Catalog, membership::Membership, server::Server};
-use millrace_protocol::view::Member;
+use millrace_metadata::{archive::Archive, catalog::Catalog, membership::Membership, server::Server};
+use millrace_protocol::view::NodeReport;
 use millrace_transport::{
     Listener, Service, Transport,
     peers::{Mode, Peers},
@@ -92,7 +92,7 @@ impl StorageNode {
             });
         }
 
-        let member = Member {
+        let member = NodeReport {
             node: node.clone(),
             metadata: metadata_address,
             data,
@@ -104,7 +104,7 @@ impl StorageNode {
         let server =
             Server::new(catalog.clone(), membership.clone(), timing.session_timeout, timing.trash_retention);
         if let Some(store) = archive {
-            server.vault.get_or_init(|| Vault { store, pool });
+            server.archive.get_or_init(|| Archive { store, pool });
         }
         let metadata = server
             .listen(&*hardware.tls, metadata_address, Service::new(keys.cluster_key.clone(), server.clone()))
@@ -139,9 +139,9 @@ impl StorageNode {
         let mut tasks = JoinSet::new();
         tasks.spawn(membership.clone().keep());
         tasks.spawn(drives.clone().keep_scanning(watched));
-        if let Some(vault) = server.vault.get() {
+        if let Some(archive) = server.archive.get() {
             tasks.spawn(crate::archive::archiver::keep_checking(
-                vault.clone(),
+                archive.clone(),
                 catalog.clone(),
                 membership.clone(),
             ));
@@ -149,8 +149,9 @@ impl StorageNode {
 
         let (seed, identity) = (Seed::Addresses(vec![metadata_address]), keys.identity());
         let client = persist("read the pool map", async || {
-            let metadata = Metadata::over(hardware.tls.clone(), seed.clone(), &identity, BACKGROUND_PATIENCE);
-            Ok(Pool::over(
+            let metadata =
+                MetadataClient::over(hardware.tls.clone(), seed.clone(), &identity, BACKGROUND_PATIENCE);
+            Ok(PoolClient::over(
                 metadata,
                 Peers::new(transport, hardware.tcp.clone(), identity.credential.clone())
                     .with_tls(hardware.tls.clone()),
@@ -190,7 +191,7 @@ impl StorageNode {
 
     /// Hands this node's volumes on at once, rather than when its lease runs out.
     pub async fn stop(mut self) {
-        let _ = tokio::time::timeout(LAST_LOGGING, self.catalog.secure(self.pool)).await;
+        let _ = tokio::time::timeout(LAST_LOGGING, self.catalog.await_backups(self.pool)).await;
         self.tasks.shutdown().await;
         if let Err(error) = self.membership.leave().await {
             tracing::warn!(%error, "the node's lease is left to run out");

@@ -1,4 +1,8 @@
 //! Bringing a pool back from the backups on its drives. `millrace_metadata::catalog::restore` describes the steps.
+#![cfg_attr(
+    not(test),
+    expect(clippy::disallowed_methods, reason = "the simulation has no real device to look for")
+)]
 
 use std::{collections::BTreeSet, io, sync::Arc, time::Duration};
 
@@ -6,9 +10,9 @@ use anyhow::{Context, Result, bail, ensure};
 use futures::TryStreamExt;
 use millrace_client::persist::persist;
 use millrace_core::{
+    clock::unix_seconds,
     ids::DriveId,
     pool_map::{PoolMap, Target},
-    unix_seconds,
 };
 use millrace_metadata::catalog::{
     Catalog,

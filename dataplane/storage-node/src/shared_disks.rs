@@ -1,5 +1,6 @@
 //! Network-attached disks, which several nodes may see. Two mounts of one file system would destroy it, so a node
 //! locks such a disk, by its file system's UUID, before it mounts it. Blank ones have no UUID, and are formatted in turns.
+#![cfg_attr(not(test), expect(clippy::disallowed_methods, reason = "the simulation uses no real disk"))]
 
 use std::{io, time::Duration};
 

@@ -17,7 +17,7 @@ pub struct Usage {
 }
 
 #[async_trait]
-pub trait Medium: Send + Sync {
+pub trait Backend: Send + Sync {
     async fn file(&self, blob: BlobId, create: bool) -> io::Result<Arc<dyn BlobFile>>;
     /// Durable when it returns. A file that is not there is no error.
     async fn remove(&self, blobs: &[BlobId]) -> io::Result<()>;

@@ -1,4 +1,5 @@
 //! Page-aligned reads, writes and flushes: on io_uring, or on threads where that is forbidden.
+#![cfg_attr(not(test), expect(clippy::disallowed_methods, reason = "the simulation uses no real disk"))]
 
 use std::{
     fs::File,

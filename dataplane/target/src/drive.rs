@@ -30,7 +30,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    backend::{BlobFile, Medium, Usage},
+    backend::{Backend, BlobFile, Usage},
     direct_io::DirectIo,
     folder::Folder,
 };
@@ -114,7 +114,7 @@ impl Drop for Turn<'_> {
 pub struct Drive {
     id: DriveId,
     root: Option<PathBuf>,
-    medium: Box<dyn Medium>,
+    backend: Box<dyn Backend>,
     writing: Mutex<BTreeSet<(BlobId, u32)>>,
     damaged: Mutex<BTreeSet<BlobId>>,
     /// Of the slots that are being read in parts. An outdated one can only fail the reader's checksum.
@@ -137,11 +137,11 @@ impl Drive {
         Ok(Self { root: Some(root.into()), ..Self::on(folder.label.drive, Box::new(folder)) })
     }
 
-    pub fn on(id: DriveId, medium: Box<dyn Medium>) -> Self {
+    pub fn on(id: DriveId, backend: Box<dyn Backend>) -> Self {
         Self {
             id,
             root: None,
-            medium,
+            backend,
             writing: Mutex::default(),
             damaged: Mutex::default(),
             headers: LruCache::new(REMEMBERED_HEADERS).into(),
@@ -161,8 +161,8 @@ impl Drive {
         self.root.as_deref()
     }
 
-    pub fn medium(&self) -> &dyn Medium {
-        &*self.medium
+    pub fn backend(&self) -> &dyn Backend {
+        &*self.backend
     }
 
     /// Checks that the drive is still there and has not failed.
@@ -170,8 +170,8 @@ impl Drive {
         if let Some(failure) = self.failure.get() {
             return Err(io::Error::other(failure.clone()));
         }
-        self.medium.probe().await?;
-        self.medium.usage()
+        self.backend.probe().await?;
+        self.backend.usage()
     }
 
     fn count(&self, error: io::Error) -> Error {
@@ -225,13 +225,13 @@ impl Drive {
         if bytes.is_empty() || bytes.len() > cell_bytes as usize {
             return Err(Error::Invalid("a shard must hold from one byte to one cell".into()));
         }
-        let (_turn, usage) = (self.turn(blob, stripe)?, self.medium.usage()?);
+        let (_turn, usage) = (self.turn(blob, stripe)?, self.backend.usage()?);
         if usage.free_bytes
             < reserve_bytes(usage.capacity_bytes) / if writer == Writer::Client { 1 } else { 4 }
         {
             return Err(Error::Full);
         }
-        let file = self.medium.file(blob, true).await.map_err(|error| self.count(error))?;
+        let file = self.backend.file(blob, true).await.map_err(|error| self.count(error))?;
         if writer == Writer::Client
             && file.size()? > slot.offset
             && matches!(slot.header(&*file).await, Ok(Ok(old)) if old != header)
@@ -265,7 +265,7 @@ impl Drive {
         if len == 0 || !offset.is_multiple_of(BLOCK_BYTES) || offset.saturating_add(len) > cell_bytes {
             return Err(Error::Invalid("the range must start at a block and lie within the cell".into()));
         }
-        let file = match self.medium.file(shard.blob, false).await {
+        let file = match self.backend.file(shard.blob, false).await {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Err(Error::NotFound),
             other => other.map_err(|error| self.count(error))?,
         };
@@ -307,13 +307,13 @@ impl Drive {
 
     /// A shard that reads back right may still be one whose writer died before it was flushed.
     pub async fn make_durable(&self, blob: BlobId) -> Result<(), Error> {
-        self.flush(&*self.medium.file(blob, false).await?).await
+        self.flush(&*self.backend.file(blob, false).await?).await
     }
 
     /// Empties the slot of a shard that the drive no longer holds. Returns whether it had one.
     pub async fn clear(&self, blob: BlobId, stripe: u32, cell_bytes: u32) -> Result<bool, Error> {
         let (slot, _turn) = (Slot::of(stripe, cell_bytes)?, self.turn(blob, stripe)?);
-        let file = self.medium.file(blob, false).await?;
+        let file = self.backend.file(blob, false).await?;
         if slot.header(&*file).await?.is_err_and(|error| error == Error::NotFound) {
             return Ok(false);
         }

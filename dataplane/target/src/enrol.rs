@@ -1,5 +1,6 @@
 //! Turning a device or a folder into one of the pool's drives. Only what is blank is ever formatted, and
 //! only this pool's file systems are ever mounted. Everything here blocks.
+#![cfg_attr(not(test), expect(clippy::disallowed_methods, reason = "the simulation uses no real disk"))]
 
 use std::{
     fs, io,

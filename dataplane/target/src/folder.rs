@@ -1,5 +1,6 @@
 //! A labelled folder, normally the root of a file system on one drive. `shards/NN/BLOB` holds the drive's
 //! shards of one blob.
+#![cfg_attr(not(test), expect(clippy::disallowed_methods, reason = "the simulation uses no real disk"))]
 
 use std::{
     fs,
@@ -21,7 +22,7 @@ use parking_lot::Mutex;
 use rustix::fs::FallocateFlags;
 
 use crate::{
-    backend::{BlobFile, FOLDERS, Medium, Usage},
+    backend::{Backend, BlobFile, FOLDERS, Usage},
     direct_io::{DirectIo, blocking},
     flush::Flushed,
     label,
@@ -143,7 +144,7 @@ fn parent(root: &Path, number: u64) -> PathBuf {
 }
 
 #[async_trait]
-impl Medium for Folder {
+impl Backend for Folder {
     async fn file(&self, blob: BlobId, create: bool) -> io::Result<Arc<dyn BlobFile>> {
         let cached = self.files.lock().get(&blob).cloned();
         match cached {

@@ -1,4 +1,5 @@
 //! The file that says which pool a drive belongs to, and which drive it is.
+#![cfg_attr(not(test), expect(clippy::disallowed_methods, reason = "the simulation uses no real disk"))]
 
 use std::{
     fs::{self, File},

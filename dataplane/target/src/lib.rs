@@ -1,5 +1,6 @@
 //! The storage side of the data path: finding and claiming drives, keeping shards on them, and serving
 //! those shards. A target knows nothing of files or stripes; it stores what it is given, durably.
+#![cfg_attr(not(test), deny(clippy::disallowed_methods))]
 
 pub mod backend;
 pub mod drive;

@@ -8,8 +8,8 @@ use std::{
 use async_trait::async_trait;
 use millrace_core::{buffer::Buffer, checksum::Checksums, ids::DriveId, record};
 use millrace_protocol::target::{Error, Operation, Reply, Request};
-use millrace_telemetry::metrics::{Buckets, Count, Counter, Held, Histogram};
-use millrace_transport::{Handler, MAX_PAYLOAD_BYTES, Message, admission::OVERDUE, credential::Claims};
+use millrace_telemetry::metrics::{Buckets, Count, Counter, Histogram, Scoped};
+use millrace_transport::{Handler, MAX_PAYLOAD_BYTES, Message, admission::OVERDUE, credential::Permissions};
 use parking_lot::{Mutex, RwLock};
 use tokio::time::Instant;
 
@@ -26,9 +26,9 @@ static ERRORS: Counter<2> =
     Counter::new("target_errors", "Requests for shards that failed", ["drive", "operation"]);
 
 struct Meter {
-    seconds: Held<Buckets>,
-    bytes: Held<Count>,
-    errors: Held<Count>,
+    seconds: Scoped<Buckets>,
+    bytes: Scoped<Count>,
+    errors: Scoped<Count>,
 }
 
 /// A drive that has finished nothing for a while is given no more than this many requests.
@@ -96,16 +96,19 @@ impl Meter {
 impl Server {
     /// `path` names it in metrics.
     pub fn add(&self, drive: Arc<Drive>, path: &str) {
-        let [put, get, check] = ["put", "get", "check"].map(|operation| [path, operation]).map(|labels| {
-            Meter { seconds: SECONDS.hold(labels), bytes: BYTES.hold(labels), errors: ERRORS.hold(labels) }
-        });
+        let [put, get, check] =
+            ["put", "get", "check"].map(|operation| [path, operation]).map(|labels| Meter {
+                seconds: SECONDS.scoped(labels),
+                bytes: BYTES.scoped(labels),
+                errors: ERRORS.scoped(labels),
+            });
         let queue = Mutex::new(Queue { len: 0, moved: Instant::now() });
         self.targets.write().insert(drive.id(), Arc::new(Target { drive, queue, put, get, check }));
     }
 
     async fn serve(
         &self,
-        peer: Claims,
+        peer: Permissions,
         request: Request,
         payload: Option<Buffer>,
     ) -> Result<(Checksums, Option<Buffer>), Error> {
@@ -136,7 +139,7 @@ impl Server {
                 let checked = check.run(len as usize, drive.check(shard, cell_bytes, len)).await;
                 checked.inspect_err(|_| drive.note_damage(shard.blob))?;
             }
-            Operation::Echo { .. } if peer != Claims::Cluster => return Err(Error::Denied),
+            Operation::Echo { .. } if peer != Permissions::Cluster => return Err(Error::Denied),
             Operation::Echo { len } => {
                 let mut zeros = Buffer::new(MAX_PAYLOAD_BYTES.min(len as usize));
                 zeros.fill(0);
@@ -149,7 +152,7 @@ impl Server {
 
 #[async_trait]
 impl Handler for Server {
-    async fn handle(&self, peer: Claims, message: Message) -> Message {
+    async fn handle(&self, peer: Permissions, message: Message) -> Message {
         let served = match record::decode::<Request>(&message.head) {
             Ok(request) => self.serve(peer, request, message.payload).await,
             Err(error) => Err(Error::Invalid(error.to_string())),

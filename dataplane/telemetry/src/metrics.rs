@@ -1,7 +1,7 @@
 //! The process's metrics. Each is a static beside the code that it counts, and appears on first use.
 //! `docs/reference/metrics.md` is generated from those declarations.
 //!
-//! A label's value is static, or else its series ends with the thing that it names: see `hold` and `replace`.
+//! A label's value is static, or else its series ends with the thing that it names: see `scoped` and `replace`.
 
 use std::{
     borrow::Cow,
@@ -53,12 +53,12 @@ pub type Gauge<const LABELS: usize> = Metric<Level, LABELS>;
 pub type Histogram<const LABELS: usize> = Metric<Buckets, LABELS>;
 
 /// A series that is exported for as long as anything holds it.
-pub struct Held<M> {
+pub struct Scoped<M> {
     series: M,
     release: Box<dyn Fn() + Send + Sync>,
 }
 
-impl<M> Deref for Held<M> {
+impl<M> Deref for Scoped<M> {
     type Target = M;
 
     fn deref(&self) -> &M {
@@ -66,7 +66,7 @@ impl<M> Deref for Held<M> {
     }
 }
 
-impl<M> Drop for Held<M> {
+impl<M> Drop for Scoped<M> {
     fn drop(&mut self) {
         (self.release)();
     }
@@ -108,7 +108,7 @@ where
         self.family().get_or_create_owned(&self.labelled(values))
     }
 
-    pub fn hold(&'static self, values: [&str; LABELS]) -> Held<M> {
+    pub fn scoped(&'static self, values: [&str; LABELS]) -> Scoped<M> {
         let (labels, family) = (self.labelled(values.map(str::to_owned)), self.family());
         let mut holders = self.holders.lock();
         *holders.entry(labels.clone()).or_default() += 1;
@@ -121,7 +121,7 @@ where
                 family.remove(&labels);
             }
         };
-        Held { series, release: Box::new(release) }
+        Scoped { series, release: Box::new(release) }
     }
 }
 

@@ -5,18 +5,18 @@
 
 use std::{fmt, io, path::PathBuf, str::FromStr};
 
-use millrace_core::{ids::VolumeId, record, unix_seconds};
+use millrace_core::{clock::unix_seconds, ids::VolumeId, record};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Claims {
+pub enum Permissions {
     /// Millrace's own daemons.
     Cluster,
     /// An import Job: one volume, until a time.
     Volume { volume: VolumeId, expires_unix_s: u64 },
 }
 
-impl Claims {
+impl Permissions {
     pub fn expired(self) -> bool {
         matches!(self, Self::Volume { expires_unix_s, .. } if expires_unix_s <= unix_seconds())
     }
@@ -44,7 +44,7 @@ impl ClusterKey {
         Self(vec![random_bytes()])
     }
 
-    pub fn issue(&self, claims: Claims) -> Credential {
+    pub fn issue(&self, claims: Permissions) -> Credential {
         self.accepted(claims).next().expect("never empty")
     }
 
@@ -56,7 +56,7 @@ impl ClusterKey {
             .collect()
     }
 
-    pub(crate) fn accepted(&self, claims: Claims) -> impl Iterator<Item = Credential> {
+    pub(crate) fn accepted(&self, claims: Permissions) -> impl Iterator<Item = Credential> {
         self.0.iter().map(move |key| Credential {
             claims,
             secret: *blake3::keyed_hash(key, &record::stored(&claims)).as_bytes(),
@@ -66,7 +66,7 @@ impl ClusterKey {
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Credential {
-    pub(crate) claims: Claims,
+    pub(crate) claims: Permissions,
     pub(crate) secret: [u8; 32],
 }
 

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Error,
-    credential::{Claims, ClusterKey, Credential, random_bytes},
+    credential::{ClusterKey, Credential, Permissions, random_bytes},
 };
 
 pub const PROTOCOL_VERSION: u32 = 1;
@@ -22,7 +22,7 @@ pub trait Channel: Send {
 struct Hello {
     /// The versions that the client speaks.
     versions: Vec<u32>,
-    claims: Claims,
+    claims: Permissions,
     nonce: [u8; 32],
 }
 
@@ -53,7 +53,7 @@ pub async fn as_client(channel: &mut dyn Channel, credential: &Credential) -> Re
     Ok(())
 }
 
-pub async fn as_server(channel: &mut dyn Channel, key: &ClusterKey) -> Result<Claims, Error> {
+pub async fn as_server(channel: &mut dyn Channel, key: &ClusterKey) -> Result<Permissions, Error> {
     let hello = channel.receive().await?;
     let Hello { versions, claims, .. } = record::decode(&hello)?;
     if !versions.contains(&PROTOCOL_VERSION) {
@@ -77,7 +77,7 @@ pub async fn as_server(channel: &mut dyn Channel, key: &ClusterKey) -> Result<Cl
     Ok(claims)
 }
 
-async fn refuse(channel: &mut dyn Channel, reason: String) -> Result<Claims, Error> {
+async fn refuse(channel: &mut dyn Channel, reason: String) -> Result<Permissions, Error> {
     channel.send(record::message(&Verdict::<()>::Err(reason.clone()))).await?;
     Err(Error::Refused(reason))
 }

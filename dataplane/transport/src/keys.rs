@@ -13,7 +13,7 @@ use rcgen::{BasicConstraints, CertificateParams, DnType, ExtendedKeyUsagePurpose
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject};
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
-use crate::credential::{Claims, ClusterKey, CredentialSource};
+use crate::credential::{ClusterKey, CredentialSource, Permissions};
 
 /// The name in every server's certificate. Servers are told apart by address, not by certificate.
 pub const SERVER_NAME: &str = "millrace";
@@ -166,7 +166,7 @@ impl Keys {
 
     pub fn identity(&self) -> Identity {
         Identity {
-            credential: CredentialSource::Fixed(self.cluster_key.issue(Claims::Cluster)),
+            credential: CredentialSource::Fixed(self.cluster_key.issue(Permissions::Cluster)),
             authority: Authority::Fixed(self.ca_pem.clone()),
         }
     }

@@ -8,6 +8,7 @@ pub mod credential;
 pub mod keys;
 pub mod network;
 pub mod peers;
+#[cfg(feature = "rdma")]
 pub mod rdma;
 pub mod tcp;
 
@@ -19,12 +20,12 @@ mod suite;
 use std::{fmt, io, net::SocketAddr, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
-use millrace_core::{buffer::Buffer, endpoint::Kind, layout::MAX_CELL_BYTES};
+use millrace_core::{buffer::Buffer, endpoint::TransportKind, layout::MAX_CELL_BYTES};
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
     admission::{Gate, Memory},
-    credential::{Claims, ClusterKey, Credential},
+    credential::{ClusterKey, Credential, Permissions},
 };
 
 pub const MAX_PAYLOAD_BYTES: usize = MAX_CELL_BYTES as usize;
@@ -112,13 +113,13 @@ pub trait Connection: Send + Sync {
     /// Fails the calls in flight, and all later ones.
     fn close(&self);
     fn is_closed(&self) -> bool;
-    fn kind(&self) -> Kind;
+    fn kind(&self) -> TransportKind;
 }
 
 #[async_trait]
 pub trait Handler: Send + Sync {
     /// `peer` has proved its claims; whether they allow this request is for the handler to say.
-    async fn handle(&self, peer: Claims, request: Message) -> Message;
+    async fn handle(&self, peer: Permissions, request: Message) -> Message;
 }
 
 /// What a listener serves. Clones share one memory budget.

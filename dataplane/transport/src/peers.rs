@@ -5,6 +5,7 @@
 
 use std::{
     collections::{BTreeSet, HashMap},
+    net::SocketAddr,
     str::FromStr,
     sync::{
         Arc, OnceLock,
@@ -14,12 +15,15 @@ use std::{
 };
 
 use futures::future::select_ok;
-use millrace_core::endpoint::{Endpoint, Kind};
+use millrace_core::endpoint::{Endpoint, TransportKind};
 use millrace_telemetry::metrics::{Counter, Histogram};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use crate::{Connection, Error, Message, Request, Transport, credential::CredentialSource, rdma::Rdma};
+use crate::{
+    Connection, Error, Message, Request, Transport,
+    credential::{Credential, CredentialSource},
+};
 
 /// After a failed attempt, callers get the same error for this long rather than each waiting in turn.
 const RECONNECT_DELAY: Duration = Duration::from_millis(250);
@@ -142,7 +146,7 @@ impl Peers {
     /// How many addresses that offer RDMA are connected over TCP, other than by choice.
     pub fn fallbacks(&self) -> usize {
         let has_fallen = |rail: &&Arc<Rail>| {
-            rail.endpoint.rdma && rail.open().is_some_and(|open| open.kind() == Kind::Tcp)
+            rail.endpoint.rdma && rail.open().is_some_and(|open| open.kind() == TransportKind::Tcp)
         };
         let count = |peer: &Arc<Peer>| match &peer.rails.lock()[..] {
             [] => [&peer.own].into_iter().filter(has_fallen).count(),
@@ -189,7 +193,7 @@ impl Peers {
     }
 
     /// The transports of the connections that calls take now.
-    pub fn kinds_in_use(&self) -> BTreeSet<Kind> {
+    pub fn kinds_in_use(&self) -> BTreeSet<TransportKind> {
         let kinds = |peer: &Arc<Peer>| {
             let rails: Vec<_> = peer.rails.lock().iter().filter_map(|rail| rail.open()).collect();
             let own = peer.own.open().filter(|_| rails.is_empty());
@@ -244,8 +248,8 @@ impl Dialer {
     async fn connect(&self, Endpoint { address, rdma, tls }: Endpoint) -> Result<Arc<dyn Connection>, Error> {
         let credential = self.credential.current()?;
         match self.mode {
-            Mode::Rdma => return Rdma.connect(address, &credential).await,
-            Mode::Auto if rdma => match Rdma.connect(address, &credential).await {
+            Mode::Rdma => return connect_rdma(address, &credential).await,
+            Mode::Auto if rdma => match connect_rdma(address, &credential).await {
                 Err(Error::Connection(reason)) => {
                     tracing::warn!(peer = %address, reason, "falling back to TCP")
                 }
@@ -258,4 +262,14 @@ impl Dialer {
             .connect(address, &credential)
             .await
     }
+}
+
+#[cfg(feature = "rdma")]
+async fn connect_rdma(address: SocketAddr, credential: &Credential) -> Result<Arc<dyn Connection>, Error> {
+    crate::rdma::Rdma.connect(address, credential).await
+}
+
+#[cfg(not(feature = "rdma"))]
+async fn connect_rdma(_: SocketAddr, _: &Credential) -> Result<Arc<dyn Connection>, Error> {
+    Err(Error::Connection("this build has no RDMA transport".into()))
 }

@@ -9,7 +9,7 @@ use std::{
     time::Duration,
 };
 
-use millrace_core::{endpoint::Endpoint, ids::VolumeId, unix_seconds};
+use millrace_core::{clock::unix_seconds, endpoint::Endpoint, ids::VolumeId};
 
 use crate::{
     credential::CredentialSource,
@@ -25,10 +25,10 @@ struct Mirror;
 
 #[async_trait]
 impl Handler for Mirror {
-    async fn handle(&self, peer: Claims, mut request: Message) -> Message {
+    async fn handle(&self, peer: Permissions, mut request: Message) -> Message {
         tokio::time::sleep(Duration::from_millis(request.head[0].into())).await;
         request.payload.iter_mut().for_each(|payload| payload.reverse());
-        request.head[0] = u8::from(peer == Claims::Cluster);
+        request.head[0] = u8::from(peer == Permissions::Cluster);
         request
     }
 }
@@ -47,12 +47,12 @@ impl Bed {
         Self { transport: Arc::new(transport), key, listener }
     }
 
-    pub async fn connect(&self, claims: Claims) -> Result<Arc<dyn Connection>, Error> {
+    pub async fn connect(&self, claims: Permissions) -> Result<Arc<dyn Connection>, Error> {
         self.transport.connect(self.listener.address, &self.key.issue(claims)).await
     }
 
-    async fn auto_choice(&self, rdma: bool) -> Vec<Kind> {
-        let credential = CredentialSource::Fixed(self.key.issue(Claims::Cluster));
+    async fn auto_choice(&self, rdma: bool) -> Vec<TransportKind> {
+        let credential = CredentialSource::Fixed(self.key.issue(Permissions::Cluster));
         let peers = Peers::new(Mode::Auto, Arc::new(Tcp::default()), credential);
         let endpoint = Endpoint { address: self.listener.address, rdma, tls: false };
         peers.call(endpoint, request(0, b"x"), Duration::from_secs(30)).await.unwrap();
@@ -78,7 +78,7 @@ pub async fn round_trip(connection: &dyn Connection, seed: u64, len: usize) {
 }
 
 async fn carries_every_size(bed: Bed) {
-    let connection = bed.connect(Claims::Cluster).await.unwrap();
+    let connection = bed.connect(Permissions::Cluster).await.unwrap();
     for len in [0, 1, 4095, 4096, 100_001, MAX_PAYLOAD_BYTES] {
         round_trip(&*connection, len as u64, len).await;
     }
@@ -93,12 +93,12 @@ async fn carries_every_size(bed: Bed) {
 }
 
 async fn keeps_concurrent_calls_apart(bed: Bed) {
-    let connection = bed.connect(Claims::Cluster).await.unwrap();
+    let connection = bed.connect(Permissions::Cluster).await.unwrap();
     futures::future::join_all((0..400).map(|seed| round_trip(&*connection, seed, 50 * seed as usize))).await;
 }
 
 async fn survives_abandoned_calls(bed: Bed) {
-    let connection = bed.connect(Claims::Cluster).await.unwrap();
+    let connection = bed.connect(Permissions::Cluster).await.unwrap();
     for seed in 0..80 {
         let abandoned = connection.call(request(30, &[0xee; 20_000]));
         assert!(futures::FutureExt::now_or_never(abandoned).is_none());
@@ -107,12 +107,12 @@ async fn survives_abandoned_calls(bed: Bed) {
 }
 
 async fn authenticates(bed: Bed) {
-    let stranger = ClusterKey::generate().issue(Claims::Cluster);
+    let stranger = ClusterKey::generate().issue(Permissions::Cluster);
     assert!(matches!(bed.transport.connect(bed.listener.address, &stranger).await, Err(Error::Refused(_))));
 
-    let token = |expires_unix_s| Claims::Volume { volume: VolumeId(7), expires_unix_s };
+    let token = |expires_unix_s| Permissions::Volume { volume: VolumeId(7), expires_unix_s };
     assert!(matches!(bed.connect(token(1)).await, Err(Error::Refused(_))));
-    let promoted = Credential { claims: Claims::Cluster, ..bed.key.issue(token(u64::MAX)) };
+    let promoted = Credential { claims: Permissions::Cluster, ..bed.key.issue(token(u64::MAX)) };
     assert!(matches!(bed.transport.connect(bed.listener.address, &promoted).await, Err(Error::Refused(_))));
 
     let expiry = unix_seconds() + 4;
@@ -125,7 +125,7 @@ async fn authenticates(bed: Bed) {
 }
 
 async fn fails_calls_when_the_server_goes(bed: Bed) {
-    let connection = bed.connect(Claims::Cluster).await.unwrap();
+    let connection = bed.connect(Permissions::Cluster).await.unwrap();
     let (reply, ()) = tokio::join!(connection.call(request(255, b"x")), async { drop(bed.listener) });
     assert!(matches!(reply, Err(Error::Connection(_))));
     assert!(connection.call(request(0, b"x")).await.is_err());
@@ -165,11 +165,11 @@ suite!(rdma, Bed::new(Rdma, rdma_ip()), #[ignore = "needs an RDMA device: make t
 #[tokio::test]
 async fn auto_falls_back_to_tcp_and_rdma_mode_does_not() {
     let bed = Bed::new(Tcp::default(), LOOPBACK).await;
-    assert_eq!(bed.auto_choice(true).await, [Kind::Tcp]);
+    assert_eq!(bed.auto_choice(true).await, [TransportKind::Tcp]);
     let strict = Peers::new(
         Mode::Rdma,
         Arc::new(Tcp::default()),
-        CredentialSource::Fixed(bed.key.issue(Claims::Cluster)),
+        CredentialSource::Fixed(bed.key.issue(Permissions::Cluster)),
     );
     assert!(
         strict.connection(Endpoint { address: bed.listener.address, rdma: true, tls: false }).await.is_err()
@@ -179,15 +179,15 @@ async fn auto_falls_back_to_tcp_and_rdma_mode_does_not() {
 #[tokio::test]
 #[ignore = "needs an RDMA device: make test-rdma"]
 async fn auto_chooses_for_each_peer() {
-    assert_eq!(Bed::new(Rdma, rdma_ip()).await.auto_choice(true).await, [Kind::Rdma]);
-    assert_eq!(Bed::new(Tcp::default(), rdma_ip()).await.auto_choice(true).await, [Kind::Tcp]);
+    assert_eq!(Bed::new(Rdma, rdma_ip()).await.auto_choice(true).await, [TransportKind::Rdma]);
+    assert_eq!(Bed::new(Tcp::default(), rdma_ip()).await.auto_choice(true).await, [TransportKind::Tcp]);
 }
 
 struct Counting(AtomicUsize);
 
 #[async_trait]
 impl Handler for Counting {
-    async fn handle(&self, peer: Claims, request: Message) -> Message {
+    async fn handle(&self, peer: Permissions, request: Message) -> Message {
         self.0.fetch_add(1, Ordering::Relaxed);
         Mirror.handle(peer, request).await
     }
@@ -201,8 +201,11 @@ pub async fn two_rails(transport: impl Transport, ips: [IpAddr; 2], cut: impl Fn
         listeners
             .push(transport.listen((*ip, 0).into(), Service::new(key.clone(), count.clone())).await.unwrap());
     }
-    let peers =
-        Peers::new(Mode::Auto, Arc::new(Tcp::default()), CredentialSource::Fixed(key.issue(Claims::Cluster)));
+    let peers = Peers::new(
+        Mode::Auto,
+        Arc::new(Tcp::default()),
+        CredentialSource::Fixed(key.issue(Permissions::Cluster)),
+    );
     let rails: Vec<_> = listeners
         .iter()
         .map(|listener| Endpoint { address: listener.address, rdma: !ips[0].is_loopback(), tls: false })
@@ -239,7 +242,7 @@ async fn calls_outlive_a_rail_and_fall_back_to_the_servers_own_address() {
     let peers = Peers::new(
         Mode::Tcp,
         Arc::new(Tcp::default()),
-        CredentialSource::Fixed(bed.key.issue(Claims::Cluster)),
+        CredentialSource::Fixed(bed.key.issue(Permissions::Cluster)),
     );
     let [server, rail] = [bed.listener.address, (LOOPBACK, 1).into()].map(|address| Endpoint {
         address,
@@ -267,7 +270,7 @@ mod tcp_keys {
             for (client_step, client) in steps.iter().enumerate() {
                 let (transport, credential) = (
                     Tcp::tls_client(&client.identity().authority).unwrap(),
-                    client.cluster_key.issue(Claims::Cluster),
+                    client.cluster_key.issue(Permissions::Cluster),
                 );
                 let connected = transport.connect(listener.address, &credential).await.is_ok();
                 assert_eq!(

@@ -7,7 +7,7 @@ use std::{io, net::SocketAddr, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 use bytes::Buf;
-use millrace_core::{buffer::Buffer, endpoint::Kind};
+use millrace_core::{buffer::Buffer, endpoint::TransportKind};
 use tokio::{
     io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader, BufWriter},
     net::{TcpListener, TcpStream},
@@ -203,8 +203,8 @@ impl Connection for Client {
         self.calls.closed.is_cancelled()
     }
 
-    fn kind(&self) -> Kind {
-        Kind::Tcp
+    fn kind(&self) -> TransportKind {
+        TransportKind::Tcp
     }
 }
 

@@ -1,15 +1,20 @@
 //! Snapshots and clones.
 
 use futures::future::try_join_all;
-use millrace_protocol::volume::Fork;
+use millrace_protocol::volume::VolumeCopy;
 
 use crate::*;
 
 impl Bed {
-    async fn fork(&self, source: VolumeId, name: &str, is_snapshot: bool) -> MetaResult<VolumeId> {
+    async fn fork(&self, source: VolumeId, name: &str, is_snapshot: bool) -> MetadataResult<VolumeId> {
         let spec = VolumeSpec { name: name.into(), ..self.catalog.volume(source).await?.volume.spec };
         let pool = self.pool(Duration::from_secs(60)).await;
-        Ok(pool.metadata.copy_volume(source, Fork { spec, quota_bytes: None, is_snapshot }).await?.volume.id)
+        Ok(pool
+            .metadata
+            .copy_volume(source, VolumeCopy { spec, quota_bytes: None, is_snapshot })
+            .await?
+            .volume
+            .id)
     }
 
     async fn reader(&self, volume: VolumeId) -> Client {
@@ -40,7 +45,7 @@ async fn copies_share_shards_diverge_outlive_their_source_are_rebuilt_and_leave_
     let snapshot = bed.fork(bed.volume, "snapshot", true).await.unwrap();
     let clone = bed.fork(snapshot, "clone", false).await.unwrap();
     assert_eq!((bed.fork(snapshot, "clone", false).await, bed.shard_files()), (Ok(clone), shards));
-    assert!(matches!(bed.fork(bed.volume, "clone", false).await, Err(MetaError::Conflict(_))));
+    assert!(matches!(bed.fork(bed.volume, "clone", false).await, Err(MetadataError::Conflict(_))));
 
     let (frozen, branch) = (bed.reader(snapshot).await, bed.reader(clone).await);
     assert_eq!(

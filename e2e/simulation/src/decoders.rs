@@ -16,7 +16,7 @@ use millrace_protocol::{
 use millrace_target::folder::Folder;
 use millrace_transport::{
     Transport,
-    credential::{Claims, ClusterKey, Credential},
+    credential::{ClusterKey, Credential, Permissions},
 };
 use serde::de::DeserializeOwned;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -89,7 +89,7 @@ fn torment_as<T: DeserializeOwned>(good: &[u8]) {
 fn calls(tenure: Tenure, file: InodeId, blob: &Blob, map: &PoolMap) -> Vec<Call> {
     let (inode, offset, len, name) = (file, 5, 7, || b"x".to_vec().into());
     let blob = Blob {
-        id: millrace_core::ids::BlobId { lease: tenure.lease, serial: 99, ..blob.id },
+        id: millrace_core::ids::BlobId { writer: tenure.writer, serial: 99, ..blob.id },
         ..blob.clone()
     };
     let extent = millrace_protocol::inode::Extent { offset, len, blob: blob.id, blob_offset: 1 };
@@ -107,7 +107,7 @@ fn calls(tenure: Tenure, file: InodeId, blob: &Blob, map: &PoolMap) -> Vec<Call>
     };
     let mutations = [
         Mutation::Commit(Commit {
-            hold: None,
+            ownership: None,
             inode,
             blobs: vec![written],
             pieces: vec![millrace_protocol::metadata::Piece { extent, append: false }],
@@ -163,9 +163,9 @@ async fn every_record_is_decoded_or_refused_in_little_memory() {
     )));
     torment_as::<PoolMap>(&record::stored(&view.map));
     torment_as::<Volume>(&record::stored(&bed.catalog.volume(bed.volume).await.unwrap().volume));
-    torment_as::<Credential>(&record::stored(&bed.keys.cluster_key.issue(Claims::Cluster)));
+    torment_as::<Credential>(&record::stored(&bed.keys.cluster_key.issue(Permissions::Cluster)));
     for call in calls(
-        Tenure { session: SessionId(1), lease: LeaseId(1) },
+        Tenure { session: SessionId(1), writer: WriterId(1) },
         InodeId(2),
         &record::decode(&blob).unwrap(),
         &view.map,
@@ -204,10 +204,10 @@ async fn servers_answer_forged_requests_and_keep_serving() {
         client.stat("f").await.unwrap().id,
         record::decode::<Blob>(&bed.stored(b"b").await).unwrap(),
     );
-    let token = bed.keys.cluster_key.issue(Claims::Volume { volume: bed.volume, expires_unix_s: u64::MAX });
-    let metadata =
-        Tcp::tls_server(&bed.keys).unwrap().connect(view.members[0].metadata, &token).await.unwrap();
-    let data = Tcp::default().connect(view.members[0].data.address, &token).await.unwrap();
+    let token =
+        bed.keys.cluster_key.issue(Permissions::Volume { volume: bed.volume, expires_unix_s: u64::MAX });
+    let metadata = Tcp::tls_server(&bed.keys).unwrap().connect(view.nodes[0].metadata, &token).await.unwrap();
+    let data = Tcp::default().connect(view.nodes[0].data.address, &token).await.unwrap();
     // A handler that panics never answers.
     let ask = async |connection: &dyn millrace_transport::Connection, head: Vec<u8>| {
         let (shown, payload) =
@@ -235,7 +235,7 @@ async fn servers_answer_forged_requests_and_keep_serving() {
             .await;
             let reply = record::decode::<Response>(&reply).unwrap().reply;
             assert!(
-                !matches!(reply, Err(MetaError::Unavailable(_) | MetaError::Damaged(_))),
+                !matches!(reply, Err(MetadataError::Unavailable(_) | MetadataError::Damaged(_))),
                 "{reply:?} for {shown}"
             );
         }
@@ -261,11 +261,11 @@ async fn servers_answer_forged_requests_and_keep_serving() {
 #[tokio::test(flavor = "multi_thread")]
 async fn both_ports_turn_away_strangers_and_bad_frames() {
     let (bed, mut rng) = (Bed::new(1, "1+0", None).await, Rng::with_seed(0));
-    let member = bed.catalog.view().await.unwrap().members.remove(0);
+    let member = bed.catalog.view().await.unwrap().nodes.remove(0);
     for (transport, address) in
         [(Tcp::tls_server(&bed.keys).unwrap(), member.metadata), (Tcp::default(), member.data.address)]
     {
-        let stranger = transport.connect(address, &ClusterKey::generate().issue(Claims::Cluster)).await;
+        let stranger = transport.connect(address, &ClusterKey::generate().issue(Permissions::Cluster)).await;
         assert!(matches!(stranger, Err(millrace_transport::Error::Refused(_))));
         for _ in 0..200 {
             let body = if rng.bool() {

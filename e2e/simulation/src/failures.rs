@@ -5,7 +5,7 @@ use millrace_protocol::{
     dataset::DatasetUpdate,
     metadata::{Call, Request},
     target::Error as TargetError,
-    view::{DriveReport, DriveState, Health, Member},
+    view::{DriveReport, DriveState, Health, NodeReport},
 };
 use millrace_transport::{credential::CredentialSource, keys::Identity};
 
@@ -119,12 +119,13 @@ async fn a_token_reaches_only_its_own_volume() {
     let bed = Bed::new(3, "2+1", None).await;
     let spec = VolumeSpec { is_dataset: true, ..VolumeSpec::new("tenant", "2+1".parse().unwrap()) };
     let own = bed.catalog.create_volume(spec, None).await.unwrap().volume.id;
-    let claims = millrace_transport::credential::Claims::Volume { volume: own, expires_unix_s: u64::MAX };
+    let claims =
+        millrace_transport::credential::Permissions::Volume { volume: own, expires_unix_s: u64::MAX };
     let identity = Identity {
         credential: CredentialSource::Fixed(bed.keys.cluster_key.issue(claims)),
         ..bed.keys.identity()
     };
-    let pool = Pool::connect(bed.seed(), &identity, Mode::Tcp, Duration::from_secs(60)).await.unwrap();
+    let pool = PoolClient::connect(bed.seed(), &identity, Mode::Tcp, Duration::from_secs(60)).await.unwrap();
     let client = Client(
         FileSystem::mount(pool.clone(), own, Options { client: "import".into(), journal: None })
             .await
@@ -150,13 +151,13 @@ async fn a_token_reaches_only_its_own_volume() {
         Request::UpdateDataset(own, DatasetUpdate::History(0)),
         Request::UpdateDataset(own, DatasetUpdate::Request { run: "mine".into() }),
     ] {
-        assert_eq!(pool.metadata.call::<()>(request).await, Err(MetaError::Denied));
+        assert_eq!(pool.metadata.call::<()>(request).await, Err(MetadataError::Denied));
     }
 
     use millrace_core::{ids::*, record};
     use millrace_protocol::target::{Operation, Reply};
     let view = pool.view();
-    let blob = BlobId { volume: bed.volume, incarnation: 1, lease: LeaseId(1), serial: 0 };
+    let blob = BlobId { volume: bed.volume, incarnation: 1, writer: WriterId(1), serial: 0 };
     let (shard, cell_bytes) = (ShardId { blob, stripe: 0, index: 0 }, CELL_BYTES as u32);
     let peers = millrace_transport::peers::Peers::new(
         Mode::Tcp,
@@ -238,7 +239,7 @@ async fn l8_a_save_outlives_two_of_eight_nodes_and_its_owner_and_past_that_waits
     println!("measured: from the death of a volume's owner to the end of a save: {:.1?}", began.elapsed());
     assert!(client.load("f").await.unwrap() == bytes);
 
-    let (patience, hasty) =
+    let (io_timeout, hasty) =
         (Duration::from_secs(2), bed.client_with("b", None, Duration::from_secs(2)).await);
     let owner = bed.owner().await;
     for node in (0..8)
@@ -256,7 +257,7 @@ async fn l8_a_save_outlives_two_of_eight_nodes_and_its_owner_and_past_that_waits
         } else {
             hasty.save("g", &bytes[..8 * CELL_BYTES]).await.unwrap_err()
         };
-        assert!(error.errno() == libc::EIO && began.elapsed() >= patience / 2, "{error}");
+        assert!(error.errno() == libc::EIO && began.elapsed() >= io_timeout / 2, "{error}");
     }
 }
 
@@ -264,7 +265,7 @@ async fn l8_a_save_outlives_two_of_eight_nodes_and_its_owner_and_past_that_waits
 async fn a_node_that_asks_for_tls_serves_nothing_in_the_clear() {
     let bed = Bed::new(3, "2+1", None).await;
     let pool = bed.pool(Duration::from_secs(60)).await;
-    for member in &pool.view().members {
+    for member in &pool.view().nodes {
         let echo =
             |tls| pool.echo(Endpoint { tls, ..member.data }, 1 << 20, 1 << 20, Duration::from_secs(60));
         assert_eq!(
@@ -277,8 +278,8 @@ async fn a_node_that_asks_for_tls_serves_nothing_in_the_clear() {
 #[tokio::test(flavor = "multi_thread")]
 async fn a_report_that_seemed_to_fail_is_corrected_when_the_drive_recovers() {
     let bed = Bed::new(2, "1+1", None).await;
-    let members = async || bed.catalog.view().await.unwrap().members;
-    let member = Member { node: DOUBTED.into(), drives: Vec::new(), ..members().await.remove(0) };
+    let members = async || bed.catalog.view().await.unwrap().nodes;
+    let member = NodeReport { node: DOUBTED.into(), drives: Vec::new(), ..members().await.remove(0) };
     let membership = Membership::new(bed.engine.clone(), member.clone());
     membership.renew().await.unwrap();
 

@@ -248,7 +248,7 @@ async fn fsck_finds_a_lost_stripe_that_only_a_later_page_of_extents_uses() {
 async fn a_repair_that_is_stuck_lowers_can_lose() {
     let view = Bed::new(4, "2+2", None).await.catalog.view().await.unwrap();
     let can_lose = |stuck: Option<&str>| {
-        let mut members = view.members.clone();
+        let mut members = view.nodes.clone();
         let DriveState::Up { activity, .. } = &mut members[0].drives[0].state else { panic!() };
         activity.stuck_repair = stuck.map(Into::into);
         let incomplete = [TargetId(0), TargetId(1)].into();

@@ -32,17 +32,17 @@ use millrace_admin::connection::Seed;
 use millrace_client::{
     error::Result,
     fs::{Context, FileSystem, Options, Placement},
-    pool::Pool,
+    pool::PoolClient,
 };
 use millrace_core::{
     endpoint::Endpoint,
-    ids::{InodeId, LeaseId, SessionId, VolumeId},
+    ids::{InodeId, SessionId, VolumeId, WriterId},
     record,
 };
 use millrace_engine::{Batch, Changes, Engine, Key, Position, Value, embedded::Embedded};
 use millrace_metadata::catalog::{Catalog, barrier::is_barrier};
 use millrace_protocol::{
-    error::{Error as MetaError, Result as MetaResult},
+    error::{Error as MetadataError, Result as MetadataResult},
     inode::Attr,
     lease::Lease,
     metadata::{Call, Request, Response, Tenure},
@@ -74,9 +74,9 @@ struct Doubtful {
 
 #[async_trait]
 impl Engine for Doubtful {
-    async fn commit(&self, batch: Batch) -> MetaResult<bool> {
+    async fn commit(&self, batch: Batch) -> MetadataResult<bool> {
         if self.is_unvouched.load(Ordering::Relaxed) && batch.writes.keys().any(|key| is_barrier(key)) {
-            return Err(MetaError::Unavailable("nothing vouches for it".into()));
+            return Err(MetadataError::Unavailable("nothing vouches for it".into()));
         }
         let is_doubted = |(key, value): (&Key, &Option<Value>)| match key[0] {
             b'M' => value
@@ -96,36 +96,36 @@ impl Engine for Doubtful {
                 .engine
                 .commit(batch)
                 .await
-                .and(Err(MetaError::Unavailable("applied, and not said".into()))),
-            turn if turn == one_in => Err(MetaError::Unavailable("not applied".into())),
+                .and(Err(MetadataError::Unavailable("applied, and not said".into()))),
+            turn if turn == one_in => Err(MetadataError::Unavailable("not applied".into())),
             _ => self.engine.commit(batch).await,
         }
     }
-    async fn get(&self, key: &[u8]) -> MetaResult<Option<Value>> {
+    async fn get(&self, key: &[u8]) -> MetadataResult<Option<Value>> {
         self.engine.get(key).await
     }
-    async fn scan(&self, range: Range<Key>, limit: usize) -> MetaResult<Vec<(Key, Value)>> {
+    async fn scan(&self, range: Range<Key>, limit: usize) -> MetadataResult<Vec<(Key, Value)>> {
         self.engine.scan(range, limit).await
     }
-    async fn grant(&self, ttl: Duration) -> MetaResult<Lease> {
+    async fn grant(&self, ttl: Duration) -> MetadataResult<Lease> {
         self.engine.grant(ttl).await
     }
-    async fn renew(&self, lease: Lease) -> MetaResult<bool> {
+    async fn renew(&self, lease: Lease) -> MetadataResult<bool> {
         self.engine.renew(lease).await
     }
-    async fn revoke(&self, lease: Lease) -> MetaResult<()> {
+    async fn revoke(&self, lease: Lease) -> MetadataResult<()> {
         self.engine.revoke(lease).await
     }
-    async fn export(&self, pages: tokio::sync::mpsc::Sender<Vec<(Key, Value)>>) -> MetaResult<()> {
+    async fn export(&self, pages: tokio::sync::mpsc::Sender<Vec<(Key, Value)>>) -> MetadataResult<()> {
         self.engine.export(pages).await
     }
-    async fn position(&self) -> MetaResult<Position> {
+    async fn position(&self) -> MetadataResult<Position> {
         self.engine.position().await
     }
-    async fn changes(&self, after: &Position) -> MetaResult<Option<Changes>> {
+    async fn changes(&self, after: &Position) -> MetadataResult<Option<Changes>> {
         self.engine.changes(after).await
     }
-    async fn maintain(&self) -> MetaResult<()> {
+    async fn maintain(&self) -> MetadataResult<()> {
         self.engine.maintain().await
     }
     fn nearly_full(&self) -> bool {
@@ -241,18 +241,18 @@ impl Bed {
         self.publish_seed();
     }
 
-    async fn pool(&self, patience: Duration) -> Arc<Pool> {
-        Pool::connect(self.seed(), &self.keys.identity(), Mode::Tcp, patience).await.unwrap()
+    async fn pool(&self, io_timeout: Duration) -> Arc<PoolClient> {
+        PoolClient::connect(self.seed(), &self.keys.identity(), Mode::Tcp, io_timeout).await.unwrap()
     }
 
     async fn client(&self, name: &str) -> Client {
         self.client_with(name, None, Duration::from_secs(60)).await
     }
 
-    async fn client_with(&self, name: &str, journal: Option<PathBuf>, patience: Duration) -> Client {
+    async fn client_with(&self, name: &str, journal: Option<PathBuf>, io_timeout: Duration) -> Client {
         Client(
             FileSystem::mount(
-                self.pool(patience).await,
+                self.pool(io_timeout).await,
                 self.volume,
                 Options { client: name.into(), journal },
             )
@@ -267,7 +267,7 @@ impl Bed {
             self.keys.identity(),
             record::message(&Request::Namespace(
                 self.volume,
-                Call::Close(Tenure { session: SessionId(0), lease: LeaseId(0) }),
+                Call::Close(Tenure { session: SessionId(0), writer: WriterId(0) }),
             )),
         );
         let tls = Tcp::tls_server(&self.keys).unwrap();
@@ -278,7 +278,7 @@ impl Bed {
             .call(Endpoint { address, rdma: false, tls: false }, request, Duration::from_secs(60))
             .await
             .unwrap();
-        if let Err(MetaError::NotOwner(owner)) = record::decode::<Response>(&reply.head).unwrap().reply {
+        if let Err(MetadataError::NotOwner(owner)) = record::decode::<Response>(&reply.head).unwrap().reply {
             address = owner;
         }
         self.nodes

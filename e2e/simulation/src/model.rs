@@ -10,9 +10,9 @@ use millrace_metadata::{membership::Membership, server::Server};
 use millrace_protocol::{
     inode::Time,
     metadata::{Changes, RenameMode, SetTime},
-    view::Member,
+    view::NodeReport,
 };
-use millrace_transport::{Handler, Message, Service, credential::Claims, tcp::Tcp};
+use millrace_transport::{Handler, Message, Service, credential::Permissions, tcp::Tcp};
 
 use crate::{page_cache::PageCache, *};
 
@@ -25,7 +25,7 @@ struct Lossy(Arc<Server>, AtomicU32);
 
 #[async_trait]
 impl Handler for Lossy {
-    async fn handle(&self, peer: Claims, request: Message) -> Message {
+    async fn handle(&self, peer: Permissions, request: Message) -> Message {
         let reply = self.0.handle(peer, request).await;
         if self.1.fetch_add(1, Ordering::Relaxed) % 5 == 4 { Message::default() } else { reply }
     }
@@ -247,7 +247,7 @@ async fn run(seed: u64) {
 
     // The lossy server owns the volume for the first half, and the nodes take over when it leaves.
     let address = "127.0.0.1:0".parse().unwrap();
-    let member = Member {
+    let member = NodeReport {
         node: "lossy".into(),
         metadata: address,
         data: Endpoint { address, rdma: false, tls: false },
@@ -264,9 +264,12 @@ async fn run(seed: u64) {
     let listener = server.listen(&tls, address, service).await.unwrap();
     let renewing = tokio::spawn(membership.clone().keep());
     std::fs::write(bed.dir.path().join("seed"), listener.address.to_string()).unwrap();
-    let direct =
-        millrace_admin::connection::Metadata::new(bed.seed(), &bed.keys.identity(), Duration::from_secs(60))
-            .unwrap();
+    let direct = millrace_admin::connection::MetadataClient::new(
+        bed.seed(),
+        &bed.keys.identity(),
+        Duration::from_secs(60),
+    )
+    .unwrap();
     let call = millrace_protocol::metadata::Call::Expand { quota_bytes: 0 };
     let _: millrace_protocol::volume::Usage =
         direct.call(millrace_protocol::metadata::Request::Namespace(bed.volume, call)).await.unwrap();

@@ -28,9 +28,9 @@ impl Bed {
         self.catalog.map().await.unwrap().pool
     }
 
-    pub(super) async fn secure(&self) {
+    pub(super) async fn await_backups(&self) {
         let pool = self.pool_id().await;
-        eventually("the backups are current", async || self.catalog.secure(pool).await.is_ok()).await;
+        eventually("the backups are current", async || self.catalog.await_backups(pool).await.is_ok()).await;
     }
 
     /// Neither a log entry nor a new backup can be written on the first drive until these folders are removed.
@@ -97,8 +97,11 @@ async fn a_restore_has_what_followed_the_full_backup_and_finds_shards_that_have_
     bed.fill(&client, 12).await;
     bed.catalog.set_draining(&BTreeSet::from([TargetId(0)])).await.unwrap();
     eventually("it is drained", async || bed.files_on(0).is_empty()).await;
-    bed.secure().await;
-    assert!(matches!(bed.catalog.begin_restore(bed.pool_id().await.uuid).await, Err(MetaError::Conflict(_))));
+    bed.await_backups().await;
+    assert!(matches!(
+        bed.catalog.begin_restore(bed.pool_id().await.uuid).await,
+        Err(MetadataError::Conflict(_))
+    ));
 
     bed.lose_metadata_and_restore().await;
     bed.expect_all(12).await;
@@ -110,15 +113,15 @@ async fn a_restore_has_what_followed_the_full_backup_and_finds_shards_that_have_
 async fn a_mount_from_before_a_restore_only_reads_even_after_its_daemon_restarts() {
     let mut bed = Bed::new(3, "2+1", None).await;
     let journal = Some(bed.dir.path().join("journal"));
-    let patience = Duration::from_secs(60);
+    let io_timeout = Duration::from_secs(60);
     let running = bed.client("running").await;
     running.save("older", b"a checkpoint").await.unwrap();
-    drop(bed.client_with("restarted", journal.clone(), patience).await);
-    bed.secure().await;
+    drop(bed.client_with("restarted", journal.clone(), io_timeout).await);
+    bed.await_backups().await;
     bed.lose_metadata_and_restore().await;
 
-    drop(bed.client_with("restarted", journal.clone(), patience).await);
-    for client in [running, bed.client_with("restarted", journal, patience).await] {
+    drop(bed.client_with("restarted", journal.clone(), io_timeout).await);
+    for client in [running, bed.client_with("restarted", journal, io_timeout).await] {
         assert_eq!(client.load("older").await.unwrap(), b"a checkpoint");
         assert_eq!(client.remove("older").await.unwrap_err().errno(), libc::EROFS);
         assert_eq!(client.open("older").await.unwrap_err().errno(), libc::EROFS);
@@ -131,10 +134,10 @@ async fn a_mount_still_writes_after_its_session_ends_however_many_sessions_have_
     let bed = Bed::new(3, "2+1", None).await;
     // Sessions are numbered in large steps, so a volume that is mounted often gets far from an old mount's number.
     let journal = bed.dir.path().join("journal");
-    let patience = Duration::from_secs(60);
-    bed.client_with("a", Some(journal.clone()), patience).await.0.unmount().await.unwrap();
+    let io_timeout = Duration::from_secs(60);
+    bed.client_with("a", Some(journal.clone()), io_timeout).await.0.unmount().await.unwrap();
     fs::write(journal.join(format!("v1.session.{}", 1u64 << 50)), "").unwrap();
-    bed.client_with("a", Some(journal), patience).await.save("f", b"written").await.unwrap();
+    bed.client_with("a", Some(journal), io_timeout).await.save("f", b"written").await.unwrap();
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -142,11 +145,11 @@ async fn no_blob_is_freed_while_a_backup_still_names_it() {
     let bed = Bed::new(3, "2+1", None).await;
     let client = bed.client("a").await;
     client.save("f", &random_bytes(1, 2 * CELL_BYTES)).await.unwrap();
-    bed.secure().await;
+    bed.await_backups().await;
     let obstacles = bed.block_backups().await;
     client.remove("f").await.unwrap();
     client.0.unmount().await.unwrap();
-    assert!(bed.catalog.secure(bed.pool_id().await).await.is_err());
+    assert!(bed.catalog.await_backups(bed.pool_id().await).await.is_err());
     assert_eq!(bed.shard_files(), 3);
     assert!(!bed.catalog.view().await.unwrap().is_backup_current());
     for path in obstacles {
@@ -160,10 +163,10 @@ async fn a_recent_copy_of_metadata_halts_the_pool_deletes_nothing_and_is_restore
     for is_running in [false, true] {
         let mut bed = Bed::new(3, "2+1", None).await;
         let pool = bed.pool_id().await;
-        bed.secure().await;
+        bed.await_backups().await;
         let copy = bed.copy_of_metadata().await;
         bed.fill(&bed.client("a").await, 6).await;
-        bed.secure().await;
+        bed.await_backups().await;
         let files = bed.shard_files();
         if !is_running {
             bed.nodes.fill_with(|| None);
@@ -240,9 +243,9 @@ async fn drives_keep_backups_when_all_are_to_be_drained_and_when_no_volume_is_le
     let bed = Bed::new(3, "2+1", None).await;
     bed.catalog.set_draining(&(0..3).map(TargetId).collect()).await.unwrap();
     let view = bed.catalog.view().await.unwrap();
-    assert_eq!(view.backup_holders().len(), 2);
-    let unused = PoolView::new(view.map, view.members, view.incomplete, Vec::new(), view.notices);
-    assert_eq!(unused.backup_holders().len(), 2);
+    assert_eq!(view.backup_drives().len(), 2);
+    let unused = PoolView::new(view.map, view.nodes, view.incomplete, Vec::new(), view.notices);
+    assert_eq!(unused.backup_drives().len(), 2);
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -254,10 +257,10 @@ async fn a_node_with_other_keys_joins_only_if_it_has_one_of_the_drives() {
     let config = Config { metadata_address: address, ..bed.config(3).await };
     let seed = Seed::Addresses(vec![address]);
     let stranger =
-        millrace_admin::connection::Metadata::new(seed, &bed.keys.identity(), Duration::ZERO).unwrap();
+        millrace_admin::connection::MetadataClient::new(seed, &bed.keys.identity(), Duration::ZERO).unwrap();
     let refused = eventually(
         "it says why it does not serve",
-        async || matches!(stranger.view().await, Err(MetaError::Halted(reason)) if reason.contains("other keys")),
+        async || matches!(stranger.view().await, Err(MetadataError::Halted(reason)) if reason.contains("other keys")),
     );
     tokio::select! {
         _ = StorageNode::start(config, bed.engine.clone()) => panic!("it joined"),
@@ -272,7 +275,7 @@ async fn a_node_with_other_keys_joins_only_if_it_has_one_of_the_drives() {
 #[tokio::test(flavor = "multi_thread")]
 async fn a_second_restore_finds_a_drive_that_came_back_and_the_map_in_its_backup() {
     let mut bed = Bed::new(1, "1+0", None).await;
-    bed.secure().await;
+    bed.await_backups().await;
     let pool = bed.pool_id().await.uuid;
     let away = bed.dir.path().join("away");
     bed.nodes[0].take().unwrap().stop().await;

@@ -8,7 +8,7 @@ use millrace_protocol::{
     dataset::DatasetUpdate,
     metadata::{Changes, FileVersion},
 };
-use millrace_transport::credential::{Claims, CredentialSource};
+use millrace_transport::credential::{CredentialSource, Permissions};
 
 use crate::*;
 
@@ -91,7 +91,7 @@ async fn a_spool_stays_until_the_backups_know_that_its_hold_has_ended() {
     let bytes = random_bytes(1, 1_000_000);
     let handle = client.begin("first", &bytes).await;
     let first = bed.spools().remove(0).into_path();
-    bed.secure().await;
+    bed.await_backups().await;
     let obstacles = bed.block_backups().await;
     client.0.release(handle).await.unwrap();
     client.drained().await;
@@ -101,7 +101,7 @@ async fn a_spool_stays_until_the_backups_know_that_its_hold_has_ended() {
     for path in obstacles {
         std::fs::remove_dir(path).unwrap();
     }
-    bed.secure().await;
+    bed.await_backups().await;
     client.save("third", &bytes).await.unwrap();
     assert!(!first.exists());
 }
@@ -124,7 +124,7 @@ async fn a_backlog_waits_for_its_volume_to_come_back_from_the_trash() {
     let full_disk = Arc::new(Folder::open(folder, None, 100).unwrap());
     let tier = Tier::open(pool.clone(), full_disk, "node".into()).await.unwrap();
     for _ in 0..3 {
-        bed.secure().await;
+        bed.await_backups().await;
     }
     assert_eq!(tier.backlog().0, 1);
 
@@ -153,7 +153,7 @@ async fn a_node_that_is_leaving_drains_a_file_that_is_being_written_and_holds_no
     client.begin("later", &bytes).await;
 
     let other = bed.client("other").await;
-    assert!(!other.stat("later").await.unwrap().hold.exists());
+    assert!(!other.stat("later").await.unwrap().ownership.exists());
     assert!(other.load("open").await.unwrap() == bytes.repeat(2));
 }
 
@@ -185,7 +185,7 @@ async fn a_spool_that_has_rotted_is_never_read_and_emptying_its_file_ends_the_ho
     client.save("later", &bytes).await.unwrap();
     assert!(other.load("later").await.unwrap() == bytes);
     let held = other.stat("held").await.unwrap();
-    assert!(held.hold.exists() && held.size == 4_000_000);
+    assert!(held.ownership.exists() && held.size == 4_000_000);
 
     let handle = other.open("held").await.unwrap();
     other
@@ -208,10 +208,11 @@ async fn an_import_borrows_only_the_named_version_from_the_named_volume_and_outl
     let volume = bed.catalog.create_volume(spec, None).await.unwrap().volume.id;
     let mut identity = bed.keys.identity();
     let mount = async |identity, name: &str| {
-        let pool = Pool::connect(bed.seed(), &identity, Mode::Tcp, Duration::from_secs(60)).await.unwrap();
+        let pool =
+            PoolClient::connect(bed.seed(), &identity, Mode::Tcp, Duration::from_secs(60)).await.unwrap();
         Client(FileSystem::mount(pool, volume, Options { client: name.into(), journal: None }).await.unwrap())
     };
-    let claims = Claims::Volume { volume, expires_unix_s: millrace_core::unix_seconds() + 3600 };
+    let claims = Permissions::Volume { volume, expires_unix_s: millrace_core::clock::unix_seconds() + 3600 };
     identity.credential = CredentialSource::Fixed(bed.keys.cluster_key.issue(claims));
     let importer = mount(identity, "importer").await;
     let pack = importer.begin("pack", b"").await;

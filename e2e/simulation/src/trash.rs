@@ -61,8 +61,8 @@ async fn a_deleted_volume_counts_as_free_comes_back_whole_and_goes_when_its_time
     let bed = Bed::new(3, "2+1", None).await;
     let client = bed.client("a").await;
     bed.fill(&client, 8).await;
-    assert_eq!(bed.catalog.trash_volume(bed.volume, DAY).await, Err(MetaError::Mounted("a".into())));
-    assert!(matches!(bed.catalog.purge_volume(bed.volume).await, Err(MetaError::Conflict(_))));
+    assert_eq!(bed.catalog.trash_volume(bed.volume, DAY).await, Err(MetadataError::Mounted("a".into())));
+    assert!(matches!(bed.catalog.purge_volume(bed.volume).await, Err(MetadataError::Conflict(_))));
     client.0.unmount().await.unwrap();
     bed.catalog.trash_volume(bed.volume, DAY).await.unwrap();
     let stored_bytes = bed.catalog.trash().await.unwrap()[0].usage.stored_bytes;
@@ -74,14 +74,14 @@ async fn a_deleted_volume_counts_as_free_comes_back_whole_and_goes_when_its_time
     let namesake =
         bed.catalog.create_volume(VolumeSpec::new("test", "2+1".parse().unwrap()), None).await.unwrap();
     assert_eq!(namesake.usage.stored_bytes, 0);
-    assert!(matches!(bed.catalog.undelete_volume(bed.volume, "test").await, Err(MetaError::Conflict(_))));
+    assert!(matches!(bed.catalog.undelete_volume(bed.volume, "test").await, Err(MetadataError::Conflict(_))));
     bed.catalog.undelete_volume(bed.volume, "back").await.unwrap();
     bed.expect_all(8).await;
 
     bed.client("reader").await.0.unmount().await.unwrap();
     bed.catalog.trash_volume(bed.volume, Duration::from_secs(2)).await.unwrap();
     bed.expect_no_shards().await;
-    assert_eq!(bed.catalog.undelete_volume(bed.volume, "back").await, Err(MetaError::NoSuchVolume));
+    assert_eq!(bed.catalog.undelete_volume(bed.volume, "back").await, Err(MetadataError::NoSuchVolume));
     assert_eq!(bed.catalog.find_volume("test").await.unwrap(), namesake);
 }
 
@@ -137,7 +137,7 @@ async fn what_a_crashed_writer_left_is_kept_for_the_grace_period_whatever_is_bac
     eventually("every drive has set it aside", async || bed.keys(b"A", b"B").await.len() == 3).await;
     bed.back_up().await;
     let pool = bed.catalog.map().await.unwrap().pool;
-    let holder = millrace_metadata::catalog::orphans::Holder::Drive(millrace_core::ids::TargetId(0));
+    let holder = millrace_metadata::catalog::orphans::Location::Drive(millrace_core::ids::TargetId(0));
     for (grace, count) in [(DAY, 0), (Duration::ZERO, 1)] {
         assert_eq!(bed.catalog.expired_orphans(pool, holder, grace, None).await.unwrap().blobs.len(), count);
     }
@@ -152,9 +152,9 @@ async fn a_dataset_is_adopted_without_its_readers_and_never_from_the_trash_or_ov
     bed.dataset_volume("busy", true).await;
     bed.dataset_volume("new", false).await;
     bed.catalog.trash_volume(deleted, DAY).await.unwrap();
-    assert_eq!(bed.catalog.adopt_dataset(deleted, "new", DAY).await, Err(MetaError::NoSuchVolume));
-    assert!(matches!(bed.catalog.adopt_dataset(orphan, "busy", DAY).await, Err(MetaError::Conflict(_))));
-    assert_eq!(bed.catalog.adopt_dataset(orphan, "test", DAY).await, Err(MetaError::NoSuchVolume));
+    assert_eq!(bed.catalog.adopt_dataset(deleted, "new", DAY).await, Err(MetadataError::NoSuchVolume));
+    assert!(matches!(bed.catalog.adopt_dataset(orphan, "busy", DAY).await, Err(MetadataError::Conflict(_))));
+    assert_eq!(bed.catalog.adopt_dataset(orphan, "test", DAY).await, Err(MetadataError::NoSuchVolume));
 
     bed.catalog.adopt_dataset(orphan, "new", DAY).await.unwrap();
     let Volume { id, dataset, .. } = bed.catalog.find_volume("new").await.unwrap().volume;

@@ -41,7 +41,7 @@ pub struct Plan<'a> {
     /// Those of the held whose local tier is in use.
     pub tiered: BTreeSet<&'a str>,
     /// Why no other may be drained or restarted.
-    pub hold: Option<String>,
+    pub blocked_by: Option<String>,
 }
 
 fn is_settled(fleet: &Fleet, kind: &str, node: &str) -> bool {
@@ -131,7 +131,7 @@ fn plan_without_domains<'a>(
     let mut guarded: BTreeSet<&str> = troubles(fleet, members, view).into_keys().collect();
     // The same mistake can take the storage pods away, and leave only their guards.
     guarded.extend(fleet.pods().filter(|pod| [STORAGE, GUARD].contains(&component(pod))).map(pods::node));
-    Plan { guarded, hold: Some("the nodes' failure domains are not known".into()), ..Plan::default() }
+    Plan { guarded, blocked_by: Some("the nodes' failure domains are not known".into()), ..Plan::default() }
 }
 
 fn plan_storage<'a>(fleet: &'a Fleet, members: &'a [MetadataMember], view: Option<&'a PoolView>) -> Plan<'a> {
@@ -159,7 +159,7 @@ fn plan_storage<'a>(fleet: &'a Fleet, members: &'a [MetadataMember], view: Optio
     }
     let Some(view) = view else {
         plan.guarded.extend(fleet.domains.keys().map(String::as_str));
-        plan.hold = Some("the pool's state is not known".into());
+        plan.blocked_by = Some("the pool's state is not known".into());
         return plan;
     };
     if view.map.groups.is_empty() {
@@ -170,14 +170,14 @@ fn plan_storage<'a>(fleet: &'a Fleet, members: &'a [MetadataMember], view: Optio
 
     let reasons: Vec<String> =
         troubled().take(3).map(|(node, trouble)| format!("{node} {trouble}")).collect();
-    plan.hold = if reasons.is_empty() { view.trouble() } else { Some(reasons.join("; ")) };
+    plan.blocked_by = if reasons.is_empty() { view.trouble() } else { Some(reasons.join("; ")) };
     let open = match out.len() {
         0 if view.health() == Health::Healthy => stale.iter().map(|pod| domain(pods::node(pod))).min(),
         1 => out.first().copied(),
         _ => None,
     };
     let Some(open) = open else { return plan };
-    plan.hold.get_or_insert_with(|| format!("the pods in {open} are restarting"));
+    plan.blocked_by.get_or_insert_with(|| format!("the pods in {open} are restarting"));
 
     // A domain may have several of etcd's members, of which only one may be away.
     let is_member = |node: &str| members.iter().any(|member| member.node == node);

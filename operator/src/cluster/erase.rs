@@ -62,7 +62,7 @@ pub fn is_held(cluster: &StorageCluster) -> bool {
     cluster.finalizers().iter().any(|name| name == FINALIZER)
 }
 
-pub async fn hold(kubernetes: &Kubernetes, cluster: &StorageCluster, wanted: bool) -> Result<()> {
+pub async fn blocked_by(kubernetes: &Kubernetes, cluster: &StorageCluster, wanted: bool) -> Result<()> {
     if is_held(cluster) != wanted {
         let others = cluster.finalizers().iter().map(String::as_str).filter(|name| *name != FINALIZER);
         let finalizers: Vec<&str> = others.chain(wanted.then_some(FINALIZER)).collect();

@@ -68,7 +68,7 @@ fn shared_budget(objects: &Objects, fleet: &Fleet, plan: &Plan) -> Value {
     // Guards that are about to be deleted count too, or each would let another node go.
     let mut guarded = plan.guarded.clone();
     guarded.extend(fleet.pods().filter(|pod| component(pod) == GUARD).map(pods::node));
-    let needed = guarded.difference(&others).count().saturating_sub(plan.hold.is_none().into());
+    let needed = guarded.difference(&others).count().saturating_sub(plan.blocked_by.is_none().into());
     let mut budget = budget(objects, GUARD, "NotIn", &others, needed);
     budget["spec"]["unhealthyPodEvictionPolicy"] = "AlwaysAllow".into();
     budget

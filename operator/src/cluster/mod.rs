@@ -66,7 +66,7 @@ fn cache_directory(cluster: &StorageCluster) -> &str {
 pub async fn reconcile(cluster: Arc<StorageCluster>, context: Arc<Context>) -> Result<Action> {
     let (kubernetes, is_doomed) = (&context.kubernetes, erase::doomed(&cluster).is_some());
     let is_deleted = cluster.metadata.deletion_timestamp.is_some();
-    erase::hold(kubernetes, &cluster, is_doomed && (!is_deleted || erase::is_held(&cluster))).await?;
+    erase::blocked_by(kubernetes, &cluster, is_doomed && (!is_deleted || erase::is_held(&cluster))).await?;
     if is_deleted && !(is_doomed && erase::is_held(&cluster)) {
         return Ok(Action::await_change());
     }
@@ -202,7 +202,7 @@ async fn converge(
             for key in [member_label, storage_label] {
                 presence::label(context, &observed.fleet, &key, "", |_| false).await?;
             }
-            return erase::hold(kubernetes, cluster, false).await;
+            return erase::blocked_by(kubernetes, cluster, false).await;
         };
         (observed.obstacle, observed.erasing) =
             (Some(("Erasing", "the pool is being destroyed".into())), Some(Ok(("Erasing", wait))));
@@ -246,7 +246,7 @@ async fn converge(
     if domains.is_ok() && plan.restart.is_empty() {
         observed.etcd = etcd.next(cluster, &observed.fleet);
     }
-    observed.hold = plan.hold;
+    observed.blocked_by = plan.blocked_by;
     Ok(())
 }
 

@@ -2,7 +2,7 @@
 
 use kube::ResourceExt;
 use millrace_crds::cluster::{Archive, DRIVE_DOMAIN, NODE_DOMAIN, StorageCluster, StorageSet};
-use millrace_protocol::etcd::{Founding, Roster};
+use millrace_protocol::etcd::{EtcdMembers, Founding};
 use serde_json::{Value, json};
 
 use super::{
@@ -149,7 +149,7 @@ impl Objects<'_> {
     /// It is not in the pods' template, so that replacing one member restarts no other.
     fn roster(&self) -> Value {
         let Choice { members, chosen_s, founding, resets } = self.etcd;
-        let roster = Roster {
+        let roster = EtcdMembers {
             members: members
                 .iter()
                 .filter_map(|member| Some((member.node.clone(), member.address.parse().ok()?)))

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use kube::ResourceExt;
-use millrace_admin::connection::Metadata;
+use millrace_admin::connection::MetadataClient;
 use millrace_core::{layout::Protection, pool_map::Target};
 use millrace_crds::cluster::{Drain, StorageCluster};
 use millrace_protocol::{error::Error, view::PoolView};
@@ -46,7 +46,7 @@ fn earlier_pool(view: &PoolView) -> Option<String> {
 pub async fn observe(
     cluster: &StorageCluster,
     protection: Protection,
-    metadata: &Metadata,
+    metadata: &MetadataClient,
     observed: &mut Observed,
 ) {
     let Err(error) = exchange(cluster, protection, metadata, observed).await else { return };
@@ -99,7 +99,7 @@ pub async fn observe(
 async fn exchange(
     cluster: &StorageCluster,
     protection: Protection,
-    metadata: &Metadata,
+    metadata: &MetadataClient,
     observed: &mut Observed,
 ) -> Result<(), Error> {
     let (view, is_young) = (metadata.view().await?, is_young(cluster, observed));
@@ -127,7 +127,7 @@ async fn exchange(
         *view = metadata.view().await?;
     }
     if view.map.groups_of(protection).next().is_none()
-        && (view.members.len() >= observed.fleet.domains.len() || !is_young)
+        && (view.nodes.len() >= observed.fleet.domains.len() || !is_young)
     {
         metadata.cover(protection).await?;
         *view = metadata.view().await?;

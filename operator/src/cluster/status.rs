@@ -30,7 +30,7 @@ pub struct Observed {
     /// The first thing that is in the way, as a reason and a message.
     pub obstacle: Option<(&'static str, String)>,
     /// Why no further storage node may be drained or restarted.
-    pub hold: Option<String>,
+    pub blocked_by: Option<String>,
     /// The nodes that are being removed, and still have something that the pool needs.
     pub leaving: Vec<String>,
     /// One of the nodes whose local tier is in use.
@@ -50,7 +50,7 @@ impl Observed {
         let is_up = |node: &&String| {
             self.fleet.is_ready(ETCD, node)
                 && (!self.fleet.domains.contains_key(*node)
-                    || view.members.iter().any(|member| member.node == **node))
+                    || view.nodes.iter().any(|member| member.node == **node))
         };
         for node in self.etcd.members.iter().map(|member| &member.node).filter(is_up) {
             *per_domain.entry(self.fleet.domains.get(node).unwrap_or(node)).or_default() += 1;
@@ -64,7 +64,7 @@ impl Observed {
         // Once all of a node's drives have been rebuilt or drained, its absence costs nothing.
         let is_missed = |node: &&str| {
             let mut own = view.map.targets.iter().filter(|target| target.node == *node).peekable();
-            view.members.iter().all(|member| member.node != *node)
+            view.nodes.iter().all(|member| member.node != *node)
                 && (own.peek().is_none() || own.any(|target| view.is_needed(target.id)))
         };
         let absent: Vec<&str> =
@@ -102,8 +102,10 @@ impl Observed {
         stale
             .retain(|pod| component(pod) != GUARD || self.fleet.domains.contains_key(crate::pods::node(pod)));
         let mut message = format!("{} pods are outdated", stale.len());
-        if let Some(hold) = self.hold.as_ref().filter(|_| stale.iter().any(|pod| component(pod) != CLIENT)) {
-            message += &format!(", and wait while {hold}");
+        if let Some(blocked_by) =
+            self.blocked_by.as_ref().filter(|_| stale.iter().any(|pod| component(pod) != CLIENT))
+        {
+            message += &format!(", and wait while {blocked_by}");
         }
         match stale.len() {
             _ if self.is_rotating => Err(("RotatingKeys", message)),
@@ -113,12 +115,14 @@ impl Observed {
     }
 
     fn drain_allowed(&self) -> Verdict {
-        self.hold.as_ref().map_or(
+        self.blocked_by.as_ref().map_or(
             Ok((
                 "Allowed",
                 "any one storage node can be drained, once it is empty if its cloud would delete it".into(),
             )),
-            |hold| Err(("Waiting", format!("a drain in any other failure domain waits while {hold}"))),
+            |blocked_by| {
+                Err(("Waiting", format!("a drain in any other failure domain waits while {blocked_by}")))
+            },
         )
     }
 
@@ -262,7 +266,7 @@ fn describe(
     }
     status.progress = view.progress();
     status.nodes =
-        Some(format!("{}/{}", view.members.len(), observed.fleet.domains.len().max(view.members.len())));
+        Some(format!("{}/{}", view.nodes.len(), observed.fleet.domains.len().max(view.nodes.len())));
     status.drives = Some(format!("{}/{}", view.drives_up(), view.drives_up() + view.drives_down()));
     status.usable = Some(size::display(protection.usable(all)));
     status.used = Some(size::display(protection.usable(all.saturating_sub(free))));

@@ -10,7 +10,7 @@ use millrace_core::{
 };
 use millrace_protocol::{
     dataset::cache_report::CacheReport,
-    view::{DriveReport, DriveState, Member, Notices, PoolView},
+    view::{DriveReport, DriveState, NodeReport, Notices, PoolView},
 };
 use serde_json::{Value, json};
 
@@ -108,7 +108,7 @@ impl Scene {
                 }
             };
             let (drives, address) = ((0..self.drives).map(drive).collect(), ([192, 0, 2, n as u8], 1).into());
-            serving.extend(down.is_none().then_some(Member {
+            serving.extend(down.is_none().then_some(NodeReport {
                 node: name,
                 metadata: address,
                 data: Endpoint { address, rdma: false, tls: false },
@@ -141,7 +141,7 @@ impl Scene {
         let plan = disruption::plan(&observed.fleet, &observed.etcd.members, observed.view.as_ref(), &[]);
         let restart =
             plan.restart.iter().map(|pod| (component(pod).into(), pods::node(pod).into())).collect();
-        (restart, Vec::from_iter(plan.exempt).join(" "), plan.hold.unwrap_or_default())
+        (restart, Vec::from_iter(plan.exempt).join(" "), plan.blocked_by.unwrap_or_default())
     }
 
     fn next_members(&self, drain: Value) -> String {
@@ -184,12 +184,12 @@ fn only_the_rack_that_is_already_out_may_be_disturbed() {
     ];
     for (scene, reason) in scenes {
         let mut scene = scene.outdated();
-        let (restart, exempt, hold) = scene.plan();
+        let (restart, exempt, blocked_by) = scene.plan();
         assert!(
             !restart.is_empty() && restart.iter().all(|(_, node)| node == "n2" || node == "n3"),
             "{restart:?}"
         );
-        assert_eq!([exempt, hold], ["n2 n3", reason]);
+        assert_eq!([exempt, blocked_by], ["n2 n3", reason]);
         scene.incomplete.push(7);
         let (restart, exempt, _) = scene.plan();
         assert_eq!((restart, exempt), Default::default());
@@ -255,7 +255,7 @@ fn nothing_is_disturbed_and_local_tiers_are_still_held_while_the_domains_are_unk
     for view in [observed.view.as_ref(), None] {
         let plan =
             disruption::plan(&observed.fleet, &observed.etcd.members, view, std::slice::from_ref(&report));
-        assert!(plan.restart.is_empty() && plan.exempt.is_empty() && plan.hold.is_some());
+        assert!(plan.restart.is_empty() && plan.exempt.is_empty() && plan.blocked_by.is_some());
         assert_eq!(plan.guarded.len(), 8);
         assert_eq!(Vec::from_iter(plan.held), ["n7"]);
     }
@@ -270,7 +270,7 @@ fn the_archive_is_erased_only_if_it_passed_its_check_up_to_the_deletion() {
     let mut cluster = cluster(json!([]));
     let erases = |cluster: &mut StorageCluster, check| {
         let mut observed = Scene::new().observe();
-        observed.view.as_mut().unwrap().members[0].archive = check;
+        observed.view.as_mut().unwrap().nodes[0].archive = check;
         cluster.status = Some(status::plan(cluster, protection(cluster).unwrap(), observed));
         erase::includes_archive(cluster)
     };

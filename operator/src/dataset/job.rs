@@ -6,13 +6,13 @@ use k8s_openapi::api::{
     core::v1::{PersistentVolume, PersistentVolumeClaim, Pod},
 };
 use kube::{Api, ResourceExt, api::ListParams};
-use millrace_admin::connection::Metadata;
-use millrace_core::{ids::VolumeId, unix_seconds};
+use millrace_admin::connection::MetadataClient;
+use millrace_core::{clock::unix_seconds, ids::VolumeId};
 use millrace_crds::{cluster::StorageCluster, dataset::Dataset};
 use millrace_csi::handle::Handle;
 use millrace_protocol::{dataset::DatasetState, volume::VolumeInfo};
 use millrace_transport::{
-    credential::Claims,
+    credential::Permissions,
     keys::{CA_FILE, Keys},
 };
 use serde_json::{Value, json};
@@ -149,7 +149,7 @@ pub async fn lender(
     dataset: &Dataset,
     context: &Context,
     cluster: &StorageCluster,
-    metadata: &Metadata,
+    metadata: &MetadataClient,
 ) -> Result<Option<VolumeId>> {
     let (Some(source), client) = (&dataset.spec.source.pvc, &context.kubernetes.client) else {
         return Ok(None);
@@ -215,7 +215,7 @@ pub async fn keep(
         "spec.source, spec.include and spec.exclude take over 256 KiB: split the files among several Datasets"
     );
     let kubernetes = &context.kubernetes;
-    let token = keys.cluster_key.issue(Claims::Volume {
+    let token = keys.cluster_key.issue(Permissions::Volume {
         volume,
         expires_unix_s: (unix_seconds() / TOKEN_PERIOD_S + 2) * TOKEN_PERIOD_S,
     });
@@ -272,7 +272,7 @@ mod tests {
         assert!(!job.to_string().contains("s3cret"));
 
         let keys = Keys::generate(&[]).unwrap();
-        let secret = objects::token(&dataset, Some((&keys.cluster_key.issue(Claims::Cluster), "")));
+        let secret = objects::token(&dataset, Some((&keys.cluster_key.issue(Permissions::Cluster), "")));
         let mounted = &job["spec"]["template"]["spec"]["volumes"][0]["secret"]["items"][2];
         let spec: k8s_openapi::ByteString =
             serde_json::from_value(secret["data"][mounted["key"].as_str().unwrap()].clone()).unwrap();

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use millrace_protocol::{dataset::Progress, volume::Volume};
-use millrace_telemetry::metrics::{Count, Counter, Held};
+use millrace_telemetry::metrics::{Count, Counter, Scoped};
 
 static IMPORTED: Counter<2> = Counter::new(
     "dataset_imported_bytes",
@@ -18,7 +18,7 @@ struct Sample {
 }
 
 struct Series {
-    counter: Held<Count>,
+    counter: Scoped<Count>,
     last: Option<Sample>,
 }
 
@@ -51,7 +51,7 @@ impl Meter {
             let begin = || {
                 volume.dataset.progress?;
                 let (namespace, name) = volume.label.owner.as_ref()?.split_once('/')?;
-                Some(Series { counter: IMPORTED.hold([namespace, name]), last: None })
+                Some(Series { counter: IMPORTED.scoped([namespace, name]), last: None })
             };
             if let Some(mut series) = earlier.remove(&volume.spec.name).or_else(begin) {
                 series.note(volume);

@@ -19,12 +19,12 @@ use kube::{
     api::{DynamicObject, ListParams},
     runtime::{controller::Action, reflector::ObjectRef},
 };
-use millrace_admin::connection::Metadata;
-use millrace_core::unix_seconds;
+use millrace_admin::connection::MetadataClient;
+use millrace_core::clock::unix_seconds;
 use millrace_crds::{cluster::StorageCluster, dataset::Dataset};
 use millrace_protocol::{
     dataset::{DatasetUpdate, Policy, node_key},
-    error::Error as MetaError,
+    error::Error as MetadataError,
     volume::{Volume, VolumeSpec},
 };
 
@@ -56,7 +56,7 @@ pub async fn reconcile(dataset: Arc<Dataset>, context: Arc<Context>) -> Result<A
     }
     let mut observed = Observed::default();
     if let Err(error) = converge(&dataset, &context, &mut observed).await {
-        let reason = if error.is::<MetaError>() { "ClusterNotReady" } else { "ApplyFailed" };
+        let reason = if error.is::<MetadataError>() { "ClusterNotReady" } else { "ApplyFailed" };
         observed.obstacle =
             Some((error.downcast_ref().map_or(reason, |Obstacle(reason, _)| reason), format!("{error:#}")));
     }
@@ -75,7 +75,7 @@ pub async fn reconcile(dataset: Arc<Dataset>, context: Arc<Context>) -> Result<A
 
 /// A Dataset's record in its pool, kept as the pool has it.
 struct Record<'a> {
-    metadata: &'a Metadata,
+    metadata: &'a MetadataClient,
     volume: Volume,
 }
 
@@ -126,13 +126,15 @@ async fn converge(dataset: &Dataset, context: &Context, observed: &mut Observed)
         name => context
             .pools
             .cluster(name)
-            .map_err(|message| MetaError::Invalid(format!("spec.cluster: {message}")))?,
+            .map_err(|message| MetadataError::Invalid(format!("spec.cluster: {message}")))?,
     };
     observed.cluster = Some(cluster.name_any());
     observed.selected = selected(dataset, context, &cluster);
     // Making a volume makes groups, and a new pool waits for all its nodes before it does that.
     if cluster.status.as_ref().is_none_or(|status| status.can_lose.is_none()) {
-        return Err(MetaError::Invalid(format!("StorageCluster {} is not ready", cluster.name_any())).into());
+        return Err(
+            MetadataError::Invalid(format!("StorageCluster {} is not ready", cluster.name_any())).into()
+        );
     }
     let (keys, metadata) = context.pools.connect(&cluster).await?;
 
@@ -152,7 +154,7 @@ async fn converge(dataset: &Dataset, context: &Context, observed: &mut Observed)
                 .into());
             }
             volume => volume.ok_or_else(|| {
-                MetaError::Invalid(format!(
+                MetadataError::Invalid(format!(
                     "spec.source.dataset is not in StorageCluster {}: check spec.cluster",
                     cluster.name_any()
                 ))

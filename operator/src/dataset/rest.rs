@@ -9,7 +9,7 @@ use std::{
 
 use k8s_openapi::api::core::v1::Node;
 use kube::{ResourceExt, runtime::reflector::ObjectRef};
-use millrace_core::{record, unix_seconds};
+use millrace_core::{clock::unix_seconds, record};
 use millrace_crds::dataset::{Dataset, DatasetStatus};
 use parking_lot::Mutex;
 

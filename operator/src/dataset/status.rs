@@ -9,7 +9,7 @@ use millrace_crds::dataset::{Dataset, DatasetStatus, RevisionStatus};
 use millrace_protocol::{
     dataset::{
         DatasetState, Progress, Revision,
-        cache_report::{CacheReport, Holding},
+        cache_report::{CacheReport, StagedCopy},
     },
     volume::Volume,
 };
@@ -53,8 +53,8 @@ fn warmth(dataset: &Dataset, observed: &Observed, volume: &Volume, revision: &Re
     let selected: HashSet<&String> = observed.selected.iter().collect();
     let reports = observed.caches.iter().filter(|cache| selected.contains(&cache.node));
     let holdings =
-        reports.filter_map(|cache| Some((&cache.node, cache.holding(volume.id, &revision.digest)?)));
-    let (whole, faults): (Vec<_>, Vec<_>) = holdings.partition(|(_, holding)| **holding == Holding::Whole);
+        reports.filter_map(|cache| Some((&cache.node, cache.staged_copy(volume.id, &revision.digest)?)));
+    let (whole, faults): (Vec<_>, Vec<_>) = holdings.partition(|(_, holding)| **holding == StagedCopy::Whole);
     let (warm, wanted) = (whole.len(), selected.len());
     let others =
         if faults.len() > 1 { format!(" (and {} more nodes)", faults.len() - 1) } else { String::new() };
@@ -64,12 +64,12 @@ fn warmth(dataset: &Dataset, observed: &Observed, volume: &Volume, revision: &Re
             "spec.warm is not set, so a node stages files as pods there read them".into(),
         )),
         _ if wanted == 0 => Err(("NoNodes", "no client node matches spec.warm.nodeSelector".into())),
-        Some((node, Holding::Short(bytes))) => {
+        Some((node, StagedCopy::Short(bytes))) => {
             let advice =
                 "raise spec.clients.cache.size of the StorageCluster, free its disk, or raise spec.priority";
             Err(("CacheFull", format!("{} does not fit on {node}{others}: {advice}", size::display(*bytes))))
         }
-        Some((node, Holding::Failed(reason))) => Err((
+        Some((node, StagedCopy::Failed(reason))) => Err((
             "StagingFailed",
             format!(
                 "on {node}{others}: {reason}; check spec.clients.cache.directory of the StorageCluster, and its health"
@@ -237,10 +237,10 @@ mod tests {
         };
         let report = |number: u32| {
             let (revision, holding) = [
-                (&old, Holding::Whole),
-                (&new, Holding::Whole),
-                (&old, Holding::Short(3 << 30)),
-                (&old, Holding::Whole),
+                (&old, StagedCopy::Whole),
+                (&new, StagedCopy::Whole),
+                (&old, StagedCopy::Short(3 << 30)),
+                (&old, StagedCopy::Whole),
             ][number as usize % 4]
                 .clone();
             CacheReport {

@@ -15,7 +15,7 @@ use kube::{
     Api, ResourceExt,
     api::{ListParams, Patch, PatchParams},
 };
-use millrace_core::{ids::VolumeId, unix_seconds};
+use millrace_core::{clock::unix_seconds, ids::VolumeId};
 use millrace_crds::{cluster::StorageCluster, dataset::Dataset};
 use millrace_protocol::{
     dataset::{Claim, DatasetUpdate},

@@ -11,7 +11,7 @@ use k8s_openapi::{
     apimachinery::pkg::apis::meta::v1::Time,
 };
 use kube::{Api, ResourceExt, api::ListParams};
-use millrace_core::unix_seconds;
+use millrace_core::clock::unix_seconds;
 use millrace_crds::{dataset::Dataset, source::ClaimSource};
 use millrace_protocol::dataset::{Clearance, DatasetUpdate};
 

@@ -15,7 +15,7 @@ use millrace_telemetry::metrics::Counter;
 
 use crate::{
     error::{Error, Result},
-    pool::Pool,
+    pool::PoolClient,
 };
 
 /// How long to wait for a shard before asking for another in its stead.
@@ -26,7 +26,7 @@ static REBUILT: Counter<0> =
 
 /// `pinned` is for a blob that is not committed, and so has stayed where it was written.
 pub async fn read(
-    pool: &Pool,
+    pool: &PoolClient,
     blob: &Blob,
     pinned: Option<&PoolMap>,
     offset: u64,
@@ -53,7 +53,7 @@ pub async fn read(
     try_join_all(parts).await
 }
 
-async fn read_archived(pool: &Pool, blob: &Blob, range: std::ops::Range<u64>) -> Result<Bytes> {
+async fn read_archived(pool: &PoolClient, blob: &Blob, range: std::ops::Range<u64>) -> Result<Bytes> {
     let span = frames::span(blob.len, &range);
     let request =
         Request::ReadArchive { blob: blob.id, offset: span.start, len: (span.end - span.start) as u32 };
@@ -66,7 +66,7 @@ async fn read_archived(pool: &Pool, blob: &Blob, range: std::ops::Range<u64>) ->
 
 /// The same whole blocks in each shard of a stripe.
 pub struct Range<'a> {
-    pub pool: &'a Pool,
+    pub pool: &'a PoolClient,
     pub blob: &'a Blob,
     pub pinned: Option<&'a PoolMap>,
     pub stripe: u32,
@@ -124,7 +124,7 @@ impl Range<'_> {
     }
 
     async fn read(&self, wanted: u8) -> Result<Bytes> {
-        let mut backoff = Backoff::new(self.pool.metadata.patience);
+        let mut backoff = Backoff::new(self.pool.metadata.io_timeout);
         let generation = |map: &PoolMap| self.blob.group(map, self.stripe).map(|group| group.generation);
         loop {
             let before = generation(&self.pool.view().map);

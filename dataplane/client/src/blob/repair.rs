@@ -6,12 +6,12 @@ use millrace_protocol::target::Error as TargetError;
 use super::reader::Range;
 use crate::{
     error::{Error, Result},
-    pool::Pool,
+    pool::PoolClient,
 };
 
 /// From its holder or, failing that, from the rest of its stripe. It does not wait for drives that are down.
 /// The error is `Unreadable` only if waiting would not help.
-pub async fn recover(pool: &Pool, blob: &Blob, shard: ShardId) -> Result<Buffer> {
+pub async fn recover(pool: &PoolClient, blob: &Blob, shard: ShardId) -> Result<Buffer> {
     let (mut parts, mut ranges) =
         (Vec::new(), vec![(0, blob.shard_len(shard.stripe, shard.index).next_multiple_of(BLOCK_BYTES))]);
     while let Some((start, end)) = ranges.pop() {

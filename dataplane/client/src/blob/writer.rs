@@ -31,7 +31,7 @@ use tokio::{task::JoinHandle, time::Instant};
 
 use crate::{
     error::{Error, Result},
-    pool::Pool,
+    pool::PoolClient,
 };
 
 /// A stripe gives up on a drive that is this late, and several times slower than the rest, if it can detour.
@@ -53,7 +53,7 @@ impl BlobIds {
 }
 
 struct Shared {
-    pool: Arc<Pool>,
+    pool: Arc<PoolClient>,
     ids: Arc<BlobIds>,
     detours: AtomicUsize,
 }
@@ -105,7 +105,7 @@ pub struct Sealed {
 }
 
 impl BlobWriter {
-    pub fn new(pool: Arc<Pool>, ids: Arc<BlobIds>, (layout, stripe_count): (Layout, u8)) -> Self {
+    pub fn new(pool: Arc<PoolClient>, ids: Arc<BlobIds>, (layout, stripe_count): (Layout, u8)) -> Self {
         let view = pool.view();
         let location = Location::Groups(pool.choose_groups(&view, layout.protection, stripe_count.into()).0);
         let blob = Blob {
@@ -248,7 +248,7 @@ fn encode(protection: Protection, cells: &[Arc<Buffer>]) -> Shards {
 }
 
 /// Stores cells as the whole of a narrower blob. Returns whether every shard was stored.
-async fn store_narrow(pool: &Pool, draft: &Draft, cells: &[Arc<Buffer>]) -> bool {
+async fn store_narrow(pool: &PoolClient, draft: &Draft, cells: &[Arc<Buffer>]) -> bool {
     let protection = draft.blob.layout.protection;
     for (stripe, cells) in (0..).zip(cells.chunks(protection.data().into())) {
         if !send(pool, draft, stripe, &mut encode(protection, cells), false).await.is_empty() {
@@ -273,7 +273,7 @@ async fn store(
     let mut full_since = None;
     let (mut stripe, mut pending, mut detours) = (draft.blob.stripe_count() - 1, shards.clone(), Vec::new());
     let (mut backoff, mut retried, slack) =
-        (Backoff::new(pool.metadata.patience), false, protection.write_slack().into());
+        (Backoff::new(pool.metadata.io_timeout), false, protection.write_slack().into());
     let missing = loop {
         let may_detour = detours.len() + failed.len() < MAX_DETOURS
             && detour_count.load(Ordering::Relaxed) < MAX_BLOBS - 1;
@@ -340,7 +340,7 @@ async fn store(
 
 /// Leaves in `pending` the shards that were not stored, and returns why.
 async fn send(
-    pool: &Pool,
+    pool: &PoolClient,
     Draft { blob, view, .. }: &Draft,
     stripe: u32,
     pending: &mut Shards,

@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 use bytes::Bytes;
 use millrace_admin::backoff::Backoff;
 use millrace_core::{
-    archive::{Store, object_key},
+    archive::{ArchiveStore, object_key},
     blob::{Blob, Encoding, Location},
     frames,
     ids::{InodeId, PoolId},
@@ -57,7 +57,7 @@ impl FileSystem {
     }
 
     /// Returns how many bytes moved. Fails with EAGAIN if the file comes into use.
-    pub async fn archive(&self, inode: InodeId, store: &dyn Store, pool: PoolId) -> Result<u64> {
+    pub async fn archive(&self, inode: InodeId, store: &dyn ArchiveStore, pool: PoolId) -> Result<u64> {
         let (session, mut offset, mut moved) = (self.session().await?, 0, 0);
         while offset < u64::MAX {
             let page: Page = session.query_now(&mut Context::default(), Query::Map { inode, offset }).await?;
@@ -75,7 +75,7 @@ impl FileSystem {
         session: &Session,
         page: &Page,
         old: Vec<Extent>,
-        store: &dyn Store,
+        store: &dyn ArchiveStore,
         pool: PoolId,
     ) -> Result<u64> {
         let (id, mut bytes, mut pieces) = (session.blob_ids.next(), Vec::new(), Vec::new());
@@ -106,7 +106,7 @@ impl FileSystem {
             inode: page.attr.id,
             blobs,
             pieces,
-            hold: None,
+            ownership: None,
             replaces: Some(old),
             unchanged_since: None,
         };
@@ -117,7 +117,7 @@ impl FileSystem {
     pub async fn recall(&self, inode: InodeId) -> Result<u64> {
         let (session, mut offset, mut moved, context) =
             (self.session().await?, 0, 0, &mut Context::default());
-        let mut backoff = Backoff::new(self.pool.metadata.patience);
+        let mut backoff = Backoff::new(self.pool.metadata.io_timeout);
         while offset < u64::MAX {
             session.call::<()>(context, Call::Touch(session.tenure, vec![inode])).await?;
             let page: Page = session.query(context, Query::Map { inode, offset }).await?;
@@ -132,7 +132,8 @@ impl FileSystem {
             let outcome = if old.is_empty() { Ok(true) } else { self.restripe(&session, &page, old).await };
             let passing = match outcome {
                 Ok(true) => {
-                    (offset, moved, backoff) = (next, moved + len, Backoff::new(self.pool.metadata.patience));
+                    (offset, moved, backoff) =
+                        (next, moved + len, Backoff::new(self.pool.metadata.io_timeout));
                     continue;
                 }
                 Ok(false) => Error::Unwritable("a whole copy: the pool is full, or lacks drives".into()),

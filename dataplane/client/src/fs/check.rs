@@ -9,7 +9,7 @@ use millrace_core::{
     ids::{InodeId, ShardId},
 };
 use millrace_protocol::{
-    error::Error as MetaError,
+    error::Error as MetadataError,
     inode::cookie,
     metadata::{Page, Query},
 };
@@ -45,7 +45,7 @@ pub enum Finding {
 impl From<Error> for Finding {
     fn from(error: Error) -> Self {
         match error {
-            Error::Unreadable(_) | Error::Metadata(MetaError::Damaged(_)) => {
+            Error::Unreadable(_) | Error::Metadata(MetadataError::Damaged(_)) => {
                 Self::Unreadable(error.to_string())
             }
             _ => Self::Unreachable(error.to_string()),
@@ -88,7 +88,7 @@ impl FileSystem {
             for (path, outcome) in checks.buffered(CONCURRENT_FILES).collect::<Vec<_>>().await {
                 let (shards, finding) = match outcome {
                     Ok(outcome) => outcome,
-                    Err(error @ Error::Metadata(MetaError::Held { is_draining, .. })) => {
+                    Err(error @ Error::Metadata(MetadataError::LocallyOwned { is_draining, .. })) => {
                         let kind = if is_draining { Finding::Degraded } else { Finding::Unreachable };
                         (0, Some(kind(error.to_string())))
                     }

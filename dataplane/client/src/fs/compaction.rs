@@ -38,7 +38,7 @@ impl FileSystem {
     pub(super) fn note_fragments(&self, attr: &Attr, pieces: &[Piece]) {
         let mut table = self.table.lock();
         if attr.extents > WORTHWHILE_EXTENTS as u64
-            && !attr.hold.exists()
+            && !attr.ownership.exists()
             && table.fragmented.len() < MAX_NOTED_WINDOWS
         {
             let small = pieces.iter().filter(|piece| piece.extent.len < WINDOW_BYTES);
@@ -167,7 +167,7 @@ impl FileSystem {
             inode,
             blobs: blobs.iter().map(Draft::written).collect(),
             pieces,
-            hold: None,
+            ownership: None,
             replaces: Some(old),
             unchanged_since: None,
         };

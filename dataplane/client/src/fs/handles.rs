@@ -171,7 +171,7 @@ impl FileSystem {
             table.opened.extend(file.session.volume.spec.tiers.archive_after_s.map(|_| attr.id));
             table.last_handle = table.last_handle.wrapping_add(1);
             // The lease keeps it apart from the handles of earlier processes.
-            file.session.tenure.lease.0 << 32 | u64::from(table.last_handle)
+            file.session.tenure.writer.0 << 32 | u64::from(table.last_handle)
         };
         self.journal.record(Fact::Open { handle, inode: attr.id, writable })?;
         let mut table = self.table.lock();
@@ -233,9 +233,9 @@ impl FileSystem {
         let (inode, context) = (file.inode, &mut Context::default());
         let map = Query::Map { inode, offset: 0 };
         let page: Page = match file.session.query_now(context, map.clone()).await {
-            Err(Error::Metadata(millrace_protocol::error::Error::Held { .. })) => {
+            Err(Error::Metadata(millrace_protocol::error::Error::LocallyOwned { .. })) => {
                 let attr: Attr = file.session.query(context, Query::GetAttr(inode)).await?;
-                if writable || self.spool_of(inode, attr.hold, attr.data_version).is_some() {
+                if writable || self.spool_of(inode, attr.ownership, attr.data_version).is_some() {
                     return Ok(attr);
                 }
                 file.session.query(context, map).await?
@@ -248,7 +248,7 @@ impl FileSystem {
     /// Opens a file in order to commit what its hold stands for.
     pub(crate) fn open_to_drain(&self, attr: Attr) -> Result<u64> {
         let opening = self.begin_open(attr.id);
-        *opening.file.draining.lock() = Some(attr.hold.token);
+        *opening.file.draining.lock() = Some(attr.ownership.token);
         Ok(self.add_handle(opening, attr, true)?.handle)
     }
 
@@ -381,7 +381,8 @@ impl FileSystem {
             *file.striping.lock() = attr.striping;
             file.reads.lock().observe(&attr);
         }
-        let spooled = self.spool_of(attr.id, attr.hold, attr.data_version).and_then(|spool| spool.unsynced());
+        let spooled =
+            self.spool_of(attr.id, attr.ownership, attr.data_version).and_then(|spool| spool.unsynced());
         for (size, written) in [spooled, pending].into_iter().flatten() {
             attr.stored_bytes += size.saturating_sub(attr.size);
             attr.size = attr.size.max(size);

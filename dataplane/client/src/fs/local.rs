@@ -8,8 +8,8 @@ use std::sync::Arc;
 use bytes::Bytes;
 use millrace_core::ids::InodeId;
 use millrace_protocol::{
-    inode::{Hold, MAX_FILE_BYTES},
-    metadata::{HoldStep, Mutation},
+    inode::{LocalOwnership, MAX_FILE_BYTES},
+    metadata::{Mutation, OwnershipStep},
 };
 
 use super::{
@@ -52,16 +52,21 @@ impl FileSystem {
         self.session.read().volume.spec.tiers.local_bytes
     }
 
-    pub(super) fn spool_of(&self, inode: InodeId, hold: Hold, data_version: u64) -> Option<Arc<Spool>> {
+    pub(super) fn spool_of(
+        &self,
+        inode: InodeId,
+        ownership: LocalOwnership,
+        data_version: u64,
+    ) -> Option<Arc<Spool>> {
         let (local, session) = (self.local.get()?, self.session.read().clone());
-        local.tier.find(&session, inode, hold, data_version)
+        local.tier.find(&session, inode, ownership, data_version)
     }
 
     /// The spool that has the file as this client last saw it.
     pub(super) fn local_copy(&self, file: &OpenFile) -> Option<Arc<Spool>> {
-        let (hold, data_version) =
-            self.local.get().map(|_| file.reads.lock()).map(|reads| (reads.hold, reads.data_version))?;
-        self.spool_of(file.inode, hold, data_version)
+        let (ownership, data_version) =
+            self.local.get().map(|_| file.reads.lock()).map(|reads| (reads.ownership, reads.data_version))?;
+        self.spool_of(file.inode, ownership, data_version)
     }
 
     /// Sends the file on its way to the pool.
@@ -142,8 +147,9 @@ impl FileSystem {
         else {
             return Ok(());
         };
-        let step = HoldStep::Take { token: spool.name.token, data_version, node: local.tier.node.clone() };
-        match file.session.mutate(&mut Context::default(), Mutation::Hold(file.inode, step)).await {
+        let step =
+            OwnershipStep::Acquire { token: spool.name.token, data_version, node: local.tier.node.clone() };
+        match file.session.mutate(&mut Context::default(), Mutation::Own(file.inode, step)).await {
             Ok(attr) => self.changed_by_kernel(file, attr),
             Err(error) => {
                 local.tier.seal(&spool);
@@ -186,7 +192,7 @@ impl FileSystem {
         len: u32,
     ) -> Result<Option<Vec<Bytes>>> {
         let Some((local, spool)) = self.local.get().zip(self.local_copy(file)) else { return Ok(None) };
-        let synced = file.reads.lock().hold.synced;
+        let synced = file.reads.lock().ownership.synced;
         match spool.read(synced, offset, len).await {
             // Once it has drained, another client may append.
             Ok(parts) => Ok(Some(parts).filter(|parts| !parts.is_empty() || spool.is_backlog())),

@@ -7,7 +7,7 @@ use std::{
 };
 
 use millrace_protocol::{
-    error::Error as MetaError,
+    error::Error as MetadataError,
     inode::Attr,
     metadata::{Advice, Lock, LockMode, Mutation, Query, RELEASE_DELAY},
 };
@@ -18,7 +18,7 @@ use super::{Conflict, Context, FileSystem, handles::OpenFile};
 use crate::error::{Error, Result};
 
 const LONGEST_POLL: Duration = Duration::from_millis(100);
-const CLOSING: Error = Error::Metadata(MetaError::Closing);
+const CLOSING: Error = Error::Metadata(MetadataError::Closing);
 
 /// Sleeps that grow longer, between looks at a lock.
 struct Polling {
@@ -59,7 +59,7 @@ impl FileSystem {
 
     fn explain(&self, file: &OpenFile, error: Error) -> Error {
         match error {
-            Error::Metadata(MetaError::SharedMemory { client }) => {
+            Error::Metadata(MetadataError::SharedMemory { client }) => {
                 self.report(file, Conflict::SharedMemory { client })
             }
             other => other,
@@ -96,7 +96,7 @@ impl FileSystem {
             let (pages, write_backs) = file.pages.lock().for_lock(must_purge || is_closing);
             let change = Mutation::SetLock { inode: file.inode, lock, pages, is_closing };
             let attr: Attr = match file.session.mutate(context, change).await {
-                Err(Error::Metadata(MetaError::MustWriteBack)) => {
+                Err(Error::Metadata(MetadataError::MustWriteBack)) => {
                     must_purge = true;
                     may_end_guard = true;
                     continue;

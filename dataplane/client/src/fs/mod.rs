@@ -27,7 +27,7 @@ use std::{
 use lru::LruCache;
 use millrace_core::ids::{InodeId, VolumeId};
 use millrace_protocol::{
-    error::Error as MetaError,
+    error::Error as MetadataError,
     inode::Attr,
     metadata::{Call, Mutation, Query, Reply},
     volume::{Rates, Usage},
@@ -53,7 +53,7 @@ use self::{
 pub use crate::session::Context;
 use crate::{
     error::{Error, Result},
-    pool::Pool,
+    pool::PoolClient,
     session::Session,
 };
 
@@ -95,7 +95,7 @@ struct Table {
 }
 
 pub struct FileSystem {
-    pool: Arc<Pool>,
+    pool: Arc<PoolClient>,
     client: String,
     session: RwLock<Arc<Session>>,
     /// Held while replacing an ended session; true once closed for good.
@@ -112,7 +112,7 @@ pub struct FileSystem {
 }
 
 impl FileSystem {
-    pub async fn mount(pool: Arc<Pool>, volume: VolumeId, options: Options) -> Result<Arc<Self>> {
+    pub async fn mount(pool: Arc<PoolClient>, volume: VolumeId, options: Options) -> Result<Arc<Self>> {
         let session = Session::open(pool.clone(), volume, &options.client, options.journal.is_some()).await?;
         let table = Table {
             handles: HashMap::new(),
@@ -157,7 +157,7 @@ impl FileSystem {
         *self.closed.lock().await = true;
         let session = self.session.read().clone();
         match session.call(&mut Context::default(), Call::Close(session.tenure)).await {
-            Err(Error::Metadata(MetaError::SessionEnded | MetaError::NoSuchVolume)) => flushed,
+            Err(Error::Metadata(MetadataError::SessionEnded | MetadataError::NoSuchVolume)) => flushed,
             closed => flushed.and(closed),
         }
     }
@@ -192,20 +192,20 @@ impl FileSystem {
         Ok(self.session.read().clone())
     }
 
-    async fn query<T: TryFrom<Reply, Error = MetaError>>(
+    async fn query<T: TryFrom<Reply, Error = MetadataError>>(
         &self,
         context: &mut Context,
         query: Query,
     ) -> Result<T> {
         match self.session().await?.query(context, query.clone()).await {
-            Err(Error::Metadata(MetaError::SessionEnded)) => {
+            Err(Error::Metadata(MetadataError::SessionEnded)) => {
                 self.session().await?.query(context, query).await
             }
             outcome => outcome,
         }
     }
 
-    pub(crate) async fn mutate<T: TryFrom<Reply, Error = MetaError>>(
+    pub(crate) async fn mutate<T: TryFrom<Reply, Error = MetadataError>>(
         &self,
         context: &mut Context,
         mutation: Mutation,
@@ -249,7 +249,7 @@ async fn beat(fs: Weak<FileSystem>) {
                     table.releasing = released.iter().copied().collect();
                 }
             }
-            Err(Error::Metadata(MetaError::NoSuchVolume)) => return,
+            Err(Error::Metadata(MetadataError::NoSuchVolume)) => return,
             Err(_) if *fs.closed.lock().await => return,
             Err(error) => tracing::warn!(%error, "a heartbeat failed"),
         }

@@ -4,7 +4,7 @@ use std::sync::{Arc, atomic::Ordering};
 
 use millrace_core::ids::{InodeId, VolumeId};
 use millrace_protocol::{
-    error::Error as MetaError,
+    error::Error as MetadataError,
     inode::{Attr, Name, cookie},
     metadata::{Advice, CachedFile, Changes, FileVersion, Listing, Mutation, Query, RenameMode, SetTime},
 };
@@ -252,7 +252,7 @@ impl FileSystem {
         let file = self.handle(to)?.file.clone();
         let borrow = Mutation::Borrow { source, source_offset, inode: file.inode, offset, len };
         match file.session.mutate(&mut Context::default(), borrow).await {
-            Err(Error::Metadata(MetaError::Errno(libc::EXDEV) | MetaError::Denied)) => Ok(false),
+            Err(Error::Metadata(MetadataError::Errno(libc::EXDEV) | MetadataError::Denied)) => Ok(false),
             outcome => outcome.map(|attr| self.changed(attr)).and(Ok(true)),
         }
     }
@@ -294,7 +294,7 @@ impl FileSystem {
     pub async fn get_xattr(self: &Arc<Self>, inode: InodeId, name: &[u8]) -> Result<Name> {
         if name == BACKLOG_XATTR.as_bytes() {
             let mut count = 0;
-            self.walk(inode, |attr| count += u64::from(attr.hold.exists())).await?;
+            self.walk(inode, |attr| count += u64::from(attr.ownership.exists())).await?;
             Ok(Name::from(count.to_string()))
         } else if name == VERSION_XATTR.as_bytes() {
             self.settle(inode).await;

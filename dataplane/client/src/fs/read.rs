@@ -13,7 +13,7 @@ use futures::{
 };
 use millrace_core::{buffer::Share, layout::DEFAULT_CELL_BYTES};
 use millrace_protocol::{
-    inode::{Attr, Extent, Hold},
+    inode::{Attr, Extent, LocalOwnership},
     metadata::{Page, Query},
 };
 use tokio::time::Instant;
@@ -22,7 +22,7 @@ use super::{Context, FileSystem, handles::OpenFile};
 use crate::{
     blob::reader,
     error::{Error, Result},
-    pool::Pool,
+    pool::PoolClient,
 };
 
 const CHUNK_BYTES: u64 = DEFAULT_CELL_BYTES as u64;
@@ -55,7 +55,7 @@ pub struct Reads {
     pub data_version: u64,
     pub size: u64,
     /// The hold that it had when it was first seen.
-    pub hold: Hold,
+    pub ownership: LocalOwnership,
     /// By the offset from which each describes the file.
     pages: BTreeMap<u64, Arc<Page>>,
     chunks: BTreeMap<u64, Chunk>,
@@ -65,8 +65,12 @@ pub struct Reads {
 impl Reads {
     pub fn observe(&mut self, attr: &Attr) {
         if attr.data_version > self.data_version {
-            *self =
-                Self { data_version: attr.data_version, size: attr.size, hold: attr.hold, ..Self::default() };
+            *self = Self {
+                data_version: attr.data_version,
+                size: attr.size,
+                ownership: attr.ownership,
+                ..Self::default()
+            };
         }
     }
 
@@ -132,7 +136,7 @@ pub(super) fn extents_within(page: &Page, start: u64, end: u64) -> impl Iterator
 }
 
 /// The bytes of a range that `page` describes.
-pub(super) async fn fetch(pool: &Pool, page: &Page, start: u64, end: u64) -> Result<Vec<Bytes>> {
+pub(super) async fn fetch(pool: &PoolClient, page: &Page, start: u64, end: u64) -> Result<Vec<Bytes>> {
     let read = async |extent: Extent| {
         let blob = page
             .blobs

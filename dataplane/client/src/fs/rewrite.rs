@@ -4,7 +4,7 @@
 use millrace_admin::backoff::Backoff;
 use millrace_core::ids::InodeId;
 use millrace_protocol::{
-    error::Error as MetaError,
+    error::Error as MetadataError,
     inode::{Attr, Time},
     metadata::{Commit, Mutation, Piece},
 };
@@ -20,7 +20,7 @@ use crate::{
     session::Session,
 };
 
-pub(super) const MOVED: Error = Error::Metadata(MetaError::Moved);
+pub(super) const MOVED: Error = Error::Metadata(MetadataError::Moved);
 
 static REWRITTEN: Counter<0> =
     Counter::new("client_rewritten_bytes", "Bytes written again because a move closed their group", []);
@@ -36,7 +36,7 @@ pub(super) struct Terms {
 /// A commit in which no piece uses the blobs, and which therefore deletes them.
 fn unused(inode: InodeId, blobs: &[Draft]) -> Commit {
     let blobs = blobs.iter().map(Draft::written).collect();
-    Commit { inode, blobs, pieces: Vec::new(), hold: None, replaces: None, unchanged_since: None }
+    Commit { inode, blobs, pieces: Vec::new(), ownership: None, replaces: None, unchanged_since: None }
 }
 
 /// If this fails, the shards are left for the sweep that follows the session's end.
@@ -46,13 +46,13 @@ pub(super) async fn discard(session: &Session, inode: InodeId, blobs: &[Draft]) 
 
 impl FileSystem {
     pub(super) async fn commit(&self, file: &OpenFile, mut sealed: Sealed, terms: Terms) -> Result<Attr> {
-        let (mut backoff, mut stripe_count) = (Backoff::new(self.pool.metadata.patience), u8::MAX);
-        let hold = *file.draining.lock();
+        let (mut backoff, mut stripe_count) = (Backoff::new(self.pool.metadata.io_timeout), u8::MAX);
+        let ownership = *file.draining.lock();
         loop {
             let Sealed { blobs, pieces } = sealed;
             let commit = Commit {
                 pieces: pieces.clone().unwrap_or_default(),
-                hold,
+                ownership,
                 unchanged_since: terms.unchanged_since,
                 ..unused(file.inode, &blobs)
             };

@@ -378,7 +378,7 @@ impl FileSystem {
         for (id, other) in &self.table.lock().handles {
             let is_direct = other.is_direct.load(Ordering::Relaxed);
             // The journal may lack a handle's first direct write, but the kernel then undoes it at once.
-            let wait = if is_direct { 2 * self.pool.metadata.patience } else { PROMPT_ROLLBACK };
+            let wait = if is_direct { 2 * self.pool.metadata.io_timeout } else { PROMPT_ROLLBACK };
             if handle.is_none_or(|handle| handle == *id && is_direct) {
                 *other.rollback_until.lock() = Some(Instant::now() + wait);
             }

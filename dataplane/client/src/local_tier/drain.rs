@@ -5,9 +5,9 @@ use std::{sync::Arc, time::Duration};
 use futures::{FutureExt, StreamExt, stream};
 use millrace_core::ids::VolumeId;
 use millrace_protocol::{
-    error::Error as MetaError,
+    error::Error as MetadataError,
     inode::Attr,
-    metadata::{HoldStep, Mutation, drainer},
+    metadata::{Mutation, OwnershipStep, drainer},
     volume::VolumeInfo,
 };
 use tokio::time::{Instant, sleep};
@@ -52,7 +52,7 @@ impl Tier {
         let incarnation = self.pool.view().map.pool.incarnation;
         let options = Options { client: drainer(&self.node), journal: None };
         let fs = match FileSystem::mount(self.pool.clone(), volume, options).await {
-            Err(Error::Metadata(MetaError::NoSuchVolume)) => {
+            Err(Error::Metadata(MetadataError::NoSuchVolume)) => {
                 return self.outlive(volume, incarnation).await;
             }
             fs => fs?,
@@ -104,7 +104,7 @@ impl Tier {
         }
         // It may have left the trash by being undeleted.
         match self.pool.metadata.volume(volume).await {
-            Err(MetaError::NoSuchVolume) => {}
+            Err(MetadataError::NoSuchVolume) => {}
             other => return Ok(other.map(drop)?),
         }
         self.abandon(self.of_volume(volume).into_iter().map(|spool| (spool, incarnation)).collect()).await
@@ -115,7 +115,7 @@ impl Tier {
     async fn abandon(&self, spools: Vec<(Arc<Spool>, u32)>) -> Result<()> {
         let found = Instant::now();
         for (spool, incarnation) in spools {
-            self.secure(incarnation, found).await?;
+            self.await_backups(incarnation, found).await?;
             self.discard(&spool).await;
         }
         Ok(())
@@ -127,17 +127,18 @@ impl Tier {
         // A failure is its writers' to hear of, and what was synced before it still counts.
         let _ = spool.sync(&session).await;
         let step = async |step| {
-            fs.mutate::<Attr>(&mut Context::default(), Mutation::Hold(spool.name.inode, step)).await
+            fs.mutate::<Attr>(&mut Context::default(), Mutation::Own(spool.name.inode, step)).await
         };
-        let attr = match step(HoldStep::Confirm { data_version: spool.name.data_version }).await {
-            Ok(attr) if attr.hold.token == spool.name.token => attr,
+        let attr = match step(OwnershipStep::Confirm { data_version: spool.name.data_version }).await {
+            Ok(attr) if attr.ownership.token == spool.name.token => attr,
             // After a restore, its number may have gone to something that is not a file.
-            Ok(_) | Err(Error::Metadata(MetaError::Errno(libc::ESTALE | libc::EISDIR | libc::EINVAL))) => {
+            Ok(_)
+            | Err(Error::Metadata(MetadataError::Errno(libc::ESTALE | libc::EISDIR | libc::EINVAL))) => {
                 return Ok(Outcome::Ended { incarnation: session.incarnation() });
             }
             Err(error) => return Err(error),
         };
-        let pieces = spool.pieces(attr.hold.synced).await?;
+        let pieces = spool.pieces(attr.ownership.synced).await?;
         let handle = fs.open_to_drain(attr)?;
         let copy = async {
             let mut read = stream::iter(pieces)
@@ -153,8 +154,8 @@ impl Tier {
         };
         let copied: Result<()> = copy.await;
         copied.and(fs.release(handle).await)?;
-        let released = step(HoldStep::Release(attr.hold)).await?;
-        self.keep(spool, session.incarnation(), released.data_version, attr.hold.synced).await;
+        let released = step(OwnershipStep::Release(attr.ownership)).await?;
+        self.keep(spool, session.incarnation(), released.data_version, attr.ownership.synced).await;
         Ok(Outcome::Drained)
     }
 }

@@ -19,7 +19,7 @@ use std::{
 };
 
 use millrace_core::ids::{InodeId, PoolId, VolumeId};
-use millrace_protocol::inode::Hold;
+use millrace_protocol::inode::LocalOwnership;
 use millrace_telemetry::metrics::{Counter, Gauge};
 use parking_lot::{Mutex, MutexGuard};
 use tokio::{
@@ -29,11 +29,11 @@ use tokio::{
 
 pub(crate) use self::spool::Spool;
 use self::spool::{Name, Stage};
-pub use self::spool_folder::{Folder, Shelf};
+pub use self::spool_folder::{Folder, SpoolFolder};
 use crate::{
     error::{Error, Result},
     fs::LocalTier,
-    pool::Pool,
+    pool::PoolClient,
     session::Session,
 };
 
@@ -84,8 +84,8 @@ impl Contents {
 pub struct Tier {
     /// Among the pool's clients. It must be the same after a restart.
     pub(crate) node: String,
-    pool: Arc<Pool>,
-    shelf: Arc<dyn Shelf>,
+    pool: Arc<PoolClient>,
+    spool_folder: Arc<dyn SpoolFolder>,
     contents: Mutex<Contents>,
     writes: Arc<Semaphore>,
     /// When a drainer last got anywhere.
@@ -106,15 +106,19 @@ fn kept_name(spool: &Spool, incarnation: u32, data_version: u64, synced: u64) ->
 
 impl Tier {
     /// Goes on with whatever backlog the shelf has. The shelf must be this pool's alone.
-    pub async fn open(pool: Arc<Pool>, shelf: Arc<dyn Shelf>, node: String) -> io::Result<Arc<Self>> {
-        let (files, mut kept) = (BTreeMap::from_iter(shelf.list().await?), BTreeMap::new());
+    pub async fn open(
+        pool: Arc<PoolClient>,
+        spool_folder: Arc<dyn SpoolFolder>,
+        node: String,
+    ) -> io::Result<Arc<Self>> {
+        let (files, mut kept) = (BTreeMap::from_iter(spool_folder.list().await?), BTreeMap::new());
         let incarnation = pool.view().map.pool.incarnation;
         for file in files.keys() {
             if let [spool, kept_in, version, synced] = file.split('+').collect::<Vec<_>>()[..] {
                 let is_valid = files.contains_key(spool) && kept_in.parse() == Ok(incarnation);
                 match (version.parse().ok().zip(synced.parse().ok()), is_valid) {
                     (Some(copy), true) => _ = kept.insert(spool, copy),
-                    _ => shelf.remove(file).await?,
+                    _ => spool_folder.remove(file).await?,
                 }
             }
         }
@@ -123,7 +127,7 @@ impl Tier {
         let tier = Arc::new(Self {
             node,
             pool,
-            shelf: shelf.clone(),
+            spool_folder: spool_folder.clone(),
             contents,
             writes,
             progressed: Instant::now().into(),
@@ -138,8 +142,8 @@ impl Tier {
                 kept.get(&**file).map_or((Stage::Sealed(name.serial), 0), |(version, synced)| {
                     (Stage::Kept(*version), *synced)
                 });
-            let spool = Spool::new(shelf.clone(), name, stage, *bytes, synced);
-            shelf.mark(file, spool.is_backlog())?;
+            let spool = Spool::new(spool_folder.clone(), name, stage, *bytes, synced);
+            spool_folder.mark(file, spool.is_backlog())?;
             spools.push(spool);
         }
         // No drainer may run before all are known, or it would take them out of order.
@@ -167,8 +171,9 @@ impl Tier {
             let spools: Vec<_> = contents.spools.values().cloned().collect();
             for spool in &spools {
                 if let (Stage::Kept(version), synced) = spool.requeue() {
-                    let (shelf, record) = (self.shelf.clone(), kept_name(spool, earlier, version, synced));
-                    tokio::spawn(async move { shelf.remove(&record).await });
+                    let (spool_folder, record) =
+                        (self.spool_folder.clone(), kept_name(spool, earlier, version, synced));
+                    tokio::spawn(async move { spool_folder.remove(&record).await });
                 }
             }
             self.add(&mut contents, spools);
@@ -214,19 +219,19 @@ impl Tier {
         self: &Arc<Self>,
         session: &Session,
         inode: InodeId,
-        hold: Hold,
+        ownership: LocalOwnership,
         data_version: u64,
     ) -> Option<Arc<Spool>> {
         let (contents, volume) = (self.contents_in(session.incarnation())?, session.volume.id);
         let mut spools =
             contents.spools.range((volume, inode, 0)..=(volume, inode, u64::MAX)).map(|(_, spool)| spool);
         spools
-            .find(|spool| spool.name.token == hold.token || spool.stage() == Stage::Kept(data_version))
+            .find(|spool| spool.name.token == ownership.token || spool.stage() == Stage::Kept(data_version))
             .cloned()
     }
 
     /// Returns once no restore can undo what was committed in `incarnation` before `instant`.
-    async fn secure(&self, incarnation: u32, instant: Instant) -> Result<()> {
+    async fn await_backups(&self, incarnation: u32, instant: Instant) -> Result<()> {
         let mut secured = self.secured.lock().await;
         if secured.is_none_or(|(secured_in, until)| secured_in != incarnation || until < instant) {
             let began = Instant::now();
@@ -246,7 +251,7 @@ impl Tier {
     async fn drop_copy(&self, spool: &Spool) -> bool {
         let incarnation = self.contents.lock().incarnation;
         let drained = spool.state.lock().drained;
-        let secured = timeout(BACKUP_PATIENCE, self.secure(incarnation, drained)).await;
+        let secured = timeout(BACKUP_PATIENCE, self.await_backups(incarnation, drained)).await;
         let is_secure = matches!(secured, Ok(Ok(())));
         if is_secure && !spool.is_backlog() {
             self.discard(spool).await;
@@ -262,7 +267,7 @@ impl Tier {
             let mut spools = self.of_volume(volume);
             let used: u64 = spools.iter().map(|spool| spool.state.lock().room_bytes).sum();
             if used + more <= limit_bytes && spools.len() < MAX_SPOOLS {
-                if more <= self.shelf.room_bytes() {
+                if more <= self.spool_folder.room_bytes() {
                     return Ok(true);
                 }
                 spools = self.all();
@@ -276,7 +281,7 @@ impl Tier {
             } else if !spools.iter().any(|spool| self.is_draining(spool)) {
                 FULL.with([]).inc();
                 return Ok(false);
-            } else if began.max(*self.progressed.lock()).elapsed() > self.pool.metadata.patience {
+            } else if began.max(*self.progressed.lock()).elapsed() > self.pool.metadata.io_timeout {
                 return Err(Error::Unwritable("to the local tier: it is full, and does not drain".into()));
             } else {
                 sleep(WAIT_INTERVAL).await;
@@ -309,9 +314,12 @@ impl Tier {
             serial: self.next_serial(),
             writer: writer.unwrap_or("local").into(),
         };
-        let spool = Spool::new(self.shelf.clone(), name, Stage::Writing, 0, 0);
-        if let Err(error) =
-            self.shelf.create(&spool.file).await.and_then(|()| self.shelf.mark(&spool.file, true))
+        let spool = Spool::new(self.spool_folder.clone(), name, Stage::Writing, 0, 0);
+        if let Err(error) = self
+            .spool_folder
+            .create(&spool.file)
+            .await
+            .and_then(|()| self.spool_folder.mark(&spool.file, true))
         {
             tracing::warn!(%error, "cannot use the local tier; writing to the pool");
             FULL.with([]).inc();
@@ -358,9 +366,9 @@ impl Tier {
     }
 
     async fn keep(self: &Arc<Self>, spool: &Spool, incarnation: u32, data_version: u64, synced: u64) {
-        let _ = self.shelf.mark(&spool.file, false);
+        let _ = self.spool_folder.mark(&spool.file, false);
         // Without its record, a successor takes the copy for the spool of a hold that has ended, and removes it.
-        let _ = self.shelf.create(&kept_name(spool, incarnation, data_version, synced)).await;
+        let _ = self.spool_folder.create(&kept_name(spool, incarnation, data_version, synced)).await;
         let Some(_contents) = self.contents_in(incarnation) else { return };
         let mut state = spool.state.lock();
         (state.stage, state.synced, state.used) = (Stage::Kept(data_version), synced, Instant::now());
@@ -379,17 +387,17 @@ impl Tier {
             contents.incarnation
         };
         *self.progressed.lock() = Instant::now();
-        let _ = self.shelf.mark(&spool.file, false);
+        let _ = self.spool_folder.mark(&spool.file, false);
         let record = if let Stage::Kept(version) = stage {
             Some(kept_name(spool, incarnation, version, synced))
         } else {
             None
         };
-        let (shelf, files) = (self.shelf.clone(), [Some(spool.file.clone()), record]);
+        let (spool_folder, files) = (self.spool_folder.clone(), [Some(spool.file.clone()), record]);
         // As a task, since the caller may be dropped.
         let remove = async move {
             for file in files.iter().flatten() {
-                let _ = shelf.remove(file).await;
+                let _ = spool_folder.remove(file).await;
             }
         };
         let _ = tokio::spawn(remove).await;

@@ -13,15 +13,15 @@ use millrace_core::{
     ids::{InodeId, VolumeId},
 };
 use millrace_protocol::{
-    error::Error as MetaError,
-    inode::{Attr, Hold, Time},
-    metadata::{HoldStep, Mutation},
+    error::Error as MetadataError,
+    inode::{Attr, LocalOwnership, Time},
+    metadata::{Mutation, OwnershipStep},
 };
 use parking_lot::Mutex;
 use tokio::{sync::OwnedSemaphorePermit, time::Instant};
 
 use super::{
-    Shelf,
+    SpoolFolder,
     log::{Log, Piece},
 };
 use crate::{
@@ -123,7 +123,7 @@ pub struct Spool {
     pub name: Name,
     pub file: String,
     pub began: Instant,
-    shelf: Arc<dyn Shelf>,
+    spool_folder: Arc<dyn SpoolFolder>,
     pub state: Mutex<State>,
     /// Held while syncing or loading.
     turn: tokio::sync::Mutex<()>,
@@ -137,7 +137,13 @@ fn unwritable(error: io::Error) -> Error {
 }
 
 impl Spool {
-    pub fn new(shelf: Arc<dyn Shelf>, name: Name, stage: Stage, room_bytes: u64, synced: u64) -> Arc<Self> {
+    pub fn new(
+        spool_folder: Arc<dyn SpoolFolder>,
+        name: Name,
+        stage: Stage,
+        room_bytes: u64,
+        synced: u64,
+    ) -> Arc<Self> {
         let (began, is_live) = (Instant::now(), stage == Stage::Writing);
         let state = State {
             stage,
@@ -155,7 +161,7 @@ impl Spool {
             file: name.to_string(),
             name,
             began,
-            shelf,
+            spool_folder,
             state: state.into(),
             turn: Default::default(),
         })
@@ -176,7 +182,7 @@ impl Spool {
         if state.stage != Stage::Gone {
             state.unload();
             (state.stage, state.synced) = (Stage::Sealed(self.name.serial), 0);
-            state.outcome = Err(MetaError::SessionEnded.into());
+            state.outcome = Err(MetadataError::SessionEnded.into());
         }
         before
     }
@@ -194,13 +200,13 @@ impl Spool {
     }
 
     fn dispatch(&self, state: &mut State, segments: Vec<(u64, Buffer)>, turn: Option<OwnedSemaphorePermit>) {
-        let (shelf, file) = (self.shelf.clone(), self.file.clone());
+        let (spool_folder, file) = (self.spool_folder.clone(), self.file.clone());
         if segments.is_empty() {
             return;
         }
         let task = tokio::spawn(async move {
             for (position, segment) in segments {
-                shelf.write(&file, position, segment).await?;
+                spool_folder.write(&file, position, segment).await?;
             }
             drop(turn);
             Ok(())
@@ -236,7 +242,7 @@ impl Spool {
     pub async fn sync(&self, session: &Session) -> Result<Option<Attr>> {
         let _turn = self.turn.lock().await;
         let mut context = Context::default();
-        let (writes, hold, size, stored_bytes) = {
+        let (writes, ownership, size, stored_bytes) = {
             let mut state = self.state.lock();
             if !state.is_live || state.bytes() == state.synced {
                 return state.outcome.clone();
@@ -245,16 +251,16 @@ impl Spool {
             context.time = Some(state.written);
             (
                 writes,
-                Hold { token: self.name.token, synced: state.log.end },
+                LocalOwnership { token: self.name.token, synced: state.log.end },
                 state.log.size,
                 state.log.stored_bytes,
             )
         };
         let sync = async {
             try_join_all(writes).await?;
-            self.shelf.sync(&self.file).await.map_err(unwritable)?;
-            let step = HoldStep::Sync { hold, size, stored_bytes };
-            session.mutate(&mut context, Mutation::Hold(self.name.inode, step)).await.map(Some)
+            self.spool_folder.sync(&self.file).await.map_err(unwritable)?;
+            let step = OwnershipStep::Sync { ownership, size, stored_bytes };
+            session.mutate(&mut context, Mutation::Own(self.name.inode, step)).await.map(Some)
         };
         let outcome = sync.await;
         let mut state = self.state.lock();
@@ -262,7 +268,7 @@ impl Spool {
             return state.outcome.clone();
         }
         match outcome {
-            Ok(_) => state.synced = hold.synced,
+            Ok(_) => state.synced = ownership.synced,
             Err(_) => state.unload(),
         }
         state.outcome = outcome.clone();
@@ -294,7 +300,7 @@ impl Spool {
             let Some(wanted) = wanted else { continue };
             while log.end < wanted {
                 let page = self
-                    .shelf
+                    .spool_folder
                     .read(&self.file, log.end, PAGE_BYTES)
                     .await
                     .map_err(|error| self.unreadable(error))?;
@@ -315,7 +321,7 @@ impl Spool {
     pub async fn read_piece(&self, piece: Piece) -> Result<Bytes> {
         let (skip, len) = (piece.position as usize % PAGE_BYTES, piece.len as usize);
         let pages = self
-            .shelf
+            .spool_folder
             .read(&self.file, piece.position - skip as u64, (skip + len).next_multiple_of(PAGE_BYTES))
             .await;
         let bytes = Bytes::from(pages.map_err(|error| self.unreadable(error))?).slice(skip..skip + len);

@@ -1,4 +1,5 @@
 //! The disk under a local tier: flat names, and whole pages.
+#![cfg_attr(not(test), expect(clippy::disallowed_methods, reason = "the simulation uses no real disk"))]
 
 use std::{
     fs,
@@ -12,7 +13,7 @@ use async_trait::async_trait;
 use millrace_core::buffer::Buffer;
 
 #[async_trait]
-pub trait Shelf: Send + Sync {
+pub trait SpoolFolder: Send + Sync {
     /// Each name, with its size.
     async fn list(&self) -> io::Result<Vec<(String, u64)>>;
 
@@ -72,7 +73,7 @@ impl Folder {
 }
 
 #[async_trait]
-impl Shelf for Folder {
+impl SpoolFolder for Folder {
     async fn list(&self) -> io::Result<Vec<(String, u64)>> {
         let describe = |entry: fs::DirEntry| {
             Ok((entry.file_name().to_string_lossy().into_owned(), entry.metadata()?.len()))

@@ -45,20 +45,20 @@ pub enum Found {
     New,
 }
 
-pub struct Leases {
+pub struct CacheGrants {
     pub epoch: u64,
     answers: LruCache<Question, Option<Box<Answer>>>,
     /// While a task is watching for a recall: when the last lease ends.
     watched_until: Option<Instant>,
 }
 
-impl Default for Leases {
+impl Default for CacheGrants {
     fn default() -> Self {
         Self { epoch: 0, answers: LruCache::new(REMEMBERED_QUESTIONS), watched_until: None }
     }
 }
 
-impl Leases {
+impl CacheGrants {
     pub fn find(&mut self, question: &Question) -> Found {
         match self.answers.get(question) {
             Some(Some(answer)) if answer.leased_until > Instant::now() => Found::Answer(answer.clone()),

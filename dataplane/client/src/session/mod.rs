@@ -15,7 +15,7 @@ use std::{
 use millrace_admin::backoff::DrainWait;
 use millrace_core::ids::{BlobId, VolumeId};
 use millrace_protocol::{
-    error::Error as MetaError,
+    error::Error as MetadataError,
     inode::Time,
     metadata::{Advice, Call, Mutation, Opened, Query, Reply, Request, SLOTS, Tenure, Ticket},
     volume::Volume,
@@ -27,11 +27,11 @@ use tokio::{
     time::Instant,
 };
 
-use self::cache_grants::{Answer, Found, Leases, Question};
+use self::cache_grants::{Answer, CacheGrants, Found, Question};
 use crate::{
     blob::writer::BlobIds,
     error::{Error, Result},
-    pool::Pool,
+    pool::PoolClient,
 };
 
 static REUSED: Counter<0> =
@@ -99,24 +99,24 @@ impl Drop for Sending<'_> {
 }
 
 pub struct Session {
-    pool: Arc<Pool>,
+    pool: Arc<PoolClient>,
     pub volume: Volume,
     pub tenure: Tenure,
     pub blob_ids: Arc<BlobIds>,
-    answered: HashMap<u64, std::result::Result<Reply, MetaError>>,
+    answered: HashMap<u64, std::result::Result<Reply, MetadataError>>,
     free: FreeSlots,
     permits: Arc<Semaphore>,
     /// Slots whose last mutation got no answer. It could still arrive and undo a later one.
     unanswered: Mutex<Vec<Slot>>,
     /// Those of them that are being settled.
     doubtful: tokio::sync::Mutex<Vec<Slot>>,
-    leases: Mutex<Leases>,
+    leases: Mutex<CacheGrants>,
     ended: AtomicBool,
     is_outdated: AtomicBool,
 }
 
 impl Session {
-    pub async fn open(pool: Arc<Pool>, volume: VolumeId, client: &str, resume: bool) -> Result<Self> {
+    pub async fn open(pool: Arc<PoolClient>, volume: VolumeId, client: &str, resume: bool) -> Result<Self> {
         let opened: Box<Opened> = pool
             .metadata
             .call(Request::Namespace(volume, Call::Open { client: client.into(), resume }))
@@ -125,7 +125,7 @@ impl Session {
         tokio::time::sleep(Duration::from_millis(wait_ms)).await;
         // The volume's groups may be newer than this client's map.
         let incarnation = pool.refresh().await?.map.pool.incarnation;
-        let first = BlobId { volume: volume.id, incarnation, lease: tenure.lease, serial: 0 };
+        let first = BlobId { volume: volume.id, incarnation, writer: tenure.writer, serial: 0 };
         Ok(Self {
             pool,
             volume,
@@ -137,7 +137,9 @@ impl Session {
                 .filter(|(_, reply)| {
                     !matches!(
                         reply,
-                        Err(MetaError::Held { .. } | MetaError::Closing | MetaError::MustWriteBack)
+                        Err(MetadataError::LocallyOwned { .. }
+                            | MetadataError::Closing
+                            | MetadataError::MustWriteBack)
                     )
                 })
                 .collect(),
@@ -182,16 +184,16 @@ impl Session {
         let sent = Instant::now();
         let response = self.pool.metadata.exchange(&Request::Namespace(self.volume.id, call)).await?;
         let [cache_until, leased_until] =
-            [response.cache_ms, response.lease_ms].map(|ms| sent + Duration::from_millis(ms));
+            [response.cache_ms, response.grant_ms].map(|ms| sent + Duration::from_millis(ms));
         context.cache_until = Some(cache_until);
         context.advice = response.advice;
-        if matches!(response.reply, Err(MetaError::SessionEnded)) {
+        if matches!(response.reply, Err(MetadataError::SessionEnded)) {
             self.ended.store(true, Ordering::Relaxed);
         }
         Ok(Answer { reply: response.reply, leased_until, cache_until })
     }
 
-    pub async fn call<T: TryFrom<Reply, Error = MetaError>>(
+    pub async fn call<T: TryFrom<Reply, Error = MetadataError>>(
         &self,
         context: &mut Context,
         call: Call,
@@ -200,15 +202,15 @@ impl Session {
     }
 
     /// Waits for a file that a local tier holds.
-    pub async fn query<T: TryFrom<Reply, Error = MetaError>>(
+    pub async fn query<T: TryFrom<Reply, Error = MetadataError>>(
         self: &Arc<Self>,
         context: &mut Context,
         query: Query,
     ) -> Result<T> {
-        let mut drain = DrainWait::new(self.pool.metadata.patience);
+        let mut drain = DrainWait::new(self.pool.metadata.io_timeout);
         loop {
             let held = match self.query_now(context, query.clone()).await {
-                Err(Error::Metadata(held @ MetaError::Held { .. })) => held,
+                Err(Error::Metadata(held @ MetadataError::LocallyOwned { .. })) => held,
                 outcome => return outcome,
             };
             if !drain.after(Some(&held)).await {
@@ -217,7 +219,7 @@ impl Session {
         }
     }
 
-    pub async fn query_now<T: TryFrom<Reply, Error = MetaError>>(
+    pub async fn query_now<T: TryFrom<Reply, Error = MetadataError>>(
         self: &Arc<Self>,
         context: &mut Context,
         query: Query,
@@ -231,7 +233,8 @@ impl Session {
                 *answer
             }
             Some((Found::Repeated(epoch), question)) => {
-                let answer = self.send(context, Call::Lease { tenure: self.tenure, epoch, query }).await?;
+                let answer =
+                    self.send(context, Call::QueryWithGrant { tenure: self.tenure, epoch, query }).await?;
                 if answer.leased_until > Instant::now()
                     && self.leases.lock().keep(epoch, question, answer.clone())
                 {
@@ -256,7 +259,7 @@ impl Session {
     }
 
     /// A context carries at most one mutation that matters to its caller: the last.
-    pub async fn mutate<T: TryFrom<Reply, Error = MetaError>>(
+    pub async fn mutate<T: TryFrom<Reply, Error = MetadataError>>(
         &self,
         context: &mut Context,
         mutation: Mutation,
@@ -268,13 +271,13 @@ impl Session {
             return Ok(reply.clone()?.try_into()?);
         }
         // A session that was not resumed has lost the record of whether this was done.
-        if context.resent && self.tenure.session.0 == self.tenure.lease.0 {
-            return Err(MetaError::SessionEnded.into());
+        if context.resent && self.tenure.session.0 == self.tenure.writer.0 {
+            return Err(MetadataError::SessionEnded.into());
         }
         let is_harmless =
             matches!(mutation, Mutation::SetLock { .. } | Mutation::DropLocks { .. } | Mutation::Barrier);
         if self.is_outdated() && !is_harmless {
-            return Err(MetaError::Errno(libc::EROFS).into());
+            return Err(MetadataError::Errno(libc::EROFS).into());
         }
         context.held = None;
         self.settle_doubts().await?;
@@ -292,8 +295,8 @@ impl Session {
         slot: &mut Slot,
         context: &mut Context,
         mutation: Mutation,
-    ) -> Result<std::result::Result<Reply, MetaError>> {
-        let mut drain = DrainWait::new(self.pool.metadata.patience);
+    ) -> Result<std::result::Result<Reply, MetadataError>> {
+        let mut drain = DrainWait::new(self.pool.metadata.io_timeout);
         loop {
             slot.sequence += 1;
             let time = Some(context.time.unwrap_or_else(Time::now));

@@ -23,7 +23,7 @@ use std::{
 };
 
 use anyhow::{Context as _, Result};
-use millrace_client::pool::Pool;
+use millrace_client::pool::PoolClient;
 use millrace_core::ids::VolumeId;
 use millrace_protocol::dataset::Revision;
 use millrace_telemetry::metrics::Counter;
@@ -73,7 +73,7 @@ pub struct Settings {
 }
 
 pub struct Cache {
-    pool: Arc<Pool>,
+    pool: Arc<PoolClient>,
     root: PathBuf,
     node: String,
     loans: Option<PathBuf>,
@@ -95,7 +95,7 @@ async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + '
 
 impl Cache {
     pub fn open(
-        pool: Arc<Pool>,
+        pool: Arc<PoolClient>,
         Settings { folder, node, limits, loans }: Settings,
     ) -> io::Result<Arc<Self>> {
         let root = folder.join(FOLDER).join(pool.view().map.pool.uuid.to_string());

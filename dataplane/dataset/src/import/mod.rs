@@ -19,7 +19,7 @@ use std::{
 
 use anyhow::{Context as _, Result, ensure};
 use futures::{TryStreamExt, stream};
-use millrace_client::pool::Pool;
+use millrace_client::pool::PoolClient;
 use millrace_core::ids::VolumeId;
 use millrace_protocol::dataset::{DatasetState, DatasetUpdate, Progress, Revision};
 
@@ -36,7 +36,7 @@ const REPORT_INTERVAL: Duration = Duration::from_secs(1);
 const ATTEMPTS: u32 = 3;
 
 pub struct Import<'a> {
-    pub pool: &'a Arc<Pool>,
+    pub pool: &'a Arc<PoolClient>,
     pub volume: VolumeId,
     /// The name under which the import was requested.
     pub run: &'a str,
@@ -50,7 +50,7 @@ pub struct Import<'a> {
 }
 
 /// Records a failure where the Dataset's status is read from.
-pub async fn report_failure(pool: &Pool, volume: VolumeId, run: &str, error: &anyhow::Error) {
+pub async fn report_failure(pool: &PoolClient, volume: VolumeId, run: &str, error: &anyhow::Error) {
     let update = DatasetUpdate::Failed { run: run.into(), reason: format!("{error:#}") };
     let _: Result<(), _> = pool.metadata.update_dataset(volume, update).await;
 }

@@ -20,7 +20,7 @@ use rusty_s3::{
     actions::{ListObjectsV2, list_objects_v2::ListObjectsContent},
 };
 
-pub use self::writing::Archive;
+pub use self::writing::S3Archive;
 pub use super::aws::WebIdentity;
 use super::{
     Changed, Filter, Kind, Listing, Object, Range, Secrets, Source,

@@ -7,8 +7,8 @@ use std::{fs, fs::File, io, net::IpAddr, path::Path, time::Duration};
 
 use etcd_client::{Client, Member};
 use futures::future::select_ok;
-use millrace_core::unix_seconds;
-use millrace_protocol::etcd::{Founding, Roster};
+use millrace_core::clock::unix_seconds;
+use millrace_protocol::etcd::{EtcdMembers, Founding};
 use millrace_transport::keys::Keys;
 
 use crate::etcd;
@@ -55,7 +55,7 @@ pub fn erase(folder: &Path) -> io::Result<()> {
 }
 
 /// Starts one member of a roster.
-pub struct Bootstrap(pub Roster);
+pub struct Bootstrap(pub EtcdMembers);
 
 impl Bootstrap {
     /// Another member that has a quorum, and its list of members.

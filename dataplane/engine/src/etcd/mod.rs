@@ -28,7 +28,7 @@ use parking_lot::Mutex;
 use tokio::{sync::mpsc, time::Instant};
 use tokio_util::task::AbortOnDropHandle;
 
-use self::paging::{Landmarks, Walk};
+use self::paging::{SplitKeys, Walk};
 use crate::{
     Batch, Changes, EXPORT_PAGE, Engine, Key, MAX_BATCH_BYTES, MAX_BATCH_WRITES, Position, Value, Writes,
     decode, keys, unavailable,
@@ -41,7 +41,7 @@ const EXPORT_TTL: Duration = Duration::from_secs(60);
 /// With no landmarks, a page may make etcd count most of its keys.
 const EXPORT_PAGE_TIMEOUT: Duration = Duration::from_secs(30);
 /// Several times the longest wait between backups.
-const LANDMARKS_TTL: Duration = Duration::from_secs(6 * 3600);
+const SPLIT_KEYS_TTL: Duration = Duration::from_secs(6 * 3600);
 const WATCH_TIMEOUT: Duration = Duration::from_secs(30);
 const MIN_WASTE_BYTES: i64 = 64 << 20;
 /// A member is sent a snapshot when it is 5,000 entries behind.
@@ -111,7 +111,7 @@ struct Members {
     timeout: Duration,
     current: AtomicUsize,
     nearly_full: AtomicBool,
-    landmarks: Mutex<Arc<Landmarks>>,
+    split_keys: Mutex<Arc<SplitKeys>>,
 }
 
 impl Members {
@@ -232,14 +232,14 @@ impl Members {
         self.shrink().await
     }
 
-    async fn load_landmarks(&self) -> Result<Arc<Landmarks>> {
-        let reply = self.call(async |mut client| client.get(keys::LANDMARKS, None).await).await?;
+    async fn load_split_keys(&self) -> Result<Arc<SplitKeys>> {
+        let reply = self.call(async |mut client| client.get(keys::SPLIT_KEYS, None).await).await?;
         let found = decode(reply.kvs().first().map(|entry| entry.value())).ok().flatten();
-        let mut landmarks = self.landmarks.lock();
+        let mut split_keys = self.split_keys.lock();
         if let Some(found) = found {
-            *landmarks = Arc::new(found);
+            *split_keys = Arc::new(found);
         }
-        Ok(landmarks.clone())
+        Ok(split_keys.clone())
     }
 
     async fn watch_size(self: Arc<Self>) {
@@ -251,7 +251,7 @@ impl Members {
                 crate::USED.with([]).set(used as f64);
                 crate::LIMIT.with([]).set(limit as f64);
                 // Stale ones only make scans slower.
-                let _ = self.load_landmarks().await;
+                let _ = self.load_split_keys().await;
                 // It grants no lease then, so there may be no manager to do this.
                 if status.errors().iter().any(|error| error.contains("NOSPACE"))
                     && let Err(error) =
@@ -290,7 +290,7 @@ impl Etcd {
             timeout,
             current: current.into(),
             nearly_full: false.into(),
-            landmarks: Mutex::default(),
+            split_keys: Mutex::default(),
         });
         Ok(Self {
             _size_watcher: AbortOnDropHandle::new(tokio::spawn(members.clone().watch_size())),
@@ -299,11 +299,11 @@ impl Etcd {
         })
     }
 
-    async fn export_under(&self, lease: Lease, pages: mpsc::Sender<Vec<(Key, Value)>>) -> Result<Landmarks> {
+    async fn export_under(&self, lease: Lease, pages: mpsc::Sender<Vec<(Key, Value)>>) -> Result<SplitKeys> {
         let mut mark = Batch { lease: Some(lease), ..Batch::default() };
         mark.put(keys::with(keys::EXPORTS, lease.0 as u64), &());
         self.commit(mark).await?;
-        let known = self.members.load_landmarks().await?;
+        let known = self.members.load_split_keys().await?;
         let (mut walk, mut revision, mut renewed) = (Walk::new(), 0, Instant::now());
         loop {
             let (from, end) = (walk.from.clone(), walk.end(&known));
@@ -345,14 +345,14 @@ impl Etcd {
         }
     }
 
-    async fn save_landmarks(&self, landmarks: Landmarks) -> Result<()> {
-        if landmarks.is_empty() {
+    async fn save_split_keys(&self, split_keys: SplitKeys) -> Result<()> {
+        if split_keys.is_empty() {
             return Ok(());
         }
         // The lease keeps them out of backups.
-        let mut batch = Batch { lease: Some(self.grant(LANDMARKS_TTL).await?), ..Batch::default() };
-        batch.put(keys::LANDMARKS.to_vec(), &landmarks);
-        *self.members.landmarks.lock() = Arc::new(landmarks);
+        let mut batch = Batch { lease: Some(self.grant(SPLIT_KEYS_TTL).await?), ..Batch::default() };
+        batch.put(keys::SPLIT_KEYS.to_vec(), &split_keys);
+        *self.members.split_keys.lock() = Arc::new(split_keys);
         self.commit(batch).await.map(drop)
     }
 
@@ -408,9 +408,9 @@ impl Engine for Etcd {
 
     /// Each try begins again, so that the answer is of one instant.
     async fn scan_many(&self, scans: &[(Range<Key>, usize)]) -> Result<Vec<Vec<(Key, Value)>>> {
-        let (landmarks, mut tries) = (self.members.landmarks.lock().clone(), 0);
+        let (split_keys, mut tries) = (self.members.split_keys.lock().clone(), 0);
         loop {
-            let ends: Vec<_> = scans.iter().map(|(range, _)| landmarks.end(range, tries)).collect();
+            let ends: Vec<_> = scans.iter().map(|(range, _)| split_keys.end(range, tries)).collect();
             let read = |((range, limit), end): (&(Range<Key>, usize), &Key)| {
                 // To etcd, a limit of zero is none.
                 let options = GetOptions::new().with_range(end.clone()).with_limit(*limit as i64);
@@ -473,7 +473,7 @@ impl Engine for Etcd {
         let lease = self.grant(EXPORT_TTL).await?;
         // Left to run out, the marks of an export that keeps failing would stop compaction for good.
         let (exported, revoked) = (self.export_under(lease, pages).await, self.revoke(lease).await);
-        if let Err(error) = self.save_landmarks(exported?).await {
+        if let Err(error) = self.save_split_keys(exported?).await {
             tracing::warn!(%error, "cannot save the landmarks of etcd's keys, so scans may be slower");
         }
         revoked

@@ -9,28 +9,28 @@ use serde::{Deserialize, Serialize};
 
 use crate::{EXPORT_PAGE, Key, successor};
 
-const KEYS_PER_LANDMARK: usize = 8192;
+const KEYS_PER_SPLIT: usize = 8192;
 /// Enough for every number in a key, and none of a long name.
-const LANDMARK_BYTES: usize = 48;
+const SPLIT_KEY_BYTES: usize = 48;
 const MANY_KEYS: usize = 16 * EXPORT_PAGE;
 
 /// Evenly spaced keys, in order, as the last export found them.
 #[derive(Default, Serialize, Deserialize)]
-pub struct Landmarks(Vec<Key>);
+pub struct SplitKeys(Vec<Key>);
 
-impl Landmarks {
+impl SplitKeys {
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
 
     fn after(&self, key: &[u8]) -> &[Key] {
-        &self.0[self.0.partition_point(|landmark| landmark[..] <= *key)..]
+        &self.0[self.0.partition_point(|split_key| split_key[..] <= *key)..]
     }
 
     /// Where a scan should stop after this many tries have found too little. In the end it is the range's own.
     pub fn end(&self, range: &Range<Key>, tries: u32) -> Key {
-        let landmark = self.after(&range.start).get(1 << tries);
-        landmark.filter(|end| **end < range.end).unwrap_or(&range.end).clone()
+        let split_key = self.after(&range.start).get(1 << tries);
+        split_key.filter(|end| **end < range.end).unwrap_or(&range.end).clone()
     }
 }
 
@@ -41,7 +41,7 @@ pub struct Walk {
     bits: usize,
     is_paging: bool,
     seen: usize,
-    pub found: Landmarks,
+    pub found: SplitKeys,
 }
 
 fn common_bits(a: &[u8], b: &[u8]) -> usize {
@@ -61,11 +61,11 @@ fn prefix_end(key: &[u8], bits: usize) -> Option<Key> {
 
 impl Walk {
     pub fn new() -> Self {
-        Self { from: vec![0], bits: 0, is_paging: false, seen: 0, found: Landmarks::default() }
+        Self { from: vec![0], bits: 0, is_paging: false, seen: 0, found: SplitKeys::default() }
     }
 
     /// Where the next range ends, unless it has no end.
-    pub fn end(&self, known: &Landmarks) -> Option<Key> {
+    pub fn end(&self, known: &SplitKeys) -> Option<Key> {
         prefix_end(&self.from, self.bits).into_iter().chain(known.after(&self.from).first().cloned()).min()
     }
 
@@ -73,8 +73,8 @@ impl Walk {
     pub fn advance(&mut self, page: &[&[u8]], count: usize, end: Option<Key>) -> bool {
         for key in page {
             self.seen += 1;
-            if self.seen.is_multiple_of(KEYS_PER_LANDMARK) {
-                self.found.0.push(key[..key.len().min(LANDMARK_BYTES)].to_vec());
+            if self.seen.is_multiple_of(KEYS_PER_SPLIT) {
+                self.found.0.push(key[..key.len().min(SPLIT_KEY_BYTES)].to_vec());
             }
         }
         match (page.first().zip(page.last()).filter(|_| count > page.len()), end) {
@@ -111,7 +111,7 @@ mod tests {
     }
 
     /// Checks that every key is seen once, and returns the count of each range that was asked for.
-    fn walk(keys: &[Key], known: &Landmarks) -> (Vec<usize>, Landmarks) {
+    fn walk(keys: &[Key], known: &SplitKeys) -> (Vec<usize>, SplitKeys) {
         let (mut walk, mut counts, mut seen) = (Walk::new(), Vec::new(), 0);
         loop {
             let end = walk.end(known);
@@ -140,7 +140,7 @@ mod tests {
                 [&stem[..], &tail].concat()
             };
             let keys = Vec::from_iter(std::collections::BTreeSet::from_iter((0..count).map(&mut key)));
-            walk(&keys, &walk(&keys, &Landmarks::default()).1);
+            walk(&keys, &walk(&keys, &SplitKeys::default()).1);
         }
     }
 
@@ -154,16 +154,16 @@ mod tests {
                 }
             }
             keys.sort();
-            let (first, landmarks) = walk(&keys, &Landmarks::default());
-            let (second, _) = walk(&keys, &landmarks);
+            let (first, split_keys) = walk(&keys, &SplitKeys::default());
+            let (second, _) = walk(&keys, &split_keys);
             // Ranges with no end would count each key about 490 times.
             for counts in [&first, &second] {
                 let (counted, requests) = (counts.iter().sum::<usize>(), counts.len());
                 assert!(counted < 25 * keys.len() && requests < keys.len() / 100, "{counted} in {requests}");
             }
-            assert!(second.iter().all(|count| *count <= KEYS_PER_LANDMARK));
-            let end = |tries| landmarks.end(&(keys[5000].clone()..b"w".to_vec()), tries);
-            assert!(keys[5000..].partition_point(|key| *key < end(0)) <= 2 * KEYS_PER_LANDMARK);
+            assert!(second.iter().all(|count| *count <= KEYS_PER_SPLIT));
+            let end = |tries| split_keys.end(&(keys[5000].clone()..b"w".to_vec()), tries);
+            assert!(keys[5000..].partition_point(|key| *key < end(0)) <= 2 * KEYS_PER_SPLIT);
             assert!(end(0) < end(1) && end(7) == b"w");
         }
     }

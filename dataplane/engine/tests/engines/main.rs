@@ -412,7 +412,7 @@ async fn etcd_exports_and_scans_many_keys_exactly_with_no_landmarks_fresh_ones_o
         let (sender, mut pages) = mpsc::channel(1000);
         bed.engine.export(sender).await.unwrap();
         assert!(std::iter::from_fn(|| pages.try_recv().ok()).flatten().eq(live(vec![0]..vec![0xff])));
-        assert!(bed.engine.get(keys::LANDMARKS).await.unwrap().is_some());
+        assert!(bed.engine.get(keys::SPLIT_KEYS).await.unwrap().is_some());
     }
 }
 
@@ -504,7 +504,7 @@ async fn a_full_etcd_is_reopened_with_no_manager_and_an_outdated_roster_changes_
 
     let address: std::net::SocketAddr = url["https://".len()..].parse().unwrap();
     let members = [("serving".into(), address.ip()), ("replaced".into(), [127, 0, 0, 1].into())].into();
-    let roster = millrace_protocol::etcd::Roster {
+    let roster = millrace_protocol::etcd::EtcdMembers {
         members,
         chosen_unix_s: 8,
         client_port: address.port(),

@@ -14,7 +14,7 @@ use tokio::sync::{RwLock, oneshot};
 
 use crate::{kernel::server::Server, pods::Pods};
 
-const PLUGIN_TIMEOUT: Duration = millrace_client::pool::DEFAULT_PATIENCE;
+const PLUGIN_TIMEOUT: Duration = millrace_client::pool::DEFAULT_IO_TIMEOUT;
 
 /// The CSI plugin's socket, and what it calls the connection.
 #[derive(Clone)]

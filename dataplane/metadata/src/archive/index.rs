@@ -8,8 +8,9 @@ use std::{collections::BTreeSet, io};
 
 use millrace_core::{
     blob::Blob,
+    clock::unix_seconds,
     ids::{InodeId, VolumeId},
-    record, unix_seconds,
+    record,
 };
 use millrace_engine::{Batch, Key, MAX_BATCH_BYTES, MAX_BATCH_WRITES, Value};
 use millrace_protocol::{
@@ -20,7 +21,7 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_bytes::ByteBuf;
 use tokio::sync::mpsc;
 
-use super::Vault;
+use super::Archive;
 use crate::{catalog::Catalog, keys, records::Inode};
 
 const INDEX: &str = "index/";
@@ -49,7 +50,7 @@ pub struct Salvaged {
     pub extents: Option<Vec<(Extent, Blob)>>,
 }
 
-impl Vault {
+impl Archive {
     async fn put_record(&self, name: &str, value: &impl Serialize) -> io::Result<()> {
         let bytes = record::stored(value);
         self.store
@@ -71,7 +72,7 @@ impl Vault {
         let export = async { catalog.engine.export(sender).await.map_err(io::Error::other) };
         tokio::try_join!(biased; export, self.write_parts(&mut head, volumes, pages))?;
         // Emptied metadata must not replace the index.
-        catalog.secure(self.pool).await.map_err(io::Error::other)?;
+        catalog.await_backups(self.pool).await.map_err(io::Error::other)?;
         self.put_record(HEAD, &head).await?;
 
         let current = self.named(format!("{INDEX}{:016x}/", head.generation));
@@ -143,7 +144,7 @@ impl Catalog {
             let blob = self.engine.record::<Blob>(&namespace.blob(extent.blob)).await?;
             extents.extend(blob.filter(Blob::is_archived).map(|blob| (extent, blob)));
         }
-        let is_whole = extents.len() as u64 == attr.extents && pending.is_empty() && !attr.hold.exists();
+        let is_whole = extents.len() as u64 == attr.extents && pending.is_empty() && !attr.ownership.exists();
         Ok(Salvaged { attr, target, extents: is_whole.then_some(extents) })
     }
 }

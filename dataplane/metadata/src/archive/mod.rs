@@ -11,7 +11,7 @@ use std::{collections::BTreeSet, fmt, io, sync::Arc};
 use bytes::Bytes;
 use futures::future::try_join_all;
 use millrace_core::{
-    archive::Store,
+    archive::ArchiveStore,
     blob::Blob,
     ids::{BlobId, InodeId, PoolId, VolumeId},
 };
@@ -36,8 +36,8 @@ const KEPT_TOKENS: usize = 8;
 
 /// One pool's part of a store.
 #[derive(Clone)]
-pub struct Vault {
-    pub store: Arc<dyn Store>,
+pub struct Archive {
+    pub store: Arc<dyn ArchiveStore>,
     pub pool: PoolId,
 }
 
@@ -48,7 +48,7 @@ pub struct Scrubbed {
     pub damage: Option<String>,
 }
 
-impl Vault {
+impl Archive {
     pub fn key(&self, blob: BlobId) -> String {
         self.named(blob)
     }
@@ -109,7 +109,7 @@ impl Vault {
         let record = async {
             catalog.add_archive_tokens(current.into_iter().chain([token.clone()])).await?;
             // Or a restore could forget it.
-            catalog.secure(self.pool).await
+            catalog.await_backups(self.pool).await
         };
         record.await.map_err(io::Error::other)?;
         self.store.put(&self.named(MARKER), format!("{MARKER_TEXT}{token}").into()).await?;
@@ -228,7 +228,10 @@ impl Catalog {
                 let is_cold = |inode: Inode| {
                     // A smaller file would cost more in requests than it saves.
                     let is_large = inode.attr.stored_bytes >= u64::from(blob.layout.cell_bytes);
-                    is_large && inode.attr.links > 0 && !inode.attr.hold.exists() && inode.idle_s() >= idle_s
+                    is_large
+                        && inode.attr.links > 0
+                        && !inode.attr.ownership.exists()
+                        && inode.idle_s() >= idle_s
                 };
                 if !cold.contains(&id) && self.engine.record(&keys.inode(id)).await?.is_some_and(is_cold) {
                     cold.push(id);

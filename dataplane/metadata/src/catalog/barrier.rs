@@ -46,7 +46,7 @@ impl Catalog {
 
     /// Returns once every change that was committed before this call is in the backup on each drive that keeps one.
     /// Those drives vouch for the metadata as they log it, so this never succeeds on an old copy.
-    pub async fn secure(&self, pool: PoolId) -> Result<()> {
+    pub async fn await_backups(&self, pool: PoolId) -> Result<()> {
         let deadline = Instant::now() + PATIENCE;
         let mut wanted = None;
         loop {
@@ -61,7 +61,7 @@ impl Catalog {
                 Some(barrier) => barrier,
                 None => *wanted.insert(self.raise_barrier().await?),
             };
-            let holders: Vec<_> = view.backup_holders().into_iter().map(keys::witness).collect();
+            let holders: Vec<_> = view.backup_drives().into_iter().map(keys::witness).collect();
             let mut is_secure = true;
             for stored in self.engine.get_many(&holders).await? {
                 let witness = decode::<Witness>(stored.as_deref())?.unwrap_or_default();

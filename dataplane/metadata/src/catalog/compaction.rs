@@ -84,7 +84,7 @@ impl Catalog {
         let inode = self.engine.record::<Inode>(&namespace.inode(note.inode)).await?;
         let Some(inode) = inode.filter(|inode| inode.attr.links > 0) else { return Ok(Plan::default()) };
         let (layout, _) = volume.spec.striped(inode.attr.striping);
-        if inode.attr.hold.exists() || !inode.pending.is_empty() || !can_write(layout) {
+        if inode.attr.ownership.exists() || !inode.pending.is_empty() || !can_write(layout) {
             return Ok(Plan { must_wait: true, ..Plan::default() });
         }
 

@@ -24,7 +24,7 @@ use millrace_protocol::{
     error::{Error, Result},
     inode::{Attr, Time},
     lease::Lease,
-    view::{Member, Notices, PoolView},
+    view::{NodeReport, Notices, PoolView},
     volume::{Usage, Volume, VolumeInfo, VolumeSpec},
 };
 use serde::{Serialize, de::DeserializeOwned};
@@ -166,7 +166,7 @@ impl Catalog {
         let [members, notices, repairs, leaving, map] =
             <[_; 5]>::try_from(self.engine.scan_many(&scans).await?)
                 .map_err(|_| Error::Unavailable("the engine left a scan unanswered".into()))?;
-        let members: Vec<Member> = decode_all(members)?.into_iter().map(|(_, member)| member).collect();
+        let members: Vec<NodeReport> = decode_all(members)?.into_iter().map(|(_, member)| member).collect();
         let notices = decode_all::<u64>(notices)?;
         let notice =
             |wanted: &[u8]| notices.iter().find(|(key, _)| key == wanted).map_or(0, |(_, value)| *value);
@@ -227,7 +227,7 @@ impl Catalog {
                 .put(keys::volume(id), &volume);
             batch.put(
                 keys::Namespace(id).totals(),
-                &Totals { usage, last_inode: InodeId::ROOT.0, last_lease: 0 },
+                &Totals { usage, last_inode: InodeId::ROOT.0, last_writer: 0 },
             );
             batch.put(keys::Namespace(id).inode(InodeId::ROOT), &root);
             batch.put(keys::with(&keys::users_of(spec.layout.protection), id.0), &id);

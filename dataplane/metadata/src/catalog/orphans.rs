@@ -8,9 +8,9 @@ use std::time::Duration;
 
 use millrace_core::{
     blob::Blob,
+    clock::unix_seconds,
     ids::{BlobId, PoolId, TargetId},
     pool_map::PoolMap,
-    unix_seconds,
 };
 use millrace_engine::{Batch, Key, successor};
 use millrace_protocol::error::Result;
@@ -23,12 +23,12 @@ const PAGE: usize = 256;
 
 /// What has the orphans.
 #[derive(Clone, Copy)]
-pub enum Holder {
+pub enum Location {
     Drive(TargetId),
     Archive,
 }
 
-impl Holder {
+impl Location {
     fn prefix(self) -> Key {
         match self {
             Self::Drive(target) => keys::with(keys::ORPHAN_SHARDS, target.0.into()),
@@ -69,10 +69,11 @@ impl Catalog {
     /// Each blob's standing, and a map that is no older.
     pub async fn standings(&self, pool: PoolId, blobs: &[BlobId]) -> Result<(Vec<Standing>, PoolMap)> {
         // In this order: a blob that has no record after its lease has ended never will.
-        let leases = self.live_leases(blobs.iter().map(|blob| blob.volume).collect()).await?;
+        let writers = self.live_writers(blobs.iter().map(|blob| blob.volume).collect()).await?;
         let (records, map) = self.locate(pool, blobs).await?;
         let standing = |(id, record): (&BlobId, Option<Blob>)| {
-            let may_commit = id.incarnation == map.pool.incarnation && leases[&id.volume].contains(&id.lease);
+            let may_commit =
+                id.incarnation == map.pool.incarnation && writers[&id.volume].contains(&id.writer);
             let is_swept = (map.sweeps_from..=map.pool.incarnation).contains(&id.incarnation);
             match record {
                 Some(blob) => Standing::Recorded(blob),
@@ -84,16 +85,16 @@ impl Catalog {
     }
 
     /// Starts the grace period of those that are not listed yet, and returns how many they are.
-    pub async fn set_aside(&self, holder: Holder, orphans: &[BlobId]) -> Result<usize> {
+    pub async fn set_aside(&self, location: Location, orphans: &[BlobId]) -> Result<usize> {
         if orphans.is_empty() {
             return Ok(0);
         }
         let backup = self.engine.record(keys::BACKUP_WANTED).await?.unwrap_or(0);
         let listed =
-            self.engine.get_many(&Vec::from_iter(orphans.iter().map(|blob| holder.key(*blob)))).await?;
+            self.engine.get_many(&Vec::from_iter(orphans.iter().map(|blob| location.key(*blob)))).await?;
         let mut batch = Batch::default();
         for (&blob, _) in orphans.iter().zip(listed).filter(|(_, listed)| listed.is_none()) {
-            batch.put(holder.key(blob), &SetAside { blob, unix_s: unix_seconds(), backup });
+            batch.put(location.key(blob), &SetAside { blob, unix_s: unix_seconds(), backup });
         }
         let count = batch.writes.len();
         self.apply(batch).await.map(|_| count)
@@ -103,13 +104,13 @@ impl Catalog {
     pub async fn expired_orphans(
         &self,
         pool: PoolId,
-        holder: Holder,
+        location: Location,
         grace: Duration,
         after: Option<BlobId>,
     ) -> Result<Expired> {
-        let mut range = keys::under(&holder.prefix());
+        let mut range = keys::under(&location.prefix());
         if let Some(after) = after {
-            range.start = successor(&holder.key(after));
+            range.start = successor(&location.key(after));
         }
         let page = self.engine.records::<SetAside>(range, PAGE).await?;
         let mut expired =
@@ -129,17 +130,17 @@ impl Catalog {
                 Standing::Recorded(_) | Standing::Unknown => spared.push(blob),
             }
         }
-        self.forget_orphans(holder, &spared).await?;
+        self.forget_orphans(location, &spared).await?;
         if !expired.blobs.is_empty() {
-            self.secure(pool).await?;
+            self.await_backups(pool).await?;
         }
         Ok(expired)
     }
 
     /// For a drive that the pool has given up. Should it return, its orphans' grace begins again.
-    pub async fn forget_all_orphans(&self, holder: Holder) -> Result<()> {
+    pub async fn forget_all_orphans(&self, location: Location) -> Result<()> {
         loop {
-            let page = self.engine.scan(keys::under(&holder.prefix()), PAGE).await?;
+            let page = self.engine.scan(keys::under(&location.prefix()), PAGE).await?;
             let writes = page.into_iter().map(|(key, _)| (key, None)).collect();
             if !self.apply(Batch { writes, ..Batch::default() }).await? {
                 return Ok(());
@@ -147,8 +148,8 @@ impl Catalog {
         }
     }
 
-    pub async fn forget_orphans(&self, holder: Holder, blobs: &[BlobId]) -> Result<()> {
-        let writes = blobs.iter().map(|blob| (holder.key(*blob), None)).collect();
+    pub async fn forget_orphans(&self, location: Location, blobs: &[BlobId]) -> Result<()> {
+        let writes = blobs.iter().map(|blob| (location.key(*blob), None)).collect();
         self.apply(Batch { writes, ..Batch::default() }).await.map(drop)
     }
 }

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use futures::future::try_join_all;
 use millrace_core::{
     blob::Blob,
-    ids::{BlobId, GroupId, LeaseId, PoolId, TargetId, VolumeId},
+    ids::{BlobId, GroupId, PoolId, TargetId, VolumeId, WriterId},
     pool_map::PoolMap,
     record,
 };
@@ -90,7 +90,7 @@ impl Catalog {
         if found.is_empty() {
             return Ok(false);
         }
-        self.secure(pool).await?;
+        self.await_backups(pool).await?;
         // Read after the garbage, so that it shows every move that could have copied some of it.
         let (_, map) = self.locate(pool, &[]).await?;
         // Read after the map, so that it shows the drives that those moves have left.
@@ -226,17 +226,17 @@ impl Catalog {
     }
 
     /// The leases under which blobs can still be committed.
-    pub(crate) async fn live_leases(
+    pub(crate) async fn live_writers(
         &self,
         volumes: BTreeSet<VolumeId>,
-    ) -> Result<BTreeMap<VolumeId, BTreeSet<LeaseId>>> {
-        let mut leases = BTreeMap::new();
+    ) -> Result<BTreeMap<VolumeId, BTreeSet<WriterId>>> {
+        let mut writers = BTreeMap::new();
         for volume in volumes {
             let sessions =
                 self.engine.all::<Session>(keys::under(&keys::Namespace(volume).sessions())).await?;
-            leases.insert(volume, sessions.iter().map(|session| session.tenure.lease).collect());
+            writers.insert(volume, sessions.iter().map(|session| session.tenure.writer).collect());
         }
-        Ok(leases)
+        Ok(writers)
     }
 
     pub async fn scrub(&self, target: TargetId) -> Result<Option<Scrub>> {

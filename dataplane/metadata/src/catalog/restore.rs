@@ -202,7 +202,7 @@ fn leap(key: &[u8], value: Value, incarnation: u64) -> Result<Value> {
     Ok(match keys::namespace_kind(key) {
         Some(b't') => {
             let mut totals: Totals = record::decode(&value)?;
-            totals.last_lease += incarnation << 40;
+            totals.last_writer += incarnation << 40;
             totals.last_inode += incarnation << 36;
             record::stored(&totals)
         }

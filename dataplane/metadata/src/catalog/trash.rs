@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use millrace_core::{ids::VolumeId, record, unix_seconds};
+use millrace_core::{clock::unix_seconds, ids::VolumeId, record};
 use millrace_engine::{Batch, Value};
 use millrace_protocol::{
     error::{Error, Result},

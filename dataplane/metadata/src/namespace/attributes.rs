@@ -65,7 +65,7 @@ impl Namespace {
         for id in inodes.iter().take(MAX_TOUCHED) {
             let inode = self.store.get::<Inode>(&self.keys.inode(*id)).await?;
             if let Some(mut inode) = inode.filter(|inode| inode.idle_s() >= after_s / 8) {
-                inode.tiering.used_s = millrace_core::unix_seconds();
+                inode.tiering.used_s = millrace_core::clock::unix_seconds();
                 self.save(&inode);
                 self.store.keep().await?;
             }

@@ -23,8 +23,8 @@ impl Namespace {
             Some(inode) if inode.attr.data_version != source.data_version || !inode.pending.is_empty() => {
                 errno(libc::EXDEV)
             }
-            Some(inode) if inode.attr.hold.exists() => {
-                Err(Error::Held { node: inode.tiering.holder, is_draining: true })
+            Some(inode) if inode.attr.ownership.exists() => {
+                Err(Error::LocallyOwned { node: inode.tiering.holder, is_draining: true })
             }
             Some(_) => Ok(()),
             None => errno(libc::EXDEV),

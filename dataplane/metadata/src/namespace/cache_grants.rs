@@ -6,7 +6,7 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use millrace_core::ids::{InodeId, LeaseId};
+use millrace_core::ids::{InodeId, WriterId};
 use millrace_protocol::metadata::{Reply, Response};
 use millrace_telemetry::metrics::Counter;
 use tokio::{sync::oneshot, time::Instant};
@@ -40,17 +40,17 @@ impl Holder {
 
 /// A server keeps these across the restarts of a volume's owner.
 #[derive(Default)]
-pub struct Leases {
-    holders: BTreeMap<LeaseId, Holder>,
+pub struct CacheGrants {
+    holders: BTreeMap<WriterId, Holder>,
     /// Each with its epoch and its end.
-    granted: BTreeMap<InodeId, BTreeMap<LeaseId, (u64, Instant)>>,
+    granted: BTreeMap<InodeId, BTreeMap<WriterId, (u64, Instant)>>,
     /// An inode that has just changed is likely to again, and gets no lease until then.
     busy: BTreeMap<InodeId, Instant>,
     /// When the leases that another server granted have run out.
     inherited: Option<Instant>,
 }
 
-impl Leases {
+impl CacheGrants {
     pub fn inherit(&mut self) {
         self.inherited = Some(Instant::now() + HONOURED);
     }
@@ -60,7 +60,7 @@ impl Leases {
         self.granted.is_empty() && self.inherited.is_none()
     }
 
-    fn holder(&mut self, id: LeaseId, until: Instant) -> &mut Holder {
+    fn holder(&mut self, id: WriterId, until: Instant) -> &mut Holder {
         let holder =
             self.holders.entry(id).or_insert(Holder { epoch: 0, recalled: None, watcher: None, until });
         holder.until = until;
@@ -68,7 +68,7 @@ impl Leases {
     }
 
     /// On all of the inodes, or none.
-    pub fn grant(&mut self, holder: LeaseId, epoch: u64, inodes: &[InodeId]) -> bool {
+    pub fn grant(&mut self, holder: WriterId, epoch: u64, inodes: &[InodeId]) -> bool {
         if self.granted.len() >= MAX_INODES || inodes.iter().any(|inode| self.busy.contains_key(inode)) {
             return false;
         }
@@ -101,7 +101,7 @@ impl Leases {
         is_clear
     }
 
-    pub fn watch(&mut self, holder: LeaseId, epoch: u64, watcher: oneshot::Sender<Response>) {
+    pub fn watch(&mut self, holder: WriterId, epoch: u64, watcher: oneshot::Sender<Response>) {
         let now = Instant::now();
         let holder = self.holder(holder, now + HONOURED);
         if holder.epoch <= epoch {
@@ -111,7 +111,7 @@ impl Leases {
     }
 
     /// For a client that has unmounted.
-    pub fn release(&mut self, holder: LeaseId) {
+    pub fn release(&mut self, holder: WriterId) {
         self.holders.remove(&holder);
     }
 

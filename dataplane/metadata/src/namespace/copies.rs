@@ -6,11 +6,11 @@
 
 use std::time::Duration;
 
-use millrace_core::{blob::Blob, ids::VolumeId, record, unix_seconds};
+use millrace_core::{blob::Blob, clock::unix_seconds, ids::VolumeId, record};
 use millrace_engine::{Batch, Key, MAX_BATCH_BYTES, decode, successor};
 use millrace_protocol::{
     error::{Error, Result},
-    volume::{Fork, Origin, Volume, VolumeInfo},
+    volume::{Origin, Volume, VolumeCopy, VolumeInfo},
 };
 use serde_bytes::ByteBuf;
 use tokio::time::Instant;
@@ -75,7 +75,7 @@ impl Namespace {
     /// The copy once it is whole. Until then `None`, and the caller asks again.
     pub(super) async fn fork(
         &mut self,
-        Fork { spec, quota_bytes, is_snapshot }: Fork,
+        VolumeCopy { spec, quota_bytes, is_snapshot }: VolumeCopy,
     ) -> Result<Option<VolumeInfo>> {
         spec.check()?;
         let is_same = |origin: &Origin| (origin.source, origin.is_snapshot) == (self.volume.id, is_snapshot);
@@ -109,7 +109,7 @@ impl Namespace {
                 usage.stored_bytes
             )));
         }
-        if let Some((_, held)) = self.store.scan(keys::under(&self.keys.holds()), 1).await?.pop() {
+        if let Some((_, held)) = self.store.scan(keys::under(&self.keys.locally_owned()), 1).await?.pop() {
             self.forks.awaiting_holds = Some(Instant::now());
             let inode = self.inode(held).await?;
             self.check_unheld(&inode)?;

@@ -2,7 +2,7 @@
 
 use millrace_core::{
     blob::Blob,
-    ids::{GroupId, InodeId, LeaseId},
+    ids::{GroupId, InodeId, WriterId},
     pool_map::Group,
 };
 use millrace_protocol::{
@@ -54,7 +54,7 @@ impl Namespace {
     }
 
     /// Nothing here may fail with `Errno`, which has the blobs deleted: they may not be the caller's.
-    async fn check_commit(&mut self, lease: LeaseId, commit: &Commit) -> Result<()> {
+    async fn check_commit(&mut self, writer: WriterId, commit: &Commit) -> Result<()> {
         let invalid = |reason: &str| Err(Error::Invalid(format!("the commit {reason}")));
         if commit.pieces.len() > MAX_PIECES || commit.blobs.len() > MAX_BLOBS {
             return invalid("is too large");
@@ -72,8 +72,8 @@ impl Namespace {
             {
                 self.map = Catalog { engine: self.store.engine.clone() }.map().await?;
             }
-            let leased = (blob.id.volume, blob.id.incarnation, blob.id.lease)
-                == (self.volume.id, self.map.pool.incarnation, lease);
+            let leased = (blob.id.volume, blob.id.incarnation, blob.id.writer)
+                == (self.volume.id, self.map.pool.incarnation, writer);
             let repeated = commit.blobs[..position].iter().any(|other| other.blob.id == blob.id);
             if !leased || repeated || self.store.get::<Blob>(&self.keys.blob(blob.id)).await?.is_some() {
                 return invalid("names a blob that is not a new one of this session");
@@ -128,12 +128,12 @@ impl Namespace {
     }
 
     pub(super) async fn commit(&mut self, tenure: Tenure, commit: &Commit) -> Result<Attr> {
-        self.check_commit(tenure.lease, commit).await?;
+        self.check_commit(tenure.writer, commit).await?;
         let mut inode = self.finished(commit.inode).await?;
-        match commit.hold {
+        match commit.ownership {
             _ if commit.pieces.is_empty() => {}
             None => self.check_unheld(&inode)?,
-            Some(token) if token == inode.attr.hold.token => {}
+            Some(token) if token == inode.attr.ownership.token => {}
             Some(_) => return errno(libc::ESTALE),
         }
         if let Some(since) = commit.unchanged_since {
@@ -162,7 +162,7 @@ impl Namespace {
             replacements.push(Extent { offset, ..piece.extent }.into());
         }
         let Some(replaces) = &commit.replaces else {
-            if commit.hold.is_some() {
+            if commit.ownership.is_some() {
                 // The file has had these bytes, and has been charged for them, since they were synced.
                 self.unreserve(&mut inode, commit.pieces.iter().map(|piece| piece.extent.len).sum()).await?;
                 self.edit(&mut inode, replacements).await?;

@@ -22,7 +22,7 @@ pub(super) struct Wish {
 
 impl Wish {
     pub(super) fn of(call: &Call) -> Option<Self> {
-        let &Call::Lease { tenure, epoch, ref query } = call else { return None };
+        let &Call::QueryWithGrant { tenure, epoch, ref query } = call else { return None };
         let (&Query::Lookup { parent: inode, .. } | &Query::GetAttr(inode) | &Query::Map { inode, .. }) =
             query
         else {
@@ -40,12 +40,12 @@ impl Namespace {
             Err(Error::Errno(libc::ENOENT)) => inode,
             _ => return false,
         };
-        self.leases.lock().grant(tenure.lease, epoch, &[inode, found])
+        self.leases.lock().grant(tenure.writer, epoch, &[inode, found])
     }
 
     pub fn watch(&mut self, tenure: Tenure, epoch: u64, caller: oneshot::Sender<Response>) {
         match self.sessions.check(tenure) {
-            Ok(()) => self.leases.lock().watch(tenure.lease, epoch, caller),
+            Ok(()) => self.leases.lock().watch(tenure.writer, epoch, caller),
             Err(error) => drop(caller.send(Err(error).into())),
         }
     }
@@ -70,7 +70,7 @@ impl Namespace {
             | Mutation::Allocate { inode, .. }
             | Mutation::Copy { inode, .. }
             | Mutation::Borrow { inode, .. }
-            | Mutation::Hold(inode, _)
+            | Mutation::Own(inode, _)
             | Mutation::SetXattr { inode, .. } => (vec![*inode], vec![]),
             Mutation::CreateNameless { .. }
             | Mutation::SetLock { .. }

@@ -7,8 +7,8 @@
 use millrace_core::{ids::InodeId, ranges::Ranges};
 use millrace_protocol::{
     error::{Error, Result, errno},
-    inode::{Attr, Hold, MAX_FILE_BYTES},
-    metadata::{CachedFile, HoldStep, drainer},
+    inode::{Attr, LocalOwnership, MAX_FILE_BYTES},
+    metadata::{CachedFile, OwnershipStep, drainer},
 };
 
 use super::Namespace;
@@ -18,42 +18,49 @@ const MAX_NODE_BYTES: usize = 4096;
 
 impl Namespace {
     pub(super) fn check_unheld(&self, inode: &Inode) -> Result<()> {
-        if !inode.attr.hold.exists() {
+        if !inode.attr.ownership.exists() {
             return Ok(());
         }
         let node = inode.tiering.holder.clone();
-        Err(Error::Held { is_draining: self.sessions.has_client(&drainer(&node)), node })
+        Err(Error::LocallyOwned { is_draining: self.sessions.has_client(&drainer(&node)), node })
     }
 
-    pub(super) async fn hold(&mut self, id: InodeId, step: &HoldStep) -> Result<Attr> {
+    pub(super) async fn hold(&mut self, id: InodeId, step: &OwnershipStep) -> Result<Attr> {
         let mut inode = self.finished(id).await?;
-        let Attr { hold: current, size, .. } = inode.attr;
+        let Attr { ownership: current, size, .. } = inode.attr;
         match *step {
-            HoldStep::Take { token: 0, .. } => return errno(libc::EINVAL),
-            HoldStep::Take { ref node, .. } if node.len() > MAX_NODE_BYTES => return errno(libc::EINVAL),
-            HoldStep::Take { token, data_version, ref node } => {
+            OwnershipStep::Acquire { token: 0, .. } => return errno(libc::EINVAL),
+            OwnershipStep::Acquire { ref node, .. } if node.len() > MAX_NODE_BYTES => {
+                return errno(libc::EINVAL);
+            }
+            OwnershipStep::Acquire { token, data_version, ref node } => {
                 if current.exists()
                     || (size, inode.attr.data_version) != (0, data_version)
                     || self.is_awaiting_holds()
                 {
                     return errno(libc::EAGAIN);
                 }
-                (inode.attr.hold, inode.tiering.holder) = (Hold { token, synced: 0 }, node.clone());
+                (inode.attr.ownership, inode.tiering.holder) =
+                    (LocalOwnership { token, synced: 0 }, node.clone());
                 inode.attr.data_version += 1;
-                self.store.put(keys::with(&self.keys.holds(), id.0), &id);
+                self.store.put(keys::with(&self.keys.locally_owned(), id.0), &id);
             }
-            HoldStep::Confirm { data_version } if data_version == inode.attr.data_version => {
+            OwnershipStep::Confirm { data_version } if data_version == inode.attr.data_version => {
                 inode.attr.data_version += 1
             }
-            HoldStep::Confirm { .. } => {}
-            HoldStep::Sync { hold, .. } if !current.exists() || hold.token != current.token => {
+            OwnershipStep::Confirm { .. } => {}
+            OwnershipStep::Sync { ownership, .. }
+                if !current.exists() || ownership.token != current.token =>
+            {
                 return errno(libc::ESTALE);
             }
-            HoldStep::Sync { size, stored_bytes, .. } if size > MAX_FILE_BYTES || stored_bytes > size => {
+            OwnershipStep::Sync { size, stored_bytes, .. }
+                if size > MAX_FILE_BYTES || stored_bytes > size =>
+            {
                 return errno(libc::EINVAL);
             }
-            HoldStep::Sync { hold, .. } if hold.synced <= current.synced => {}
-            HoldStep::Sync { hold, size, stored_bytes } => {
+            OwnershipStep::Sync { ownership, .. } if ownership.synced <= current.synced => {}
+            OwnershipStep::Sync { ownership, size, stored_bytes } => {
                 let added = stored_bytes.saturating_sub(inode.attr.stored_bytes);
                 let usage = self.update_totals(|totals| totals.usage.stored_bytes += added).await?.usage;
                 if added > 0 && usage.quota_bytes.is_some_and(|quota| usage.stored_bytes > quota) {
@@ -62,13 +69,13 @@ impl Namespace {
                 inode.tiering.reserved_bytes += added;
                 inode.attr.stored_bytes += added;
                 inode.attr.data_version += 1;
-                (inode.attr.hold, inode.attr.size) = (hold, size);
+                (inode.attr.ownership, inode.attr.size) = (ownership, size);
                 inode.attr.touch(self.now);
                 let file = CachedFile { inode: id, data_version: inode.attr.data_version };
                 self.edited = Some((file, Ranges::everything()));
             }
-            HoldStep::Release(hold) if hold == current => self.end_hold(&mut inode).await?,
-            HoldStep::Release(_) => return errno(libc::EAGAIN),
+            OwnershipStep::Release(ownership) if ownership == current => self.end_hold(&mut inode).await?,
+            OwnershipStep::Release(_) => return errno(libc::EAGAIN),
         }
         self.save(&inode);
         Ok(inode.attr)
@@ -83,9 +90,9 @@ impl Namespace {
 
     /// The caller saves the inode.
     pub(super) async fn end_hold(&mut self, inode: &mut Inode) -> Result<()> {
-        if std::mem::take(&mut inode.attr.hold).exists() {
+        if std::mem::take(&mut inode.attr.ownership).exists() {
             inode.tiering.holder.clear();
-            self.store.delete(keys::with(&self.keys.holds(), inode.attr.id.0));
+            self.store.delete(keys::with(&self.keys.locally_owned(), inode.attr.id.0));
             self.unreserve(inode, u64::MAX).await?;
         }
         Ok(())

@@ -39,7 +39,7 @@ use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
 use self::{
-    cache_grants::Leases,
+    cache_grants::CacheGrants,
     grantable::Wish,
     history::{Change, History},
     readers::Readers,
@@ -64,7 +64,7 @@ pub struct Namespace {
     sessions: Sessions,
     shares: rate_shares::Shares,
     forks: copies::Forks,
-    leases: Arc<Mutex<Leases>>,
+    leases: Arc<Mutex<CacheGrants>>,
     pub readers: Readers,
     history: History,
     closing: locks::Closing,
@@ -100,7 +100,7 @@ impl Namespace {
         store: Transaction,
         volume: Volume,
         map: PoolMap,
-        leases: Arc<Mutex<Leases>>,
+        leases: Arc<Mutex<CacheGrants>>,
         session_timeout: Duration,
     ) -> Result<Self> {
         let keys = keys::Namespace(volume.id);
@@ -128,8 +128,10 @@ impl Namespace {
     /// An error here, rather than in the response, means that the owner must stop.
     pub async fn call(&mut self, call: Call) -> Result<Response> {
         self.last_call = Instant::now();
-        let (cacheable, wish) =
-            (matches!(call, Call::Query(..) | Call::Lease { .. } | Call::Mutate(..)), Wish::of(&call));
+        let (cacheable, wish) = (
+            matches!(call, Call::Query(..) | Call::QueryWithGrant { .. } | Call::Mutate(..)),
+            Wish::of(&call),
+        );
         let mutator = match call {
             Call::Mutate(tenure, _, ref mutation) => {
                 Some((tenure.session, matches!(mutation, Mutation::SetLock { .. })))
@@ -164,14 +166,14 @@ impl Namespace {
             reply,
             advice,
             cache_ms,
-            lease_ms: if is_leased { cache_grants::TERM.as_millis() as u64 } else { 0 },
+            grant_ms: if is_leased { cache_grants::TERM.as_millis() as u64 } else { 0 },
         })
     }
 
     /// Whether the call only reads, so that it can run while the batch commits. Sessions are kept in memory too,
     /// where a read of an uncommitted change would not show.
     pub async fn can_overtake(&mut self, call: &Call) -> bool {
-        let (Call::Query(_, query) | Call::Lease { query, .. }) = call else { return false };
+        let (Call::Query(_, query) | Call::QueryWithGrant { query, .. }) = call else { return false };
         !self.store.is_changing(keys::under(&self.keys.sessions()))
             && match query {
                 Query::Lookup { .. } | Query::GetAttr(_) | Query::ReadLink(_) | Query::List { .. } => true,
@@ -192,7 +194,7 @@ impl Namespace {
                 self.update_totals(raise).await?.usage.into()
             }
             Call::Heartbeat { tenure, released } => self.heartbeat(tenure, released).await?.into(),
-            Call::Fork(fork) => self.fork(fork).await?.into(),
+            Call::CopyVolume(fork) => self.fork(fork).await?.into(),
             Call::Demand(tenure, demand) => {
                 self.sessions.check(tenure)?;
                 self.shares
@@ -205,13 +207,13 @@ impl Namespace {
             }
             Call::Close(tenure) => {
                 self.sessions.check(tenure)?;
-                self.leases.lock().release(tenure.lease);
+                self.leases.lock().release(tenure.writer);
                 self.end_session(tenure.session).await?.into()
             }
             Call::Watch { .. } | Call::Follow { .. } | Call::AwaitReaders(..) => {
                 unreachable!("the owner keeps these")
             }
-            Call::Query(tenure, query) | Call::Lease { tenure, query, .. } => {
+            Call::Query(tenure, query) | Call::QueryWithGrant { tenure, query, .. } => {
                 self.sessions.check(tenure)?;
                 self.query(tenure.session, query).await?
             }
@@ -246,7 +248,7 @@ impl Namespace {
 
     /// A refusal is stored like a success, or a delayed copy of the request could succeed after it.
     async fn mutate_once(&mut self, tenure: Tenure, ticket: Ticket, mutation: Mutation) -> Result<Reply> {
-        let key = self.keys.slot(tenure.session, tenure.lease, ticket.slot);
+        let key = self.keys.slot(tenure.session, tenure.writer, ticket.slot);
         match self.store.get::<Slot>(&key).await? {
             Some(last) if last.sequence == ticket.sequence => return last.reply(),
             Some(last) if last.sequence > ticket.sequence => {
@@ -319,7 +321,7 @@ impl Namespace {
             Mutation::Borrow { source, source_offset, inode, offset, len } => {
                 self.borrow((source, source_offset), (inode, offset), len).await?.into()
             }
-            Mutation::Hold(inode, ref step) => self.hold(inode, step).await?.into(),
+            Mutation::Own(inode, ref step) => self.hold(inode, step).await?.into(),
             Mutation::Allocate { inode, offset, len, punch, keep_size } => {
                 self.allocate(inode, offset, len, punch, keep_size).await?.into()
             }

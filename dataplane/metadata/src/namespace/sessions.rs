@@ -9,7 +9,7 @@ use std::{
     time::Duration,
 };
 
-use millrace_core::ids::{InodeId, LeaseId, SessionId};
+use millrace_core::ids::{InodeId, SessionId, WriterId};
 use millrace_engine::Engine;
 use millrace_protocol::{
     error::{Error, Result},
@@ -154,8 +154,8 @@ impl Namespace {
             self.end_session(id).await?;
         }
         let step = fastrand::u64(1..=MAX_LEASE_STEP);
-        let number = self.update_totals(|totals| totals.last_lease += step).await?.last_lease;
-        let tenure = Tenure { session: earlier.unwrap_or(SessionId(number)), lease: LeaseId(number) };
+        let number = self.update_totals(|totals| totals.last_writer += step).await?.last_writer;
+        let tenure = Tenure { session: earlier.unwrap_or(SessionId(number)), writer: WriterId(number) };
         let mut slots =
             self.store.scan::<Slot>(keys::under(&self.keys.slots(tenure.session)), 2 * KEPT_SLOTS).await?;
         slots.drain(..slots.len().saturating_sub(KEPT_SLOTS)).for_each(|(key, _)| self.store.delete(key));
@@ -183,7 +183,7 @@ impl Namespace {
 
     /// Has every drive look for shards that were never committed. The number only has to differ from the last.
     fn note_crash(&mut self, tenure: Tenure) {
-        self.store.put(keys::LAST_CRASH.to_vec(), &(self.volume.id.0.rotate_left(32) ^ tenure.lease.0));
+        self.store.put(keys::LAST_CRASH.to_vec(), &(self.volume.id.0.rotate_left(32) ^ tenure.writer.0));
     }
 
     /// Its locks need no visit: those of a session that is not live count for nothing.

@@ -8,9 +8,9 @@ use serde::{Deserialize, Serialize};
 pub struct CacheReport {
     pub node: String,
     /// The transports over which it reaches the targets.
-    pub transports: Vec<millrace_core::endpoint::Kind>,
+    pub transports: Vec<millrace_core::endpoint::TransportKind>,
     /// By volume and digest. Revisions that are on their way are left out.
-    pub trees: Vec<(VolumeId, String, Holding)>,
+    pub trees: Vec<(VolumeId, String, StagedCopy)>,
     /// Whether its local tier has a backlog, or a mount that may add to one.
     #[serde(default)]
     pub is_tier_in_use: bool,
@@ -30,7 +30,7 @@ pub struct Incident {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Holding {
+pub enum StagedCopy {
     Whole,
     Failed(String),
     /// There is no room for this many of its bytes.
@@ -38,7 +38,7 @@ pub enum Holding {
 }
 
 impl CacheReport {
-    pub fn holding(&self, volume: VolumeId, digest: &str) -> Option<&Holding> {
+    pub fn staged_copy(&self, volume: VolumeId, digest: &str) -> Option<&StagedCopy> {
         self.trees.iter().find(|tree| (tree.0, &*tree.1) == (volume, digest)).map(|tree| &tree.2)
     }
 }

@@ -4,7 +4,7 @@ pub mod cache_report;
 
 use std::collections::BTreeMap;
 
-use millrace_core::{ids::VolumeId, unix_seconds};
+use millrace_core::{clock::unix_seconds, ids::VolumeId};
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};

@@ -14,18 +14,18 @@ use anyhow::Result;
 use futures::{StreamExt, TryStreamExt, stream};
 use millrace_client::{
     fs::{FileSystem, Options},
-    pool::Pool,
+    pool::PoolClient,
 };
-use millrace_core::{blob::Blob, frames, ids::VolumeId, unix_seconds};
+use millrace_core::{blob::Blob, clock::unix_seconds, frames, ids::VolumeId};
 use millrace_metadata::{
-    archive::{Scrubbed, Vault},
+    archive::{Archive, Scrubbed},
     catalog::{
         Catalog,
-        orphans::{Holder, Standing},
+        orphans::{Location, Standing},
     },
     membership::Membership,
 };
-use millrace_protocol::{error::Error as MetaError, metadata::ARCHIVER, volume::VolumeInfo};
+use millrace_protocol::{error::Error as MetadataError, metadata::ARCHIVER, volume::VolumeInfo};
 use millrace_telemetry::metrics::Counter;
 use tokio::time::{Instant, sleep};
 
@@ -45,10 +45,11 @@ static FAILURES: Counter<0> =
     Counter::new("archive_failures", "Passes over a volume that left unused files in the pool", []);
 
 /// On every node, since each reads the archive for its clients.
-pub async fn keep_checking(vault: Vault, catalog: Catalog, membership: Arc<Membership>) {
+pub async fn keep_checking(archive: Archive, catalog: Catalog, membership: Arc<Membership>) {
     loop {
         if let Ok(scrubbed) = catalog.archive_scrub().await {
-            let outcome = vault.check(&catalog).await.map_err(|error| format!("{:.500}", error.to_string()));
+            let outcome =
+                archive.check(&catalog).await.map_err(|error| format!("{:.500}", error.to_string()));
             let outcome = outcome.and(scrubbed.damage.map_or(Ok(()), Err));
             membership
                 .set_archive(outcome.inspect_err(|error| tracing::warn!("cannot use the archive: {error}")));
@@ -59,8 +60,8 @@ pub async fn keep_checking(vault: Vault, catalog: Catalog, membership: Arc<Membe
 
 pub struct Archiver<'a> {
     pub catalog: &'a Catalog,
-    pub pool: &'a Arc<Pool>,
-    pub vault: Option<&'a Vault>,
+    pub pool: &'a Arc<PoolClient>,
+    pub archive: Option<&'a Archive>,
     pub timing: Timing,
     /// Held while one duty claims the archive, so that another does not fail for it.
     pub claiming: tokio::sync::Mutex<()>,
@@ -94,18 +95,19 @@ impl Archiver<'_> {
     }
 
     async fn pass(&self, volume: VolumeId, after_s: u64, fs: &mut Option<Arc<FileSystem>>) -> Result<()> {
-        let vault = self.vault.ok_or_else(|| anyhow::anyhow!("the pool has no archive: set spec.archive"))?;
+        let archive =
+            self.archive.ok_or_else(|| anyhow::anyhow!("the pool has no archive: set spec.archive"))?;
         let (mut after, mut failure) = (None, Ok(()));
         loop {
             let (files, last) = self.catalog.cold_files(volume, after_s, after).await?;
             if fs.is_none() && !files.is_empty() {
-                self.claim(vault).await?;
+                self.claim(archive).await?;
                 let options = Options { client: ARCHIVER.into(), journal: None };
                 *fs = Some(FileSystem::mount(self.pool.clone(), volume, options).await?);
             }
             let moves: Vec<_> = fs
                 .iter()
-                .flat_map(|fs| files.iter().map(|inode| fs.archive(*inode, &*vault.store, vault.pool)))
+                .flat_map(|fs| files.iter().map(|inode| fs.archive(*inode, &*archive.store, archive.pool)))
                 .collect();
             let mut moves = stream::iter(moves).buffer_unordered(CONCURRENT_FILES);
             while let Some(outcome) = moves.next().await {
@@ -116,7 +118,7 @@ impl Archiver<'_> {
                         self.has_moved.fetch_or(bytes > 0, Ordering::Relaxed);
                     }
                     // It has been opened, changed or removed meanwhile.
-                    Err(Metadata(MetaError::Errno(_) | MetaError::Held { .. })) => {}
+                    Err(Metadata(MetadataError::Errno(_) | MetadataError::LocallyOwned { .. })) => {}
                     Err(error @ Unreadable(_)) => failure = Err(error.into()),
                     Err(error) => return Err(error.into()),
                 }
@@ -128,15 +130,15 @@ impl Archiver<'_> {
         }
     }
 
-    async fn claim(&self, vault: &Vault) -> Result<()> {
+    async fn claim(&self, archive: &Archive) -> Result<()> {
         let _alone = self.claiming.lock().await;
-        Ok(vault.claim(self.catalog).await?)
+        Ok(archive.claim(self.catalog).await?)
     }
 
     /// The vault, if anything may have been put there.
-    async fn vault_in_use(&self) -> Result<Option<&Vault>> {
-        Ok(match self.vault {
-            Some(vault) if self.catalog.has_archived().await? => Some(vault),
+    async fn archive_in_use(&self) -> Result<Option<&Archive>> {
+        Ok(match self.archive {
+            Some(archive) if self.catalog.has_archived().await? => Some(archive),
             _ => None,
         })
     }
@@ -144,9 +146,9 @@ impl Archiver<'_> {
     /// Renews the claim, so that a copy of the pool that is started later finds the archive taken.
     pub async fn keep_claim(&self, due: &mut Instant) -> Result<bool> {
         if *due <= Instant::now()
-            && let Some(vault) = self.vault_in_use().await?
+            && let Some(archive) = self.archive_in_use().await?
         {
-            self.claim(vault).await?;
+            self.claim(archive).await?;
             *due = Instant::now() + CLAIM_INTERVAL;
         }
         Ok(false)
@@ -159,8 +161,8 @@ impl Archiver<'_> {
         if last.is_some_and(|last| last.elapsed() < rest) {
             return Ok(false);
         }
-        let Some(vault) = self.vault_in_use().await? else { return Ok(false) };
-        self.claim(vault).await?;
+        let Some(archive) = self.archive_in_use().await? else { return Ok(false) };
+        self.claim(archive).await?;
         self.has_moved.store(false, Ordering::Relaxed);
         let mut volumes = BTreeSet::new();
         // A clone of an archived volume has objects too, whatever its own class.
@@ -172,7 +174,7 @@ impl Archiver<'_> {
             }
         }
         *last = None;
-        vault.write_index(self.catalog, &volumes).await?;
+        archive.write_index(self.catalog, &volumes).await?;
         *last = Some(Instant::now());
         Ok(false)
     }
@@ -190,15 +192,17 @@ impl Archiver<'_> {
 
     /// By the rule that drives follow for their shards.
     pub async fn sweep(&self) -> Result<bool> {
-        let Some(vault) = self.vault_in_use().await? else { return Ok(false) };
+        let Some(archive) = self.archive_in_use().await? else { return Ok(false) };
         let mut after = None;
         loop {
-            let (page, last) = vault.blobs(after.as_deref()).await?;
+            let (page, last) = archive.blobs(after.as_deref()).await?;
             for blobs in page.chunks(OBJECTS_PER_TURN) {
-                let (standings, _) = self.catalog.standings(vault.pool, blobs).await?;
+                let (standings, _) = self.catalog.standings(archive.pool, blobs).await?;
                 let orphans =
                     blobs.iter().zip(standings).filter(|(_, standing)| matches!(standing, Standing::Orphan));
-                self.catalog.set_aside(Holder::Archive, &Vec::from_iter(orphans.map(|(id, _)| *id))).await?;
+                self.catalog
+                    .set_aside(Location::Archive, &Vec::from_iter(orphans.map(|(id, _)| *id)))
+                    .await?;
             }
             after = last;
             if after.is_none() {
@@ -209,19 +213,19 @@ impl Archiver<'_> {
 
     /// Deletes the objects that the sweep set aside, once their grace period is over.
     pub async fn delete_expired(&self) -> Result<bool> {
-        let Some(vault) = self.vault else { return Ok(false) };
+        let Some(archive) = self.archive else { return Ok(false) };
         let mut after = None;
         loop {
             let expired = self
                 .catalog
-                .expired_orphans(vault.pool, Holder::Archive, self.timing.trash_retention, after)
+                .expired_orphans(archive.pool, Location::Archive, self.timing.trash_retention, after)
                 .await?;
             if !expired.blobs.is_empty() {
-                self.claim(vault).await?;
-                let keys: Vec<String> = expired.blobs.iter().map(|blob| vault.key(*blob)).collect();
-                let deletions: Vec<_> = keys.iter().map(|key| vault.store.delete(key)).collect();
+                self.claim(archive).await?;
+                let keys: Vec<String> = expired.blobs.iter().map(|blob| archive.key(*blob)).collect();
+                let deletions: Vec<_> = keys.iter().map(|key| archive.store.delete(key)).collect();
                 stream::iter(deletions).buffer_unordered(CONCURRENT_REQUESTS).try_collect::<()>().await?;
-                self.catalog.forget_orphans(Holder::Archive, &expired.blobs).await?;
+                self.catalog.forget_orphans(Location::Archive, &expired.blobs).await?;
             }
             after = expired.last;
             if after.is_none() {
@@ -232,7 +236,7 @@ impl Archiver<'_> {
 
     /// Checks every object that a file needs, once in each scrub interval, and hourly while any is damaged.
     pub async fn scrub(&self) -> Result<bool> {
-        let Some(vault) = self.vault_in_use().await? else { return Ok(false) };
+        let Some(archive) = self.archive_in_use().await? else { return Ok(false) };
         let last = self.catalog.archive_scrub().await?;
         let interval = self.timing.scrub_interval;
         let interval = if last.damage.is_some() { interval.min(LONGEST_REST) } else { interval };
@@ -240,14 +244,17 @@ impl Archiver<'_> {
             return Ok(false);
         }
         // At a wrong URL, every object would look lost.
-        vault.check(self.catalog).await?;
+        archive.check(self.catalog).await?;
         let mut damage = None;
         for VolumeInfo { volume, .. } in self.catalog.volumes().await? {
             let mut count = 0;
             let mut after = None;
             while let page @ [.., last] = &self.catalog.blobs_of(volume.id, after).await?[..] {
-                let checks: Vec<_> =
-                    page.iter().filter(|blob| blob.is_archived()).map(|blob| is_sound(vault, blob)).collect();
+                let checks: Vec<_> = page
+                    .iter()
+                    .filter(|blob| blob.is_archived())
+                    .map(|blob| is_sound(archive, blob))
+                    .collect();
                 let verdicts: Vec<bool> =
                     stream::iter(checks).buffer_unordered(CONCURRENT_REQUESTS).try_collect().await?;
                 count += verdicts.iter().filter(|is_sound| !**is_sound).count();
@@ -266,11 +273,11 @@ impl Archiver<'_> {
 }
 
 /// Verifies an object's last frame and one more at random. Reading all of it would cost as much as a recall.
-async fn is_sound(vault: &Vault, blob: &Blob) -> std::io::Result<bool> {
+async fn is_sound(archive: &Archive, blob: &Blob) -> std::io::Result<bool> {
     for offset in [blob.len - 1, fastrand::u64(..blob.len)] {
         let range = offset..offset + 1;
         let span = frames::span(blob.len, &range);
-        match vault.store.get(&vault.key(blob.id), span.start, span.end - span.start).await {
+        match archive.store.get(&archive.key(blob.id), span.start, span.end - span.start).await {
             Ok(stored) if frames::decode(blob.id, &range, &stored).is_some() => {}
             Err(error) if error.kind() != std::io::ErrorKind::NotFound => return Err(error),
             _ => return Ok(false),

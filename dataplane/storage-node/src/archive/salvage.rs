@@ -15,14 +15,14 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 use millrace_core::{
-    archive::Store,
+    archive::ArchiveStore,
     blob::Blob,
     frames,
     ids::{InodeId, PoolId, VolumeId},
 };
 use millrace_engine::embedded::Embedded;
 use millrace_metadata::{
-    archive::{Vault, index::Salvaged},
+    archive::{Archive, index::Salvaged},
     catalog::{Catalog, restore::is_same_pool},
 };
 use millrace_protocol::{
@@ -48,7 +48,7 @@ pub struct Outcome {
 }
 
 /// The pool that archived here, if there is only one or `wanted` says which.
-async fn find_pool(store: &dyn Store, wanted: Option<Uuid>) -> Result<Uuid> {
+async fn find_pool(store: &dyn ArchiveStore, wanted: Option<Uuid>) -> Result<Uuid> {
     let mut pools = Vec::new();
     let mut after = None;
     while let Some(key) = store.list("", after.as_deref()).await?.first() {
@@ -72,7 +72,7 @@ async fn find_pool(store: &dyn Store, wanted: Option<Uuid>) -> Result<Uuid> {
 }
 
 struct Salvage<'a> {
-    vault: Vault,
+    archive: Archive,
     catalog: Catalog,
     outcome: Outcome,
     left_out: &'a dyn Fn(&Path, &str),
@@ -80,7 +80,7 @@ struct Salvage<'a> {
 
 /// Writes each volume's archived files into a folder of its name. `left_out` is told of every other file, and why.
 pub async fn run(
-    store: Arc<dyn Store>,
+    store: Arc<dyn ArchiveStore>,
     pool: Option<Uuid>,
     destination: &Path,
     left_out: &dyn Fn(&Path, &str),
@@ -95,8 +95,8 @@ pub async fn run(
     let scratch = destination.join(SCRATCH);
     fs::create_dir(&scratch)?;
     let catalog = Catalog { engine: Arc::new(Embedded::open(&scratch.join("metadata.redb"))?) };
-    let vault = Vault { store, pool };
-    let mut salvage = Salvage { vault, catalog, outcome: Outcome::default(), left_out };
+    let archive = Archive { store, pool };
+    let mut salvage = Salvage { archive, catalog, outcome: Outcome::default(), left_out };
     let copied = salvage.copy_all(destination).await;
     fs::remove_dir_all(scratch)?;
     copied.map(|()| salvage.outcome)
@@ -115,7 +115,7 @@ fn child(folder: &Path, name: &[u8]) -> Result<PathBuf> {
 impl Salvage<'_> {
     async fn copy_all(&mut self, destination: &Path) -> Result<()> {
         self.outcome.unix_s =
-            self.vault.load_index(&self.catalog).await.context("cannot read the archive's index")?;
+            self.archive.load_index(&self.catalog).await.context("cannot read the archive's index")?;
         for VolumeInfo { volume, .. } in self.catalog.volumes().await? {
             let mut folders =
                 vec![(InodeId::ROOT, child(destination, volume.spec.name.replace('/', "_").as_bytes())?)];
@@ -166,7 +166,7 @@ impl Salvage<'_> {
             let range = extent.blob_offset..extent.blob_offset + extent.len;
             let span = frames::span(blob.len, &range);
             let stored =
-                self.vault.store.get(&self.vault.key(blob.id), span.start, span.end - span.start).await?;
+                self.archive.store.get(&self.archive.key(blob.id), span.start, span.end - span.start).await?;
             let bytes = frames::decode(blob.id, &range, &stored).context("its object fails its checksum")?;
             file.write_all_at(&bytes, extent.offset)?;
         }

@@ -1,4 +1,5 @@
 //! A drive's own files, beside its shards. Each is a run of records, each after its length in four little-endian bytes.
+#![cfg_attr(not(test), expect(clippy::disallowed_methods, reason = "the simulation uses no real disk"))]
 
 use std::{
     fs,

@@ -10,7 +10,7 @@
 use std::io;
 
 use futures::{Stream, StreamExt, stream};
-use millrace_core::{pool_map::PoolMap, unix_seconds};
+use millrace_core::{clock::unix_seconds, pool_map::PoolMap};
 use millrace_engine::{Changes, Key, MAX_BATCH_BYTES, Position, Value, Writes};
 use millrace_metadata::catalog::restore::{Cut, map_in};
 use millrace_protocol::view::Stamp;

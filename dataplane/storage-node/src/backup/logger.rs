@@ -11,10 +11,10 @@ use std::{
 };
 
 use anyhow::Result;
-use millrace_client::pool::Pool;
+use millrace_client::pool::PoolClient;
 use millrace_core::{
+    clock::unix_seconds,
     ids::{PoolId, TargetId},
-    unix_seconds,
 };
 use millrace_engine::{Changes, Key, Position, Value};
 use millrace_metadata::catalog::{Catalog, barrier};
@@ -53,7 +53,7 @@ struct Draft {
 
 pub struct Logger {
     pub catalog: Catalog,
-    pub pool: Arc<Pool>,
+    pub pool: Arc<PoolClient>,
     pub pool_id: PoolId,
     pub target: TargetId,
     pub drive: Arc<Drive>,
@@ -101,7 +101,7 @@ impl Logger {
             let next_round = Instant::now() + ROUND_INTERVAL;
             let view = self.pool.view();
             let mut is_logging = false;
-            if view.backup_holders().contains(&self.target) {
+            if view.backup_drives().contains(&self.target) {
                 match self.round(&mut state, &view).await {
                     Ok(is_current) => is_logging = is_current,
                     Err(error) => tracing::debug!(target = %self.target, "cannot log metadata: {error:#}"),

@@ -1,4 +1,5 @@
 //! The metrics of an NVMe drive's own health log.
+#![cfg_attr(not(test), expect(clippy::disallowed_methods, reason = "the simulation uses no real disk"))]
 
 use std::{path::Path, time::Duration};
 
@@ -24,7 +25,7 @@ static MEDIA_ERRORS: Counter<1> =
 
 /// Returns at once if the drive is not on NVMe.
 pub(crate) async fn watch_drive(host_root: &Path, path: &Path, drive: &Drive) {
-    let Some(usage) = drive.root().and_then(|_| drive.medium().usage().ok()) else { return };
+    let Some(usage) = drive.root().and_then(|_| drive.backend().usage().ok()) else { return };
     let (name, mut held) = (path.to_string_lossy(), None);
     loop {
         let host_root = host_root.to_owned();
@@ -32,8 +33,8 @@ pub(crate) async fn watch_drive(host_root: &Path, path: &Path, drive: &Drive) {
             Ok(Ok(Some(health))) => {
                 let ([wear, spare, temperature, warnings], errors) = held.get_or_insert_with(|| {
                     (
-                        [&WEAR, &SPARE, &TEMPERATURE, &WARNINGS].map(|gauge| gauge.hold([&name])),
-                        MEDIA_ERRORS.hold([&name]),
+                        [&WEAR, &SPARE, &TEMPERATURE, &WARNINGS].map(|gauge| gauge.scoped([&name])),
+                        MEDIA_ERRORS.scoped([&name]),
                     )
                 });
                 wear.set(f64::from(health.used_percent) / 100.0);

@@ -1,4 +1,8 @@
 //! A storage node's drives: finding them, admitting them to the pool, and watching them.
+#![cfg_attr(
+    not(test),
+    expect(clippy::disallowed_methods, reason = "the simulation has no real device to look for")
+)]
 
 mod health;
 
@@ -11,7 +15,7 @@ use std::{
 };
 
 use anyhow::Result;
-use millrace_client::pool::Pool;
+use millrace_client::pool::PoolClient;
 use millrace_core::{
     ids::{DriveId, PoolId, TargetId},
     pool_map::PoolMap,
@@ -37,7 +41,7 @@ use crate::{
         witness::{OLD_METADATA, Vouching},
     },
     config::{Domain, Opened, Sources, Timing},
-    maintenance::Keeper,
+    maintenance::Maintenance,
     shared_disks,
 };
 
@@ -62,7 +66,7 @@ pub(crate) struct Drives {
     pub membership: Arc<Membership>,
     pub timing: Timing,
     /// The node's own client, which can be made only once the node is serving.
-    pub client: SetOnce<Arc<Pool>>,
+    pub client: SetOnce<Arc<PoolClient>>,
     pub states: Mutex<BTreeMap<PathBuf, DriveState>>,
 }
 
@@ -241,7 +245,7 @@ impl Drives {
         let activity = Arc::new(Mutex::new(activity));
         let maintain = async {
             let pool = self.client.wait().await;
-            let keeper = Keeper {
+            let maintenance = Maintenance {
                 drive: drive.clone(),
                 files: files.clone(),
                 target,
@@ -261,7 +265,7 @@ impl Drives {
                 vouching,
                 activity: activity.clone(),
             };
-            tokio::join!(keeper.run(), logger.run())
+            tokio::join!(maintenance.run(), logger.run())
         };
         tokio::join!(
             self.watch(&path, target, &drive, &activity),

@@ -16,7 +16,7 @@ use millrace_protocol::view::PoolView;
 use tokio::time::Instant;
 
 use super::{
-    IDLE_INTERVAL, Keeper,
+    IDLE_INTERVAL, Maintenance,
     repair::{BLOBS_PER_TURN, stuck},
 };
 
@@ -44,7 +44,7 @@ pub struct Fill {
     ended: Option<Instant>,
 }
 
-impl Keeper {
+impl Maintenance {
     pub(super) async fn fill(&self, fills: &mut Fills, view: &PoolView) -> Result<bool> {
         let mut moves: Vec<(&Group, Move)> = Vec::new();
         for group in &view.map.groups {

@@ -12,7 +12,7 @@ mod sweep;
 use std::{sync::Arc, time::Duration};
 
 use anyhow::Result;
-use millrace_client::pool::Pool;
+use millrace_client::pool::PoolClient;
 use millrace_core::ids::{PoolId, TargetId};
 use millrace_metadata::catalog::{Catalog, queues::List};
 use millrace_protocol::view::Activity;
@@ -30,19 +30,19 @@ const DELETIONS_PER_TURN: usize = 512;
 
 static DELETED: Counter<0> = Counter::new("storage_deleted_files", "Shard files deleted from drives", []);
 
-pub(crate) struct Keeper {
+pub(crate) struct Maintenance {
     pub drive: Arc<Drive>,
     pub files: Arc<dyn Files>,
     pub target: TargetId,
     pub pool_id: PoolId,
     pub catalog: Catalog,
-    pub pool: Arc<Pool>,
+    pub pool: Arc<PoolClient>,
     pub timing: Timing,
     pub activity: Arc<Mutex<Activity>>,
 }
 
 #[derive(Clone, Copy, Debug)]
-enum Chore {
+enum Task {
     Delete,
     Repair,
     Fill,
@@ -51,7 +51,7 @@ enum Chore {
     Scrub,
 }
 
-impl Chore {
+impl Task {
     /// How long it rests after a turn, as a multiple of that turn.
     fn rest(self, clients_are_busy: bool) -> u32 {
         match (self, clients_are_busy) {
@@ -64,35 +64,34 @@ impl Chore {
     }
 }
 
-impl Keeper {
+impl Maintenance {
     pub async fn run(self) {
         let (mut repair, mut fill, mut sweep, mut scrub) = Default::default();
         let mut expiry = sweep::Expiry::default();
-        let mut chores =
-            [Chore::Delete, Chore::Repair, Chore::Fill, Chore::Sweep, Chore::Expire, Chore::Scrub]
-                .map(|chore| (Instant::now(), chore));
-        while let Some((due, chore)) = chores.iter_mut().min_by_key(|(due, _)| *due) {
+        let mut tasks = [Task::Delete, Task::Repair, Task::Fill, Task::Sweep, Task::Expire, Task::Scrub]
+            .map(|task| (Instant::now(), task));
+        while let Some((due, task)) = tasks.iter_mut().min_by_key(|(due, _)| *due) {
             tokio::time::sleep_until(*due).await;
             let (began, view) = (Instant::now(), self.pool.view());
             // Each says whether it has more to do.
-            let outcome = match chore {
+            let outcome = match task {
                 _ if view.served(self.target).is_none() => Ok(false),
-                Chore::Delete => self.delete().await,
-                Chore::Repair => self.repair(&mut repair, &view).await,
-                Chore::Fill => self.fill(&mut fill, &view).await,
-                Chore::Sweep => self.sweep(&mut sweep, &view).await,
-                Chore::Expire => self.expire(&mut expiry).await,
-                Chore::Scrub => self.scrub(&mut scrub, &view).await,
+                Task::Delete => self.delete().await,
+                Task::Repair => self.repair(&mut repair, &view).await,
+                Task::Fill => self.fill(&mut fill, &view).await,
+                Task::Sweep => self.sweep(&mut sweep, &view).await,
+                Task::Expire => self.expire(&mut expiry).await,
+                Task::Scrub => self.scrub(&mut scrub, &view).await,
             };
             // The scrub of an old copy is a repair, and as urgent as one.
-            let pace = if self.activity.lock().is_unverified { Chore::Repair } else { *chore };
+            let pace = if self.activity.lock().is_unverified { Task::Repair } else { *task };
             *due = Instant::now()
                 + match outcome {
                     Ok(true) => MAX_REST
                         .min(began.elapsed() * pace.rest(view.activities().any(|activity| activity.is_busy))),
                     Ok(false) => IDLE_INTERVAL,
                     Err(error) => {
-                        tracing::info!(target = %self.target, ?chore, "will try again: {error:#}");
+                        tracing::info!(target = %self.target, ?task, "will try again: {error:#}");
                         2 * IDLE_INTERVAL
                     }
                 };
@@ -107,7 +106,7 @@ impl Keeper {
         }
         // Another pool's blobs could have the same ids.
         self.catalog.locate(self.pool_id, &[]).await?;
-        self.drive.medium().remove(&blobs).await?;
+        self.drive.backend().remove(&blobs).await?;
         DELETED.with([]).inc_by(blobs.len() as u64);
         self.catalog.strike(list, &blobs).await?;
         Ok(true)

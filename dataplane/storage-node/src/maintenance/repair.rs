@@ -16,7 +16,7 @@ use millrace_protocol::{target::Error as TargetError, view::PoolView};
 use millrace_telemetry::metrics::Counter;
 use tokio::{sync::OnceCell, time::Instant};
 
-use super::Keeper;
+use super::Maintenance;
 
 pub const BLOBS_PER_TURN: usize = 128;
 const BYTES_PER_TURN: u64 = 32 << 20;
@@ -52,7 +52,7 @@ pub struct Repair {
     resting_until: Option<Instant>,
 }
 
-impl Keeper {
+impl Maintenance {
     /// `flush` is for shards that no writer was told are durable.
     pub(super) async fn mend(&self, blobs: &[BlobId], only: Option<GroupId>, flush: bool) -> Result<Mended> {
         let (records, map) = self.catalog.locate(self.pool_id, blobs).await?;
@@ -110,7 +110,7 @@ impl Keeper {
         for shard in blob.shards().filter(|shard| shard.stripe == wanted.stripe && *shard != wanted) {
             let Some((holder, bytes)) = self.spare_copy(blob, &turn.map, shard).await else { continue };
             // By an old copy of the metadata, the shard that belongs here would look like another's.
-            turn.secured.get_or_try_init(|| self.catalog.secure(self.pool_id)).await?;
+            turn.secured.get_or_try_init(|| self.catalog.await_backups(self.pool_id)).await?;
             if repair::recover(&self.pool, blob, shard).await.is_err() {
                 let sent = self.pool.put(holder, shard, blob.layout.cell_bytes, bytes.into()).await;
                 sent.map_err(|error| anyhow!("cannot hand back the last copy of shard {shard}: {error}"))?;

@@ -3,13 +3,13 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use millrace_core::{ids::GroupId, unix_seconds};
+use millrace_core::{clock::unix_seconds, ids::GroupId};
 use millrace_metadata::catalog::queues::{List, Scrub};
 use millrace_protocol::view::PoolView;
 use millrace_telemetry::metrics::Counter;
 use tokio::time::Instant;
 
-use super::{Keeper, repair::BLOBS_PER_TURN};
+use super::{Maintenance, repair::BLOBS_PER_TURN};
 
 const SAVE_INTERVAL: Duration = Duration::from_secs(60);
 
@@ -19,7 +19,7 @@ static SCRUBS: Counter<0> =
 /// Where the scrub is, and when it next rests no longer or saves its place.
 pub type Scrubber = Option<(Scrub, Instant)>;
 
-impl Keeper {
+impl Maintenance {
     async fn rest(&self) -> Result<(Scrub, Instant)> {
         let scrub = Scrub::Resting(unix_seconds());
         self.catalog.set_scrub(self.target, scrub).await?;

@@ -8,13 +8,13 @@ use millrace_core::{
     ids::{BlobId, GroupId},
     pool_map::{Group, PoolMap},
 };
-use millrace_metadata::catalog::orphans::{Holder, Standing};
+use millrace_metadata::catalog::orphans::{Location, Standing};
 use millrace_protocol::view::PoolView;
 use millrace_target::backend::FOLDERS;
 use millrace_telemetry::metrics::Counter;
 use tokio::time::Instant;
 
-use super::{Keeper, repair::BLOBS_PER_TURN};
+use super::{Maintenance, repair::BLOBS_PER_TURN};
 use crate::backup;
 
 const EXPIRY_INTERVAL: Duration = Duration::from_secs(60);
@@ -53,7 +53,7 @@ pub struct Expiry {
     resting_until: Option<Instant>,
 }
 
-impl Keeper {
+impl Maintenance {
     /// A restore finds shards by the newest map on any drive, so it is saved before an old copy goes.
     async fn save_map(&self, state: &mut Sweep, map: &PoolMap) -> Result<()> {
         if map.pool == self.pool_id && map.edition() > state.saved_edition {
@@ -118,7 +118,7 @@ impl Keeper {
                 state.pass = None;
                 return Ok(false);
             }
-            state.files = self.drive.medium().list(*folder).await?;
+            state.files = self.drive.backend().list(*folder).await?;
             *folder += 1;
         }
         let rest = state.files.len().saturating_sub(BLOBS_PER_TURN);
@@ -151,7 +151,7 @@ impl Keeper {
             if held.len() < blob.stripe_count() as usize && map.edition() > state.secured_edition {
                 self.save_map(state, &map).await?;
                 let began = Instant::now();
-                self.catalog.secure(self.pool_id).await?;
+                self.catalog.await_backups(self.pool_id).await?;
                 state.waited += began.elapsed();
                 state.secured_edition = map.edition();
             }
@@ -166,9 +166,9 @@ impl Keeper {
             }
             SWEPT.with(["moved"]).inc_by(is_stale.into());
         }
-        let count = self.catalog.set_aside(Holder::Drive(self.target), &orphans).await?;
+        let count = self.catalog.set_aside(Location::Drive(self.target), &orphans).await?;
         SWEPT.with(["orphan"]).inc_by(count as u64);
-        Ok(self.drive.medium().remove(&unwanted).await?)
+        Ok(self.drive.backend().remove(&unwanted).await?)
     }
 
     /// Deletes the orphans whose grace period is over.
@@ -176,10 +176,10 @@ impl Keeper {
         if state.resting_until.is_some_and(|until| until > Instant::now()) {
             return Ok(false);
         }
-        let holder = Holder::Drive(self.target);
+        let holder = Location::Drive(self.target);
         let grace = self.timing.trash_retention;
         let expired = self.catalog.expired_orphans(self.pool_id, holder, grace, state.after).await?;
-        self.drive.medium().remove(&expired.blobs).await?;
+        self.drive.backend().remove(&expired.blobs).await?;
         self.catalog.forget_orphans(holder, &expired.blobs).await?;
         state.after = expired.last;
         state.resting_until = state.after.is_none().then(|| Instant::now() + EXPIRY_INTERVAL.min(grace));

@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use anyhow::Result;
 use millrace_client::{
     fs::{FileSystem, Options},
-    pool::Pool,
+    pool::PoolClient,
 };
 use millrace_core::{ids::VolumeId, layout::Layout};
 use millrace_metadata::catalog::{Catalog, compaction::Note};
@@ -18,7 +18,7 @@ const LONGEST_REST: Duration = Duration::from_secs(10);
 
 pub struct Compactor<'a> {
     pub catalog: &'a Catalog,
-    pub pool: &'a Arc<Pool>,
+    pub pool: &'a Arc<PoolClient>,
 }
 
 /// The volume that is being worked on. A session costs a lone client its kernel cache, so there is none until needed.

@@ -11,7 +11,7 @@ use std::{
 };
 
 use anyhow::Result;
-use millrace_client::pool::Pool;
+use millrace_client::pool::PoolClient;
 use millrace_core::{
     ids::{PoolId, TargetId},
     placement,
@@ -20,7 +20,7 @@ use millrace_core::{
 };
 use millrace_dataset::store;
 use millrace_metadata::{
-    catalog::{Catalog, orphans::Holder, queues::List},
+    catalog::{Catalog, orphans::Location, queues::List},
     membership::Membership,
     server::Server,
 };
@@ -45,7 +45,7 @@ pub struct Manager {
     pub catalog: Catalog,
     pub membership: Arc<Membership>,
     pub server: Arc<Server>,
-    pub pool: Arc<Pool>,
+    pub pool: Arc<PoolClient>,
     pub timing: Timing,
     pub pool_id: PoolId,
 }
@@ -120,7 +120,7 @@ impl Manager {
             let archiver = Archiver {
                 catalog: &self.catalog,
                 pool: &self.pool,
-                vault: self.server.vault.get(),
+                archive: self.server.archive.get(),
                 timing: self.timing,
                 claiming: Default::default(),
                 has_moved: false.into(),
@@ -245,7 +245,7 @@ impl Manager {
         let view = self.catalog.view().await?;
         let is_retired = |id: &TargetId| view.served(*id).is_none() && !view.is_needed(*id);
         for target in view.map.targets.iter().map(|target| target.id).filter(is_retired) {
-            self.catalog.forget_all_orphans(Holder::Drive(target)).await?;
+            self.catalog.forget_all_orphans(Location::Drive(target)).await?;
             // A drive that only an unused protection needs may still return, and must then be told what it lacks.
             let is_in_no_group = view.map.groups.iter().all(|group| group.position_of(target).is_none());
             for list in
@@ -262,7 +262,7 @@ impl Manager {
 
     /// Large metadata is backed up less often, so that it takes at most a twentieth of the time.
     async fn back_up(&self) -> Result<bool> {
-        if self.pool.view().backup_holders().is_empty() {
+        if self.pool.view().backup_drives().is_empty() {
             return Ok(false);
         }
         if self.pool.view().can_lose().is_some() {
@@ -294,7 +294,7 @@ impl Manager {
 
     async fn remove_retired(&self) -> Result<bool> {
         for Volume { id, spec, dataset, .. } in self.catalog.datasets().await? {
-            let now_s = millrace_core::unix_seconds();
+            let now_s = millrace_core::clock::unix_seconds();
             // With no claim of its own, it is on its way to the trash or back, and keeps all that it has.
             let is_owned = dataset.claim(&spec.name).is_some();
             if is_owned && dataset.spared.values().any(|until_s| *until_s <= now_s) {

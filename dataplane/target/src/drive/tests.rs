@@ -1,12 +1,12 @@
 use std::fs;
 
-use millrace_core::ids::{LeaseId, VolumeId};
+use millrace_core::ids::{VolumeId, WriterId};
 
 use super::*;
 use crate::label;
 
 const CELL: u32 = 1 << 16;
-const BLOB: BlobId = BlobId { volume: VolumeId(1), incarnation: 1, lease: LeaseId(1), serial: 1 };
+const BLOB: BlobId = BlobId { volume: VolumeId(1), incarnation: 1, writer: WriterId(1), serial: 1 };
 
 fn shard(stripe: u32) -> ShardId {
     ShardId { blob: BLOB, stripe, index: 2 }
@@ -42,9 +42,9 @@ async fn stores_and_deletes(io: fn() -> DirectIo) {
     put(&drive, 3, b"other").await.unwrap();
     drive.replace(shard(3), CELL, Buffer::copy_of(&bytes)).await.unwrap();
     drive.check(shard(3), CELL, 10_000).await.unwrap();
-    let files = async || drive.medium.list(BLOB.spread() % crate::backend::FOLDERS).await.unwrap();
+    let files = async || drive.backend.list(BLOB.spread() % crate::backend::FOLDERS).await.unwrap();
     assert_eq!(files().await, [BLOB]);
-    drive.medium.remove(&[BLOB]).await.unwrap();
+    drive.backend.remove(&[BLOB]).await.unwrap();
     assert_eq!(drive.get(shard(3), CELL, 0, 1).await.err(), Some(Error::NotFound));
     assert_eq!(files().await, []);
 }

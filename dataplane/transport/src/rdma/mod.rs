@@ -17,7 +17,7 @@ mod verbs;
 use std::{net::SocketAddr, sync::Arc};
 
 use async_trait::async_trait;
-use millrace_core::{buffer::Buffer, endpoint::Kind, record};
+use millrace_core::{buffer::Buffer, endpoint::TransportKind, record};
 use serde::{Deserialize, Serialize};
 use tokio::{
     sync::{OwnedSemaphorePermit, Semaphore},
@@ -36,7 +36,7 @@ use crate::{
     admission::Gate,
     calls::Calls,
     check_sizes,
-    credential::{Claims, Credential},
+    credential::{Credential, Permissions},
     handshake,
     handshake::Channel,
 };
@@ -149,8 +149,8 @@ impl Connection for Client {
         self.shared.calls.closed.is_cancelled()
     }
 
-    fn kind(&self) -> Kind {
-        Kind::Rdma
+    fn kind(&self) -> TransportKind {
+        TransportKind::Rdma
     }
 }
 
@@ -158,7 +158,7 @@ async fn answer(
     queue_pair: &QueuePair,
     service: &Service,
     gate: &Gate,
-    peer: Claims,
+    peer: Permissions,
     call: Call,
 ) -> Result<(), Error> {
     let [source_len, sink_len] = [call.source, call.sink].map(|remote| remote.map_or(0, |r| r.len as usize));

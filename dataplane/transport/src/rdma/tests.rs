@@ -10,7 +10,7 @@ use crate::suite::{Bed, rdma_ip, request, round_trip, two_rails};
 
 async fn admitted(bed: &Bed) -> Link {
     let mut link = manager::connect(bed.listener.address).await.unwrap();
-    handshake::as_client(&mut link, &bed.key.issue(Claims::Cluster)).await.unwrap();
+    handshake::as_client(&mut link, &bed.key.issue(Permissions::Cluster)).await.unwrap();
     link
 }
 
@@ -25,7 +25,7 @@ async fn a_connection_has_deep_reads_and_the_traffic_class() {
 #[ignore = "needs an RDMA device: make test-rdma"]
 async fn a_payload_costs_one_work_request_and_no_new_registration() {
     let bed = Bed::new(Rdma, rdma_ip()).await;
-    let connection = bed.connect(Claims::Cluster).await.unwrap();
+    let connection = bed.connect(Permissions::Cluster).await.unwrap();
     let counts = || {
         (
             ["read", "write", "send", "receive"].map(|kind| WORK.with([kind]).get()),
@@ -49,7 +49,7 @@ async fn a_payload_costs_one_work_request_and_no_new_registration() {
 #[ignore = "needs an RDMA device: make test-rdma"]
 async fn failed_queue_pairs_give_back_their_shared_receives() {
     let bed = Bed::new(Rdma, rdma_ip()).await;
-    let bystander = bed.connect(Claims::Cluster).await.unwrap();
+    let bystander = bed.connect(Permissions::Cluster).await.unwrap();
     // More calls than the server has receives, each from memory that has gone by the time that it is read.
     for _ in 0..12 {
         let mut link = admitted(&bed).await;
@@ -72,7 +72,7 @@ async fn failed_queue_pairs_give_back_their_shared_receives() {
 #[ignore = "needs an RDMA device: make test-rdma"]
 async fn a_late_reply_lands_in_no_buffer_that_is_in_use_again() {
     let bed = Bed::new(Rdma, rdma_ip()).await;
-    let connection = bed.connect(Claims::Cluster).await.unwrap();
+    let connection = bed.connect(Permissions::Cluster).await.unwrap();
     assert!(
         timeout(Duration::from_millis(100), connection.call(request(255, &[0xee; 50_000]))).await.is_err()
     );

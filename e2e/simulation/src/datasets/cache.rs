@@ -3,7 +3,7 @@
 use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt};
 
 use millrace_client_node::staging::Warmer;
-use millrace_protocol::dataset::{Policy, cache_report::Holding, node_key};
+use millrace_protocol::dataset::{Policy, cache_report::StagedCopy, node_key};
 use tokio::sync::Notify;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -77,7 +77,7 @@ impl Dataset<'_> {
         self.update(DatasetUpdate::Policy { claim: "claim".into(), policy }).await;
     }
 
-    async fn expect(&self, revision: &Revision, check: impl Fn(Option<&Holding>) -> bool) {
+    async fn expect(&self, revision: &Revision, check: impl Fn(Option<&StagedCopy>) -> bool) {
         let reported = async || {
             self.bed
                 .catalog
@@ -85,7 +85,7 @@ impl Dataset<'_> {
                 .await
                 .unwrap()
                 .iter()
-                .any(|report| check(report.holding(self.volume, &revision.digest)))
+                .any(|report| check(report.staged_copy(self.volume, &revision.digest)))
         };
         eventually("the node reports it", reported).await;
     }
@@ -95,12 +95,12 @@ fn warm() -> Policy {
     Policy { warm_nodes: vec![node_key("node")], ..Policy::default() }
 }
 
-fn is_whole(holding: Option<&Holding>) -> bool {
-    holding == Some(&Holding::Whole)
+fn is_whole(holding: Option<&StagedCopy>) -> bool {
+    holding == Some(&StagedCopy::Whole)
 }
 
-fn is_short(holding: Option<&Holding>) -> bool {
-    matches!(holding, Some(Holding::Short(_)))
+fn is_short(holding: Option<&StagedCopy>) -> bool {
+    matches!(holding, Some(StagedCopy::Short(_)))
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -166,7 +166,7 @@ async fn d4_rank_decides_who_fits_and_what_is_pinned_says_what_it_lacks() {
     low.0.expect(&low.1, is_short).await;
 
     pinned.0.want(Policy { pinned: true, priority: -1, ..warm() }).await;
-    pinned.0.expect(&pinned.1, |holding| matches!(holding, Some(Holding::Short(lacking)) if (bytes_of(120)..bytes_of(130)).contains(lacking))).await;
+    pinned.0.expect(&pinned.1, |holding| matches!(holding, Some(StagedCopy::Short(lacking)) if (bytes_of(120)..bytes_of(130)).contains(lacking))).await;
     assert!(bed.cache_bytes() <= limit);
     assert!(epoch(&pinned.0.open(&cache, &pinned.1).await.1, &shards(3, 180), 0).await > 0.25);
 

@@ -65,7 +65,7 @@ fn expect_error<T>(outcome: anyhow::Result<T>, words: &[&str]) {
 /// One Dataset of a bed.
 struct Dataset<'a> {
     bed: &'a Bed,
-    pool: Arc<Pool>,
+    pool: Arc<PoolClient>,
     volume: VolumeId,
 }
 

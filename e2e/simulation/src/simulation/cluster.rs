@@ -7,11 +7,11 @@ use std::{
     time::Duration,
 };
 
-use millrace_admin::connection::{Metadata, Seed};
+use millrace_admin::connection::{MetadataClient, Seed};
 use millrace_client::{
     fs::{FileSystem, LocalTier, Options},
     local_tier::Tier,
-    pool::{DEFAULT_PATIENCE, Pool},
+    pool::{DEFAULT_IO_TIMEOUT, PoolClient},
 };
 use millrace_core::{ids::VolumeId, layout::Protection};
 use millrace_metadata::catalog::Catalog;
@@ -72,24 +72,24 @@ pub struct Cluster {
     pub exposed: Vec<Weak<()>>,
 }
 
-pub fn metadata(process: &Arc<Process>) -> Metadata {
+pub fn metadata(process: &Arc<Process>) -> MetadataClient {
     let seed = Seed::Addresses((0..MAX_NODES as u8).map(|host| address(host, 2)).collect());
-    let patience = if process.world.bug == Some(Bug::ClientsGiveUpAtOnce) {
+    let io_timeout = if process.world.bug == Some(Bug::ClientsGiveUpAtOnce) {
         Duration::from_millis(500)
     } else {
-        DEFAULT_PATIENCE
+        DEFAULT_IO_TIMEOUT
     };
-    Metadata::over(Arc::new(Network(process.clone())), seed, &KEYS.identity(), patience)
+    MetadataClient::over(Arc::new(Network(process.clone())), seed, &KEYS.identity(), io_timeout)
 }
 
 pub async fn mount(process: &Arc<Process>, volume: VolumeId) -> Client {
     mount_as(process, volume, &process.host.to_string()).await
 }
 
-async fn connect(process: &Arc<Process>) -> Arc<Pool> {
+async fn connect(process: &Arc<Process>) -> Arc<PoolClient> {
     loop {
         let peers = Peers::new(Mode::Tcp, Arc::new(Network(process.clone())), KEYS.identity().credential);
-        if let Ok(pool) = Pool::over(metadata(process), peers, false).await {
+        if let Ok(pool) = PoolClient::over(metadata(process), peers, false).await {
             return pool;
         }
     }

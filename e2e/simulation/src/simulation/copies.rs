@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use millrace_core::ids::VolumeId;
-use millrace_protocol::volume::{Fork, VolumeInfo, VolumeSpec};
+use millrace_protocol::volume::{VolumeCopy, VolumeInfo, VolumeSpec};
 use tokio::time::{Instant, sleep};
 
 use super::{
@@ -23,7 +23,7 @@ pub async fn make(process: Arc<Process>, model: Arc<Model>, spec: VolumeSpec, un
         if Instant::now() > until {
             break;
         }
-        let fork = Fork {
+        let fork = VolumeCopy {
             spec: VolumeSpec { name: format!("copy{number}"), ..spec.clone() },
             quota_bytes: None,
             is_snapshot: false,
@@ -32,7 +32,9 @@ pub async fn make(process: Arc<Process>, model: Arc<Model>, spec: VolumeSpec, un
             Some(Copy(source, files)) => (metadata.copy_volume(*source, fork).await, files.clone()),
             None => {
                 model
-                    .pinned(metadata.copy_volume(VOLUME, Fork { is_snapshot: fastrand::bool(), ..fork }))
+                    .pinned(
+                        metadata.copy_volume(VOLUME, VolumeCopy { is_snapshot: fastrand::bool(), ..fork }),
+                    )
                     .await
             }
         };

@@ -9,7 +9,7 @@ use millrace_core::{
 };
 use millrace_storage_node::backup::files::Files;
 use millrace_target::{
-    backend::{BlobFile, FOLDERS, Medium, Usage},
+    backend::{Backend, BlobFile, FOLDERS, Usage},
     drive::Drive,
 };
 use parking_lot::Mutex;
@@ -148,7 +148,7 @@ impl Attached {
 }
 
 #[async_trait]
-impl Medium for Attached {
+impl Backend for Attached {
     async fn file(&self, blob: BlobId, create: bool) -> io::Result<Arc<dyn BlobFile>> {
         self.access().await?;
         let mut files = self.0.files.lock();

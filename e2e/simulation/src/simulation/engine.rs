@@ -21,7 +21,7 @@ pub struct Store {
     pub keys: BTreeMap<Key, Value>,
     leased: BTreeMap<Key, i64>,
     terms: BTreeMap<i64, (Duration, Instant)>,
-    last_lease: i64,
+    last_writer: i64,
     /// Every batch with no lease, and when it was committed. A revision is a count of these.
     pub history: Vec<(Instant, Writes)>,
     /// The revision before which changes are forgotten, and the one that the next `maintain` makes that.
@@ -62,8 +62,8 @@ impl Store {
 
     /// Becomes an earlier or an empty store, in which leases are still not given out twice.
     pub fn replace(&mut self, other: Self) -> Self {
-        let last_lease = self.last_lease;
-        std::mem::replace(self, Self { last_lease, ..other })
+        let last_writer = self.last_writer;
+        std::mem::replace(self, Self { last_writer, ..other })
     }
 
     fn expire(&mut self) {
@@ -182,9 +182,9 @@ impl Engine for RemoteEngine {
 
     async fn grant(&self, ttl: Duration) -> Result<Lease> {
         self.call(move |store, _| {
-            store.last_lease += 1;
-            store.terms.insert(store.last_lease, (ttl, Instant::now() + ttl));
-            Ok(Lease(store.last_lease))
+            store.last_writer += 1;
+            store.terms.insert(store.last_writer, (ttl, Instant::now() + ttl));
+            Ok(Lease(store.last_writer))
         })
         .await
     }

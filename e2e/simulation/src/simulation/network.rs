@@ -3,12 +3,12 @@
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
-use millrace_core::{buffer::Buffer, checksum::Checksums, endpoint::Kind, record};
+use millrace_core::{buffer::Buffer, checksum::Checksums, endpoint::TransportKind, record};
 use millrace_protocol::{target, target::Operation};
 use millrace_transport::{
     Connection, Error, Listener, Message, Request, Service, Transport,
     admission::Gate,
-    credential::{Claims, Credential},
+    credential::{Credential, Permissions},
 };
 use tokio_util::sync::CancellationToken;
 
@@ -93,8 +93,9 @@ impl Connection for Link {
             let mut pass = gate
                 .admit(head.len() + payload.as_deref().map_or(0, <[u8]>::len) + request.reply_capacity)
                 .await;
-            let mut reply =
-                pass.handle(handler.handle(Claims::Cluster, Message { head: request.head, payload })).await;
+            let mut reply = pass
+                .handle(handler.handle(Permissions::Cluster, Message { head: request.head, payload }))
+                .await;
             if world.bug == Some(Bug::ChecksumsFollowTheBytes) {
                 forge(&head, &mut reply);
             }
@@ -120,7 +121,7 @@ impl Connection for Link {
         self.closed.is_cancelled()
     }
 
-    fn kind(&self) -> Kind {
-        Kind::Tcp
+    fn kind(&self) -> TransportKind {
+        TransportKind::Tcp
     }
 }

@@ -4,8 +4,8 @@ use std::{collections::BTreeMap, io, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use millrace_client::local_tier::Shelf;
-use millrace_core::{archive::Store, buffer::Buffer, ids::BlobId};
+use millrace_client::local_tier::SpoolFolder;
+use millrace_core::{archive::ArchiveStore, buffer::Buffer, ids::BlobId};
 use parking_lot::Mutex;
 use tokio::time::sleep;
 
@@ -42,7 +42,7 @@ impl LocalShelf {
 }
 
 #[async_trait]
-impl Shelf for LocalShelf {
+impl SpoolFolder for LocalShelf {
     async fn list(&self) -> io::Result<Vec<(String, u64)>> {
         Ok(self.0.0.lock().iter().map(|(name, [bytes, _])| (name.clone(), bytes.len() as u64)).collect())
     }
@@ -106,7 +106,7 @@ pub fn blob_of(key: &str) -> Option<BlobId> {
 }
 
 #[async_trait]
-impl Store for Bucket {
+impl ArchiveStore for Bucket {
     async fn put(&self, key: &str, bytes: Bytes) -> io::Result<()> {
         self.call(|objects| objects.insert(key.into(), bytes).map(drop).or(Some(()))).await
     }

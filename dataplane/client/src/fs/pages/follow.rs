@@ -10,7 +10,7 @@ use std::{
 use futures::future::join_all;
 use millrace_core::ranges::Ranges;
 use millrace_protocol::{
-    error::Error as MetaError,
+    error::Error as MetadataError,
     inode::Attr,
     metadata::{Advice, CachedFile, Call, MAX_FOLLOWED, Query, Stale, StaleFile},
 };
@@ -143,8 +143,8 @@ pub(super) async fn run(fs: Weak<FileSystem>) {
     let mut heard = 0;
     while let Some(outcome) = round(&fs, &mut heard).await {
         match outcome {
-            Ok(()) | Err(Error::Metadata(MetaError::SessionEnded)) => {}
-            Err(Error::Metadata(MetaError::NoSuchVolume)) => return,
+            Ok(()) | Err(Error::Metadata(MetadataError::SessionEnded)) => {}
+            Err(Error::Metadata(MetadataError::NoSuchVolume)) => return,
             Err(error) => {
                 tracing::debug!(%error, "cannot follow other mounts' writes");
                 tokio::time::sleep(RETRY_INTERVAL).await;

@@ -119,7 +119,7 @@ impl FileSystem {
         dirty: &[Dirty],
         terms: Terms,
     ) -> Result<()> {
-        let mut backoff = Backoff::new(self.pool.metadata.patience);
+        let mut backoff = Backoff::new(self.pool.metadata.io_timeout);
         loop {
             match self.merge_once(file, dirty, terms).await {
                 // A blob that cannot be read may just have been overwritten.

@@ -7,7 +7,7 @@ use async_trait::async_trait;
 use base64::{Engine, prelude::BASE64_STANDARD};
 use bytes::Bytes;
 use md5::{Digest, Md5};
-use millrace_core::archive::Store;
+use millrace_core::archive::ArchiveStore;
 use reqwest::{Client, Url};
 use rusty_s3::{Credentials, S3Action};
 
@@ -59,7 +59,7 @@ impl S3 {
     }
 }
 
-pub struct Archive(S3);
+pub struct S3Archive(S3);
 
 fn archives(error: anyhow::Error) -> io::Error {
     if error.is::<Changed>() {
@@ -81,7 +81,7 @@ fn archives(error: anyhow::Error) -> io::Error {
     io::Error::other(words.iter().fold(format!("{error:#}"), |text, (old, new)| text.replace(old, new)))
 }
 
-impl Archive {
+impl S3Archive {
     pub fn new(settings: Settings) -> io::Result<Self> {
         let mut s3 = S3::new(settings).map_err(archives)?;
         s3.prefix += "millrace-v1/";
@@ -90,7 +90,7 @@ impl Archive {
 }
 
 #[async_trait]
-impl Store for Archive {
+impl ArchiveStore for S3Archive {
     async fn put(&self, key: &str, bytes: Bytes) -> io::Result<()> {
         self.0.put_object(&self.0.key(key), bytes, None).await.map(drop).map_err(archives)
     }
