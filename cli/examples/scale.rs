@@ -81,7 +81,8 @@ async fn make(fs: &FileSystem, parent: InodeId, name: impl ToString, mode: u32) 
 
 /// Moves whole files until the phase ends, and returns the bytes moved within it.
 async fn stream(fs: Arc<FileSystem>, file: InodeId, is_writing: bool, end: Instant) -> Result<usize> {
-    let (bytes, mut moved) = (vec![file.0 as u8; FILE_BYTES], 0);
+    let bytes = vec![file.0 as u8; FILE_BYTES];
+    let mut moved = 0;
     let handle = fs.open(file, true).await?.handle;
     loop {
         if is_writing {
@@ -109,7 +110,8 @@ async fn clients(keys: &Path, seed: &str, count: usize) -> Result<()> {
         let end = Instant::now() + PHASE;
         let tasks = clients.iter().map(|(file, fs)| tokio::spawn(stream(fs.clone(), *file, is_writing, end)));
         let moved = try_join_all(tasks).await?.into_iter().collect::<Result<Vec<_>>>()?;
-        let (total, slowest) = (moved.iter().sum::<usize>(), moved.iter().min().unwrap_or(&0));
+        let total = moved.iter().sum::<usize>();
+        let slowest = moved.iter().min().unwrap_or(&0);
         let rate = (total >> 20) as u64 / PHASE.as_secs();
         println!(
             "{count} clients {phase} {rate} MiB/s; the slowest gets {}% of the mean",
@@ -160,7 +162,8 @@ async fn back_up_under_load(fs: &FileSystem, pool: &PoolClient, count: usize) ->
 async fn files(fs: Arc<FileSystem>, pool: &PoolClient, pid: u32, counts: &[usize]) -> Result<()> {
     let mut directories = Vec::new();
     for &count in counts {
-        let (began, before) = (Instant::now(), directories.len());
+        let began = Instant::now();
+        let before = directories.len();
         for number in before..count / FILES_PER_DIRECTORY {
             let directory = make(&fs, InodeId::ROOT, number, 0o40_755).await?;
             let fs = &fs;
@@ -175,18 +178,22 @@ async fn files(fs: Arc<FileSystem>, pool: &PoolClient, pid: u32, counts: &[usize
         }
         let rate =
             ((directories.len() - before) * FILES_PER_DIRECTORY) as f64 / began.elapsed().as_secs_f64();
-        let (mut looking, mut making) = (Duration::ZERO, Duration::ZERO);
+        let mut looking = Duration::ZERO;
+        let mut making = Duration::ZERO;
         let somewhere = || directories[fastrand::usize(..directories.len())];
         for sample in 0..SAMPLES {
-            let (name, began) = (fastrand::usize(..FILES_PER_DIRECTORY).to_string(), Instant::now());
+            let name = fastrand::usize(..FILES_PER_DIRECTORY).to_string();
+            let began = Instant::now();
             fs.lookup(&mut Context::default(), somewhere(), name.as_bytes()).await?;
             let looked = Instant::now();
             make(&fs, somewhere(), format!("{count}-{sample}"), 0o100_644).await?;
-            (looking, making) = (looking + (looked - began), making + looked.elapsed());
+            looking += looked - began;
+            making += looked.elapsed();
         }
         let status = std::fs::read_to_string(format!("/proc/{pid}/status"))?;
         let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap_or_default().trim();
-        let (lookup, create) = (looking / SAMPLES, making / SAMPLES);
+        let lookup = looking / SAMPLES;
+        let create = making / SAMPLES;
         println!(
             "{count} files: {rate:.0} creates/s together; alone, a lookup {lookup:.0?} and a create {create:.0?}; peak {peak}"
         );

@@ -37,7 +37,8 @@ pub struct Drain {
 impl Drain {
     pub async fn run(self) -> Result<()> {
         let pool = StateDir(self.state).connect(Mode::Tcp, PATIENCE).await?;
-        let (view, name) = (pool.view(), self.drive.display());
+        let view = pool.view();
+        let name = self.drive.display();
         let paths = [Ok(self.drive.clone()), self.drive.canonicalize(), std::path::absolute(&self.drive)];
         let named =
             view.map.targets.iter().rfind(|target| paths.iter().flatten().any(|path| *path == target.path));
@@ -107,7 +108,9 @@ impl Fsck {
             );
             return kubectl.forward(if self.reclaim { &["fsck", "--reclaim"] } else { &["fsck"] }).await;
         }
-        let (pool, mut unreadable, mut unreachable) = (self.place.connect(PATIENCE).await?, 0, 0);
+        let pool = self.place.connect(PATIENCE).await?;
+        let mut unreadable = 0;
+        let mut unreachable = 0;
         for VolumeInfo { volume: Volume { id, spec, .. }, .. } in pool.metadata.volumes().await? {
             let fs = FileSystem::mount(
                 pool.clone(),
@@ -123,7 +126,8 @@ impl Fsck {
                 };
                 let _ = print(&format!("{word}  {}:{}  ({reason})\n", spec.name, path.escape_debug()));
             };
-            let (checked, unmounted) = (fs.check(report).await, fs.unmount().await);
+            let checked = fs.check(report).await;
+            let unmounted = fs.unmount().await;
             let checked = unmounted.and(checked)?;
             print(&format!(
                 "{}: {} files, {} shards; {} degraded, {} unreadable{}\n",
@@ -170,7 +174,8 @@ impl Backup {
         if let Some(kubectl) = self.place.remote() {
             return kubectl.forward(&["backup"]).await;
         }
-        let (pool, began) = (self.place.connect(PATIENCE).await?, Instant::now());
+        let pool = self.place.connect(PATIENCE).await?;
+        let began = Instant::now();
         let serial: u64 = pool.metadata.request_backup().await?;
         while pool.refresh().await?.backup().is_none_or(|stamp| stamp.serial < serial) {
             ensure!(

@@ -283,7 +283,8 @@ impl Storage {
         let keys = Keys::load(&keys)?;
         let engine = self.engine.connect(&keys).await?;
         let pool = self.pool_file.map(std::fs::read_to_string).transpose().context("--pool-file")?;
-        let (data_address, metadata_address) = (self.data_address, self.metadata_address);
+        let data_address = self.data_address;
+        let metadata_address = self.metadata_address;
         let timing = Timing {
             rebuild_delay: self.rebuild_delay,
             scrub_interval: self.scrub_interval,
@@ -395,7 +396,8 @@ impl Client {
             scrub_interval,
             erase: _,
         } = self;
-        let (seed, keys) = (Seed::Name(seed), Keys::load(&keys)?);
+        let seed = Seed::Name(seed);
+        let keys = Keys::load(&keys)?;
         daemon::run(
             daemon::Config {
                 node,

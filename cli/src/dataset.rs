@@ -102,8 +102,8 @@ impl Staging<'_> {
     }
 
     async fn import(&self, (source, filter): (Arc<dyn Source>, Filter)) -> Result<Revision> {
-        let (run, bar) =
-            (format!("{:032x}", fastrand::u128(..)), progress_bar(format!("importing {}", self.name), 0)?);
+        let run = format!("{:032x}", fastrand::u128(..));
+        let bar = progress_bar(format!("importing {}", self.name), 0)?;
         self.update(DatasetUpdate::Request { run: run.clone() }).await?;
         let on_progress = |progress: Progress| {
             bar.set_length(progress.bytes);
@@ -229,8 +229,8 @@ async fn connect(state: &StateDir) -> Result<(Arc<PoolClient>, Arc<Cache>)> {
 }
 
 async fn remove(state: StateDir, name: &str) -> Result<()> {
-    let ((pool, cache), namespace) =
-        (connect(&state).await?, if name.contains('/') { "" } else { "default/" });
+    let (pool, cache) = connect(&state).await?;
+    let namespace = if name.contains('/') { "" } else { "default/" };
     let found = pool.metadata.find_volume(&format!("{DATASET_PREFIX}{namespace}{name}")).await?;
     let VolumeInfo { volume, .. } = found
         .with_context(|| format!("there is no Dataset {namespace}{name}: `millrace status` lists them"))?;

@@ -91,8 +91,8 @@ impl Doctor {
     /// One node at a time, so that their measurements do not share links.
     async fn everywhere(&self, kubectl: &Kubectl) -> Result<Vec<Finding>> {
         let storage = kubectl.storage_pods().await?;
-        let (mut clients, plugins) =
-            (kubectl.pods("client").await.unwrap_or_default(), kubectl.pods("csi").await.unwrap_or_default());
+        let mut clients = kubectl.pods("client").await.unwrap_or_default();
+        let plugins = kubectl.pods("csi").await.unwrap_or_default();
         clients.retain(|pod| pod.cluster == storage[0].cluster);
         let mut nodes: BTreeMap<&String, &Pod> = storage
             .iter()

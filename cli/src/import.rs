@@ -65,10 +65,9 @@ impl ImportJob {
             credential: CredentialSource::File(self.credentials.join("token")),
             authority: Authority::File(self.credentials.join(CA_FILE)),
         };
-        let (pool, volume) = (
-            PoolClient::connect(Seed::Name(self.seed), &identity, Mode::Tcp, DEFAULT_IO_TIMEOUT).await?,
-            VolumeId(self.volume),
-        );
+        let pool =
+            PoolClient::connect(Seed::Name(self.seed), &identity, Mode::Tcp, DEFAULT_IO_TIMEOUT).await?;
+        let volume = VolumeId(self.volume);
         millrace_telemetry::set_ready(true);
         let import = async {
             let means = Means::Pod { secret: self.secret_dir.as_deref(), claim: self.claim_dir.as_deref() };

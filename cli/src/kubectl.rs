@@ -156,10 +156,8 @@ impl Kubectl {
 
     /// Those of the cluster that was named, or else of all; the ready ones first.
     pub async fn pods(&self, component: &str) -> Result<Vec<Pod>> {
-        let (namespace, labels) = (
-            &self.system_namespace,
-            format!("app.kubernetes.io/name=millrace,app.kubernetes.io/component={component}"),
-        );
+        let namespace = &self.system_namespace;
+        let labels = format!("app.kubernetes.io/name=millrace,app.kubernetes.io/component={component}");
         let found = self.list(&["pods", "--namespace", namespace, "--selector", &labels]).await;
         let mut pods: Vec<Pod> = found
             .context("give --state DIR for a local pool, or check your access to Kubernetes")?

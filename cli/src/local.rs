@@ -129,8 +129,8 @@ impl Client {
         }
         let announce = || {
             millrace_telemetry::set_ready(true);
-            let (view, transport) =
-                (pool.view(), transports.first().map_or("no transport", |kind| kind.name()));
+            let view = pool.view();
+            let transport = transports.first().map_or("no transport", |kind| kind.name());
             let trouble = view.trouble().map(|trouble| format!(" ({trouble})")).unwrap_or_default();
             eprintln!(
                 "mounted volume {name} at {} over {transport}; the pool is {}{trouble}",

@@ -67,10 +67,8 @@ impl Report {
     ) -> Self {
         let usages: Vec<Usage> = job.iter().map(|(usage, _)| usage.clone()).collect();
         let mounts = job.into_iter().filter(|(usage, _)| usage.pod == pod).map(|(usage, at)| {
-            let (seconds, claim) = (
-                (at - usage.start_time_seconds).max(usage.waiting_seconds).max(1e-3),
-                claims.get(&usage.volume).cloned(),
-            );
+            let seconds = (at - usage.start_time_seconds).max(usage.waiting_seconds).max(1e-3);
+            let claim = claims.get(&usage.volume).cloned();
             unseen_claims.retain(|other| Some(other) != claim.as_ref());
             Mount {
                 claim,
@@ -119,18 +117,15 @@ impl Profile {
             );
             return Ok(report);
         };
-        let (name, scope) = (
-            self.pod.trim_start_matches("pod/"),
-            format!("--namespace={}", self.namespace.as_deref().unwrap_or_default()),
-        );
+        let name = self.pod.trim_start_matches("pod/");
+        let scope = format!("--namespace={}", self.namespace.as_deref().unwrap_or_default());
         let pod = kubectl.get(&["pods", name, &scope]).await?;
         ensure!(
             pod["status"]["phase"] == "Running",
             "the pod {name} is not running, and its mounts' figures last only while it does; Prometheus keeps them"
         );
-        let (namespace, owner) = (text(&pod["metadata"]["namespace"]), |pod: &Value| {
-            pod["metadata"]["ownerReferences"][0]["uid"].clone()
-        });
+        let namespace = text(&pod["metadata"]["namespace"]);
+        let owner = |pod: &Value| pod["metadata"]["ownerReferences"][0]["uid"].clone();
         let mut job =
             if owner(&pod).is_null() { vec![pod.clone()] } else { kubectl.list(&["pods", &scope]).await? };
         job.retain(|other| owner(other) == owner(&pod));

@@ -61,8 +61,8 @@ pub fn open(spec: &DatasetSpec, means: &Means) -> Result<(Arc<dyn Source>, Filte
             })?)
         }
         (Spec { hugging_face: Some(hub), .. }, _) => {
-            let (is_dataset, endpoint) =
-                (hub.kind == RepoType::Dataset, or_local(hub.endpoint, &["HF_ENDPOINT"]));
+            let is_dataset = hub.kind == RepoType::Dataset;
+            let endpoint = or_local(hub.endpoint, &["HF_ENDPOINT"]);
             Arc::new(hub::Hub::new(hub::Settings {
                 repo: hub.repo,
                 is_dataset,

@@ -91,7 +91,8 @@ impl Show {
         let local = self.place.state.clone().map(|state| StateDir(state).protection()).transpose()?;
         let observe = async {
             let pool = self.place.connect(PATIENCE).await?;
-            let (view, volumes) = (pool.view(), pool.metadata.volumes().await?);
+            let view = pool.view();
+            let volumes = pool.metadata.volumes().await?;
             let caches = pool.metadata.cache_reports().await?;
             let trash = pool.metadata.trash().await?;
             let protection = local.or(view.map.groups.first().map(|group| group.protection));
@@ -152,10 +153,8 @@ impl List {
             self.show.inventory(self.namespace.as_deref()).await.context("cannot list the volumes")?;
         let volumes = Vec::from_iter(status.volumes.into_iter().chain(status.trash));
         let rows = volumes.iter().map(|volume| {
-            let (claim, iops) = (
-                volume.claim.clone().unwrap_or_default(),
-                volume.max_iops.map(|most| most.to_string()).unwrap_or_default(),
-            );
+            let claim = volume.claim.clone().unwrap_or_default();
+            let iops = volume.max_iops.map(|most| most.to_string()).unwrap_or_default();
             let [used, size, bandwidth] =
                 [Some(volume.used_bytes), volume.quota_bytes, volume.max_bandwidth].map(bytes);
             [

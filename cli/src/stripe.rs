@@ -107,8 +107,9 @@ async fn locate(pool: &PoolClient, fs: &FileSystem, volume: &Volume, path: &Path
         !attr.ownership.exists(),
         "it is still in a node's local tier: `millrace wait` says when it is in the pool"
     );
-    let (found, view, (layout, _)) =
-        (fs.locate(attr.id).await?, pool.view(), volume.spec.striped(attr.striping));
+    let found = fs.locate(attr.id).await?;
+    let view = pool.view();
+    let (layout, _) = volume.spec.striped(attr.striping);
     let drives = found.targets.into_iter().filter_map(|(id, [data_bytes, parity_bytes])| {
         let target = view.map.target(id)?;
         Some(Holder {
@@ -185,7 +186,8 @@ impl Stripe {
             ]
         });
         self.output.show(&layout, || {
-            let (Layout { volume, extents, stripes, protection, .. }, [size, cell]) = (&layout, [layout.bytes, layout.stripe_size.into()].map(size::display));
+            let Layout { volume, extents, stripes, protection, .. } = &layout;
+            let [size, cell] = [layout.bytes, layout.stripe_size.into()].map(size::display);
             let table = if layout.drives.is_empty() { String::new() } else { table(["NODE", "DRIVE", "STATE", "DATA", "PARITY"], rows) };
             let archived = Some(layout.archived_bytes).filter(|bytes| *bytes > 0).map(|bytes| format!(", and {}B in the archive", size::display(bytes))).unwrap_or_default();
             format!("{size}B in the volume {volume}: {extents} extents, {stripes} stripes of {protection} cells of {cell}B{archived}\n{table}")

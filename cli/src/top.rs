@@ -69,7 +69,8 @@ impl Top {
         // A daemon that restarts counts afresh, from a new start.
         let key = |usage: &Usage| (pod(usage), usage.volume.clone(), usage.start_time_seconds.to_bits());
         let before: HashMap<_, _> = before.iter().map(|(usage, at)| (key(usage), (usage, *at))).collect();
-        let (mut rows, fresh) = (BTreeMap::<_, Row>::new(), Usage::default());
+        let mut rows = BTreeMap::<_, Row>::new();
+        let fresh = Usage::default();
         for (new, at) in after
             .iter()
             .filter(|(usage, _)| self.namespace.as_ref().is_none_or(|name| *name == usage.namespace))
@@ -121,10 +122,8 @@ impl Top {
             let cells = rows.iter().map(|row| {
                 let [read, write] = [row.read_bytes_per_second, row.write_bytes_per_second]
                     .map(|rate| bytes(Some(rate as u64)));
-                let (latency, waiting) = (
-                    format!("{:.1}ms", 1e3 * row.mean_request_seconds),
-                    format!("{:.0}%", 100.0 * row.waiting_ratio),
-                );
+                let latency = format!("{:.1}ms", 1e3 * row.mean_request_seconds);
+                let waiting = format!("{:.0}%", 100.0 * row.waiting_ratio);
                 [
                     row.pod.clone(),
                     row.claim.clone().unwrap_or(row.volume.clone()),

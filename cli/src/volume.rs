@@ -163,10 +163,8 @@ impl Copy {
             .metadata
             .copy_volume(original.id, VolumeCopy { spec, quota_bytes: None, is_snapshot })
             .await?;
-        let (size, paused_ms) = (
-            millrace_core::size::display(usage.stored_bytes),
-            copy.origin.map_or(0, |origin| origin.paused_ms),
-        );
+        let size = millrace_core::size::display(usage.stored_bytes);
+        let paused_ms = copy.origin.map_or(0, |origin| origin.paused_ms);
         print(&format!(
             "{new} is a {verb} of {source}, with {size}B in {} inodes; changes waited for {paused_ms} ms\n",
             usage.inodes
@@ -186,18 +184,20 @@ async fn recall(place: Place, name: String, path: String) -> Result<()> {
     if let Some(kubectl) = place.remote() {
         return kubectl.forward(&["volume", "recall", "--", &name, &path]).await;
     }
-    let (pool, client) =
-        (place.connect(DEFAULT_IO_TIMEOUT).await?, format!("recall-{:x}", fastrand::u64(..)));
+    let pool = place.connect(DEFAULT_IO_TIMEOUT).await?;
+    let client = format!("recall-{:x}", fastrand::u64(..));
     let fs = FileSystem::mount(pool.clone(), find(&pool, &name).await?.id, Options { client, journal: None })
         .await?;
     let work = async {
-        let (top, mut files) = (crate::stripe::resolve(&fs, path.as_ref()).await?, BTreeSet::new());
+        let top = crate::stripe::resolve(&fs, path.as_ref()).await?;
+        let mut files = BTreeSet::new();
         fs.walk(top.id, |file| {
             files.extend((file.extents > 0 && !file.ownership.exists()).then_some(file.id))
         })
         .await?;
-        let (mut recalls, mut bytes) =
-            (stream::iter(files).map(|file| fs.recall(file)).buffer_unordered(CONCURRENT_RECALLS), 0);
+        let mut recalls =
+            stream::iter(files).map(|file| fs.recall(file)).buffer_unordered(CONCURRENT_RECALLS);
+        let mut bytes = 0;
         while let Some(outcome) = recalls.next().await {
             match outcome {
                 // It has been removed meanwhile.

@@ -30,10 +30,12 @@ fn timeout(text: &str) -> Result<Duration, String> {
 
 impl Wait {
     pub fn run(self) -> Result<()> {
-        let (began, path) = (Instant::now(), self.path.display());
+        let began = Instant::now();
+        let path = self.path.display();
         std::fs::metadata(&self.path).with_context(|| format!("cannot find {path}"))?;
         loop {
-            let (asked, mut value) = (Instant::now(), [0; 32]);
+            let asked = Instant::now();
+            let mut value = [0; 32];
             let len = rustix::fs::getxattr(&self.path, BACKLOG_XATTR, &mut value)
                 .with_context(|| format!("{path} must be on a Millrace volume, and readable"))?;
             let files = String::from_utf8_lossy(&value[..len]);

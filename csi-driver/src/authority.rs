@@ -23,8 +23,8 @@ const PRIORITY: u8 = 0x20;
 /// Returns the stream for the server to use in place of the client's.
 pub fn relay(client: UnixStream) -> io::Result<UnixStream> {
     let (ours, theirs) = UnixStream::pair()?;
-    let ((from_client, mut to_client), (mut from_server, to_server)) =
-        (client.into_split(), ours.into_split());
+    let (from_client, mut to_client) = client.into_split();
+    let (mut from_server, to_server) = ours.into_split();
     tokio::spawn(rewrite(from_client, to_server));
     tokio::spawn(async move { tokio::io::copy(&mut from_server, &mut to_client).await });
     Ok(theirs)
@@ -38,8 +38,10 @@ async fn rewrite(mut client: impl AsyncRead + Unpin, mut server: impl AsyncWrite
     let mut preface = [0; PREFACE_BYTES];
     client.read_exact(&mut preface).await?;
     server.write_all(&preface).await?;
-    let (mut decoder, mut encoder, mut block, mut end_stream) =
-        (Decoder::new(), Encoder::new(), Vec::new(), 0);
+    let mut decoder = Decoder::new();
+    let mut encoder = Encoder::new();
+    let mut block = Vec::new();
+    let mut end_stream = 0;
     loop {
         let mut header = [0; 9];
         client.read_exact(&mut header).await?;
@@ -67,7 +69,8 @@ async fn rewrite(mut client: impl AsyncRead + Unpin, mut server: impl AsyncWrite
                 (&name[..], if name == b":authority" { b"localhost" } else { &value[..] })
             }));
             header[..3].copy_from_slice(&(payload.len() as u32).to_be_bytes()[1..]);
-            (header[3], header[4]) = (HEADERS, END_HEADERS | end_stream);
+            header[3] = HEADERS;
+            header[4] = END_HEADERS | end_stream;
         }
         server.write_all(&[&header[..], &payload].concat()).await?;
     }
@@ -84,16 +87,13 @@ mod tests {
     #[tokio::test]
     async fn a_path_for_an_authority_is_replaced_and_nothing_else_is() {
         let fields = |authority: &'static [u8]| [(&b":authority"[..], authority), (b":path", b"/a.B/C")];
-        let (sent, expected) = (
-            Encoder::new().encode(fields(b"%2Fvar%2Freg.sock")),
-            Encoder::new().encode(fields(b"localhost")),
-        );
-        let (preface, data) = (vec![b'P'; PREFACE_BYTES], frame(0, END_STREAM, b"body"));
+        let sent = Encoder::new().encode(fields(b"%2Fvar%2Freg.sock"));
+        let expected = Encoder::new().encode(fields(b"localhost"));
+        let preface = vec![b'P'; PREFACE_BYTES];
+        let data = frame(0, END_STREAM, b"body");
         let first = frame(HEADERS, PADDED, &[&[2], &sent[..4], &[0, 0]].concat());
-        let (input, mut output) = (
-            [&preface[..], &first, &frame(CONTINUATION, END_HEADERS, &sent[4..]), &data].concat(),
-            Vec::new(),
-        );
+        let input = [&preface[..], &first, &frame(CONTINUATION, END_HEADERS, &sent[4..]), &data].concat();
+        let mut output = Vec::new();
         assert_eq!(rewrite(&input[..], &mut output).await.unwrap_err().kind(), io::ErrorKind::UnexpectedEof);
         assert_eq!(output, [preface, frame(HEADERS, END_HEADERS, &expected), data].concat());
     }

@@ -75,7 +75,8 @@ pub async fn respond<T>(
     static CALLS: Counter<2> = Counter::new("csi_calls", "CSI calls", ["method", "result"]);
     static SECONDS: Histogram<1> =
         Histogram::seconds("csi_call_seconds", "How long CSI calls took", ["method"]);
-    let (began, result) = (Instant::now(), call.await);
+    let began = Instant::now();
+    let result = call.await;
     SECONDS.with([method]).observe(began.elapsed().as_secs_f64());
     CALLS.with([method, outcome(&result)]).inc();
     Ok(Response::new(result.inspect_err(|error| tracing::warn!(method, %error, "a CSI call failed"))?))

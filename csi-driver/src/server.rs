@@ -84,7 +84,8 @@ pub async fn serve_node(
 
     let mounter = Arc::new(Mounter::new(connections.clone()));
     let node = Node { id: node, connections: connections.clone(), mounter, busy: Arc::default() };
-    let (refused, never) = (Arc::new(Notify::new()), Notify::new());
+    let refused = Arc::new(Notify::new());
+    let never = Notify::new();
     let registration = Registration { endpoint: socket.display().to_string(), refused: refused.clone() };
     let syncing = async {
         while sync(false).await.is_ok() {

@@ -81,10 +81,9 @@ fn every_alert_has_a_runbook_and_a_test() {
 
 #[test]
 fn alerts_and_panels_use_only_metrics_that_exist() {
-    let (declared, text) = (
-        reference::declared_metrics(),
-        read("charts/millrace/monitoring/rules.yaml") + &read("charts/millrace/monitoring/dashboard.json"),
-    );
+    let declared = reference::declared_metrics();
+    let text =
+        read("charts/millrace/monitoring/rules.yaml") + &read("charts/millrace/monitoring/dashboard.json");
     for name in
         text.split(|c: char| !c.is_alphanumeric() && c != '_').filter(|word| word.starts_with("millrace_"))
     {

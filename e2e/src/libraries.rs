@@ -16,7 +16,8 @@ fn l6_what_one_client_saves_another_loads() {
 
     fn a_sharded_asynchronous_save_resumes_elsewhere_after_its_node_is_killed() {
         let pool = Pool::new(&[]);
-        let (first, _second) = (pool.mount(&["b", "--local-tier", "b-disk"]), pool.mount(&["c", "--local-tier", "c-disk"]));
+        let first = pool.mount(&["b", "--local-tier", "b-disk"]);
+        let _second = pool.mount(&["c", "--local-tier", "c-disk"]);
         // Each in namespaces of its own: it has only loopback, and all of it dies at once.
         let train = |folder: &str, steps: u32| {
             let torchrun = "$MILLRACE_CACHE/conda/libraries/bin/python -m torch.distributed.run --master-addr 127.0.0.1 --nproc-per-node 2";
@@ -26,7 +27,8 @@ fn l6_what_one_client_saves_another_loads() {
         eventually("a later save is under way", || pool.try_sh("test -e a/run/10/.metadata && $MILLRACE wait --timeout 0 a/run/10 && test -s $(ls -dt a/run/*/ | head -1)__0_0.distcp").is_ok());
         drop((first, training));
         let last: u32 = pool.sh("rm -r b-disk; ls a/run | sort -n | tail -1").parse().unwrap();
-        let (resumed, unbroken) = (pool.sh(&train("c/run", last + 10)), pool.sh(&train("a/unbroken", last + 10)));
+        let resumed = pool.sh(&train("c/run", last + 10));
+        let unbroken = pool.sh(&train("a/unbroken", last + 10));
         println!("killed after {}\n{resumed}", pool.sh("tail -1 first.log"));
         assert!((10..=last as usize).contains(&resumed.lines().count()) && unbroken.ends_with(&resumed), "{unbroken}");
     }

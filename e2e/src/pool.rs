@@ -88,7 +88,8 @@ pub struct Mount {
 
 impl Mount {
     fn get(&self, path: &str) -> std::io::Result<String> {
-        let (mut stream, mut reply) = (TcpStream::connect(&self.metrics)?, String::new());
+        let mut stream = TcpStream::connect(&self.metrics)?;
+        let mut reply = String::new();
         write!(stream, "GET {path} HTTP/1.0\r\nAuthorization: Bearer {METRICS_TOKEN}\r\n\r\n")?;
         stream.read_to_string(&mut reply).map(|_| reply)
     }

@@ -11,7 +11,8 @@ fn counter(path: &str) -> u64 {
 cases! { "needs an RDMA device and NVMe drives: make test-rdma";
 
 fn a_pool_on_nvme_drives_serves_a_mount_over_rdma() {
-    let (address, bytes) = (std::env::var("VM_ADDR").unwrap(), random_bytes(1, (24 << 20) + 123));
+    let address = std::env::var("VM_ADDR").unwrap();
+    let bytes = random_bytes(1, (24 << 20) + 123);
     let packets = || counter("/sys/class/infiniband/rxe0/ports/1/hw_counters/rcvd_pkts");
     let tcp_segments = |pool: &Pool| pool.sh("awk '/^Tcp: [0-9]/ { print $11 }' /proc/net/snmp").parse::<u64>().unwrap();
     let options = ["--transport", "RDMA", "--address", &address];
@@ -20,13 +21,15 @@ fn a_pool_on_nvme_drives_serves_a_mount_over_rdma() {
     let drives = status["drives"].as_array().unwrap();
     assert!(drives.len() == 4 && drives.iter().all(|drive| drive["state"] == "Up" && drive["path"].as_str().unwrap().starts_with("/dev/nvme")), "{status}");
 
-    let (packets_before, segments_before) = (packets(), tcp_segments(&pool));
+    let packets_before = packets();
+    let segments_before = tcp_segments(&pool);
     fs::write(pool.path("a/f"), &bytes).unwrap();
     let second = pool.mount(&["b", "--transport", "Auto"]);
     assert!(fs::read(pool.path("b/f")).unwrap() == bytes);
 
     // Written with parity, which doubles it, and read once; a RoCE packet carries at most 4 KiB.
-    let (moved, segments) = (packets() - packets_before, tcp_segments(&pool) - segments_before);
+    let moved = packets() - packets_before;
+    let segments = tcp_segments(&pool) - segments_before;
     println!("the device counted {moved} packets; TCP carried {segments} segments of metadata and probes");
     assert!(moved >= 3 * bytes.len() as u64 / 4096);
     // Emulation can be slow enough for reads to be hedged, which fetches more.

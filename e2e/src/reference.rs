@@ -16,7 +16,8 @@ fn cell(text: &str) -> String {
 
 fn fields(schema: &Value, path: &str, page: &mut String) {
     for (name, field) in schema["properties"].as_object().into_iter().flatten() {
-        let (path, items) = (format!("{path}{name}"), &field["items"]);
+        let path = format!("{path}{name}");
+        let items = &field["items"];
         let mut kind = field["type"]
             .as_str()
             .unwrap_or("quantity")
@@ -67,7 +68,9 @@ pub fn resources() -> String {
 
 pub fn values() -> String {
     let mut page = "# Chart values\n\nGenerated from `values.yaml` by `make docs`.\n\n| Value | Default | Meaning |\n|---|---|---|\n".to_owned();
-    let (text, mut path, mut comment) = (read("charts/millrace/values.yaml"), Vec::new(), None);
+    let text = read("charts/millrace/values.yaml");
+    let mut path = Vec::new();
+    let mut comment = None;
     for line in text.lines().filter(|line| !line.is_empty()) {
         if let Some(about) = line.trim().strip_prefix("# ") {
             comment = Some(about);

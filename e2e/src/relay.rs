@@ -21,23 +21,24 @@ pub struct Relay {
 
 impl Relay {
     pub fn to(server: &str) -> Self {
-        let (listener, server) = (TcpListener::bind("127.0.0.1:0").unwrap(), server.to_owned());
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let server = server.to_owned();
         let relay = Self {
             address: listener.local_addr().unwrap().to_string(),
             sent: Arc::default(),
             allowed: Arc::new(u64::MAX.into()),
             upload_limit: Arc::new(u64::MAX.into()),
         };
-        let (sent, allowed) = (relay.sent.clone(), relay.allowed.clone());
+        let sent = relay.sent.clone();
+        let allowed = relay.allowed.clone();
         let upload_limit = relay.upload_limit.clone();
         thread::spawn(move || {
             for client in listener.incoming().flatten() {
-                let ([client, upstream], sent, allowed) = (
-                    [client, TcpStream::connect(&server).unwrap()].map(Arc::new),
-                    sent.clone(),
-                    allowed.clone(),
-                );
-                let (from, to) = (client.clone(), upstream.clone());
+                let [client, upstream] = [client, TcpStream::connect(&server).unwrap()].map(Arc::new);
+                let sent = sent.clone();
+                let allowed = allowed.clone();
+                let from = client.clone();
+                let to = upstream.clone();
                 let limit = upload_limit.load(Relaxed);
                 thread::spawn(move || {
                     let _ = io::copy(&mut (&*from).take(limit), &mut &*to);

@@ -66,7 +66,8 @@ pub fn random_bytes(seed: u64, len: usize) -> Vec<u8> {
 
 /// Says how long something took, which `RUST_TEST_NOCAPTURE=1` shows. No test passes or fails by it.
 pub fn timed<T>(what: &str, work: impl FnOnce() -> T) -> T {
-    let (began, outcome) = (Instant::now(), work());
+    let began = Instant::now();
+    let outcome = work();
     println!("measured: {what}: {:.2?}", began.elapsed());
     outcome
 }

@@ -61,7 +61,8 @@ impl Kubernetes {
 
     fn api_for(&self, object: &Value) -> Result<(Api<DynamicObject>, String)> {
         let kind = GroupVersionKind::try_from(serde_json::from_value::<TypeMeta>(object.clone())?)?;
-        let (client, resource) = (self.client.clone(), ApiResource::from_gvk(&kind));
+        let client = self.client.clone();
+        let resource = ApiResource::from_gvk(&kind);
         let api = match object["metadata"]["namespace"].as_str() {
             Some(namespace) => Api::namespaced_with(client, namespace, &resource),
             None => Api::all_with(client, &resource),

@@ -161,7 +161,8 @@ async fn content_source(
 ) -> Result<Option<VolumeContentSource>> {
     // The API server copies dataSource here.
     let Some(source) = &spec.data_source_ref else { return Ok(None) };
-    let (name, namespace) = (&source.name, claim.namespace().unwrap_or_default());
+    let name = &source.name;
+    let namespace = claim.namespace().unwrap_or_default();
     anyhow::ensure!(
         source.kind == "PersistentVolumeClaim"
             && source.api_group.as_deref().unwrap_or_default().is_empty()
@@ -250,7 +251,8 @@ async fn expand(
         }))
         .await
         .map_err(refusal)?;
-    let (capacity, parameters) = (json!({"capacity": {"storage": quantity}}), PatchParams::default());
+    let capacity = json!({"capacity": {"storage": quantity}});
+    let parameters = PatchParams::default();
     volumes.patch(volume, &parameters, &Patch::Merge(json!({"spec": capacity}))).await?;
     let claims =
         Api::<PersistentVolumeClaim>::namespaced(client.clone(), &claim.namespace().unwrap_or_default());

@@ -24,7 +24,8 @@ static PINNED: Gauge<2> =
 
 pub async fn run(context: &Context) {
     loop {
-        let (clusters, datasets) = (context.pools.clusters.state(), context.datasets.state());
+        let clusters = context.pools.clusters.state();
+        let datasets = context.datasets.state();
         CLUSTERS.replace(clusters.iter().flat_map(|cluster| {
             let conditions = cluster.status.iter().flat_map(|status| &status.conditions);
             conditions.map(|it| {

@@ -111,8 +111,8 @@ async fn drive<K, F>(
         );
         let work = reconcile(object, context);
         async move {
-            let (began, result) =
-                (Instant::now(), work.await.inspect_err(|error| tracing::warn!("{error:#}")));
+            let began = Instant::now();
+            let result = work.await.inspect_err(|error| tracing::warn!("{error:#}"));
             SECONDS.with([name]).observe(began.elapsed().as_secs_f64());
             RECONCILES.with([name, outcome(&result)]).inc();
             Ok::<_, std::convert::Infallible>(result.unwrap_or(Action::requeue(RETRY)))
@@ -128,7 +128,8 @@ async fn drive<K, F>(
 }
 
 async fn reconcile_all(context: Arc<Context>) {
-    let (client, all) = (&context.kubernetes.client, watcher::Config::default);
+    let client = &context.kubernetes.client;
+    let all = watcher::Config::default;
     let clusters = Controller::new(Api::<StorageCluster>::all(client.clone()), all());
     let datasets = Controller::new(Api::<Dataset>::all(client.clone()), all())
         .owns(Api::<Job>::all(client.clone()), all().labels(dataset::UID_LABEL));

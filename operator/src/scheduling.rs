@@ -59,7 +59,8 @@ async fn has_plugin(context: &Context, node: &Node) -> Result<bool> {
 
 /// `can_reach` is whether the node reaches every pool that it is a client of.
 async fn mark(context: &Context, node: &Node, earned: BTreeSet<&String>, can_reach: bool) -> Result<()> {
-    let (api, name) = (Api::<Node>::all(context.kubernetes.client.clone()), node.name_any());
+    let api = Api::<Node>::all(context.kubernetes.client.clone());
+    let name = node.name_any();
     let held: BTreeSet<&String> =
         node.labels().keys().filter(|label| label.starts_with(NODE_LABEL_PREFIX)).collect();
     let labels: Map<String, Value> = held
@@ -117,7 +118,8 @@ impl Marker {
         }
         let all = context.nodes.state();
         let marks = all.iter().map(|node| {
-            let (name, alone) = (node.name_any(), std::slice::from_ref(node));
+            let name = node.name_any();
+            let alone = std::slice::from_ref(node);
             let own = clusters.iter().filter(|cluster| {
                 !nodes::selected(
                     alone,

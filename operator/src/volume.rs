@@ -69,8 +69,8 @@ pub async fn reconcile(seen: Arc<PersistentVolume>, context: Arc<Context>) -> Re
     // Data is never deleted on the word of a cache.
     let volumes = Api::<PersistentVolume>::all(context.kubernetes.client.clone());
     let Some(volume) = volumes.get_opt(&seen.name_any()).await? else { return Ok(Action::await_change()) };
-    let (volume_id, deleting) =
-        (handle_of(&volume).unwrap_or_default(), volume.metadata.deletion_timestamp.is_some());
+    let volume_id = handle_of(&volume).unwrap_or_default();
+    let deleting = volume.metadata.deletion_timestamp.is_some();
     let has_cluster =
         Handle::parse(&volume_id).is_some_and(|handle| context.pools.cluster(Some(&handle.cluster)).is_ok());
     if is_doomed(&volume) && (has_cluster || !deleting) {

@@ -114,7 +114,8 @@ impl Controller {
         let cluster = self.0.find(parameters.cluster.as_deref()).await.map_err(Error::Unavailable)?;
         let mut spec = VolumeSpec::new(&name, parameters.protection.unwrap_or(cluster.protection));
         (spec.layout, spec.stripe_count) = spec.striped(parameters.striping);
-        (spec.limits, spec.tiers) = (parameters.limits, parameters.tiers);
+        spec.limits = parameters.limits;
+        spec.tiers = parameters.tiers;
         let VolumeInfo { volume: _, usage } = match &request.volume_content_source {
             Some(source) => {
                 self.fill(&cluster, source, VolumeCopy { spec, quota_bytes, is_snapshot: false }).await?

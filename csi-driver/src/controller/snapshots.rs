@@ -7,9 +7,8 @@ use super::{Controller, capacity, pool_name};
 use crate::{error::Error, handle::Handle};
 
 fn describe(cluster: &str, VolumeInfo { volume, usage }: VolumeInfo) -> Option<Snapshot> {
-    let (origin, id) = (volume.origin.filter(|origin| origin.is_snapshot)?, |name| {
-        Handle { cluster: cluster.into(), name }.to_string()
-    });
+    let origin = volume.origin.filter(|origin| origin.is_snapshot)?;
+    let id = |name| Handle { cluster: cluster.into(), name }.to_string();
     Some(Snapshot {
         size_bytes: capacity(usage),
         snapshot_id: id(volume.spec.name),

@@ -70,7 +70,8 @@ fn mount_at(path: &Path) -> Result<Option<Mount>, Error> {
 
 /// `None` if the mount's server does not answer in time. The asking thread then ends with the mount.
 fn answers(target: &Path, limit: Duration) -> Option<io::Result<()>> {
-    let (target, (sender, receiver)) = (target.to_owned(), mpsc::channel());
+    let target = target.to_owned();
+    let (sender, receiver) = mpsc::channel();
     std::thread::spawn(move || sender.send(rustix::fs::statfs(&target).map(drop).map_err(io::Error::from)));
     receiver.recv_timeout(limit).ok()
 }
@@ -82,7 +83,8 @@ impl Node {
         path: &str,
         work: impl FnOnce(&Self, &Path) -> Result<T, Error> + Send + 'static,
     ) -> Result<T, Error> {
-        let (node, target) = (self.clone(), PathBuf::from(required("target path", path)?));
+        let node = self.clone();
+        let target = PathBuf::from(required("target path", path)?);
         if !self.busy.lock().insert(target.clone()) {
             return Err(Error::Busy(target));
         }
@@ -283,8 +285,8 @@ impl node_server::Node for Node {
         &self,
         request: Request<NodeGetVolumeStatsRequest>,
     ) -> Result<Response<NodeGetVolumeStatsResponse>, Status> {
-        let (node, NodeGetVolumeStatsRequest { volume_id, volume_path }) =
-            (self.clone(), request.into_inner());
+        let node = self.clone();
+        let NodeGetVolumeStatsRequest { volume_id, volume_path } = request.into_inner();
         let stats = blocking(move || {
             node.stats(required("volume id", &volume_id)?, Path::new(required("volume path", &volume_path)?))
         });

@@ -16,7 +16,8 @@ pub struct Registration {
 #[tonic::async_trait]
 impl registration_server::Registration for Registration {
     async fn get_info(&self, _: Request<InfoRequest>) -> Result<Response<PluginInfo>, Status> {
-        let (name, endpoint) = (crate::DRIVER_NAME.into(), self.endpoint.clone());
+        let name = crate::DRIVER_NAME.into();
+        let endpoint = self.endpoint.clone();
         Ok(Response::new(PluginInfo {
             r#type: "CSIPlugin".into(),
             name,

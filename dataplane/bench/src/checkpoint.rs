@@ -10,8 +10,8 @@ use crate::{
 };
 
 pub fn run(run: &Run) -> Result<Vec<Figure>> {
-    let (shard_bytes, path) =
-        (run.size_bytes / run.threads as u64, |rank: usize| run.folder.join(format!("rank-{rank}")));
+    let shard_bytes = run.size_bytes / run.threads as u64;
+    let path = |rank: usize| run.folder.join(format!("rank-{rank}"));
     let (_, save_s) = run.together(|rank| {
         let draft = path(rank).with_extension("tmp");
         Block::new().save(run, &draft, rank as u64, shard_bytes)?;
@@ -19,7 +19,8 @@ pub fn run(run: &Run) -> Result<Vec<Figure>> {
         Ok(File::open(run.folder)?.sync_all()?)
     })?;
     let (_, load_s) = run.together(|rank| {
-        let (other, mut block) = ((rank + 1) % run.threads, Block::new());
+        let other = (rank + 1) % run.threads;
+        let mut block = Block::new();
         let file = File::open(path(other))?;
         transfers(shard_bytes).try_for_each(|(offset, len)| {
             run.check_stop().and_then(|()| block.read(&file, other as u64, offset, len))

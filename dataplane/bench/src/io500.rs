@@ -15,7 +15,8 @@ const HARD_FILE_BYTES: usize = 3901;
 
 /// Calls `step` with 0, 1, … until the time is up or there have been `most`, and returns how many there were.
 fn for_a_while(run: &Run, most: u64, mut step: impl FnMut(u64) -> Result<()>) -> Result<u64> {
-    let (began, mut done) = (Instant::now(), 0);
+    let began = Instant::now();
+    let mut done = 0;
     while done < most && began.elapsed() < run.duration {
         run.check_stop().and_then(|()| step(done))?;
         done += 1;
@@ -31,8 +32,8 @@ fn data(run: &Run, names: [&'static str; 2], len: usize, is_shared: bool) -> Res
         len as u64 * if is_shared { number * run.threads as u64 + rank as u64 } else { number }
     };
     let (counts, write_s) = run.together(|rank| {
-        let (file, mut block) =
-            (File::options().write(true).create(true).truncate(false).open(path(rank))?, Block::new());
+        let file = File::options().write(true).create(true).truncate(false).open(path(rank))?;
+        let mut block = Block::new();
         let count = for_a_while(run, run.size_bytes / (len * run.threads) as u64, |number| {
             block.write(&file, key(rank), offset(rank, number), len)
         })?;
@@ -40,7 +41,8 @@ fn data(run: &Run, names: [&'static str; 2], len: usize, is_shared: bool) -> Res
         forget(&file).map(|()| count)
     })?;
     let (_, read_s) = run.together(|rank| {
-        let (other, mut block) = ((rank + 1) % run.threads, Block::new());
+        let other = (rank + 1) % run.threads;
+        let mut block = Block::new();
         let file = File::open(path(other))?;
         (0..counts[other]).try_for_each(|number| {
             run.check_stop().and_then(|()| block.read(&file, key(other), offset(other, number), len))
@@ -58,10 +60,8 @@ fn data(run: &Run, names: [&'static str; 2], len: usize, is_shared: bool) -> Res
 /// Easy: empty files, in a folder for each rank. Hard: small files, all in one folder, which are also read.
 fn metadata(run: &Run, names: &[&'static str], is_hard: bool) -> Result<Vec<Figure>> {
     let folder = |rank: usize| run.folder.join(if is_hard { "hard".into() } else { format!("easy-{rank}") });
-    let (path, len) = (
-        |rank: usize, number: u64| folder(rank).join(format!("{rank}.{number}")),
-        if is_hard { HARD_FILE_BYTES } else { 0 },
-    );
+    let path = |rank: usize, number: u64| folder(rank).join(format!("{rank}.{number}"));
+    let len = if is_hard { HARD_FILE_BYTES } else { 0 };
     (0..run.threads).try_for_each(|rank| fs::create_dir_all(folder(rank)))?;
     let key = |rank: usize, number: u64| number * run.threads as u64 + rank as u64;
     let (counts, create_s) = run.together(|rank| {
@@ -72,7 +72,8 @@ fn metadata(run: &Run, names: &[&'static str], is_hard: bool) -> Result<Vec<Figu
     })?;
     let visit = |action: &(dyn Fn(&mut Block, &Path, u64) -> Result<()> + Sync)| {
         let each = |rank: usize| {
-            let (other, mut block) = ((rank + 1) % run.threads, Block::new());
+            let other = (rank + 1) % run.threads;
+            let mut block = Block::new();
             (0..counts[other]).try_for_each(|number| {
                 run.check_stop().and_then(|()| action(&mut block, &path(other, number), key(other, number)))
             })

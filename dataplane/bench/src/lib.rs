@@ -76,7 +76,8 @@ impl Run<'_> {
 
     /// Runs `work` on each thread, and returns what each gave, and the seconds that all took.
     fn together<T: Send>(&self, work: impl Fn(usize) -> Result<T> + Sync) -> Result<(Vec<T>, f64)> {
-        let (began, work) = (Instant::now(), &work);
+        let began = Instant::now();
+        let work = &work;
         let outcomes: Result<Vec<T>> = std::thread::scope(|scope| {
             let threads: Vec<_> = (0..self.threads).map(|rank| scope.spawn(move || work(rank))).collect();
             threads.into_iter().map(joined).collect()

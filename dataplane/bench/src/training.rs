@@ -74,12 +74,13 @@ impl Dataset<'_> {
 
     /// Readers share no file, so none is served from pages that another has cached.
     fn feed(&self, reader: usize, readers: usize, samples: SyncSender<()>) -> Result<()> {
-        let (mut own, mut block): (Vec<u64>, _) =
-            ((reader as u64..self.files).step_by(readers).collect(), Block::new());
+        let mut own: Vec<u64> = (reader as u64..self.files).step_by(readers).collect();
+        let mut block = Block::new();
         loop {
             fastrand::shuffle(&mut own);
             for &number in &own {
-                let (file, mut sent) = (File::open(self.path(number))?, 0);
+                let file = File::open(self.path(number))?;
+                let mut sent = 0;
                 for (offset, len) in transfers(self.model.file_bytes()) {
                     self.run.check_stop().and_then(|()| block.read(&file, number, offset, len))?;
                     while (sent + 1) * self.model.sample_bytes <= offset + len as u64 {
@@ -99,7 +100,8 @@ impl Dataset<'_> {
         let fetch =
             || queues.iter().try_for_each(|queue| (0..self.model.batch).try_for_each(|_| queue.recv().ok()));
         fetch()?;
-        let (began, mut computing) = (Instant::now(), Duration::ZERO);
+        let began = Instant::now();
+        let mut computing = Duration::ZERO;
         while began.elapsed() < self.run.duration {
             let step = Instant::now();
             std::thread::sleep(self.model.step);
@@ -110,7 +112,8 @@ impl Dataset<'_> {
     }
 
     fn trial(&self, accelerators: usize) -> Result<f64> {
-        let (depth, threads) = ((PREFETCHED_BATCHES * self.model.batch) as usize, self.run.threads);
+        let depth = (PREFETCHED_BATCHES * self.model.batch) as usize;
+        let threads = self.run.threads;
         let percent = std::thread::scope(|scope| {
             let (senders, queues): (Vec<_>, Vec<_>) =
                 (0..accelerators).map(|_| mpsc::sync_channel(depth)).unzip();
@@ -131,10 +134,8 @@ impl Dataset<'_> {
 
 /// Without `accelerators`, it doubles their number until they starve, and then bisects.
 pub fn run(run: &Run, model: Model, accelerators: Option<u16>) -> Result<Vec<Figure>> {
-    let (dataset, first) = (
-        Dataset { run, model, files: run.size_bytes / model.file_bytes() },
-        usize::from(accelerators.unwrap_or(1)),
-    );
+    let dataset = Dataset { run, model, files: run.size_bytes / model.file_bytes() };
+    let first = usize::from(accelerators.unwrap_or(1));
     let most = ((dataset.files as usize).min(MAX_READERS) / run.threads).min(MAX_ACCELERATORS.into());
     ensure!(
         first * run.threads <= MAX_READERS,
@@ -152,7 +153,8 @@ pub fn run(run: &Run, model: Model, accelerators: Option<u16>) -> Result<Vec<Fig
             .try_for_each(|file| block.save(run, &dataset.path(file), file, model.file_bytes()))
     })?;
 
-    let (mut shown, mut fed) = ((first, dataset.trial(first)?), 0);
+    let mut shown = (first, dataset.trial(first)?);
+    let mut fed = 0;
     if shown.1 >= model.passing_percent {
         fed = first;
         let mut starved = None;
@@ -167,7 +169,8 @@ pub fn run(run: &Run, model: Model, accelerators: Option<u16>) -> Result<Vec<Fig
             eprintln!("no more can be tried with this --size and --threads");
         }
     }
-    let (count, percent) = (shown.0 as f64, shown.1);
+    let count = shown.0 as f64;
+    let percent = shown.1;
     let rate =
         count * percent / 100.0 * (model.batch * model.sample_bytes) as f64 / MIB / model.step.as_secs_f64();
     Ok(vec![

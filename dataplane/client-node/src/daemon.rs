@@ -202,7 +202,8 @@ impl Daemon {
                     std::thread::sleep(Duration::from_millis(100));
                     continue;
                 };
-                let (daemon, handle) = (self.clone(), runtime.clone());
+                let daemon = self.clone();
+                let handle = runtime.clone();
                 runtime.spawn_blocking(move || {
                     let (request, descriptor) = peer.receive()?;
                     let answered = handle.block_on(daemon.answer(request, descriptor));
@@ -351,7 +352,7 @@ impl Daemon {
             found = datasets
                 .into_iter()
                 .find(|volume| volume.dataset.claim(name).is_some())
-                .map(|volume| VolumeInfo { volume: volume, usage: Usage::default() });
+                .map(|volume| VolumeInfo { volume, usage: Usage::default() });
         }
         let Some(VolumeInfo { volume, usage }) = found else { return Ok(Reply::NotFound) };
         let view = self.pool.view();
@@ -363,7 +364,8 @@ impl Daemon {
                     (total_bytes, usage.stored_bytes, free_bytes, usage.inodes)
                 }
             };
-        let (id, is_dataset) = (volume.id, volume.spec.is_dataset);
+        let id = volume.id;
+        let is_dataset = volume.spec.is_dataset;
 
         Ok(Reply::Described(Description {
             pool: view.map.pool,

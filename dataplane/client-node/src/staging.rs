@@ -235,12 +235,13 @@ impl Warmer {
 
     /// Collects the tree's last job and starts its next. Returns what there is to report of it.
     async fn tend(&mut self, tree: &Arc<Tree>, want: &Want, wake: &Arc<Notify>) -> Option<StagedCopy> {
-        let (fill, scrub) =
-            (Job::Fill { bytes_per_second: want.bytes_per_second }, Job::Scrub { urgent: false });
+        let fill = Job::Fill { bytes_per_second: want.bytes_per_second };
+        let scrub = Job::Scrub { urgent: false };
         let may_fill =
             want.bytes_per_second.is_some() || self.count_running(|job| job == fill) < CONCURRENT_FILLS;
         let may_scrub = self.count_running(|job| job == scrub) == 0;
-        let (work, spare_bytes) = (self.work.get_mut(&tree.key)?, self.cache.spare_bytes());
+        let work = self.work.get_mut(&tree.key)?;
+        let spare_bytes = self.cache.spare_bytes();
 
         if let Some((job, began, task)) = work.running.take_if(|(.., task)| task.is_finished()) {
             let holding = match task.await.map_err(anyhow::Error::from).flatten() {
@@ -294,17 +295,15 @@ impl Warmer {
             let inherit = !work.has_inherited
                 && !matches!(job, Job::Scrub { .. })
                 && (want.rank.warm || want.rank.in_use);
-            let (performing, wake) = (
-                perform(job, self.cache.clone(), tree.clone(), want.revision.clone(), inherit),
-                wake.clone(),
-            );
+            let performing = perform(job, self.cache.clone(), tree.clone(), want.revision.clone(), inherit);
+            let wake = wake.clone();
             let task = tokio::spawn(async move {
                 let outcome = performing.await;
                 (job == fill).then(|| wake.notify_one());
                 outcome
             });
-            (work.running, work.may_refit) =
-                (Some((job, Instant::now(), AbortOnDropHandle::new(task))), work.may_refit && job != fill);
+            work.running = Some((job, Instant::now(), AbortOnDropHandle::new(task)));
+            work.may_refit = work.may_refit && job != fill;
         }
         if is_whole {
             Some(StagedCopy::Whole)

@@ -136,12 +136,14 @@ impl PoolClient {
         if *refreshed < asked {
             let began = Instant::now();
             let view = self.metadata.view().await?;
-            let (new, old) = (view.map.pool, self.view().map.pool);
+            let new = view.map.pool;
+            let old = self.view().map.pool;
             if new.uuid != old.uuid || new.incarnation < old.incarnation {
                 return Err(MetadataError::Conflict("the servers now belong to another pool".into()).into());
             }
             self.note_rails(&view);
-            (*self.view.write(), *refreshed) = (Arc::new(view), began);
+            *self.view.write() = Arc::new(view);
+            *refreshed = began;
         }
         Ok(self.view())
     }

@@ -86,8 +86,8 @@ impl Blob {
 
     /// Roles rotate by blob and by stripe, so that small reads and parity spread over all of a group.
     fn position(&self, stripe: u32, index: u8) -> usize {
-        let (visit, width) =
-            (u64::from(stripe) / self.groups().len().max(1) as u64, self.layout.protection.width());
+        let visit = u64::from(stripe) / self.groups().len().max(1) as u64;
+        let width = self.layout.protection.width();
         let turn = self.id.spread().wrapping_add(visit) % u64::from(width);
         (turn as usize + usize::from(index)) % usize::from(width)
     }

@@ -103,7 +103,8 @@ impl Buffer {
     }
 
     pub fn append(&mut self, bytes: &[u8]) {
-        let (start, end) = (self.len, self.len + bytes.len());
+        let start = self.len;
+        let end = self.len + bytes.len();
         if end > self.capacity() {
             let mut larger = Self::new(end);
             larger[..start].copy_from_slice(self);

@@ -89,7 +89,8 @@ mod tests {
 
     #[test]
     fn blocks_side_by_side_sum_as_they_do_alone() {
-        let (mut rng, mut bytes) = (fastrand::Rng::with_seed(1), vec![0; 70_000]);
+        let mut rng = fastrand::Rng::with_seed(1);
+        let mut bytes = vec![0; 70_000];
         rng.fill(&mut bytes);
         for _ in 0..100 {
             let run = &bytes[rng.usize(..9)..rng.usize(9..70_000)];

@@ -43,7 +43,8 @@ mod tests {
 
     #[test]
     fn any_range_reads_back_and_any_damage_is_seen() {
-        let (mut random, blob) = (fastrand::Rng::with_seed(8), BlobId::parse("1-1-2-3").unwrap());
+        let mut random = fastrand::Rng::with_seed(8);
+        let blob = BlobId::parse("1-1-2-3").unwrap();
         for _ in 0..100 {
             let mut bytes = vec![0; random.usize(1..300_000)];
             random.fill(&mut bytes);

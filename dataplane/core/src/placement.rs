@@ -90,7 +90,8 @@ impl Planner<'_> {
     fn cancel_moves(&mut self) {
         for group in self.groups() {
             let still_good = |step: &Move| {
-                let (position, need) = (step.position.into(), self.need(&group, step.position.into()));
+                let position = step.position.into();
+                let need = self.need(&group, step.position.into());
                 // A new manager takes a drive that is gone for one that is away, and must not start over.
                 let wanted = need.is_some()
                     || step.purpose == Purpose::Balance
@@ -253,7 +254,8 @@ mod tests {
     #[test]
     fn gone_draining_and_moved_drives_are_replaced_and_absent_ones_are_waited_for() {
         for seed in 0..60 {
-            let (mut rng, mut presence) = (fastrand::Rng::with_seed(seed), [Presence::Up; 99]);
+            let mut rng = fastrand::Rng::with_seed(seed);
+            let mut presence = [Presence::Up; 99];
             let (mut map, protection) = pool(&mut rng);
             presence[0] = Presence::Away;
             assert_eq!(settle(&mut map, &presence), [], "seed {seed}");
@@ -272,8 +274,9 @@ mod tests {
 
     #[test]
     fn a_drained_drive_stays_empty_through_a_reboot_and_not_through_a_loss() {
-        let (protection, mut map, mut presence) =
-            (Protection::new(2, 1).unwrap(), map_of(4, 1), [Presence::Up; 4]);
+        let protection = Protection::new(2, 1).unwrap();
+        let mut map = map_of(4, 1);
+        let mut presence = [Presence::Up; 4];
         map.cover(protection, |_| true).unwrap();
         map.targets[3].draining = true;
         for (state, is_used) in [(Presence::Up, false), (Presence::Away, false), (Presence::Gone, true)] {
@@ -285,7 +288,8 @@ mod tests {
 
     #[test]
     fn a_rebuild_is_called_off_when_the_drive_returns() {
-        let ((mut map, _), mut presence) = (pool(&mut fastrand::Rng::with_seed(1)), [Presence::Up; 99]);
+        let (mut map, _) = pool(&mut fastrand::Rng::with_seed(1));
+        let mut presence = [Presence::Up; 99];
         presence[0] = Presence::Gone;
         plan(&mut map, &presence);
         let mut group = map.groups.iter().find(|group| !group.is_open()).unwrap().clone();
@@ -304,7 +308,8 @@ mod tests {
         for seed in 0..60 {
             let mut rng = fastrand::Rng::with_seed(seed);
             let (mut map, protection) = pool(&mut rng);
-            let (size, groups) = (rng.u64(1..=3) << 39, map.groups.len());
+            let size = rng.u64(1..=3) << 39;
+            let groups = map.groups.len();
             let new = map.admit(DriveId(uuid::Uuid::max()), ("new", ""), "new", size);
             let moves = settle(&mut map, &[Presence::Up; 99]);
             let all: u64 = map.targets.iter().map(|target| target.capacity_bytes).sum();

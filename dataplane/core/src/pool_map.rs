@@ -234,8 +234,8 @@ impl PoolMap {
         protection: Protection,
         is_usable: impl Fn(TargetId) -> bool,
     ) -> Result<(), TooFewDomains> {
-        let (mut memberships, takes) =
-            (self.memberships(protection), |target: &Target| is_usable(target.id) && !target.draining);
+        let mut memberships = self.memberships(protection);
+        let takes = |target: &Target| is_usable(target.id) && !target.draining;
         self.draft(protection, &memberships, |target| takes(target).then_some(()))?;
         while let Some(needy) = self
             .targets

@@ -42,11 +42,14 @@ pub struct Index {
 
 /// Fails unless nodes will be able to load a revision of these objects, which are in order.
 pub(crate) fn check_size(objects: &[Object]) -> Result<()> {
-    let (mut nodes, mut names, mut last) = (1, 0, &[][..]);
+    let mut nodes = 1;
+    let mut names = 0;
+    let mut last = &[][..];
     for Object { path, .. } in objects {
         let mut shared = last.split(|&byte| byte == b'/');
         for name in path.split(|&byte| byte == b'/').skip_while(|name| shared.next() == Some(name)) {
-            (nodes, names) = (nodes + 1, names + name.len());
+            nodes += 1;
+            names += name.len();
         }
         last = path;
     }
@@ -65,7 +68,9 @@ impl Index {
             Node { size: 0, kind: Kind::Directory, parent: ROOT, name_len: 0, name_at: 0, first_place: 0 };
         let mut index =
             Self { nodes: vec![root], names: Vec::new(), places: Vec::new(), children: Vec::new() };
-        let (mut hasher, mut trail, mut header) = (blake3::Hasher::new(), Vec::new(), Vec::new());
+        let mut hasher = blake3::Hasher::new();
+        let mut trail = Vec::new();
+        let mut header = Vec::new();
         while manifest.by_ref().take(4).read_to_end(&mut header)? > 0 {
             let mut body = vec![0; Page::body_len(&std::mem::take(&mut header))?];
             manifest.read_exact(&mut body).context("the manifest is cut short")?;
@@ -101,7 +106,8 @@ impl Index {
         ensure!(object.kind != Kind::Directory || object.size == 0, "a directory has a size");
         let count = object.path.split(|&byte| byte == b'/').count();
         for (depth, name) in object.path.split(|&byte| byte == b'/').enumerate().filter(|_| *number == 0) {
-            let (is_last, earlier) = (depth + 1 == count, trail.get(depth).copied());
+            let is_last = depth + 1 == count;
+            let earlier = trail.get(depth).copied();
             if earlier
                 .is_some_and(|id| !is_last && self.name(id) == name && self.node(id).kind == Kind::Directory)
             {
@@ -113,8 +119,9 @@ impl Index {
             );
             trail.truncate(depth);
             let (size, kind) = if is_last { (object.size, object.kind) } else { (0, Kind::Directory) };
-            let (name_len, name_at, first_place) =
-                (name.len() as u8, self.names.len() as u32, self.places.len() as u32);
+            let name_len = name.len() as u8;
+            let name_at = self.names.len() as u32;
+            let first_place = self.places.len() as u32;
             let parent = trail.last().copied().unwrap_or(ROOT);
             trail.push(self.len());
             self.names.extend(name);
@@ -167,7 +174,8 @@ impl Index {
     /// The file of another index that has the same path, mode and contents.
     pub(crate) fn twin(&self, id: u32, other: &Self) -> Option<u32> {
         let twin = other.find(self.path(id).as_os_str().as_bytes())?;
-        let (ours, theirs) = (self.node(id), other.node(twin));
+        let ours = self.node(id);
+        let theirs = other.node(twin);
         let same = self
             .places(id)
             .iter()
@@ -207,10 +215,8 @@ mod tests {
             place: Some(Place::default()),
             repack: false,
         };
-        let (page, mut digest) = (
-            Page { source: String::new(), pieces: paths.iter().map(piece).collect() },
-            blake3::Hasher::new(),
-        );
+        let page = Page { source: String::new(), pieces: paths.iter().map(piece).collect() };
+        let mut digest = blake3::Hasher::new();
         page.pieces.iter().skip(damage.into()).for_each(|piece| piece.add_to(&mut digest));
         Index::read(&page.encode()?[..], &digest.finalize().to_string())
     }

@@ -93,7 +93,8 @@ impl Directory {
     }
 
     pub async fn names(&self) -> Result<Vec<String>> {
-        let (mut names, mut after) = (Vec::new(), 0);
+        let mut names = Vec::new();
+        let mut after = 0;
         loop {
             let entries = self.fs().list(self.inode, after, 1024).await?.entries;
             let Some(last) = entries.last() else { return Ok(names) };
@@ -177,7 +178,8 @@ pub(crate) struct File {
 
 impl Drop for File {
     fn drop(&mut self) {
-        let (session, handle) = (self.session.clone(), self.handle);
+        let session = self.session.clone();
+        let handle = self.handle;
         in_background(async move { drop(session.0.release(handle).await) });
     }
 }
@@ -278,7 +280,8 @@ impl Draft {
     pub async fn finish(self, name: &str) -> Result<()> {
         self.file.sync().await?;
         let Directory { session, inode } = &self.directory;
-        let (from, to) = ((*inode, self.name.as_bytes()), (*inode, name.as_bytes()));
+        let from = (*inode, self.name.as_bytes());
+        let to = (*inode, name.as_bytes());
         Ok(session.0.rename(&mut Context::default(), from, to, RenameMode::Replace).await?)
     }
 }

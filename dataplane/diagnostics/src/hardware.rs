@@ -89,7 +89,8 @@ impl Mirror {
             }
         }
 
-        let (zones, sensors) = (root.join("sys/class/powercap"), root.join("sys/class/hwmon"));
+        let zones = root.join("sys/class/powercap");
+        let sensors = root.join("sys/class/hwmon");
         // Cores are part of their package, and would be counted twice.
         for zone in names(&zones).iter().filter_map(|zone| zone.strip_prefix("intel-rapl:")) {
             let folder = zones.join(format!("intel-rapl:{zone}"));
@@ -129,7 +130,8 @@ mod tests {
 
     #[test]
     fn counters_go_on_across_wraps_and_resets_and_cores_are_not_counted_twice() {
-        let (root, mut mirror) = (tempfile::tempdir().unwrap(), Mirror::default());
+        let root = tempfile::tempdir().unwrap();
+        let mut mirror = Mirror::default();
         lay_out(
             root.path(),
             "sys/class/powercap/intel-rapl:0/name=package-0;sys/class/powercap/intel-rapl:0/max_energy_range_uj=10000000;\

@@ -71,7 +71,8 @@ impl Machine {
         let release = self.read("proc/sys/kernel/osrelease").unwrap_or_default();
         let version: Vec<u32> =
             release.split(['.', '-']).take(2).map_while(|part| part.parse().ok()).collect();
-        let (upgrade, lacks) = ("upgrade to Linux 6.9 or later", |what| format!("Linux {release}: {what}"));
+        let upgrade = "upgrade to Linux 6.9 or later";
+        let lacks = |what| format!("Linux {release}: {what}");
         match &version[..] {
             old if old < &[5, 14] => Finding::error("kernel", lacks("Millrace needs 5.14"), upgrade),
             old if old < &[6, 6] => Finding::warning(
@@ -102,7 +103,8 @@ impl Machine {
     }
 
     fn propagation(&self, folder: &Path) -> Finding {
-        let (check, shown) = ("propagation", folder.display());
+        let check = "propagation";
+        let shown = folder.display();
         let Ok(folder) = self.root.join(folder.strip_prefix("/").unwrap_or(folder)).canonicalize() else {
             return Finding::skipped(
                 check,
@@ -168,9 +170,8 @@ impl Machine {
     }
 
     fn port(&self, port: &Port) -> Vec<Finding> {
-        let (name, read) = (format!("{} port {}", port.device, port.number), |file: &str| {
-            attribute(port.folder.join(file)).unwrap_or_default()
-        });
+        let name = format!("{} port {}", port.device, port.number);
+        let read = |file: &str| attribute(port.folder.join(file)).unwrap_or_default();
         if !port.is_active() {
             return vec![Finding::warning(
                 "rdma",
@@ -249,7 +250,8 @@ impl Machine {
     }
 
     fn gpu_direct(&self) -> Finding {
-        let (check, cache) = ("gpudirect", self.cache_dir.display());
+        let check = "gpudirect";
+        let cache = self.cache_dir.display();
         if !self.root.join("sys/module/nvidia").exists() {
             return Finding::skipped(check, "no NVIDIA driver is loaded");
         }

@@ -34,10 +34,8 @@ async fn reach(
     endpoint: Endpoint,
     wants_rdma: bool,
 ) -> Result<String, Finding> {
-    let (peer, mtu) = (
-        format!("{node} at {}", endpoint.address),
-        route_mtu(endpoint.address).map_or("unknown".into(), |mtu| mtu.to_string()),
-    );
+    let peer = format!("{node} at {}", endpoint.address);
+    let mtu = route_mtu(endpoint.address).map_or("unknown".into(), |mtu| mtu.to_string());
     let fix = "check that its storage pod runs, and the routes and firewalls on the way to that port";
     let kind = pool
         .echo(endpoint, 0, 0, TIMEOUT)
@@ -84,7 +82,9 @@ async fn bytes_per_second(
 
 /// `wants_rdma` is whether this node has a device and may use it.
 pub async fn examine(pool: &PoolClient, wants_rdma: bool) -> Vec<Finding> {
-    let (view, mut findings, mut reached) = (pool.view(), Vec::new(), Vec::new());
+    let view = pool.view();
+    let mut findings = Vec::new();
+    let mut reached = Vec::new();
     let addresses = view.nodes.iter().flat_map(|member| {
         member
             .rails

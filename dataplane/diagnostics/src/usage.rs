@@ -44,8 +44,8 @@ pub fn parse(metrics: &str) -> Vec<Usage> {
             let [namespace, pod, volume] = key.clone();
             Usage { namespace, pod, volume, ..Usage::default() }
         });
-        let (flow, count) =
-            (if label("operation") == "read" { &mut usage.read } else { &mut usage.write }, value as u64);
+        let flow = if label("operation") == "read" { &mut usage.read } else { &mut usage.write };
+        let count = value as u64;
         match name {
             "start_time_seconds" => {
                 (usage.start_time_seconds, usage.is_dataset) = (value, label("kind") == "dataset")

@@ -77,7 +77,8 @@ pub(crate) struct Timer(Arc<Meter>, Class, u64);
 
 impl Meter {
     pub fn new(Subject { volume, namespace, pod, .. }: &Subject, kind: &str) -> Arc<Self> {
-        let (labels, and) = ([&**volume, namespace, pod], |last| [&**volume, namespace, pod, last]);
+        let labels = [&**volume, namespace, pod];
+        let and = |last| [&**volume, namespace, pod, last];
         let _started = STARTED.scoped(and(kind));
         _started.set(UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64());
         ERRORS.with([]).inc_by(0);
@@ -96,7 +97,8 @@ impl Meter {
     }
 
     fn change<T>(&self, change: impl FnOnce(&mut Unanswered, Instant) -> T) -> T {
-        let (mut unanswered, now) = (self.unanswered.lock(), Instant::now());
+        let mut unanswered = self.unanswered.lock();
+        let now = Instant::now();
         let since = std::mem::replace(&mut unanswered.counted, now);
         if !unanswered.began.is_empty() {
             self.waiting.inc_by((now - since).as_secs_f64());

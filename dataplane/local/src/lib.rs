@@ -198,7 +198,8 @@ impl StateDir {
         self.protection()?;
         ensure!(!self.is_running(), "the pool is running: stop it first");
         let (_lock, root) = (self.lock().await?, self.0.canonicalize()?);
-        let (shape, database) = (self.shape()?.context("the pool has gone")?, root.join("metadata.redb"));
+        let shape = self.shape()?.context("the pool has gone")?;
+        let database = root.join("metadata.redb");
         ensure!(
             !fs::metadata(&database).is_ok_and(|file| file.len() > 0),
             "{} exists, and a restore would replace it; if it is damaged or an old copy, move it away first",
@@ -221,7 +222,8 @@ impl StateDir {
             let holdings =
                 Holdings::of("local", pool, find_labelled(&sources, Vec::new(), pool).await?).await;
             let (choice, _) = decide(std::slice::from_ref(&holdings.offer), incomplete)?;
-            let (stamp, _) = (choice.backup, fs::remove_file(&draft));
+            let stamp = choice.backup;
+            let _ = fs::remove_file(&draft);
             let engine = Arc::new(Embedded::open(&draft)?);
             let catalog = Catalog { engine: engine.clone() };
             fs::set_permissions(&draft, Permissions::from_mode(0o600))?;
@@ -307,9 +309,11 @@ impl LocalPool {
         fs::create_dir_all(&state.0).with_context(|| format!("cannot create {}", state.0.display()))?;
         let lock = state.lock().await?;
         let stored = state.shape()?;
-        let (is_new, stored_folders) = (stored.is_none(), stored.map_or(0, |stored| stored.folders()));
+        let is_new = stored.is_none();
+        let stored_folders = stored.map_or(0, |stored| stored.folders());
         let root = state.0.canonicalize()?;
-        let (database, drives) = (root.join("metadata.redb"), root.join("drives"));
+        let database = root.join("metadata.redb");
+        let drives = root.join("drives");
 
         let holds_data = |drive: io::Result<fs::DirEntry>| {
             drive.is_ok_and(|drive| !Folder::is_blank(&drive.path()).unwrap_or(false))
@@ -374,8 +378,9 @@ impl LocalPool {
             write_atomically(&root.join("pool.json"), &serde_json::to_vec(&shape)?)?;
         }
         let Options { address, transport, data_tls, timing, archive, .. } = options;
-        let (data_address, metadata_address, keys) =
-            ((address, 0).into(), (address, 0).into(), state.keys()?);
+        let data_address = (address, 0).into();
+        let metadata_address = (address, 0).into();
+        let keys = state.keys()?;
         let config = Config {
             node: "local".into(),
             domain: Domain::EachDrive,

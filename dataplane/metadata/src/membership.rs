@@ -76,11 +76,13 @@ impl Membership {
 
     pub async fn renew(&self) -> Result<()> {
         let mut published = self.published.lock().await;
-        let (old, until) = (*self.standing.lock(), Instant::now() + TTL - MARGIN);
+        let old = *self.standing.lock();
+        let until = Instant::now() + TTL - MARGIN;
         let standing = match old {
             Some(old) if self.engine.renew(old.lease).await? => Standing { until, ..old },
             _ => {
-                (*self.standing.lock(), *published) = (None, None);
+                *self.standing.lock() = None;
+                *published = None;
                 let made_us = millrace_core::clock::since_epoch().as_micros() as u64;
                 Standing {
                     id: MemberId(made_us, fastrand::u64(..)),

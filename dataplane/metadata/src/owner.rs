@@ -109,8 +109,10 @@ impl Owner {
     }
 
     async fn take_over(&self, member: MemberId) -> Result<Namespace> {
-        let (engine, key) = (&self.catalog.engine, keys::owner(self.volume));
-        let (volume_value, old) = (engine.get(&keys::volume(self.volume)).await?, engine.get(&key).await?);
+        let engine = &self.catalog.engine;
+        let key = keys::owner(self.volume);
+        let volume_value = engine.get(&keys::volume(self.volume)).await?;
+        let old = engine.get(&key).await?;
         let volume =
             decode::<Volume>(volume_value.as_deref())?.filter(Volume::exists).ok_or(Error::NoSuchVolume)?;
         let previous = decode::<Ownership>(old.as_deref())?;
@@ -182,7 +184,8 @@ impl Owner {
         let namespace = loaded.insert(self.take_over(member).await?);
         let mut housekeeping = tokio::time::interval(HOUSEKEEPING_INTERVAL);
         housekeeping.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
-        let (mut jobs, mut backlog) = (Vec::new(), false);
+        let mut jobs = Vec::new();
+        let mut backlog = false;
         // The mutations that wait for leases to be given up, or for a copy of the volume to be made.
         let mut parked: Vec<Job> = Vec::new();
         loop {
@@ -226,8 +229,8 @@ impl Owner {
                 backlog = namespace.keep_house(!parked.is_empty()).await?;
             }
             if namespace.store.is_dirty() {
-                let (began, mut commit) =
-                    (Instant::now(), AbortOnDropHandle::new(tokio::spawn(namespace.store.send())));
+                let began = Instant::now();
+                let mut commit = AbortOnDropHandle::new(tokio::spawn(namespace.store.send()));
                 let outcome = loop {
                     let job = tokio::select! {
                         biased;

@@ -97,7 +97,8 @@ impl Server {
         owners.retain(|_, (queue, leases)| !queue.is_closed() || !leases.lock().is_empty());
         let leases = owners.remove(&volume).map(|(_, leases)| leases).unwrap_or_default();
         let (queue, jobs) = mpsc::channel(QUEUE_DEPTH);
-        let (catalog, membership) = (self.catalog.clone(), self.membership.clone());
+        let catalog = self.catalog.clone();
+        let membership = self.membership.clone();
         owners.insert(volume, (queue.clone(), leases.clone()));
         tokio::spawn(
             Owner { catalog, membership, volume, leases, session_timeout: self.session_timeout }.run(jobs),

@@ -142,7 +142,8 @@ impl Extent {
 
     /// The part that lies between two offsets of the file.
     pub fn clip(&self, start: u64, end: u64) -> Option<Self> {
-        let (start, end) = (start.max(self.offset), end.min(self.end()));
+        let start = start.max(self.offset);
+        let end = end.min(self.end());
         (start < end).then(|| Self {
             offset: start,
             len: end - start,

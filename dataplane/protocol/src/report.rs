@@ -39,7 +39,8 @@ pub struct DriveStatus {
 impl PoolView {
     /// Why the pool is not healthy.
     pub fn trouble(&self) -> Option<String> {
-        let (known, down) = (self.drives_up() + self.drives_down(), self.drives_down());
+        let known = self.drives_up() + self.drives_down();
+        let down = self.drives_down();
         Some(match self.health() {
             Health::Healthy => return None,
             Health::Unavailable if self.map.groups.is_empty() => {

@@ -43,7 +43,8 @@ pub struct StorageNode {
 impl StorageNode {
     /// Returns once the node is serving. It waits for as long as the engine is unavailable, or the pool is halted.
     pub async fn start(config: Config, engine: Arc<dyn Engine>) -> Result<Self> {
-        let (tcp, tls) = (Arc::new(Tcp::default()), Arc::new(Tcp::tls_server(&config.keys)?));
+        let tcp = Arc::new(Tcp::default());
+        let tls = Arc::new(Tcp::tls_server(&config.keys)?);
         Self::start_on(Hardware { tcp, tls, drives: Vec::new() }, config, engine).await
     }
 
@@ -125,7 +126,8 @@ impl StorageNode {
             client: Default::default(),
             states: Default::default(),
         };
-        let (drives, mut watched) = (Arc::new(drives), Watched::default());
+        let drives = Arc::new(drives);
+        let mut watched = Watched::default();
         for (path, opened) in hardware.drives {
             if let Ok(usage) = opened.drive.probe().await {
                 persist("admit a drive", async || {
@@ -147,7 +149,8 @@ impl StorageNode {
             ));
         }
 
-        let (seed, identity) = (Seed::Addresses(vec![metadata_address]), keys.identity());
+        let seed = Seed::Addresses(vec![metadata_address]);
+        let identity = keys.identity();
         let client = persist("read the pool map", async || {
             let metadata =
                 MetadataClient::over(hardware.tls.clone(), seed.clone(), &identity, BACKGROUND_PATIENCE);

@@ -221,11 +221,13 @@ impl Drive {
         header: Header,
         mut bytes: Buffer,
     ) -> Result<(), Error> {
-        let (ShardId { blob, stripe, .. }, slot) = (header.shard, Slot::of(header.shard.stripe, cell_bytes)?);
+        let ShardId { blob, stripe, .. } = header.shard;
+        let slot = Slot::of(header.shard.stripe, cell_bytes)?;
         if bytes.is_empty() || bytes.len() > cell_bytes as usize {
             return Err(Error::Invalid("a shard must hold from one byte to one cell".into()));
         }
-        let (_turn, usage) = (self.turn(blob, stripe)?, self.backend.usage()?);
+        let _turn = self.turn(blob, stripe)?;
+        let usage = self.backend.usage()?;
         if usage.free_bytes
             < reserve_bytes(usage.capacity_bytes) / if writer == Writer::Client { 1 } else { 4 }
         {
@@ -270,7 +272,8 @@ impl Drive {
             other => other.map_err(|error| self.count(error))?,
         };
         let start = slot.offset + slot.header_bytes as u64 + u64::from(offset);
-        let (key, pages) = ((shard.blob, shard.stripe), (len as usize).next_multiple_of(PAGE_BYTES));
+        let key = (shard.blob, shard.stripe);
+        let pages = (len as usize).next_multiple_of(PAGE_BYTES);
         let read = async {
             if offset == 0 {
                 self.headers.lock().pop(&key);
@@ -312,7 +315,8 @@ impl Drive {
 
     /// Empties the slot of a shard that the drive no longer holds. Returns whether it had one.
     pub async fn clear(&self, blob: BlobId, stripe: u32, cell_bytes: u32) -> Result<bool, Error> {
-        let (slot, _turn) = (Slot::of(stripe, cell_bytes)?, self.turn(blob, stripe)?);
+        let slot = Slot::of(stripe, cell_bytes)?;
+        let _turn = self.turn(blob, stripe)?;
         let file = self.backend.file(blob, false).await?;
         if slot.header(&*file).await?.is_err_and(|error| error == Error::NotFound) {
             return Ok(false);

@@ -199,7 +199,8 @@ impl Backend for Folder {
     }
 
     async fn probe(&self) -> io::Result<()> {
-        let (root, flags) = (self.root.clone(), self.open_flags);
+        let root = self.root.clone();
+        let flags = self.open_flags;
         let open = move || {
             fs::metadata(root.join(SHARDS))?;
             File::options().read(true).custom_flags(flags).open(root.join(label::FILE))
@@ -247,8 +248,8 @@ impl BlobFile for ShardFile {
     }
 
     async fn punch(&self, offset: u64, len: u64) -> io::Result<()> {
-        let (file, flags) =
-            (self.flushed.file.clone(), FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE);
+        let file = self.flushed.file.clone();
+        let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
         blocking(move || Ok(rustix::fs::fallocate(&file, flags, offset, len)?)).await
     }
 

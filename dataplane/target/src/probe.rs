@@ -63,11 +63,13 @@ fn signature(device: &Device) -> io::Result<Option<String>> {
 /// Reads both ends and evenly spread samples, since reading all of a large drive takes hours.
 fn first_data(file: &File, size_bytes: u64) -> io::Result<Option<u64>> {
     let chunks = size_bytes.div_ceil(SAMPLE_BYTES);
-    let (edge, stride) = (EDGE_BYTES / SAMPLE_BYTES, (chunks / SAMPLES).max(1));
+    let edge = EDGE_BYTES / SAMPLE_BYTES;
+    let stride = (chunks / SAMPLES).max(1);
     let head = 0..edge.min(chunks);
     let tail = chunks.saturating_sub(edge).max(head.end)..chunks;
     let middle = (head.end..tail.start).step_by(stride as usize);
-    let (mut buffer, zeros) = (Buffer::new(SAMPLE_BYTES as usize), vec![0; SAMPLE_BYTES as usize]);
+    let mut buffer = Buffer::new(SAMPLE_BYTES as usize);
+    let zeros = vec![0; SAMPLE_BYTES as usize];
     for offset in head.chain(tail).chain(middle).map(|chunk| chunk * SAMPLE_BYTES) {
         buffer.set_len(SAMPLE_BYTES.min(size_bytes - offset) as usize);
         file.read_exact_at(&mut buffer, offset)?;

@@ -82,7 +82,8 @@ pub struct Server {
 
 impl Meter {
     async fn run<T>(&self, len: usize, work: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
-        let (began, outcome) = (Instant::now(), work.await);
+        let began = Instant::now();
+        let outcome = work.await;
         self.seconds.observe(began.elapsed().as_secs_f64());
         if outcome.is_ok() {
             self.bytes.inc_by(len as u64)

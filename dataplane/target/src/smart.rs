@@ -27,13 +27,18 @@ pub fn read(host_root: &Path, disk: u64) -> io::Result<Option<Health>> {
         std::fs::read_link(format!("/sys/dev/block/{}:{}", rustix::fs::major(disk), rustix::fs::minor(disk)));
     let name = sysfs.ok().and_then(|path| Some(path.file_name()?.to_str()?.to_owned()));
     let Some(name) = name.filter(|name| name.starts_with("nvme")) else { return Ok(None) };
-    let (device, log) = (File::open(host_root.join("dev").join(name))?, Buffer::new(LOG_BYTES as usize));
+    let device = File::open(host_root.join("dev").join(name))?;
+    let log = Buffer::new(LOG_BYTES as usize);
 
     // `struct nvme_passthru_cmd`, as words: the opcode, every namespace, the buffer, and the page with its length.
-    let (mut command, address) = ([0u32; 18], log.as_raw() as u64);
-    (command[0], command[1], command[6], command[7]) =
-        (GET_LOG_PAGE, u32::MAX, address as u32, (address >> 32) as u32);
-    (command[9], command[10]) = (LOG_BYTES, (LOG_BYTES / 4 - 1) << 16 | HEALTH_LOG);
+    let mut command = [0u32; 18];
+    let address = log.as_raw() as u64;
+    command[0] = GET_LOG_PAGE;
+    command[1] = u32::MAX;
+    command[6] = address as u32;
+    command[7] = (address >> 32) as u32;
+    command[9] = LOG_BYTES;
+    command[10] = (LOG_BYTES / 4 - 1) << 16 | HEALTH_LOG;
     // SAFETY: the command has the kernel's layout, and names a buffer of that length which outlives the call.
     match unsafe { libc::ioctl(device.as_raw_fd(), ADMIN_COMMAND, command.as_mut_ptr()) } {
         0 => Ok(Some(Health {

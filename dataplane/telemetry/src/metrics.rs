@@ -109,7 +109,8 @@ where
     }
 
     pub fn scoped(&'static self, values: [&str; LABELS]) -> Scoped<M> {
-        let (labels, family) = (self.labelled(values.map(str::to_owned)), self.family());
+        let labels = self.labelled(values.map(str::to_owned));
+        let family = self.family();
         let mut holders = self.holders.lock();
         *holders.entry(labels.clone()).or_default() += 1;
         let series = family.get_or_create_owned(&labels);
@@ -128,7 +129,8 @@ where
 impl<const LABELS: usize> Gauge<LABELS> {
     /// Makes these the only series. No scrape sees part of the change.
     pub fn replace(&self, series: impl IntoIterator<Item = ([String; LABELS], f64)>) {
-        let (series, family) = (Vec::from_iter(series), self.family());
+        let series = Vec::from_iter(series);
+        let family = self.family();
         let _scrapes = REGISTRY.lock();
         family.clear();
         for (values, level) in series {

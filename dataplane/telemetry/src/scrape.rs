@@ -27,7 +27,8 @@ fn sample(line: &str) -> Option<Sample> {
     let (name, mut rest) = series.split_once('{').unwrap_or((series, ""));
     let mut labels = BTreeMap::new();
     while let Some((label, quoted)) = rest.split_once("=\"") {
-        let (mut text, mut chars) = (String::new(), quoted.chars());
+        let mut text = String::new();
+        let mut chars = quoted.chars();
         loop {
             text.push(match chars.next()? {
                 '"' => break,
@@ -64,15 +65,16 @@ pub fn offer(group: &str) -> io::Result<()> {
 
 /// The metrics of each process in this network namespace that offers them under `group`, and answers.
 pub fn gather(group: &str) -> io::Result<Vec<String>> {
-    let (sockets, prefix) = (std::fs::read("/proc/net/unix")?, format!("millrace/{group}/"));
+    let sockets = std::fs::read("/proc/net/unix")?;
+    let prefix = format!("millrace/{group}/");
     let sockets = String::from_utf8_lossy(&sockets);
     let names = sockets
         .lines()
         .filter_map(|line| Some(line.split_once(" @")?.1))
         .filter(|name| name.starts_with(&prefix));
     let ask = |name: &str| {
-        let (peer, mut text) =
-            (UnixStream::connect_addr(&SocketAddr::from_abstract_name(name)?)?, String::new());
+        let peer = UnixStream::connect_addr(&SocketAddr::from_abstract_name(name)?)?;
+        let mut text = String::new();
         peer.set_read_timeout(Some(TIMEOUT))?;
         peer.take(MAX_BYTES).read_to_string(&mut text).map(|_| text)
     };

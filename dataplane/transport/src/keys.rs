@@ -71,7 +71,8 @@ impl Keys {
         let key = KeyPair::generate().map_err(io::Error::other)?;
         let ca_pem = authority().self_signed(&key).map_err(io::Error::other)?.pem();
         let (certificate_pem, private_key_pem) = Default::default();
-        let (cluster_key, authority_key_pem) = (ClusterKey::generate(), key.serialize_pem());
+        let cluster_key = ClusterKey::generate();
+        let authority_key_pem = key.serialize_pem();
         Self { cluster_key, ca_pem, authority_key_pem, certificate_pem, private_key_pem }
             .certified(etcd_addresses)
     }
@@ -83,8 +84,8 @@ impl Keys {
             leaf.distinguished_name.push(DnType::CommonName, SERVER_NAME);
             leaf.extended_key_usages =
                 vec![ExtendedKeyUsagePurpose::ServerAuth, ExtendedKeyUsagePurpose::ClientAuth];
-            let (key, issuer) =
-                (KeyPair::generate()?, Issuer::new(authority(), KeyPair::from_pem(&self.authority_key_pem)?));
+            let key = KeyPair::generate()?;
+            let issuer = Issuer::new(authority(), KeyPair::from_pem(&self.authority_key_pem)?);
             Ok((leaf.signed_by(&key, &issuer)?.pem(), key.serialize_pem()))
         };
         let (certificate_pem, private_key_pem) = certify().map_err(io::Error::other)?;

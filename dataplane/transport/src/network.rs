@@ -30,7 +30,8 @@ pub fn addresses(selectors: &[Selector]) -> io::Result<Vec<IpAddr>> {
     if selectors.is_empty() {
         return Ok(Vec::new());
     }
-    let (mut named, mut others) = (Vec::new(), Vec::new());
+    let mut named = Vec::new();
+    let mut others = Vec::new();
     for interface in if_addrs::get_if_addrs()? {
         let IpAddr::V4(ip) = interface.ip() else { continue };
         let names = |selector: &Selector| match selector {

@@ -84,10 +84,12 @@ impl Rail {
 
     /// No call waits for a rail while there is another way.
     fn open_or_redial(self: &Arc<Self>, dialer: &Arc<Dialer>) -> Option<Arc<dyn Connection>> {
-        let (open, mut redialled) = (self.open(), self.redialled.lock());
+        let open = self.open();
+        let mut redialled = self.redialled.lock();
         if open.is_none() && redialled.is_none_or(|at| at.elapsed() > REDIAL_INTERVAL) {
             *redialled = Some(Instant::now());
-            let (rail, dialer) = (self.clone(), dialer.clone());
+            let rail = self.clone();
+            let dialer = dialer.clone();
             tokio::spawn(async move { drop(rail.connect(&dialer).await) });
         }
         open
@@ -179,7 +181,8 @@ impl Peers {
     ) -> Result<Message, Error> {
         let peer = self.peer(endpoint);
         let spare = (peer.rails.lock().len() > 1).then(|| request.clone());
-        let (connection, began) = (self.choose(&peer).await?, Instant::now());
+        let connection = self.choose(&peer).await?;
+        let began = Instant::now();
         let outcome = call(&*connection, request, limit).await;
         if let (Err(Error::Connection(reason)), Some(request)) = (&outcome, spare)
             // It may be the drive that hangs, and would then cost a second connection.
@@ -230,7 +233,8 @@ impl Peers {
 }
 
 async fn call(connection: &dyn Connection, request: Request, limit: Duration) -> Result<Message, Error> {
-    let (sent, began) = (request.payload_len(), Instant::now());
+    let sent = request.payload_len();
+    let began = Instant::now();
     let reply = tokio::time::timeout(limit, connection.call(request)).await.map_err(|_| {
         connection.close();
         Error::timed_out()

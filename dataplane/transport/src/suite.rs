@@ -195,8 +195,9 @@ impl Handler for Counting {
 
 /// Calls spread over both rails, and none fails when `cut` takes the second away.
 pub async fn two_rails(transport: impl Transport, ips: [IpAddr; 2], cut: impl FnOnce(&mut Vec<Listener>)) {
-    let (key, counts, mut listeners) =
-        (ClusterKey::generate(), ips.map(|_| Arc::new(Counting(0.into()))), Vec::new());
+    let key = ClusterKey::generate();
+    let counts = ips.map(|_| Arc::new(Counting(0.into())));
+    let mut listeners = Vec::new();
     for (ip, count) in ips.iter().zip(&counts) {
         listeners
             .push(transport.listen((*ip, 0).into(), Service::new(key.clone(), count.clone())).await.unwrap());
@@ -268,10 +269,8 @@ mod tcp_keys {
             let listener =
                 Tcp::tls_server(server).unwrap().listen((LOOPBACK, 0).into(), service).await.unwrap();
             for (client_step, client) in steps.iter().enumerate() {
-                let (transport, credential) = (
-                    Tcp::tls_client(&client.identity().authority).unwrap(),
-                    client.cluster_key.issue(Permissions::Cluster),
-                );
+                let transport = Tcp::tls_client(&client.identity().authority).unwrap();
+                let credential = client.cluster_key.issue(Permissions::Cluster);
                 let connected = transport.connect(listener.address, &credential).await.is_ok();
                 assert_eq!(
                     connected,

@@ -231,7 +231,8 @@ async fn serve(socket: TcpStream, acceptor: Option<TlsAcceptor>, service: Servic
             let mut pass = gate.admit(header.head_len + header.payload_len + header.reply_capacity).await;
             let body = timeout(STALL_TIMEOUT, reader.body(&header));
             let request = pass.transfer(body).await.map_err(|_| Error::timed_out())??;
-            let (handler, replies) = (service.handler.clone(), replies.clone());
+            let handler = service.handler.clone();
+            let replies = replies.clone();
             // Detached: a request that has begun runs to its end, whatever becomes of the connection.
             tokio::spawn(async move {
                 let Message { head, payload } = pass.handle(handler.handle(peer, request)).await;

@@ -18,7 +18,8 @@ async fn lease(client: &Client, name: &str) {
 #[tokio::test(flavor = "multi_thread")]
 async fn a_repeated_stat_or_open_waits_for_nothing_and_sees_every_kind_of_change() {
     let bed = Bed::new(3, "2+1", None).await;
-    let (reader, writer) = (bed.client("a").await, bed.client("b").await);
+    let reader = bed.client("a").await;
+    let writer = bed.client("b").await;
     lease(&reader, "f").await;
     writer.save("f", b"one").await.unwrap();
     eventually("an open is leased", async || {
@@ -26,11 +27,13 @@ async fn a_repeated_stat_or_open_waits_for_nothing_and_sees_every_kind_of_change
         futures::FutureExt::now_or_never(reader.open("f")).is_some()
     })
     .await;
-    let (id, handle, root) =
-        (writer.stat("f").await.unwrap().id, writer.open("f").await.unwrap(), InodeId::ROOT);
+    let id = writer.stat("f").await.unwrap().id;
+    let handle = writer.open("f").await.unwrap();
+    let root = InodeId::ROOT;
     for change in 0..8 {
         lease(&reader, "f").await;
-        let (fs, before) = (if change == 1 { &reader.0 } else { &writer.0 }, reader.stat("f").await);
+        let fs = if change == 1 { &reader.0 } else { &writer.0 };
+        let before = reader.stat("f").await;
         match change {
             0 => writer.write(handle, 3, b"two").await.and(fs.sync(handle).await),
             1 => fs
@@ -53,13 +56,17 @@ async fn a_repeated_stat_or_open_waits_for_nothing_and_sees_every_kind_of_change
 #[tokio::test(flavor = "multi_thread")]
 async fn no_answer_is_older_than_one_already_given_whatever_becomes_of_the_owner() {
     let mut bed = Bed::new(3, "2+1", None).await;
-    let (writer, seen) = (bed.client("w").await, Arc::new(AtomicU64::new(0)));
-    let (id, mut readers) = (writer.create("f").await.unwrap().id, tokio::task::JoinSet::new());
+    let writer = bed.client("w").await;
+    let seen = Arc::new(AtomicU64::new(0));
+    let id = writer.create("f").await.unwrap().id;
+    let mut readers = tokio::task::JoinSet::new();
     for name in ["a", "b"] {
-        let (reader, seen) = (bed.client(name).await, seen.clone());
+        let reader = bed.client(name).await;
+        let seen = seen.clone();
         readers.spawn(async move {
             loop {
-                let (least, size) = (seen.load(Ordering::SeqCst), reader.stat("f").await.unwrap().size);
+                let least = seen.load(Ordering::SeqCst);
+                let size = reader.stat("f").await.unwrap().size;
                 assert!(size >= least);
                 seen.fetch_max(size, Ordering::SeqCst);
                 tokio::time::sleep(Duration::from_millis(1)).await;

@@ -39,7 +39,8 @@ impl Bed {
 #[tokio::test(flavor = "multi_thread")]
 async fn copies_share_shards_diverge_outlive_their_source_are_rebuilt_and_leave_nothing() {
     let mut bed = Bed::new(4, "2+1", None).await;
-    let (client, bytes) = (bed.client("a").await, random_bytes(1, 900_000));
+    let client = bed.client("a").await;
+    let bytes = random_bytes(1, 900_000);
     client.save("f", &bytes).await.unwrap();
     let shards = bed.shard_files();
     let snapshot = bed.fork(bed.volume, "snapshot", true).await.unwrap();
@@ -47,7 +48,8 @@ async fn copies_share_shards_diverge_outlive_their_source_are_rebuilt_and_leave_
     assert_eq!((bed.fork(snapshot, "clone", false).await, bed.shard_files()), (Ok(clone), shards));
     assert!(matches!(bed.fork(bed.volume, "clone", false).await, Err(MetadataError::Conflict(_))));
 
-    let (frozen, branch) = (bed.reader(snapshot).await, bed.reader(clone).await);
+    let frozen = bed.reader(snapshot).await;
+    let branch = bed.reader(clone).await;
     assert_eq!(
         [frozen.remove("f").await.unwrap_err().errno(), frozen.open("f").await.unwrap_err().errno()],
         [libc::EROFS; 2]
@@ -76,7 +78,8 @@ async fn a_copy_of_a_changing_volume_is_one_instant_even_if_commits_are_in_doubt
     let bed = Bed::new(3, "2+1", None).await;
     let client = bed.client("a").await;
     try_join_all((0..1500).map(async |number| client.create(&format!("old{number}")).await)).await.unwrap();
-    let (made, stop) = (AtomicU32::new(0), tokio_util::sync::CancellationToken::new());
+    let made = AtomicU32::new(0);
+    let stop = tokio_util::sync::CancellationToken::new();
     let write = async {
         while !stop.is_cancelled() {
             client.create(&format!("new{}", made.load(Ordering::SeqCst))).await.unwrap();
@@ -88,7 +91,8 @@ async fn a_copy_of_a_changing_volume_is_one_instant_even_if_commits_are_in_doubt
         for (name, one_in) in [("calm", 0), ("doubtful", 9), ("again", 11)] {
             bed.engine.commits.store(2 * one_in.max(1) - 2, Ordering::Relaxed);
             bed.engine.one_in.store(one_in, Ordering::Relaxed);
-            let (before, copy) = (made.load(Ordering::SeqCst), bed.fork(bed.volume, name, false));
+            let before = made.load(Ordering::SeqCst);
+            let copy = bed.fork(bed.volume, name, false);
             // Doubt must end, or no copy might ever be whole.
             let calm = async {
                 (
@@ -103,14 +107,17 @@ async fn a_copy_of_a_changing_volume_is_one_instant_even_if_commits_are_in_doubt
     };
     let copies = tokio::join!(write, copy).1;
     for &(before, copy) in &copies {
-        let (reader, mut names, mut after) = (bed.reader(copy).await, Vec::new(), 0);
+        let reader = bed.reader(copy).await;
+        let mut names = Vec::new();
+        let mut after = 0;
         while let entries @ [.., last] =
             &reader.0.list_with_attrs(&mut cx(), InodeId::ROOT, after, 256).await.unwrap().entries[..]
         {
             after = millrace_protocol::inode::cookie(&last.name);
             names.extend(entries.iter().map(|entry| String::from_utf8_lossy(&entry.name).into_owned()));
         }
-        let (count, root) = (names.len() as u64, reader.0.attr(&mut cx(), InodeId::ROOT).await.unwrap());
+        let count = names.len() as u64;
+        let root = reader.0.attr(&mut cx(), InodeId::ROOT).await.unwrap();
         assert_eq!([root.size, bed.catalog.volume(copy).await.unwrap().usage.inodes], [count, count + 1]);
         assert!(
             count - 1500 >= before.into()

@@ -50,7 +50,8 @@ fn forge(rng: &mut Rng, record: &[u8]) -> Vec<u8> {
     let mut bytes = record[..record.len() - 4].to_vec();
     for _ in 0..rng.u8(1..3) {
         let at = rng.usize(1..=bytes.len());
-        let (small, end) = (rng.u8(..4), (at + 1).min(bytes.len()));
+        let small = rng.u8(..4);
+        let end = (at + 1).min(bytes.len());
         let replacement = match rng.u8(..7) {
             0 => vec![rng.u8(..)],
             1 => vec![small],
@@ -69,9 +70,11 @@ fn forge(rng: &mut Rng, record: &[u8]) -> Vec<u8> {
 
 fn torment(good: &[u8], decode: impl Fn(&[u8]) -> std::result::Result<(), String>) {
     decode(good).unwrap();
-    let (mut rng, mut refused) = (Rng::with_seed(good.len() as u64), 0);
+    let mut rng = Rng::with_seed(good.len() as u64);
+    let mut refused = 0;
     for _ in 0..1500 {
-        let (mut flipped, forged) = (good.to_vec(), forge(&mut rng, good));
+        let mut flipped = good.to_vec();
+        let forged = forge(&mut rng, good);
         flipped[rng.usize(..good.len())] ^= rng.u8(1..);
         assert!(decode(&flipped).is_err() && decode(&good[..rng.usize(..good.len())]).is_err());
         let before = ALLOCATED_BYTES.get();
@@ -87,7 +90,10 @@ fn torment_as<T: DeserializeOwned>(good: &[u8]) {
 
 /// A request of each shape that has numbers to compute with.
 fn calls(tenure: Tenure, file: InodeId, blob: &Blob, map: &PoolMap) -> Vec<Call> {
-    let (inode, offset, len, name) = (file, 5, 7, || b"x".to_vec().into());
+    let inode = file;
+    let offset = 5;
+    let len = 7;
+    let name = || b"x".to_vec().into();
     let blob = Blob {
         id: millrace_core::ids::BlobId { writer: tenure.writer, serial: 99, ..blob.id },
         ..blob.clone()
@@ -152,7 +158,8 @@ impl Bed {
 async fn every_record_is_decoded_or_refused_in_little_memory() {
     let bed = Bed::new(3, "2+1", None).await;
     bed.client("a").await.save("f", b"some bytes").await.unwrap();
-    let (view, blob) = (bed.catalog.view().await.unwrap(), bed.stored(b"b").await);
+    let view = bed.catalog.view().await.unwrap();
+    let blob = bed.stored(b"b").await;
     torment_as::<Blob>(&blob);
     torment_as::<Attr>(&record::stored(&Attr::new(
         InodeId(2),
@@ -184,7 +191,8 @@ async fn every_record_is_decoded_or_refused_in_little_memory() {
     let page = Page { source: "s".into(), pieces: vec![piece; 2] }.encode().unwrap();
     torment(&page[4..], |bytes| Page::decode(bytes).map(drop).map_err(|error| error.to_string()));
 
-    let (label, folder) = (std::fs::read(bed.drive(0).join("label")).unwrap(), tempfile::tempdir().unwrap());
+    let label = std::fs::read(bed.drive(0).join("label")).unwrap();
+    let folder = tempfile::tempdir().unwrap();
     let (magic, body) = label.split_at(label.iter().position(|byte| *byte == b'\n').unwrap() + 1);
     torment(body, |bytes| {
         std::fs::write(folder.path().join("label"), [magic, bytes].concat()).unwrap();
@@ -196,22 +204,21 @@ async fn every_record_is_decoded_or_refused_in_little_memory() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn servers_answer_forged_requests_and_keep_serving() {
-    let (bed, mut rng) = (Bed::new(1, "1+0", None).await, Rng::with_seed(0));
+    let bed = Bed::new(1, "1+0", None).await;
+    let mut rng = Rng::with_seed(0);
     let client = bed.client("a").await;
     client.save("f", b"some bytes").await.unwrap();
-    let (view, file, blob) = (
-        bed.catalog.view().await.unwrap(),
-        client.stat("f").await.unwrap().id,
-        record::decode::<Blob>(&bed.stored(b"b").await).unwrap(),
-    );
+    let view = bed.catalog.view().await.unwrap();
+    let file = client.stat("f").await.unwrap().id;
+    let blob = record::decode::<Blob>(&bed.stored(b"b").await).unwrap();
     let token =
         bed.keys.cluster_key.issue(Permissions::Volume { volume: bed.volume, expires_unix_s: u64::MAX });
     let metadata = Tcp::tls_server(&bed.keys).unwrap().connect(view.nodes[0].metadata, &token).await.unwrap();
     let data = Tcp::default().connect(view.nodes[0].data.address, &token).await.unwrap();
     // A handler that panics never answers.
     let ask = async |connection: &dyn millrace_transport::Connection, head: Vec<u8>| {
-        let (shown, payload) =
-            (head.escape_ascii().to_string(), Some(Arc::new(millrace_core::buffer::Buffer::copy_of(b"x"))));
+        let shown = head.escape_ascii().to_string();
+        let payload = Some(Arc::new(millrace_core::buffer::Buffer::copy_of(b"x")));
         let call = connection.call(millrace_transport::Request { head, payload, reply_capacity: CELL_BYTES });
         (tokio::time::timeout(Duration::from_secs(60), call).await.expect(&shown).unwrap().head, shown)
     };
@@ -222,9 +229,11 @@ async fn servers_answer_forged_requests_and_keep_serving() {
     for round in 2..600 {
         for call in &mut calls {
             if let Call::Mutate(_, ticket, mutation) = call {
-                (ticket.sequence, ticket.slot) = (round, rng.u16(..100));
+                ticket.sequence = round;
+                ticket.slot = rng.u16(..100);
                 if let Mutation::Commit(commit) = mutation {
-                    (commit.blobs[0].blob.id.serial, commit.pieces[0].extent.blob.serial) = (round, round);
+                    commit.blobs[0].blob.id.serial = round;
+                    commit.pieces[0].extent.blob.serial = round;
                 }
             }
             // By position, so that more of the changes fall on values.
@@ -239,7 +248,8 @@ async fn servers_answer_forged_requests_and_keep_serving() {
                 "{reply:?} for {shown}"
             );
         }
-        let (shard, cell_bytes) = (blob.shard(0, 0), CELL_BYTES as u32);
+        let shard = blob.shard(0, 0);
+        let cell_bytes = CELL_BYTES as u32;
         let checksums = millrace_core::checksum::Checksums::of(shard, 0, b"x");
         for operation in [
             target::Operation::Get { shard, cell_bytes, offset: 0, len: 9 },
@@ -260,7 +270,8 @@ async fn servers_answer_forged_requests_and_keep_serving() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn both_ports_turn_away_strangers_and_bad_frames() {
-    let (bed, mut rng) = (Bed::new(1, "1+0", None).await, Rng::with_seed(0));
+    let bed = Bed::new(1, "1+0", None).await;
+    let mut rng = Rng::with_seed(0);
     let member = bed.catalog.view().await.unwrap().nodes.remove(0);
     for (transport, address) in
         [(Tcp::tls_server(&bed.keys).unwrap(), member.metadata), (Tcp::default(), member.data.address)]
@@ -275,8 +286,8 @@ async fn both_ports_turn_away_strangers_and_bad_frames() {
             };
             let lengths = [body.len() as u32, 0, 0]
                 .map(|len| if rng.u8(..4) == 0 { u32::MAX >> rng.u8(..32) } else { len });
-            let (mut socket, mut answer) =
-                (tokio::net::TcpStream::connect(address).await.unwrap(), Vec::new());
+            let mut socket = tokio::net::TcpStream::connect(address).await.unwrap();
+            let mut answer = Vec::new();
             let _ = socket
                 .write_all(&[&[0; 8][..], &lengths.map(u32::to_le_bytes).concat(), &body].concat())
                 .await;

@@ -14,7 +14,8 @@ use crate::*;
 #[tokio::test(flavor = "multi_thread")]
 async fn a_write_goes_around_a_node_that_dies_under_it() {
     let mut bed = Bed::new(4, "2+1", None).await;
-    let (client, bytes) = (bed.client("a").await, random_bytes(1, 40 * CELL_BYTES + 5));
+    let client = bed.client("a").await;
+    let bytes = random_bytes(1, 40 * CELL_BYTES + 5);
     client.create("f").await.unwrap();
     let handle = client.open("f").await.unwrap();
     client.write(handle, 0, &bytes[..100]).await.unwrap();
@@ -36,8 +37,8 @@ async fn a_write_goes_around_a_node_that_dies_under_it() {
 async fn a_shard_left_out_is_counted_and_then_repaired() {
     let mut bed = Bed::new(4, "2+2", None).await;
     bed.stop(3).await;
-    let (client, bytes) =
-        (bed.client_with("a", None, Duration::from_secs(3)).await, random_bytes(2, 9 * CELL_BYTES + 1));
+    let client = bed.client_with("a", None, Duration::from_secs(3)).await;
+    let bytes = random_bytes(2, 9 * CELL_BYTES + 1);
     client.save("f", &bytes).await.unwrap();
     assert_eq!(bed.catalog.view().await.unwrap().incomplete.len(), 1);
 
@@ -65,7 +66,8 @@ async fn a_successor_keeps_open_files_and_reports_lost_writes_and_repeats_nothin
     };
 
     // Ending a runtime stops the client's tasks wherever they are, as a crash would.
-    let (first_bed, first_journal) = (bed.clone(), journal.clone());
+    let first_bed = bed.clone();
+    let first_journal = journal.clone();
     let first = async move {
         let client = first_bed.client_with("a", first_journal, Duration::from_secs(60)).await;
         for name in ["clean", "dirty", "nameless"] {
@@ -158,7 +160,8 @@ async fn a_token_reaches_only_its_own_volume() {
     use millrace_protocol::target::{Operation, Reply};
     let view = pool.view();
     let blob = BlobId { volume: bed.volume, incarnation: 1, writer: WriterId(1), serial: 0 };
-    let (shard, cell_bytes) = (ShardId { blob, stripe: 0, index: 0 }, CELL_BYTES as u32);
+    let shard = ShardId { blob, stripe: 0, index: 0 };
+    let cell_bytes = CELL_BYTES as u32;
     let peers = millrace_transport::peers::Peers::new(
         Mode::Tcp,
         Arc::new(millrace_transport::tcp::Tcp::default()),
@@ -224,13 +227,16 @@ async fn an_emptied_folder_is_a_lost_drive_and_unused_layouts_do_not_count() {
 #[tokio::test(flavor = "multi_thread")]
 async fn l8_a_save_outlives_two_of_eight_nodes_and_its_owner_and_past_that_waits_and_fails() {
     let mut bed = Bed::new(8, "4+2", None).await;
-    let (client, bytes) = (bed.client("a").await, random_bytes(8, 80 * CELL_BYTES));
+    let client = bed.client("a").await;
+    let bytes = random_bytes(8, 80 * CELL_BYTES);
     client.create("f").await.unwrap();
-    let (handle, owner) = (client.open("f").await.unwrap(), bed.owner().await);
+    let handle = client.open("f").await.unwrap();
+    let owner = bed.owner().await;
     for (number, part) in bytes.chunks(8 * CELL_BYTES).enumerate() {
         client.write(handle, number * 8 * CELL_BYTES, part).await.unwrap();
         if number == 4 {
-            (bed.nodes[owner], bed.nodes[(owner + 1) % 8]) = (None, None);
+            bed.nodes[owner] = None;
+            bed.nodes[(owner + 1) % 8] = None;
             bed.publish_seed();
         }
     }
@@ -239,8 +245,8 @@ async fn l8_a_save_outlives_two_of_eight_nodes_and_its_owner_and_past_that_waits
     println!("measured: from the death of a volume's owner to the end of a save: {:.1?}", began.elapsed());
     assert!(client.load("f").await.unwrap() == bytes);
 
-    let (io_timeout, hasty) =
-        (Duration::from_secs(2), bed.client_with("b", None, Duration::from_secs(2)).await);
+    let io_timeout = Duration::from_secs(2);
+    let hasty = bed.client_with("b", None, Duration::from_secs(2)).await;
     let owner = bed.owner().await;
     for node in (0..8)
         .filter(|node| *node != owner)

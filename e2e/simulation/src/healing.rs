@@ -261,7 +261,8 @@ async fn a_repair_that_is_stuck_lowers_can_lose() {
 #[tokio::test(flavor = "multi_thread")]
 async fn a_reader_has_a_missing_file_repaired() {
     let bed = Bed::new(3, "2+1", None).await;
-    let (client, bytes) = (bed.client("a").await, random_bytes(1, 2 * CELL_BYTES));
+    let client = bed.client("a").await;
+    let bytes = random_bytes(1, 2 * CELL_BYTES);
     client.save("f", &bytes).await.unwrap();
     // Two of the three hold data, which a read asks for.
     let mut repaired = 0;

@@ -87,7 +87,8 @@ impl Engine for Doubtful {
         if !batch.writes.iter().any(is_doubted) {
             return self.engine.commit(batch).await;
         }
-        let (_going, one_in) = (self.stall.read().await, self.one_in.load(Ordering::Relaxed));
+        let _going = self.stall.read().await;
+        let one_in = self.one_in.load(Ordering::Relaxed);
         if one_in == 0 {
             return self.engine.commit(batch).await;
         }
@@ -171,7 +172,8 @@ impl Bed {
             is_unvouched: false.into(),
             stall: Default::default(),
         });
-        let (catalog, keys) = (Catalog { engine: engine.clone() }, Keys::generate(&[]).unwrap());
+        let catalog = Catalog { engine: engine.clone() };
+        let keys = Keys::generate(&[]).unwrap();
         let mut bed = Self {
             nodes: (0..nodes).map(|_| None).collect(),
             engine,
@@ -205,7 +207,8 @@ impl Bed {
     }
 
     async fn config(&self, node: usize) -> Config {
-        let (name, address) = (node.to_string(), "127.0.0.1:0".parse().unwrap());
+        let name = node.to_string();
+        let address = "127.0.0.1:0".parse().unwrap();
         let sources =
             Sources { folders: vec![self.drive(node)], host_root: "/".into(), ..Sources::default() };
         // A stopped node's last requests may hold its drive for a moment.
@@ -263,13 +266,11 @@ impl Bed {
 
     /// The node that owns the volume, as the others say.
     async fn owner(&self) -> usize {
-        let (identity, head) = (
-            self.keys.identity(),
-            record::message(&Request::Namespace(
-                self.volume,
-                Call::Close(Tenure { session: SessionId(0), writer: WriterId(0) }),
-            )),
-        );
+        let identity = self.keys.identity();
+        let head = record::message(&Request::Namespace(
+            self.volume,
+            Call::Close(Tenure { session: SessionId(0), writer: WriterId(0) }),
+        ));
         let tls = Tcp::tls_server(&self.keys).unwrap();
         let peers = Peers::new(Mode::Tcp, Arc::new(tls), identity.credential);
         let mut address = self.nodes.iter().flatten().next().unwrap().metadata_address;

@@ -57,21 +57,19 @@ async fn change_contents(
     name: &str,
     other: &str,
 ) {
-    let (fs, handle, index) = (&client.0, client.open(name).await.unwrap(), model.names[name]);
+    let fs = &client.0;
+    let handle = client.open(name).await.unwrap();
+    let index = model.names[name];
     for _ in 0..rng.usize(1..6) {
-        let (offset, len) =
-            (rng.usize(..SPAN), if rng.bool() { rng.usize(1..5000) } else { rng.usize(1..SPAN) });
-        let (bytes, source) = (
-            random_bytes(rng.u64(..), len),
-            model.names.get(other).map(|&source| model.files[source].clone()),
-        );
+        let offset = rng.usize(..SPAN);
+        let len = if rng.bool() { rng.usize(1..5000) } else { rng.usize(1..SPAN) };
+        let bytes = random_bytes(rng.u64(..), len);
+        let source = model.names.get(other).map(|&source| model.files[source].clone());
         let file = &mut model.files[index];
         match (rng.u8(..10), source) {
             (0, _) => {
-                let (inode, changes) = (
-                    client.stat(name).await.unwrap().id,
-                    Changes { size: Some(offset as u64), ..Changes::default() },
-                );
+                let inode = client.stat(name).await.unwrap().id;
+                let changes = Changes { size: Some(offset as u64), ..Changes::default() };
                 fs.set_attr(&mut cx(), inode, Some(handle), changes).await.unwrap();
                 file.resize(offset, 0);
             }
@@ -84,7 +82,8 @@ async fn change_contents(
                 file.extend(bytes);
             }
             (4, Some(source)) => {
-                let (from, start) = (client.open(other).await.unwrap(), rng.usize(..=source.len()));
+                let from = client.open(other).await.unwrap();
+                let start = rng.usize(..=source.len());
                 let copied = fs
                     .copy(&mut cx(), (from, start as u64), (handle, offset as u64), len as u64)
                     .await
@@ -177,8 +176,11 @@ async fn map_together(
 }
 
 async fn step(rng: &mut fastrand::Rng, client: &Client, model: &mut Model) {
-    let (name, other) = (NAMES[rng.usize(..NAMES.len())], NAMES[rng.usize(..NAMES.len())]);
-    let (fs, file, other_file) = (&client.0, model.names.get(name).copied(), model.names.get(other).copied());
+    let name = NAMES[rng.usize(..NAMES.len())];
+    let other = NAMES[rng.usize(..NAMES.len())];
+    let fs = &client.0;
+    let file = model.names.get(name).copied();
+    let other_file = model.names.get(other).copied();
     match (rng.u8(..12), file) {
         (0, _) => assert_eq!(
             errno(client.remove(name).await),
@@ -242,7 +244,8 @@ async fn step(rng: &mut fastrand::Rng, client: &Client, model: &mut Model) {
 
 async fn run(seed: u64) {
     println!("seed {seed}");
-    let (mut rng, mut model) = (fastrand::Rng::with_seed(seed), Model::default());
+    let mut rng = fastrand::Rng::with_seed(seed);
+    let mut model = Model::default();
     let mut bed = Bed::new(4, "2+1", None).await;
 
     // The lossy server owns the volume for the first half, and the nodes take over when it leaves.
@@ -259,8 +262,8 @@ async fn run(seed: u64) {
     let server =
         Server::new(bed.catalog.clone(), membership.clone(), Duration::from_secs(600), Duration::ZERO);
     let lossy = Arc::new(Lossy(server.clone(), 0.into()));
-    let (tls, service) =
-        (Tcp::tls_server(&bed.keys).unwrap(), Service::new(bed.keys.cluster_key.clone(), lossy.clone()));
+    let tls = Tcp::tls_server(&bed.keys).unwrap();
+    let service = Service::new(bed.keys.cluster_key.clone(), lossy.clone());
     let listener = server.listen(&tls, address, service).await.unwrap();
     let renewing = tokio::spawn(membership.clone().keep());
     std::fs::write(bed.dir.path().join("seed"), listener.address.to_string()).unwrap();

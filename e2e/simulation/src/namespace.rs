@@ -7,7 +7,8 @@ use crate::*;
 /// Writes every other byte, so that nothing merges and compaction has nothing to gain.
 async fn scatter(client: &Client, name: &str, count: usize) -> (u64, Vec<u8>) {
     client.create(name).await.unwrap();
-    let (handle, mut bytes) = (client.open(name).await.unwrap(), vec![0; 2 * count - 1]);
+    let handle = client.open(name).await.unwrap();
+    let mut bytes = vec![0; 2 * count - 1];
     for at in (0..bytes.len()).step_by(2) {
         bytes[at] = at as u8 | 1;
         client.write(handle, at, &bytes[at..=at]).await.unwrap();
@@ -45,14 +46,17 @@ async fn edits_of_more_extents_than_a_batch_holds_are_whole() {
 #[tokio::test(flavor = "multi_thread")]
 async fn small_appends_are_compacted_under_a_reader() {
     let bed = Bed::new(3, "2+1", None).await;
-    let (writer, reader, bytes) = (bed.client("a").await, bed.client("b").await, random_bytes(3, 30_000));
+    let writer = bed.client("a").await;
+    let reader = bed.client("b").await;
+    let bytes = random_bytes(3, 30_000);
     writer.create("log").await.unwrap();
     let handle = writer.open("log").await.unwrap();
     for line in bytes.chunks(100) {
         writer.0.write(&mut cx(), handle, Placement::End, line).await.unwrap();
         writer.0.sync(handle).await.unwrap();
     }
-    let (stale, before) = (reader.open("log").await.unwrap(), writer.stat("log").await.unwrap());
+    let stale = reader.open("log").await.unwrap();
+    let before = writer.stat("log").await.unwrap();
     eventually("the small blobs are gone", async || bed.shard_files() <= 2 * 17).await;
     assert!(reader.read(stale).await.unwrap() == bytes);
     let after = writer.stat("log").await.unwrap();
@@ -119,15 +123,17 @@ async fn byte_range_locks_agree_with_a_table_and_outlive_their_owner() {
     let clients = [bed.client("a").await, bed.client("b").await];
     clients[0].create("f").await.unwrap();
     let handles = [clients[0].open("f").await.unwrap(), clients[1].open("f").await.unwrap()];
-    let (mut rng, mut table) = (fastrand::Rng::with_seed(4), [[LockMode::Unlock; 12]; 2]);
+    let mut rng = fastrand::Rng::with_seed(4);
+    let mut table = [[LockMode::Unlock; 12]; 2];
     for step in 0..300 {
         if step % 100 == 50 {
             bed.stop(step / 100).await;
             bed.start(step / 100).await;
         }
-        let (who, start) = (rng.usize(..2), rng.usize(..12));
-        let (end, mode) =
-            (rng.usize(start..12), [LockMode::Shared, LockMode::Exclusive, LockMode::Unlock][rng.usize(..3)]);
+        let who = rng.usize(..2);
+        let start = rng.usize(..12);
+        let end = rng.usize(start..12);
+        let mode = [LockMode::Shared, LockMode::Exclusive, LockMode::Unlock][rng.usize(..3)];
         let clashes = |held: &LockMode| {
             ![*held, mode].contains(&LockMode::Unlock) && [*held, mode].contains(&LockMode::Exclusive)
         };
@@ -153,8 +159,10 @@ async fn byte_range_locks_agree_with_a_table_and_outlive_their_owner() {
 async fn a_query_overtakes_a_commit_unless_it_would_see_it() {
     let bed = Bed::new(3, "2+1", None).await;
     let client = bed.client("a").await;
-    let (changed, other) = (client.create("f").await.unwrap().id, client.create("g").await.unwrap().id);
-    let (stall, mut context) = (bed.engine.stall.write().await, cx());
+    let changed = client.create("f").await.unwrap().id;
+    let other = client.create("g").await.unwrap().id;
+    let stall = bed.engine.stall.write().await;
+    let mut context = cx();
     let change =
         client.0.set_attr(&mut context, changed, None, Changes { uid: Some(7), ..Changes::default() });
     let look = async {

@@ -14,7 +14,8 @@ use crate::*;
 
 impl Bed {
     async fn tiered(&self, limit_bytes: u64) -> Client {
-        let (client, pool) = (self.client("tiered").await, self.pool(Duration::from_secs(60)).await);
+        let client = self.client("tiered").await;
+        let pool = self.pool(Duration::from_secs(60)).await;
         let tier = millrace_client_node::local_tier::open_tier(
             &pool,
             &self.dir.path().join("tier"),
@@ -57,8 +58,9 @@ impl Client {
 #[tokio::test(flavor = "multi_thread")]
 async fn the_tier_keeps_to_its_size_and_to_the_quota_and_a_larger_file_goes_on_in_the_pool() {
     let bed = Bed::new(3, "2+1", Some(12_000_000)).await;
-    let (client, other, bytes) =
-        (bed.tiered(3_000_000).await, bed.client("other").await, random_bytes(1, 1_000_000));
+    let client = bed.tiered(3_000_000).await;
+    let other = bed.client("other").await;
+    let bytes = random_bytes(1, 1_000_000);
     for number in 0..6 {
         client.save(&number.to_string(), &bytes).await.unwrap();
         assert!(
@@ -160,8 +162,9 @@ async fn a_node_that_is_leaving_drains_a_file_that_is_being_written_and_holds_no
 #[tokio::test(flavor = "multi_thread")]
 async fn a_spool_that_has_rotted_is_never_read_and_emptying_its_file_ends_the_hold() {
     let bed = Bed::new(3, "2+1", None).await;
-    let (client, other, bytes) =
-        (bed.tiered(1 << 30).await, bed.client("other").await, random_bytes(2, 4_000_000));
+    let client = bed.tiered(1 << 30).await;
+    let other = bed.client("other").await;
+    let bytes = random_bytes(2, 4_000_000);
     let rot = |spool: &walkdir::DirEntry| {
         let file = std::fs::File::options().write(true).open(spool.path()).unwrap();
         std::os::unix::fs::FileExt::write_all_at(&file, b"rotten", 3_000_000).unwrap()
@@ -201,9 +204,11 @@ async fn a_spool_that_has_rotted_is_never_read_and_emptying_its_file_ends_the_ho
 #[tokio::test(flavor = "multi_thread")]
 async fn an_import_borrows_only_the_named_version_from_the_named_volume_and_outlives_it() {
     let bed = Bed::new(3, "2+1", None).await;
-    let (source, bytes) = (bed.client("a").await, random_bytes(3, 900_000));
+    let source = bed.client("a").await;
+    let bytes = random_bytes(3, 900_000);
     source.save("f", &bytes).await.unwrap();
-    let (attr, shards) = (source.stat("f").await.unwrap(), bed.shard_files());
+    let attr = source.stat("f").await.unwrap();
+    let shards = bed.shard_files();
     let spec = VolumeSpec { is_dataset: true, ..VolumeSpec::new("dataset", "2+1".parse().unwrap()) };
     let volume = bed.catalog.create_volume(spec, None).await.unwrap().volume.id;
     let mut identity = bed.keys.identity();

@@ -129,7 +129,8 @@ fn a_cluster_on_postgres_with_tls_and_a_storage_network_serves_is_restored_and_i
     assert!(sh("cluster on node-1 ss -Htn state established").contains("198.18.1.1:7700"));
     assert!(!sh("kubectl -n millrace-system get daemonsets -o name").contains("sql-etcd"));
 
-    let (volume, pool) = (here.bound("v"), get("msc/sql")["status"]["poolId"].clone());
+    let volume = here.bound("v");
+    let pool = get("msc/sql")["status"]["poolId"].clone();
     let psql = |query: &str| sh(&format!("cluster run $(dirname $(realpath $(command -v initdb)))/psql $(<$CLUSTER_DIR/live/postgres/uri) -Atc \"{query}\""));
     here.kubectl("delete pod/p");
     sh("kubectl-millrace backup --cluster sql");

@@ -11,8 +11,10 @@ fn setting(name: &str) -> Option<u64> {
 /// Node 4 keeps its power, and its client daemon is only ever restarted: writes that were still in a dead
 /// client's memory are rightly reported as lost.
 fn strike(fault: u32, rng: &mut fastrand::Rng) {
-    let (any, other, member, seconds) =
-        (rng.u32(1..=4), rng.u32(1..=3), rng.choice(members()).unwrap(), rng.u32(5..45));
+    let any = rng.u32(1..=4);
+    let other = rng.u32(1..=3);
+    let member = rng.choice(members()).unwrap();
+    let seconds = rng.u32(5..45);
     let say = |what: String| println!("{} {what}", sh("date +%T"));
     let run = |script: String| {
         say(script.clone());
@@ -76,14 +78,18 @@ fn a_cache_that_fills_the_kubelets_disk_gets_no_pod_evicted() {
 }
 
 fn no_fault_within_tolerance_causes_an_error_or_a_wrong_byte() {
-    let (seed, minutes) = (setting("CHAOS_SEED").unwrap_or(fastrand::u64(..1_000_000)), setting("CHAOS_MINUTES").unwrap_or(20));
+    let seed = setting("CHAOS_SEED").unwrap_or(fastrand::u64(..1_000_000));
+    let minutes = setting("CHAOS_MINUTES").unwrap_or(20);
     println!("CHAOS_SEED={seed}");
     // Short enough that some of the faults lead to a rebuild and a new etcd member.
     edit_spec(json!({"repair": {"rebuildDelay": "20s", "scrubInterval": "2m"}}));
     wait_until("UpToDate");
     wait_for_health();
-    let (checkpoints, began) = (Checkpoints::start("chaos", 4), Instant::now());
-    let (mut rng, mut deck, mut faults) = (fastrand::Rng::with_seed(seed), Vec::new(), 0);
+    let checkpoints = Checkpoints::start("chaos", 4);
+    let began = Instant::now();
+    let mut rng = fastrand::Rng::with_seed(seed);
+    let mut deck = Vec::new();
+    let mut faults = 0;
     while began.elapsed() < Duration::from_mins(minutes) {
         if deck.is_empty() {
             deck = (0..11).collect();

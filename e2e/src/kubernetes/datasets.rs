@@ -21,7 +21,8 @@ impl Bucket {
 
     /// Runs a script in the folder, and returns the digest of what the bucket then holds.
     pub fn edit(&self, script: &str) -> String {
-        let (folder, name) = (self.folder.path().display(), self.here.0);
+        let folder = self.folder.path().display();
+        let name = self.here.0;
         sh(&format!(
             "(cd {folder} && {script}); cluster run e2e/bed/s3.sh rclone {S3_ADDRESS} sync --checksum {folder} s3:{name}; cd {folder}; {DIGEST}"
         ))
@@ -124,11 +125,13 @@ cases! { "needs the test cluster: make test-kubernetes";
 
     fn d2_pods_keep_their_revision_through_a_refresh_and_it_can_be_rolled_back() {
         let bucket = Bucket::new("d2-test");
-        let (here, old_digest) = (&bucket.here, bucket.edit("head -c 9000000 /dev/urandom > same; echo 1 > rewritten; echo > removed"));
+        let here = &bucket.here;
+        let old_digest = bucket.edit("head -c 9000000 /dev/urandom > same; echo 1 > rewritten; echo > removed");
         bucket.apply(json!({"warm": on(1)}));
         here.wait_for("Warm");
         here.start(&reader("first", 1));
-        let (old, staged) = (here.status()["revision"].clone(), || client_metric(1, "millrace_dataset_staged_bytes_total"));
+        let old = here.status()["revision"].clone();
+        let staged = || client_metric(1, "millrace_dataset_staged_bytes_total");
         let before = staged();
 
         let new_digest = bucket.edit("echo 2 > rewritten; rm removed; echo > added");
@@ -167,7 +170,8 @@ cases! { "needs the test cluster: make test-kubernetes";
 
     fn d4_a_new_node_is_untainted_and_its_small_cache_gives_way_to_the_disk() {
         let bucket = Bucket::new("d4-test");
-        let (here, digest) = (&bucket.here, bucket.edit("head -c 60M /dev/urandom | split -b 1M"));
+        let here = &bucket.here;
+        let digest = bucket.edit("head -c 60M /dev/urandom | split -b 1M");
         let clients = |clients: Value| sh(&format!("kubectl patch msc/fast --type merge -p '{}'", json!({"spec": {"clients": clients}})));
         sh("kubectl taint node node-4 millrace.dev/not-ready:NoSchedule; cluster on node-4 sh -c 'mkdir -p /small && mount -t tmpfs -o size=40M small /small'");
         eventually("a node that can mount loses it", || get("node/node-4")["spec"]["taints"].is_null());
@@ -215,7 +219,8 @@ mod alongside {
     cases! { "needs the test cluster: make test-kubernetes";
 
     fn a_claim_is_imported_and_shared_only_by_a_grant() {
-        let (owner, guest) = (Namespace::new("owner"), Namespace::new("guest"));
+        let owner = Namespace::new("owner");
+        let guest = Namespace::new("guest");
         owner.apply(&claim("nfs", "fast", "1Gi"));
         owner.start(&pod("writer", 1, "nfs"));
         let digest = owner.exec("writer", &format!("mkdir -m 700 /v/data; chown 1234 /v/data; cd /v/data; head -c 20000000 /dev/urandom > f; {DIGEST}"));
@@ -284,7 +289,8 @@ mod alongside {
         let mut s3 = json!({"url": "s3://private", "endpoint": "http://10.200.0.1:9100"});
         here.apply(&dataset("d", json!({"source": {"s3": s3}})));
         here.expect("or set spec.source.s3.serviceAccountName");
-        (s3["serviceAccountName"], s3["roleArn"]) = ("importer".into(), role.into());
+        s3["serviceAccountName"] = "importer".into();
+        s3["roleArn"] = role.into();
         here.apply(&dataset("d", json!({"source": {"s3": s3}})));
         here.expect("check spec.source.s3.serviceAccountName");
         here.kubectl("create serviceaccount importer");

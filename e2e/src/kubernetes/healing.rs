@@ -53,7 +53,8 @@ fn o2_drives_join_change_places_come_back_blank_and_fail() {
 }
 
 fn an_etcd_member_that_loses_its_data_rejoins_and_a_drained_node_gives_up_its_member() {
-    let (checkpoints, old) = (Checkpoints::start("members", 4), members());
+    let checkpoints = Checkpoints::start("members", 4);
+    let old = members();
     signal(old[0], "etcd", "STOP");
     sh(&format!("cluster on node-{} rm -r {METADATA}/etcd", old[0]));
     crash(old[0], "etcd");

@@ -103,7 +103,8 @@ fn o3_uninstalling_everything_erases_nothing_and_erasing_needs_the_pools_id() {
     here.apply(&claim("v", "fast", "1Gi"));
     here.start(&pod("writer", 1, "v"));
     let digest = here.exec("writer", "head -c 9000000 /dev/urandom | tee /v/f | sha256sum");
-    let (volume, pool) = (here.bound("v"), get("msc/fast")["status"]["poolId"].clone());
+    let volume = here.bound("v");
+    let pool = get("msc/fast")["status"]["poolId"].clone();
     here.kubectl("create secret generic keys --from-literal=AWS_ACCESS_KEY_ID=millrace --from-literal=AWS_SECRET_ACCESS_KEY=millrace-test");
     let source = json!({"s3": {"url": "s3://training/corpus", "endpoint": "http://10.200.0.1:9000", "secretName": "keys"}});
     let datasets = [dataset("same", json!({"source": source, "include": ["etc/*.py"]})), dataset("published", json!({"source": {"pvc": {"claimName": "v", "waitForWriters": false}}}))];
@@ -174,7 +175,8 @@ fn o4_no_order_of_deletions_hangs() {
         here.kubectl("wait --for=condition=Ready --timeout=240s pod/reader");
         let volume = here.bound("v");
 
-        let (dataset, namespace) = (format!("-n {name} mds/d"), format!("namespace/{name}"));
+        let dataset = format!("-n {name} mds/d");
+        let namespace = format!("namespace/{name}");
         let mut objects = ["node/node-2", "-n millrace-system secret/millrace-doomed-keys", &dataset, "msc/doomed", &namespace];
         fastrand::Rng::with_seed(seed).shuffle(&mut objects);
         for object in objects {

@@ -47,7 +47,8 @@ pub fn plugin(arguments: &str) -> Value {
 cases! { "needs the test cluster: make test-kubernetes";
 
 fn a_dead_node_fires_its_alerts_until_it_is_back_and_every_panel_has_data() {
-    let (prometheus, checkpoints) = (Prometheus::start(), Checkpoints::start("alerts", 1));
+    let prometheus = Prometheus::start();
+    let checkpoints = Checkpoints::start("alerts", 1);
     let here = &checkpoints.0;
     here.kubectl("create secret generic keys --from-literal=AWS_ACCESS_KEY_ID=millrace --from-literal=AWS_SECRET_ACCESS_KEY=millrace-test");
     let source = json!({"s3": {"url": "s3://training/corpus", "endpoint": "http://10.200.0.1:9000", "secretName": "keys"}});

@@ -17,19 +17,22 @@ cases! { "needs the test cluster: make test-kubernetes";
 
 fn m1_descriptors_outlive_five_kills_of_each_daemon() {
     const PART: usize = 8 << 20;
-    let (here, bytes) = (Namespace::new("m1"), random_bytes(1, 10 * PART));
+    let here = Namespace::new("m1");
+    let bytes = random_bytes(1, 10 * PART);
     here.apply(&claim("v", "fast", "1Gi"));
     here.start(&pod("p", 1, "v"));
     let mount = here.mount_of("p", 1, "v");
     for name in ["read", "mapped"] {
         fs::write(mount.join(name), &bytes).unwrap();
     }
-    let (reader, mut writer) = (File::open(mount.join("read")).unwrap(), File::create(mount.join("written")).unwrap());
+    let reader = File::open(mount.join("read")).unwrap();
+    let mut writer = File::create(mount.join("written")).unwrap();
     let mut mapping = Mapping::new(&File::open(mount.join("mapped")).unwrap(), false);
     fs::remove_file(mount.join("mapped")).unwrap();
 
     for (round, role) in ["csi", "client"].repeat(5).into_iter().enumerate() {
-        let (range, mut read) = (round * PART..(round + 1) * PART, vec![0; PART]);
+        let range = round * PART..(round + 1) * PART;
+        let mut read = vec![0; PART];
         let mut unsynced = File::create(mount.join("unsynced")).unwrap();
         // Requests are in flight when the daemon dies, and each must apply exactly once.
         let stop = std::sync::atomic::AtomicBool::new(false);

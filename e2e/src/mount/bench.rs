@@ -18,7 +18,8 @@ fn each_kind_of_workload_reads_from_the_drives_and_cleans_up() {
     assert!(figures("checkpoint a --size 16Mi")["load"]["value"].as_f64() > Some(0.0) && fetched() >= 16 << 20);
     let io500 = figures("io500 a --size 8Mi");
     assert_eq!(io500.as_object().unwrap().values().filter(|figure| figure["value"].as_f64() > Some(0.0)).count(), 11);
-    let (before, training) = (fetched(), figures("cosmoflow a --size 12Mi --threads 2 --accelerators 2"));
+    let before = fetched();
+    let training = figures("cosmoflow a --size 12Mi --threads 2 --accelerators 2");
     let value = |name: &str| training[name]["value"].as_f64().unwrap();
     assert_eq!(value("fed"), if value("utilisation") >= 70.0 { 2.0 } else { 0.0 });
     assert!((fetched() - before) as f64 > value("read") * f64::from(1 << 20) / 2.0, "later epochs must not come from the page cache");

@@ -104,7 +104,8 @@ fn d2_d3_a_killed_import_resumes_and_a_refresh_reads_only_what_changed() {
         const BYTES: u64 = 800 << 20;
         let pool = Pool::new(&[]);
         let (_server, address) = s3_server(&pool);
-        let (relay, upload) = (Relay::to(&address), format!("$REPOSITORY/e2e/bed/s3.sh rclone {address} sync up s3:bucket"));
+        let relay = Relay::to(&address);
+        let upload = format!("$REPOSITORY/e2e/bed/s3.sh rclone {address} sync up s3:bucket");
         pool.sh(&format!("mkdir up && head -c {BYTES} /dev/urandom | split -b 500M - up/ && echo 1 | tee up/rewritten up/removed && {upload}"));
         let spec = format!("{{source: {{s3: {{url: 's3://bucket', endpoint: 'http://{}'}}}}}}", relay.address);
         write_manifest(&pool, &spec);

@@ -27,7 +27,9 @@ impl Drop for Loop {
 /// An md version 1.2 superblock. `mdadm` cannot write one without the kernel's md driver.
 fn write_raid_superblock(device: &str) {
     let mut words = [0u32; 64];
-    (words[0], words[1], words[36]) = (0xa92b_4efc, 1, 8);
+    words[0] = 0xa92b_4efc;
+    words[1] = 1;
+    words[36] = 8;
     words[54] = words.iter().sum();
     File::options()
         .write(true)

@@ -18,7 +18,8 @@ fn rot(pool: &Pool, drive: u64) {
         let file = File::options().read(true).write(true).open(entry.unwrap().path()).unwrap();
         let len = file.metadata().unwrap().len();
         for _ in 0..2 + len / 500_000 {
-            let (offset, mut byte) = (rng.u64(..len), [0]);
+            let offset = rng.u64(..len);
+            let mut byte = [0];
             file.read_exact_at(&mut byte, offset).unwrap();
             file.write_all_at(&[byte[0] ^ rng.u8(1..)], offset).unwrap();
         }
@@ -54,7 +55,8 @@ fn the_toolchain_survives_two_lost_drives_and_two_rotten_ones() {
 }
 
 fn a_stream_with_two_drives_lost_fetches_each_shard_about_once() {
-    let (pool, bytes) = (Pool::new(&[]), random_bytes(9, 96 << 20));
+    let pool = Pool::new(&[]);
+    let bytes = random_bytes(9, 96 << 20);
     std::fs::write(pool.path("a/f"), &bytes).unwrap();
     pool.sh("rm -r state/drives/1 state/drives/4");
     eventually("they are missed", || pool.status()["canLose"] == 0);
@@ -63,13 +65,15 @@ fn a_stream_with_two_drives_lost_fetches_each_shard_about_once() {
 }
 
 fn beyond_its_parity_a_pool_gives_errors_and_never_wrong_bytes() {
-    let (mut pool, bytes) = (Pool::new(&[]), random_bytes(1, 24 << 20));
+    let mut pool = Pool::new(&[]);
+    let bytes = random_bytes(1, 24 << 20);
     fs::write(pool.path("a/f"), &bytes).unwrap();
     pool.stop();
     pool.sh("rm -r state/drives/0 state/drives/1/*");
     rot(&pool, 2);
     pool.start(&[]);
-    let (file, mut block) = (File::open(pool.path("a/f")).unwrap(), [0; 4096]);
+    let file = File::open(pool.path("a/f")).unwrap();
+    let mut block = [0; 4096];
     let reads = (0..bytes.len()).step_by(4096).map(|at| file.read_exact_at(&mut block, at as u64).map(|()| assert!(block == bytes[at..at + 4096])));
     let errors: Vec<_> = reads.filter_map(Result::err).collect();
     assert!(!errors.is_empty() && errors.iter().all(|error| error.raw_os_error() == Some(libc::EIO)));
@@ -81,7 +85,8 @@ fn beyond_its_parity_a_pool_gives_errors_and_never_wrong_bytes() {
 }
 
 fn large_files_take_half_as_much_again_and_deleting_gives_it_back() {
-    let (pool, len) = (Pool::new(&[]), 600 << 20);
+    let pool = Pool::new(&[]);
+    let len = 600 << 20;
     let empty = pool.drive_bytes();
     pool.sh("dd if=/dev/zero of=a/large bs=1M count=600 && cmp -n 600M a/large /dev/zero");
     let ratio = (pool.drive_bytes() - empty) as f64 / f64::from(len);
@@ -94,7 +99,8 @@ fn large_files_take_half_as_much_again_and_deleting_gives_it_back() {
 }
 
 fn a_stop_flushes_and_a_kill_keeps_what_was_synced() {
-    let (mut pool, bytes) = (Pool::new(&[]), random_bytes(2, 5_000_001));
+    let mut pool = Pool::new(&[]);
+    let bytes = random_bytes(2, 5_000_001);
     let mut open = File::create(pool.path("a/unsynced")).unwrap();
     open.write_all(&bytes).unwrap();
     pool.stop();
@@ -103,7 +109,8 @@ fn a_stop_flushes_and_a_kill_keeps_what_was_synced() {
     pool.start(&[]);
     let _second = pool.mount(&["b"]);
     assert!(fs::read(pool.path("a/unsynced")).unwrap() == bytes);
-    let (mut synced, survivor) = (File::create(pool.path("a/synced")).unwrap(), File::open(pool.path("b/unsynced")).unwrap());
+    let mut synced = File::create(pool.path("a/synced")).unwrap();
+    let survivor = File::open(pool.path("b/unsynced")).unwrap();
     synced.write_all(&bytes).and_then(|()| synced.sync_all()).unwrap();
     pool.kill();
     pool.start(&[]);
@@ -114,13 +121,15 @@ fn a_stop_flushes_and_a_kill_keeps_what_was_synced() {
 }
 
 fn a_power_cut_keeps_what_was_synced_in_the_pool_and_in_the_local_tier() {
-    let (mut pool, tiered) = (Pool::unstarted(), ["b", "--local-tier", "tier"]);
+    let mut pool = Pool::unstarted();
+    let tiered = ["b", "--local-tier", "tier"];
     pool.sh("mkdir expected; for disk in state tier; do mkdir $disk; truncate -s 4G $disk.img; mkfs.xfs -q $disk.img; mount -o loop $disk.img $disk; done");
     pool.start(&[]);
     let mut writer = pool.mount(&tiered);
     for (round, len) in [100, 70_000, 9_000_001].into_iter().enumerate() {
         let save = |mount: &str| {
-            let (name, bytes) = (format!("{mount}-{round}"), random_bytes(round as u64, len));
+            let name = format!("{mount}-{round}");
+            let bytes = random_bytes(round as u64, len);
             fs::write(pool.path(&format!("expected/{name}")), &bytes).unwrap();
             let mut file = File::create(pool.path(&format!("{mount}/{name}"))).unwrap();
             file.write_all(&bytes).and_then(|()| file.sync_all()).unwrap();

@@ -61,13 +61,15 @@ fn holes_stay_holes() {
 
 fn rename_flags_xattrs_and_odd_names_work() {
     let pool = Pool::new(&[]);
-    let (odd, plain) = (pool.path("a").join(OsStr::from_bytes(b"\xff\n\x01")), pool.path("a/plain"));
+    let odd = pool.path("a").join(OsStr::from_bytes(b"\xff\n\x01"));
+    let plain = pool.path("a/plain");
     fs::write(&odd, "odd").and(fs::create_dir(&plain)).unwrap();
     assert_eq!(renameat_with(CWD, &odd, CWD, &plain, RenameFlags::NOREPLACE), Err(Errno::EXIST));
     renameat_with(CWD, &odd, CWD, &plain, RenameFlags::EXCHANGE).unwrap();
     assert!(odd.is_dir() && fs::read(&plain).unwrap() == b"odd");
 
-    let (value, mut buffer) = (random_bytes(1, 65536), vec![0; 65536]);
+    let value = random_bytes(1, 65536);
+    let mut buffer = vec![0; 65536];
     assert_eq!(setxattr(&plain, "user.k", b"", XattrFlags::REPLACE), Err(Errno::NODATA));
     setxattr(&plain, "user.k", &value, XattrFlags::CREATE).unwrap();
     assert_eq!(setxattr(&plain, "user.k", b"", XattrFlags::CREATE), Err(Errno::EXIST));
@@ -119,7 +121,8 @@ fn a_directory_sets_the_striping_of_new_files() {
 }
 
 fn copy_file_range_shares_blobs() {
-    let (pool, bytes) = (Pool::new(&[]), random_bytes(2, 50 << 20));
+    let pool = Pool::new(&[]);
+    let bytes = random_bytes(2, 50 << 20);
     fs::write(pool.path("a/source"), &bytes).unwrap();
     let before = pool.drive_bytes();
     fs::copy(pool.path("a/source"), pool.path("a/copy")).unwrap();
@@ -130,7 +133,8 @@ fn copy_file_range_shares_blobs() {
 }
 
 fn a_large_directory_lists_each_entry_once_while_it_shrinks() {
-    let (pool, count) = (Pool::new(&[]), setting("DIRECTORY_ENTRIES", 10_000));
+    let pool = Pool::new(&[]);
+    let count = setting("DIRECTORY_ENTRIES", 10_000);
     pool.sh(&format!("mkdir a/d && cd a/d && seq {count} | xargs -P 8 -n 1000 touch"));
     let mut seen = HashSet::new();
     for entry in fs::read_dir(pool.path("a/d")).unwrap().map(Result::unwrap) {

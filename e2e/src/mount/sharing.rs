@@ -25,7 +25,8 @@ cases! { "needs root and FUSE: make test-mount";
 fn l1_a_renamed_file_is_there_and_whole_at_once() {
     let (_b, pool) = pair(&[]);
     for round in 0..1000 {
-        let (name, bytes) = (format!("step-{round}"), random_bytes(round, 1 + round as usize * 20));
+        let name = format!("step-{round}");
+        let bytes = random_bytes(round, 1 + round as usize * 20);
         assert!(!pool.path("b").join(&name).exists());
         fs::write(pool.path("a/tmp"), &bytes).and(fs::rename(pool.path("a/tmp"), pool.path("a").join(&name))).unwrap();
         assert!(fs::read_dir(pool.path("b")).unwrap().any(|entry| entry.unwrap().file_name() == *name));
@@ -53,7 +54,8 @@ fn l2_a_counter_under_either_lock_loses_nothing() {
     for lock in locks {
         fs::write(pool.path("a/counter"), [0; 4]).unwrap();
         on_both(|side| {
-            let (file, mut count) = (read_write(&pool, &format!("{side}/counter")), [0; 4]);
+            let file = read_write(&pool, &format!("{side}/counter"));
+            let mut count = [0; 4];
             for _ in 0..1000 {
                 lock(&file, FlockOperation::LockExclusive);
                 file.read_exact_at(&mut count, 0).unwrap();
@@ -67,7 +69,8 @@ fn l2_a_counter_under_either_lock_loses_nothing() {
 
 fn l2_a_lock_ends_with_its_session_and_the_old_holder_cannot_write() {
     let (b, pool) = pair(&["--session-timeout", "5"]);
-    let (old, new) = (read_write(&pool, "b/f"), read_write(&pool, "a/f"));
+    let old = read_write(&pool, "b/f");
+    let new = read_write(&pool, "a/f");
     flock(&old, FlockOperation::LockExclusive).unwrap();
     assert_eq!(flock(&new, FlockOperation::NonBlockingLockShared), Err(Errno::AGAIN));
     fails_with(pool.try_sh("flock --verbose --timeout 0.3 a/f true"), "timeout");
@@ -82,10 +85,12 @@ fn l2_a_lock_ends_with_its_session_and_the_old_holder_cannot_write() {
 }
 
 fn l3_an_open_file_outlives_its_name_and_its_directory() {
-    let ((_b, pool), old) = (pair(&[]), random_bytes(3, 20 << 20));
+    let (_b, pool) = pair(&[]);
+    let old = random_bytes(3, 20 << 20);
     let empty = pool.drive_bytes();
     fs::create_dir(pool.path("b/d")).and(fs::write(pool.path("b/d/f"), &old)).unwrap();
-    let (held, mut file) = (pool.drive_bytes(), File::open(pool.path("a/d/f")).unwrap());
+    let held = pool.drive_bytes();
+    let mut file = File::open(pool.path("a/d/f")).unwrap();
     let mut mapping = Mapping::new(&file, false);
     pool.sh("head -c 9M /dev/zero > b/d/new && mv b/d/new b/d/f && rm -r b/d");
     eventually("the collector has run", || pool.drive_bytes() <= held);
@@ -99,9 +104,11 @@ fn l3_an_open_file_outlives_its_name_and_its_directory() {
 fn l4_a_tail_sees_each_record_and_appends_interleave_whole() {
     let (_b, pool) = pair(&[]);
     let appender = |side: &str| File::options().append(true).create(true).open(pool.path(side).join("log")).unwrap();
-    let (mut writer, mut tail) = (appender("a"), File::open(pool.path("b/log")).unwrap());
+    let mut writer = appender("a");
+    let mut tail = File::open(pool.path("b/log")).unwrap();
     for number in 0..5 {
-        let (record, mut seen) = (format!("record {number}\n"), String::new());
+        let record = format!("record {number}\n");
+        let mut seen = String::new();
         writer.write_all(record.as_bytes()).unwrap();
         eventually("the record is seen", || tail.read_to_string(&mut seen).unwrap() > 0);
         assert_eq!(seen, record);
@@ -122,7 +129,8 @@ fn l4_a_tail_sees_each_record_and_appends_interleave_whole() {
 }
 
 fn l5_eight_mappers_fetch_a_file_once_and_shared_writes_arrive() {
-    let ((_b, pool), bytes) = (pair(&[]), random_bytes(5, 256 << 20));
+    let (_b, pool) = pair(&[]);
+    let bytes = random_bytes(5, 256 << 20);
     fs::write(pool.path("a/model"), &bytes).unwrap();
     timed("L5, one sequential read", || pool.sh("cat b/model >/dev/null"));
     pool.assert_fetches(bytes.len(), 1.2, |mount| {
@@ -156,9 +164,11 @@ fn l7_direct_io_and_interleaved_writes_are_exact() {
 }
 
 fn a_stream_passes_the_page_cache_by_and_still_sees_every_write() {
-    let ((b, pool), bytes) = (pair(&[]), random_bytes(8, 40 << 20));
+    let (b, pool) = pair(&[]);
+    let bytes = random_bytes(8, 40 << 20);
     fs::write(pool.path("a/f"), &bytes).unwrap();
-    let (stream, mut found) = (File::open(pool.path("b/f")).unwrap(), [0; 4]);
+    let stream = File::open(pool.path("b/f")).unwrap();
+    let mut found = [0; 4];
     let mut mapping = Mapping::new(&stream, false);
     for (side, text) in [("a", b"AAAA"), ("b", b"BBBB"), ("a", b"CCCC")] {
         // Long enough for read-ahead to have the old bytes, and for a lease.
@@ -195,7 +205,9 @@ fn a_frozen_client_holds_up_no_change_for_good_and_then_sees_it() {
 fn cached_pages_give_way_to_another_clients_writes() {
     let (_b, pool) = pair(&[]);
     fs::write(pool.path("a/f"), "first").unwrap();
-    let (writer, reader, mut bytes) = (read_write(&pool, "a/f"), File::open(pool.path("b/f")).unwrap(), [0; 16]);
+    let writer = read_write(&pool, "a/f");
+    let reader = File::open(pool.path("b/f")).unwrap();
+    let mut bytes = [0; 16];
     for (offset, text, expected) in [(0, "", "first"), (5, "+more", "first+more"), (0, "FIRST", "FIRST+more")] {
         writer.write_all_at(text.as_bytes(), offset).and_then(|()| writer.sync_all()).unwrap();
         let len = reader.read_at(&mut bytes, 0).unwrap();

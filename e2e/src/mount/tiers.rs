@@ -18,7 +18,8 @@ cases! { "needs root and FUSE: make test-mount";
 
 fn a_backlog_outlives_its_daemon_and_others_wait_for_it() {
     let pool = Pool::new(&[]);
-    let (arguments, bytes) = (["b", "--local-tier", "tier"], random_bytes(1, 90_000_000));
+    let arguments = ["b", "--local-tier", "tier"];
+    let bytes = random_bytes(1, 90_000_000);
     let writer = pool.mount(&arguments);
     std::fs::write(pool.path("expected"), &bytes).unwrap();
     pool.sh("mkdir -p b/run/step a/other");
@@ -53,7 +54,8 @@ fn a_backlog_outlives_its_daemon_and_others_wait_for_it() {
 
 fn a_restore_drains_copies_again_and_none_passes_for_a_later_file() {
     for restarts in [true, false] {
-        let (mut pool, arguments) = (Pool::new(&[]), ["b", "--local-tier", "tier"]);
+        let mut pool = Pool::new(&[]);
+        let arguments = ["b", "--local-tier", "tier"];
         pool.await_first_backup();
         let writer = pool.mount(&arguments);
         let mut held = File::create(pool.path("b/held")).unwrap();
@@ -76,7 +78,8 @@ fn a_restore_drains_copies_again_and_none_passes_for_a_later_file() {
 fn a_stop_flushes_although_a_request_waits_for_another_node() {
     let pool = Pool::new(&[]);
     let arguments = ["c", "--local-tier", "disk"];
-    let (holder, stopping) = (pool.mount(&["b", "--local-tier", "tier"]), pool.mount(&arguments));
+    let holder = pool.mount(&["b", "--local-tier", "tier"]);
+    let stopping = pool.mount(&arguments);
     let mut held = File::create(pool.path("b/held")).unwrap();
     held.write_all(b"held").and_then(|()| held.sync_all()).unwrap();
     drop(holder);
@@ -110,7 +113,8 @@ fn the_local_tier_passes_for_any_file_system() {
 fn a_dataset_shares_the_blobs_of_a_folder_in_its_pool_and_outlives_it() {
     let pool = Pool::new(&[]);
     pool.sh("mkdir model; cd model; head -c 41000001 /dev/urandom > one; head -c 3000000 /dev/urandom > two; echo {} > config; echo x > sparse; truncate -s 1100k sparse; cp -r . ../a/model");
-    let (stored, spec) = (pool.drive_bytes(), "{source: {directory: {path: a/model}}}");
+    let stored = pool.drive_bytes();
+    let spec = "{source: {directory: {path: a/model}}}";
     let tree = must(stage(&pool, "", spec));
     assert!(pool.drive_bytes() < stored + (4 << 20));
     // What is left of the first pack is mostly waste, and is packed anew.
@@ -125,7 +129,8 @@ fn unused_files_go_to_s3_read_back_verified_are_recalled_and_are_deleted() {
     fails_with(pool.try_sh(create), "needs an archive");
     pool.stop();
     let (_server, address) = s3_server(&pool);
-    let (rclone, endpoint) = (rclone(&address), format!("http://{address}"));
+    let rclone = rclone(&address);
+    let endpoint = format!("http://{address}");
     eventually("there is a bucket", || pool.try_sh(&format!("{rclone} mkdir s3:cold")).is_ok());
     pool.sh("mkdir keys; echo millrace > keys/AWS_ACCESS_KEY_ID; echo millrace-test > keys/AWS_SECRET_ACCESS_KEY");
     let arguments = ["--archive", "s3://cold/pool", "--archive-endpoint", &endpoint, "--archive-secret", "keys", "--trash-retention", "10s", "--scrub-interval", "10s"];
@@ -133,7 +138,8 @@ fn unused_files_go_to_s3_read_back_verified_are_recalled_and_are_deleted() {
     pool.sh(create);
     let mount = pool.mount(&["b", "--volume", "cold"]);
     pool.sh("mkdir tree; head -c 40000001 /dev/urandom > tree/old; echo small > tree/small; cp -a tree b/; head -c 2M tree/old > b/busy");
-    let (busy, old) = (File::open(pool.path("b/busy")).unwrap(), File::open(pool.path("b/tree/old")).unwrap());
+    let busy = File::open(pool.path("b/busy")).unwrap();
+    let old = File::open(pool.path("b/tree/old")).unwrap();
     pool.sh("$MILLRACE backup --state state");
     drop(old);
     let archived = |pool: &Pool, path: &str| {

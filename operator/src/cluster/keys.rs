@@ -44,8 +44,8 @@ pub async fn keep(
     have_arrived: impl Fn(&Keys) -> bool,
 ) -> Result<Keyring> {
     let addresses: Vec<String> = members.iter().map(|member| member.address.clone()).collect();
-    let (generation, mut metadata) =
-        (cluster.spec.key_generation, objects::metadata(cluster, names, &names.keys(), "keys"));
+    let generation = cluster.spec.key_generation;
+    let mut metadata = objects::metadata(cluster, names, &names.keys(), "keys");
     let (keys, state) = match context.pools.keys(cluster).await? {
         None => {
             let keys = Keys::generate(&addresses)?;

@@ -40,12 +40,14 @@ impl Choice {
     pub fn next(&self, cluster: &StorageCluster, fleet: &Fleet) -> Self {
         let mut next = self.clone();
         if self.has_quorum(fleet) {
-            (next.members, next.founding) = (mend(cluster, fleet, &self.members), false);
+            next.members = mend(cluster, fleet, &self.members);
+            next.founding = false;
         } else if reset_token(cluster, self.resets)
             .is_some_and(|token| cluster.annotations().get(RESET_ANNOTATION) == Some(&token))
         {
-            (next.members, next.founding, next.resets) =
-                (choose_again(cluster, fleet, &self.members), true, self.resets + 1);
+            next.members = choose_again(cluster, fleet, &self.members);
+            next.founding = true;
+            next.resets = self.resets + 1;
         }
         if next.members != self.members {
             next.chosen_s = fleet.now_s.max(self.chosen_s + 1);

@@ -64,7 +64,8 @@ fn cache_directory(cluster: &StorageCluster) -> &str {
 }
 
 pub async fn reconcile(cluster: Arc<StorageCluster>, context: Arc<Context>) -> Result<Action> {
-    let (kubernetes, is_doomed) = (&context.kubernetes, erase::doomed(&cluster).is_some());
+    let kubernetes = &context.kubernetes;
+    let is_doomed = erase::doomed(&cluster).is_some();
     let is_deleted = cluster.metadata.deletion_timestamp.is_some();
     erase::blocked_by(kubernetes, &cluster, is_doomed && (!is_deleted || erase::is_held(&cluster))).await?;
     if is_deleted && !(is_doomed && erase::is_held(&cluster)) {
@@ -129,7 +130,8 @@ async fn converge(
     context: &Context,
     observed: &mut Observed,
 ) -> Result<()> {
-    let (kubernetes, nodes) = (&context.kubernetes, context.nodes.state());
+    let kubernetes = &context.kubernetes;
+    let nodes = context.nodes.state();
     let names = Names::of(cluster, &context.settings.namespace);
     let domains = placement::storage_nodes(cluster, &nodes);
     observed.obstacle = domains.clone().err().map(|message| ("InvalidNodes", message));
@@ -154,8 +156,8 @@ async fn converge(
         return Ok(());
     }
 
-    let (etcd, pod_api) =
-        (observed.etcd.clone(), Api::<Pod>::namespaced(kubernetes.client.clone(), names.namespace));
+    let etcd = observed.etcd.clone();
+    let pod_api = Api::<Pod>::namespaced(kubernetes.client.clone(), names.namespace);
     let all = pod_api.list(&ours(&names)).await?.items;
     observed.fleet =
         Fleet::new(Timestamp::now().as_second(), nodes, domains.clone().unwrap_or_default(), all);
@@ -204,8 +206,8 @@ async fn converge(
             }
             return erase::blocked_by(kubernetes, cluster, false).await;
         };
-        (observed.obstacle, observed.erasing) =
-            (Some(("Erasing", "the pool is being destroyed".into())), Some(Ok(("Erasing", wait))));
+        observed.obstacle = Some(("Erasing", "the pool is being destroyed".into()));
+        observed.erasing = Some(Ok(("Erasing", wait)));
         return Ok(());
     }
 

@@ -211,7 +211,8 @@ impl Objects<'_> {
     }
 
     pub fn storage(&self, set: &StorageSet) -> Value {
-        let (drives, mut command) = (&set.drives, self.millrace("storage", Port::StorageMetrics));
+        let drives = &set.drives;
+        let mut command = self.millrace("storage", Port::StorageMetrics);
         command.push(format!("--data-address=$(POD_IP):{}", self.names.port(Port::Data)));
         command.extend(
             self.cluster.spec.network.storage.iter().map(|selector| format!("--storage-network={selector}")),
@@ -282,8 +283,9 @@ impl Objects<'_> {
     }
 
     fn client(&self) -> Value {
-        let (clients, cluster, mut command) =
-            (&self.cluster.spec.clients, &self.names.cluster, self.millrace("client", Port::ClientMetrics));
+        let clients = &self.cluster.spec.clients;
+        let cluster = &self.names.cluster;
+        let mut command = self.millrace("client", Port::ClientMetrics);
         command.extend([
             format!("--seed={}", self.names.seed()),
             "--run-dir=/run/millrace".into(),
@@ -327,7 +329,8 @@ impl Objects<'_> {
         // Optional, so that the pool does not stop for want of it. etcd's metrics name no tenant.
         let metrics_token = (component != ETCD)
             .then(|| (json!({"secret": {"secretName": TOKEN_SECRET, "optional": true}}), TOKEN_DIR.into()));
-        let (mut sources, mut mounts) = (Vec::new(), Vec::new());
+        let mut sources = Vec::new();
+        let mut mounts = Vec::new();
         for (number, (mut source, path)) in [keys].into_iter().chain(volumes).chain(metrics_token).enumerate()
         {
             source["name"] = format!("volume-{number}").into();
@@ -346,8 +349,8 @@ impl Objects<'_> {
             field("POD_IP", "status.podIP"),
             value("RUST_LOG", &self.settings.log_level),
         ];
-        let (network, mut resources) =
-            (&self.cluster.spec.network, self.settings.pods.resources(component, memory));
+        let network = &self.cluster.spec.network;
+        let mut resources = self.settings.pods.resources(component, memory);
         let attachments =
             Some(network.attachments.join(",")).filter(|names| component != ETCD && !names.is_empty());
         // Not flags, since the commands that an administrator runs there need them too.

@@ -29,7 +29,8 @@ pub fn is_in_set(cluster: &StorageCluster, set: &StorageSet, node: &Node) -> boo
 }
 
 pub fn storage_nodes(cluster: &StorageCluster, nodes: &[Arc<Node>]) -> Result<Domains, String> {
-    let (mut domains, label) = (Domains::new(), &cluster.spec.protection.failure_domain);
+    let mut domains = Domains::new();
+    let label = &cluster.spec.protection.failure_domain;
     for set in &cluster.spec.storage {
         for node in nodes.iter().filter(|node| is_in_set(cluster, set, node)) {
             let name = node.name_any();
@@ -82,7 +83,8 @@ pub fn port_clash(
         .iter()
         .filter(overlaps)
         .find(|other| age(other) < age(cluster) && !hosts(other).is_disjoint(&hosts(cluster)))?;
-    let (name, first) = (other.name_any(), other.spec.network.port);
+    let name = other.name_any();
+    let first = other.spec.network.port;
     Some(format!(
         "StorageCluster {name} has ports {first} to {} on the same nodes: delete this object, and apply it with another spec.network.port",
         first + PORT_COUNT - 1
@@ -121,7 +123,8 @@ pub fn choose_members(
     let protection = &cluster.spec.protection;
     let width = protection.data + protection.parity;
     if protection.failure_domain != DRIVE_DOMAIN && by_domain.len() < width as usize {
-        let (label, found) = (&protection.failure_domain, by_domain.len());
+        let label = &protection.failure_domain;
+        let found = by_domain.len();
         return Err(format!(
             "spec.protection needs ready storage nodes with {width} different values of {label}, and there are {found}"
         ));

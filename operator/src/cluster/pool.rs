@@ -50,7 +50,8 @@ pub async fn observe(
     observed: &mut Observed,
 ) {
     let Err(error) = exchange(cluster, protection, metadata, observed).await else { return };
-    let (Observed { etcd, fleet, .. }, has_served) = (&*observed, super::pool_id(cluster).is_some());
+    let Observed { etcd, fleet, .. } = &*observed;
+    let has_served = super::pool_id(cluster).is_some();
     let failing = fleet.pods().find_map(pods::trouble);
     let obstacle = match error {
         Error::Halted(reason) => ("PoolStopped", reason),
@@ -102,7 +103,8 @@ async fn exchange(
     metadata: &MetadataClient,
     observed: &mut Observed,
 ) -> Result<(), Error> {
-    let (view, is_young) = (metadata.view().await?, is_young(cluster, observed));
+    let view = metadata.view().await?;
+    let is_young = is_young(cluster, observed);
     let known = super::pool_id(cluster);
     if known.is_some_and(|known| known != view.map.pool.uuid.to_string()) {
         let message = format!(

@@ -70,7 +70,8 @@ impl Observed {
         let absent: Vec<&str> =
             self.fleet.domains.keys().map(String::as_str).filter(is_missed).take(5).collect();
         let nodes = (!absent.is_empty()).then(|| format!("storage is not running on {}", absent.join(", ")));
-        let (ready, all) = (self.etcd.ready(&self.fleet), self.etcd.members.len());
+        let ready = self.etcd.ready(&self.fleet);
+        let all = self.etcd.members.len();
         let etcd = (ready < all).then(|| format!("{ready} of {all} etcd members are ready"));
         let metadata = view.unwritable().filter(|_| view.notices.is_metadata_full);
         [view.trouble(), metadata, nodes, etcd]
@@ -207,8 +208,8 @@ pub fn plan(cluster: &StorageCluster, protection: Protection, observed: Observed
     };
     let obstacle =
         || observed.obstacle.clone().unwrap_or(("Starting", "waiting for the storage pods".into()));
-    let (mut ready, mut healthy): (Verdict, Verdict) =
-        (Err(obstacle()), Err(("NotReady", "the pool is not serving".into())));
+    let mut ready: Verdict = Err(obstacle());
+    let mut healthy: Verdict = Err(("NotReady", "the pool is not serving".into()));
     if let Some(view) = &observed.view {
         describe(cluster, protection, &observed, view, &mut status);
         match (view.health(), observed.trouble(view)) {

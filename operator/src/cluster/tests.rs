@@ -65,12 +65,15 @@ impl Scene {
     }
 
     fn observe(&self) -> Observed {
-        let (mut map, mut nodes, mut all, mut serving) =
-            (PoolMap::new(PoolId::generate()), Vec::new(), Vec::new(), Vec::new());
+        let mut map = PoolMap::new(PoolId::generate());
+        let mut nodes = Vec::new();
+        let mut all = Vec::new();
+        let mut serving = Vec::new();
         let mut incomplete = BTreeSet::new();
         for n in 0..self.nodes {
-            let (name, rack, down) =
-                (format!("n{n}"), format!("r{}", n / 2), self.down.iter().find(|(node, _)| *node == n));
+            let name = format!("n{n}");
+            let rack = format!("r{}", n / 2);
+            let down = self.down.iter().find(|(node, _)| *node == n);
             let status = json!({"conditions": readiness(down.is_none(), down.map_or(9999, |(_, ago_s)| *ago_s)), "addresses": [{"type": "InternalIP", "address": format!("192.0.2.{n}")}]});
             let node = json!({"metadata": {"name": name, "labels": {"rack": rack}}, "spec": {"unschedulable": self.drained.contains(&n)}, "status": status});
             nodes.push(Arc::new(serde_json::from_value::<Node>(node).unwrap()));
@@ -107,7 +110,8 @@ impl Scene {
                     },
                 }
             };
-            let (drives, address) = ((0..self.drives).map(drive).collect(), ([192, 0, 2, n as u8], 1).into());
+            let drives = (0..self.drives).map(drive).collect();
+            let address = ([192, 0, 2, n as u8], 1).into();
             serving.extend(down.is_none().then_some(NodeReport {
                 node: name,
                 metadata: address,
@@ -302,8 +306,8 @@ fn a_reset_needs_a_lost_quorum_and_the_current_token() {
     outage(&mut cluster, NOW_S - 9);
     let token = members::reset_token(&cluster, 0).unwrap();
     cluster.annotations_mut().insert(members::RESET_ANNOTATION.into(), token);
-    let (whole, broken) =
-        (Scene::new().observe(), Scene { down: vec![(2, 9), (4, 9)], ..Scene::new() }.observe());
+    let whole = Scene::new().observe();
+    let broken = Scene { down: vec![(2, 9), (4, 9)], ..Scene::new() }.observe();
     assert_eq!(whole.etcd.next(&cluster, &whole.fleet).resets, 0);
     let reset = broken.etcd.next(&cluster, &broken.fleet);
     assert!(

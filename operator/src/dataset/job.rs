@@ -73,7 +73,8 @@ pub fn due(dataset: &Dataset, state: &DatasetState, now_s: u64) -> Result<Option
 
 /// It runs unprivileged in the Dataset's namespace, with that namespace's credentials.
 fn job(dataset: &Dataset, settings: &Settings, seed: &str, volume: VolumeId, run: &str) -> Value {
-    let (source, (_, secret, account)) = (&dataset.spec.source, dataset.spec.source.access());
+    let source = &dataset.spec.source;
+    let (_, secret, account) = dataset.spec.source.access();
     let mut command = vec![
         "millrace".into(),
         "import".into(),
@@ -82,7 +83,8 @@ fn job(dataset: &Dataset, settings: &Settings, seed: &str, volume: VolumeId, run
         format!("--run={run}"),
         format!("--probe-address=0.0.0.0:{PROBE_PORT}"),
     ];
-    let (mut volumes, mut mounts) = (Vec::new(), Vec::new());
+    let mut volumes = Vec::new();
+    let mut mounts = Vec::new();
     let mut mount = |name: &str, mut volume: Value| {
         volume["name"] = name.into();
         volumes.push(volume);

@@ -61,7 +61,8 @@ pub async fn reconcile(dataset: Arc<Dataset>, context: Arc<Context>) -> Result<A
             Some((error.downcast_ref().map_or(reason, |Obstacle(reason, _)| reason), format!("{error:#}")));
     }
     let basis = basis.filter(|_| observed.job_trouble.is_none());
-    let (earlier, status) = (dataset.status.clone().unwrap_or_default(), status::plan(&dataset, observed));
+    let earlier = dataset.status.clone().unwrap_or_default();
+    let status = status::plan(&dataset, observed);
     if status != earlier {
         context.kubernetes.set_status(&*dataset, &status).await?;
         conditions::announce(&context.kubernetes, &*dataset, &earlier.conditions, &status.conditions).await;
@@ -112,7 +113,8 @@ fn cluster_of(dataset: &Dataset) -> Option<&str> {
 async fn converge(dataset: &Dataset, context: &Context, observed: &mut Observed) -> Result<()> {
     adoption::clear_earlier_claim(dataset, context).await?;
     let claim = context.kubernetes.ensure(objects::claim(dataset)).await?;
-    let (name, shared) = (objects::volume_name(dataset), dataset.spec.source.dataset.as_ref());
+    let name = objects::volume_name(dataset);
+    let shared = dataset.spec.source.dataset.as_ref();
     let owner = owner_of(dataset, context);
     // The same whether or not it exists, which is not this namespace's to know.
     let not_shared = || {
@@ -139,7 +141,8 @@ async fn converge(dataset: &Dataset, context: &Context, observed: &mut Observed)
     let (keys, metadata) = context.pools.connect(&cluster).await?;
 
     let volume = if shared.is_some() {
-        let (home, volumes) = (owner.as_deref().map(objects::volume_name), metadata.datasets().await?);
+        let home = owner.as_deref().map(objects::volume_name);
+        let volumes = metadata.datasets().await?;
         let (homes, others): (Vec<_>, Vec<_>) =
             volumes.into_iter().partition(|volume| Some(&volume.spec.name) == home.as_ref());
         // The sweep ends a claim that is no longer granted.
@@ -224,7 +227,8 @@ async fn converge(dataset: &Dataset, context: &Context, observed: &mut Observed)
 
 fn selected(dataset: &Dataset, context: &Context, cluster: &StorageCluster) -> Vec<String> {
     let Some(warm) = &dataset.spec.warm else { return Vec::new() };
-    let (mut all, clients) = (context.nodes.state(), &cluster.spec.clients);
+    let mut all = context.nodes.state();
+    let clients = &cluster.spec.clients;
     all.retain(|node| nodes::has_labels(node, &warm.node_selector));
     nodes::selected(&all, &clients.node_selector, &clients.tolerations)
         .into_iter()
@@ -258,19 +262,22 @@ async fn user(dataset: &Dataset, context: &Context) -> Result<Option<String>> {
 /// The claim is closed before the pods are listed for the last time. A pod that mounted earlier is in that
 /// list, and one that comes later gets the new revision, so pods that overlap never differ.
 async fn advance(dataset: &Dataset, context: &Context, record: &mut Record<'_>) -> Result<Option<String>> {
-    let (name, state) = (objects::volume_name(dataset), &record.volume.dataset);
+    let name = objects::volume_name(dataset);
+    let state = &record.volume.dataset;
     let (current, was_closed) =
         state.claim(&name).map_or((None, false), |claim| (claim.revision.clone(), claim.closed_s.is_some()));
     let wanted = state
         .revision(dataset.spec.revision.as_deref())
         .map(|revision| revision.digest.clone())
         .or(current.clone());
-    let (mut blocker, mut is_closed) = (None, was_closed);
+    let mut blocker = None;
+    let mut is_closed = was_closed;
     if current.is_some() && wanted != current {
         blocker = user(dataset, context).await?;
         if blocker.is_none() {
             record.update(DatasetUpdate::Serve { claim: name.clone(), digest: None }).await?;
-            (blocker, is_closed) = (user(dataset, context).await?, true);
+            blocker = user(dataset, context).await?;
+            is_closed = true;
         }
     }
     let next = if blocker.is_some() { &current } else { &wanted };

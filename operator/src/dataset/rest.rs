@@ -52,7 +52,8 @@ fn digest_nodes(nodes: &[Arc<Node>]) -> u64 {
 
 impl Rests {
     pub fn note(&self, surveys: &[Survey], nodes: &[Arc<Node>]) {
-        let (nodes, mut surveyed) = (digest_nodes(nodes), HashMap::new());
+        let nodes = digest_nodes(nodes);
+        let mut surveyed = HashMap::new();
         for Survey { volumes, reports, .. } in surveys {
             let mut holders: HashMap<_, Vec<_>> = HashMap::new();
             for report in reports {

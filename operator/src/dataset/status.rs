@@ -55,7 +55,8 @@ fn warmth(dataset: &Dataset, observed: &Observed, volume: &Volume, revision: &Re
     let holdings =
         reports.filter_map(|cache| Some((&cache.node, cache.staged_copy(volume.id, &revision.digest)?)));
     let (whole, faults): (Vec<_>, Vec<_>) = holdings.partition(|(_, holding)| **holding == StagedCopy::Whole);
-    let (warm, wanted) = (whole.len(), selected.len());
+    let warm = whole.len();
+    let wanted = selected.len();
     let others =
         if faults.len() > 1 { format!(" (and {} more nodes)", faults.len() - 1) } else { String::new() };
     let verdict = match faults.first() {
@@ -144,10 +145,8 @@ fn measure(status: &mut DatasetStatus, state: &DatasetState, served: Option<&Rev
         None => state.imported.as_ref().map(|_| if state.requested.is_some() { "0%" } else { "100%" }.into()),
     };
     let moving = state.progress.filter(|_| state.failure.is_none());
-    (status.rate, status.eta) = (
-        moving.map(|progress| format!("{}/s", size::display(progress.bytes_per_second))),
-        moving.and_then(eta),
-    );
+    status.rate = moving.map(|progress| format!("{}/s", size::display(progress.bytes_per_second)));
+    status.eta = moving.and_then(eta);
     status.revision = served.map(short);
     let listed = |revision: &Revision| RevisionStatus {
         revision: short(revision),
@@ -162,18 +161,21 @@ fn measure(status: &mut DatasetStatus, state: &DatasetState, served: Option<&Rev
 
 pub fn plan(dataset: &Dataset, observed: Observed) -> DatasetStatus {
     let earlier = dataset.status.clone().unwrap_or_default();
-    let (cluster, node_label) =
-        (observed.cluster.clone().or(earlier.cluster.clone()), Some(objects::node_label(dataset)));
+    let cluster = observed.cluster.clone().or(earlier.cluster.clone());
+    let node_label = Some(objects::node_label(dataset));
     let mut status = DatasetStatus { cluster, node_label, rate: None, eta: None, ..earlier.clone() };
     let not_ready = || Err(("NotReady", "the Dataset is not ready".into()));
-    let (mut warm_nodes, mut warm, mut current) = (0, not_ready(), not_ready());
+    let mut warm_nodes = 0;
+    let mut warm = not_ready();
+    let mut current = not_ready();
     let ready = match &observed.volume {
         None => observed.obstacle.clone().map_or_else(not_ready, Err),
         Some(volume @ Volume { dataset: state, .. }) => {
             let served = state.claim(&objects::volume_name(dataset)).and_then(|claim| state.served(claim));
             measure(&mut status, state, served);
             if observed.job_trouble.is_some() {
-                (status.rate, status.eta) = (None, None);
+                status.rate = None;
+                status.eta = None;
             }
             match served {
                 None => currency(dataset, &observed, state, served),
@@ -181,10 +183,8 @@ pub fn plan(dataset: &Dataset, observed: Observed) -> DatasetStatus {
                     Err(("Binding", "waiting for the claim to bind".into()))
                 }
                 Some(revision) => {
-                    ((warm_nodes, warm), current) = (
-                        warmth(dataset, &observed, volume, revision),
-                        currency(dataset, &observed, state, served),
-                    );
+                    (warm_nodes, warm) = warmth(dataset, &observed, volume, revision);
+                    current = currency(dataset, &observed, state, served);
                     Ok(("Imported", "a verified, protected copy is in the pool".into()))
                 }
             }
@@ -251,8 +251,8 @@ mod tests {
                 trees: vec![(volume.id, revision.digest.clone(), holding)],
             }
         };
-        let (selected, caches) =
-            ((0..1000).map(|number| format!("node-{number}")).collect(), (0..1100).map(report).collect());
+        let selected = (0..1000).map(|number| format!("node-{number}")).collect();
+        let caches = (0..1100).map(report).collect();
         let status = plan(
             &dataset,
             Observed {

@@ -90,7 +90,8 @@ async fn sweep(
         datasets.iter().map(|dataset| (objects::volume_name(dataset), dataset)).collect();
     // After the objects, since deleting the definition deletes them.
     let definition = adoption::standing_definition(context).await?;
-    let (volumes, mut bound) = (Api::<PersistentVolume>::all(client.clone()), HashMap::new());
+    let volumes = Api::<PersistentVolume>::all(client.clone());
+    let mut bound = HashMap::new();
     for published in volumes.list(&ListParams::default().labels(UID_LABEL)).await? {
         if !is_released(&published) {
             bound.insert(published.name_any(), published);
@@ -106,7 +107,8 @@ async fn sweep(
             orphans.insert(id);
             continue;
         }
-        let (owner, update) = (datasets.get(&spec.name), |update| metadata.update_dataset(id, update));
+        let owner = datasets.get(&spec.name);
+        let update = |update| metadata.update_dataset(id, update);
         if owner.is_none() && dataset.claims.is_empty() {
             tracing::info!(volume = spec.name, "moving a deleted Dataset to the trash");
             metadata.delete_volume(id).await?;

@@ -40,9 +40,11 @@ pub async fn read(
         let ranges = starts.map(|start| start..(start + u64::from(DEFAULT_CELL_BYTES)).min(offset + len));
         return try_join_all(ranges.map(|range| read_archived(pool, blob, range))).await;
     }
-    let (cell_bytes, data) = (u64::from(blob.layout.cell_bytes), u64::from(blob.layout.protection.data()));
+    let cell_bytes = u64::from(blob.layout.cell_bytes);
+    let data = u64::from(blob.layout.protection.data());
     let parts = (offset / cell_bytes..(offset + len).div_ceil(cell_bytes)).map(async |cell| {
-        let (stripe, index) = ((cell / data) as u32, (cell % data) as u8);
+        let stripe = (cell / data) as u32;
+        let index = (cell % data) as u8;
         let start = offset.saturating_sub(cell * cell_bytes) as u32;
         let end = (offset + len - cell * cell_bytes).min(cell_bytes) as u32;
         let first = start - start % BLOCK_BYTES;
@@ -98,7 +100,8 @@ impl Range<'_> {
 
     async fn fetch(&self, index: u8) -> (u8, std::result::Result<Bytes, TargetError>) {
         let Some(target) = self.target(index) else { return (index, Err(TargetError::NotFound)) };
-        let (shard, cell_bytes) = (self.blob.shard(self.stripe, index), self.blob.layout.cell_bytes);
+        let shard = self.blob.shard(self.stripe, index);
+        let cell_bytes = self.blob.layout.cell_bytes;
         let get = || async {
             self.pool.get(target, shard, cell_bytes, self.start, self.len(index)).await.map(Bytes::from)
         };
@@ -150,7 +153,8 @@ impl Range<'_> {
     /// Asks for the wanted shard, then for as many others as a rebuild needs, then for the rest.
     pub async fn attempt(&self, wanted: u8) -> std::result::Result<Bytes, Vec<(u8, TargetError)>> {
         let protection = self.blob.layout.protection;
-        let (mut in_flight, mut failures) = (FuturesUnordered::new(), Vec::new());
+        let mut in_flight = FuturesUnordered::new();
+        let mut failures = Vec::new();
         let asked = self.is_usable(wanted);
         if asked {
             in_flight.push(self.fetch(wanted));
@@ -167,7 +171,8 @@ impl Range<'_> {
         let (empty, mut spare): (Vec<u8>, Vec<u8>) = others.partition(|&index| self.len(index) == 0);
         spare.sort_by_cached_key(|&index| std::cmp::Reverse((!self.is_usable(index), index)));
         let needed = usize::from(protection.data()) - empty.len();
-        let (mut found, mut slow): (Vec<(u8, Bytes)>, _) = (Vec::new(), in_flight.len());
+        let mut found: Vec<(u8, Bytes)> = Vec::new();
+        let mut slow = in_flight.len();
         while found.len() < needed {
             while found.len() + in_flight.len() < needed + slow
                 && let Some(index) = spare.pop()

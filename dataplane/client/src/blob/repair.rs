@@ -12,8 +12,8 @@ use crate::{
 /// From its holder or, failing that, from the rest of its stripe. It does not wait for drives that are down.
 /// The error is `Unreadable` only if waiting would not help.
 pub async fn recover(pool: &PoolClient, blob: &Blob, shard: ShardId) -> Result<Buffer> {
-    let (mut parts, mut ranges) =
-        (Vec::new(), vec![(0, blob.shard_len(shard.stripe, shard.index).next_multiple_of(BLOCK_BYTES))]);
+    let mut parts = Vec::new();
+    let mut ranges = vec![(0, blob.shard_len(shard.stripe, shard.index).next_multiple_of(BLOCK_BYTES))];
     while let Some((start, end)) = ranges.pop() {
         let range = Range { pool, blob, pinned: None, stripe: shard.stripe, start, end };
         match range.attempt(shard.index).await {

@@ -68,7 +68,8 @@ pub struct Draft {
 
 impl Draft {
     pub fn written(&self) -> Written {
-        let (blob, map) = (self.blob.clone(), &self.view.map);
+        let blob = self.blob.clone();
+        let map = &self.view.map;
         Written {
             generations: blob.generations(map),
             holders: blob.targets(map),
@@ -167,11 +168,10 @@ impl BlobWriter {
     }
 
     fn dispatch(&mut self) {
-        let (shared, draft) = (
-            self.shared.clone(),
-            Draft { blob: self.blob.clone(), view: self.view.clone(), missing: Vec::new() },
-        );
-        let (cells, share) = (std::mem::take(&mut self.cells), self.share.take());
+        let shared = self.shared.clone();
+        let draft = Draft { blob: self.blob.clone(), view: self.view.clone(), missing: Vec::new() };
+        let cells = std::mem::take(&mut self.cells);
+        let share = self.share.take();
         shared.pool.stripes_in_flight.fetch_add(1, Ordering::Relaxed);
         self.stripes.push(tokio::spawn(async move {
             let stored = store(&shared, draft, cells).await;
@@ -190,7 +190,8 @@ impl BlobWriter {
             let used = self.blob.groups().iter().take(self.blob.stripe_count() as usize);
             self.blob.location = Location::Groups(used.copied().collect());
             let mut main = Draft { blob: self.blob, view: self.view, missing: Vec::new() };
-            let (mut blobs, mut pieces) = (Vec::new(), Ok(pieces));
+            let mut blobs = Vec::new();
+            let mut pieces = Ok(pieces);
             for (stripe, task) in (0..).zip(self.stripes) {
                 let crashed = |error: tokio::task::JoinError| Stored {
                     detours: Vec::new(),
@@ -271,9 +272,12 @@ async fn store(
 
     let mut failed = Vec::new();
     let mut full_since = None;
-    let (mut stripe, mut pending, mut detours) = (draft.blob.stripe_count() - 1, shards.clone(), Vec::new());
-    let (mut backoff, mut retried, slack) =
-        (Backoff::new(pool.metadata.io_timeout), false, protection.write_slack().into());
+    let mut stripe = draft.blob.stripe_count() - 1;
+    let mut pending = shards.clone();
+    let mut detours = Vec::new();
+    let mut backoff = Backoff::new(pool.metadata.io_timeout);
+    let mut retried = false;
+    let slack = protection.write_slack().into();
     let missing = loop {
         let may_detour = detours.len() + failed.len() < MAX_DETOURS
             && detour_count.load(Ordering::Relaxed) < MAX_BLOBS - 1;
@@ -291,7 +295,8 @@ async fn store(
                 Blob { id: ids.next(), len: stripe_len, location: Location::Groups(groups), ..draft.blob };
             draft = Draft { blob, view, missing: Vec::new() };
             detours.push(draft.clone());
-            (stripe, pending) = (0, shards.clone());
+            stripe = 0;
+            pending = shards.clone();
             continue;
         }
         // Going on without a full drive would fill the rest and leave repair nowhere to write.
@@ -354,7 +359,9 @@ async fn send(
         None => (index, Err(TargetError::Invalid("the pool has no group for this layout".into()))),
     };
     let mut in_flight: FuturesUnordered<_> = pending.iter().cloned().map(put).collect();
-    let (began, mut limit, mut errors) = (Instant::now(), HEDGE_AFTER, Vec::new());
+    let began = Instant::now();
+    let mut limit = HEDGE_AFTER;
+    let mut errors = Vec::new();
     loop {
         match tokio::time::timeout(limit, in_flight.next()).await {
             Ok(None) => return errors,

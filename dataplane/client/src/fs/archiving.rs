@@ -58,7 +58,9 @@ impl FileSystem {
 
     /// Returns how many bytes moved. Fails with EAGAIN if the file comes into use.
     pub async fn archive(&self, inode: InodeId, store: &dyn ArchiveStore, pool: PoolId) -> Result<u64> {
-        let (session, mut offset, mut moved) = (self.session().await?, 0, 0);
+        let session = self.session().await?;
+        let mut offset = 0;
+        let mut moved = 0;
         while offset < u64::MAX {
             let page: Page = session.query_now(&mut Context::default(), Query::Map { inode, offset }).await?;
             let old = window(&page, offset, false);
@@ -78,7 +80,9 @@ impl FileSystem {
         store: &dyn ArchiveStore,
         pool: PoolId,
     ) -> Result<u64> {
-        let (id, mut bytes, mut pieces) = (session.blob_ids.next(), Vec::new(), Vec::new());
+        let id = session.blob_ids.next();
+        let mut bytes = Vec::new();
+        let mut pieces = Vec::new();
         for (start, end) in runs(&old) {
             let extent =
                 Extent { offset: start, len: end - start, blob: id, blob_offset: bytes.len() as u64 };
@@ -88,8 +92,9 @@ impl FileSystem {
                 .iter()
                 .for_each(|part| bytes.extend_from_slice(part));
         }
-        let (len, key, object) =
-            (bytes.len() as u64, object_key(pool, id), Bytes::from(frames::encode(id, &bytes)));
+        let len = bytes.len() as u64;
+        let key = object_key(pool, id);
+        let object = Bytes::from(frames::encode(id, &bytes));
         drop(bytes);
         let failed = |reason: String| Error::Unwritable(format!("to the archive: {reason}"));
         store.put(&key, object.clone()).await.map_err(|error| failed(error.to_string()))?;
@@ -98,7 +103,8 @@ impl FileSystem {
         {
             return Err(failed("it gave other bytes back".into()));
         }
-        let (layout, encoding) = (session.volume.spec.layout, Encoding::ReedSolomonV1);
+        let layout = session.volume.spec.layout;
+        let encoding = Encoding::ReedSolomonV1;
         let blob = Blob { id, len, encoding, layout, location: Location::Archive, abandoned: Vec::new() };
         let blobs =
             vec![Written { blob, missing: Vec::new(), generations: Vec::new(), holders: BTreeSet::new() }];
@@ -115,8 +121,10 @@ impl FileSystem {
 
     /// Brings a file back into the pool, which counts as a use of it. Returns how many bytes moved.
     pub async fn recall(&self, inode: InodeId) -> Result<u64> {
-        let (session, mut offset, mut moved, context) =
-            (self.session().await?, 0, 0, &mut Context::default());
+        let session = self.session().await?;
+        let mut offset = 0;
+        let mut moved = 0;
+        let context = &mut Context::default();
         let mut backoff = Backoff::new(self.pool.metadata.io_timeout);
         while offset < u64::MAX {
             session.call::<()>(context, Call::Touch(session.tenure, vec![inode])).await?;
@@ -127,13 +135,14 @@ impl FileSystem {
                 * u64::from(millrace_core::blob::MAX_STRIPES);
             let end = old.first().map_or(0, |first| first.offset + most);
             old = old.iter().filter_map(|extent| extent.clip(0, end)).collect();
-            let (next, len) =
-                (old.last().map_or(page.end, Extent::end), old.iter().map(|extent| extent.len).sum::<u64>());
+            let next = old.last().map_or(page.end, Extent::end);
+            let len = old.iter().map(|extent| extent.len).sum::<u64>();
             let outcome = if old.is_empty() { Ok(true) } else { self.restripe(&session, &page, old).await };
             let passing = match outcome {
                 Ok(true) => {
-                    (offset, moved, backoff) =
-                        (next, moved + len, Backoff::new(self.pool.metadata.io_timeout));
+                    offset = next;
+                    moved += len;
+                    backoff = Backoff::new(self.pool.metadata.io_timeout);
                     continue;
                 }
                 Ok(false) => Error::Unwritable("a whole copy: the pool is full, or lacks drives".into()),

@@ -56,7 +56,8 @@ impl From<Error> for Finding {
 impl FileSystem {
     /// `found` is given the path of each file or directory that is not whole.
     pub async fn check(self: &Arc<Self>, mut found: impl FnMut(&str, &Finding)) -> Result<Checked> {
-        let (mut checked, mut directories) = (Checked::default(), vec![(InodeId::ROOT, String::new(), 0)]);
+        let mut checked = Checked::default();
+        let mut directories = vec![(InodeId::ROOT, String::new(), 0)];
         let mut note = |checked: &mut Checked, path: &str, finding: Finding| {
             match finding {
                 Finding::Degraded(_) => checked.degraded += 1,
@@ -96,7 +97,8 @@ impl FileSystem {
                     Err(error) if error.errno() != libc::EIO => continue,
                     Err(error) => (0, Some(error.into())),
                 };
-                (checked.files, checked.shards) = (checked.files + 1, checked.shards + shards);
+                checked.files += 1;
+                checked.shards += shards;
                 finding.into_iter().for_each(|finding| note(&mut checked, &path, finding));
             }
         }
@@ -108,7 +110,10 @@ impl FileSystem {
         let map = async |offset| {
             session.query_now::<Page>(&mut Context::default(), Query::Map { inode, offset }).await
         };
-        let (mut offset, mut shards, mut finding, mut seen) = (0, 0, None, BTreeSet::new());
+        let mut offset = 0;
+        let mut shards = 0;
+        let mut finding = None;
+        let mut seen = BTreeSet::new();
         while offset < u64::MAX {
             let page = map(offset).await?;
             for blob in &page.blobs {

@@ -53,7 +53,8 @@ impl FileSystem {
     pub async fn compact(self: &Arc<Self>) {
         let windows = std::mem::take(&mut self.table.lock().fragmented);
         for (inode, window) in windows {
-            let (mut start, end) = (window * WINDOW_BYTES, (window + 1) * WINDOW_BYTES);
+            let mut start = window * WINDOW_BYTES;
+            let end = (window + 1) * WINDOW_BYTES;
             while start < end {
                 start = self.compact_page(inode, start, end).await.unwrap_or_else(|error| {
                     tracing::debug!(%inode, %error, "left a range as it is");
@@ -162,7 +163,8 @@ impl FileSystem {
                 blobs.iter().all(|written| written.missing.is_empty() && written.blob.layout == layout)
             })
             .unwrap_or_default();
-        let (inode, rewritten) = (page.attr.id, !pieces.is_empty());
+        let inode = page.attr.id;
+        let rewritten = !pieces.is_empty();
         let commit = Commit {
             inode,
             blobs: blobs.iter().map(Draft::written).collect(),

@@ -162,7 +162,8 @@ impl FileSystem {
 
     fn add_handle(&self, opening: Opening<'_>, attr: Attr, writable: bool) -> Result<Opened> {
         let file = opening.file.clone();
-        let (attr, is_alone) = (self.observe(attr), file.users.load(Ordering::Relaxed) == 1);
+        let attr = self.observe(attr);
+        let is_alone = file.users.load(Ordering::Relaxed) == 1;
         if is_alone {
             file.kernel_size.store(attr.size, Ordering::Relaxed);
         }
@@ -230,7 +231,8 @@ impl FileSystem {
 
     /// A writer does not wait for another node's hold, since it may be about to empty the file.
     async fn look(&self, file: &OpenFile, writable: bool) -> Result<Attr> {
-        let (inode, context) = (file.inode, &mut Context::default());
+        let inode = file.inode;
+        let context = &mut Context::default();
         let map = Query::Map { inode, offset: 0 };
         let page: Page = match file.session.query_now(context, map.clone()).await {
             Err(Error::Metadata(millrace_protocol::error::Error::LocallyOwned { .. })) => {
@@ -271,7 +273,8 @@ impl FileSystem {
 
     pub async fn release(self: &Arc<Self>, id: u64) -> Result<()> {
         let Some(handle) = self.table.lock().handles.get(&id).cloned() else { return Ok(()) };
-        let (file, inode) = (&handle.file, handle.file.inode);
+        let file = &handle.file;
+        let inode = handle.file.inode;
         let mut outcome = if handle.writable { self.sync(id).await } else { Ok(()) };
         if file.may_be_locked.load(Ordering::Relaxed) {
             let _ = self.publish(file, file.expects_write_back.load(Ordering::Relaxed)).await;

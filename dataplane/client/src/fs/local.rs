@@ -58,7 +58,8 @@ impl FileSystem {
         ownership: LocalOwnership,
         data_version: u64,
     ) -> Option<Arc<Spool>> {
-        let (local, session) = (self.local.get()?, self.session.read().clone());
+        let local = self.local.get()?;
+        let session = self.session.read().clone();
         local.tier.find(&session, inode, ownership, data_version)
     }
 
@@ -127,7 +128,8 @@ impl FileSystem {
                 spool.inspect(|spool| local.tier.seal(spool));
                 return Ok(false);
             }
-            let (fs, file) = (self.clone(), file.clone());
+            let fs = self.clone();
+            let file = file.clone();
             let writer = context.writer.clone();
             let begin = async move {
                 state.tried = Some(version);
@@ -163,7 +165,8 @@ impl FileSystem {
         if self.local.get().is_none() {
             return Ok(());
         }
-        let (fs, file) = (self.clone(), file.clone());
+        let fs = self.clone();
+        let file = file.clone();
         let sync = async move {
             let mut state = file.spooling.lock().await;
             let Some((spool, unsynced)) = state.dirty.take() else { return Ok(()) };

@@ -18,7 +18,9 @@ pub struct Whereabouts {
 
 impl FileSystem {
     pub async fn locate(&self, inode: InodeId) -> Result<Whereabouts> {
-        let (mut found, mut seen, mut offset) = (Whereabouts::default(), HashSet::new(), 0);
+        let mut found = Whereabouts::default();
+        let mut seen = HashSet::new();
+        let mut offset = 0;
         while offset < u64::MAX {
             let page: Page = self.query(&mut Context::default(), Query::Map { inode, offset }).await?;
             let view = self.pool.refresh().await?;
@@ -28,7 +30,8 @@ impl FileSystem {
                     found.archived_bytes += extent.len;
                     continue;
                 }
-                let (protection, stripe_bytes) = (blob.layout.protection, blob.layout.stripe_bytes());
+                let protection = blob.layout.protection;
+                let stripe_bytes = blob.layout.stripe_bytes();
                 let stripes = (extent.blob_offset / stripe_bytes) as u32
                     ..(extent.blob_offset + extent.len).div_ceil(stripe_bytes) as u32;
                 for stripe in stripes.filter(|stripe| seen.insert((blob.id, *stripe))) {

@@ -115,7 +115,8 @@ impl FileSystem {
         to: (InodeId, &[u8]),
         mode: RenameMode,
     ) -> Result<()> {
-        let (name, new_name) = (Name::from(from.1), Name::from(to.1));
+        let name = Name::from(from.1);
+        let new_name = Name::from(to.1);
         self.mutate(context, Mutation::Rename { parent: from.0, name, new_parent: to.0, new_name, mode })
             .await
     }
@@ -220,7 +221,8 @@ impl FileSystem {
         (to, offset): (u64, u64),
         len: u64,
     ) -> Result<u64> {
-        let (source, file) = (self.handle(from)?.file.inode, self.handle(to)?.file.clone());
+        let source = self.handle(from)?.file.inode;
+        let file = self.handle(to)?.file.clone();
         self.settle(source).await;
         self.sync(to).await?;
         // The kernel then copies the bytes, which is quicker than waiting for them to drain.
@@ -275,7 +277,8 @@ impl FileSystem {
     /// Calls `visit` for each regular file at or beneath an inode.
     pub async fn walk(&self, top: InodeId, mut visit: impl FnMut(&Attr)) -> Result<()> {
         let context = &mut Context::default();
-        let (mut found, mut listings) = (vec![self.attr(context, top).await?], Vec::new());
+        let mut found = vec![self.attr(context, top).await?];
+        let mut listings = Vec::new();
         loop {
             found.iter().filter(|attr| attr.is_file()).for_each(&mut visit);
             listings.extend(found.drain(..).filter(Attr::is_directory).map(|attr| (attr.id, 0)));
@@ -298,10 +301,8 @@ impl FileSystem {
             Ok(Name::from(count.to_string()))
         } else if name == VERSION_XATTR.as_bytes() {
             self.settle(inode).await;
-            let (version, volume) = (
-                self.attr(&mut Context::default(), inode).await?.data_version,
-                self.session.read().volume.id,
-            );
+            let version = self.attr(&mut Context::default(), inode).await?.data_version;
+            let volume = self.session.read().volume.id;
             Ok(Name::from(format!("{}{} {} {version}", self.pool_name(), volume.0, inode.0)))
         } else {
             let query = Query::GetXattr { inode, name: Name::from(name) };

@@ -147,7 +147,8 @@ pub(super) async fn fetch(pool: &PoolClient, page: &Page, start: u64, end: u64) 
         Ok::<_, Error>((extent, reader::read(pool, blob, None, extent.blob_offset, extent.len).await?))
     };
     let reads: Vec<_> = extents_within(page, start, end).map(read).collect();
-    let (mut parts, mut at) = (Vec::new(), start);
+    let mut parts = Vec::new();
+    let mut at = start;
     for (extent, bytes) in try_join_all(reads).await? {
         zeros(extent.offset - at, &mut parts);
         parts.extend(bytes);
@@ -163,7 +164,8 @@ fn slice(parts: &[Bytes], mut skip: usize, mut len: usize) -> Vec<Bytes> {
         let start = skip.min(part.len());
         let count = len.min(part.len() - start);
         kept.extend((count > 0).then(|| part.slice(start..start + count)));
-        (skip, len) = (skip - start, len - count);
+        skip -= start;
+        len -= count;
     }
     kept
 }
@@ -197,7 +199,9 @@ impl FileSystem {
         if let Some(parts) = self.read_locally(&file, offset, len).await? {
             return Ok(parts);
         }
-        let (mut parts, mut at, end) = (Vec::new(), offset, offset.saturating_add(len.into()));
+        let mut parts = Vec::new();
+        let mut at = offset;
+        let end = offset.saturating_add(len.into());
         let mut refreshes = 0;
         while at < end {
             // Before saying that nothing is there, ask: another client may have appended.
@@ -234,7 +238,8 @@ impl FileSystem {
     /// For a file that never changes, and a caller that plans its own reads: the whole range is fetched at
     /// once, with no read-ahead. Short only where the file ends.
     pub async fn read_fixed(&self, handle: u64, mut offset: u64, len: u32) -> Result<Vec<Bytes>> {
-        let (file, end) = (self.handle(handle)?.file.clone(), offset.saturating_add(len.into()));
+        let file = self.handle(handle)?.file.clone();
+        let end = offset.saturating_add(len.into());
         let mut parts = Vec::new();
         while offset < end {
             let page = self.page_at(&file, offset).await?;
@@ -261,8 +266,8 @@ impl FileSystem {
             if reads.data_version == page.attr.data_version {
                 self.read_ahead(&mut reads, page, start, end - start);
                 let ready = reads.chunks.get_mut(&base).map(|chunk| {
-                    (chunk.unread, chunk.touched) =
-                        (chunk.unread.saturating_sub(end - start), Instant::now());
+                    chunk.unread = chunk.unread.saturating_sub(end - start);
+                    chunk.touched = Instant::now();
                     (chunk.parts.clone(), chunk.unread == 0)
                 });
                 if let Some((_, true)) = ready {
@@ -292,7 +297,9 @@ impl FileSystem {
                 else {
                     break;
                 };
-                let (pool, page, share) = (self.pool.clone(), page.clone(), Arc::new(share));
+                let pool = self.pool.clone();
+                let page = page.clone();
+                let share = Arc::new(share);
                 let while_fetching = share.clone();
                 let task = tokio::spawn(async move {
                     let parts = fetch(&pool, &page, start, end).await;

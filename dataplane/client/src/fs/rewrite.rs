@@ -46,7 +46,8 @@ pub(super) async fn discard(session: &Session, inode: InodeId, blobs: &[Draft]) 
 
 impl FileSystem {
     pub(super) async fn commit(&self, file: &OpenFile, mut sealed: Sealed, terms: Terms) -> Result<Attr> {
-        let (mut backoff, mut stripe_count) = (Backoff::new(self.pool.metadata.io_timeout), u8::MAX);
+        let mut backoff = Backoff::new(self.pool.metadata.io_timeout);
+        let mut stripe_count = u8::MAX;
         let ownership = *file.draining.lock();
         loop {
             let Sealed { blobs, pieces } = sealed;
@@ -93,7 +94,8 @@ impl FileSystem {
         // That of the batch itself, which comes after its detours.
         let layout = blobs.last().ok_or(MOVED)?.blob.layout;
         let mut writer = BlobWriter::new(self.pool.clone(), session.blob_ids.clone(), (layout, stripe_count));
-        let (mut moved, mut left) = (Vec::new(), pieces.iter().map(|piece| piece.extent.len).sum::<u64>());
+        let mut moved = Vec::new();
+        let mut left = pieces.iter().map(|piece| piece.extent.len).sum::<u64>();
         REWRITTEN.with([]).inc_by(left);
         let copy = async {
             let mut share = None;
@@ -118,7 +120,8 @@ impl FileSystem {
                         writer.append(extent.offset + done, &bytes.concat(), share),
                         *append,
                     );
-                    (done, left) = (done + count, left - count);
+                    done += count;
+                    left -= count;
                 }
             }
             Ok(())

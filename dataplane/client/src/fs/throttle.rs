@@ -32,7 +32,8 @@ impl Bucket {
     }
 
     fn charge(&mut self, amount: u64) {
-        (self.balance, self.used) = (self.balance - amount as f64, self.used + amount);
+        self.balance -= amount as f64;
+        self.used += amount;
     }
 
     fn demand(&mut self) -> Option<u64> {
@@ -75,8 +76,8 @@ impl Throttle {
     /// For a read that met the end of its file.
     pub fn refund(&self, bytes: u32) {
         let bucket = &mut self.buckets.lock()[0];
-        (bucket.balance, bucket.used) =
-            (bucket.balance + f64::from(bytes), bucket.used.saturating_sub(bytes.into()));
+        bucket.balance += f64::from(bytes);
+        bucket.used = bucket.used.saturating_sub(bytes.into());
     }
 }
 
@@ -88,12 +89,13 @@ impl FileSystem {
 
     pub(super) async fn renew_share(&self) -> Result<()> {
         let Some(throttle) = &self.throttle else { return Ok(()) };
-        let (session, [bytes_per_second, requests_per_second]) =
-            (self.session().await?, throttle.buckets.lock().each_mut().map(Bucket::demand));
+        let session = self.session().await?;
+        let [bytes_per_second, requests_per_second] = throttle.buckets.lock().each_mut().map(Bucket::demand);
         let demand = Call::Demand(session.tenure, Rates { bytes_per_second, requests_per_second });
         let share: Rates = session.call(&mut Context::default(), demand).await?;
         let [bytes, requests] = &mut *throttle.buckets.lock();
-        (bytes.per_second, requests.per_second) = (share.bytes_per_second, share.requests_per_second);
+        bytes.per_second = share.bytes_per_second;
+        requests.per_second = share.requests_per_second;
         Ok(())
     }
 }
@@ -114,7 +116,8 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn the_tighter_limit_sets_the_pace_and_is_the_one_to_ask_more_of() {
         for (bytes, seconds, demands) in [(100, 9..=10, [true, false]), (10_000, 98..=100, [false, true])] {
-            let (throttle, began) = (Throttle::new(), Instant::now());
+            let throttle = Throttle::new();
+            let began = Instant::now();
             throttle
                 .buckets
                 .lock()

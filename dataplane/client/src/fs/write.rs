@@ -210,7 +210,8 @@ impl FileSystem {
                 if is_whole { bytes.len() } else { bytes.len().min(batch.writer.room_in_stripe() as usize) };
             let extent = batch.writer.append(offset, &bytes[..count], &mut share);
             add_piece(&mut batch.pieces, extent, append);
-            (bytes, offset) = (&bytes[count..], offset + count as u64);
+            bytes = &bytes[count..];
+            offset += count as u64;
             let ripe = batch.writer.at_stripe_end() && batch.began.elapsed() > RIPE;
             let full = batch.writer.room() == 0
                 || batch.pieces.len() >= BATCH_PIECES
@@ -264,8 +265,10 @@ impl FileSystem {
 
     fn seal(self: &Arc<Self>, file: &Arc<OpenFile>, writes: &mut Writes) {
         let Some(Batch { writer, pieces, dirty, written, unsynced, .. }) = writes.open.take() else { return };
-        let (fs, file, earlier, sealed) =
-            (self.clone(), file.clone(), writes.last.take(), writer.seal(pieces));
+        let fs = self.clone();
+        let file = file.clone();
+        let earlier = writes.last.take();
+        let sealed = writer.seal(pieces);
         let commit = tokio::spawn(async move {
             let mut sealed = sealed.await;
             // Committing past a lost batch would leave a file of the right size with zeros in it.

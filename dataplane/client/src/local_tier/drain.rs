@@ -72,7 +72,8 @@ impl Tier {
                         Err(error @ Error::Unreadable(_)) => {
                             tracing::error!(%volume, inode = %spool.name.inode, %error, "a file cannot drain: remove it, or write it again");
                             let mut state = spool.state.lock();
-                            (state.stage, state.used) = (Stage::Damaged, Instant::now());
+                            state.stage = Stage::Damaged;
+                            state.used = Instant::now();
                         }
                         Ok(Outcome::Ended { incarnation }) => ended.push((spool.clone(), incarnation)),
                         Ok(Outcome::Drained) => {}

@@ -61,7 +61,8 @@ impl Log {
             let count = bytes.len().min(PIECE_BYTES - len).min(SEGMENT_BYTES - buffer.len());
             buffer.append(&bytes[..count]);
             pieces.push((start, len + count));
-            (offset, bytes) = (offset + count as u64, &bytes[count..]);
+            offset += count as u64;
+            bytes = &bytes[count..];
             self.size = self.size.max(offset);
             if buffer.len() == SEGMENT_BYTES || pieces.len() == SEGMENT_PIECES {
                 closed.extend(self.close(token));
@@ -71,7 +72,8 @@ impl Log {
     }
 
     pub fn close(&mut self, token: u64) -> Option<(u64, Buffer)> {
-        let ((mut buffer, pieces), position) = (self.open.take()?, self.end);
+        let (mut buffer, pieces) = self.open.take()?;
+        let position = self.end;
         let (page, mut data) = buffer.split_at_mut(PAGE_BYTES);
         let describe = |(offset, len): (u64, usize)| {
             (offset, len as u32, data.split_off_mut(..len).map_or(0, |bytes| crc32c(bytes)))
@@ -107,8 +109,9 @@ impl Log {
             }
             self.ranges.insert(end, (offset, self.pieces.len()));
             self.pieces.push(Piece { offset, position, len, crc });
-            (self.size, self.stored_bytes, position) =
-                (self.size.max(end), self.stored_bytes + u64::from(len), position + u64::from(len));
+            self.size = self.size.max(end);
+            self.stored_bytes += u64::from(len);
+            position += u64::from(len);
         }
         self.end = position.next_multiple_of(PAGE_BYTES as u64);
     }
@@ -130,12 +133,14 @@ mod tests {
     #[test]
     fn any_writes_replay_as_the_file_that_they_made() {
         for seed in 0..20 {
-            let (mut random, mut log) = (fastrand::Rng::with_seed(seed), Log::default());
-            let (mut file, mut disk, longest) =
-                (Vec::new(), Vec::new(), if seed % 4 == 0 { 300_000 } else { 300 });
+            let mut random = fastrand::Rng::with_seed(seed);
+            let mut log = Log::default();
+            let mut file = Vec::new();
+            let mut disk = Vec::new();
+            let longest = if seed % 4 == 0 { 300_000 } else { 300 };
             for step in (0..200).rev() {
-                let (offset, len) =
-                    (random.usize(..file.len() + 50), random.usize(1..longest) / (1 + step % 9) + 1);
+                let offset = random.usize(..file.len() + 50);
+                let len = random.usize(1..longest) / (1 + step % 9) + 1;
                 let bytes = vec![random.u8(1..); len];
                 file.resize(file.len().max(offset + len), 0);
                 file[offset..][..len].copy_from_slice(&bytes);
@@ -146,7 +151,8 @@ mod tests {
                     disk.extend_from_slice(&segment);
                 }
             }
-            let (mut replayed, mut found) = (Log::default(), vec![0; file.len()]);
+            let mut replayed = Log::default();
+            let mut found = vec![0; file.len()];
             assert!(replayed.replay(8, &disk).is_none());
             while replayed.end < log.end {
                 replayed.replay(7, &disk[replayed.end as usize..][..PAGE_BYTES]).unwrap();

@@ -111,7 +111,8 @@ impl Tier {
         spool_folder: Arc<dyn SpoolFolder>,
         node: String,
     ) -> io::Result<Arc<Self>> {
-        let (files, mut kept) = (BTreeMap::from_iter(spool_folder.list().await?), BTreeMap::new());
+        let files = BTreeMap::from_iter(spool_folder.list().await?);
+        let mut kept = BTreeMap::new();
         let incarnation = pool.view().map.pool.incarnation;
         for file in files.keys() {
             if let [spool, kept_in, version, synced] = file.split('+').collect::<Vec<_>>()[..] {
@@ -171,8 +172,8 @@ impl Tier {
             let spools: Vec<_> = contents.spools.values().cloned().collect();
             for spool in &spools {
                 if let (Stage::Kept(version), synced) = spool.requeue() {
-                    let (spool_folder, record) =
-                        (self.spool_folder.clone(), kept_name(spool, earlier, version, synced));
+                    let spool_folder = self.spool_folder.clone();
+                    let record = kept_name(spool, earlier, version, synced);
                     tokio::spawn(async move { spool_folder.remove(&record).await });
                 }
             }
@@ -222,7 +223,8 @@ impl Tier {
         ownership: LocalOwnership,
         data_version: u64,
     ) -> Option<Arc<Spool>> {
-        let (contents, volume) = (self.contents_in(session.incarnation())?, session.volume.id);
+        let contents = self.contents_in(session.incarnation())?;
+        let volume = session.volume.id;
         let mut spools =
             contents.spools.range((volume, inode, 0)..=(volume, inode, u64::MAX)).map(|(_, spool)| spool);
         spools
@@ -361,7 +363,8 @@ impl Tier {
         let place = self.next_serial();
         let mut state = spool.state.lock();
         if state.stage == Stage::Writing {
-            (state.stage, state.room_bytes) = (Stage::Sealed(place), state.bytes().max(state.synced));
+            state.stage = Stage::Sealed(place);
+            state.room_bytes = state.bytes().max(state.synced);
         }
     }
 
@@ -371,7 +374,9 @@ impl Tier {
         let _ = self.spool_folder.create(&kept_name(spool, incarnation, data_version, synced)).await;
         let Some(_contents) = self.contents_in(incarnation) else { return };
         let mut state = spool.state.lock();
-        (state.stage, state.synced, state.used) = (Stage::Kept(data_version), synced, Instant::now());
+        state.stage = Stage::Kept(data_version);
+        state.synced = synced;
+        state.used = Instant::now();
         state.drained = state.used;
         state.unload();
     }
@@ -393,7 +398,8 @@ impl Tier {
         } else {
             None
         };
-        let (spool_folder, files) = (self.spool_folder.clone(), [Some(spool.file.clone()), record]);
+        let spool_folder = self.spool_folder.clone();
+        let files = [Some(spool.file.clone()), record];
         // As a task, since the caller may be dropped.
         let remove = async move {
             for file in files.iter().flatten() {

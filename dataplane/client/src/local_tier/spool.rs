@@ -115,7 +115,8 @@ impl State {
 
     /// Frees the index, and hides whatever was not synced.
     pub fn unload(&mut self) {
-        (self.is_live, self.log) = (false, Log::default());
+        self.is_live = false;
+        self.log = Log::default();
     }
 }
 
@@ -144,7 +145,8 @@ impl Spool {
         room_bytes: u64,
         synced: u64,
     ) -> Arc<Self> {
-        let (began, is_live) = (Instant::now(), stage == Stage::Writing);
+        let began = Instant::now();
+        let is_live = stage == Stage::Writing;
         let state = State {
             stage,
             room_bytes,
@@ -181,7 +183,8 @@ impl Spool {
         let before = (state.stage, state.synced);
         if state.stage != Stage::Gone {
             state.unload();
-            (state.stage, state.synced) = (Stage::Sealed(self.name.serial), 0);
+            state.stage = Stage::Sealed(self.name.serial);
+            state.synced = 0;
             state.outcome = Err(MetadataError::SessionEnded.into());
         }
         before
@@ -200,7 +203,8 @@ impl Spool {
     }
 
     fn dispatch(&self, state: &mut State, segments: Vec<(u64, Buffer)>, turn: Option<OwnedSemaphorePermit>) {
-        let (spool_folder, file) = (self.spool_folder.clone(), self.file.clone());
+        let spool_folder = self.spool_folder.clone();
+        let file = self.file.clone();
         if segments.is_empty() {
             return;
         }
@@ -233,7 +237,8 @@ impl Spool {
         if is_open {
             let segments = state.log.append(self.name.token, offset, bytes);
             self.dispatch(&mut state, segments, Some(turn));
-            (state.used, state.written) = (Instant::now(), Time::now());
+            state.used = Instant::now();
+            state.written = Time::now();
         }
         is_open
     }
@@ -285,7 +290,8 @@ impl Spool {
             let seen = {
                 let mut state = self.state.lock();
                 if !state.is_live {
-                    (state.synced, state.used) = (state.synced.max(synced), Instant::now());
+                    state.synced = state.synced.max(synced);
+                    state.used = Instant::now();
                 }
                 (state.is_live || state.log.end >= state.synced)
                     .then(|| (self.close_segment(&mut state), look(&state.log)))
@@ -319,7 +325,8 @@ impl Spool {
 
     /// The only way that bytes leave a spool, and they do so only if their checksum matches.
     pub async fn read_piece(&self, piece: Piece) -> Result<Bytes> {
-        let (skip, len) = (piece.position as usize % PAGE_BYTES, piece.len as usize);
+        let skip = piece.position as usize % PAGE_BYTES;
+        let len = piece.len as usize;
         let pages = self
             .spool_folder
             .read(&self.file, piece.position - skip as u64, (skip + len).next_multiple_of(PAGE_BYTES))
@@ -333,7 +340,8 @@ impl Spool {
         let end = offset.saturating_add(len.into());
         let (found, end) = self.with_log(synced, |log| (log.find(offset, end), end.min(log.size))).await?;
         let pieces = try_join_all(found.iter().map(|(_, _, piece)| self.read_piece(*piece))).await?;
-        let (mut parts, mut at) = (Vec::new(), offset);
+        let mut parts = Vec::new();
+        let mut at = offset;
         for ((start, stop, piece), bytes) in found.into_iter().zip(pieces) {
             zeros(start - at, &mut parts);
             parts.push(bytes.slice((start - piece.offset) as usize..(stop - piece.offset) as usize));

@@ -82,7 +82,8 @@ impl SpoolFolder for Folder {
     }
 
     async fn create(&self, name: &str) -> io::Result<()> {
-        let (path, folder) = (self.path.join(name), self.path.clone());
+        let path = self.path.join(name);
+        let folder = self.path.clone();
         tokio::task::spawn_blocking(move || File::create(path).and_then(|_| File::open(folder)?.sync_all()))
             .await?
     }

@@ -96,7 +96,8 @@ impl Cache {
     }
 
     fn download(&self, tree: &Tree, file: store::File, runtime: Handle) -> Result<Index> {
-        let (draft, len) = (tree.folder.join(DRAFTS).join(MANIFEST), file.len);
+        let draft = tree.folder.join(DRAFTS).join(MANIFEST);
+        let len = file.len;
         let reservation = self.reserve(tree, cost(len)).ok().flatten();
         let copy = reservation
             .as_ref()
@@ -118,18 +119,22 @@ impl Cache {
         if let Some(contents) = shared.upgrade() {
             return Ok(contents);
         }
-        let (cache, local) = (self.clone(), tree.clone());
+        let cache = self.clone();
+        let local = tree.clone();
         let (index, packs) = match blocking(move || local.index()).await {
             Ok(index) => (index, None),
             Err(_) => {
                 let packs = self.packs(tree, revision).await?;
                 let file = packs.directory.open(MANIFEST).await?.context("the revision has no manifest")?;
-                let (tree, runtime) = (tree.clone(), Handle::current());
+                let tree = tree.clone();
+                let runtime = Handle::current();
                 (blocking(move || cache.download(&tree, file, runtime)).await?, Some(packs))
             }
         };
-        let (cache, tree, revision, packs) =
-            (self.clone(), tree.clone(), revision.clone(), OnceCell::new_with(packs));
+        let cache = self.clone();
+        let tree = tree.clone();
+        let revision = revision.clone();
+        let packs = OnceCell::new_with(packs);
         let (staging, is_trusted, failed_at) = Default::default();
         let contents =
             Arc::new(Contents { index, revision, cache, tree, staging, packs, is_trusted, failed_at });
@@ -225,10 +230,11 @@ impl Contents {
         len: u64,
         ahead: bool,
     ) -> Result<Vec<Bytes>> {
-        let (mut parts, end) = (Vec::new(), offset + len);
+        let mut parts = Vec::new();
+        let end = offset + len;
         while offset < end {
-            let (place, within) =
-                (self.index.places(id)[(offset / PIECE_BYTES) as usize], offset % PIECE_BYTES);
+            let place = self.index.places(id)[(offset / PIECE_BYTES) as usize];
+            let within = offset % PIECE_BYTES;
             let len = (end - offset).min(PIECE_BYTES - within);
             parts.extend(
                 self.packs()

@@ -61,7 +61,8 @@ impl<'a> Disk<'a> {
 
     /// With its ancestors. Modes are set outright: pods of any user must be able to read, whatever the umask.
     fn make_directory(&mut self, id: u32, change: &mut i64) -> io::Result<&OwnedFd> {
-        let (index, mut absent) = (self.index, Vec::new());
+        let index = self.index;
+        let mut absent = Vec::new();
         for id in std::iter::successors(Some(id), |&id| (id != ROOT).then(|| index.node(id).parent)) {
             match self.directory(id) {
                 Ok(_) => break,
@@ -85,7 +86,8 @@ impl<'a> Disk<'a> {
     }
 
     pub fn has(&mut self, id: u32) -> bool {
-        let (node, name) = (self.index.node(id), self.name(id));
+        let node = self.index.node(id);
+        let name = self.name(id);
         let stat = self
             .directory(node.parent)
             .and_then(|parent| Ok(rustix::fs::statat(parent, name, AtFlags::SYMLINK_NOFOLLOW)?));
@@ -94,8 +96,8 @@ impl<'a> Disk<'a> {
 
     /// A file gets its mode last, and loses its time if anything writes to it.
     fn matches(&self, id: u32, stat: &Stat) -> bool {
-        let (node, time) =
-            (self.index.node(id), UNIX_EPOCH.checked_add(Duration::from_secs(stat.st_mtime as u64)));
+        let node = self.index.node(id);
+        let time = UNIX_EPOCH.checked_add(Duration::from_secs(stat.st_mtime as u64));
         stat.st_mode == node.kind.mode()
             && (node.kind == Kind::Directory
                 || (stat.st_size as u64, time) == (node.size, Some(self.index.modified(id))))
@@ -103,11 +105,12 @@ impl<'a> Disk<'a> {
 
     /// Removes whatever the index does not have.
     pub fn remove_strays(&self) -> io::Result<usize> {
-        let (mut walk, mut count) = (walkdir::WalkDir::new(&self.root).min_depth(1).into_iter(), 0);
+        let mut walk = walkdir::WalkDir::new(&self.root).min_depth(1).into_iter();
+        let mut count = 0;
         while let Some(entry) = walk.next() {
             let Ok(entry) = entry else { continue };
-            let (path, is_directory) =
-                (entry.path().strip_prefix(&self.root).unwrap_or(entry.path()), entry.file_type().is_dir());
+            let path = entry.path().strip_prefix(&self.root).unwrap_or(entry.path());
+            let is_directory = entry.file_type().is_dir();
             if self
                 .index
                 .find(path.as_os_str().as_bytes())
@@ -152,7 +155,8 @@ impl<'a> Disk<'a> {
 
     /// `parts` must have been verified.
     pub fn write(&mut self, id: u32, parts: &[Bytes], change: &mut i64) -> io::Result<()> {
-        let (node, name) = (self.index.node(id), self.name(id));
+        let node = self.index.node(id);
+        let name = self.name(id);
         let parent = self.make_directory(node.parent, change)?;
         let create = || {
             rustix::fs::openat(
@@ -173,7 +177,8 @@ impl<'a> Disk<'a> {
 
     /// Puts a finished draft in its place.
     pub fn adopt(&mut self, id: u32, draft: &Path, change: &mut i64) -> io::Result<()> {
-        let (node, name) = (self.index.node(id), self.name(id));
+        let node = self.index.node(id);
+        let name = self.name(id);
         rustix::fs::renameat(CWD, draft, self.make_directory(node.parent, change)?, name)?;
         *change += cost(node.size) as i64;
         Ok(())
@@ -181,7 +186,8 @@ impl<'a> Disk<'a> {
 
     /// Shares the file `theirs` of another tree.
     pub fn link(&mut self, id: u32, other: &mut Disk, theirs: u32, change: &mut i64) -> io::Result<()> {
-        let (name, parents) = (self.name(id), (self.index.node(id).parent, other.index.node(theirs).parent));
+        let name = self.name(id);
+        let parents = (self.index.node(id).parent, other.index.node(theirs).parent);
         rustix::fs::linkat(
             other.directory(parents.1)?,
             name,

@@ -54,7 +54,8 @@ impl Pace {
     pub(super) async fn wait(&self, bytes: u64) {
         if let Some(rate) = self.bytes_per_second {
             let due = {
-                let (mut next, now) = (self.next.lock(), Instant::now());
+                let mut next = self.next.lock();
+                let now = Instant::now();
                 let start = next.map_or(now, |next| next.max(now));
                 *next.insert(start + Duration::from_secs_f64(bytes as f64 / rate.max(1) as f64))
             };
@@ -96,9 +97,11 @@ impl Drop for Draft {
 fn cut(parts: &[Bytes], mut start: usize, mut len: usize) -> Vec<Bytes> {
     let mut found = Vec::new();
     for part in parts {
-        let (from, to) = (start.min(part.len()), (start + len).min(part.len()));
+        let from = start.min(part.len());
+        let to = (start + len).min(part.len());
         found.extend((from < to).then(|| part.slice(from..to)));
-        (start, len) = (start - from, len - (to - from));
+        start -= from;
+        len -= to - from;
     }
     found
 }
@@ -132,7 +135,8 @@ impl Contents {
     /// Each is one large file, or small ones that lie together in a pack, or entries that have no bytes.
     fn batches(&self, mut ids: Vec<u32>) -> Vec<Vec<u32>> {
         ids.sort_by_key(|&id| self.place(id).map(|place| (place.pack, place.offset)));
-        let (mut batches, size) = (Vec::<Vec<u32>>::new(), |id: u32| self.index.node(id).size);
+        let mut batches = Vec::<Vec<u32>>::new();
+        let size = |id: u32| self.index.node(id).size;
         for id in ids {
             let joins = |batch: &&mut Vec<u32>| {
                 let last = batch[batch.len() - 1];
@@ -208,13 +212,16 @@ impl Contents {
             self.packs().await?.read(pack, start, len as u32, false).await?
         };
         self.on_disk(move |contents| {
-            let (mut disk, _chunk, batch) = (contents.disk(), chunk, batch);
+            let mut disk = contents.disk();
+            let _chunk = chunk;
+            let batch = batch;
             let mut put = |id: u32, change: &mut i64| {
                 let node = contents.index.node(id);
                 if node.kind == Kind::Directory {
                     return Ok(disk.finish_directory(id, change)?);
                 }
-                let (place, mut digest) = (contents.place(id), blake3::Hasher::new());
+                let place = contents.place(id);
+                let mut digest = blake3::Hasher::new();
                 let own = place.map_or(Vec::new(), |place| {
                     cut(&parts, (place.offset - start) as usize, node.size as usize)
                 });
@@ -245,13 +252,15 @@ impl Contents {
         draft: &Arc<Draft>,
         pace: &Pace,
     ) -> Result<()> {
-        let (start, mut digest) = (number * PIECE_BYTES, Box::new(blake3::Hasher::new()));
+        let start = number * PIECE_BYTES;
+        let mut digest = Box::new(blake3::Hasher::new());
         let end = start + piece_len(self.index.node(id).size, number);
         for mut offset in (start..end).step_by(CHUNK_BYTES as usize) {
             let len = (end - offset).min(CHUNK_BYTES);
             pace.wait(len).await;
             let _chunk = self.cache.chunks.acquire().await?;
-            let (parts, draft) = (self.read_pool(id, offset, len, false).await?, draft.clone());
+            let parts = self.read_pool(id, offset, len, false).await?;
+            let draft = draft.clone();
             let write = move |_: &Arc<Self>| {
                 for part in parts {
                     digest.update(&part);
@@ -282,7 +291,8 @@ impl Contents {
             .try_for_each_concurrent(CONCURRENT_PIECES, |number| self.stage_piece(id, number, &draft, pace))
             .await?;
         self.on_disk(move |contents| {
-            let (mut disk, _batch) = (contents.disk(), batch);
+            let mut disk = contents.disk();
+            let _batch = batch;
             disk.finish(id, &draft.1)?;
             Ok(contents.cache.room.change(|change| disk.adopt(id, &draft.0, change))?)
         })
@@ -299,7 +309,8 @@ impl Contents {
                     contents.tree.is_trusted(),
                     "the tree has not been checked since the machine started"
                 );
-                let (mark, missing) = (contents.tree.mark(), contents.disk().missing().collect::<Vec<_>>());
+                let mark = contents.tree.mark();
+                let missing = contents.disk().missing().collect::<Vec<_>>();
                 let is_whole =
                     missing.is_empty() && (contents.tree.is_whole() || contents.tree.seal(&mark)?);
                 Ok((!is_whole).then(|| contents.batches(missing)))
@@ -347,7 +358,8 @@ impl Contents {
                     continue;
                 };
                 tree.unseal()?;
-                let (mut disk, mut their_disk) = (contents.disk(), Disk::new(other.files(), &theirs));
+                let mut disk = contents.disk();
+                let mut their_disk = Disk::new(other.files(), &theirs);
                 cache.room.change(|change| {
                     for id in missing {
                         // One that cannot be linked is staged like any other.

@@ -100,8 +100,9 @@ impl Cache {
     ) -> io::Result<Arc<Self>> {
         let root = folder.join(FOLDER).join(pool.view().map.pool.uuid.to_string());
         [&root].into_iter().chain(&loans).try_for_each(fs::create_dir_all)?;
-        let (room, chunks, (trees, lending, evicting)) =
-            (Room::new(root.clone(), limits), Semaphore::new(CHUNKS_IN_FLIGHT).into(), Default::default());
+        let room = Room::new(root.clone(), limits);
+        let chunks = Semaphore::new(CHUNKS_IN_FLIGHT).into();
+        let (trees, lending, evicting) = Default::default();
         Ok(Arc::new(Self { pool, root, node, loans, room, chunks, trees, lending, evicting }))
     }
 
@@ -149,7 +150,8 @@ impl Cache {
     /// Keeps the tree from eviction until the file `name` is removed from the loans' folder. Returns whether
     /// it is whole.
     pub fn lend(&self, tree: &Tree, name: &str) -> Result<bool> {
-        let (_lending, (volume, digest)) = (self.lending.lock(), &tree.key);
+        let _lending = self.lending.lock();
+        let (volume, digest) = &tree.key;
         let is_whole = tree.is_whole();
         fs::write(
             self.loans.as_ref().context("this cache cannot lend")?.join(name),
@@ -195,7 +197,8 @@ impl Cache {
     /// Takes from the lowest tree that can give way to `taker`. Returns whether there was one.
     fn evict(&self, bytes: u64, taker: Option<&Tree>) -> bool {
         let mut victims: Vec<(Rank, Arc<Tree>)> = {
-            let (trees, above) = (self.trees.lock(), taker.map(|tree| *tree.rank.lock()));
+            let trees = self.trees.lock();
+            let above = taker.map(|tree| *tree.rank.lock());
             let gives_way =
                 |rank: &Rank| !rank.pinned && !rank.in_use && above.is_none_or(|above| *rank < above);
             trees

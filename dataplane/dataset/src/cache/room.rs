@@ -100,7 +100,8 @@ impl Room {
 
     /// `work` adds to its argument what it stores, and subtracts what it frees.
     pub fn change<T>(&self, work: impl FnOnce(&mut i64) -> T) -> T {
-        let (_shared, mut bytes) = (self.changing.read(), 0);
+        let _shared = self.changing.read();
+        let mut bytes = 0;
         let outcome = work(&mut bytes);
         self.used.fetch_add(bytes, Relaxed);
         outcome
@@ -111,8 +112,8 @@ impl Room {
         let disk = rustix::fs::statvfs(&self.root).or_else(|_| {
             std::fs::create_dir_all(&self.root).and_then(|()| Ok(rustix::fs::statvfs(&self.root)?))
         })?;
-        let (size, limit) =
-            (disk.f_blocks * disk.f_frsize, self.limits.size_bytes.unwrap_or(u64::MAX).min(1 << 62));
+        let size = disk.f_blocks * disk.f_frsize;
+        let limit = self.limits.size_bytes.unwrap_or(u64::MAX).min(1 << 62);
         let kept_free = size / 100 * free_percent;
         let mut on_disk = (disk.f_bavail * disk.f_frsize) as i64 - kept_free as i64;
         let inode_percent = FREE_INODES_PERCENT + free_percent - self.limits.free_percent;

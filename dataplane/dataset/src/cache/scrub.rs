@@ -29,7 +29,8 @@ type Piece = (u32, u64);
 fn digest(path: &Path, offset: u64, len: u64, buffer: &mut [u8]) -> io::Result<blake3::Hash> {
     let file =
         File::options().read(true).custom_flags(libc::O_DIRECT).open(path).or_else(|_| File::open(path))?;
-    let (mut hasher, mut done) = (blake3::Hasher::new(), 0);
+    let mut hasher = blake3::Hasher::new();
+    let mut done = 0;
     while done < len {
         let wanted = ((len - done) as usize).min(buffer.len());
         match file.read_at(&mut buffer[..wanted.next_multiple_of(ALIGNMENT)], offset + done)?.min(wanted) {
@@ -47,7 +48,8 @@ impl Contents {
 
     /// The pieces that are wrong, of files that are there.
     fn check(&self, mut pieces: Vec<Piece>) -> Vec<Piece> {
-        let (mut disk, mut buffer) = (self.disk(), vec![0; BUFFER_BYTES + ALIGNMENT]);
+        let mut disk = self.disk();
+        let mut buffer = vec![0; BUFFER_BYTES + ALIGNMENT];
         let start = buffer.as_ptr().align_offset(ALIGNMENT);
         pieces.retain(|&(id, number)| {
             let found = disk.has(id).then(|| {
@@ -74,7 +76,8 @@ impl Contents {
                 blake3::hash(&bytes) == contents.index.places(id)[number as usize].digest,
                 "the pool's copy is wrong too"
             );
-            let (disk, mode) = (contents.disk(), contents.index.node(id).kind.mode());
+            let disk = contents.disk();
+            let mode = contents.index.node(id).kind.mode();
             fs::set_permissions(disk.path(id), Permissions::from_mode(mode | 0o200))?;
             let file = File::options().write(true).open(disk.path(id))?;
             file.write_all_at(&bytes, number * PIECE_BYTES)?;
@@ -98,17 +101,20 @@ impl Contents {
 
     /// Afterwards each file that is there is right, and a tree that was whole is so again if it can be.
     pub async fn scrub(self: &Arc<Self>, pace: &Pace) -> Result<()> {
-        let (began, was_whole, was_trusted) =
-            (SystemTime::now(), self.tree.is_whole(), self.tree.is_trusted());
+        let began = SystemTime::now();
+        let was_whole = self.tree.is_whole();
+        let was_trusted = self.tree.is_trusted();
         let mut next: Piece = (0, 0);
         while next.0 < self.index.len() {
-            let (mut step, mut bytes) = (Vec::new(), 0);
+            let mut step = Vec::new();
+            let mut bytes = 0;
             while next.0 < self.index.len() && step.len() < STEP_FILES && bytes < PIECE_BYTES {
                 if self.piece_len(next) == 0 {
                     next = (next.0 + 1, 0);
                 } else {
                     step.push(next);
-                    (bytes, next.1) = (bytes + self.piece_len(next), next.1 + 1);
+                    bytes += self.piece_len(next);
+                    next.1 += 1;
                 }
             }
             let first = step.first().map(|piece| piece.0);

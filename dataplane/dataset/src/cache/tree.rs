@@ -97,7 +97,8 @@ impl Tree {
     /// Whether something other than this process has harmed the tree since the last call.
     pub(super) fn was_harmed(&self) -> bool {
         let mut expected = self.expected.lock();
-        let (before, now) = (*expected, (self.is_whole(), self.exists()));
+        let before = *expected;
+        let now = (self.is_whole(), self.exists());
         *expected = now;
         (before.0 && !now.0) || (before.1 && !now.1)
     }
@@ -146,7 +147,8 @@ impl Tree {
     /// Declares the tree whole, unless it has changed since `mark`.
     pub(super) fn seal(&self, mark: &Mark) -> io::Result<bool> {
         rustix::fs::syncfs(File::open(&self.folder)?)?;
-        let (evictions, mut expected) = (self.evictions.lock(), self.expected.lock());
+        let evictions = self.evictions.lock();
+        let mut expected = self.expected.lock();
         let is_steady = evictions.is_multiple_of(2) && *mark == Mark(*evictions, self.stamp());
         let Some(stamp) = mark.1.as_ref().filter(|_| is_steady) else { return Ok(false) };
         fs::write(self.folder.join(WHOLE), stamp)?;

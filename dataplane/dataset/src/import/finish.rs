@@ -62,10 +62,12 @@ async fn check(site: &Site, files: Vec<Vec<(usize, Piece)>>) -> Result<()> {
 
 /// Gives a revision that has been imported again the source's new versions, and leaves its bytes in place.
 async fn adopt_versions(site: &Site, home: &Directory) -> Result<()> {
-    let (old, new) = (home.open(MANIFEST).await?, site.directory().open(MANIFEST).await?);
+    let old = home.open(MANIFEST).await?;
+    let new = site.directory().open(MANIFEST).await?;
     let (old, new) = old.zip(new).context("a manifest has gone")?;
-    let (mut merged, mut places, mut offsets) =
-        (home.draft().await?, std::collections::VecDeque::new(), (0, 0));
+    let mut merged = home.draft().await?;
+    let mut places = std::collections::VecDeque::new();
+    let mut offsets = (0, 0);
     while let Some(mut page) = new.page(&mut offsets.1).await? {
         while places.len() < page.pieces.len() {
             let earlier =
@@ -80,8 +82,11 @@ async fn adopt_versions(site: &Site, home: &Directory) -> Result<()> {
 
 impl Import<'_> {
     pub(super) async fn finish(&self, root: &Directory, site: &Site) -> Result<()> {
-        let (mut manifest, mut digest) = (site.directory().draft().await?, blake3::Hasher::new());
-        let (mut packs, mut unchecked, mut file) = (HashSet::new(), Vec::new(), Vec::new());
+        let mut manifest = site.directory().draft().await?;
+        let mut digest = blake3::Hasher::new();
+        let mut packs = HashSet::new();
+        let mut unchecked = Vec::new();
+        let mut file = Vec::new();
         let mut pages =
             stream::iter(0..site.plan.parts.len()).map(|part| finished(site, part)).buffered(4).enumerate();
         while let Some((part, page)) = pages.next().await {
@@ -112,8 +117,8 @@ impl Import<'_> {
         self.update(DatasetUpdate::Imported { run: self.run.into(), revision }).await?;
         if is_new {
             // What a crash leaves here goes with the revision.
-            let (mut names, packs) =
-                (site.directory().names().await?, packs.into_iter().map(pack_name).collect::<HashSet<_>>());
+            let mut names = site.directory().names().await?;
+            let packs = packs.into_iter().map(pack_name).collect::<HashSet<_>>();
             names.retain(|name| name != MANIFEST && !packs.contains(name));
             site.directory().remove_all(&names).await?;
         }

@@ -204,7 +204,8 @@ impl Import<'_> {
 
     /// Returns only on failure, which includes that another import has been asked for.
     async fn report(&self, site: &Site) -> Result<()> {
-        let (began, mut first) = (Instant::now(), None);
+        let began = Instant::now();
+        let mut first = None;
         let Revision { files, bytes, .. } = site.plan.revision;
         loop {
             let asked = Instant::now();

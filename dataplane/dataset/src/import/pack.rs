@@ -40,7 +40,8 @@ pub fn check_sha256(object: &Object, found: digest::Context) -> Result<()> {
 
 /// Groups the ranges to be fetched, so that a source that is cheap to read is not paid for by the file.
 fn fetches(pieces: &[Piece], most: usize) -> Vec<Vec<Span>> {
-    let (mut fetches, mut bytes): (Vec<Vec<Span>>, _) = (Vec::new(), 0);
+    let mut fetches: Vec<Vec<Span>> = Vec::new();
+    let mut bytes = 0;
     for (index, piece) in pieces.iter().enumerate().filter(|(_, piece)| piece.is_to_do()) {
         for offset in (0..piece.len()).step_by(RANGE_BYTES as usize) {
             let len = (piece.len() - offset).min(RANGE_BYTES);
@@ -69,7 +70,8 @@ async fn fetch(
     pieces: &[Piece],
     spans: &[Span],
 ) -> Result<(Vec<Bytes>, Option<String>)> {
-    let (mut ranges, mut moved) = (Vec::new(), Vec::new());
+    let mut ranges = Vec::new();
+    let mut moved = Vec::new();
     for &(index, offset, len) in spans {
         match &pieces[index] {
             // An import may not read the blobs that it has borrowed.
@@ -89,23 +91,26 @@ async fn fetch(
         }
         _ => None,
     };
-    let (before, read) = (version().await, source.read_all(&ranges).await?);
+    let before = version().await;
+    let read = source.read_all(&ranges).await?;
     let is_unchanged = before.is_some() && before == version().await;
     Ok((read, before.filter(|_| is_unchanged)))
 }
 
 pub async fn pack(source: &Arc<dyn Source>, site: &Site, part: usize) -> Result<()> {
     let mut page = site.plan.page(part).await?;
-    let (planned, window): (Arc<[Piece]>, _) =
-        (page.pieces.clone().into(), Arc::new(Semaphore::new(WINDOW_BYTES as usize)));
+    let planned: Arc<[Piece]> = page.pieces.clone().into();
+    let window = Arc::new(Semaphore::new(WINDOW_BYTES as usize));
     let admit = async |spans: Vec<Span>| {
         let alone = planned[spans[0].0].object.sequential;
         let bytes = if alone { WINDOW_BYTES } else { spans.iter().map(|span| span.2 as u32).sum() };
         (spans, window.clone().acquire_many_owned(bytes).await)
     };
     let start = |(spans, share): (Vec<Span>, _)| {
-        let (source, packs, snapshot, pieces) =
-            (source.clone(), site.packs.clone(), site.plan.revision.snapshot.clone(), planned.clone());
+        let source = source.clone();
+        let packs = site.packs.clone();
+        let snapshot = site.plan.revision.snapshot.clone();
+        let pieces = planned.clone();
         AbortOnDropHandle::new(tokio::spawn(async move {
             fetch(&*source, &packs, snapshot.as_deref(), &pieces, &spans)
                 .await
@@ -119,13 +124,14 @@ pub async fn pack(source: &Arc<dyn Source>, site: &Site, part: usize) -> Result<
     let pack = fastrand::u64(1..);
     let mut draft = site.directory().draft().await?;
     let file = &mut draft.file;
-    let (mut digest, mut sha256) = (blake3::Hasher::new(), digest::Context::new(&SHA256));
+    let mut digest = blake3::Hasher::new();
+    let mut sha256 = digest::Context::new(&SHA256);
     while let Some(next) = fetched.try_next().await? {
         let (spans, (read, version), _share) = next?;
         let mut read = read.into_iter();
         for (index, offset, len) in spans {
-            let (piece, bytes) =
-                (&mut page.pieces[index], read.next().filter(|bytes| bytes.len() as u64 == len));
+            let piece = &mut page.pieces[index];
+            let bytes = read.next().filter(|bytes| bytes.len() as u64 == len);
             let bytes = bytes
                 .with_context(|| format!("the source gave the wrong amount of {:?}", piece.object.name()))?;
             // A file of several pieces is checked when all of them are in the pool.
@@ -147,7 +153,8 @@ pub async fn pack(source: &Arc<dyn Source>, site: &Site, part: usize) -> Result<
                     "{:?} is damaged in the pool",
                     piece.object.name()
                 );
-                (piece.place, piece.repack) = (Some(place), false);
+                piece.place = Some(place);
+                piece.repack = false;
                 if checked {
                     check_sha256(
                         &piece.object,

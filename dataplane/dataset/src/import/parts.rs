@@ -26,7 +26,8 @@ impl<I: Iterator<Item = Piece>> Iterator for Parts<I> {
     type Item = (Vec<Piece>, u64);
 
     fn next(&mut self) -> Option<Self::Item> {
-        let (mut part, mut bytes) = (Vec::new(), 0);
+        let mut part = Vec::new();
+        let mut bytes = 0;
         while let Some(piece) = self.pieces.peek() {
             let more = if piece.is_to_do() { piece.len() } else { 0 };
             // A file that is read in one request cannot be shared between parts, so it must fit whole.

@@ -87,7 +87,8 @@ impl Known {
             for Piece { object, number, place, .. } in page.pieces {
                 let found = self.objects.binary_search_by(|listed| order(&listed.path, &object.path));
                 let (Ok(at), Some(place)) = (found, place) else { continue };
-                let (listed, slot) = (&self.objects[at], self.starts[at] + number as usize);
+                let listed = &self.objects[at];
+                let slot = self.starts[at] + number as usize;
                 if (listed.size, &listed.version) != (object.size, &object.version)
                     || self.places[slot].is_some()
                 {

@@ -86,8 +86,8 @@ impl Directory {
         );
         let relative =
             |path: &Path| path.strip_prefix(&self.root).unwrap_or(path).as_os_str().as_bytes().to_vec();
-        let (mut listing, mut walk) =
-            (Listing::default(), walkdir::WalkDir::new(&self.root).follow_links(true).into_iter());
+        let mut listing = Listing::default();
+        let mut walk = walkdir::WalkDir::new(&self.root).follow_links(true).into_iter();
         // A folder is listed only while nothing has been found in it.
         let mut empty: Option<(usize, Vec<u8>)> = None;
         while let Some(next) = walk.next() {
@@ -153,10 +153,8 @@ impl Directory {
 
     fn read(&self, object: &Object, offset: u64, len: u64) -> Result<Bytes> {
         let read = || {
-            let (mut file, mut bytes) = (
-                File::open(self.root.join(OsStr::from_bytes(&object.path)))?,
-                Vec::with_capacity(len as usize),
-            );
+            let mut file = File::open(self.root.join(OsStr::from_bytes(&object.path)))?;
+            let mut bytes = Vec::with_capacity(len as usize);
             if offset > 0 {
                 file.seek(SeekFrom::Start(offset))?;
             }
@@ -179,15 +177,15 @@ impl Source for Directory {
     }
 
     async fn list(&self, filter: &Filter) -> Result<Listing> {
-        let (directory, filter) = (self.clone(), filter.clone());
+        let directory = self.clone();
+        let filter = filter.clone();
         tokio::task::spawn_blocking(move || directory.walk(&filter)).await?
     }
 
     async fn read_all(&self, ranges: &[Range<'_>]) -> Result<Vec<Bytes>> {
-        let (directory, ranges) = (
-            self.clone(),
-            ranges.iter().map(|range| (range.object.clone(), range.offset, range.len)).collect::<Vec<_>>(),
-        );
+        let directory = self.clone();
+        let ranges =
+            ranges.iter().map(|range| (range.object.clone(), range.offset, range.len)).collect::<Vec<_>>();
         tokio::task::spawn_blocking(move || {
             ranges.iter().map(|(object, offset, len)| directory.read(object, *offset, *len)).collect()
         })

@@ -238,7 +238,8 @@ impl Http {
 
 /// The size and SHA-256 of a body whose length the server does not state.
 async fn measure(mut answer: Answer) -> Result<(u64, [u8; 32])> {
-    let (mut size, mut digest) = (0, digest::Context::new(&SHA256));
+    let mut size = 0;
+    let mut digest = digest::Context::new(&SHA256);
     while !answer.body.is_empty() {
         size += answer.body.len() as u64;
         digest.update(&answer.body);

@@ -149,7 +149,8 @@ impl Hub {
     }
 
     async fn read(&self, range: &Range<'_>) -> Result<Bytes> {
-        let (commit, name) = (range.snapshot.context("the plan has no commit")?, range.object.name());
+        let commit = range.snapshot.context("the plan has no commit")?;
+        let name = range.object.name();
         let url = self.url(
             if self.settings.is_dataset { &["datasets"] } else { &[] },
             ["resolve", commit].into_iter().chain(name.split('/')),
@@ -185,7 +186,8 @@ impl Source for Hub {
         );
         let mut first = self.api("tree", &sha);
         first.set_query(Some("recursive=true"));
-        let (mut objects, mut next) = (Vec::new(), Some(first));
+        let mut objects = Vec::new();
+        let mut next = Some(first);
         while let Some(url) = next {
             let entries: Vec<Entry>;
             (entries, next) = self.document(url).await?;

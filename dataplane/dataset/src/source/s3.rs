@@ -123,7 +123,8 @@ impl S3 {
         limit: u64,
         request: impl Fn(&Client, Option<&Credentials>) -> RequestBuilder,
     ) -> Result<Answer> {
-        let (mut keys, mut renewals) = (self.provider.keys(&self.web, None).await?, 0);
+        let mut keys = self.provider.keys(&self.web, None).await?;
+        let mut renewals = 0;
         loop {
             let answer = self.web.send(limit, |client| request(client, (*keys).as_ref())).await?;
             if answer.status.is_success() {
@@ -134,7 +135,8 @@ impl S3 {
             if !may_renew || renewed == keys {
                 return Err(refusal(&answer, keys.is_some()));
             }
-            (keys, renewals) = (renewed, renewals + 1);
+            keys = renewed;
+            renewals += 1;
         }
     }
 
@@ -246,7 +248,8 @@ impl Source for S3 {
     }
 
     async fn list(&self, _: &Filter) -> Result<Listing> {
-        let (mut objects, mut token) = (Vec::new(), None::<String>);
+        let mut objects = Vec::new();
+        let mut token = None::<String>;
         loop {
             let request = |client: &Client, keys: Option<&Credentials>| {
                 let mut action = self.bucket.list_objects_v2(keys);

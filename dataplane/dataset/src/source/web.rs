@@ -131,8 +131,9 @@ impl Web {
         loop {
             let exchange = async {
                 let mut response = request(&self.client).send().await?;
-                let (status, url, headers) =
-                    (response.status(), response.url().clone(), std::mem::take(response.headers_mut()));
+                let status = response.status();
+                let url = response.url().clone();
+                let headers = std::mem::take(response.headers_mut());
                 let mut answer =
                     Answer { status, url, headers, response, body: Bytes::new(), surplus: Bytes::new() };
                 answer

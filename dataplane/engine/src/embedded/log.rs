@@ -54,7 +54,8 @@ pub fn replay(path: &Path, mark: Mark) -> io::Result<Writes> {
     if bytes.len() != LOG_BYTES || !marks.contains(&mark) || has_moved_on() {
         return Err(io::Error::other("it is damaged, or is from another time"));
     }
-    let (mut writes, mut end) = (Writes::new(), PAGE_BYTES);
+    let mut writes = Writes::new();
+    let mut end = PAGE_BYTES;
     for start in (PAGE_BYTES..LOG_BYTES).step_by(PAGE_BYTES) {
         let found = (start >= end).then(|| unframed::<Logged>(&bytes[start..]));
         if let Some(((_, batch), len)) = found.flatten().filter(|((its, _), _)| *its == mark) {

@@ -72,7 +72,8 @@ impl Embedded {
 impl Shared {
     fn leases(&self) -> MutexGuard<'_, Leases> {
         let mut leases = self.leases.lock();
-        let (Leases { terms, keys, .. }, now) = (&mut *leases, Instant::now());
+        let Leases { terms, keys, .. } = &mut *leases;
+        let now = Instant::now();
         terms.retain(|_, (_, end)| *end > now);
         keys.retain(|_, (lease, _)| terms.contains_key(lease));
         leases

@@ -72,7 +72,8 @@ fn merged<'a>(
     stored: impl Iterator<Item = Outcome<(Key, Value)>>,
     logged: impl Iterator<Item = (&'a Key, &'a Option<Value>)>,
 ) -> impl Iterator<Item = Outcome<(Key, Value)>> {
-    let (mut stored, mut logged) = (stored.peekable(), logged.peekable());
+    let mut stored = stored.peekable();
+    let mut logged = logged.peekable();
     std::iter::from_fn(move || {
         loop {
             let is_next = |(key, _): &(&Key, _)| {
@@ -158,7 +159,8 @@ impl Store {
     ) -> Result<()> {
         self.with(|database| {
             let transaction = database.begin_write()?;
-            let (mut table, mut marks) = (transaction.open_table(TABLE)?, transaction.open_table(MARK)?);
+            let mut table = transaction.open_table(TABLE)?;
+            let mut marks = transaction.open_table(MARK)?;
             for (key, value) in writes {
                 match value {
                     Some(value) => table.insert(&key[..], &value[..])?,
@@ -186,7 +188,8 @@ impl Store {
         }
         drop(logged);
         let saved = std::mem::take(&mut *self.logged.write());
-        (writer.mark, writer.next) = (mark, fastrand::u64(..));
+        writer.mark = mark;
+        writer.next = fastrand::u64(..);
         drop(saved);
         Ok(())
     }
@@ -248,8 +251,9 @@ mod tests {
 
     #[test]
     fn it_agrees_with_a_map_across_checkpoints_crashes_and_closes() {
-        let (dir, mut rng, mut model) =
-            (tempfile::tempdir().unwrap(), fastrand::Rng::with_seed(3), BTreeMap::new());
+        let dir = tempfile::tempdir().unwrap();
+        let mut rng = fastrand::Rng::with_seed(3);
+        let mut model = BTreeMap::new();
         let path = dir.path().join("db");
         let mut store = Store::open(&path).unwrap();
         for round in 1..=300 {
@@ -267,7 +271,8 @@ mod tests {
                 drop(store);
                 store = Store::open(&path).unwrap();
             }
-            let (range, limit) = (vec![rng.u8(..12)]..vec![rng.u8(12..24)], rng.usize(..5));
+            let range = vec![rng.u8(..12)]..vec![rng.u8(12..24)];
+            let limit = rng.usize(..5);
             let live = model.iter().filter_map(|(key, value)| Some((key.clone(), value.clone()?)));
             let expected: Vec<_> = live.clone().filter(|(key, _)| range.contains(key)).take(limit).collect();
             assert!(
@@ -332,13 +337,16 @@ mod tests {
     #[test]
     fn a_torn_last_batch_is_dropped_and_a_log_that_is_missing_stale_or_rotten_is_refused() {
         let dir = tempfile::tempdir().unwrap();
-        let (path, log) = (dir.path().join("db"), dir.path().join("db.log"));
+        let path = dir.path().join("db");
+        let log = dir.path().join("db.log");
         let run = |keys: &[u8]| {
             let store = Store::open(&path).unwrap();
             keys.iter().for_each(|key| store.write([(vec![*key], Some(vec![]))].into()).unwrap());
             fs::read(&log).unwrap()
         };
-        let (stale, old_file, current) = (run(&[1]), fs::read(&path).unwrap(), run(&[2, 3, 4]));
+        let stale = run(&[1]);
+        let old_file = fs::read(&path).unwrap();
+        let current = run(&[2, 3, 4]);
         let file = fs::read(&path).unwrap();
         fs::write(&path, old_file).unwrap();
         assert!(Store::open(&path).is_err(), "the file is older than its log");

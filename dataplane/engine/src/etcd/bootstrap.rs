@@ -96,7 +96,8 @@ impl Bootstrap {
             .members
             .get(name)
             .ok_or_else(|| io::Error::other("this node is not one of the members"))?;
-        let (client, peer) = (url(address, self.0.client_port), url(address, self.0.peer_port));
+        let client = url(address, self.0.client_port);
+        let peer = url(address, self.0.peer_port);
         let mut flags = match self.quorum(name, keys).await {
             Some((other, members)) => {
                 tokio::time::timeout(4 * TIMEOUT, self.join(name, &peer, folder, other, members)).await??

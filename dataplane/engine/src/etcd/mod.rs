@@ -144,7 +144,8 @@ impl Members {
     /// Defragments at most one member, since it answers nothing meanwhile, and only if all are up and in step.
     /// A full etcd stays read-only until its alarm is cleared.
     async fn shrink(&self) -> Result<()> {
-        let (mut sizes, mut progress) = (Vec::new(), Vec::new());
+        let mut sizes = Vec::new();
+        let mut progress = Vec::new();
         for mut client in self.clients.iter().cloned() {
             let Ok(Ok(status)) = tokio::time::timeout(self.timeout, client.status()).await else {
                 return Ok(());
@@ -246,7 +247,8 @@ impl Members {
         loop {
             if let Ok(status) = self.call(async |mut client| client.status().await).await {
                 // A full etcd refuses even the batch that deletes a file.
-                let (used, limit) = (status.raft_used_db_size(), QUOTA_BYTES / 5 * 4);
+                let used = status.raft_used_db_size();
+                let limit = QUOTA_BYTES / 5 * 4;
                 self.nearly_full.store(used > limit, Ordering::Relaxed);
                 crate::USED.with([]).set(used as f64);
                 crate::LIMIT.with([]).set(limit as f64);
@@ -304,9 +306,12 @@ impl Etcd {
         mark.put(keys::with(keys::EXPORTS, lease.0 as u64), &());
         self.commit(mark).await?;
         let known = self.members.load_split_keys().await?;
-        let (mut walk, mut revision, mut renewed) = (Walk::new(), 0, Instant::now());
+        let mut walk = Walk::new();
+        let mut revision = 0;
+        let mut renewed = Instant::now();
         loop {
-            let (from, end) = (walk.from.clone(), walk.end(&known));
+            let from = walk.from.clone();
+            let end = walk.end(&known);
             let options = GetOptions::new().with_limit(EXPORT_PAGE as i64).with_revision(revision);
             let options = match end.clone() {
                 Some(end) => options.with_range(end),
@@ -472,7 +477,8 @@ impl Engine for Etcd {
     async fn export(&self, pages: mpsc::Sender<Vec<(Key, Value)>>) -> Result<()> {
         let lease = self.grant(EXPORT_TTL).await?;
         // Left to run out, the marks of an export that keeps failing would stop compaction for good.
-        let (exported, revoked) = (self.export_under(lease, pages).await, self.revoke(lease).await);
+        let exported = self.export_under(lease, pages).await;
+        let revoked = self.revoke(lease).await;
         if let Err(error) = self.save_split_keys(exported?).await {
             tracing::warn!(%error, "cannot save the landmarks of etcd's keys, so scans may be slower");
         }

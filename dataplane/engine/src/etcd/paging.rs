@@ -82,12 +82,14 @@ impl Walk {
                 if count > MANY_KEYS {
                     self.bits = (self.bits + 1).max(common_bits(first, last).saturating_sub(2));
                 }
-                (self.from, self.is_paging) = (successor(last), true);
+                self.from = successor(last);
+                self.is_paging = true;
             }
             (None, Some(end)) => {
                 // A range that fitted in one page was too narrow.
                 self.bits = self.bits.saturating_sub((!self.is_paging).into());
-                (self.from, self.is_paging) = (end, false);
+                self.from = end;
+                self.is_paging = false;
             }
             (None, None) => return false,
         }
@@ -112,7 +114,9 @@ mod tests {
 
     /// Checks that every key is seen once, and returns the count of each range that was asked for.
     fn walk(keys: &[Key], known: &SplitKeys) -> (Vec<usize>, SplitKeys) {
-        let (mut walk, mut counts, mut seen) = (Walk::new(), Vec::new(), 0);
+        let mut walk = Walk::new();
+        let mut counts = Vec::new();
+        let mut seen = 0;
         loop {
             let end = walk.end(known);
             assert!(end.as_ref().is_none_or(|end| *end > walk.from));
@@ -132,8 +136,8 @@ mod tests {
     fn a_walk_sees_any_keys_once() {
         for seed in 0..12 {
             let mut random = fastrand::Rng::with_seed(seed);
-            let (count, stem) =
-                (random.usize(..40_000), vec![[0, 7, 0xff][seed as usize % 3]; random.usize(..60)]);
+            let count = random.usize(..40_000);
+            let stem = vec![[0, 7, 0xff][seed as usize % 3]; random.usize(..60)];
             let mut key = |_| {
                 let tail =
                     Vec::from_iter((0..random.usize(1..14)).map(|_| [0, 1, 0x80, 0xff][random.usize(..4)]));
@@ -158,7 +162,8 @@ mod tests {
             let (second, _) = walk(&keys, &split_keys);
             // Ranges with no end would count each key about 490 times.
             for counts in [&first, &second] {
-                let (counted, requests) = (counts.iter().sum::<usize>(), counts.len());
+                let counted = counts.iter().sum::<usize>();
+                let requests = counts.len();
                 assert!(counted < 25 * keys.len() && requests < keys.len() / 100, "{counted} in {requests}");
             }
             assert!(second.iter().all(|count| *count <= KEYS_PER_SPLIT));

@@ -112,8 +112,8 @@ impl Connections {
             let round = async |on: &Connection| {
                 let earlier = std::mem::take(&mut seen);
                 for row in on.client.query("SELECT id, renewals, ttl_ms FROM leases", &[]).await? {
-                    let (state, ttl_ms): ((i64, i64), i64) =
-                        ((row.try_get(0)?, row.try_get(1)?), row.try_get(2)?);
+                    let state: (i64, i64) = (row.try_get(0)?, row.try_get(1)?);
+                    let ttl_ms: i64 = row.try_get(2)?;
                     let since = *seen
                         .entry(state)
                         .or_insert(earlier.get(&state).copied().unwrap_or_else(Instant::now));
@@ -207,7 +207,8 @@ impl Engine for Postgres {
 
     /// At random, so that a lease from before a database was put back is not taken for a new one.
     async fn grant(&self, ttl: Duration) -> Result<Lease> {
-        let (id, ttl_ms) = (fastrand::i64(1..), ttl.as_millis() as i64);
+        let id = fastrand::i64(1..);
+        let ttl_ms = ttl.as_millis() as i64;
         let grant = async |on: &Connection| {
             on.client.execute("INSERT INTO leases VALUES ($1, $2, 0)", &[&id, &ttl_ms]).await
         };

@@ -1,4 +1,5 @@
 //! What every engine must do. The etcd and PostgreSQL cases start a real server, with TLS, on loopback.
+#![cfg(test)]
 
 mod failover;
 
@@ -172,7 +173,8 @@ async fn agrees_with_a_sorted_map_and_survives_a_restart(bed: Bed) {
                 None => model.remove(&key),
             };
         }
-        let (range, limit) = (key(&mut rng)..key(&mut rng), rng.usize(..8));
+        let range = key(&mut rng)..key(&mut rng);
+        let limit = rng.usize(..8);
         assert_eq!(bed.engine.get(&range.start).await.unwrap(), model.get(&range.start).cloned());
         let several = [range.end.clone(), range.start.clone(), range.end.clone()];
         assert_eq!(
@@ -218,7 +220,8 @@ async fn lets_one_of_many_racers_win(bed: Bed) {
 async fn lets_no_fenced_batch_land_after_its_fence(bed: Bed) {
     for round in 0..40u8 {
         // The guard is on a key that is there, or on one that is not.
-        let (fence, before) = ([b'f', round], (round % 2 == 0).then_some(&b"old"[..]));
+        let fence = [b'f', round];
+        let before = (round % 2 == 0).then_some(&b"old"[..]);
         bed.engine.commit(writing(&[(&fence, before)])).await.unwrap();
         let writes =
             (0..500u16).map(|n| ([[b'd', round], n.to_be_bytes()].concat(), Some(vec![1]))).collect();
@@ -260,7 +263,8 @@ async fn takes_the_largest_batch_and_no_larger(bed: Bed) {
 
 async fn ends_leased_keys_with_their_lease(bed: Bed) {
     let engine = &bed.engine;
-    let (ttl, long) = (Duration::from_secs(8), engine.grant(Duration::from_secs(600)).await.unwrap());
+    let ttl = Duration::from_secs(8);
+    let long = engine.grant(Duration::from_secs(600)).await.unwrap();
     let put =
         |key: &[u8], lease| engine.commit(Batch { lease: Some(lease), ..writing(&[(key, Some(b"x"))]) });
     assert!(put(b"long ", long).await.unwrap());
@@ -386,7 +390,8 @@ suite!(
 #[tokio::test]
 #[ignore = "needs etcd on PATH: make test-unit"]
 async fn etcd_exports_and_scans_many_keys_exactly_with_no_landmarks_fresh_ones_or_stale_ones() {
-    let (bed, mut model) = (Bed::etcd(tempfile::tempdir().unwrap()).await, BTreeMap::new());
+    let bed = Bed::etcd(tempfile::tempdir().unwrap()).await;
+    let mut model = BTreeMap::new();
     let key = |number: u64| keys::with(b"v", number);
     for (numbers, value) in [(0..36_000, Some(vec![1])), (0..0, None), (100..26_000, None)] {
         for chunk in Vec::from_iter(numbers.map(|number| (key(number), value.clone()))).chunks(500) {
@@ -441,7 +446,8 @@ async fn an_etcd_past_its_quota_answers_every_kind_of_read() {
     })
     .await;
 
-    let (key, value) = (b"a".to_vec(), b"1".to_vec());
+    let key = b"a".to_vec();
+    let value = b"1".to_vec();
     assert_eq!(
         bed.engine.get_many(&[key.clone(), b"absent".to_vec()]).await,
         Ok(vec![Some(value.clone()), None])
@@ -453,7 +459,8 @@ async fn an_etcd_past_its_quota_answers_every_kind_of_read() {
 #[ignore = "needs etcd on PATH: make test-unit"]
 async fn etcd_is_used_past_a_dead_member_but_defragmented_only_when_all_are_in_step() {
     let bed = Bed::etcd(tempfile::tempdir().unwrap()).await;
-    let (url, keys) = (bed.server.as_ref().unwrap().1.clone(), Keys::load(bed.dir.path()).unwrap());
+    let url = bed.server.as_ref().unwrap().1.clone();
+    let keys = Keys::load(bed.dir.path()).unwrap();
     for round in 0..40 {
         bed.engine.commit(writing(&[(b"key", Some(&vec![round; 2 << 20]))])).await.unwrap();
     }
@@ -490,7 +497,8 @@ async fn etcd_is_used_past_a_dead_member_but_defragmented_only_when_all_are_in_s
 #[ignore = "needs etcd on PATH: make test-unit"]
 async fn a_full_etcd_is_reopened_with_no_manager_and_an_outdated_roster_changes_no_member() {
     let bed = Bed::etcd(tempfile::tempdir().unwrap()).await;
-    let (url, keys) = (bed.server.as_ref().unwrap().1.clone(), Keys::load(bed.dir.path()).unwrap());
+    let url = bed.server.as_ref().unwrap().1.clone();
+    let keys = Keys::load(bed.dir.path()).unwrap();
     let mut client = etcd::client(&url, &keys, ETCD_TIMEOUT).await.unwrap();
     let mut options = etcd_client::AlarmOptions::new();
     options.with_member(client.status().await.unwrap().header().unwrap().member_id());
@@ -549,12 +557,10 @@ async fn postgres_keeps_pools_apart_and_refuses_a_strange_or_unsafe_server() {
     }
     assert!(bed.engine.get(b"key").await.unwrap().is_some());
 
-    let (folder, uri) =
-        (tempfile::tempdir().unwrap(), std::fs::read_to_string(bed.dir.path().join("uri")).unwrap());
-    let (known, strange) = (
-        std::fs::read_to_string(bed.dir.path().join("ca.crt")).unwrap(),
-        Keys::generate(&[]).unwrap().ca_pem,
-    );
+    let folder = tempfile::tempdir().unwrap();
+    let uri = std::fs::read_to_string(bed.dir.path().join("uri")).unwrap();
+    let known = std::fs::read_to_string(bed.dir.path().join("ca.crt")).unwrap();
+    let strange = Keys::generate(&[]).unwrap().ca_pem;
     for (uri, authority, expected) in [
         (uri.clone(), &strange, "UnknownIssuer"),
         (uri.replace("millrace-test", "secret"), &known, "password authentication failed"),

@@ -55,7 +55,8 @@ impl Catalog {
     {
         loop {
             let old = self.engine.get(key).await?.ok_or_else(|| missing.clone())?;
-            let (mut value, mut batch) = (record::decode(&old)?, Batch::default());
+            let mut value = record::decode(&old)?;
+            let mut batch = Batch::default();
             let outcome = change(&mut value, &mut batch)?;
             if record::stored(&value) == old {
                 return Ok(outcome);
@@ -145,7 +146,8 @@ impl Catalog {
     pub async fn ask_for_backup(&self) -> Result<u64> {
         loop {
             let old = self.engine.get(keys::BACKUP_WANTED).await?;
-            let (serial, mut batch) = (decode::<u64>(old.as_deref())?.unwrap_or(0) + 1, Batch::default());
+            let serial = decode::<u64>(old.as_deref())?.unwrap_or(0) + 1;
+            let mut batch = Batch::default();
             batch.guard(keys::BACKUP_WANTED.to_vec(), old).put(keys::BACKUP_WANTED.to_vec(), &serial);
             if self.engine.commit(batch).await? {
                 return Ok(serial);
@@ -252,8 +254,8 @@ impl Catalog {
     }
 
     pub async fn volumes(&self) -> Result<Vec<VolumeInfo>> {
-        let (mut volumes, mut usages): (Vec<Volume>, _) =
-            (self.engine.all(keys::under(keys::VOLUMES)).await?, Vec::new());
+        let mut volumes: Vec<Volume> = self.engine.all(keys::under(keys::VOLUMES)).await?;
+        let mut usages = Vec::new();
         volumes.retain(Volume::exists);
         for page in volumes.chunks(MAX_BATCH_WRITES) {
             let wanted: Vec<_> = page.iter().map(|volume| keys::Namespace(volume.id).totals()).collect();

@@ -136,9 +136,11 @@ impl Catalog {
     }
 
     pub async fn count(&self, list: List) -> Result<u64> {
-        let (mut count, mut after) = (0, None);
+        let mut count = 0;
+        let mut after = None;
         while let page @ [.., last] = &self.page(list, after, 4096).await?[..] {
-            (count, after) = (count + page.len() as u64, Some(*last));
+            count += page.len() as u64;
+            after = Some(*last);
         }
         Ok(count)
     }
@@ -157,7 +159,8 @@ impl Catalog {
     }
 
     pub(crate) async fn targets_with_repairs(&self) -> Result<BTreeSet<TargetId>> {
-        let (mut found, mut next) = (BTreeSet::new(), 0);
+        let mut found = BTreeSet::new();
+        let mut next = 0;
         while let Some((key, _)) = self.engine.scan(keys::from(keys::REPAIRS, next), 1).await?.pop() {
             let number = key[keys::REPAIRS.len()..].first_chunk().map(|bytes| u64::from_be_bytes(*bytes));
             let target = number.and_then(|number| u32::try_from(number).ok());
@@ -260,7 +263,8 @@ impl Catalog {
             }
         }
         let Some(volume) = volumes.into_iter().find(|volume| volume.deleting) else { return Ok(false) };
-        let (namespace, mut batch) = (keys::Namespace(volume.id), Batch::default());
+        let namespace = keys::Namespace(volume.id);
+        let mut batch = Batch::default();
         for (key, blob) in self.engine.records::<Blob>(keys::under(&namespace.blobs()), PAGE).await? {
             batch.writes.extend(namespace.borrowed(blob.id).map(|key| (key, None)));
             batch.delete(key).put(namespace.garbage(blob.id), &Garbage { blob, holders: BTreeSet::new() });

@@ -91,7 +91,8 @@ impl Catalog {
     /// Starts one, or starts over. The engine may hold a halted pool, or the empty one that nodes make when they
     /// find none.
     pub async fn begin_restore(&self, pool: Uuid) -> Result<()> {
-        let (earlier, map) = (self.engine.get(keys::RESTORE).await?, self.engine.get(keys::POOL).await?);
+        let earlier = self.engine.get(keys::RESTORE).await?;
+        let map = self.engine.get(keys::POOL).await?;
         let last_volume = self.engine.get(keys::LAST_VOLUME).await?;
         if let Some(held) = decode::<PoolMap>(map.as_deref())?
             .filter(|held| is_same_pool(held.pool.uuid, pool) || last_volume.is_some())
@@ -129,7 +130,8 @@ impl Catalog {
     }
 
     pub async fn offer(&self, restore: &Restore, offer: &Offer) -> Result<()> {
-        let (key, mut batch) = ([keys::OFFERS, offer.node.as_bytes()].concat(), Self::during(restore));
+        let key = [keys::OFFERS, offer.node.as_bytes()].concat();
+        let mut batch = Self::during(restore);
         if self.engine.get(&key).await? == Some(record::stored(offer)) {
             return Ok(());
         }
@@ -142,8 +144,8 @@ impl Catalog {
     }
 
     pub async fn choose(&self, pool: Uuid, choice: Choice) -> Result<Restore> {
-        let (mut batch, restore) =
-            (Self::during(&Restore { pool, choice: None }), Restore { pool, choice: Some(choice) });
+        let mut batch = Self::during(&Restore { pool, choice: None });
+        let restore = Restore { pool, choice: Some(choice) };
         batch.put(keys::RESTORE.to_vec(), &restore);
         self.commit_or_retry(batch).await.map(|()| restore)
     }

@@ -90,7 +90,8 @@ impl Namespace {
     }
 
     pub(super) async fn list_xattrs(&mut self, id: InodeId) -> Result<Vec<Name>> {
-        let (count, prefix) = (self.inode(id).await?.xattrs, self.keys.xattrs(id));
+        let count = self.inode(id).await?.xattrs;
+        let prefix = self.keys.xattrs(id);
         let found = self.store.scan::<ByteBuf>(keys::under(&prefix), count as usize).await?;
         Ok(found.into_iter().map(|(key, _)| Name::from(&key[prefix.len()..])).collect())
     }

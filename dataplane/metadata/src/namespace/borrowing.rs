@@ -18,7 +18,8 @@ const MAX_EXTENTS: usize = 16;
 impl Namespace {
     /// The extents of a range that has no holes. Whatever a file maps while it has one version is that version's.
     async fn lent_extents(&self, source: FileVersion, start: u64, end: u64) -> Result<Vec<Extent>> {
-        let (engine, lender) = (&self.store.engine, keys::Namespace(source.volume));
+        let engine = &self.store.engine;
+        let lender = keys::Namespace(source.volume);
         let check = async || match engine.record::<Inode>(&lender.inode(source.inode)).await? {
             Some(inode) if inode.attr.data_version != source.data_version || !inode.pending.is_empty() => {
                 errno(libc::EXDEV)
@@ -52,8 +53,8 @@ impl Namespace {
         if source.volume == self.volume.id || !self.volume.spec.is_dataset || to != inode.attr.size {
             return errno(libc::EXDEV);
         }
-        let (size, mut extents) =
-            (end_of(to, len)?, self.lent_extents(source, from, end_of(from, len)?).await?);
+        let size = end_of(to, len)?;
+        let mut extents = self.lent_extents(source, from, end_of(from, len)?).await?;
         for extent in &mut extents {
             extent.offset = to + (extent.offset - from);
             let key = keys::Namespace(source.volume).blob(extent.blob);

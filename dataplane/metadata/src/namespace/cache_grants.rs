@@ -105,7 +105,8 @@ impl CacheGrants {
         let now = Instant::now();
         let holder = self.holder(holder, now + HONOURED);
         if holder.epoch <= epoch {
-            (holder.epoch, holder.watcher) = (epoch, Some((watcher, now + TERM)));
+            holder.epoch = epoch;
+            holder.watcher = Some((watcher, now + TERM));
             holder.answer(now);
         }
     }

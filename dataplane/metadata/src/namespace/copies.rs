@@ -93,7 +93,8 @@ impl Namespace {
             let left_s = (*until - Instant::now()).as_secs() + 1;
             return Err(Error::Invalid(format!("{reason}; then try again, in {left_s} s or more")));
         }
-        let (source, usage) = (self.volume.spec.clone(), self.usage().await?);
+        let source = self.volume.spec.clone();
+        let usage = self.usage().await?;
         if source.is_dataset || spec.is_dataset {
             return Err(Error::Invalid("a Dataset has revisions, and cannot be copied".into()));
         }
@@ -122,10 +123,8 @@ impl Namespace {
         self.store.commit().await?;
 
         let last = self.store.engine.get(keys::LAST_VOLUME).await?;
-        let (id, fence) = (
-            VolumeId(decode::<u64>(last.as_deref())?.unwrap_or(0) + 1),
-            Some(ByteBuf::from(self.store.fence.1.clone())),
-        );
+        let id = VolumeId(decode::<u64>(last.as_deref())?.unwrap_or(0) + 1);
+        let fence = Some(ByteBuf::from(self.store.fence.1.clone()));
         let origin = Origin {
             source: self.volume.id,
             source_name: source.name,
@@ -181,10 +180,12 @@ impl Namespace {
                 "the metadata engine is nearly full: delete files or snapshots".into(),
             ));
         }
-        let (ours, theirs, mut batch) =
-            (self.keys.all(), keys::Namespace(copy.volume.id), self.fenced(Some(&copy.volume)));
+        let ours = self.keys.all();
+        let theirs = keys::Namespace(copy.volume.id);
+        let mut batch = self.fenced(Some(&copy.volume));
         let page = self.store.engine.scan(copy.next.clone()..keys::under(&ours).end, KEYS_PER_STEP).await?;
-        let (is_whole, mut bytes) = (page.is_empty(), 0);
+        let is_whole = page.is_empty();
+        let mut bytes = 0;
         for (key, value) in page {
             bytes += key.len() + value.len();
             copy.next = successor(&key);
@@ -200,7 +201,8 @@ impl Namespace {
         }
         let name = keys::volume_name(&copy.volume.spec.name);
         if is_whole {
-            let (mut totals, mut volume) = (self.totals().await?, copy.volume.clone());
+            let mut totals = self.totals().await?;
+            let mut volume = copy.volume.clone();
             totals.usage.quota_bytes = copy.quota_bytes;
             volume.origin = volume.origin.map(|origin| Origin {
                 fence: None,

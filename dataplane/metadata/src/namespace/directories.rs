@@ -139,7 +139,8 @@ impl Namespace {
             ) if name.len() <= MAX_NAME_BYTES => Some(self.keys.entry(*parent, name)),
             _ => None,
         };
-        let (entries, mut inodes): (Vec<_>, _) = (calls.filter_map(entry).collect(), Vec::new());
+        let entries: Vec<_> = calls.filter_map(entry).collect();
+        let mut inodes = Vec::new();
         if entries.len() < 2 {
             return Ok(());
         }

@@ -189,7 +189,9 @@ impl Namespace {
     }
 
     async fn step(&mut self, inode: &mut Inode) -> Result<()> {
-        let (mut allowance, mut done, mut freed) = (STEP_EXTENTS, 0, 0);
+        let mut allowance = STEP_EXTENTS;
+        let mut done = 0;
+        let mut freed = 0;
         while let Some(&Replacement { start, end, with }) = inode.pending.get(done).filter(|_| allowance > 0)
         {
             let displaced = self.extents(inode, start, end, allowance).await?;
@@ -206,7 +208,8 @@ impl Namespace {
             // With the allowance used up, the range may hold more; the next step looks again.
             if allowance > 0 {
                 with.iter().for_each(|extent| self.map_extent(inode, extent));
-                (allowance, done) = (allowance - 1, done + 1);
+                allowance -= 1;
+                done += 1;
             }
         }
         inode.pending.drain(..done);

@@ -155,7 +155,8 @@ impl Namespace {
         if commit.pieces.is_empty() {
             return Ok(inode.attr);
         }
-        let (mut size, mut replacements) = (inode.attr.size, Vec::new());
+        let mut size = inode.attr.size;
+        let mut replacements = Vec::new();
         for piece in &commit.pieces {
             let offset = if piece.append { size } else { piece.extent.offset };
             size = size.max(end_of(offset, piece.extent.len)?);

@@ -40,8 +40,8 @@ impl Namespace {
                 {
                     return errno(libc::EAGAIN);
                 }
-                (inode.attr.ownership, inode.tiering.holder) =
-                    (LocalOwnership { token, synced: 0 }, node.clone());
+                inode.attr.ownership = LocalOwnership { token, synced: 0 };
+                inode.tiering.holder = node.clone();
                 inode.attr.data_version += 1;
                 self.store.put(keys::with(&self.keys.locally_owned(), id.0), &id);
             }
@@ -69,7 +69,8 @@ impl Namespace {
                 inode.tiering.reserved_bytes += added;
                 inode.attr.stored_bytes += added;
                 inode.attr.data_version += 1;
-                (inode.attr.ownership, inode.attr.size) = (ownership, size);
+                inode.attr.ownership = ownership;
+                inode.attr.size = size;
                 inode.attr.touch(self.now);
                 let file = CachedFile { inode: id, data_version: inode.attr.data_version };
                 self.edited = Some((file, Ranges::everything()));

@@ -128,10 +128,8 @@ impl Namespace {
     /// An error here, rather than in the response, means that the owner must stop.
     pub async fn call(&mut self, call: Call) -> Result<Response> {
         self.last_call = Instant::now();
-        let (cacheable, wish) = (
-            matches!(call, Call::Query(..) | Call::QueryWithGrant { .. } | Call::Mutate(..)),
-            Wish::of(&call),
-        );
+        let cacheable = matches!(call, Call::Query(..) | Call::QueryWithGrant { .. } | Call::Mutate(..));
+        let wish = Wish::of(&call);
         let mutator = match call {
             Call::Mutate(tenure, _, ref mutation) => {
                 Some((tenure.session, matches!(mutation, Mutation::SetLock { .. })))

@@ -16,10 +16,12 @@ pub struct Shares(BTreeMap<SessionId, (Rates, Instant)>);
 /// an equal part to start with, or all could start at once at the whole limit.
 fn share(limit: u64, own: u64, mut others: Vec<u64>, mounts: usize) -> u64 {
     others.sort_unstable();
-    let (mut left, mut takers) = (limit, others.len() as u64 + 1);
+    let mut left = limit;
+    let mut takers = others.len() as u64 + 1;
     for wanted in others {
         if wanted < left / takers {
-            (left, takers) = (left - wanted, takers - 1);
+            left -= wanted;
+            takers -= 1;
         }
     }
     (left / takers).min(own.saturating_mul(2).max(limit / mounts as u64)).max(1)
@@ -54,7 +56,8 @@ mod tests {
     fn steady_demands_use_all_of_a_limit_and_no_more() {
         for seed in 0..200 {
             let mut rng = fastrand::Rng::with_seed(seed);
-            let (limit, mounts) = (rng.u64(10_000..1 << 40), rng.usize(1..40));
+            let limit = rng.u64(10_000..1 << 40);
+            let mounts = rng.usize(1..40);
             let demand = |rng: &mut fastrand::Rng| [0, rng.u64(..limit / 10), u64::MAX][rng.usize(..3)];
             let demands: Vec<u64> = (0..mounts).map(|_| demand(&mut rng)).collect();
             let taken = |at: usize| {
@@ -65,10 +68,8 @@ mod tests {
                     mounts,
                 ))
             };
-            let (used, wanted): (u64, _) = (
-                (0..mounts).map(taken).sum(),
-                demands.iter().fold(0, |sum: u64, one| sum.saturating_add(*one)),
-            );
+            let used: u64 = (0..mounts).map(taken).sum();
+            let wanted = demands.iter().fold(0, |sum: u64, one| sum.saturating_add(*one));
             assert!(used <= limit && used + mounts as u64 >= limit.min(wanted), "seed {seed}");
         }
         assert_eq!(share(1000, 0, vec![0; 9], 10), 100);

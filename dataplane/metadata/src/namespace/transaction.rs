@@ -165,7 +165,8 @@ impl Transaction {
 
     /// The first half of a commit. Until `finish`, the transaction may be read and must not be written.
     pub fn send(&self) -> impl Future<Output = Result<bool>> + use<> {
-        let (engine, (key, value)) = (self.engine.clone(), self.fence.clone());
+        let engine = self.engine.clone();
+        let (key, value) = self.fence.clone();
         let guards = [(key, Some(value))].into_iter().chain(self.premises.clone()).collect();
         let mut batch = Batch { guards, writes: self.batch.clone(), lease: None };
         batch.guard(self.sequence.key.clone(), self.sequence.committed.as_ref().map(record::stored));

@@ -245,7 +245,10 @@ impl DatasetState {
             }
             Request { run } if self.requested.as_ref() == Some(&run) => {}
             Request { run } => {
-                (self.requested, self.importing, self.progress, self.failure) = (Some(run), None, None, None);
+                self.requested = Some(run);
+                self.importing = None;
+                self.progress = None;
+                self.failure = None;
                 self.clearance = None;
             }
             Started { directory, abandoned, .. } => {
@@ -352,7 +355,9 @@ impl DatasetState {
         if let Some(directory) = self.importing.take() {
             self.retire(directory);
         }
-        (self.requested, self.progress, self.failure) = (None, None, None);
+        self.requested = None;
+        self.progress = None;
+        self.failure = None;
         self.imported = Some((run, unix_seconds()));
         Ok(())
     }
@@ -392,11 +397,13 @@ mod tests {
     #[test]
     fn no_order_of_updates_retires_what_is_needed_or_forgets_a_directory() {
         for seed in 0..200 {
-            let (mut rng, mut state, mut published) =
-                (fastrand::Rng::with_seed(seed), DatasetState::default(), Vec::new());
+            let mut rng = fastrand::Rng::with_seed(seed);
+            let mut state = DatasetState::default();
+            let mut published = Vec::new();
             for step in 0..200 {
-                let (run, claim, content) =
-                    (format!("r{}", step / 10 + rng.u8(..2)), rng.u8(..2).to_string(), rng.u8(..6));
+                let run = format!("r{}", step / 10 + rng.u8(..2));
+                let claim = rng.u8(..2).to_string();
+                let content = rng.u8(..6);
                 let any_directory = format!("d{}", rng.u8(..=step));
                 let update = match rng.u8(..9) {
                     0 => Request { run },
@@ -450,7 +457,8 @@ mod tests {
 
     #[test]
     fn an_import_publishes_only_when_asked_and_only_once() {
-        let (mut state, run) = (DatasetState::default(), || "run".to_owned());
+        let mut state = DatasetState::default();
+        let run = || "run".to_owned();
         let start = || Started { run: run(), directory: "d".into(), abandoned: Vec::new() };
         assert!(state.apply(start()).is_err());
         for update in [Request { run: run() }, start(), Imported { run: run(), revision: revision(1, "d") }] {

@@ -97,7 +97,8 @@ impl Archiver<'_> {
     async fn pass(&self, volume: VolumeId, after_s: u64, fs: &mut Option<Arc<FileSystem>>) -> Result<()> {
         let archive =
             self.archive.ok_or_else(|| anyhow::anyhow!("the pool has no archive: set spec.archive"))?;
-        let (mut after, mut failure) = (None, Ok(()));
+        let mut after = None;
+        let mut failure = Ok(());
         loop {
             let (files, last) = self.catalog.cold_files(volume, after_s, after).await?;
             if fs.is_none() && !files.is_empty() {

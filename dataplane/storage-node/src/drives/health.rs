@@ -26,7 +26,8 @@ static MEDIA_ERRORS: Counter<1> =
 /// Returns at once if the drive is not on NVMe.
 pub(crate) async fn watch_drive(host_root: &Path, path: &Path, drive: &Drive) {
     let Some(usage) = drive.root().and_then(|_| drive.backend().usage().ok()) else { return };
-    let (name, mut held) = (path.to_string_lossy(), None);
+    let name = path.to_string_lossy();
+    let mut held = None;
     loop {
         let host_root = host_root.to_owned();
         match tokio::task::spawn_blocking(move || smart::read(&host_root, usage.disk)).await {

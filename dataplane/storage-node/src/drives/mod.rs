@@ -102,8 +102,8 @@ impl Drives {
     /// Tries every drive that the sources name and that is not in service yet.
     pub async fn scan(self: &Arc<Self>, watched: &mut Watched) -> Result<()> {
         type Open = Box<dyn FnOnce() -> io::Result<Drive> + Send>;
-        let (Sources { devices, mount_root, folders, labelled_folders, host_root }, pool) =
-            (self.sources.clone(), self.pool);
+        let Sources { devices, mount_root, folders, labelled_folders, host_root } = self.sources.clone();
+        let pool = self.pool;
         if devices.is_empty() && folders.is_empty() && labelled_folders.is_empty() {
             return Ok(());
         }
@@ -275,10 +275,12 @@ impl Drives {
     }
 
     async fn watch(&self, path: &Path, target: TargetId, drive: &Drive, activity: &Mutex<Activity>) {
-        let (mut slow_probes, mut busy_until) = (0, Instant::now());
+        let mut slow_probes = 0;
+        let mut busy_until = Instant::now();
         loop {
             tokio::time::sleep(PROBE_INTERVAL).await;
-            let (began, mut probe) = (Instant::now(), std::pin::pin!(drive.probe()));
+            let began = Instant::now();
+            let mut probe = std::pin::pin!(drive.probe());
             let outcome = tokio::time::timeout(PROBE_TIMEOUT, &mut probe).await;
             slow_probes = if began.elapsed() > SLOW_PROBES.1 { slow_probes + 1 } else { 0 };
             if drive.client_requests.swap(0, Ordering::Relaxed) > 0 {

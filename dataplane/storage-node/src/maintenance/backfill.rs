@@ -137,7 +137,8 @@ impl Maintenance {
         if is_retry {
             fill.retrying.drain(..mended.count);
         } else {
-            (fill.after, fill.visited) = (Some(blobs[mended.count - 1]), fill.visited + mended.count as u64);
+            fill.after = Some(blobs[mended.count - 1]);
+            fill.visited += mended.count as u64;
         }
         if !mended.failed.is_empty() {
             fill.reason = Some(stuck(&mended.reason));

@@ -72,7 +72,8 @@ impl Maintenance {
             .map(|task| (Instant::now(), task));
         while let Some((due, task)) = tasks.iter_mut().min_by_key(|(due, _)| *due) {
             tokio::time::sleep_until(*due).await;
-            let (began, view) = (Instant::now(), self.pool.view());
+            let began = Instant::now();
+            let view = self.pool.view();
             // Each says whether it has more to do.
             let outcome = match task {
                 _ if view.served(self.target).is_none() => Ok(false),

@@ -90,7 +90,8 @@ impl Maintenance {
     }
 
     async fn mend_shard(&self, blob: &Blob, turn: &Turn, shard: ShardId, flush: bool) -> Result<()> {
-        let (cell_bytes, len) = (blob.layout.cell_bytes, blob.shard_len(shard.stripe, shard.index));
+        let cell_bytes = blob.layout.cell_bytes;
+        let len = blob.shard_len(shard.stripe, shard.index);
         match self.drive.check(shard, cell_bytes, len).await {
             Ok(()) => {
                 VERIFIED.with([]).inc_by(len.into());
@@ -145,7 +146,8 @@ impl Maintenance {
 
     /// Sees to the blobs that readers found damaged, and those that writers had to store without this drive.
     pub(super) async fn repair(&self, state: &mut Repair, view: &PoolView) -> Result<bool> {
-        let (list, damaged) = (List::Repairs(self.target), self.drive.take_damaged(BLOBS_PER_TURN));
+        let list = List::Repairs(self.target);
+        let damaged = self.drive.take_damaged(BLOBS_PER_TURN);
         if !damaged.is_empty() {
             let mended = self.mend(&damaged, None, false).await?;
             damaged[mended.count..].iter().for_each(|blob| self.drive.note_damage(*blob));

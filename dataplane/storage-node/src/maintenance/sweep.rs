@@ -91,7 +91,8 @@ impl Maintenance {
         self.report_left_groups(state, view, &places);
         let crash = view.notices.last_crash ^ u64::from(view.map.sweeps_from).rotate_right(8);
         state.is_wanted |= !state.places.is_subset(&places) || state.last_crash != crash;
-        (state.places, state.last_crash) = (places, crash);
+        state.places = places;
+        state.last_crash = crash;
 
         if view.incomplete.is_empty() && state.pass.is_none() {
             state.is_wanted |= std::mem::take(&mut state.has_waiting_copies);

@@ -116,7 +116,8 @@ impl Manager {
                 }
             };
             // Side by side, so that trouble with one holds up no other.
-            let (mut planning, mut due) = (Planning::default(), BTreeMap::new());
+            let mut planning = Planning::default();
+            let mut due = BTreeMap::new();
             let archiver = Archiver {
                 catalog: &self.catalog,
                 pool: &self.pool,

@@ -17,7 +17,8 @@ async fn put(drive: &Drive, stripe: u32, bytes: &[u8]) -> Result<(), Error> {
 }
 
 async fn stores_and_deletes(io: fn() -> DirectIo) {
-    let (dir, pool) = (tempfile::tempdir().unwrap(), PoolId::generate());
+    let dir = tempfile::tempdir().unwrap();
+    let pool = PoolId::generate();
     Folder::format(dir.path(), pool).unwrap();
     let drive = Drive::open_with(dir.path(), pool, io).unwrap();
     let bytes: Vec<u8> = (0..10_000u32).map(|n| (n % 251) as u8).collect();
@@ -61,7 +62,8 @@ async fn stores_and_deletes_on_threads() {
 
 #[tokio::test]
 async fn only_its_own_pool_opens_a_drive_and_only_once() {
-    let (dir, pool) = (tempfile::tempdir().unwrap(), PoolId::generate());
+    let dir = tempfile::tempdir().unwrap();
+    let pool = PoolId::generate();
     let reason = |pool| Drive::open(dir.path(), pool).err().unwrap().to_string();
     assert_eq!(reason(pool), "it is empty");
     Folder::format(dir.path(), pool).unwrap();
@@ -77,7 +79,8 @@ async fn only_its_own_pool_opens_a_drive_and_only_once() {
 
 #[tokio::test]
 async fn a_write_to_a_removed_drive_is_not_acknowledged() {
-    let (dir, pool) = (tempfile::tempdir().unwrap(), PoolId::generate());
+    let dir = tempfile::tempdir().unwrap();
+    let pool = PoolId::generate();
     Folder::format(dir.path(), pool).unwrap();
     let drive = Drive::open(dir.path(), pool).unwrap();
     put(&drive, 0, b"first").await.unwrap();

@@ -172,7 +172,8 @@ fn parameters(queue_pair: &QueuePair, read_depth: u8) -> rdma_conn_param {
 }
 
 pub async fn connect(address: SocketAddr) -> Result<Link, Error> {
-    let (events, address) = (Events::new()?, SocketAddrAny::from(address));
+    let events = Events::new()?;
+    let address = SocketAddrAny::from(address);
     let id = events.create_id()?;
     // SAFETY: here and below, the identifier is alive and the arguments are only read.
     check("resolve the address", unsafe {
@@ -182,7 +183,8 @@ pub async fn connect(address: SocketAddr) -> Result<Link, Error> {
     // SAFETY: as above.
     check("resolve the route", unsafe { rdma_resolve_route(id.raw(), RESOLVE_TIMEOUT_MS) })?;
     events.expect(RDMA_CM_EVENT_ROUTE_RESOLVED).await?;
-    let (link, read_depth) = (Link::new(id.clone(), Role::Client)?, id.device()?.read_depth);
+    let link = Link::new(id.clone(), Role::Client)?;
+    let read_depth = id.device()?.read_depth;
     // SAFETY: as above.
     check("connect", unsafe { rdma_connect(id.raw(), &mut parameters(&link.queue_pair, read_depth)) })?;
     let agreed = events.expect(RDMA_CM_EVENT_CONNECT_RESPONSE).await?.read_depth;
@@ -252,8 +254,8 @@ impl Acceptor {
     fn accept(&self, request: &Event) -> Result<Link, Error> {
         // SAFETY: a request comes with a new identifier.
         let id = unsafe { self.events.adopt(request.id as *mut _) }?;
-        let (link, read_depth) =
-            (Link::new(id.clone(), Role::Server)?, id.device()?.read_depth.min(request.read_depth));
+        let link = Link::new(id.clone(), Role::Server)?;
+        let read_depth = id.device()?.read_depth.min(request.read_depth);
         link.queue_pair.make_ready(read_depth)?;
         // SAFETY: the identifier is alive.
         check("accept", unsafe { rdma_accept(id.raw(), &mut parameters(&link.queue_pair, read_depth)) })?;

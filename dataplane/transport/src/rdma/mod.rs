@@ -134,7 +134,8 @@ impl Connection for Client {
         let expose = |buffer: Option<&Buffer>| {
             buffer.filter(|b| !b.is_empty()).map(|b| queue_pair.expose(b)).transpose()
         };
-        let (source, remote_sink) = (expose(request.payload.as_deref())?, expose(sink.as_ref())?);
+        let source = expose(request.payload.as_deref())?;
+        let remote_sink = expose(sink.as_ref())?;
         let (id, reply) = calls.begin(Exposed { _source: request.payload, sink, _slot: slot });
         let call = record::stored(&Call { id, head: request.head, source, sink: remote_sink });
         drop(queue_pair.send(place, &call).inspect_err(|_| self.close())?);
@@ -196,7 +197,8 @@ async fn serve(mut link: Link, service: Service) -> Result<(), Error> {
             return Err(Error::Refused("the token has expired".into()));
         }
         let slot = slots.clone().acquire_owned().await;
-        let (queue_pair, service) = (link.queue_pair.clone(), service.clone());
+        let queue_pair = link.queue_pair.clone();
+        let service = service.clone();
         let gate = gate.clone();
         tokio::spawn(async move {
             if let Err(error) = answer(&queue_pair, &service, &gate, peer, call).await {

@@ -32,7 +32,8 @@ pub fn names(folder: impl AsRef<Path>) -> BTreeSet<String> {
 
 /// `root` is where `/` is.
 pub fn all(root: &Path) -> Vec<Port> {
-    let (class, mut ports) = (root.join("sys/class/infiniband"), Vec::new());
+    let class = root.join("sys/class/infiniband");
+    let mut ports = Vec::new();
     for device in names(&class) {
         let folder = class.join(&device).join("ports");
         ports.extend(names(&folder).into_iter().map(|number| Port {
@@ -88,7 +89,8 @@ mod tests {
 
     #[test]
     fn cores_are_chosen_only_where_every_active_port_is_on_one_node() {
-        let (root, mut allowed) = (tempfile::tempdir().unwrap(), CpuSet::new());
+        let root = tempfile::tempdir().unwrap();
+        let mut allowed = CpuSet::new();
         (1..16).for_each(|core| allowed.set(core));
         let write = |path: &str, text: &str| {
             let path = root.path().join("sys").join(path);

@@ -170,13 +170,15 @@ impl QueuePair {
             for qp_state in [IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS] {
                 // SAFETY: the queue pair and the identifier are alive, and the attributes are plain numbers.
                 unsafe {
-                    let (mut attr, mut mask) = (ibv_qp_attr { qp_state, ..zeroed() }, 0);
+                    let mut attr = ibv_qp_attr { qp_state, ..zeroed() };
+                    let mut mask = 0;
                     check(
                         "read the connection's attributes",
                         rdma_init_qp_attr(self.id.raw(), &mut attr, &mut mask),
                     )?;
-                    (attr.max_rd_atomic, attr.max_dest_rd_atomic, attr.min_rnr_timer) =
-                        (read_depth, read_depth, RECEIVER_NOT_READY_WAIT);
+                    attr.max_rd_atomic = read_depth;
+                    attr.max_dest_rd_atomic = read_depth;
+                    attr.min_rnr_timer = RECEIVER_NOT_READY_WAIT;
                     check("ready the queue pair", ibv_modify_qp(live.queue_pair.raw(), &mut attr, mask))?;
                 }
                 if qp_state == IBV_QPS_INIT && !self.is_sharing() {
@@ -299,7 +301,8 @@ impl QueuePair {
 
     /// Hands out every completion that is waiting, even after one has failed. Returns whether there were any.
     pub fn poll(&self, mut deliver: impl FnMut(Vec<u8>) -> Result<(), Error>) -> Result<bool, Error> {
-        let (mut guard, mut outcome) = (self.live.lock(), Ok(false));
+        let mut guard = self.live.lock();
+        let mut outcome = Ok(false);
         let live = guard.as_mut().ok_or_else(Error::closed)?;
         loop {
             // SAFETY: a completion is plain numbers.
@@ -335,7 +338,8 @@ impl QueuePair {
 
     /// Takes the events that have come, and asks for one at the next completion.
     pub fn arm(&self) -> Result<(), Error> {
-        let (mut queue, mut context) = (null_mut(), null_mut());
+        let mut queue = null_mut();
+        let mut context = null_mut();
         // SAFETY: the channel and the queue are alive, and each event is acknowledged once.
         unsafe {
             CALLS.with(["event"]).inc();

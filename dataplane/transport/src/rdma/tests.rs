@@ -38,8 +38,8 @@ async fn a_payload_costs_one_work_request_and_no_new_registration() {
         }
         counts()
     };
-    let ((work, [registered, events]), (work_after, [registered_after, events_after])) =
-        (calls(8).await, calls(8).await);
+    let (work, [registered, events]) = calls(8).await;
+    let (work_after, [registered_after, events_after]) = calls(8).await;
     assert_eq!([0, 1, 2, 3].map(|kind| work_after[kind] - work[kind]), [8, 8, 16, 16]);
     assert!(registered_after - registered < 4, "{registered} and then {registered_after}");
     println!("measured: {} reads of events for 8 MiB each way", events_after - events);

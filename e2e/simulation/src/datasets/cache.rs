@@ -24,7 +24,8 @@ fn bytes_of(count: u64) -> u64 {
 
 /// Reads every file, in an order that `seed` shuffles, and returns the share that was staged already.
 async fn epoch(contents: &Arc<Contents>, data: &Files, seed: u64) -> f64 {
-    let (mut order, mut hits) = (Vec::from_iter(data), 0);
+    let mut order = Vec::from_iter(data);
+    let mut hits = 0;
     fastrand::Rng::with_seed(seed).shuffle(&mut order);
     for (path, bytes) in order {
         let read = contents.read(contents.index.find(path.as_bytes()).unwrap(), 0, u32::MAX).await.unwrap();
@@ -105,9 +106,11 @@ fn is_short(holding: Option<&StagedCopy>) -> bool {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn d5_half_a_cache_gives_half_the_hits_and_a_scan_takes_none_of_them() {
-    let (bed, data, other) = (Bed::for_datasets().await, shards(1, 200), shards(2, 200));
-    let ((dataset, revision), (scanned, scanned_revision)) =
-        (bed.imported("a", &data).await, bed.imported("b", &other).await);
+    let bed = Bed::for_datasets().await;
+    let data = shards(1, 200);
+    let other = shards(2, 200);
+    let (dataset, revision) = bed.imported("a", &data).await;
+    let (scanned, scanned_revision) = bed.imported("b", &other).await;
     dataset.want(Policy::default()).await;
     scanned.want(Policy { priority: 9, ..Policy::default() }).await;
     let (cache, _warmer) = bed.warmer(Some(bytes_of(100)), NEVER).await;
@@ -130,12 +133,10 @@ async fn d5_half_a_cache_gives_half_the_hits_and_a_scan_takes_none_of_them() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn use_alone_makes_a_tree_whole() {
-    let (bed, data) = (
-        Bed::for_datasets().await,
-        files(&[("large", &random_bytes(1, (33 << 20) + 1)), ("a/small", b"x"), ("b/zero", b"")]),
-    );
-    let ((dataset, revision), (cache, _warmer)) =
-        (bed.imported("a", &data).await, bed.warmer(None, NEVER).await);
+    let bed = Bed::for_datasets().await;
+    let data = files(&[("large", &random_bytes(1, (33 << 20) + 1)), ("a/small", b"x"), ("b/zero", b"")]);
+    let (dataset, revision) = bed.imported("a", &data).await;
+    let (cache, _warmer) = bed.warmer(None, NEVER).await;
     let (tree, contents) = dataset.open(&cache, &revision).await;
     cache.lend(&tree, "pod").unwrap();
     epoch(&contents, &data, 0).await;
@@ -145,7 +146,8 @@ async fn use_alone_makes_a_tree_whole() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn d4_rank_decides_who_fits_and_what_is_pinned_says_what_it_lacks() {
-    let (bed, limit) = (Bed::for_datasets().await, bytes_of(60));
+    let bed = Bed::for_datasets().await;
+    let limit = bytes_of(60);
     let [low, high, pinned] = [
         bed.imported("low", &shards(1, 40)).await,
         bed.imported("high", &shards(2, 40)).await,
@@ -177,9 +179,11 @@ async fn d4_rank_decides_who_fits_and_what_is_pinned_says_what_it_lacks() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_cache_outlives_restarts_rot_and_wipes() {
-    let (bed, mut data) = (Bed::for_datasets().await, shards(1, 20));
+    let bed = Bed::for_datasets().await;
+    let mut data = shards(1, 20);
     data.insert("large".into(), random_bytes(1, (33 << 20) + 1));
-    let ((dataset, revision), limit) = (bed.imported("a", &data).await, Some(40 << 20));
+    let (dataset, revision) = bed.imported("a", &data).await;
+    let limit = Some(40 << 20);
     dataset.want(warm()).await;
     let (cache, warmer) = bed.warmer(limit, NEVER).await;
     dataset.expect(&revision, is_whole).await;
@@ -214,7 +218,8 @@ async fn a_cache_outlives_restarts_rot_and_wipes() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn what_a_power_cut_may_have_torn_is_not_served() {
-    let (bed, data) = (Bed::for_datasets().await, shards(1, 20));
+    let bed = Bed::for_datasets().await;
+    let data = shards(1, 20);
     let (dataset, revision) = bed.imported("a", &data).await;
     let (tree, contents) = dataset.open(&bed.cache(None).await, &revision).await;
     epoch(&contents, &data, 0).await;
@@ -231,16 +236,19 @@ async fn what_a_power_cut_may_have_torn_is_not_served() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_new_revision_stages_only_what_changed_and_no_faster_than_it_may() {
-    let (bed, mut data) = (Bed::for_datasets().await, shards(1, 40));
+    let bed = Bed::for_datasets().await;
+    let mut data = shards(1, 40);
     let (dataset, old) = bed.imported("a", &data).await;
     // There is no room for two whole copies.
-    let ((cache, _warmer), began) = (bed.warmer(Some(bytes_of(50)), NEVER).await, Instant::now());
+    let (cache, _warmer) = bed.warmer(Some(bytes_of(50)), NEVER).await;
+    let began = Instant::now();
     dataset.want(Policy { bytes_per_second: Some(bytes_of(8)), ..warm() }).await;
     dataset.update(DatasetUpdate::Serve { claim: "claim".into(), digest: Some(old.digest.clone()) }).await;
     dataset.expect(&old, is_whole).await;
     assert!(began.elapsed() >= Duration::from_secs(5));
 
-    let (change, folder) = (files(&[("0/0", &random_bytes(9, FILE_BYTES))]), bed.dir.path().join("source-a"));
+    let change = files(&[("0/0", &random_bytes(9, FILE_BYTES))]);
+    let folder = bed.dir.path().join("source-a");
     write_tree(&folder, &change);
     let new = dataset.import(Directory::local(folder.to_str().unwrap()).unwrap()).await.unwrap();
     dataset.expect(&new, is_whole).await;
@@ -259,17 +267,16 @@ async fn a_new_revision_stages_only_what_changed_and_no_faster_than_it_may() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_fill_passes_over_what_a_reader_has_staged_meanwhile() {
-    let (bed, data) = (Bed::for_datasets().await, shards(1, 30));
-    let ((dataset, revision), told) =
-        (bed.imported("a", &data).await, Arc::new(std::sync::atomic::AtomicU64::new(0)));
+    let bed = Bed::for_datasets().await;
+    let data = shards(1, 30);
+    let (dataset, revision) = bed.imported("a", &data).await;
+    let told = Arc::new(std::sync::atomic::AtomicU64::new(0));
     let (_, contents) = dataset.open(&bed.cache(None).await, &revision).await;
     let counter = told.clone();
     let pace = Pace::new(None, move |bytes| _ = counter.fetch_add(bytes, Ordering::Relaxed));
     // The first poll asks what is missing, of a disk thread that is kept busy until that poll is over.
-    let (disk, (release, gate)) = (
-        tokio::runtime::Builder::new_current_thread().max_blocking_threads(1).build().unwrap(),
-        std::sync::mpsc::channel::<()>(),
-    );
+    let disk = tokio::runtime::Builder::new_current_thread().max_blocking_threads(1).build().unwrap();
+    let (release, gate) = std::sync::mpsc::channel::<()>();
     disk.spawn_blocking(move || gate.recv());
     let mut fill = std::pin::pin!(contents.fill(&pace));
     let entered = disk.enter();
@@ -283,9 +290,10 @@ async fn a_fill_passes_over_what_a_reader_has_staged_meanwhile() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_bind_mounted_tree_is_made_whole_again_on_any_node() {
-    let (bed, data) = (Bed::for_datasets().await, shards(1, 9));
-    let ((dataset, revision), (cache, _warmer)) =
-        (bed.imported("a", &data).await, bed.warmer(None, NEVER).await);
+    let bed = Bed::for_datasets().await;
+    let data = shards(1, 9);
+    let (dataset, revision) = bed.imported("a", &data).await;
+    let (cache, _warmer) = bed.warmer(None, NEVER).await;
     let (tree, contents) = dataset.open(&cache, &revision).await;
     contents.fill(&Pace::default()).await.unwrap();
     assert!(cache.lend(&tree, "pod").unwrap());

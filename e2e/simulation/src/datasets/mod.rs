@@ -83,7 +83,8 @@ impl Bed {
 
     /// A Dataset with these files as its one revision.
     async fn imported(&self, name: &str, files: &Files) -> (Dataset<'_>, Revision) {
-        let (dataset, folder) = (self.dataset(name).await, self.dir.path().join(format!("source-{name}")));
+        let dataset = self.dataset(name).await;
+        let folder = self.dir.path().join(format!("source-{name}"));
         write_tree(&folder, files);
         let revision = dataset.import(Directory::local(folder.to_str().unwrap()).unwrap()).await.unwrap();
         (dataset, revision)
@@ -95,7 +96,8 @@ impl Bed {
 
     /// As a process that has just started would have it.
     async fn cache(&self, size_bytes: Option<u64>) -> Arc<Cache> {
-        let (limits, loans) = (Limits { size_bytes, free_percent: 0 }, Some(self.dir.path().join("loans")));
+        let limits = Limits { size_bytes, free_percent: 0 };
+        let loans = Some(self.dir.path().join("loans"));
         Cache::open(
             self.pool(Duration::from_secs(60)).await,
             Settings { folder: self.cache_folder(), node: "node".into(), limits, loans },

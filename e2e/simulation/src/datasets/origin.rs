@@ -49,11 +49,9 @@ fn etag(bytes: &[u8]) -> String {
 impl Origin {
     pub async fn new(answer: impl FnMut(&Asked) -> Response + Send + 'static) -> Self {
         let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let (url, log, answer) = (
-            format!("http://{}", listener.local_addr().unwrap()),
-            Arc::<Mutex<Vec<_>>>::default(),
-            Arc::new(Mutex::new(answer)),
-        );
+        let url = format!("http://{}", listener.local_addr().unwrap());
+        let log = Arc::<Mutex<Vec<_>>>::default();
+        let answer = Arc::new(Mutex::new(answer));
         let seen = log.clone();
         let handle = move |method: Method, uri: Uri, headers: HeaderMap, body: Bytes| async move {
             let form = if method == Method::POST { str::from_utf8(&body).unwrap() } else { "" };
@@ -137,8 +135,9 @@ impl Asked {
 }
 
 pub fn s3_settings(origin: &Origin) -> millrace_dataset::source::s3::Settings {
-    let (url, endpoint, secrets) =
-        ("s3://b/m".into(), Some(origin.url.clone()), millrace_dataset::source::Secrets::None);
+    let url = "s3://b/m".into();
+    let endpoint = Some(origin.url.clone());
+    let secrets = millrace_dataset::source::Secrets::None;
     millrace_dataset::source::s3::Settings {
         url,
         endpoint,

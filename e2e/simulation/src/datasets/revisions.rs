@@ -7,20 +7,21 @@ use super::{origin::*, *};
 
 #[tokio::test(flavor = "multi_thread")]
 async fn any_edits_and_deaths_leave_every_kept_revision_exact_and_free_the_rest() {
-    let (bed, objects) = (Bed::for_datasets().await, Arc::<Mutex<Files>>::default());
+    let bed = Bed::for_datasets().await;
+    let objects = Arc::<Mutex<Files>>::default();
     let served = objects.clone();
     let origin = Origin::new(move |asked| asked.bucket(&served.lock(), 7)).await;
     let source = || Arc::new(S3::new(s3_settings(&origin)).unwrap());
     for seed in 0..2 {
-        let (mut rng, dataset) = (fastrand::Rng::with_seed(seed), bed.dataset(&seed.to_string()).await);
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let dataset = bed.dataset(&seed.to_string()).await;
         dataset.update(DatasetUpdate::History(1)).await;
-        let (mut data, mut known) = (files(&[("kept", b"always")]), BTreeMap::<String, Files>::new());
+        let mut data = files(&[("kept", b"always")]);
+        let mut known = BTreeMap::<String, Files>::new();
         for round in 0..7 {
             for _ in 0..rng.usize(..12) {
-                let (path, len) = (
-                    format!("{}/{}", rng.u8(..3), rng.u8(..6)),
-                    [0, 10, 5000, 300_000, 300_000, 9 << 20][rng.usize(..6)],
-                );
+                let path = format!("{}/{}", rng.u8(..3), rng.u8(..6));
+                let len = [0, 10, 5000, 300_000, 300_000, 9 << 20][rng.usize(..6)];
                 if rng.u8(..4) == 0 {
                     data.remove(&path)
                 } else {
@@ -75,8 +76,8 @@ async fn any_edits_and_deaths_leave_every_kept_revision_exact_and_free_the_rest(
 
 #[tokio::test(flavor = "multi_thread")]
 async fn an_import_that_keeps_failing_takes_no_more_room_each_time() {
-    let (bed, objects) =
-        (Bed::for_datasets().await, files(&[("m/a", &random_bytes(1, 4 << 20)), ("m/b", b"forbidden")]));
+    let bed = Bed::for_datasets().await;
+    let objects = files(&[("m/a", &random_bytes(1, 4 << 20)), ("m/b", b"forbidden")]);
     let origin =
         Origin::new(
             move |asked| {

@@ -14,7 +14,8 @@ fn bucket(origin: &Origin) -> s3::S3 {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn d7_d8_odd_keys_arrive_under_their_names_and_impossible_ones_are_named_or_skipped() {
-    let (bed, long) = (Bed::for_datasets().await, "n".repeat(300));
+    let bed = Bed::for_datasets().await;
+    let long = "n".repeat(300);
     let good = files(&[
         ("a b", b"1"),
         ("a+b", b"2"),
@@ -28,8 +29,8 @@ async fn d7_d8_odd_keys_arrive_under_their_names_and_impossible_ones_are_named_o
     let bad = ["a//b", "/c", "x/../y", "../../escaped", &long, "out"];
     let objects =
         under_prefix(&good.clone().into_iter().chain(bad.map(|key| (key.into(), b"bad".into()))).collect());
-    let (origin, dataset) =
-        (Origin::new(move |asked| asked.bucket(&objects, 1)).await, bed.dataset("d").await);
+    let origin = Origin::new(move |asked| asked.bucket(&objects, 1)).await;
+    let dataset = bed.dataset("d").await;
 
     let named = bad.map(|key| format!("{key:?}"));
     expect_error(
@@ -48,13 +49,16 @@ async fn d7_d8_odd_keys_arrive_under_their_names_and_impossible_ones_are_named_o
 #[tokio::test(flavor = "multi_thread")]
 async fn d9_credentials_that_expire_midway_are_renewed() {
     let bed = Bed::for_datasets().await;
-    let (data, secret) = (files(&[("f", &random_bytes(1, LARGE))]), bed.dir.path().join("secret"));
+    let data = files(&[("f", &random_bytes(1, LARGE))]);
+    let secret = bed.dir.path().join("secret");
     write_tree(
         &secret,
         &files(&[("AWS_ACCESS_KEY_ID", b"key0\n"), ("AWS_SECRET_ACCESS_KEY", b"s"), ("token", b"a.b+c\n")]),
     );
     // Each key is good for four requests. Its successor is then in the Secret, and is what STS gives.
-    let (objects, folder, mut served) = (under_prefix(&data), secret.clone(), 0);
+    let objects = under_prefix(&data);
+    let folder = secret.clone();
+    let mut served = 0;
     let origin = Origin::new(move |asked| {
         let key = format!("key{}", served / 4);
         if let Some(token) = asked.query.get("WebIdentityToken") {
@@ -99,15 +103,17 @@ async fn d9_credentials_that_expire_midway_are_renewed() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn d10_an_object_that_changes_between_ranges_is_never_spliced() {
-    let (bed, versions) =
-        (Bed::for_datasets().await, [1, 2].map(|seed| files(&[("f", &random_bytes(seed, LARGE))])));
+    let bed = Bed::for_datasets().await;
+    let versions = [1, 2].map(|seed| files(&[("f", &random_bytes(seed, LARGE))]));
     for is_restless in [false, true] {
-        let (objects, mut ranges) = (versions.each_ref().map(under_prefix), 0);
+        let objects = versions.each_ref().map(under_prefix);
+        let mut ranges = 0;
         let origin = Origin::new(move |asked| {
             ranges += usize::from(asked.range().is_some());
             asked.bucket(&objects[if is_restless { ranges / 2 % 2 } else { usize::from(ranges > 5) }], 1000)
         });
-        let (origin, dataset) = (origin.await, bed.dataset(&is_restless.to_string()).await);
+        let origin = origin.await;
+        let dataset = bed.dataset(&is_restless.to_string()).await;
         match dataset.import(bucket(&origin)).await {
             outcome if is_restless => expect_error(outcome, &["changed during the import"]),
             outcome => assert!(dataset.staged(&outcome.unwrap()).await == versions[1]),
@@ -117,12 +123,15 @@ async fn d10_an_object_that_changes_between_ranges_is_never_spliced() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn d11_the_hub_throttles_redirects_and_moves_its_branch() {
-    let (bed, commit) = (Bed::for_datasets().await, "c".repeat(40));
+    let bed = Bed::for_datasets().await;
+    let commit = "c".repeat(40);
     let data = files(&[("config.json", b"{}"), ("sub dir/weights#1.bin", &random_bytes(1, LARGE))]);
     let weights = data["sub dir/weights#1.bin"].clone();
     let listed = json!({"type": "file", "path": "sub dir/weights#1.bin", "size": LARGE, "oid": "0b", "lfs": {"oid": sha256(&weights)}});
     let store = Origin::new(move |asked| asked.file(&weights)).await;
-    let (mut seen, first, elsewhere) = (Vec::new(), commit.clone(), format!("{}/signed?until=1", store.url));
+    let mut seen = Vec::new();
+    let first = commit.clone();
+    let elsewhere = format!("{}/signed?until=1", store.url);
     let origin = Origin::new(move |asked| {
         seen.push(asked.path.clone());
         match (&*asked.path.replace(&first, "FIRST"), seen.iter().filter(|path| **path == asked.path).count()) {
@@ -144,7 +153,8 @@ async fn d11_the_hub_throttles_redirects_and_moves_its_branch() {
     .await;
     write_tree(bed.dir.path(), &files(&[("HF_TOKEN", b"secret")]));
     let source = || {
-        let (endpoint, secrets) = (Some(origin.url.clone()), Secrets::Folder(bed.dir.path().into()));
+        let endpoint = Some(origin.url.clone());
+        let secrets = Secrets::Folder(bed.dir.path().into());
         hub::Hub::new(hub::Settings {
             repo: "o/r".into(),
             is_dataset: true,
@@ -165,8 +175,10 @@ async fn d11_the_hub_throttles_redirects_and_moves_its_branch() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn http_files_arrive_from_any_kind_of_server_and_are_held_to_their_sha256() {
-    let (bed, large) = (Bed::for_datasets().await, random_bytes(1, LARGE));
-    let (bytes, mut failures) = (large.clone(), 0..2);
+    let bed = Bed::for_datasets().await;
+    let large = random_bytes(1, LARGE);
+    let bytes = large.clone();
+    let mut failures = 0..2;
     let origin = Origin::new(move |asked| match &*asked.path {
         "/ranged" => asked.file(&bytes),
         "/no ranges" => reply(200, &[("last-modified", "Wed, 01 Jan 2020 00:00:00 GMT")], bytes.clone()),
@@ -191,16 +203,14 @@ async fn http_files_arrive_from_any_kind_of_server_and_are_held_to_their_sha256(
         };
         http::Http::new(wanted.iter().map(file).collect(), None).unwrap()
     };
-    let (dataset, all) = (
-        bed.dataset("d").await,
-        [
-            ("ranged", Some(&large[..])),
-            ("no ranges", None),
-            ("chunked", None),
-            ("empty", None),
-            ("moved", None),
-        ],
-    );
+    let dataset = bed.dataset("d").await;
+    let all = [
+        ("ranged", Some(&large[..])),
+        ("no ranges", None),
+        ("chunked", None),
+        ("empty", None),
+        ("moved", None),
+    ];
     let revision = dataset.import(source(&all)).await.unwrap();
     assert!(
         dataset.staged(&revision).await
@@ -228,8 +238,10 @@ async fn http_files_arrive_from_any_kind_of_server_and_are_held_to_their_sha256(
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_half_imported_file_starts_again_at_a_server_without_ranges() {
-    let (bed, large) = (Bed::for_datasets().await, random_bytes(1, LARGE));
-    let (ranged, whole) = (large.clone(), large.clone());
+    let bed = Bed::for_datasets().await;
+    let large = random_bytes(1, LARGE);
+    let ranged = large.clone();
+    let whole = large.clone();
     let stalling = Origin::new(move |asked| match asked.range() {
         Some(range) if range.start < 32 << 20 => asked.file(&ranged),
         _ => reply(206, &[], Body::from_stream(futures::stream::pending::<std::io::Result<Vec<u8>>>())),
@@ -253,7 +265,8 @@ async fn a_half_imported_file_starts_again_at_a_server_without_ranges() {
 #[tokio::test(flavor = "multi_thread")]
 async fn a_claims_links_cannot_lead_out_of_it() {
     let bed = Bed::for_datasets().await;
-    let (mount, dataset) = (bed.dir.path().canonicalize().unwrap().join("claim"), bed.dataset("d").await);
+    let mount = bed.dir.path().canonicalize().unwrap().join("claim");
+    let dataset = bed.dataset("d").await;
     write_tree(&mount, &files(&[("data/f", b"1"), ("lost+found/x", b"2"), ("../private/token", b"3")]));
     fs::create_dir_all(mount.join("data/empty/inner")).unwrap();
     let links = [

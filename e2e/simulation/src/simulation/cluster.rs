@@ -106,8 +106,10 @@ pub async fn mount_as(process: &Arc<Process>, volume: VolumeId, name: &str) -> C
 
 impl Cluster {
     fn node(&self, number: usize, at: Instant) -> Host {
-        let (process, name) = (Process::new(&self.world, number as u8), number.to_string());
-        let (network, disk) = (Arc::new(Network(process.clone())), self.disks[number].clone());
+        let process = Process::new(&self.world, number as u8);
+        let name = number.to_string();
+        let network = Arc::new(Network(process.clone()));
+        let disk = self.disks[number].clone();
         let attached = Attached(disk.clone(), Some(process.clone()));
         let drive = Arc::new(Drive::on(disk.id, Box::new(attached.clone())));
         let opened = Opened { drive, files: Arc::new(attached) };
@@ -150,7 +152,9 @@ impl Cluster {
 
     pub fn client(&self, number: usize, at: Instant) -> Host {
         let process = Process::new(&self.world, FIRST_CLIENT_HOST + number as u8);
-        let (own, model, stop) = (process.clone(), self.model.clone(), self.stop_clients.clone());
+        let own = process.clone();
+        let model = self.model.clone();
+        let stop = self.stop_clients.clone();
         let disk = self.local_disks.get(number).cloned();
         let run = async move {
             sleep_until(at).await;
@@ -213,7 +217,8 @@ impl Cluster {
 
     /// Starts one fault, which is over by `until` unless it is for good.
     pub async fn strike(&mut self, until: Instant) {
-        let (node, client) = (fastrand::usize(..self.nodes.len()), fastrand::usize(..self.clients.len()));
+        let node = fastrand::usize(..self.nodes.len());
+        let client = fastrand::usize(..self.clients.len());
         let hosts = || {
             self.nodes
                 .iter()
@@ -222,8 +227,10 @@ impl Cluster {
                 .chain([ENGINE_HOST])
                 .collect::<Vec<_>>()
         };
-        let (hosts, has_room) = (hosts(), self.nodes.len() < MAX_NODES);
-        let (a, b) = (*fastrand::choice(&hosts).unwrap(), *fastrand::choice(&hosts).unwrap());
+        let hosts = hosts();
+        let has_room = self.nodes.len() < MAX_NODES;
+        let a = *fastrand::choice(&hosts).unwrap();
+        let b = *fastrand::choice(&hosts).unwrap();
         let cut = |world: &World, pairs: Vec<(u8, u8)>| {
             world.cuts.lock().extend(pairs.into_iter().filter(|(a, b)| a != b).map(|pair| (pair, until)))
         };
@@ -280,7 +287,8 @@ impl Cluster {
                 for (_, file) in
                     self.disks[node].files.lock().iter().filter(|(blob, _)| committed.contains(blob))
                 {
-                    let (file, bit) = (&mut *file.lock(), 1 << fastrand::u8(..8));
+                    let file = &mut *file.lock();
+                    let bit = 1 << fastrand::u8(..8);
                     let at = fastrand::usize(..=file.bytes.len()) / if fastrand::bool() { 1 } else { 300 };
                     [Some(&mut file.bytes), file.durable.as_mut()]
                         .into_iter()
@@ -341,7 +349,8 @@ impl Cluster {
     /// A file or a slot that a working disk has and should not.
     pub fn leftover(&self) -> Option<String> {
         let store = self.world.store.lock();
-        let (map, blobs) = (store.map(), store.blobs());
+        let map = store.map();
+        let blobs = store.blobs();
         let is_dead = |id: &millrace_core::ids::BlobId| blobs.iter().all(|blob| blob.id != *id);
         if let Some(id) = self.world.objects.lock().keys().filter_map(|key| blob_of(key)).find(is_dead) {
             return Some(format!("the archive has the dead blob {id}"));

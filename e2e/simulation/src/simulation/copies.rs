@@ -17,7 +17,8 @@ use super::{
 pub struct Copy(VolumeId, BTreeMap<String, Vec<u8>>);
 
 pub async fn make(process: Arc<Process>, model: Arc<Model>, spec: VolumeSpec, until: Instant) -> Vec<Copy> {
-    let (metadata, mut copies) = (metadata(&process), Vec::<Copy>::new());
+    let metadata = metadata(&process);
+    let mut copies = Vec::<Copy>::new();
     for number in 0.. {
         sleep(seconds(2..14)).await;
         if Instant::now() > until {

@@ -80,7 +80,8 @@ impl Disk {
                     old.copy_from_slice(new);
                 }
             }
-            (file.durable, file.bytes) = (Some(kept.clone()), kept);
+            file.durable = Some(kept.clone());
+            file.bytes = kept;
             true
         });
     }
@@ -283,7 +284,8 @@ impl BlobFile for File {
         self.0.access().await?;
         let mut file = self.2.lock();
         if version >= file.durable_version && self.0.world().bug != Some(Bug::FlushDoesNothing) {
-            (file.durable, file.durable_version) = (Some(bytes), version);
+            file.durable = Some(bytes);
+            file.durable_version = version;
         }
         if file.is_removed { Err(io::ErrorKind::NotFound.into()) } else { Ok(()) }
     }

@@ -137,7 +137,9 @@ impl RemoteEngine {
         work: impl FnOnce(&mut Store, &World) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         self.0.step().await;
-        let (world, host, deadline) = (self.0.world.clone(), self.0.host, Instant::now() + TIMEOUT);
+        let world = self.0.world.clone();
+        let host = self.0.host;
+        let deadline = Instant::now() + TIMEOUT;
         let exchange = tokio::spawn(async move {
             world.carry(host, ENGINE_HOST).await.then_some(())?;
             let outcome = {

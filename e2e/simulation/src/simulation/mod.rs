@@ -57,7 +57,8 @@ async fn settle(world: &World, checker: Checker, trouble: impl AsyncFn() -> Opti
 async fn scenario(world: Arc<World>) {
     let protection: Protection =
         fastrand::choice(["1+1", "2+1", "2+1", "2+2", "2+2", "2+3"]).unwrap().parse().unwrap();
-    let (is_strict, outsider) = (fastrand::bool(), Process::new(&world, ENGINE_HOST));
+    let is_strict = fastrand::bool();
+    let outsider = Process::new(&world, ENGINE_HOST);
     let timing = Timing {
         session_timeout: if is_strict { Duration::from_secs(600) } else { seconds(5..20) },
         rebuild_delay: if fastrand::bool() { Duration::from_secs(600) } else { seconds(1..10) },
@@ -66,8 +67,8 @@ async fn scenario(world: Arc<World>) {
         backup_interval: seconds(1..3),
         trash_retention: Duration::ZERO,
     };
-    let (catalog, model) =
-        (Catalog { engine: Arc::new(RemoteEngine(outsider.clone())) }, Model::new(world.clone(), is_strict));
+    let catalog = Catalog { engine: Arc::new(RemoteEngine(outsider.clone())) };
+    let model = Model::new(world.clone(), is_strict);
     let (disks, nodes, clients, stop_clients, harmed, exposed) = Default::default();
     let mut cluster = Cluster {
         world: world.clone(),
@@ -99,7 +100,8 @@ async fn scenario(world: Arc<World>) {
     drop(first);
     cluster.clients = (0..2).map(|number| cluster.client(number, Instant::now())).collect();
 
-    let (calm, gap_s) = (Instant::now() + STORM, fastrand::u64(3..14));
+    let calm = Instant::now() + STORM;
+    let gap_s = fastrand::u64(3..14);
     let copier = tokio::task::spawn_local(copies::make(outsider.clone(), model.clone(), spec, calm));
     let mut earlier = world.store.lock().clone();
     while Instant::now() < calm {
@@ -183,7 +185,8 @@ fn run(seed: u64, bug: Option<Bug>) -> Arc<World> {
 fn no_seed_breaks_a_promise() {
     let seeds = std::env::var("SIMULATION_SEEDS").unwrap_or("0..100".into());
     let (from, to) = seeds.split_once("..").unwrap();
-    let (next, to) = (AtomicU64::new(from.parse().unwrap()), to.parse().unwrap());
+    let next = AtomicU64::new(from.parse().unwrap());
+    let to = to.parse().unwrap();
     let work = || {
         let mut failed = Vec::new();
         for seed in

@@ -74,12 +74,15 @@ fn forge(request: &[u8], reply: &mut Message) {
 impl Connection for Link {
     async fn call(&self, request: Request) -> Result<Message, Error> {
         self.client.step().await;
-        let (from, server, handler, closed) =
-            (self.client.host, self.server.clone(), self.service.handler.clone(), self.closed.clone());
+        let from = self.client.host;
+        let server = self.server.clone();
+        let handler = self.service.handler.clone();
+        let closed = self.closed.clone();
         let gate = self.gate.clone();
         // A task of its own, since a request may arrive after its sender has given up or died.
         let delivery = tokio::spawn(async move {
-            let (world, head) = (&server.world, request.head.clone());
+            let world = &server.world;
+            let head = request.head.clone();
             let lost = || {
                 // The connection is reset, or else the caller times out.
                 fastrand::bool().then(|| closed.cancel());

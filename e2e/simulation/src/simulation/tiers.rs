@@ -91,7 +91,8 @@ pub struct Bucket(pub Arc<Process>);
 
 impl Bucket {
     async fn call<T>(&self, work: impl FnOnce(&mut BTreeMap<String, Bytes>) -> Option<T>) -> io::Result<T> {
-        let (process, world) = (&self.0, &self.0.world);
+        let process = &self.0;
+        let world = &self.0.world;
         sleep(Duration::from_millis(fastrand::u64(..300))).await;
         process.step().await;
         let outcome = world.carry(process.host, ENGINE_HOST).await.then(|| work(&mut world.objects.lock()));
@@ -121,7 +122,8 @@ impl ArchiveStore for Bucket {
     }
 
     async fn delete(&self, key: &str) -> io::Result<()> {
-        let (world, id) = (&self.0.world, blob_of(key));
+        let world = &self.0.world;
+        let id = blob_of(key);
         let delete = |objects: &mut BTreeMap<String, Bytes>| {
             if world.truth(|store| store.blobs()).iter().any(|blob| Some(blob.id) == id) {
                 world.violate(Checker::NothingLiveIsFreed, format!("the object {key} was deleted"));

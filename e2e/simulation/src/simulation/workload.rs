@@ -96,7 +96,8 @@ impl Model {
     async fn overwrite(&self, client: &Client, name: &str) -> Result<()> {
         let bytes = random_bytes(fastrand::u64(..), fastrand::usize(1..MAX_WRITE_BYTES));
         let offset = self.with(name, |file| {
-            let (offset, mut after) = (fastrand::usize(..=file.bytes.len()), file.bytes.clone());
+            let offset = fastrand::usize(..=file.bytes.len());
+            let mut after = file.bytes.clone();
             after.resize(after.len().max(offset + bytes.len()), 0);
             after[offset..offset + bytes.len()].copy_from_slice(&bytes);
             file.doubt = Some(after);
@@ -148,7 +149,8 @@ impl Model {
         }
         let found = client.load(name).await;
         self.with(name, |file| file.readers -= 1);
-        let (found, new) = (found?, doubt.as_ref().unwrap_or(&old));
+        let found = found?;
+        let new = doubt.as_ref().unwrap_or(&old);
         let is_possible = |(at, byte): (usize, &u8)| [old.get(at), new.get(at)].contains(&Some(byte));
         if found.len() < old.len() {
             self.world.violate(

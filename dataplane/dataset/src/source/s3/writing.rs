@@ -96,7 +96,8 @@ impl ArchiveStore for S3Archive {
     }
 
     async fn get(&self, key: &str, offset: u64, len: u64) -> io::Result<Bytes> {
-        let (s3, key) = (&self.0, self.0.key(key));
+        let s3 = &self.0;
+        let key = self.0.key(key);
         let get = async {
             let answer = s3
                 .send(len, |client, keys| {
@@ -110,7 +111,8 @@ impl ArchiveStore for S3Archive {
     }
 
     async fn delete(&self, key: &str) -> io::Result<()> {
-        let (s3, key) = (&self.0, self.0.key(key));
+        let s3 = &self.0;
+        let key = self.0.key(key);
         match s3
             .send(0, |client, keys| client.delete(s3.bucket.delete_object(keys, &key).sign(SIGNATURE_LIFE)))
             .await
