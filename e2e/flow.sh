@@ -93,7 +93,7 @@ down() {
     local pid server
     if [[ $CONTEXT ]]; then
         kubectl delete namespace "$NAMESPACE" --ignore-not-found
-        log "Millrace and the StorageCluster stay installed in $CONTEXT; see docs/kubernetes.md to remove them"
+        log "Millrace and the StorageCluster stay installed in $CONTEXT; see docs/tasks/install.md#uninstall to remove them"
         return
     fi
     for server in "$CLUSTER_DIR"/live/{s3,postgres,prometheus}; do

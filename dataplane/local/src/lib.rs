@@ -335,7 +335,7 @@ impl LocalPool {
         let catalog = Catalog { engine: engine.clone() };
         ensure!(
             !is_new || catalog.volumes().await?.is_empty() || root.join("pool.draft").exists(),
-            "{} is missing; the pool is untouched. Put it back: docs/local.md shows what it holds",
+            "{} is missing; the pool is untouched. Put it back: docs/tasks/local-pool.md shows what it holds",
             root.join("pool.json").display()
         );
         if catalog.halted().await?.is_some() {

@@ -1,5 +1,5 @@
 //! A volume as a file system, in terms of inodes and handles. The FUSE adapter, the dataset importer and
-//! the tests all drive this. `docs/semantics.md` says what it promises.
+//! the tests all drive this. `docs/concepts/semantics.md` says what it promises.
 
 mod archiving;
 mod check;
