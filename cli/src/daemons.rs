@@ -201,7 +201,7 @@ pub struct Storage {
     #[command(flatten)]
     engine: crate::engine::Choice,
     #[command(flatten)]
-    archive: crate::s3::Archive,
+    archive: crate::options::s3::Archive,
     /// Where the host's / is, for the drives' paths
     #[arg(long, value_name = "DIR", default_value = "/")]
     host_root: PathBuf,

@@ -32,7 +32,7 @@ use millrace_protocol::{
 };
 use millrace_transport::peers::Mode;
 
-use crate::{source, source::Means};
+use crate::options::{source, source::Means};
 
 /// The name of this machine's worker, node and claim.
 const LOCAL: &str = "local";

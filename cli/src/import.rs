@@ -17,7 +17,7 @@ use millrace_transport::{
 };
 use tokio_util::sync::CancellationToken;
 
-use crate::{source, source::Means};
+use crate::options::{source, source::Means};
 
 #[derive(Args)]
 pub struct ImportJob {

@@ -200,7 +200,7 @@ pub struct Local {
     #[arg(long, value_name = "DURATION", default_value = millrace_crds::cluster::DEFAULT_TRASH_RETENTION, value_parser = crate::interval)]
     trash_retention: Duration,
     #[command(flatten)]
-    archive: crate::s3::Archive,
+    archive: crate::options::s3::Archive,
 }
 
 impl Local {

@@ -2,6 +2,7 @@
 
 mod bench;
 mod care;
+mod commands;
 mod daemons;
 mod dataset;
 mod doctor;
@@ -11,11 +12,10 @@ mod import;
 mod kubectl;
 mod local;
 mod mounts;
+mod options;
 mod output;
 mod place;
 mod profile;
-mod s3;
-mod source;
 mod status;
 mod stripe;
 mod top;
@@ -61,7 +61,7 @@ enum Command {
     /// Copy a folder to S3 as plain objects, leaving out those that are there already
     ///
     /// It takes AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY, AWS_ENDPOINT_URL, AWS_REGION and AWS_CA_BUNDLE.
-    Export(s3::Export),
+    Export(commands::export::Export),
     /// Show a pool's health, drives, capacity, volumes and Datasets; exits with 1 if it is Unavailable
     Status(status::Show),
     /// List a pool's drives, and those that it did not claim, with the reason
@@ -90,7 +90,7 @@ enum Command {
     /// Bring a pool back from the backups on its drives, after its metadata is lost
     Restore(care::Restore),
     /// Rebuild archived files from the archive alone, after the pool itself is lost
-    Salvage(s3::Salvage),
+    Salvage(commands::salvage::Salvage),
     /// Measure any file system with training, checkpoint and IO500-like workloads
     Bench(bench::Bench),
     /// Print a shell's completion script

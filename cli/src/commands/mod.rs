@@ -1,0 +1,4 @@
+//! The commands that users run, one to a file.
+
+pub mod export;
+pub mod salvage;
