@@ -14,8 +14,6 @@ pub mod tcp;
 
 mod calls;
 mod handshake;
-#[cfg(test)]
-mod suite;
 
 use std::{fmt, io, net::SocketAddr, sync::Arc, time::Duration};
 

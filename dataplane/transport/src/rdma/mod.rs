@@ -10,8 +10,8 @@ mod link;
 mod manager;
 pub mod ports;
 mod queue_pair;
-#[cfg(test)]
-mod tests;
+#[cfg(feature = "testing")]
+pub mod testing;
 mod verbs;
 
 use std::{net::SocketAddr, sync::Arc};

@@ -42,9 +42,19 @@ pub enum Role {
 /// A range of the peer's registered memory.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub struct Remote {
-    address: u64,
-    key: u32,
+    pub address: u64,
+    pub key: u32,
     pub len: u32,
+}
+
+/// How the device has set up a connection.
+#[cfg(feature = "testing")]
+#[derive(Debug, PartialEq, Eq)]
+pub struct Settings {
+    /// How many READs the connection may have outstanding.
+    pub read_depth: u8,
+    /// The IP traffic class, whose upper six bits are the DSCP.
+    pub traffic_class: u8,
 }
 
 /// Fields drop in order: the queue pair first, then the memory that it was using.
@@ -189,18 +199,16 @@ impl QueuePair {
         })
     }
 
-    /// The READ depth and the traffic class that the device holds.
-    #[cfg(test)]
-    pub fn settings(&self) -> (u8, u8) {
+    #[cfg(feature = "testing")]
+    pub fn settings(&self) -> Result<Settings, Error> {
         let mask = ibv_qp_attr_mask::IBV_QP_MAX_QP_RD_ATOMIC | ibv_qp_attr_mask::IBV_QP_AV;
         // SAFETY: the queue pair is alive, and the attributes are plain numbers and pointers.
         unsafe {
             let mut attr: ibv_qp_attr = zeroed();
             self.with_live(|live| {
                 check("query", ibv_query_qp(live.queue_pair.raw(), &mut attr, mask.0 as i32, &mut zeroed()))
-            })
-            .unwrap();
-            (attr.max_rd_atomic, attr.ah_attr.grh.traffic_class)
+            })?;
+            Ok(Settings { read_depth: attr.max_rd_atomic, traffic_class: attr.ah_attr.grh.traffic_class })
         }
     }
 
