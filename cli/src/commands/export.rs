@@ -1,12 +1,10 @@
 //! `millrace export`: copies a folder to S3 as plain objects.
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, ensure};
 use clap::Args;
 use millrace_core::size;
-use millrace_dataset::{
-    export::export,
-    source::{directory::Directory, s3::S3},
-};
+use millrace_dataset::export::export;
+use millrace_objectstore::s3::Uploader;
 use tokio_util::sync::CancellationToken;
 
 use crate::{
@@ -22,33 +20,13 @@ pub struct Export {
     url: String,
 }
 
-/// The advice in these errors is written for a Dataset.
-fn reworded(error: &anyhow::Error) -> String {
-    let words = [
-        (" (spec.source.s3.secretName)", ""),
-        (", or set spec.source.s3.serviceAccountName", ""),
-        (
-            " during the import; keep spec.source still, or leave out what changes with spec.exclude",
-            " meanwhile",
-        ),
-        ("; leave it out with spec.exclude", ""),
-        (": check spec.source.directory.path", ""),
-        ("spec.source.s3.url", "the URL"),
-        ("spec.source.s3.endpoint", "AWS_ENDPOINT_URL"),
-        ("spec.source.s3.region", "AWS_REGION"),
-        ("spec.source.s3.stsEndpoint", "AWS_ENDPOINT_URL_STS"),
-        ("spec.source.s3.caBundle", "AWS_CA_BUNDLE"),
-    ];
-    words.iter().fold(format!("{error:#}"), |text, (old, new)| text.replace(old, new))
-}
-
 impl Export {
     pub async fn run(self, stop: CancellationToken) -> Result<()> {
-        let work = async {
-            export(&Directory::local(&self.folder)?, &S3::new(from_environment(self.url)?)?, &stop).await
-        };
-        let done = work.await.map_err(|error| anyhow!(reworded(&error)))?;
-        done.failures.iter().for_each(|error| eprintln!("{}", reworded(error)));
+        let bucket = Uploader::new(from_environment(self.url)?)?;
+        let done = export(&self.folder, &bucket, &stop).await?;
+        for error in &done.failures {
+            eprintln!("{error:#}");
+        }
         print(&format!(
             "exported {} files with {}B; {} were unchanged\n",
             done.files,

@@ -5,7 +5,7 @@ use std::{path::PathBuf, sync::Arc};
 use anyhow::{Result, anyhow};
 use clap::Args;
 use millrace_core::archive::ArchiveStore;
-use millrace_dataset::source::{Secrets, s3, s3::Settings};
+use millrace_objectstore::{Secrets, s3, s3::Settings};
 
 /// What the usual variables say.
 pub fn from_environment(url: String) -> Result<Settings> {

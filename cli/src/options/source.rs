@@ -10,7 +10,8 @@ use millrace_crds::{
     dataset::DatasetSpec,
     source::{RepoType, Source as Spec},
 };
-use millrace_dataset::source::{Filter, Secrets, Source, directory::Directory, http, hub, s3};
+use millrace_dataset::source::{Filter, Source, directory::Directory, http, hub, s3::S3};
+use millrace_objectstore::{Secrets, s3};
 
 /// What the process has been given to reach a source with.
 pub enum Means<'a> {
@@ -50,7 +51,7 @@ pub fn open(spec: &DatasetSpec, means: &Means) -> Result<(Arc<dyn Source>, Filte
                 }
             });
             let region = or_local(s3.region, &["AWS_REGION", "AWS_DEFAULT_REGION"]);
-            Arc::new(s3::S3::new(s3::Settings {
+            Arc::new(S3::new(s3::Settings {
                 url: s3.url,
                 endpoint,
                 region,

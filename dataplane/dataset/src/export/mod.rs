@@ -5,16 +5,13 @@
 mod markers;
 mod plan;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use futures::{StreamExt, stream};
+use millrace_objectstore::s3::{File, Uploaded, Uploader};
 use tokio_util::sync::CancellationToken;
 
 use self::plan::Plan;
-use crate::source::{
-    Filter, Kind, Object, Range, Source,
-    directory::{BROKEN_LINK, Directory},
-    s3::S3,
-};
+use crate::source::{Changed, Fault, Filter, Kind, Object, Range, Source, Unusable, directory::Directory};
 
 const CONCURRENT_FILES: usize = 4;
 
@@ -31,8 +28,8 @@ pub struct Exported {
 async fn list(folder: &Directory) -> Result<Plan> {
     let everything = Filter::new(&[], &[], false)?;
     let mut first = folder.list(&everything).await?;
-    for (path, reason) in &first.unusable {
-        tracing::warn!("left out {:?}, which {reason}", String::from_utf8_lossy(path));
+    for Unusable { path, fault } in &first.unusable {
+        tracing::warn!("left out {:?}, which {fault}", String::from_utf8_lossy(path));
     }
     let is_file = |object: &Object| object.kind != Kind::Directory;
     first.objects.retain(is_file);
@@ -44,36 +41,43 @@ async fn list(folder: &Directory) -> Result<Plan> {
         files.retain(is_file);
     }
     let mut plan = Plan::new(markers, files);
-    // It may stand for a shard in a store that is not mounted here.
-    for (path, _) in first.unusable.iter().filter(|(_, reason)| *reason == BROKEN_LINK) {
-        plan.incomplete.add(path);
+    // A broken link may stand for a shard in a store that is not mounted here.
+    for link in first.unusable.iter().filter(|unusable| unusable.fault == Fault::BrokenLink) {
+        plan.incomplete.add(&link.path);
     }
     Ok(plan)
 }
 
-/// Returns whether it had to be sent.
-async fn export_file(
-    folder: &Directory,
-    bucket: &S3,
-    object: &Object,
-    stop: &CancellationToken,
-) -> Result<bool> {
-    let read = async |offset, len| {
-        folder
-            .read_all(&[Range { object, snapshot: None, offset, len }])
-            .await?
-            .pop()
-            .context("nothing was read")
-    };
-    bucket.upload(object, read, stop).await
+/// Takes the advice for a Dataset off a [`Changed`].
+fn without_import_advice(error: anyhow::Error) -> anyhow::Error {
+    match error.downcast() {
+        Ok(Changed(name)) => anyhow!("{name} changed meanwhile"),
+        Err(other) => other,
+    }
 }
 
-/// A file that changes while it is being read is not sent. Once `stop` is cancelled, it aborts its uploads and returns.
-pub async fn export(folder: &Directory, bucket: &S3, stop: &CancellationToken) -> Result<Exported> {
+async fn export_file(
+    folder: &Directory,
+    bucket: &Uploader,
+    object: &Object,
+    stop: &CancellationToken,
+) -> Result<Uploaded> {
+    let path = str::from_utf8(&object.path).ok().context("S3 takes only UTF-8 names")?;
+    let read = async |offset, len| {
+        let range = Range { object, snapshot: None, offset, len };
+        folder.read_all(&[range]).await.map_err(without_import_advice)?.pop().context("nothing was read")
+    };
+    bucket.upload(File { path, size: object.size, version: &object.version }, read, stop).await
+}
+
+/// Copies the folder at `path` to a bucket. A file that changes while it is being read is not sent. Once `stop` is
+/// cancelled, it aborts its uploads and returns.
+pub async fn export(path: &str, bucket: &Uploader, stop: &CancellationToken) -> Result<Exported> {
+    let folder = &Directory::to_export(path)?;
     let prepare = async {
         // Fails at once if the bucket cannot be reached, rather than once for each file.
         bucket.check().await?;
-        let plan = list(folder).await?;
+        let plan = list(folder).await.map_err(without_import_advice)?;
         let paths = plan.rounds.values().flatten().map(|file| &*file.path).collect();
         if bucket.abort_leftovers(&paths).await.is_err() {
             tracing::warn!(
@@ -100,11 +104,11 @@ pub async fn export(folder: &Directory, bucket: &S3, stop: &CancellationToken) -
             .buffer_unordered(CONCURRENT_FILES);
         while let Some((file, outcome)) = outcomes.next().await {
             match outcome {
-                Ok(true) => {
+                Ok(Uploaded::Sent) => {
                     exported.files += 1;
                     exported.bytes += file.size;
                 }
-                Ok(false) => exported.unchanged += 1,
+                Ok(Uploaded::Unchanged) => exported.unchanged += 1,
                 Err(error) => {
                     exported.failures.push(error.context(format!("{:?}", file.name())));
                     failed.push(file);
@@ -112,7 +116,9 @@ pub async fn export(folder: &Directory, bucket: &S3, stop: &CancellationToken) -
             }
         }
         drop(outcomes);
-        failed.into_iter().for_each(|file| incomplete.add(&file.path));
+        for file in failed {
+            incomplete.add(&file.path);
+        }
     }
     Ok(exported)
 }

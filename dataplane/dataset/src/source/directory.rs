@@ -12,27 +12,37 @@ use anyhow::{Context, Result, anyhow, ensure};
 use async_trait::async_trait;
 use bytes::Bytes;
 use millrace_client::fs::VERSION_XATTR;
+use walkdir::{DirEntry, WalkDir};
 
-use super::{Changed, Filter, Kind, Listing, Object, Range, Source};
+use super::{Changed, Fault, Filter, Kind, Listing, Object, Range, Source, Unusable};
 
 const BATCH_FILES: usize = 256;
 
 #[derive(Clone)]
 pub struct Directory {
     root: PathBuf,
-    /// Where a claim is mounted. A link that leaves it would read the importer's own files.
-    mount: Option<PathBuf>,
+    role: Role,
     location: String,
 }
 
-pub(crate) const BROKEN_LINK: &str = "is a broken link";
+/// What a folder is being read as, which decides where its links may lead and what its errors advise.
+#[derive(Clone)]
+enum Role {
+    /// A Dataset's `directory` source.
+    Local,
+    /// A Dataset's `pvc` source, mounted here. A link that leaves the mount would read the importer's own files.
+    Claim {
+        mount: PathBuf,
+    },
+    Export,
+}
 
-/// Any other error, such as EIO, may hide a file that is there.
+/// Whether a link has no target. Any other error, such as EIO, may hide a file that is there.
 fn leads_nowhere(error: &io::Error) -> bool {
     matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ENOTDIR | libc::ELOOP | libc::ENAMETOOLONG))
 }
 
-/// The change time cannot be set back, so no rewrite goes unnoticed.
+/// A file's version. The change time cannot be set back, so no rewrite goes unnoticed.
 fn version(metadata: &Metadata) -> String {
     let fields = [
         metadata.ino() as i64,
@@ -47,96 +57,127 @@ fn version(metadata: &Metadata) -> String {
 
 impl Directory {
     pub fn local(path: &str) -> Result<Self> {
-        let root = std::path::absolute(path).context("spec.source.directory.path")?;
-        Ok(Self { location: root.display().to_string(), root, mount: None })
+        Self::at(path, Role::Local).context("spec.source.directory.path")
+    }
+
+    pub(crate) fn to_export(path: &str) -> Result<Self> {
+        Self::at(path, Role::Export).context("name the folder to export")
+    }
+
+    fn at(path: &str, role: Role) -> io::Result<Self> {
+        let root = std::path::absolute(path)?;
+        Ok(Self { location: root.display().to_string(), root, role })
     }
 
     pub fn of_claim(claim: &str, mount: &Path, path: &str) -> Self {
         let path = path.trim_start_matches('/');
         Self {
             root: mount.join(path),
-            mount: Some(mount.into()),
+            role: Role::Claim { mount: mount.into() },
             location: format!("/{path} of the claim {claim}"),
         }
     }
 
     fn is_within_mount(&self, path: &Path) -> bool {
-        self.mount.as_ref().is_none_or(|mount| path.canonicalize().is_ok_and(|real| real.starts_with(mount)))
+        match &self.role {
+            Role::Claim { mount } => path.canonicalize().is_ok_and(|real| real.starts_with(mount)),
+            Role::Local | Role::Export => true,
+        }
+    }
+
+    /// Whether this is the `lost+found` of a claim's own file system.
+    fn is_bookkeeping(&self, entry: &DirEntry) -> bool {
+        let Role::Claim { mount } = &self.role else { return false };
+        entry.file_name() == "lost+found" && entry.path().parent() == Some(mount)
+    }
+
+    fn relative(&self, path: &Path) -> Vec<u8> {
+        path.strip_prefix(&self.root).unwrap_or(path).as_os_str().as_bytes().to_vec()
     }
 
     fn unreadable(&self, path: &[u8], error: &io::Error) -> anyhow::Error {
         let name = format!("{:?}", String::from_utf8_lossy(path));
-        let rights =
-            if self.mount.is_some() { "set spec.source.pvc.runAsUser to a user that can, or " } else { "" };
-        match error.kind() {
-            io::ErrorKind::NotFound => Changed(name).into(),
-            _ => anyhow!(
-                "cannot read {name} in {}: {error}; {rights}leave it out with spec.exclude",
-                self.location
-            ),
+        if error.kind() == io::ErrorKind::NotFound {
+            return Changed(name).into();
         }
+        let advice = match self.role {
+            Role::Local => "; leave it out with spec.exclude",
+            Role::Claim { .. } => {
+                "; set spec.source.pvc.runAsUser to a user that can, or leave it out with spec.exclude"
+            }
+            Role::Export => "",
+        };
+        anyhow!("cannot read {name} in {}: {error}{advice}", self.location)
+    }
+
+    /// What the walk could not enter, or `None` if the filter leaves that out. Fails if a wanted file may be hidden.
+    fn unusable(&self, error: &walkdir::Error, filter: &Filter) -> Result<Option<Unusable>> {
+        let path = error.path().map(|path| self.relative(path)).unwrap_or_default();
+        let is_excluded =
+            !path.is_empty() && (filter.excludes(&path) || filter.excludes(&[&path[..], b"/"].concat()));
+        let fault = match error.io_error() {
+            None => Fault::LinkCycle,
+            Some(cause) if error.path().is_some_and(Path::is_symlink) && leads_nowhere(cause) => {
+                Fault::BrokenLink
+            }
+            Some(_) if is_excluded => return Ok(None),
+            Some(cause) => return Err(self.unreadable(&path, cause)),
+        };
+        Ok(Some(Unusable { path: path.into(), fault }))
     }
 
     fn walk(&self, filter: &Filter) -> Result<Listing> {
-        let field = if self.mount.is_some() { "pvc" } else { "directory" };
+        let advice = match self.role {
+            Role::Local => ": check spec.source.directory.path",
+            Role::Claim { .. } => ": check spec.source.pvc.path",
+            Role::Export => "",
+        };
         ensure!(
             self.root.is_dir() && self.is_within_mount(&self.root),
-            "{} is not a folder: check spec.source.{field}.path",
+            "{} is not a folder{advice}",
             self.location
         );
-        let relative =
-            |path: &Path| path.strip_prefix(&self.root).unwrap_or(path).as_os_str().as_bytes().to_vec();
+
         let mut listing = Listing::default();
-        let mut walk = walkdir::WalkDir::new(&self.root).follow_links(true).into_iter();
-        // A folder is listed only while nothing has been found in it.
-        let mut empty: Option<(usize, Vec<u8>)> = None;
+        let mut walk = WalkDir::new(&self.root).follow_links(true).into_iter();
+        // The folder that was last entered, and its depth. It is listed only if nothing is found in it.
+        let mut entered: Option<(Object, usize)> = None;
         while let Some(next) = walk.next() {
-            let depth = next.as_ref().map_or_else(walkdir::Error::depth, walkdir::DirEntry::depth);
-            listing.objects.extend(
-                empty
-                    .take()
-                    .filter(|(own, _)| depth <= *own)
-                    .map(|(_, path)| Object::new(&path, Kind::Directory, 0, "")),
-            );
-            let (entry, metadata) = match next
-                .and_then(|entry| entry.metadata().map(|metadata| (entry, metadata)))
+            let depth = next.as_ref().map_or_else(walkdir::Error::depth, DirEntry::depth);
+            if let Some((folder, folder_depth)) = entered.take()
+                && depth <= folder_depth
             {
+                listing.objects.push(folder);
+            }
+            let (metadata, entry) = match next.and_then(|entry| Ok((entry.metadata()?, entry))) {
                 Ok(found) => found,
                 Err(error) => {
-                    let (path, is_link) =
-                        error.path().map_or((Vec::new(), false), |path| (relative(path), path.is_symlink()));
-                    match error.io_error() {
-                        None => listing.unusable.push((path.into(), "is a link to a folder above it")),
-                        Some(cause) if is_link && leads_nowhere(cause) => {
-                            listing.unusable.push((path.into(), BROKEN_LINK))
-                        }
-                        Some(_)
-                            if !path.is_empty()
-                                && (filter.excludes(&path)
-                                    || filter.excludes(&[&path[..], b"/"].concat())) => {}
-                        Some(cause) => return Err(self.unreadable(&path, cause)),
-                    }
+                    listing.unusable.extend(self.unusable(&error, filter)?);
                     continue;
                 }
             };
-            let path = relative(entry.path());
+
+            let path = self.relative(entry.path());
             let escapes = entry.path_is_symlink() && !self.is_within_mount(entry.path());
-            let is_bookkeeping = self.mount.as_ref().is_some_and(|mount| {
-                entry.file_name() == "lost+found" && entry.path().parent() == Some(mount)
-            });
-            if escapes || is_bookkeeping {
-                metadata.is_dir().then(|| walk.skip_current_dir());
-                listing.unusable.extend(escapes.then(|| (path.into(), "is a link that leaves the volume")));
+            if escapes || self.is_bookkeeping(&entry) {
+                if metadata.is_dir() {
+                    walk.skip_current_dir();
+                }
+                if escapes {
+                    listing.unusable.push(Unusable { path: path.into(), fault: Fault::LinkLeavesVolume });
+                }
             } else if metadata.is_file() {
                 let kind = if metadata.mode() & 0o100 == 0 { Kind::File } else { Kind::Executable };
                 listing.objects.push(Object::new(&path, kind, metadata.len(), &version(&metadata)));
             } else if !metadata.is_dir() {
-                listing.unusable.push((path.into(), "is a socket, a pipe or a device"));
+                listing.unusable.push(Unusable { path: path.into(), fault: Fault::SpecialFile });
             } else if depth > 0 {
-                empty = Some((depth, path));
+                entered = Some((Object::new(&path, Kind::Directory, 0, ""), depth));
             }
         }
-        listing.objects.extend(empty.map(|(_, path)| Object::new(&path, Kind::Directory, 0, "")));
+        if let Some((folder, _)) = entered {
+            listing.objects.push(folder);
+        }
         Ok(listing)
     }
 

@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, ffi::OsStr, os::unix::ffi::OsStrExt};
 use anyhow::{Context, Result, bail, ensure};
 use globset::{GlobBuilder, GlobSet, GlobSetBuilder};
 
-use super::{Kind, Listing, Object};
+use super::{Fault, Kind, Listing, Object, Unusable};
 use crate::manifest::{order, path_fault};
 
 const NAMED_FAULTS: usize = 8;
@@ -88,17 +88,19 @@ impl Filter {
         );
         let files =
             objects.iter().filter(|object| object.kind != Kind::Directory).map(|object| &*object.path);
-        self.check_includes(location, files.chain(unusable.iter().map(|(path, _)| &**path)))?;
+        self.check_includes(location, files.chain(unusable.iter().map(|unusable| &*unusable.path)))?;
         objects.retain(|object| self.keeps(&object.path));
-        unusable.retain(|(path, _)| self.keeps(path));
+        unusable.retain(|unusable| self.keeps(&unusable.path));
         objects.sort_unstable_by(|a, b| {
             order(&a.path, &b.path).then((a.kind == Kind::Directory).cmp(&(b.kind == Kind::Directory)))
         });
 
-        let mut reject = |object: &Object, fault: Option<&'static str>| {
-            fault.map(|fault| unusable.push((object.path.clone(), fault))).is_some()
+        let mut keep_unless = |object: &Object, fault: Option<Fault>| {
+            let Some(fault) = fault else { return true };
+            unusable.push(Unusable { path: object.path.clone(), fault });
+            false
         };
-        objects.retain(|object| !reject(object, path_fault(&object.path)));
+        objects.retain(|object| keep_unless(object, path_fault(&object.path).map(Fault::BadName)));
         // In this order, whatever clashes with a file comes straight after it.
         let clashes = |file: &Object, next: &Object| {
             file.kind != Kind::Directory
@@ -107,13 +109,12 @@ impl Filter {
         let clashing: Vec<bool> = objects.windows(2).map(|pair| clashes(&pair[0], &pair[1])).collect();
         let mut clashing = clashing.into_iter();
         objects.retain(|object| {
-            !reject(object, (clashing.next() == Some(true)).then_some("is both a file and a directory"))
+            keep_unless(object, (clashing.next() == Some(true)).then_some(Fault::FileAndDirectory))
         });
 
-        let named = unusable
-            .iter()
-            .take(NAMED_FAULTS)
-            .map(|(path, fault)| format!("{:?} {fault}", format!("{:.400}", String::from_utf8_lossy(path))));
+        let named = unusable.iter().take(NAMED_FAULTS).map(|Unusable { path, fault }| {
+            format!("{:?} {fault}", format!("{:.400}", String::from_utf8_lossy(path)))
+        });
         ensure!(
             unusable.is_empty() || self.skip_invalid,
             "{} of the names in {location} cannot be files. Rename them, leave them out with spec.exclude, or set spec.import.skipInvalidNames: {}",

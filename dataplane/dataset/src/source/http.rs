@@ -12,6 +12,7 @@ use anyhow::{Context, Result, bail, ensure};
 use async_trait::async_trait;
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, future::try_join_all, stream};
+use millrace_objectstore::web::{Answer, SettingNames, Web, parse_url, ranged};
 use parking_lot::Mutex;
 use reqwest::{
     RequestBuilder, StatusCode, Url,
@@ -21,10 +22,11 @@ use ring::digest::{self, SHA256};
 
 use super::{
     Filter, Kind, Listing, Object, Range, Source, error_page,
-    validators::{is_settled, is_strong, server_time, time_in, unrepeatable},
-    web::{Answer, Web, parse_url, ranged},
+    validators::{is_settled, is_strong, unrepeatable},
 };
 
+const SETTINGS: SettingNames =
+    SettingNames { server: "spec.source.http.files", ca_bundle: "spec.source.http.caBundle" };
 const CONCURRENT_PROBES: usize = 16;
 const PROBE_BYTES: u64 = 1024;
 /// Headers that give a version or a checksum of the whole file, even in an answer that holds part of it.
@@ -56,8 +58,12 @@ struct Wanted {
     sha256: Option<[u8; 32]>,
 }
 
-/// A path and an offset.
-type Position = (Box<[u8]>, u64);
+/// Where a response that is partly read goes on.
+#[derive(PartialEq, Eq, Hash)]
+struct Position {
+    path: Box<[u8]>,
+    offset: u64,
+}
 
 pub struct Http {
     web: Web,
@@ -89,8 +95,7 @@ struct Evidence {
 
 impl Evidence {
     fn of(url: &Url, answer: &Answer) -> Self {
-        let settled =
-            time_in(answer, LAST_MODIFIED).map(|modified| is_settled(modified, server_time(answer)));
+        let settled = answer.time(LAST_MODIFIED).map(|modified| is_settled(modified, answer.server_time()));
         if settled == Some(false) {
             return Self { guard: String::new(), fingerprint: None, can_be_read_in_ranges: false };
         }
@@ -126,8 +131,8 @@ impl Wanted {
 
     /// Whether an answer is of the version that was listed, as far as its headers show.
     fn is_unchanged(&self, object: &Object, answer: &Answer) -> bool {
-        let holds = |(listed, _): (&str, &str)| listed.is_empty() || listed == guard(answer);
-        self.sha256.is_some() || object.version.split_once('.').is_some_and(holds)
+        let is_repeated = |(listed, _): (&str, &str)| listed.is_empty() || listed == guard(answer);
+        self.sha256.is_some() || object.version.split_once('.').is_some_and(is_repeated)
     }
 }
 
@@ -151,19 +156,16 @@ impl Http {
                 "an earlier file has the same path: set {field}.path"
             );
         }
-        Ok(Self {
-            web: Web::new("spec.source.http", "files", ca_bundle)?,
-            files: wanted,
-            streams: Mutex::default(),
-        })
+        Ok(Self { web: Web::new(SETTINGS, ca_bundle)?, files: wanted, streams: Mutex::default() })
     }
 
     /// Returns only a successful answer, or one that says that the range is beyond the end.
     async fn get(&self, wanted: &Wanted, limit: u64, offset: Option<u64>) -> Result<Answer> {
-        let dress = |_: &Url, request: RequestBuilder| {
-            offset.into_iter().fold(request, |request, offset| ranged(request, offset, limit))
+        let prepare = |_: &Url, request: RequestBuilder| match offset {
+            Some(offset) => ranged(request, offset, limit),
+            None => request,
         };
-        let answer = self.web.get(wanted.url.clone(), limit, dress).await?;
+        let answer = self.web.get(wanted.url.clone(), limit, prepare).await?;
         match answer.status.as_u16() {
             200 | 206 | 416 => Ok(answer),
             _ => bail!("the server answered {}: check its url in spec.source.http.files", answer.status),
@@ -175,7 +177,7 @@ impl Http {
         let ranged_size = answer
             .content_range()
             .filter(|_| answer.status == StatusCode::PARTIAL_CONTENT)
-            .map(|(_, size)| size);
+            .map(|range| range.file_size);
         if ranged_size.is_none() && answer.status != StatusCode::OK {
             answer = self.get(wanted, PROBE_BYTES, None).await?;
         }
@@ -205,14 +207,12 @@ impl Http {
     async fn read(&self, range: &Range<'_>) -> Result<Bytes> {
         let Range { object, offset, len, .. } = *range;
         let wanted = self.files.get(&object.path).with_context(|| range.changed())?;
-        let earlier = self.streams.lock().remove(&(object.path.clone(), offset));
+        let earlier = self.streams.lock().remove(&Position { path: object.path.clone(), offset });
         let answer = match earlier {
-            Some(mut answer) => answer
-                .advance(len)
-                .await
-                .map(|()| answer)
-                .map_err(reqwest::Error::without_url)
-                .context(BROKEN)?,
+            Some(mut answer) => {
+                answer.advance(len).await.map_err(reqwest::Error::without_url).context(BROKEN)?;
+                answer
+            }
             None if object.sequential && offset > 0 => bail!(BROKEN),
             None => self.get(wanted, len, (!object.sequential).then_some(offset)).await?,
         };
@@ -222,7 +222,7 @@ impl Http {
             wanted.refuse_error_page(&object.path, &answer)?;
         }
         if !object.sequential {
-            return answer.into_range(range);
+            return range.bytes_of(answer);
         }
         ensure!(
             answer.body.len() as u64 == len && answer.has_more() == (offset + len < object.size),
@@ -230,7 +230,7 @@ impl Http {
         );
         let body = answer.body.clone();
         if answer.has_more() {
-            self.streams.lock().insert((object.path.clone(), offset + len), answer);
+            self.streams.lock().insert(Position { path: object.path.clone(), offset: offset + len }, answer);
         }
         Ok(body)
     }
@@ -256,12 +256,13 @@ impl Source for Http {
     }
 
     async fn list(&self, filter: &Filter) -> Result<Listing> {
-        let probe = async |path: &[u8], wanted: &Wanted| match filter.keeps(path) {
-            true => self
-                .probe(path, wanted)
+        let probe = async |path: &[u8], wanted: &Wanted| {
+            if !filter.keeps(path) {
+                return Ok(Object::new(path, Kind::File, 0, ""));
+            }
+            self.probe(path, wanted)
                 .await
-                .with_context(|| format!("cannot read {:?}", String::from_utf8_lossy(path))),
-            false => Ok(Object::new(path, Kind::File, 0, "")),
+                .with_context(|| format!("cannot read {:?}", String::from_utf8_lossy(path)))
         };
         let probes: Vec<_> = self.files.iter().map(|(path, wanted)| probe(path, wanted)).collect();
         let objects = stream::iter(probes).buffer_unordered(CONCURRENT_PROBES).try_collect().await?;

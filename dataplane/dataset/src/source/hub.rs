@@ -7,17 +7,22 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use futures::future::try_join_all;
 use lru::LruCache;
+use millrace_objectstore::{
+    Secrets,
+    web::{Answer, MAX_DOCUMENT_BYTES, SettingNames, Web, parse_url, ranged},
+};
 use parking_lot::Mutex;
 use reqwest::{RequestBuilder, Url, header::LINK};
 use ring::digest::{SHA1_FOR_LEGACY_USE_ONLY, digest};
 use serde::{Deserialize, de::DeserializeOwned};
 
-use super::{
-    Changed, Filter, Kind, Listing, Object, Range, Secrets, Source,
-    web::{Answer, MAX_DOCUMENT_BYTES, Web, parse_url, ranged},
-};
+use super::{Changed, Filter, Kind, Listing, Object, Range, Source};
 
 const HUB: &str = "https://huggingface.co";
+const SETTINGS: SettingNames = SettingNames {
+    server: "spec.source.huggingFace.endpoint",
+    ca_bundle: "spec.source.huggingFace.caBundle",
+};
 const KEPT_REDIRECTS: NonZeroUsize = NonZeroUsize::new(256).expect("not zero");
 
 pub struct Settings {
@@ -76,9 +81,8 @@ impl Hub {
             repo.split('/').count() <= 2 && repo.split('/').all(is_name),
             "spec.source.huggingFace.repo {repo:?} must look like owner/name"
         );
-        let endpoint =
-            parse_url("spec.source.huggingFace.endpoint", settings.endpoint.as_deref().unwrap_or(HUB))?;
-        let web = Web::new("spec.source.huggingFace", "endpoint", settings.ca_bundle.as_deref())?;
+        let endpoint = parse_url(SETTINGS.server, settings.endpoint.as_deref().unwrap_or(HUB))?;
+        let web = Web::new(SETTINGS, settings.ca_bundle.as_deref())?;
         Ok(Self { web, endpoint, settings, redirects: LruCache::new(KEPT_REDIRECTS).into() })
     }
 
@@ -102,13 +106,16 @@ impl Hub {
             token.is_some() || !self.settings.secrets.is_named(),
             "spec.source.huggingFace.secretName must name a Secret of this namespace that has HF_TOKEN"
         );
-        let dress = |url: &Url, mut request: RequestBuilder| {
+        let prepare = |url: &Url, mut request: RequestBuilder| {
             if let Some(token) = token.as_ref().filter(|_| url.origin() == self.endpoint.origin()) {
                 request = request.bearer_auth(token);
             }
-            range.iter().fold(request, |request, range| ranged(request, range.offset, range.len))
+            match range {
+                Some(range) => ranged(request, range.offset, range.len),
+                None => request,
+            }
         };
-        let answer = self.web.get(url, range.map_or(MAX_DOCUMENT_BYTES, |range| range.len), dress).await?;
+        let answer = self.web.get(url, range.map_or(MAX_DOCUMENT_BYTES, |range| range.len), prepare).await?;
         let advice = match (answer.status.as_u16(), answer.header("x-error-code")) {
             (200..300, _) => return Ok(answer),
             (404, _) if range.is_some() => return Err(Changed("the repository's history".into()).into()),
@@ -160,14 +167,14 @@ impl Hub {
         if let Some(known) = known
             && let Ok(answer) = self.get(known, Some(range)).await
         {
-            return answer.into_range(range);
+            return range.bytes_of(answer);
         }
         let answer =
             self.get(url.clone(), Some(range)).await.with_context(|| format!("cannot read {name:?}"))?;
         if answer.url != url && range.len < range.object.size {
             self.redirects.lock().put(url, answer.url.clone());
         }
-        answer.into_range(range)
+        range.bytes_of(answer)
     }
 }
 

@@ -1,21 +1,23 @@
 //! Where a Dataset's files come from.
+//!
+//! A [`Source`] is listed once, and then read in ranges, by any number of workers. A read gives exactly the bytes of
+//! the version that was listed, or fails with [`Changed`], so that two versions of a file are never spliced. Each
+//! source has its own proof of a version; where a server offers none, the file is read whole, and again at each refresh.
 
 pub mod directory;
 pub mod http;
 pub mod hub;
 pub mod s3;
 
-mod aws;
 mod error_page;
 mod filter;
 mod validators;
-mod web;
 
-use std::path::PathBuf;
-
-use anyhow::Result;
+use anyhow::{Result, bail, ensure};
 use async_trait::async_trait;
 use bytes::Bytes;
+use millrace_objectstore::web::{Answer, ContentRange};
+use reqwest::StatusCode;
 
 pub use self::filter::Filter;
 pub use crate::manifest::{Kind, Object};
@@ -23,13 +25,35 @@ pub use crate::manifest::{Kind, Object};
 #[derive(Default)]
 pub struct Listing {
     pub objects: Vec<Object>,
-    /// Paths of what cannot be a file, each with the reason.
-    pub unusable: Vec<(Box<[u8]>, &'static str)>,
+    pub unusable: Vec<Unusable>,
     /// The source's own name for the state that was listed, such as a commit.
     pub snapshot: Option<String>,
 }
 
-/// Never empty, and never beyond the object's end.
+/// Something in a source that cannot be a file of a Dataset.
+pub struct Unusable {
+    pub path: Box<[u8]>,
+    pub fault: Fault,
+}
+
+/// Why a path is unusable. The text follows the path in a sentence.
+#[derive(Clone, Copy, Debug, PartialEq, thiserror::Error)]
+pub enum Fault {
+    #[error("is a broken link")]
+    BrokenLink,
+    #[error("is a link to a folder above it")]
+    LinkCycle,
+    #[error("is a link that leaves the volume")]
+    LinkLeavesVolume,
+    #[error("is a socket, a pipe or a device")]
+    SpecialFile,
+    #[error("is both a file and a directory")]
+    FileAndDirectory,
+    #[error("{0}")]
+    BadName(&'static str),
+}
+
+/// Some bytes of a listed object. It is never empty, and never beyond the object's end.
 pub struct Range<'a> {
     pub object: &'a Object,
     pub snapshot: Option<&'a str>,
@@ -46,20 +70,32 @@ impl Range<'_> {
     fn changed(&self) -> Changed {
         Changed(format!("{:?}", self.object.name()))
     }
+
+    /// The body of a successful answer, provided that it is exactly this range.
+    fn bytes_of(&self, answer: Answer) -> Result<Bytes> {
+        if answer.status == StatusCode::PARTIAL_CONTENT {
+            let expected = ContentRange { start: Some(self.offset), file_size: self.object.size };
+            ensure!(answer.content_range() == Some(expected), self.changed());
+        } else if self.len != self.object.size {
+            bail!("the server ignores ranges for {:?}: check spec.source", self.object.name());
+        }
+        ensure!(answer.body.len() as u64 == self.len && !answer.has_more(), self.changed());
+        Ok(answer.body)
+    }
 }
 
 #[async_trait]
 pub trait Source: Send + Sync {
-    /// For messages, and to tell one source's versions from another's.
+    /// Names the source, for messages and to tell one source's versions from another's.
     fn location(&self) -> String;
 
-    /// `filter` may be used to save work; the caller applies it in any case.
+    /// Lists the source. `filter` may be used to save work, and the caller applies it in any case.
     async fn list(&self, filter: &Filter) -> Result<Listing>;
 
     /// For each range, exactly those bytes of the version that was listed.
     async fn read_all(&self, ranges: &[Range<'_>]) -> Result<Vec<Bytes>>;
 
-    /// If it is a folder: one that may be on a Millrace volume, and costs little to read again.
+    /// The source as a folder, if it is one. A folder may be on a Millrace volume, and costs little to list again.
     fn as_directory(&self) -> Option<&directory::Directory> {
         None
     }
@@ -67,31 +103,5 @@ pub trait Source: Send + Sync {
     /// How many small ranges are best asked for in one call.
     fn batch(&self) -> usize {
         1
-    }
-}
-
-/// Where credentials are looked up, each time that they are needed.
-#[derive(Clone)]
-pub enum Secrets {
-    None,
-    Environment,
-    /// A mounted Secret, which the kubelet keeps up to date.
-    Folder(PathBuf),
-}
-
-impl Secrets {
-    pub fn get(&self, name: &str) -> Option<String> {
-        let value = match self {
-            Self::None => None,
-            Self::Environment => std::env::var(name).ok(),
-            Self::Folder(folder) => std::fs::read_to_string(folder.join(name)).ok(),
-        };
-        // A Secret made with `echo` ends in a newline.
-        value.map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
-    }
-
-    /// Whether a Secret was named, so that going on without its keys would hide a mistake.
-    fn is_named(&self) -> bool {
-        matches!(self, Self::Folder(_))
     }
 }

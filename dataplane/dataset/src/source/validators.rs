@@ -4,20 +4,7 @@
 //! it misses a second write within the same one. A file that lacks two sound fields is read again at each refresh. If
 //! its bytes turn out the same, so does the revision.
 
-use jiff::{Timestamp, fmt::rfc2822::DateTimeParser};
-use reqwest::header::{AsHeaderName, DATE};
-
-use super::web::Answer;
-
-/// A time that a header gives.
-pub fn time_in(answer: &Answer, header: impl AsHeaderName) -> Option<Timestamp> {
-    DateTimeParser::new().parse_timestamp(answer.header(header)?).ok()
-}
-
-/// The time of an answer by the server's own clock, if it gives that.
-pub fn server_time(answer: &Answer) -> Timestamp {
-    time_in(answer, DATE).unwrap_or_else(Timestamp::now)
-}
+use jiff::Timestamp;
 
 /// Whether any write after `now` would get another modification time.
 pub fn is_settled(modified: Timestamp, now: Timestamp) -> bool {

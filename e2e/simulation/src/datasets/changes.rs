@@ -154,7 +154,7 @@ async fn a_refresh_from_a_mirror_of_the_hub_goes_by_the_sha256_too() {
             revision: "main".into(),
             endpoint: Some(origin.url.clone()),
             ca_bundle: None,
-            secrets: millrace_dataset::source::Secrets::None,
+            secrets: millrace_objectstore::Secrets::None,
         };
         let revision = dataset.import(hub::Hub::new(settings).unwrap()).await.unwrap();
         assert!(dataset.staged(&revision).await["f"] == contents(5000, commit));

@@ -1,9 +1,10 @@
 //! Exports to servers that misbehave.
 
 use axum::response::Response;
-use millrace_dataset::{
-    export::{Exported, export},
-    source::s3::S3,
+use millrace_dataset::export::{Exported, export};
+use millrace_objectstore::{
+    Secrets,
+    s3::{Settings, Uploader},
 };
 use tokio_util::sync::CancellationToken;
 
@@ -11,11 +12,15 @@ use super::{origin::*, *};
 
 const LARGE: usize = 17 << 20;
 
-async fn export_to(origin: &Origin, files: &Files) -> Exported {
+async fn export_with(settings: Settings, files: &Files) -> Exported {
     let folder = tempfile::tempdir().unwrap();
     write_tree(folder.path(), files);
-    let folder = Directory::local(folder.path().to_str().unwrap()).unwrap();
-    export(&folder, &S3::new(s3_settings(origin)).unwrap(), &CancellationToken::new()).await.unwrap()
+    let bucket = Uploader::new(settings).unwrap();
+    export(folder.path().to_str().unwrap(), &bucket, &CancellationToken::new()).await.unwrap()
+}
+
+async fn export_to(origin: &Origin, files: &Files) -> Exported {
+    export_with(s3_settings(origin), files).await
 }
 
 async fn server(answer: impl FnMut(&Asked) -> Response + Send + 'static) -> Origin {
@@ -27,7 +32,9 @@ async fn server(answer: impl FnMut(&Asked) -> Response + Send + 'static) -> Orig
 fn forgetful(asked: &Asked) -> Response {
     match asked.method.as_str() {
         "HEAD" => reply(404, &[], ""),
-        "POST" if asked.query.contains_key("uploads") => reply(200, &[], "<UploadId>new</UploadId>"),
+        "POST" if asked.query.contains_key("uploads") => {
+            reply(200, &[], "<Result><UploadId>new</UploadId></Result>")
+        }
         "POST" => reply(200, &[], "  "),
         _ => reply(200, &[("etag", "\"e\"")], "<ListBucketResult></ListBucketResult>"),
     }
@@ -65,9 +72,9 @@ async fn a_completion_that_fails_after_its_status_is_repeated_and_keys_need_not_
                 200,
                 &[],
                 if completions == 1 {
-                    "<Code>InternalError</Code>"
+                    "<Error><Code>InternalError</Code></Error>"
                 } else {
-                    "<ETag>&quot;whole&quot;</ETag>"
+                    "<Result><ETag>&quot;whole&quot;</ETag></Result>"
                 },
             )
         }
@@ -123,4 +130,53 @@ async fn earlier_exports_parts_are_aborted_and_other_uploads_are_left_alone() {
     .await;
     export_to(&origin, &files(&[("a b", b"1")])).await;
     assert_eq!(aborted(&origin), ["/b/m/a b same-key", "/b/m/gone of-a-removed-file"]);
+}
+
+/// Answers as a bucket that has kept each one-byte object that was put.
+fn keeping_bytes() -> impl FnMut(&Asked) -> Response {
+    let mut stored = Vec::new();
+    move |asked| match asked.method.as_str() {
+        "PUT" => {
+            stored.push(asked.path.clone());
+            forgetful(asked)
+        }
+        "HEAD" if stored.contains(&asked.path) => reply(200, &[("etag", "\"e\"")], "1"),
+        _ => forgetful(asked),
+    }
+}
+
+/// MinIO refuses such keys, and AWS takes them.
+#[tokio::test(flavor = "multi_thread")]
+async fn odd_names_and_prefixes_are_sent_as_they_are_with_a_checksum_and_no_credentials() {
+    let origin = server(keeping_bytes()).await;
+    let names = ["#x?y", "%2e%2e/100%25", "Icon\r", "[a b+c]\\~", "数据"];
+    let files = names.into_iter().map(|name| (name.into(), b"1".into())).collect();
+    let exported = export_with(Settings { url: "s3://b/m//n".into(), ..s3_settings(&origin) }, &files).await;
+    assert_eq!(exported.files, 5, "{:?}", exported.failures);
+
+    let log = origin.log.lock();
+    let mut sent: Vec<_> = log.iter().filter(|asked| asked.method == "PUT").collect();
+    sent.sort_by_key(|asked| &asked.path);
+    assert!(sent.iter().map(|asked| asked.path.clone()).eq(names.map(|name| format!("/b/m//n/{name}"))));
+    assert!(sent.iter().all(|asked| asked.headers["content-md5"] == "xMpCOKC5I4INzFCab3WEmw=="));
+    assert!(log.iter().all(|asked| asked.key_id().is_none()));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn keys_that_expire_during_an_export_are_renewed() {
+    let secret = tempfile::tempdir().unwrap();
+    write_tree(secret.path(), &files(&[("AWS_ACCESS_KEY_ID", b"old"), ("AWS_SECRET_ACCESS_KEY", b"s")]));
+    let key_file = secret.path().join("AWS_ACCESS_KEY_ID");
+    let mut bucket = keeping_bytes();
+    let origin = server(move |asked| {
+        if asked.method == "PUT" && asked.key_id() != Some("new") {
+            fs::write(&key_file, "new").unwrap();
+            return reply(400, &[], "<Code>ExpiredToken</Code>");
+        }
+        bucket(asked)
+    })
+    .await;
+    let settings = Settings { secrets: Secrets::Folder(secret.path().into()), ..s3_settings(&origin) };
+    let exported = export_with(settings, &files(&[("f", b"1")])).await;
+    assert_eq!(exported.files, 1, "{:?}", exported.failures);
 }

@@ -81,6 +81,12 @@ impl Asked {
         Some(first.parse().ok()?..last.parse::<usize>().ok()? + 1)
     }
 
+    /// The access key that signed it, in its query or in a header.
+    pub fn key_id(&self) -> Option<&str> {
+        let in_header = || self.headers.get("authorization")?.to_str().ok()?.split("Credential=").nth(1);
+        self.query.get("X-Amz-Credential").map(String::as_str).or_else(in_header)?.split('/').next()
+    }
+
     /// It ignores If-Match, as some servers do.
     pub fn file(&self, bytes: &[u8]) -> Response {
         let etag = etag(bytes);
@@ -134,11 +140,11 @@ impl Asked {
     }
 }
 
-pub fn s3_settings(origin: &Origin) -> millrace_dataset::source::s3::Settings {
+pub fn s3_settings(origin: &Origin) -> millrace_objectstore::s3::Settings {
     let url = "s3://b/m".into();
     let endpoint = Some(origin.url.clone());
-    let secrets = millrace_dataset::source::Secrets::None;
-    millrace_dataset::source::s3::Settings {
+    let secrets = millrace_objectstore::Secrets::None;
+    millrace_objectstore::s3::Settings {
         url,
         endpoint,
         region: None,

@@ -1,15 +1,16 @@
 //! Sources that misbehave.
 
 use axum::body::Body;
-use millrace_dataset::source::{Secrets, http, hub, s3};
+use millrace_dataset::source::{http, hub, s3::S3};
+use millrace_objectstore::{Secrets, s3};
 use serde_json::json;
 
 use super::{origin::*, *};
 
 const LARGE: usize = (40 << 20) + 5;
 
-fn bucket(origin: &Origin) -> s3::S3 {
-    s3::S3::new(s3_settings(origin)).unwrap()
+fn bucket(origin: &Origin) -> S3 {
+    S3::new(s3_settings(origin)).unwrap()
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -88,15 +89,15 @@ async fn d9_credentials_that_expire_midway_are_renewed() {
         |folder: PathBuf| s3::Settings { secrets: Secrets::Folder(folder), ..s3_settings(&origin) };
     for (name, settings) in [("secret", with_secret(secret.clone())), ("role", with_role("arn:right"))] {
         let dataset = bed.dataset(name).await;
-        assert!(dataset.staged(&dataset.import(s3::S3::new(settings).unwrap()).await.unwrap()).await == data);
+        assert!(dataset.staged(&dataset.import(S3::new(settings).unwrap()).await.unwrap()).await == data);
     }
     let dataset = bed.dataset("refused").await;
     expect_error(
-        dataset.import(s3::S3::new(with_role("arn:wrong")).unwrap()).await,
+        dataset.import(S3::new(with_role("arn:wrong")).unwrap()).await,
         &["AccessDenied", "roleArn"],
     );
     expect_error(
-        dataset.import(s3::S3::new(with_secret(secret.join("absent"))).unwrap()).await,
+        dataset.import(S3::new(with_secret(secret.join("absent"))).unwrap()).await,
         &["spec.source.s3.secretName"],
     );
 }

@@ -6,19 +6,21 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result, bail};
 use reqwest::{Url, header::CONTENT_TYPE};
 use rusty_s3::Credentials;
 use tokio::sync::Mutex;
 
-use super::{
-    Secrets,
-    web::{MAX_DOCUMENT_BYTES, Web, element, parse_url},
+use super::wording::Wording;
+use crate::{
+    Error, Result, Secrets,
+    web::{MAX_DOCUMENT_BYTES, Web, parse_url},
+    xml,
 };
 
 /// Less than the shortest session that STS grants.
 const RENEW_AFTER: Duration = Duration::from_secs(600);
 
+/// A role that is assumed with a token, such as that of a pod's ServiceAccount.
 pub struct WebIdentity {
     pub role_arn: String,
     pub token_file: PathBuf,
@@ -46,7 +48,7 @@ fn is_aws_region(region: &str) -> bool {
 impl WebIdentity {
     /// The one service that may see the token. Whoever has the token can assume the role, so a server never gets
     /// it merely for holding the bucket.
-    fn token_service(&self, region: &str) -> Result<Url> {
+    fn token_service(&self, region: &str, wording: &Wording) -> Result<Url> {
         let of_aws = |usual_region: &str, domain: &str| {
             format!("https://sts.{}.{domain}", if is_aws_region(region) { region } else { usual_region })
         };
@@ -55,100 +57,110 @@ impl WebIdentity {
             (None, Some("aws"), _) => of_aws("us-east-1", "amazonaws.com"),
             (None, Some("aws-us-gov"), _) => of_aws("us-gov-west-1", "amazonaws.com"),
             (None, Some("aws-cn"), _) => of_aws("cn-north-1", "amazonaws.com.cn"),
-            _ => bail!(
-                "the identity token is not sent, since nothing says which token service has the role {:?}: set spec.source.s3.stsEndpoint",
-                self.role_arn
-            ),
+            _ => {
+                return Err(Error::NoTokenService {
+                    role: self.role_arn.clone(),
+                    setting: wording.sts_endpoint,
+                });
+            }
         };
-        parse_url("spec.source.s3.stsEndpoint", &address)
+        parse_url(wording.sts_endpoint, &address)
     }
 }
 
-/// `None` is anonymous.
+/// The keys that sign requests, or `None` for anonymous ones.
 pub type Keys = Arc<Option<Credentials>>;
+
+struct CachedKeys {
+    keys: Keys,
+    looked_up: Instant,
+}
 
 pub struct Provider {
     secrets: Secrets,
     identity: Option<WebIdentity>,
     region: String,
-    current: Mutex<Option<(Keys, Instant)>>,
+    wording: &'static Wording,
+    cached: Mutex<Option<CachedKeys>>,
 }
 
 impl Provider {
     /// `identity` is used if `secrets` has no keys.
-    pub fn new(secrets: Secrets, identity: Option<WebIdentity>, region: String) -> Self {
-        Self { secrets, identity, region, current: Mutex::default() }
+    pub fn new(
+        secrets: Secrets,
+        identity: Option<WebIdentity>,
+        region: String,
+        wording: &'static Wording,
+    ) -> Self {
+        Self { secrets, identity, region, wording, cached: Mutex::default() }
     }
 
     /// The keys to use. They are looked up again if they are old, or are the ones that were `refused`.
     pub async fn keys(&self, web: &Web, refused: Option<&Keys>) -> Result<Keys> {
-        let mut current = self.current.lock().await;
-        match &*current {
-            Some((keys, at))
-                if at.elapsed() < RENEW_AFTER && !refused.is_some_and(|old| Arc::ptr_eq(old, keys)) =>
-            {
-                Ok(keys.clone())
-            }
-            _ => Ok(current.insert((Arc::new(self.look_up(web).await?), Instant::now())).0.clone()),
+        let mut cached = self.cached.lock().await;
+        if let Some(CachedKeys { keys, looked_up }) = &*cached
+            && looked_up.elapsed() < RENEW_AFTER
+            && !refused.is_some_and(|refused| Arc::ptr_eq(refused, keys))
+        {
+            return Ok(keys.clone());
         }
+        let keys = Arc::new(self.look_up(web).await?);
+        *cached = Some(CachedKeys { keys: keys.clone(), looked_up: Instant::now() });
+        Ok(keys)
     }
 
     async fn look_up(&self, web: &Web) -> Result<Option<Credentials>> {
         let found = ["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"]
             .map(|name| self.secrets.get(name));
-        Ok(match (found, &self.identity) {
+        match (found, &self.identity) {
             ([Some(key), Some(secret), Some(token)], _) => {
-                Some(Credentials::new_with_token(key, secret, token))
+                Ok(Some(Credentials::new_with_token(key, secret, token)))
             }
-            ([Some(key), Some(secret), None], _) => Some(Credentials::new(key, secret)),
-            _ if self.secrets.is_named() => {
-                bail!(
-                    "spec.source.s3.secretName must name a Secret of this namespace that has AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
-                )
-            }
-            ([None, None, _], Some(identity)) => Some(assume_role(web, identity, &self.region).await?),
-            ([None, None, _], None) => None,
-            _ => bail!("set both AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or neither"),
-        })
+            ([Some(key), Some(secret), None], _) => Ok(Some(Credentials::new(key, secret))),
+            _ if self.secrets.is_named() => Err(Error::NoSecret { advice: self.wording.no_secret }),
+            ([None, None, _], Some(identity)) => Ok(Some(self.assume_role(web, identity).await?)),
+            ([None, None, _], None) => Ok(None),
+            _ => Err(Error::HalfOfKeys),
+        }
     }
-}
 
-async fn assume_role(web: &Web, identity: &WebIdentity, region: &str) -> Result<Credentials> {
-    const ADVICE: &str =
-        "check serviceAccountName, roleArn and stsEndpoint in spec.source.s3, and the role's trust policy";
-    let WebIdentity { role_arn, token_file, .. } = identity;
-    let sts = identity.token_service(region)?;
-    let token = std::fs::read_to_string(token_file)
-        .with_context(|| format!("cannot read the token {}", token_file.display()))?;
-    let mut form = sts.clone();
-    form.query_pairs_mut().clear().extend_pairs([
-        ("Action", "AssumeRoleWithWebIdentity"),
-        ("Version", "2011-06-15"),
-        ("RoleArn", role_arn),
-        ("RoleSessionName", "millrace-import"),
-        ("WebIdentityToken", token.trim()),
-    ]);
-    let form = form.query().unwrap_or_default();
-    let sent = web.send(MAX_DOCUMENT_BYTES, |client| {
-        client
-            .post(sts.clone())
-            .header(CONTENT_TYPE, "application/x-www-form-urlencoded")
-            .body(form.to_owned())
-    });
-    let answer = sent.await.with_context(|| format!("cannot assume the role ({ADVICE})"))?;
-    match ["AccessKeyId", "SecretAccessKey", "SessionToken"].map(|name| element(&answer.body, name)) {
-        [Some(key), Some(secret), Some(token)] => Ok(Credentials::new_with_token(key, secret, token)),
-        _ => bail!(
-            "STS answered {} {:.64}: {ADVICE}",
-            answer.status,
-            element(&answer.body, "Code").unwrap_or_default()
-        ),
+    async fn assume_role(&self, web: &Web, identity: &WebIdentity) -> Result<Credentials> {
+        let advice = self.wording.wrong_role;
+        let WebIdentity { role_arn, token_file, .. } = identity;
+        let sts = identity.token_service(&self.region, self.wording)?;
+        let token = std::fs::read_to_string(token_file)
+            .map_err(|error| Error::NoToken { path: token_file.clone(), cause: error.to_string() })?;
+
+        let mut form = sts.clone();
+        form.query_pairs_mut().clear().extend_pairs([
+            ("Action", "AssumeRoleWithWebIdentity"),
+            ("Version", "2011-06-15"),
+            ("RoleArn", role_arn),
+            ("RoleSessionName", "millrace-import"),
+            ("WebIdentityToken", token.trim()),
+        ]);
+        let form = form.query().unwrap_or_default();
+        let sent = web.send(MAX_DOCUMENT_BYTES, |client| {
+            let request = client.post(sts.clone()).header(CONTENT_TYPE, "application/x-www-form-urlencoded");
+            Ok(request.body(form.to_owned()))
+        });
+        let answer =
+            sent.await.map_err(|error| Error::TokenServiceFailed { advice, source: error.into() })?;
+
+        match ["AccessKeyId", "SecretAccessKey", "SessionToken"].map(|name| xml::text(&answer.body, name)) {
+            [Some(key), Some(secret), Some(token)] => Ok(Credentials::new_with_token(key, secret, token)),
+            _ => {
+                let code = xml::text(&answer.body, "Code").unwrap_or_default();
+                Err(Error::RoleRefused { status: answer.status, code, advice })
+            }
+        }
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::s3::wording::DATASET;
 
     const AWS_ROLE: &str = "arn:aws:iam::123456789012:role/reader";
 
@@ -162,7 +174,7 @@ mod tests {
     }
 
     fn host(identity: &WebIdentity, region: &str) -> String {
-        identity.token_service(region).unwrap().host_str().unwrap().into()
+        identity.token_service(region, &DATASET).unwrap().host_str().unwrap().into()
     }
 
     #[test]
@@ -174,7 +186,9 @@ mod tests {
         let chinese = identity("arn:aws-cn:iam::123456789012:role/reader");
         assert_eq!(host(&chinese, "cn-northwest-1"), "sts.cn-northwest-1.amazonaws.com.cn");
         assert!(
-            identity("arn:aws-iso:iam::123456789012:role/reader").token_service("us-iso-east-1").is_err()
+            identity("arn:aws-iso:iam::123456789012:role/reader")
+                .token_service("us-iso-east-1", &DATASET)
+                .is_err()
         );
         let named = WebIdentity { sts_endpoint: Some("https://sts.example".into()), ..identity(AWS_ROLE) };
         assert_eq!(host(&named, "eu-west-1"), "sts.example");
@@ -185,7 +199,9 @@ mod tests {
         for role in ["arn:minio:iam:::role/reader", "arn:aws:iam:::role/of-ceph"] {
             assert_eq!(host(&identity(role), "us-east-1"), "store.example");
             let alone = WebIdentity { paired_server: None, ..identity(role) };
-            assert!(alone.token_service("us-east-1").unwrap_err().to_string().contains("stsEndpoint"));
+            assert!(
+                alone.token_service("us-east-1", &DATASET).unwrap_err().to_string().contains("stsEndpoint")
+            );
         }
     }
 }
