@@ -47,36 +47,36 @@ chaos:
 	e2e/test.sh chaos
 
 bench: build
-	e2e/bench/run.sh
+	e2e/benchmarks/run.sh
 
 bench-limits: build
-	e2e/bench/limits.sh
+	e2e/benchmarks/limits.sh
 
 bench-scale: build
 	scripts/install.sh unit
 	cargo build --release --locked --package millrace --example scale
-	e2e/bench/scale.sh
+	e2e/benchmarks/scale.sh
 
 bench-operator: build
-	e2e/bench/operator.sh
+	e2e/benchmarks/operator.sh
 
 bench-clones: build
-	e2e/bench/clones.sh
+	e2e/benchmarks/clones.sh
 
 bench-tier: build
-	e2e/bench/tier.sh
+	e2e/benchmarks/tier.sh
 
 bench-datasets: build
 	scripts/install.sh bench
-	e2e/bench/datasets.sh
+	e2e/benchmarks/datasets.sh
 
 lint:
 	scripts/install.sh build lint
 	cargo fmt --all --check
 	cargo clippy --workspace --all-targets --locked -- -D warnings
-	shellcheck --external-sources --check-sourced .ci/run scripts/kubectl_complete-millrace $(wildcard scripts/*.sh image/*.sh e2e/*.sh e2e/bed/*.sh e2e/bench/*.sh)
+	shellcheck --external-sources --check-sourced .ci/run scripts/kubectl_complete-millrace $(wildcard scripts/*.sh image/*.sh e2e/*.sh e2e/testbed/*.sh e2e/benchmarks/*.sh)
 	ruff check --no-cache . && ruff format --no-cache --check .
-	mypy --strict --cache-dir=/dev/null --ignore-missing-imports e2e/bench examples
+	mypy --strict --cache-dir=/dev/null --ignore-missing-imports e2e/benchmarks examples
 	helm lint --strict charts/millrace
 	helm lint --strict charts/millrace --set sidecars.enabled=true,sidecars.snapshots=true,monitoring.enabled=true
 	promtool test rules e2e/alerts.yaml

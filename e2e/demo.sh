@@ -23,7 +23,7 @@ finish() {
     if [[ ${KEEP:-0} == 0 ]]; then
         e2e/flow.sh down
     elif [[ ! ${CONTEXT:-} ]]; then
-        echo "The cluster is still up. Use it: eval \"\$(CLUSTER_DIR=$CLUSTER_DIR e2e/bed/cluster.sh env)\". Remove it: make demo-down"
+        echo "The cluster is still up. Use it: eval \"\$(CLUSTER_DIR=$CLUSTER_DIR e2e/testbed/cluster.sh env)\". Remove it: make demo-down"
     fi
 }
 trap finish EXIT

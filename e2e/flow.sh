@@ -11,7 +11,7 @@ set -euo pipefail
 # shellcheck source=scripts/environment.sh
 source "$(dirname "${BASH_SOURCE[0]}")/../scripts/environment.sh"
 : "${CONTEXT:=}" "${IMAGE:=localhost/millrace:0.1.0}" "${NAMESPACE:=millrace-demo}" "${TIMEOUT:=600s}"
-readonly BED=$REPOSITORY/e2e/bed EXAMPLES=$REPOSITORY/examples S3_ADDRESS=10.200.0.1:9000
+readonly BED=$REPOSITORY/e2e/testbed EXAMPLES=$REPOSITORY/examples S3_ADDRESS=10.200.0.1:9000
 export CLUSTER_DIR=${CLUSTER_DIR:-$MILLRACE_CACHE/cluster}
 
 if [[ $CONTEXT ]]; then

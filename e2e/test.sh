@@ -79,13 +79,13 @@ suite() {
             run "$e2e" "^$1::" 2 unshare --mount
             ;;
         rdma)
-            run "$transport" '^(suite::)?(rdma::([^p]|p[^o])|auto_chooses)' 1 env VM_DRIVES=0 e2e/bed/vm.sh run --
-            run "$e2e" '^rdma::' 1 env VM_DRIVES=4 VM_DRIVE_SIZE=320M VM_ENV=MILLRACE e2e/bed/vm.sh run --
+            run "$transport" '^(suite::)?(rdma::([^p]|p[^o])|auto_chooses)' 1 env VM_DRIVES=0 e2e/testbed/vm.sh run --
+            run "$e2e" '^rdma::' 1 env VM_DRIVES=4 VM_DRIVE_SIZE=320M VM_ENV=MILLRACE e2e/testbed/vm.sh run --
             ;;
         old-kernel)
             local pattern='^mount::(nodes::a|mappings::(mappings|no_way))'
             [[ ! ${WHOLE:-} ]] || pattern='^mount::(nodes|mappings|programs|sharing)::'
-            run "$e2e" "$pattern" 1 env VM_KERNEL=linux-image-amd64 VM_DRIVES=0 VM_MEMORY=4G VM_TIMEOUT=5400 VM_ENV=MILLRACE e2e/bed/vm.sh run --
+            run "$e2e" "$pattern" 1 env VM_KERNEL=linux-image-amd64 VM_DRIVES=0 VM_MEMORY=4G VM_TIMEOUT=5400 VM_ENV=MILLRACE e2e/testbed/vm.sh run --
             ;;
         kubernetes | chaos)
             local pattern='^kubernetes::([^c]|c[^h])'

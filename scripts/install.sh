@@ -64,13 +64,13 @@ conda() {
     has "$1" || { conda_prefix "$1" "$2" && ln -sf "../conda/$1/bin/$1" "$MILLRACE_CACHE/bin/$1"; }
 }
 
-# What e2e/shared_memory.py needs, under /usr, where the test cluster's pods and the VM see it too.
+# What e2e/programs/shared_memory.py needs, under /usr, where the test cluster's pods and the VM see it too.
 python_databases() {
     debian /usr/lib/python3/dist-packages/numpy=python3-numpy /usr/lib/python3/dist-packages/lmdb=python3-lmdb
 }
 
 prepare_vm() {
-    "$REPOSITORY/e2e/bed/vm.sh" prepare || { apt update && "$REPOSITORY/e2e/bed/vm.sh" prepare; }
+    "$REPOSITORY/e2e/testbed/vm.sh" prepare || { apt update && "$REPOSITORY/e2e/testbed/vm.sh" prepare; }
 }
 
 # crate NAME VERSION

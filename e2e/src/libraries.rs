@@ -10,7 +10,7 @@ cases! { "needs root, FUSE and PyTorch: make test-libraries";
 fn l6_what_one_client_saves_another_loads() {
     let pool = Pool::new(&[]);
     let _second = pool.mount(&["b"]);
-    let python = "HF_HUB_DISABLE_TELEMETRY=1 $MILLRACE_CACHE/conda/libraries/bin/python $REPOSITORY/e2e/libraries.py";
+    let python = "HF_HUB_DISABLE_TELEMETRY=1 $MILLRACE_CACHE/conda/libraries/bin/python $REPOSITORY/e2e/programs/libraries.py";
     println!("{}", pool.sh(&format!("{python} $PWD/a $PWD/b $PWD/rendezvous")));
 }
 
@@ -38,7 +38,7 @@ fn l6_what_one_client_saves_another_loads() {
         let tree = pool.sh("$MILLRACE dataset stage --state state -f $REPOSITORY/examples/model.yaml");
         // With no network at all.
         let python = "HF_HUB_OFFLINE=1 HF_HOME=$PWD/unused unshare --net $MILLRACE_CACHE/conda/libraries/bin/python";
-        println!("{}", pool.sh(&format!("{python} $REPOSITORY/e2e/model.py {tree}")));
+        println!("{}", pool.sh(&format!("{python} $REPOSITORY/e2e/programs/model.py {tree}")));
     }
 
     fn webdataset_reads_staged_shards() {

@@ -1,4 +1,4 @@
-//! Runs `e2e/shared_memory.py`: SQLite in WAL mode, LMDB and `numpy.memmap`, from two ranks at once.
+//! Runs `e2e/programs/shared_memory.py`: SQLite in WAL mode, LMDB and `numpy.memmap`, from two ranks at once.
 
 /// How many commits each rank tries in each database.
 pub const COMMITS: u32 = 20;

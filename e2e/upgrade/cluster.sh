@@ -1,12 +1,12 @@
 # shellcheck shell=bash
 # Looking at the cluster and its pods. Part of upgrade.sh.
 
-cluster() { e2e/bed/cluster.sh "$@"; }
+cluster() { e2e/testbed/cluster.sh "$@"; }
 kubectl() { "$CLUSTER_DIR/live/bin/kubectl" "$@"; }
 helm() { "$CLUSTER_DIR/live/bin/helm" "$@"; }
 system() { kubectl --namespace millrace-system "$@"; }
 here() { kubectl --namespace upgrade "$@"; }
-s3() { cluster run e2e/bed/s3.sh rclone "$S3_ADDRESS" "$@"; }
+s3() { cluster run e2e/testbed/s3.sh rclone "$S3_ADDRESS" "$@"; }
 
 # eventually WHAT CMD...: the limit is there to end a hang, and is far above what a busy machine takes.
 eventually() {

@@ -105,12 +105,12 @@ fn a_second_cluster_says_what_it_lacks_and_leaves_the_first_ones_drives_alone() 
 }
 
 fn a_cluster_on_postgres_with_tls_and_a_storage_network_serves_is_restored_and_is_erased() {
-    sh("cluster run setsid --fork bash -c 'echo $$ >$0.pid && exec $1 10.200.0.1 5432 $0' $CLUSTER_DIR/live/postgres $PWD/e2e/bed/postgres.sh </dev/null &>$CLUSTER_DIR/live/postgres.log");
+    sh("cluster run setsid --fork bash -c 'echo $$ >$0.pid && exec $1 10.200.0.1 5432 $0' $CLUSTER_DIR/live/postgres $PWD/e2e/testbed/postgres.sh </dev/null &>$CLUSTER_DIR/live/postgres.log");
     eventually("PostgreSQL is set up", || {
         try_sh("cd $CLUSTER_DIR/live/postgres && kubectl -n millrace-system create secret generic postgres --from-file=uri --from-file=ca.crt").is_ok()
     });
     sh("cluster on node-1 ip address add 198.18.1.1/32 dev lo");
-    let rclone = format!("cluster run e2e/bed/s3.sh rclone {S3_ADDRESS}");
+    let rclone = format!("cluster run e2e/testbed/s3.sh rclone {S3_ADDRESS}");
     let keys = "--from-literal=AWS_ACCESS_KEY_ID=millrace --from-literal=AWS_SECRET_ACCESS_KEY=millrace-test";
     sh(&format!("{rclone} mkdir s3:sql; kubectl -n millrace-system create secret generic sql-archive {keys}"));
     let node = json!({"kubernetes.io/hostname": "node-1"});

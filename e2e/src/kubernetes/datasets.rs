@@ -24,7 +24,7 @@ impl Bucket {
         let folder = self.folder.path().display();
         let name = self.here.0;
         sh(&format!(
-            "(cd {folder} && {script}); cluster run e2e/bed/s3.sh rclone {S3_ADDRESS} sync --checksum {folder} s3:{name}; cd {folder}; {DIGEST}"
+            "(cd {folder} && {script}); cluster run e2e/testbed/s3.sh rclone {S3_ADDRESS} sync --checksum {folder} s3:{name}; cd {folder}; {DIGEST}"
         ))
     }
 
@@ -81,7 +81,7 @@ cases! { "needs the test cluster: make test-kubernetes";
         bucket.apply(json!({"warm": on(2), "import": {"parallelism": 2}}));
         let here = &bucket.here;
         here.wait_for("Ready");
-        sh(&format!("cluster run e2e/bed/s3.sh rclone {S3_ADDRESS} purge s3:d1-test"));
+        sh(&format!("cluster run e2e/testbed/s3.sh rclone {S3_ADDRESS} purge s3:d1-test"));
 
         // A node that is not warm mounts at once, outlives its daemon, and becomes warm by use.
         here.start(&pod("cold", 3, "d"));
@@ -278,11 +278,11 @@ mod alongside {
     fn a_service_account_is_exchanged_for_a_role_at_a_real_server() {
         let here = Namespace::new("identity");
         let folder = tempfile::tempdir().unwrap();
-        let start = format!("exec e2e/bed/cluster.sh run e2e/bed/identity.sh 10.200.0.1 {}", folder.path().display());
+        let start = format!("exec e2e/testbed/cluster.sh run e2e/testbed/identity.sh 10.200.0.1 {}", folder.path().display());
         std::fs::write(folder.path().join("keys"), sh("kubectl get --raw /openid/v1/jwks")).unwrap();
         std::fs::write(folder.path().join("discovery"), sh("kubectl get --raw /.well-known/openid-configuration")).unwrap();
         let _server = crate::pool::Process(bash(&start).current_dir(repository()).spawn().unwrap());
-        eventually("it has a file", || try_sh("cluster run e2e/bed/s3.sh rclone 10.200.0.1:9100 copy LICENSE s3:private").is_ok());
+        eventually("it has a file", || try_sh("cluster run e2e/testbed/s3.sh rclone 10.200.0.1:9100 copy LICENSE s3:private").is_ok());
 
         // MinIO names the role after the audience.
         let role = sh("printf arn:minio:iam:::role/; printf sts.amazonaws.com | openssl sha1 -binary | basenc --base64url | tr -d =");

@@ -26,7 +26,7 @@ static WAITING_FOR_PODS: Mutex<()> = Mutex::new(());
 
 /// A script with `kubectl`, `helm` and `cluster` (the test bed's script) at hand.
 pub fn try_sh(script: &str) -> Result<String, String> {
-    let prelude = "PATH=$CLUSTER_DIR/live/bin:${MILLRACE%/*}:$PATH; cluster() { e2e/bed/cluster.sh \"$@\"; }";
+    let prelude = "PATH=$CLUSTER_DIR/live/bin:${MILLRACE%/*}:$PATH; cluster() { e2e/testbed/cluster.sh \"$@\"; }";
     outcome(bash(&format!("{prelude}\n{script}")).current_dir(repository()))
 }
 

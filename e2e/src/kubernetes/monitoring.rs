@@ -11,7 +11,7 @@ struct Prometheus;
 impl Prometheus {
     fn start() -> Self {
         sh(
-            r#"mkdir -p $CLUSTER_DIR/live/prometheus; from=$PWD/charts/millrace/monitoring; cluster=$PWD/e2e/bed/cluster.sh; cd $CLUSTER_DIR/live/prometheus
+            r#"mkdir -p $CLUSTER_DIR/live/prometheus; from=$PWD/charts/millrace/monitoring; cluster=$PWD/e2e/testbed/cluster.sh; cd $CLUSTER_DIR/live/prometheus
             sed -E '/alert: Millrace(StorageNodeDown|RedundancyReduced)$/,/for:/s/for: .*/for: 4s/' $from/rules.yaml > rules.yaml
             kubectl -n millrace-system get secret/millrace-metrics -o go-template='{{.data.token | base64decode}}' > token
             sed "s/30s/2s/; s|/etc/prometheus/millrace-metrics|$PWD|; 1i global: {evaluation_interval: 2s}

@@ -153,7 +153,7 @@ mod alongside {
             pod
         });
         pods.iter().for_each(|pod| here.start(pod));
-        fs::copy(repository().join("e2e/shared_memory.py"), here.mount_of("one", 1, "v").join("run.py")).unwrap();
+        fs::copy(repository().join("e2e/programs/shared_memory.py"), here.mount_of("one", 1, "v").join("run.py")).unwrap();
         let libraries = "/usr/lib/x86_64-linux-gnu";
         let python = format!("{libraries}/ld-linux-x86-64.so.2 --library-path {libraries}:{libraries}/blas:{libraries}/lapack /usr/bin/python3");
         let run = |folder: &str, pods: [&str; 2]| {

@@ -35,7 +35,7 @@ cases! { "needs the test cluster: make test-kubernetes";
 
 fn a_checkpoint_is_saved_locally_holds_its_pod_and_is_published_exported_and_archived() {
     let here = Namespace::new("tiers");
-    let rclone = format!("cluster run e2e/bed/s3.sh rclone {S3_ADDRESS}");
+    let rclone = format!("cluster run e2e/testbed/s3.sh rclone {S3_ADDRESS}");
     let keys = "--from-literal=AWS_ACCESS_KEY_ID=millrace --from-literal=AWS_SECRET_ACCESS_KEY=millrace-test";
     sh(&format!("{rclone} mkdir s3:checkpoints; kubectl -n millrace-system create secret generic archive {keys}; kubectl -n tiers create secret generic s3-write {keys}"));
     let parameters = |tiers: Value| json!({"apiVersion": "storage.k8s.io/v1", "kind": "StorageClass", "metadata": {"name": tiers.as_object().unwrap().keys().next().unwrap().to_lowercase()}, "provisioner": "csi.millrace.dev", "parameters": tiers});

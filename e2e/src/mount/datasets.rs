@@ -26,7 +26,7 @@ pub fn stage(pool: &Pool, environment: &str, spec: &str) -> Result<String, Strin
 pub fn s3_server(pool: &Pool) -> (Process, String) {
     let address = free_address();
     let server = Process(
-        pool.command(&format!("exec $REPOSITORY/e2e/bed/s3.sh serve {address} $PWD/s3 >/dev/null"))
+        pool.command(&format!("exec $REPOSITORY/e2e/testbed/s3.sh serve {address} $PWD/s3 >/dev/null"))
             .spawn()
             .unwrap(),
     );
@@ -78,7 +78,7 @@ fn a_folder_is_staged_whole_and_changes_make_a_new_revision() {
 fn d6_d8_s3_keys_arrive_under_their_own_names_and_failures_name_the_field() {
     let pool = Pool::new(&[]);
     let (server, address) = s3_server(&pool);
-    let rclone = format!("$REPOSITORY/e2e/bed/s3.sh rclone {address}");
+    let rclone = format!("$REPOSITORY/e2e/testbed/s3.sh rclone {address}");
     pool.sh(&format!(
         "mkdir -p up/{{m/many,m/empty,m-hf}} && cd up && head -c 9000001 /dev/urandom > m/a && : > m/zero && echo b > m-hf/b
         for name in 'a b' 'a+b' '100%25' '#x?y' 数据; do echo \"$name\" > \"m/$name\"; done
@@ -105,7 +105,7 @@ fn d2_d3_a_killed_import_resumes_and_a_refresh_reads_only_what_changed() {
         let pool = Pool::new(&[]);
         let (_server, address) = s3_server(&pool);
         let relay = Relay::to(&address);
-        let upload = format!("$REPOSITORY/e2e/bed/s3.sh rclone {address} sync up s3:bucket");
+        let upload = format!("$REPOSITORY/e2e/testbed/s3.sh rclone {address} sync up s3:bucket");
         pool.sh(&format!("mkdir up && head -c {BYTES} /dev/urandom | split -b 500M - up/ && echo 1 | tee up/rewritten up/removed && {upload}"));
         let spec = format!("{{source: {{s3: {{url: 's3://bucket', endpoint: 'http://{}'}}}}}}", relay.address);
         write_manifest(&pool, &spec);
@@ -162,8 +162,8 @@ fn a_signed_url_is_in_no_message_or_log() {
         openssl req -x509 $key -keyout s3/.certificates/private.key -out s3/.certificates/public.crt -subj /CN=s3 -CA ca.crt -CAkey ca.key \
             -addext basicConstraints=CA:FALSE -addext subjectAltName=IP:{ip}"
     ));
-    let _server = Process(pool.command(&format!("exec $REPOSITORY/e2e/bed/s3.sh serve {address} $PWD/s3 &>/dev/null")).spawn().unwrap());
-    pool.sh(&format!("$REPOSITORY/e2e/bed/s3.sh rclone {address} --ca-cert ca.crt --s3-endpoint https://{address} copy ca.crt s3:bucket"));
+    let _server = Process(pool.command(&format!("exec $REPOSITORY/e2e/testbed/s3.sh serve {address} $PWD/s3 &>/dev/null")).spawn().unwrap());
+    pool.sh(&format!("$REPOSITORY/e2e/testbed/s3.sh rclone {address} --ca-cert ca.crt --s3-endpoint https://{address} copy ca.crt s3:bucket"));
     let spec = |rest: &str| format!("{{source: {{s3: {{url: 's3://bucket', endpoint: 'https://{address}', {rest}}}}}}}");
     fails_with(stage(&pool, KEYS, &spec("")), "spec.source.s3.caBundle");
     let tree = must(stage(&pool, KEYS, &spec(&format!("caBundle: {:?}", pool.sh("cat ca.crt")))));

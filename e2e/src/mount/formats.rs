@@ -30,7 +30,7 @@ fn expect_whole(pool: &Pool, revision: &str) {
     ));
 }
 
-/// Commit 5fe7dad made these two with `e2e/bed/node.sh`, on etcd 3.4.23 and PostgreSQL 15. It was given the files
+/// Commit 5fe7dad made these two with `e2e/testbed/node.sh`, on etcd 3.4.23 and PostgreSQL 15. It was given the files
 /// and the Dataset of `expect_whole`, and the file `earlier`. Then came a snapshot and a clone of that, `earlier` was
 /// removed from `default` and extended in the clone, and a backup was made. Once the node had stopped, etcd was
 /// killed and its folder kept; PostgreSQL's schema was kept by `pg_dump --no-owner`.
@@ -38,7 +38,7 @@ fn expect_version_1_opens_on(engine: &str) {
     let pool = Pool::unstarted();
     let address = free_address();
     pool.sh(&format!("tar -xJf $REPOSITORY/e2e/fixtures/pool-v1-{engine}.tar.xz"));
-    let start = format!("exec $REPOSITORY/e2e/bed/node.sh {engine} {}", address.split(':').next().unwrap());
+    let start = format!("exec $REPOSITORY/e2e/testbed/node.sh {engine} {}", address.split(':').next().unwrap());
     let mut node = Process(pool.command(&start).spawn().unwrap());
     eventually("the pool is healthy", || {
         assert!(node.0.try_wait().unwrap().is_none(), "the node exited");

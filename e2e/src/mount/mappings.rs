@@ -31,7 +31,7 @@ cases! { "needs root and FUSE: make test-mount";
 fn databases_keep_every_commit_that_they_report() {
     let (_b, pool) = pair(&[]);
     let run = |folders: [&str; 2]| {
-        commits_kept(|rank, command| pool.sh(&format!("/usr/bin/python3 $REPOSITORY/e2e/shared_memory.py {} {command}", folders[rank])))
+        commits_kept(|rank, command| pool.sh(&format!("/usr/bin/python3 $REPOSITORY/e2e/programs/shared_memory.py {} {command}", folders[rank])))
     };
     assert_eq!(run(["a/together", "a/together"]), [2 * COMMITS; 2]);
     assert_eq!(run(["a/apart", "b/apart"]), [COMMITS; 2], "one rank goes on, and the other is refused");

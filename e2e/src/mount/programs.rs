@@ -107,7 +107,7 @@ fn the_parts_of_an_asynchronous_append_keep_their_order() {
     let pool = Pool::new(&[]);
     let bytes = random_bytes(4, 16 << 20);
     fs::write(pool.path("source"), &bytes).unwrap();
-    pool.sh("python3 $REPOSITORY/e2e/append.py source a/log 4");
+    pool.sh("python3 $REPOSITORY/e2e/programs/append.py source a/log 4");
     assert!(fs::read(pool.path("a/log")).unwrap() == bytes.repeat(4));
 }
 

@@ -11,7 +11,7 @@ use crate::{
 pub const KEYS: &str = "AWS_ACCESS_KEY_ID=millrace AWS_SECRET_ACCESS_KEY=millrace-test";
 
 pub fn rclone(address: &str) -> String {
-    format!("$REPOSITORY/e2e/bed/s3.sh rclone {address}")
+    format!("$REPOSITORY/e2e/testbed/s3.sh rclone {address}")
 }
 
 cases! { "needs root and FUSE: make test-mount";

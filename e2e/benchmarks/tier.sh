@@ -13,7 +13,7 @@ finish() {
 }
 trap finish EXIT
 cd "$work"
-cc -O2 -o worker "$REPOSITORY/e2e/bench/worker.c"
+cc -O2 -o worker "$REPOSITORY/e2e/benchmarks/worker.c"
 ip link set lo up
 tc qdisc add dev lo root tbf rate "${LINK_MBIT}mbit" burst 1mb latency 200ms
 mkdir plain

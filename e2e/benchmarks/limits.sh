@@ -13,7 +13,7 @@ finish() {
 }
 trap finish EXIT
 cd "$work"
-cc -O2 -o worker "$REPOSITORY/e2e/bench/worker.c"
+cc -O2 -o worker "$REPOSITORY/e2e/benchmarks/worker.c"
 ip link set lo up
 
 # start MOUNT ARGUMENT...

@@ -14,7 +14,7 @@ image/build.sh localhost/millrace:0.1.0 "$MILLRACE_CACHE/image.tar" "$MILLRACE"
 trap 'e2e/flow.sh down' EXIT
 e2e/flow.sh up "$MILLRACE_CACHE/image.tar"
 e2e/flow.sh install
-eval "$(e2e/bed/cluster.sh env)"
+eval "$(e2e/testbed/cluster.sh env)"
 helm upgrade millrace charts/millrace -n millrace-system --reuse-values --set operator.replicas=1 \
     --set-string 'csi.nodeSelector.millrace\.dev/storage=true' >/dev/null
 kubectl create secret generic s3-read --from-literal=AWS_ACCESS_KEY_ID=millrace --from-literal=AWS_SECRET_ACCESS_KEY=millrace-test
@@ -43,7 +43,7 @@ echo "$COUNT Nodes, Datasets and claims were ready after $((SECONDS - began)) s"
 
 read -r pod node < <(kubectl -n millrace-system get pods -l app.kubernetes.io/component=operator -o jsonpath='{.items[0].metadata.name} {.items[0].spec.nodeName}{"\n"}')
 # shellcheck disable=SC2016 # The node's shell expands it.
-process() { e2e/bed/cluster.sh on "$node" sh -c 'cat /proc/$(pgrep -f "^millrace operator")/$0' "$1"; }
+process() { e2e/testbed/cluster.sh on "$node" sh -c 'cat /proc/$(pgrep -f "^millrace operator")/$0' "$1"; }
 # Prints reads, writes and ticks of CPU.
 totals() {
     kubectl -n millrace-system get secret/millrace-metrics -o go-template='{{.data.token | base64decode}}' |

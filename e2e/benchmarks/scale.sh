@@ -43,7 +43,7 @@ for engine in ${ENGINES-embedded etcd postgres}; do
             choice=--etcd=https://127.0.0.1:2379 data=run/etcd/member/snap
             ;;
         postgres)
-            start "$REPOSITORY/e2e/bed/postgres.sh" 127.0.0.1 5432 run/postgres
+            start "$REPOSITORY/e2e/testbed/postgres.sh" 127.0.0.1 5432 run/postgres
             await 'test -e run/postgres/uri'
             choice=--postgres=run/postgres data=run/postgres/data/base
             ;;

@@ -7,7 +7,7 @@ set -euo pipefail
 # shellcheck source=scripts/environment.sh
 source "$(dirname "${BASH_SOURCE[0]}")/../../scripts/environment.sh"
 : "${FILES:=1000000}" "${LARGE_GIB:=2}" "${ROUNDS:=3}" "${BENCH_DIR:=/var/tmp}"
-readonly MILLRACE=$CARGO_TARGET_DIR/release/millrace S3=$REPOSITORY/e2e/bed/s3.sh S3_ADDRESS=127.77.0.1:9000 READS=9
+readonly MILLRACE=$CARGO_TARGET_DIR/release/millrace S3=$REPOSITORY/e2e/testbed/s3.sh S3_ADDRESS=127.77.0.1:9000 READS=9
 ((EUID == 0)) || die "run this as root, which is needed to drop the page cache"
 ((FILES >= 10000 && FILES % 10000 == 0)) || die "FILES must be a multiple of 10000"
 

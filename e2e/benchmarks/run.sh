@@ -3,7 +3,7 @@
 set -euo pipefail
 # shellcheck source=scripts/environment.sh
 source "$(dirname "${BASH_SOURCE[0]}")/../../scripts/environment.sh"
-cd "$REPOSITORY/e2e/bench"
+cd "$REPOSITORY/e2e/benchmarks"
 export MILLRACE=${MILLRACE:-$CARGO_TARGET_DIR/release/millrace} PYTHONDONTWRITEBYTECODE=1
 read -ra names <<<"millrace ${PEERS-juicefs glusterfs moosefs seaweedfs local}"
 ((EUID == 0)) || die "mounting the peers and dropping caches need root"

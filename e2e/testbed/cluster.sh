@@ -61,16 +61,16 @@ wait_for() {
     done
 }
 
-# shellcheck source=e2e/bed/cluster/machines.sh
-source "$REPOSITORY/e2e/bed/cluster/machines.sh"
-# shellcheck source=e2e/bed/cluster/credentials.sh
-source "$REPOSITORY/e2e/bed/cluster/credentials.sh"
-# shellcheck source=e2e/bed/cluster/images.sh
-source "$REPOSITORY/e2e/bed/cluster/images.sh"
-# shellcheck source=e2e/bed/cluster/control.sh
-source "$REPOSITORY/e2e/bed/cluster/control.sh"
-# shellcheck source=e2e/bed/cluster/nodes.sh
-source "$REPOSITORY/e2e/bed/cluster/nodes.sh"
+# shellcheck source=e2e/testbed/cluster/machines.sh
+source "$REPOSITORY/e2e/testbed/cluster/machines.sh"
+# shellcheck source=e2e/testbed/cluster/credentials.sh
+source "$REPOSITORY/e2e/testbed/cluster/credentials.sh"
+# shellcheck source=e2e/testbed/cluster/images.sh
+source "$REPOSITORY/e2e/testbed/cluster/images.sh"
+# shellcheck source=e2e/testbed/cluster/control.sh
+source "$REPOSITORY/e2e/testbed/cluster/control.sh"
+# shellcheck source=e2e/testbed/cluster/nodes.sh
+source "$REPOSITORY/e2e/testbed/cluster/nodes.sh"
 
 cmd_up() {
     local count=${1:-3} n drive tool
