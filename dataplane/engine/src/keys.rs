@@ -1,4 +1,6 @@
-//! How keys are made, and the few keys that an engine itself reads or writes. `millrace_metadata::keys` lists them all.
+//! How keys are made, and the few keys that an engine itself reads or writes.
+//!
+//! The metadata crate's `keys.rs` says what every key's value is, these included.
 
 use std::ops::Range;
 
@@ -18,6 +20,7 @@ pub const SPLIT_KEYS: &[u8] = b"W";
 
 pub const OWNERS: &[u8] = b"O";
 
+/// A prefix and then a number, big-endian so that keys sort as their numbers do.
 pub fn with(prefix: &[u8], number: u64) -> Key {
     [prefix, &number.to_be_bytes()].concat()
 }

@@ -1,7 +1,14 @@
 //! The little that Millrace asks of a store: ordered keys, guarded atomic batches, and leases.
 //!
-//! Reads are linearizable. An error never means "absent", and after an error from `commit` the batch
-//! may or may not have been applied.
+//! [`Engine`] is that interface, and [`etcd`], [`postgres`] and [`embedded`] implement it. The tests in
+//! `tests/engines` check that all three keep the same rules:
+//!
+//! - Reads are linearizable, and an error never means "absent".
+//! - A batch applies whole and durably, or not at all. After an error from `commit`, either may have happened.
+//! - A lease lasts at least as long as was asked for. Its keys end with it, and are in no export.
+//!
+//! Replication and consensus are the store's job, so Millrace has none of its own. The price of so small an
+//! interface is that there are no interactive transactions: a caller reads, and guards its batch on what it read.
 
 pub mod embedded;
 pub mod etcd;
@@ -24,6 +31,7 @@ use tokio::sync::mpsc;
 pub const MAX_BATCH_WRITES: usize = 4096;
 pub const MAX_BATCH_BYTES: usize = 4 << 20;
 
+/// The most entries in one page of an export.
 pub const EXPORT_PAGE: usize = 512;
 
 static USED: Gauge<0> = Gauge::new("engine_used_bytes", "The size of all metadata in the engine", []);
@@ -43,7 +51,7 @@ pub type Writes = BTreeMap<Key, Option<Value>>;
 pub struct Position(pub String);
 
 impl Position {
-    /// For an engine that numbers its commits. `history` tells apart those that count from the same numbers.
+    /// A position in an engine that numbers its commits. `history` tells apart engines that use the same numbers.
     pub fn numbered(history: u64, revision: u64) -> Self {
         Self(format!("{history:x}/{revision}"))
     }
@@ -62,6 +70,7 @@ pub struct Changes {
     pub until: Position,
 }
 
+/// Writes that apply together, provided that every guard is true.
 #[derive(Clone, Debug, Default)]
 pub struct Batch {
     /// Each key must have exactly this value, or be absent, for the batch to apply.
@@ -100,10 +109,11 @@ impl Batch {
     }
 }
 
+/// A store for metadata. The crate's documentation has the rules that every one keeps.
 #[async_trait]
 pub trait Engine: Send + Sync {
     async fn get(&self, key: &[u8]) -> Result<Option<Value>>;
-    /// At most `MAX_BATCH_WRITES` keys, in one round trip where the engine has any.
+    /// The values of at most `MAX_BATCH_WRITES` keys, in one round trip where the engine has any.
     async fn get_many(&self, keys: &[Key]) -> Result<Vec<Option<Value>>> {
         futures::future::try_join_all(keys.iter().map(|key| self.get(key))).await
     }
@@ -121,9 +131,9 @@ pub trait Engine: Send + Sync {
 
     /// Applies all of the batch durably and returns true, or none of it if a guard fails.
     async fn commit(&self, batch: Batch) -> Result<bool>;
-    /// The lease lasts at least `ttl` from when the call to grant or renew it began.
+    /// A new lease. It lasts at least `ttl` from when the call to grant or renew it began.
     async fn grant(&self, ttl: Duration) -> Result<Lease>;
-    /// False if the lease has ended.
+    /// Renews a lease, or returns false if it has ended.
     async fn renew(&self, lease: Lease) -> Result<bool>;
     async fn revoke(&self, lease: Lease) -> Result<()>;
     /// Sends every key that has no lease, as they all were at one instant, in order and in pages of at most

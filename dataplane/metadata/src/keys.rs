@@ -1,48 +1,58 @@
-//! Every key in the engine. Numbers are big-endian, so that keys sort as they do.
+//! Every key in the engine: the reference for what is stored where.
+//!
+//! Numbers are big-endian, so that keys sort as the numbers do. A *leased* key vanishes when its writer stops renewing
+//! its lease, and is in no backup. The bytes of a key are part of the stored format, so a few keep an earlier name.
+//!
+//! Any server may write the pool-wide keys:
 //!
 //! | Key | Value |
 //! |---|---|
 //! | `pool` | the pool map |
-//! | `fence` | a number that changes with any group, on which batches that commit blobs are guarded |
+//! | `fence` | a number that changes with any group, on which batches that commit blobs or order deletions are guarded |
 //! | `restore`, `F` node | a restore under way, and what a node's drives offer it |
 //! | `halt`, `halted-pool` | why the pool has stopped, and the map that it had |
-//! | `barrier` | a counter by which the drives' logs say how much they hold |
-//! | `K` target | what the metadata and that drive know of each other |
+//! | `barrier` | a counter by which the backup drives say how far they have logged |
+//! | `K` target | the drive's witness, which shows if the drive or the engine has gone back in time |
 //! | `cluster-keys` | fingerprints of the keys of the cluster that runs the pool |
 //! | `n` letter | a notice to every drive: `b`, the backup wanted; `c`, the last writer to crash; `t`, the bytes in the trash; `f`, that a full pool is freeing space |
 //! | `leaving` | the nodes that are about to be removed |
 //! | `L` name | the node that has a network-attached disk to itself (leased) |
-//! | `roster` | when etcd's members were last chosen, as text (etcd only) |
+//! | `roster` | for etcd's bootstrap: when its members were last chosen, as text (etcd only) |
 //! | `archived` | that the archive has been given the pool's marker, and perhaps files |
-//! | `archive-claims`, `archive-scrub` | the tokens that this pool has lately put in the marker; how the last scrub went |
+//! | `archive-claims`, `archive-scrub` | the ownership tokens that this pool has lately put in the marker; how the last scrub went |
 //! | `last-volume` | the last volume id given out |
-//! | `manager` | the member that plans moves and sorts garbage (leased) |
-//! | `M` member | a live storage node (leased) |
-//! | `C` node | what a client node has staged (leased) |
+//! | `manager` | the membership id of the storage node that is the manager (leased) |
+//! | `M` membership id | a live storage node's report (leased) |
+//! | `C` node | a client node's report of its staged copies and its local tier (leased) |
 //! | `N` name | a volume's id |
 //! | `V` volume | its description |
 //! | `U` data parity volume | that the volume uses this protection |
 //! | `U` data parity blob | that the blob was written with this narrower protection |
-//! | `O` volume | its owner and epoch, on which the owner's batches are guarded |
-//! | `H` blob volume | the record of a blob that the volume has from another, by being a copy |
+//! | `O` volume | its owner's membership id and the owner epoch, on which the owner's batches are guarded |
+//! | `H` blob volume | the record of a blob that the volume has from another, as a volume copy or as a Dataset's import |
 //! | `H` blob object, `P` blob object | left by format 1: the record of a blob that the object replaced in an archived file |
-//! | `G` blob, and what follows it in its `H` key if it had one | a blob that its holder no longer refers to |
+//! | `G` blob, and what follows it in its `H` key if it had one | garbage: a blob that a volume no longer refers to, or that a commit discarded |
 //! | `D` target blob | a deletion that a target has yet to do |
 //! | `R` target blob | that the target lacks shards of the blob |
 //! | `B` group blob | that the blob has stripes in the group |
-//! | `A` target blob, `E` blob | that the target, or the archive, has a blob with no record, and since when |
+//! | `A` target blob, `E` blob | an orphan: that the target, or the archive, has a blob with no record, and since when |
 //! | `Y` volume inode | a file whose blobs may be worth rewriting |
 //! | `S` target | how far its scrub has come |
 //! | `X` lease | an export under way, whose revision must be kept (leased; etcd only) |
-//! | `W` | evenly spaced keys, at which long scans are cut (leased; etcd only) |
+//! | `W` | the split keys, at which long scans are cut (leased; etcd only) |
+//!
+//! A volume's namespace is written by its owner, except while the volume is being made or purged:
+//!
+//! | Key | Value |
+//! |---|---|
 //! | `v` volume `t` | the volume's totals and counters |
 //! | `v` volume `n` | how many batches its owners have committed, on which the next is guarded |
 //! | `v` volume `b` blob | a blob's record |
 //! | `v` volume `r` blob inode | how many of that inode's extents refer to the blob |
-//! | `v` volume `s` session | a session |
-//! | `v` volume `q` session lease slot | the last mutation made through that slot, and its result |
+//! | `v` volume `s` session | a session, with its client's name and its live writer id |
+//! | `v` volume `q` session writer-id slot | the last mutation made through that request slot, and its result |
 //! | `v` volume `o` inode | a file with no name, kept until no session has it open |
-//! | `v` volume `h` inode | a file that a node's local tier holds |
+//! | `v` volume `h` inode | a locally owned file, whose bytes are in a node's local tier |
 //! | `v` volume `w` inode | an inode with an unfinished edit |
 //! | `v` volume `i` inode `i` | the inode |
 //! | `v` volume `i` inode `d` cookie name | a directory entry |
@@ -50,56 +60,99 @@
 //! | `v` volume `i` inode `x` name | an extended attribute |
 //! | `v` volume `i` inode `l` | the file's locks |
 
-use millrace_core::ids::{BlobId, GroupId, InodeId, SessionId, TargetId, VolumeId, WriterId};
+use millrace_core::{
+    blob::Blob,
+    ids::{BlobId, GroupId, InodeId, SessionId, TargetId, VolumeId, WriterId},
+    layout::Protection,
+};
 use millrace_engine::Key;
 pub use millrace_engine::keys::{FENCE, HALT, HALTED_POOL, OWNERS, POOL, from, under, with};
 
+// Single records.
 pub const ARCHIVED: &[u8] = b"archived";
-pub const ARCHIVE_CLAIMS: &[u8] = b"archive-claims";
 pub const ARCHIVE_SCRUB: &[u8] = b"archive-scrub";
-pub const TRASH_BYTES: &[u8] = b"nt";
-pub const IS_FREEING: &[u8] = b"nf";
-pub const ORPHAN_SHARDS: &[u8] = b"A";
-pub const ORPHAN_OBJECTS: &[u8] = b"E";
-pub const COMPACTIONS: &[u8] = b"Y";
-pub const LEAVING: &[u8] = b"leaving";
-pub const DEVICE_LOCKS: &[u8] = b"L";
-pub const RESTORE: &[u8] = b"restore";
+pub const ARCHIVE_TOKENS: &[u8] = b"archive-claims";
 pub const BARRIER: &[u8] = b"barrier";
-pub const WITNESSES: &[u8] = b"K";
 pub const CLUSTER_KEYS: &[u8] = b"cluster-keys";
-pub const OFFERS: &[u8] = b"F";
+pub const LAST_VOLUME: &[u8] = b"last-volume";
+pub const LEAVING: &[u8] = b"leaving";
+pub const MANAGER: &[u8] = b"manager";
+pub const RESTORE: &[u8] = b"restore";
+
+// The notices, which share a prefix so that one scan reads them all.
 pub const NOTICES: &[u8] = b"n";
 pub const BACKUP_WANTED: &[u8] = b"nb";
 pub const LAST_CRASH: &[u8] = b"nc";
-pub const LAST_VOLUME: &[u8] = b"last-volume";
-pub const MANAGER: &[u8] = b"manager";
-pub const MEMBERS: &[u8] = b"M";
+pub const IS_FREEING: &[u8] = b"nf";
+pub const TRASH_BYTES: &[u8] = b"nt";
+
+// Prefixes, in the order of their letters. The engine's own are `O`, `W` and `X`.
+pub const ORPHAN_SHARDS: &[u8] = b"A";
+const GROUP_BLOBS: &[u8] = b"B";
 pub const CACHES: &[u8] = b"C";
-pub const VOLUMES: &[u8] = b"V";
+const DELETIONS: &[u8] = b"D";
+pub const ORPHAN_OBJECTS: &[u8] = b"E";
+pub const OFFERS: &[u8] = b"F";
 pub const GARBAGE: &[u8] = b"G";
 pub const BORROWED: &[u8] = b"H";
+pub const WITNESSES: &[u8] = b"K";
+pub const DEVICE_LOCKS: &[u8] = b"L";
+pub const STORAGE_NODES: &[u8] = b"M";
+const VOLUME_NAMES: &[u8] = b"N";
 pub const PINS: &[u8] = b"P";
-pub const DELETIONS: &[u8] = b"D";
 pub const REPAIRS: &[u8] = b"R";
+const SCRUBS: &[u8] = b"S";
+const PROTECTION_USERS: u8 = b'U';
+pub const VOLUMES: &[u8] = b"V";
+pub const COMPACTIONS: &[u8] = b"Y";
+const NAMESPACES: &[u8] = b"v";
+
+/// The letters that follow the volume in the keys of its namespace.
+pub mod kind {
+    pub const BLOB: u8 = b'b';
+    pub const LOCALLY_OWNED: u8 = b'h';
+    pub const INODE: u8 = b'i';
+    pub const SEQUENCE: u8 = b'n';
+    pub const ORPHAN: u8 = b'o';
+    pub const REQUEST_SLOT: u8 = b'q';
+    pub const REFERENCE: u8 = b'r';
+    pub const SESSION: u8 = b's';
+    pub const TOTALS: u8 = b't';
+    pub const UNFINISHED: u8 = b'w';
+}
+
+/// The letters that follow the inode in the keys of [`kind::INODE`].
+pub mod part {
+    pub const ENTRY: u8 = b'd';
+    pub const EXTENT: u8 = b'e';
+    pub const INODE: u8 = b'i';
+    pub const LOCKS: u8 = b'l';
+    pub const XATTR: u8 = b'x';
+}
 
 pub fn with_blob(prefix: &[u8], blob: BlobId) -> Key {
     [prefix, &blob.to_bytes()].concat()
 }
 
 pub fn volume_name(name: &str) -> Key {
-    [b"N", name.as_bytes()].concat()
+    [VOLUME_NAMES, name.as_bytes()].concat()
 }
 
 pub fn volume(volume: VolumeId) -> Key {
     with(VOLUMES, volume.0)
 }
 
-pub fn users_of(protection: millrace_core::layout::Protection) -> Key {
-    vec![b'U', protection.data(), protection.parity()]
+/// The prefix of the volumes, and the narrow blobs, that have a protection.
+pub fn users_of(protection: Protection) -> Key {
+    vec![PROTECTION_USERS, protection.data(), protection.parity()]
 }
 
-pub fn narrow(blob: &millrace_core::blob::Blob) -> Key {
+pub fn user_of(protection: Protection, volume: VolumeId) -> Key {
+    with(&users_of(protection), volume.0)
+}
+
+/// The key that keeps a protection in use for as long as this blob, which is narrower than its volume, exists.
+pub fn narrow(blob: &Blob) -> Key {
     with_blob(&users_of(blob.layout.protection), blob.id)
 }
 
@@ -111,7 +164,7 @@ pub fn owner(volume: VolumeId) -> Key {
     with(OWNERS, volume.0)
 }
 
-/// `prefix` is `PINS`, `BORROWED` or `GARBAGE`.
+/// A key of a pin that format 1 left. `prefix` is `PINS`, `BORROWED` or `GARBAGE`.
 pub fn pin(prefix: &[u8], blob: BlobId, object: BlobId) -> Key {
     with_blob(&with_blob(prefix, blob), object)
 }
@@ -125,7 +178,7 @@ pub fn repairs(target: TargetId) -> Key {
 }
 
 pub fn blobs_in(group: GroupId) -> Key {
-    with(b"B", group.0.into())
+    with(GROUP_BLOBS, group.0.into())
 }
 
 pub fn witness(target: TargetId) -> Key {
@@ -133,74 +186,86 @@ pub fn witness(target: TargetId) -> Key {
 }
 
 pub fn scrub(target: TargetId) -> Key {
-    with(b"S", target.0.into())
+    with(SCRUBS, target.0.into())
 }
 
-/// For a key of a volume's namespace, the letter that follows the volume.
+/// The [`kind`] of a key, or `None` if the key is in no volume's namespace.
 pub fn namespace_kind(key: &[u8]) -> Option<u8> {
-    key.strip_prefix(b"v")?.get(8).copied()
+    key.strip_prefix(NAMESPACES)?.get(8).copied()
 }
 
 /// The volume that a key describes, or is in the namespace of.
 pub fn volume_of(key: &[u8]) -> Option<VolumeId> {
-    let rest = key.strip_prefix(b"v").or(key.strip_prefix(VOLUMES))?;
+    let rest = key.strip_prefix(NAMESPACES).or(key.strip_prefix(VOLUMES))?;
     Some(VolumeId(u64::from_be_bytes(*rest.first_chunk()?)))
 }
 
-/// The keys that only a volume's owner writes.
+/// The keys of one volume's namespace.
 #[derive(Clone, Copy)]
-pub struct Namespace(pub VolumeId);
+pub struct NamespaceKeys {
+    pub volume: VolumeId,
+}
 
-impl Namespace {
+pub fn namespace(volume: VolumeId) -> NamespaceKeys {
+    NamespaceKeys { volume }
+}
+
+impl NamespaceKeys {
     pub fn all(self) -> Key {
-        with(b"v", self.0.0)
+        with(NAMESPACES, self.volume.0)
     }
 
     fn kind(self, kind: u8) -> Key {
         [&self.all()[..], &[kind]].concat()
     }
 
-    fn of_inode(self, inode: InodeId, kind: u8) -> Key {
-        [&with(&self.kind(b'i'), inode.0)[..], &[kind]].concat()
+    fn of_inode(self, inode: InodeId, part: u8) -> Key {
+        [&with(&self.kind(kind::INODE), inode.0)[..], &[part]].concat()
     }
 
     pub fn totals(self) -> Key {
-        self.kind(b't')
+        self.kind(kind::TOTALS)
     }
 
     pub fn sequence(self) -> Key {
-        self.kind(b'n')
+        self.kind(kind::SEQUENCE)
     }
 
     pub fn blobs(self) -> Key {
-        self.kind(b'b')
+        self.kind(kind::BLOB)
     }
 
     pub fn blob(self, blob: BlobId) -> Key {
         with_blob(&self.blobs(), blob)
     }
 
-    /// `None` for a blob that was written to this volume.
+    /// The pool-wide key by which this volume keeps another's blob alive. A blob that was written to this volume
+    /// has none.
     pub fn borrowed(self, blob: BlobId) -> Option<Key> {
-        (blob.volume != self.0).then(|| with(&with_blob(BORROWED, blob), self.0.0))
+        (blob.volume != self.volume).then(|| with(&with_blob(BORROWED, blob), self.volume.0))
     }
 
-    /// Each holder has its own, so that the last to let go is never overlooked.
+    /// The key under which this volume gives a blob up. Each volume has its own, so that the last to give the blob
+    /// up is never overlooked.
     pub fn garbage(self, blob: BlobId) -> Key {
         let key = with_blob(GARBAGE, blob);
-        if blob.volume == self.0 { key } else { with(&key, self.0.0) }
+        if blob.volume == self.volume { key } else { with(&key, self.volume.0) }
     }
 
     pub fn references(self, blob: BlobId) -> Key {
-        with_blob(&self.kind(b'r'), blob)
+        with_blob(&self.kind(kind::REFERENCE), blob)
     }
 
     pub fn sessions(self) -> Key {
-        self.kind(b's')
+        self.kind(kind::SESSION)
+    }
+
+    pub fn session(self, session: SessionId) -> Key {
+        with(&self.sessions(), session.0)
     }
 
     pub fn slots(self, session: SessionId) -> Key {
-        with(&self.kind(b'q'), session.0)
+        with(&self.kind(kind::REQUEST_SLOT), session.0)
     }
 
     pub fn slot(self, session: SessionId, writer: WriterId, slot: u16) -> Key {
@@ -208,23 +273,35 @@ impl Namespace {
     }
 
     pub fn orphans(self) -> Key {
-        self.kind(b'o')
+        self.kind(kind::ORPHAN)
+    }
+
+    pub fn orphan(self, inode: InodeId) -> Key {
+        with(&self.orphans(), inode.0)
     }
 
     pub fn locally_owned(self) -> Key {
-        self.kind(b'h')
+        self.kind(kind::LOCALLY_OWNED)
+    }
+
+    pub fn locally_owned_file(self, inode: InodeId) -> Key {
+        with(&self.locally_owned(), inode.0)
     }
 
     pub fn unfinished(self) -> Key {
-        self.kind(b'w')
+        self.kind(kind::UNFINISHED)
+    }
+
+    pub fn unfinished_edit(self, inode: InodeId) -> Key {
+        with(&self.unfinished(), inode.0)
     }
 
     pub fn inode(self, inode: InodeId) -> Key {
-        self.of_inode(inode, b'i')
+        self.of_inode(inode, part::INODE)
     }
 
     pub fn entries(self, directory: InodeId) -> Key {
-        self.of_inode(directory, b'd')
+        self.of_inode(directory, part::ENTRY)
     }
 
     pub fn entry(self, directory: InodeId, name: &[u8]) -> Key {
@@ -232,14 +309,14 @@ impl Namespace {
     }
 
     pub fn extents(self, inode: InodeId) -> Key {
-        self.of_inode(inode, b'e')
+        self.of_inode(inode, part::EXTENT)
     }
 
     pub fn xattrs(self, inode: InodeId) -> Key {
-        self.of_inode(inode, b'x')
+        self.of_inode(inode, part::XATTR)
     }
 
     pub fn locks(self, inode: InodeId) -> Key {
-        self.of_inode(inode, b'l')
+        self.of_inode(inode, part::LOCKS)
     }
 }

@@ -1,31 +1,43 @@
-//! Stored records that never leave a metadata server.
+//! Stored records that never leave a metadata server. [`crate::keys`] says where each is kept.
 
-use millrace_core::ids::InodeId;
+use std::collections::BTreeSet;
+
+use millrace_core::{
+    blob::Blob,
+    clock::unix_seconds,
+    ids::{InodeId, TargetId},
+    record,
+};
 use millrace_protocol::{
+    error::Result,
     inode::{Attr, Extent},
-    metadata::Tenure,
+    metadata::{Reply, Tenure},
     volume::Usage,
 };
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
+/// What an inode records for the local tier and the archive.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Tiering {
-    /// The node that has the hold.
-    pub holder: String,
-    /// The part of `stored_bytes` that has yet to arrive from there.
+    /// The node that has local ownership of the file. It is empty if none has.
+    #[serde(rename = "holder")]
+    pub node: String,
+    /// The part of the file's `stored_bytes` that has yet to drain from that node.
     pub reserved_bytes: u64,
     /// About when it was last open, in seconds since the Unix epoch. Kept only in a volume that is archived.
     pub used_s: u64,
 }
 
+/// An inode as it is stored: the attributes that clients see, and what only the owner needs.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Inode {
     pub attr: Attr,
-    /// Only for a directory.
+    /// A directory's parent. Other inodes can have several, and record none.
     pub parent: Option<InodeId>,
-    /// Only for a symbolic link.
+    /// A symbolic link's target.
     pub target: Option<ByteBuf>,
+    /// How many extended attributes the inode has.
     pub xattrs: u32,
     /// The part of an accepted edit that did not fit its batch. See `namespace::extents`.
     pub pending: Vec<Replacement>,
@@ -36,8 +48,8 @@ pub(crate) struct Inode {
 impl Inode {
     /// For how many seconds it has been neither open nor changed.
     pub fn idle_s(&self) -> u64 {
-        millrace_core::clock::unix_seconds()
-            .saturating_sub(self.tiering.used_s.max(self.attr.changed.0.max(0) as u64))
+        let changed_s = self.attr.changed.0.max(0) as u64;
+        unix_seconds().saturating_sub(self.tiering.used_s.max(changed_s))
     }
 
     pub fn new(attr: Attr, parent: InodeId) -> Self {
@@ -72,16 +84,43 @@ impl From<Extent> for Replacement {
     }
 }
 
+/// A volume's usage, and the counters from which it numbers things.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(crate) struct Totals {
     pub usage: Usage,
     pub last_inode: u64,
-    /// Sessions and leases are numbered from this one counter.
+    /// Session ids and writer ids are both numbered from this counter.
     pub last_writer: u64,
 }
 
+/// A client's session with a volume.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Session {
+pub(crate) struct Session {
     pub tenure: Tenure,
     pub client: String,
+}
+
+/// The last mutation made through a request slot, and its result.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct RequestSlot {
+    pub sequence: u64,
+    pub origin: Option<u64>,
+    /// The result, encoded as a message so that it can be read whatever fields a later version gives to replies.
+    #[serde(with = "serde_bytes")]
+    pub reply: Vec<u8>,
+}
+
+impl RequestSlot {
+    pub fn reply(&self) -> Result<Reply> {
+        record::decode(&self.reply)?
+    }
+}
+
+/// A blob that a volume has given up, or that a commit discarded.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Garbage {
+    pub blob: Blob,
+    /// Targets that may have it besides those that the map gives it.
+    #[serde(rename = "holders")]
+    pub targets: BTreeSet<TargetId>,
 }

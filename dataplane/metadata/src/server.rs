@@ -1,4 +1,8 @@
 //! The metadata server that every storage node runs.
+//!
+//! The server checks each request against its peer's permissions. It answers a request about the pool from the
+//! catalog, and passes a call about a volume to that volume's owner, which it starts if need be. An owner that
+//! finds the volume to be another node's answers with that node's address.
 
 use std::{
     collections::HashMap,
@@ -47,16 +51,57 @@ static REQUESTS: Counter<2> =
 static SECONDS: Histogram<1> =
     Histogram::seconds("metadata_request_seconds", "How long queries and mutations took", ["kind"]);
 
-/// The owner's queue, and the leases, which outlive it.
-type Owned = (mpsc::Sender<Job>, Arc<Mutex<CacheGrants>>);
+/// How to reach a volume's owner on this server.
+struct OwnerHandle {
+    /// It is closed once the owner has stopped.
+    queue: mpsc::Sender<Job>,
+    /// These outlive the owner, so that its successor here can recall them.
+    grants: Arc<Mutex<CacheGrants>>,
+}
+
+/// The `kind` by which a request is counted.
+#[derive(Clone, Copy)]
+enum RequestKind {
+    Query,
+    Mutation,
+    Session,
+    Archive,
+    Catalog,
+}
+
+impl RequestKind {
+    fn of(request: &Request) -> Self {
+        match request {
+            Request::Namespace(_, Call::Query(..) | Call::QueryWithGrant { .. }) => Self::Query,
+            Request::Namespace(_, Call::Mutate(..)) => Self::Mutation,
+            Request::Namespace(..) => Self::Session,
+            Request::ReadArchive { .. } => Self::Archive,
+            _ => Self::Catalog,
+        }
+    }
+
+    fn label(self) -> &'static str {
+        match self {
+            Self::Query => "query",
+            Self::Mutation => "mutation",
+            Self::Session => "session",
+            Self::Archive => "archive",
+            Self::Catalog => "catalog",
+        }
+    }
+
+    fn is_timed(self) -> bool {
+        matches!(self, Self::Query | Self::Mutation)
+    }
+}
 
 pub struct Server {
     catalog: Catalog,
     membership: Arc<Membership>,
     session_timeout: Duration,
     trash_retention: Duration,
-    owners: Mutex<HashMap<VolumeId, Owned>>,
-    /// Set before it listens, if the pool has an archive.
+    owners: Mutex<HashMap<VolumeId, OwnerHandle>>,
+    /// The pool's archive, if it has one. It is set before the server listens.
     pub archive: OnceLock<Archive>,
 }
 
@@ -77,7 +122,7 @@ impl Server {
         })
     }
 
-    /// Gives the address as this member's. `transport` should be TLS.
+    /// Listens, and has the membership publish the address. `transport` should be TLS.
     pub async fn listen(
         &self,
         transport: &dyn Transport,
@@ -89,20 +134,25 @@ impl Server {
         Ok(listener)
     }
 
+    /// The queue of the volume's owner on this server. It starts an owner if none is running.
     fn owner(&self, volume: VolumeId) -> mpsc::Sender<Job> {
         let mut owners = self.owners.lock();
-        if let Some((queue, _)) = owners.get(&volume).filter(|(queue, _)| !queue.is_closed()) {
-            return queue.clone();
+        if let Some(running) = owners.get(&volume).filter(|owner| !owner.queue.is_closed()) {
+            return running.queue.clone();
         }
-        owners.retain(|_, (queue, leases)| !queue.is_closed() || !leases.lock().is_empty());
-        let leases = owners.remove(&volume).map(|(_, leases)| leases).unwrap_or_default();
+
+        owners.retain(|_, owner| !owner.queue.is_closed() || !owner.grants.lock().is_empty());
+        let grants = owners.remove(&volume).map(|stopped| stopped.grants).unwrap_or_default();
         let (queue, jobs) = mpsc::channel(QUEUE_DEPTH);
-        let catalog = self.catalog.clone();
-        let membership = self.membership.clone();
-        owners.insert(volume, (queue.clone(), leases.clone()));
-        tokio::spawn(
-            Owner { catalog, membership, volume, leases, session_timeout: self.session_timeout }.run(jobs),
-        );
+        owners.insert(volume, OwnerHandle { queue: queue.clone(), grants: grants.clone() });
+        let owner = Owner {
+            catalog: self.catalog.clone(),
+            membership: self.membership.clone(),
+            volume,
+            grants,
+            session_timeout: self.session_timeout,
+        };
+        tokio::spawn(owner.run(jobs));
         queue
     }
 
@@ -119,7 +169,7 @@ impl Server {
                 }
                 continue;
             }
-            let namespace = keys::Namespace(volume.id);
+            let namespace = keys::namespace(volume.id);
             for prefix in [namespace.sessions(), namespace.orphans(), namespace.unfinished()] {
                 if !self.catalog.engine.scan(keys::under(&prefix), 1).await?.is_empty() {
                     self.owner(volume.id);
@@ -132,12 +182,12 @@ impl Server {
 
     async fn forward(&self, volume: VolumeId, call: Call) -> Response {
         let (caller, response) = oneshot::channel();
-        let _ = self.owner(volume).send((call, caller)).await;
+        let _ = self.owner(volume).send(Job { call, caller }).await;
         response.await.unwrap_or_else(|_| Err(Error::Unavailable("the volume's owner stopped".into())).into())
     }
 
     async fn read_archive(&self, blob: BlobId, offset: u64, len: u32) -> Result<ByteBuf> {
-        // Another server may already have the setting.
+        // The client tries again, since another server may already have the setting.
         let unset = || {
             Error::Unavailable(
                 "the file is archived, and the pool has been started without its archive".into(),
@@ -154,17 +204,28 @@ impl Server {
         }
     }
 
-    /// An import may borrow only from the volume that the operator has named for it.
+    /// Refuses to let an import borrow from any volume but the one that the operator has named for it.
     async fn check_lender(&self, peer: Permissions, request: &Request) -> Result<()> {
-        match *request {
-            Request::Namespace(volume, Call::Mutate(_, _, Mutation::Borrow { source, .. }))
-                if peer != Permissions::Cluster
-                    && self.catalog.volume(volume).await?.volume.dataset.lender != Some(source.volume) =>
-            {
-                Err(Error::Denied)
+        if let Request::Namespace(volume, Call::Mutate(_, _, Mutation::Borrow { source, .. })) = *request
+            && peer != Permissions::Cluster
+        {
+            let lender = self.catalog.volume(volume).await?.volume.dataset.lender;
+            if lender != Some(source.volume) {
+                return Err(Error::Denied);
             }
-            _ => Ok(()),
         }
+        Ok(())
+    }
+
+    async fn answer_and_count(&self, peer: Permissions, request: Request) -> Response {
+        let kind = RequestKind::of(&request);
+        let began = Instant::now();
+        let response = self.answer(peer, request).await.unwrap_or_else(|error| Err(error).into());
+        REQUESTS.with([kind.label(), outcome(&response.reply)]).inc();
+        if kind.is_timed() {
+            SECONDS.with([kind.label()]).observe(began.elapsed().as_secs_f64());
+        }
+        response
     }
 
     async fn answer(&self, peer: Permissions, request: Request) -> Result<Response> {
@@ -215,6 +276,7 @@ impl Server {
     }
 }
 
+/// Whether a peer may make a request. What is not listed needs the whole cluster's permissions.
 fn allows(peer: Permissions, request: &Request) -> bool {
     match request {
         Request::View => true,
@@ -231,22 +293,7 @@ fn allows(peer: Permissions, request: &Request) -> bool {
 impl Handler for Server {
     async fn handle(&self, peer: Permissions, message: Message) -> Message {
         let response = match record::decode::<Request>(&message.head) {
-            Ok(request) if allows(peer, &request) => {
-                let kind = match request {
-                    Request::Namespace(_, Call::Query(..) | Call::QueryWithGrant { .. }) => "query",
-                    Request::Namespace(_, Call::Mutate(..)) => "mutation",
-                    Request::Namespace(..) => "session",
-                    Request::ReadArchive { .. } => "archive",
-                    _ => "catalog",
-                };
-                let began = Instant::now();
-                let response = self.answer(peer, request).await.unwrap_or_else(|error| Err(error).into());
-                REQUESTS.with([kind, outcome(&response.reply)]).inc();
-                if matches!(kind, "query" | "mutation") {
-                    SECONDS.with([kind]).observe(began.elapsed().as_secs_f64());
-                }
-                response
-            }
+            Ok(request) if allows(peer, &request) => self.answer_and_count(peer, request).await,
             Ok(_) => Err(Error::Denied).into(),
             Err(error) => Err(Error::Invalid(error.to_string())).into(),
         };

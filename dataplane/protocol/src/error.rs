@@ -30,7 +30,7 @@ pub enum Error {
     SessionEnded,
     #[error("a group has changed since the blob was written to it")]
     Moved,
-    /// `is_draining` is whether that node has been heard from lately.
+    /// The file is in a node's local tier. `is_draining` is whether that node has been heard from lately.
     #[error("a file is still in the local tier of {node}, and not yet in the pool")]
     #[serde(rename = "Held")]
     LocallyOwned { node: String, is_draining: bool },

@@ -62,10 +62,11 @@ pub struct Attr {
     pub born: Option<Time>,
 }
 
-/// That a file's bytes are in one node's local tier, and not yet in the pool. See `namespace::holds`.
+/// That a file's bytes are in one node's local tier, and not yet in the pool. The metadata crate's
+/// `namespace::local_ownership` has the rules.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct LocalOwnership {
-    /// Names the node's spool. Zero if there is no hold.
+    /// Names the node's spool. Zero if no node has local ownership.
     pub token: u64,
     /// How much of the spool is durable, and so is the file.
     pub synced: u64,

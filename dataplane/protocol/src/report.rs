@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::view::{DriveState, Health, PoolView, Served};
 
+/// A drive's state, as status shows it. The worst come first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Standing {
     /// Its node is running without it.
@@ -63,10 +64,10 @@ impl PoolView {
 
     /// The worst of the nodes' checks of the archive.
     pub fn archive(&self) -> Option<Result<(), String>> {
-        self.nodes.iter().filter_map(|member| member.archive.clone()).max()
+        self.nodes.iter().filter_map(|node| node.archive.clone()).max()
     }
 
-    /// What a group waits for, if one of its places must change hands.
+    /// What a group waits for, if one of its positions must move to another target.
     fn wait_of(&self, group: &Group) -> Option<&'static str> {
         let nodes = || group.targets.iter().filter_map(|id| self.map.target(*id));
         let leaving = nodes()
@@ -141,7 +142,7 @@ impl PoolView {
             .collect();
         let mut drives = Vec::new();
         for (node, report) in
-            self.nodes.iter().flat_map(|member| member.drives.iter().map(|drive| (&member.node, drive)))
+            self.nodes.iter().flat_map(|node| node.drives.iter().map(|drive| (&node.node, drive)))
         {
             let is_here = |target: &Target| (&target.node, &target.path) == (node, &report.path);
             let (state, reason) = match &report.state {

@@ -37,7 +37,7 @@ fn framed(value: &impl Serialize) -> Vec<u8> {
     bytes
 }
 
-/// With the bytes that it takes.
+/// The record that `bytes` begin with, and how many of them it takes.
 fn unframed<T: DeserializeOwned>(bytes: &[u8]) -> Option<(T, usize)> {
     let (len, rest) = bytes.split_first_chunk()?;
     let len = u32::from_le_bytes(*len) as usize;
@@ -72,7 +72,8 @@ pub fn replay(path: &Path, mark: Mark) -> io::Result<Writes> {
 }
 
 impl Log {
-    /// It keeps its batches until the first `append`. A new file has none, and so takes only the last mark.
+    /// Starts the log again. It keeps its batches until the first `append`. A new file has none, and so takes only
+    /// the last mark.
     pub fn begin(path: &Path, mut marks: &[Mark]) -> io::Result<Self> {
         let mut file = File::options().write(true).create(true).truncate(false).mode(0o600).open(path)?;
         if file.metadata()?.len() != LOG_BYTES as u64 {
@@ -88,7 +89,7 @@ impl Log {
         Ok(Self { file, end: PAGE_BYTES })
     }
 
-    /// False if there is no room, which an empty log always has.
+    /// Appends a batch durably. It returns false if there is no room, which an empty log always has.
     pub fn append(&mut self, mark: Mark, writes: &Writes) -> io::Result<bool> {
         let batch: Vec<_> =
             writes.iter().map(|(key, value)| (Bytes::new(key), value.as_deref().map(Bytes::new))).collect();

@@ -1,6 +1,10 @@
 //! The engine for one machine: a `redb` file and its log.
 //!
-//! Only one process can have the file open, so leases and their keys live in memory and end with it.
+//! Batches apply one at a time, and each is flushed before it is acknowledged. A key is either stored or leased:
+//! writing it one way removes it the other way.
+//!
+//! Only one process can have the file open, so leases, their keys and the history of changes live in memory and end
+//! with that process. Nothing is replicated.
 
 mod history;
 mod log;
@@ -25,18 +29,23 @@ use crate::{Batch, Changes, EXPORT_PAGE, Engine, Key, Position, Value, Writes, u
 /// Creation stops when the file's disk has less than this free, which leaves room for deleting.
 const RESERVE_BYTES: u64 = 64 << 20;
 
+/// A lease's length, and when it ends unless it is renewed.
+struct Term {
+    ttl: Duration,
+    end: Instant,
+}
+
 #[derive(Default)]
 struct Leases {
     last: i64,
-    /// Each lease's length and end.
-    terms: HashMap<Lease, (Duration, Instant)>,
+    terms: HashMap<Lease, Term>,
     keys: BTreeMap<Key, (Lease, Value)>,
 }
 
 struct Shared {
     store: Store,
     leases: Mutex<Leases>,
-    /// Held from checking a batch's guards until it is applied.
+    /// Locked from checking a batch's guards until it is applied.
     writer: Mutex<History>,
 }
 
@@ -70,11 +79,12 @@ impl Embedded {
 }
 
 impl Shared {
+    /// The leases and their keys, less those that have run out.
     fn leases(&self) -> MutexGuard<'_, Leases> {
         let mut leases = self.leases.lock();
         let Leases { terms, keys, .. } = &mut *leases;
         let now = Instant::now();
-        terms.retain(|_, (_, end)| *end > now);
+        terms.retain(|_, term| term.end > now);
         keys.retain(|_, (lease, _)| terms.contains_key(lease));
         leases
     }
@@ -117,7 +127,9 @@ impl Shared {
         };
         let mut replaced = Writes::new();
         for key in batch.writes.keys() {
-            replaced.extend(self.store.get(key)?.map(|_| (key.clone(), None)));
+            if self.store.get(key)?.is_some() {
+                replaced.insert(key.clone(), None);
+            }
         }
         if !replaced.is_empty() {
             history.record(replaced.keys().cloned().collect());
@@ -162,12 +174,15 @@ impl Engine for Embedded {
         leases.last =
             (leases.last + 1).max(std::time::UNIX_EPOCH.elapsed().map_or(0, |age| age.as_micros() as i64));
         let lease = Lease(leases.last);
-        leases.terms.insert(lease, (ttl, Instant::now() + ttl));
+        leases.terms.insert(lease, Term { ttl, end: Instant::now() + ttl });
         Ok(lease)
     }
 
     async fn renew(&self, lease: Lease) -> Result<bool> {
-        Ok(self.0.leases().terms.get_mut(&lease).map(|(ttl, end)| *end = Instant::now() + *ttl).is_some())
+        let mut leases = self.0.leases();
+        let Some(term) = leases.terms.get_mut(&lease) else { return Ok(false) };
+        term.end = Instant::now() + term.ttl;
+        Ok(true)
     }
 
     async fn revoke(&self, lease: Lease) -> Result<()> {

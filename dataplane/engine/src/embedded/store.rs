@@ -176,14 +176,15 @@ impl Store {
         })
     }
 
-    /// It changes nothing that a reader sees, so it does no harm if its outcome is unknown.
+    /// Moves the logged writes into the file. That changes nothing that a reader sees, so it does no harm if its
+    /// outcome is unknown.
     fn checkpoint(&self, writer: &mut Writer, mark: Option<Mark>) -> Result<()> {
         let logged = self.logged.read();
         if self.save(&*logged, mark).is_err() {
             // A full disk has no room to copy every page at once. A few at a time reuse those that they free.
-            Vec::from_iter(&*logged)
-                .chunks(FEW_WRITES)
-                .try_for_each(|few| self.save(few.iter().copied(), writer.mark))?;
+            for few in Vec::from_iter(&*logged).chunks(FEW_WRITES) {
+                self.save(few.iter().copied(), writer.mark)?;
+            }
             self.save([], mark)?;
         }
         drop(logged);
@@ -341,7 +342,9 @@ mod tests {
         let log = dir.path().join("db.log");
         let run = |keys: &[u8]| {
             let store = Store::open(&path).unwrap();
-            keys.iter().for_each(|key| store.write([(vec![*key], Some(vec![]))].into()).unwrap());
+            for key in keys {
+                store.write([(vec![*key], Some(vec![]))].into()).unwrap();
+            }
             fs::read(&log).unwrap()
         };
         let stale = run(&[1]);

@@ -15,8 +15,8 @@ use crate::etcd;
 
 const DATA: &str = "etcd";
 const TOKEN_FILE: &str = "etcd.token";
-/// Holds the latest `chosen_unix_s` by which members have been changed.
-const ROSTER_KEY: &str = "roster";
+/// The key of the latest `chosen_unix_s` by which members have been changed.
+const CHOSEN_KEY: &str = "roster";
 /// At a first founding, a member that has other data gives the blank ones this long to form a quorum.
 const DEFERENCE: Duration = Duration::from_secs(30);
 const TIMEOUT: Duration = Duration::from_secs(5);
@@ -54,7 +54,7 @@ pub fn erase(folder: &Path) -> io::Result<()> {
     File::open(folder)?.sync_all()
 }
 
-/// Starts one member of a roster.
+/// Starts one of the members that the operator has chosen.
 pub struct Bootstrap(pub EtcdMembers);
 
 impl Bootstrap {
@@ -131,14 +131,12 @@ impl Bootstrap {
         let path = folder.join(TOKEN_FILE);
         if !(path.try_exists()? && fs::read_to_string(&path)? == *token) {
             if !is_reset && has_data(folder)? {
-                let deferring = || {
-                    io::Error::other(
-                        "this member has data from before, and the others may be founding without it",
-                    )
-                };
-                return (waited > DEFERENCE || self.0.members.len() == 1)
-                    .then(Vec::new)
-                    .ok_or_else(deferring);
+                if waited > DEFERENCE || self.0.members.len() == 1 {
+                    return Ok(Vec::new());
+                }
+                return Err(io::Error::other(
+                    "this member has data from before, and the others may be founding without it",
+                ));
             }
             set_aside(folder)?;
             fs::write(&path, token)?;
@@ -172,13 +170,13 @@ impl Bootstrap {
             return Ok(Vec::new());
         }
         // A node that cannot reach Kubernetes may not know that it has been replaced.
-        let latest = other.get(ROSTER_KEY, None).await.map_err(refused)?;
+        let latest = other.get(CHOSEN_KEY, None).await.map_err(refused)?;
         if latest.kvs().first().and_then(|entry| entry.value_str().ok()?.parse().ok())
             > Some(self.0.chosen_unix_s)
         {
             return Err(io::Error::other("the members have been chosen again since this node last heard"));
         }
-        other.put(ROSTER_KEY, self.0.chosen_unix_s.to_string(), None).await.map_err(refused)?;
+        other.put(CHOSEN_KEY, self.0.chosen_unix_s.to_string(), None).await.map_err(refused)?;
         let is_wanted = |member: &Member| {
             self.0.members.values().any(|address| member.peer_urls() == [url(*address, self.0.peer_port)])
         };

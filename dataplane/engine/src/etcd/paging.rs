@@ -35,7 +35,7 @@ impl SplitKeys {
 }
 
 /// A walk over all keys. It asks for those that share their first `bits` with the next one, and adjusts that
-/// to the counts that come back. Landmarks stop it from running far into a crowd of keys after a gap.
+/// to the counts that come back. Split keys stop it from running far into a crowd of keys after a gap.
 pub struct Walk {
     pub from: Key,
     bits: usize,

@@ -8,7 +8,7 @@
 use millrace_protocol::error::Result;
 use tokio_postgres::{Client, error::SqlState};
 
-use super::connection::failed;
+use super::failed;
 use crate::keys;
 
 const CAUSE: &str = "PostgreSQL has failed over to an asynchronous standby, which may lack synced files \

@@ -1,31 +1,34 @@
 //! The engine for more files than etcd holds: a schema in a PostgreSQL server that someone else runs.
 //!
-//! A lease ends when its row is deleted, and its keys with it. Any client deletes one that it has watched go
-//! unrenewed for its whole length, so the server's clock, which can jump, plays no part.
+//! A batch is one call of a stored function, which checks the guards and makes the writes in one transaction. A
+//! connection is used only once it has shown that the server is a primary, flushes its commits, and has not failed
+//! over to a standby that lagged. Tables that vanish give errors, and never read as empty.
+//!
+//! The size has no limit that Millrace knows of. The price is that replication, and the server's disk, are its
+//! administrator's to look after.
 
 mod connection;
+mod connections;
 mod failover;
+mod leases;
+mod settings;
 
 use std::{collections::HashMap, ops::Range, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
-use millrace_protocol::{error::Result, lease::Lease};
-use parking_lot::Mutex;
-use tokio::{
-    sync::{OnceCell, Semaphore, mpsc},
-    time::{Instant, timeout},
+use millrace_protocol::{
+    error::{Error, Result},
+    lease::Lease,
 };
+use tokio::{sync::mpsc, time::timeout};
 use tokio_postgres::Row;
 use tokio_util::task::AbortOnDropHandle;
 
-pub use self::connection::Settings;
-use self::connection::{Connection, failed};
+pub use self::settings::Settings;
+use self::{connection::Connection, connections::Connections};
 use crate::{Batch, Changes, EXPORT_PAGE, Engine, Key, Position, Value, Writes, unavailable};
 
-const CONNECTIONS: usize = 4;
-const REQUEST_TIMEOUT: Duration = Duration::from_secs(4);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
-const REAP_INTERVAL: Duration = Duration::from_millis(500);
 
 /// Transactions have no order of commit that can be read, so a position is a snapshot: which of them had committed.
 /// The table's id comes first, since a copy of the database numbers its transactions afresh.
@@ -50,87 +53,10 @@ const TRIM: &str = "
 
 type Outcome<T> = std::result::Result<T, tokio_postgres::Error>;
 
-struct Connections {
-    settings: Settings,
-    idle: Mutex<Vec<Connection>>,
-    places: Semaphore,
-    /// A renewal must not queue behind other work.
-    renewing: Semaphore,
-    /// Only the first connection may make the tables, and others wait for it, so that tables that vanish while this
-    /// process runs are not made again.
-    has_connected: OnceCell<()>,
-}
-
-impl Connections {
-    async fn connect(&self) -> Result<Connection> {
-        let connecting = async {
-            let mut first = None;
-            let create = async { self.settings.connect(true).await.map(|made| first = Some(made)) };
-            self.has_connected.get_or_try_init(|| create).await?;
-            match first {
-                Some(connection) => Ok(connection),
-                None => self.settings.connect(false).await,
-            }
-        };
-        timeout(CONNECT_TIMEOUT, connecting).await.map_err(|_| unavailable("PostgreSQL does not answer"))?
-    }
-
-    async fn call<T>(&self, request: impl AsyncFnOnce(&Connection) -> Outcome<T>) -> Result<T> {
-        self.call_in(&self.places, request).await
-    }
-
-    /// After any error the connections are made afresh, which also finds a new primary.
-    async fn call_in<T>(
-        &self,
-        lane: &Semaphore,
-        request: impl AsyncFnOnce(&Connection) -> Outcome<T>,
-    ) -> Result<T> {
-        let late = |_| unavailable("PostgreSQL did not answer in time");
-        let _place = timeout(REQUEST_TIMEOUT, lane.acquire()).await.map_err(late)?;
-        let idle =
-            std::iter::from_fn(|| self.idle.lock().pop()).find(|connection| !connection.client.is_closed());
-        let connection = match idle {
-            Some(connection) => connection,
-            None => self.connect().await?,
-        };
-        let outcome = timeout(REQUEST_TIMEOUT, request(&connection))
-            .await
-            .map_err(late)
-            .and_then(|done| done.map_err(failed));
-        match outcome {
-            Ok(_) => self.idle.lock().push(connection),
-            Err(_) => self.idle.lock().clear(),
-        }
-        outcome
-    }
-
-    async fn reap(self: Arc<Self>) {
-        // Since when each lease has had its number of renewals.
-        let mut seen: HashMap<(i64, i64), Instant> = HashMap::new();
-        loop {
-            tokio::time::sleep(REAP_INTERVAL).await;
-            let round = async |on: &Connection| {
-                let earlier = std::mem::take(&mut seen);
-                for row in on.client.query("SELECT id, renewals, ttl_ms FROM leases", &[]).await? {
-                    let state: (i64, i64) = (row.try_get(0)?, row.try_get(1)?);
-                    let ttl_ms: i64 = row.try_get(2)?;
-                    let since = *seen
-                        .entry(state)
-                        .or_insert(earlier.get(&state).copied().unwrap_or_else(Instant::now));
-                    if since.elapsed() > Duration::from_millis(ttl_ms as u64) {
-                        on.client
-                            .execute(
-                                "DELETE FROM leases WHERE id = $1 AND renewals = $2",
-                                &[&state.0, &state.1],
-                            )
-                            .await?;
-                    }
-                }
-                Ok(())
-            };
-            let _ = self.call(round).await;
-        }
-    }
+/// An error with all of its causes, which is where the library keeps the server's own words.
+fn failed(error: impl std::error::Error) -> Error {
+    let causes = std::iter::successors(error.source(), |&cause| cause.source());
+    Error::Unavailable(causes.fold(format!("PostgreSQL: {error}"), |text, cause| format!("{text}: {cause}")))
 }
 
 pub struct Postgres {
@@ -146,14 +72,9 @@ impl Postgres {
     /// Checks the settings. The connection, and the schema if there is none, are made on first use.
     pub fn new(settings: Settings) -> Result<Self> {
         settings.read()?;
-        let connections = Arc::new(Connections {
-            settings,
-            idle: Mutex::default(),
-            places: Semaphore::new(CONNECTIONS),
-            renewing: Semaphore::new(1),
-            has_connected: OnceCell::new(),
-        });
-        Ok(Self { _reaper: AbortOnDropHandle::new(tokio::spawn(connections.clone().reap())), connections })
+        let connections = Arc::new(Connections::new(settings));
+        let _reaper = AbortOnDropHandle::new(tokio::spawn(leases::reap(connections.clone())));
+        Ok(Self { connections, _reaper })
     }
 
     /// Destroys all metadata.
@@ -205,7 +126,7 @@ impl Engine for Postgres {
             .await
     }
 
-    /// At random, so that a lease from before a database was put back is not taken for a new one.
+    /// The id is random, so that a lease from before a database was put back is not taken for a new one.
     async fn grant(&self, ttl: Duration) -> Result<Lease> {
         let id = fastrand::i64(1..);
         let ttl_ms = ttl.as_millis() as i64;
@@ -219,7 +140,7 @@ impl Engine for Postgres {
         let renew = async |on: &Connection| {
             on.client.execute("UPDATE leases SET renewals = renewals + 1 WHERE id = $1", &[&lease.0]).await
         };
-        Ok(self.connections.call_in(&self.connections.renewing, renew).await? == 1)
+        Ok(self.connections.call_to_renew(renew).await? == 1)
     }
 
     async fn revoke(&self, lease: Lease) -> Result<()> {

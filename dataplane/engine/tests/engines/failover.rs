@@ -1,10 +1,19 @@
 //! A real PostgreSQL primary dies, and its standby is promoted.
 
+use std::{
+    net::{SocketAddr, TcpListener},
+    path::Path,
+    process::{Command, Stdio},
+    sync::Arc,
+};
+
+use millrace_engine::postgres::{Postgres, Settings};
 use millrace_metadata::catalog::Catalog;
+use tempfile::TempDir;
 
-use super::*;
+use crate::bed::{Bed, Server, eventually, writing};
 
-/// Clients are given both servers' addresses.
+/// A primary and its standby. Clients are given both servers' addresses.
 struct Pair {
     primary: Option<Server>,
     _standby: Server,

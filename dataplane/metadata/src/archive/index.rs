@@ -131,11 +131,11 @@ impl Archive {
 
 impl Catalog {
     pub async fn salvage_entries(&self, volume: VolumeId, directory: InodeId) -> Result<Vec<Entry>> {
-        self.engine.all(keys::under(&keys::Namespace(volume).entries(directory))).await
+        self.engine.all(keys::under(&keys::namespace(volume).entries(directory))).await
     }
 
     pub async fn salvage_inode(&self, volume: VolumeId, id: InodeId) -> Result<Salvaged> {
-        let namespace = keys::Namespace(volume);
+        let namespace = keys::namespace(volume);
         let inode = self.engine.record::<Inode>(&namespace.inode(id)).await?;
         let Inode { attr, target, pending, .. } =
             inode.ok_or_else(|| Error::Damaged(format!("inode {id} is missing")))?;

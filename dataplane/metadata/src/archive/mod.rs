@@ -20,9 +20,9 @@ use millrace_protocol::error::{Error, Result};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    catalog::{Catalog, queues::Garbage},
+    catalog::Catalog,
     keys,
-    records::Inode,
+    records::{Garbage, Inode},
 };
 
 const PAGE: usize = 512;
@@ -157,11 +157,11 @@ impl Catalog {
     }
 
     async fn archive_tokens(&self) -> Result<Vec<String>> {
-        Ok(self.engine.record(keys::ARCHIVE_CLAIMS).await?.unwrap_or_default())
+        Ok(self.engine.record(keys::ARCHIVE_TOKENS).await?.unwrap_or_default())
     }
 
     async fn add_archive_tokens(&self, new: impl Iterator<Item = String>) -> Result<()> {
-        let stored = self.engine.get(keys::ARCHIVE_CLAIMS).await?;
+        let stored = self.engine.get(keys::ARCHIVE_TOKENS).await?;
         let mut tokens: Vec<String> = decode(stored.as_deref())?.unwrap_or_default();
         for token in new {
             tokens.retain(|known| *known != token);
@@ -169,7 +169,7 @@ impl Catalog {
         }
         tokens.drain(..tokens.len().saturating_sub(KEPT_TOKENS));
         let mut batch = Batch::default();
-        batch.guard(keys::ARCHIVE_CLAIMS.to_vec(), stored).put(keys::ARCHIVE_CLAIMS.to_vec(), &tokens);
+        batch.guard(keys::ARCHIVE_TOKENS.to_vec(), stored).put(keys::ARCHIVE_TOKENS.to_vec(), &tokens);
         match self.engine.commit(batch).await? {
             true => Ok(()),
             false => Err(Error::Unavailable("the archive was claimed twice at once".into())),
@@ -188,7 +188,7 @@ impl Catalog {
 
     /// A page of a volume's blobs. It is empty when there are no more.
     pub async fn blobs_of(&self, volume: VolumeId, after: Option<BlobId>) -> Result<Vec<Blob>> {
-        let namespace = keys::Namespace(volume);
+        let namespace = keys::namespace(volume);
         let mut range = keys::under(&namespace.blobs());
         if let Some(after) = after {
             range.start = successor(&namespace.blob(after));
@@ -203,7 +203,7 @@ impl Catalog {
             let mut batch = Batch::default();
             for Pin { blob, object } in pins {
                 let key = |prefix| keys::pin(prefix, blob.id, *object);
-                let garbage = Garbage { blob: blob.clone(), holders: BTreeSet::new() };
+                let garbage = Garbage { blob: blob.clone(), targets: BTreeSet::new() };
                 batch.delete(key(keys::PINS)).delete(key(keys::BORROWED)).put(key(keys::GARBAGE), &garbage);
             }
             self.engine.commit(batch).await?;
@@ -219,7 +219,7 @@ impl Catalog {
         idle_s: u64,
         after: Option<BlobId>,
     ) -> Result<(Vec<InodeId>, Option<BlobId>)> {
-        let keys = keys::Namespace(volume);
+        let keys = keys::namespace(volume);
         let mut cold = Vec::new();
         let blobs = self.blobs_of(volume, after).await?;
         for blob in blobs.iter().filter(|blob| !blob.is_archived()) {

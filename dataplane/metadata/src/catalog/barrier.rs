@@ -1,4 +1,4 @@
-//! Waiting until the drives' backups hold what has been committed.
+//! Waiting until the drives' backups have what has been committed.
 //!
 //! A blob may be freed only when no backup that a restore could choose still names it. Whoever is about to free one
 //! raises the *barrier*, a counter. A drive that keeps a backup reads the barrier, logs every change up to then, and
@@ -15,7 +15,7 @@ use super::{Catalog, trust::Witness};
 use crate::keys;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
-const PATIENCE: Duration = Duration::from_secs(10);
+const LONGEST_WAIT: Duration = Duration::from_secs(10);
 
 /// Whether a backup's log leaves the key out.
 pub fn is_unlogged(key: &[u8]) -> bool {
@@ -47,7 +47,7 @@ impl Catalog {
     /// Returns once every change that was committed before this call is in the backup on each drive that keeps one.
     /// Those drives vouch for the metadata as they log it, so this never succeeds on an old copy.
     pub async fn await_backups(&self, pool: PoolId) -> Result<()> {
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + LONGEST_WAIT;
         let mut wanted = None;
         loop {
             let view = self.view().await?;
@@ -61,9 +61,9 @@ impl Catalog {
                 Some(barrier) => barrier,
                 None => *wanted.insert(self.raise_barrier().await?),
             };
-            let holders: Vec<_> = view.backup_drives().into_iter().map(keys::witness).collect();
+            let witnesses: Vec<_> = view.backup_drives().into_iter().map(keys::witness).collect();
             let mut is_secure = true;
-            for stored in self.engine.get_many(&holders).await? {
+            for stored in self.engine.get_many(&witnesses).await? {
                 let witness = decode::<Witness>(stored.as_deref())?.unwrap_or_default();
                 is_secure &= witness.barrier >= barrier;
             }

@@ -76,7 +76,7 @@ impl Catalog {
 
     /// `can_write` says whether the pool can take whole stripes of a layout.
     pub async fn plan_compaction(&self, note: Note, can_write: impl Fn(Layout) -> bool) -> Result<Plan> {
-        let namespace = keys::Namespace(note.volume);
+        let namespace = keys::namespace(note.volume);
         let volume = match self.volume(note.volume).await {
             Err(Error::NoSuchVolume) => return Ok(Plan::default()),
             other => other?.volume,
@@ -119,7 +119,11 @@ impl Catalog {
     }
 
     /// How much of each blob the file uses.
-    async fn live_bytes(&self, namespace: keys::Namespace, inode: InodeId) -> Result<BTreeMap<BlobId, u64>> {
+    async fn live_bytes(
+        &self,
+        namespace: keys::NamespaceKeys,
+        inode: InodeId,
+    ) -> Result<BTreeMap<BlobId, u64>> {
         let mut range = keys::under(&namespace.extents(inode));
         let mut live = BTreeMap::new();
         loop {
@@ -133,16 +137,16 @@ impl Catalog {
     }
 
     /// Whether another file or another volume has the blob too.
-    async fn is_shared(&self, namespace: keys::Namespace, blob: BlobId) -> Result<bool> {
+    async fn is_shared(&self, namespace: keys::NamespaceKeys, blob: BlobId) -> Result<bool> {
         let scans = [
             (keys::under(&namespace.references(blob)), 2),
             (keys::under(&keys::with_blob(keys::BORROWED, blob)), 2),
         ];
-        let holders: usize = self.engine.scan_many(&scans).await?.iter().map(Vec::len).sum();
-        if blob.volume == namespace.0 {
-            return Ok(holders > 1);
+        let users: usize = self.engine.scan_many(&scans).await?.iter().map(Vec::len).sum();
+        if blob.volume == namespace.volume {
+            return Ok(users > 1);
         }
         // One of the borrowers is this volume.
-        Ok(holders > 2 || self.engine.get(&keys::Namespace(blob.volume).blob(blob)).await?.is_some())
+        Ok(users > 2 || self.engine.get(&keys::namespace(blob.volume).blob(blob)).await?.is_some())
     }
 }

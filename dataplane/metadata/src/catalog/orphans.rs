@@ -57,7 +57,7 @@ pub enum Standing {
     Orphan,
 }
 
-/// A page of a holder's orphans.
+/// A page of a location's orphans.
 pub struct Expired {
     /// Those that may now be deleted, and must then be passed to `forget_orphans`.
     pub blobs: Vec<BlobId>,
@@ -68,7 +68,7 @@ pub struct Expired {
 impl Catalog {
     /// Each blob's standing, and a map that is no older.
     pub async fn standings(&self, pool: PoolId, blobs: &[BlobId]) -> Result<(Vec<Standing>, PoolMap)> {
-        // In this order: a blob that has no record after its lease has ended never will.
+        // In this order: a blob that has no record after its writer id has ended never will.
         let writers = self.live_writers(blobs.iter().map(|blob| blob.volume).collect()).await?;
         let (records, map) = self.locate(pool, blobs).await?;
         let standing = |(id, record): (&BlobId, Option<Blob>)| {

@@ -16,7 +16,10 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use super::Catalog;
-use crate::{keys, records::Totals};
+use crate::{
+    keys::{self, kind},
+    records::Totals,
+};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Restore {
@@ -194,7 +197,7 @@ impl Catalog {
 
 /// Owners, sessions and witnesses end with the metadata that they belonged to.
 fn is_restored(key: &[u8]) -> bool {
-    !matches!(keys::namespace_kind(key), Some(b's' | b'q'))
+    !matches!(keys::namespace_kind(key), Some(kind::SESSION | kind::REQUEST_SLOT))
         && ![keys::POOL, keys::RESTORE, keys::HALT, keys::HALTED_POOL].contains(&key)
         && ![keys::OWNERS, keys::WITNESSES].iter().any(|prefix| key.starts_with(prefix))
 }
@@ -202,7 +205,7 @@ fn is_restored(key: &[u8]) -> bool {
 /// Counters leap, past whatever was handed out after the backup.
 fn leap(key: &[u8], value: Value, incarnation: u64) -> Result<Value> {
     Ok(match keys::namespace_kind(key) {
-        Some(b't') => {
+        Some(kind::TOTALS) => {
             let mut totals: Totals = record::decode(&value)?;
             totals.last_writer += incarnation << 40;
             totals.last_inode += incarnation << 36;

@@ -15,7 +15,7 @@ use millrace_protocol::{
 };
 
 use super::Catalog;
-use crate::{keys, namespace::Session};
+use crate::{keys, records::Session};
 
 /// A volume's record, for a batch that depends on it.
 struct Stored {
@@ -48,7 +48,7 @@ impl Catalog {
 
     /// Moves a volume to the trash, unless it is mounted. One that is already there, or has gone, is no error.
     pub async fn trash_volume(&self, id: VolumeId, retention: Duration) -> Result<()> {
-        let namespace = keys::Namespace(id);
+        let namespace = keys::namespace(id);
         loop {
             let Some(mut stored) = self.stored(id).await?.filter(|stored| stored.volume.exists()) else {
                 return Ok(());
@@ -91,7 +91,7 @@ impl Catalog {
             }
             let mut batch = Batch::default();
             stored.withdraw(&mut batch);
-            batch.delete(keys::with(&keys::users_of(stored.volume.spec.layout.protection), id.0));
+            batch.delete(keys::user_of(stored.volume.spec.layout.protection, id));
             stored.volume.deleting = true;
             stored.save(&mut batch);
             if self.engine.commit(batch).await? {
@@ -152,7 +152,7 @@ impl Catalog {
                     return Err(Error::Conflict("that Dataset has imported a revision of its own".into()));
                 }
                 empty.withdraw(&mut batch);
-                batch.delete(keys::with(&keys::users_of(empty.volume.spec.layout.protection), holder.0));
+                batch.delete(keys::user_of(empty.volume.spec.layout.protection, holder));
                 empty.volume.deleting = true;
                 empty.save(&mut batch);
             }

@@ -139,7 +139,7 @@ impl Catalog {
     /// Marks a pool of format 1 as being of this one. Daemons of the two cannot work together, so it is
     /// `Unavailable` while any node is a member: none of this format joins before the mark is made.
     pub async fn upgrade(&self) -> Result<()> {
-        let has_members = !self.engine.scan(keys::under(keys::MEMBERS), 1).await?.is_empty();
+        let has_members = !self.engine.scan(keys::under(keys::STORAGE_NODES), 1).await?.is_empty();
         self.update_map(|map| match map.format.cmp(&FORMAT) {
             Ordering::Equal => Ok(()),
             Ordering::Greater => Err(Error::Invalid(format!(

@@ -26,7 +26,8 @@ const STRIPE_COUNT: &[u8] = b"user.millrace.stripeCount";
 const STRIPE_SIZE: &[u8] = b"user.millrace.stripeSize";
 const RESERVED: &[u8] = b"user.millrace.";
 
-fn parsed<T>(
+/// The override that an extended attribute's value asks for. No value removes the override.
+fn parse_striping<T>(
     value: Option<&ByteBuf>,
     parse: fn(&str) -> std::result::Result<T, String>,
 ) -> Result<Option<T>> {
@@ -39,16 +40,20 @@ impl Namespace {
             None => self.inode(id).await?,
             Some(size) if size > MAX_FILE_BYTES => return errno(libc::EFBIG),
             Some(size) => {
-                // Emptying a file needs none of its bytes, so it works even if their holder is gone.
+                // Emptying a file needs none of its bytes, so it works even if the node that has them is gone.
                 let mut inode = if size == 0 { self.finished(id).await? } else { self.settled(id).await? };
-                self.end_hold(&mut inode).await?;
-                self.rewrite(&mut inode, size, vec![Replacement::hole(size, MAX_FILE_BYTES)]).await?;
+                self.end_local_ownership(&mut inode).await?;
+                self.change_bytes(&mut inode, size, vec![Replacement::hole(size, MAX_FILE_BYTES)]).await?;
                 inode
             }
         };
+
         let attr = &mut inode.attr;
         let now = self.now;
-        let resolve = |time| if let SetTime::To(time) = time { time } else { now };
+        let resolve = |time| match time {
+            SetTime::To(time) => time,
+            SetTime::Now => now,
+        };
         attr.mode = changes.permissions.map_or(attr.mode, |bits| attr.format() | (bits & 0o7777));
         attr.uid = changes.uid.unwrap_or(attr.uid);
         attr.gid = changes.gid.unwrap_or(attr.gid);
@@ -59,11 +64,12 @@ impl Namespace {
         Ok(inode.attr)
     }
 
-    /// To within an eighth of the time after which files are archived, so that most calls write nothing.
+    /// Notes that files are in use, so that they are not archived. The time is kept only to within an eighth of the
+    /// volume's `archiveAfter`, so that most calls write nothing.
     pub(super) async fn touch(&mut self, inodes: &[InodeId]) -> Result<()> {
         let Some(after_s) = self.volume.spec.tiers.archive_after_s else { return Ok(()) };
         for id in inodes.iter().take(MAX_TOUCHED) {
-            let inode = self.store.get::<Inode>(&self.keys.inode(*id)).await?;
+            let inode = self.find_inode(*id).await?;
             if let Some(mut inode) = inode.filter(|inode| inode.idle_s() >= after_s / 8) {
                 inode.tiering.used_s = millrace_core::clock::unix_seconds();
                 self.save(&inode);
@@ -105,35 +111,50 @@ impl Namespace {
     ) -> Result<()> {
         let mut inode = self.inode(id).await?;
         match name {
-            STRIPE_COUNT => inode.attr.striping.0 = parsed(value, parse_stripe_count)?,
-            STRIPE_SIZE => inode.attr.striping.1 = parsed(value, parse_stripe_size)?,
+            STRIPE_COUNT => inode.attr.striping.0 = parse_striping(value, parse_stripe_count)?,
+            STRIPE_SIZE => inode.attr.striping.1 = parse_striping(value, parse_stripe_size)?,
             _ if name.starts_with(RESERVED) => return errno(libc::EINVAL),
             _ if name.is_empty() || name.len() > MAX_NAME_BYTES => return errno(libc::ERANGE),
-            _ => {
-                let key = self.xattr_key(id, name);
-                let exists = self.store.get::<ByteBuf>(&key).await?.is_some();
-                match (value, exists) {
-                    (_, false) if value.is_none() || must_exist == Some(true) => return errno(libc::ENODATA),
-                    (_, true) if must_exist == Some(false) => return errno(libc::EEXIST),
-                    (Some(value), _) if value.len() > MAX_XATTR_BYTES => return errno(libc::E2BIG),
-                    (Some(_), false) if inode.xattrs >= MAX_XATTRS => return errno(libc::ENOSPC),
-                    (Some(value), _)
-                        if value.len() > SMALL_XATTR_BYTES
-                            && inode.xattrs + u32::from(!exists) > FEW_XATTRS =>
-                    {
-                        return errno(libc::ENOSPC);
-                    }
-                    (Some(value), _) => {
-                        self.check_room()?;
-                        self.store.put(key, value);
-                    }
-                    (None, _) => self.store.delete(key),
-                }
-                inode.xattrs = inode.xattrs + u32::from(value.is_some()) - u32::from(exists);
-            }
+            _ => self.store_xattr(&mut inode, name, value, must_exist).await?,
         }
         inode.attr.changed = self.now;
         self.save(&inode);
+        Ok(())
+    }
+
+    /// Stores or removes an ordinary extended attribute. The caller saves the inode.
+    async fn store_xattr(
+        &mut self,
+        inode: &mut Inode,
+        name: &[u8],
+        value: Option<&ByteBuf>,
+        must_exist: Option<bool>,
+    ) -> Result<()> {
+        let key = self.xattr_key(inode.attr.id, name);
+        let exists = self.store.get::<ByteBuf>(&key).await?.is_some();
+        if !exists && (value.is_none() || must_exist == Some(true)) {
+            return errno(libc::ENODATA);
+        }
+        if exists && must_exist == Some(false) {
+            return errno(libc::EEXIST);
+        }
+        let Some(value) = value else {
+            self.store.delete(key);
+            inode.xattrs -= 1;
+            return Ok(());
+        };
+
+        if value.len() > MAX_XATTR_BYTES {
+            return errno(libc::E2BIG);
+        }
+        let count = inode.xattrs + u32::from(!exists);
+        let is_one_too_many = !exists && count > MAX_XATTRS;
+        if is_one_too_many || (value.len() > SMALL_XATTR_BYTES && count > FEW_XATTRS) {
+            return errno(libc::ENOSPC);
+        }
+        self.check_room()?;
+        self.store.put(key, value);
+        inode.xattrs = count;
         Ok(())
     }
 }

@@ -2,14 +2,17 @@
 //!
 //! The batch is guarded on the lender's record of each blob, so none is gained after it has been let go.
 
-use millrace_core::{blob::Blob, ids::InodeId};
+use millrace_core::blob::Blob;
 use millrace_protocol::{
     error::{Error, Result, errno},
     inode::{Attr, Extent},
     metadata::FileVersion,
 };
 
-use super::{Namespace, files::end_of};
+use super::{
+    Namespace,
+    files::{FileOffset, end_of},
+};
 use crate::{keys, records::Inode};
 
 /// A range in more pieces than this is better copied.
@@ -19,17 +22,19 @@ impl Namespace {
     /// The extents of a range that has no holes. Whatever a file maps while it has one version is that version's.
     async fn lent_extents(&self, source: FileVersion, start: u64, end: u64) -> Result<Vec<Extent>> {
         let engine = &self.store.engine;
-        let lender = keys::Namespace(source.volume);
+        let lender = keys::namespace(source.volume);
         let check = async || match engine.record::<Inode>(&lender.inode(source.inode)).await? {
             Some(inode) if inode.attr.data_version != source.data_version || !inode.pending.is_empty() => {
                 errno(libc::EXDEV)
             }
             Some(inode) if inode.attr.ownership.exists() => {
-                Err(Error::LocallyOwned { node: inode.tiering.holder, is_draining: true })
+                Err(Error::LocallyOwned { node: inode.tiering.node, is_draining: true })
             }
             Some(_) => Ok(()),
             None => errno(libc::EXDEV),
         };
+
+        // The lender's owner may change the file at any time, so its version is checked on both sides of the scan.
         check().await?;
         let found = engine
             .records::<Extent>(keys::from(&lender.extents(source.inode), start + 1), MAX_EXTENTS)
@@ -43,21 +48,25 @@ impl Namespace {
         }
     }
 
+    /// Appends a range of another volume's file. It fails with EXDEV if the bytes must be copied instead.
     pub(super) async fn borrow(
         &mut self,
-        (source, from): (FileVersion, u64),
-        (id, to): (InodeId, u64),
+        source: FileVersion,
+        from: u64,
+        destination: FileOffset,
         len: u64,
     ) -> Result<Attr> {
+        let FileOffset { inode: id, offset: to } = destination;
         let mut inode = self.settled(id).await?;
         if source.volume == self.volume.id || !self.volume.spec.is_dataset || to != inode.attr.size {
             return errno(libc::EXDEV);
         }
+
         let size = end_of(to, len)?;
         let mut extents = self.lent_extents(source, from, end_of(from, len)?).await?;
         for extent in &mut extents {
             extent.offset = to + (extent.offset - from);
-            let key = keys::Namespace(source.volume).blob(extent.blob);
+            let key = keys::namespace(source.volume).blob(extent.blob);
             let blob = self.store.engine.record::<Blob>(&key).await?;
             let fits = |blob: &Blob| {
                 !blob.is_archived() && blob.layout.protection == self.volume.spec.layout.protection
@@ -65,16 +74,20 @@ impl Namespace {
             let blob = blob.filter(fits).ok_or(Error::Errno(libc::EXDEV))?;
             self.store.assume(key, &blob).await?;
             self.store.put(self.keys.blob(blob.id), &blob);
-            self.keys.borrowed(blob.id).into_iter().for_each(|key| self.store.put(key, &blob));
+            if let Some(key) = self.keys.borrowed(blob.id) {
+                self.store.put(key, &blob);
+            }
         }
+
         // A large file arrives in many steps, and should not cost an extent for each.
-        if let (Some(last), Some(first)) =
-            (self.store.get::<Extent>(&keys::with(&self.keys.extents(id), to)).await?, extents.first_mut())
-            && (last.blob, last.blob_offset + last.len) == (first.blob, first.blob_offset)
+        let last = self.store.get::<Extent>(&keys::with(&self.keys.extents(id), to)).await?;
+        if let (Some(last), Some(first)) = (last, extents.first_mut())
+            && last.blob == first.blob
+            && last.blob_offset + last.len == first.blob_offset
         {
             *first = Extent { len: last.len + first.len, ..last };
         }
-        self.rewrite(&mut inode, size, extents.into_iter().map(Into::into).collect()).await?;
+        self.change_bytes(&mut inode, size, extents.into_iter().map(Into::into).collect()).await?;
         Ok(inode.attr)
     }
 }

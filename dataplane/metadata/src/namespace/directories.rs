@@ -4,7 +4,7 @@ use millrace_core::ids::{InodeId, SessionId};
 use millrace_protocol::{
     error::{Error, Result, errno},
     inode::{Attr, Entry, MAX_LINKS, MAX_NAME_BYTES},
-    metadata::{Call, Listing, Mutation, Query, RenameMode},
+    metadata::{Listing, RenameMode},
 };
 use serde_bytes::ByteBuf;
 
@@ -24,20 +24,32 @@ const FORMATS: [u32; 7] = [
     libc::S_IFCHR,
 ];
 
-/// A directory and a name in it.
-type Place<'a> = (InodeId, &'a [u8]);
+/// A name in a directory.
+#[derive(Clone, Copy)]
+pub(super) struct DirectoryName<'a> {
+    pub parent: InodeId,
+    pub name: &'a [u8],
+}
+
+/// The type, permissions and owner that a new inode is asked to have.
+pub(super) struct NewInode {
+    pub mode: u32,
+    pub uid: u32,
+    pub gid: u32,
+}
 
 impl Namespace {
-    /// One that has been removed gives ENOENT, as on a local disk.
+    /// A directory that has not been removed. One that has gives ENOENT, as on a local disk.
     async fn directory(&mut self, id: InodeId) -> Result<Inode> {
-        match self.store.get::<Inode>(&self.keys.inode(id)).await? {
+        match self.find_inode(id).await? {
             Some(inode) if !inode.attr.is_directory() => errno(libc::ENOTDIR),
             Some(inode) if inode.attr.links > 0 => Ok(inode),
             _ => errno(libc::ENOENT),
         }
     }
 
-    async fn find(&mut self, (parent, name): Place<'_>) -> Result<Option<Inode>> {
+    /// The inode that has a name, if any has. It fails if no inode could have that name.
+    async fn find(&mut self, DirectoryName { parent, name }: DirectoryName<'_>) -> Result<Option<Inode>> {
         if name.len() > MAX_NAME_BYTES {
             return errno(libc::ENAMETOOLONG);
         }
@@ -51,30 +63,43 @@ impl Namespace {
         }
     }
 
-    async fn existing(&mut self, place: Place<'_>) -> Result<Inode> {
-        self.find(place).await?.ok_or(Error::Errno(libc::ENOENT))
+    async fn existing(&mut self, at: DirectoryName<'_>) -> Result<Inode> {
+        self.find(at).await?.ok_or(Error::Errno(libc::ENOENT))
     }
 
-    async fn check_free(&mut self, place: Place<'_>) -> Result<()> {
-        if self.find(place).await?.is_some() { errno(libc::EEXIST) } else { self.check_room() }
+    async fn check_free(&mut self, at: DirectoryName<'_>) -> Result<()> {
+        if self.find(at).await?.is_some() { errno(libc::EEXIST) } else { self.check_room() }
     }
 
     /// Gives `child` the name, and saves both it and the directory.
-    async fn attach(&mut self, (parent, name): Place<'_>, child: &mut Inode) -> Result<()> {
+    async fn attach(
+        &mut self,
+        DirectoryName { parent, name }: DirectoryName<'_>,
+        child: &mut Inode,
+    ) -> Result<()> {
         let mut directory = self.directory(parent).await?;
         directory.attr.size += 1;
         directory.attr.links = directory.attr.links.saturating_add(child.attr.is_directory().into());
         directory.attr.touch(self.now);
         self.save(&directory);
-        child.parent = child.parent.and(Some(parent));
+
+        if child.parent.is_some() {
+            child.parent = Some(parent);
+        }
         child.attr.changed = self.now;
         self.save(child);
+
         let entry = Entry { name: ByteBuf::from(name), inode: child.attr.id, format: child.attr.format() };
         self.store.put(self.keys.entry(parent, name), &entry);
         Ok(())
     }
 
-    async fn detach(&mut self, (parent, name): Place<'_>, child: &Inode) -> Result<()> {
+    /// Takes the name from `child`, and saves the directory.
+    async fn detach(
+        &mut self,
+        DirectoryName { parent, name }: DirectoryName<'_>,
+        child: &Inode,
+    ) -> Result<()> {
         let mut directory = self.directory(parent).await?;
         directory.attr.size -= 1;
         directory.attr.links -= u32::from(child.attr.is_directory());
@@ -100,62 +125,8 @@ impl Namespace {
         Ok(())
     }
 
-    fn add_orphan(&mut self, id: InodeId) {
-        self.store.put(keys::with(&self.keys.orphans(), id.0), &id);
-        self.sessions.add_orphan(id);
-    }
-
-    /// Removes as many of an inode's extended attributes as one step may. The caller saves the inode.
-    pub(super) async fn erase_xattrs(&mut self, inode: &mut Inode) -> Result<()> {
-        let count = inode.xattrs.min(FEW_XATTRS);
-        if count > 0 {
-            let range = keys::under(&self.keys.xattrs(inode.attr.id));
-            for (key, _) in self.store.scan::<ByteBuf>(range, count as usize).await? {
-                self.store.delete(key);
-            }
-        }
-        inode.xattrs -= count;
-        Ok(())
-    }
-
-    /// Removes an inode that has no names, no extents and few extended attributes.
-    pub(super) async fn erase(&mut self, inode: &mut Inode) -> Result<()> {
-        let id = inode.attr.id;
-        self.erase_xattrs(inode).await?;
-        self.store.delete(self.keys.locks(id));
-        self.store.delete(self.keys.inode(id));
-        self.update_totals(|totals| totals.usage.inodes -= 1).await.map(drop)
-    }
-
-    /// Reads the names that these calls will look up, and then their inodes, in two round trips for all of them.
-    pub async fn anticipate(&mut self, calls: impl Iterator<Item = &Call>) -> Result<()> {
-        let entry = |call: &Call| match call {
-            Call::Query(_, Query::Lookup { parent, name })
-            | Call::Mutate(
-                ..,
-                Mutation::Create { parent, name, .. }
-                | Mutation::Remove { parent, name, .. }
-                | Mutation::Rename { parent, name, .. },
-            ) if name.len() <= MAX_NAME_BYTES => Some(self.keys.entry(*parent, name)),
-            _ => None,
-        };
-        let entries: Vec<_> = calls.filter_map(entry).collect();
-        let mut inodes = Vec::new();
-        if entries.len() < 2 {
-            return Ok(());
-        }
-        self.store.prefetch(entries.clone()).await?;
-        for key in &entries {
-            // A damaged entry is for its own call to report.
-            inodes.extend(
-                self.store.get::<Entry>(key).await.ok().flatten().map(|entry| self.keys.inode(entry.inode)),
-            );
-        }
-        self.store.prefetch(inodes).await
-    }
-
     pub(super) async fn lookup(&mut self, parent: InodeId, name: &[u8]) -> Result<Attr> {
-        Ok(self.existing((parent, name)).await?.attr)
+        Ok(self.existing(DirectoryName { parent, name }).await?.attr)
     }
 
     pub(super) async fn list(
@@ -170,6 +141,7 @@ impl Namespace {
         let limit = limit.min(if with_attrs { MAX_LISTED_ATTRS } else { MAX_LISTING });
         let entries: Vec<Entry> =
             self.store.scan(range, limit as usize).await?.into_iter().map(|(_, entry)| entry).collect();
+
         let wanted = || entries.iter().filter(|_| with_attrs).map(|entry| entry.inode);
         self.store.prefetch(wanted().map(|inode| self.keys.inode(inode)).collect()).await?;
         let mut attrs = Vec::new();
@@ -181,13 +153,12 @@ impl Namespace {
 
     pub(super) async fn create(
         &mut self,
-        parent: InodeId,
-        name: &[u8],
-        (mode, uid, gid): (u32, u32, u32),
+        at: DirectoryName<'_>,
+        new: NewInode,
         device: u32,
         target: Option<ByteBuf>,
     ) -> Result<Attr> {
-        let format = mode & libc::S_IFMT;
+        let format = new.mode & libc::S_IFMT;
         if !FORMATS.contains(&format) || (format == libc::S_IFLNK) != target.is_some() {
             return errno(libc::EINVAL);
         }
@@ -195,10 +166,11 @@ impl Namespace {
         if size > MAX_TARGET_BYTES {
             return errno(libc::ENAMETOOLONG);
         }
-        self.check_free((parent, name)).await?;
-        let attr = Attr { device, size: size as u64, ..self.new_attr(parent, mode, uid, gid).await? };
-        let mut inode = Inode { target, ..Inode::new(attr, parent) };
-        self.attach((parent, name), &mut inode).await?;
+
+        self.check_free(at).await?;
+        let attr = Attr { device, size: size as u64, ..self.new_attr(at.parent, new).await? };
+        let mut inode = Inode { target, ..Inode::new(attr, at.parent) };
+        self.attach(at, &mut inode).await?;
         Ok(inode.attr)
     }
 
@@ -211,14 +183,14 @@ impl Namespace {
     ) -> Result<Attr> {
         self.check_room()?;
         let mode = libc::S_IFREG | (permissions & 0o7777);
-        let attr = Attr { links: 0, ..self.new_attr(parent, mode, uid, gid).await? };
+        let attr = Attr { links: 0, ..self.new_attr(parent, NewInode { mode, uid, gid }).await? };
         self.save(&Inode::new(attr, parent));
         self.add_orphan(attr.id);
         Ok(attr)
     }
 
     /// Numbers a new inode, and gives it what it inherits from its directory.
-    async fn new_attr(&mut self, parent: InodeId, mode: u32, uid: u32, gid: u32) -> Result<Attr> {
+    async fn new_attr(&mut self, parent: InodeId, NewInode { mode, uid, gid }: NewInode) -> Result<Attr> {
         let directory = self.directory(parent).await?.attr;
         let totals = self
             .update_totals(|totals| {
@@ -226,60 +198,72 @@ impl Namespace {
                 totals.usage.inodes += 1;
             })
             .await?;
+
         let mut attr =
             Attr::new(InodeId(totals.last_inode), mode & (libc::S_IFMT | 0o7777), uid, gid, self.now);
         attr.striping = directory.striping;
         if directory.mode & libc::S_ISGID != 0 {
             attr.gid = directory.gid;
-            attr.mode |= if attr.is_directory() { libc::S_ISGID } else { 0 };
+            if attr.is_directory() {
+                attr.mode |= libc::S_ISGID;
+            }
         }
         Ok(attr)
     }
 
-    /// A file with no name can get one while it is kept for the session. Only the kernel knows if it came from `O_TMPFILE`.
+    /// Gives a file another name. A file with none can get one while it is kept for the session, since only the
+    /// kernel knows if it came from `O_TMPFILE`.
     pub(super) async fn link(
         &mut self,
         session: SessionId,
         id: InodeId,
-        parent: InodeId,
-        name: &[u8],
+        at: DirectoryName<'_>,
     ) -> Result<Attr> {
         let mut inode = self.inode(id).await?;
+        if inode.attr.is_directory() {
+            return errno(libc::EPERM);
+        }
         match inode.attr.links {
-            _ if inode.attr.is_directory() => return errno(libc::EPERM),
             0 if !self.sessions.keeps(session, id) => return errno(libc::ENOENT),
             MAX_LINKS.. => return errno(libc::EMLINK),
             _ => inode.attr.links += 1,
         }
-        self.check_free((parent, name)).await?;
-        self.attach((parent, name), &mut inode).await?;
+
+        self.check_free(at).await?;
+        self.attach(at, &mut inode).await?;
         if inode.attr.links == 1 {
-            self.store.delete(keys::with(&self.keys.orphans(), id.0));
+            self.store.delete(self.keys.orphan(id));
             self.sessions.remove_orphan(id);
         }
         Ok(inode.attr)
     }
 
-    pub(super) async fn remove(&mut self, parent: InodeId, name: &[u8], directory: bool) -> Result<()> {
-        let inode = self.existing((parent, name)).await?;
-        check_removable(&inode.attr, directory)?;
-        self.detach((parent, name), &inode).await?;
+    pub(super) async fn remove(&mut self, at: DirectoryName<'_>, as_directory: bool) -> Result<()> {
+        let inode = self.existing(at).await?;
+        check_removable(&inode.attr, as_directory)?;
+        self.detach(at, &inode).await?;
         self.unlinked(inode).await
     }
 
-    pub(super) async fn rename(&mut self, from: Place<'_>, to: Place<'_>, mode: RenameMode) -> Result<()> {
+    pub(super) async fn rename(
+        &mut self,
+        from: DirectoryName<'_>,
+        to: DirectoryName<'_>,
+        mode: RenameMode,
+    ) -> Result<()> {
         let mut moved = self.existing(from).await?;
         let other = self.find(to).await?;
         match (&other, mode) {
             (Some(_), RenameMode::NoReplace) => return errno(libc::EEXIST),
             (None, RenameMode::Exchange) => return errno(libc::ENOENT),
             (Some(other), _) if other.attr.id == moved.attr.id => return Ok(()),
-            _ => self.check_outside(&moved.attr, to.0).await?,
+            _ => self.check_outside(&moved.attr, to.parent).await?,
         }
+
         self.detach(from, &moved).await?;
         let Some(mut other) = other else { return self.attach(to, &mut moved).await };
         if mode == RenameMode::Exchange {
-            self.check_outside(&other.attr, from.0).await?;
+            self.check_outside(&other.attr, from.parent).await?;
         } else {
             check_removable(&other.attr, moved.attr.is_directory())?;
         }
@@ -292,7 +276,8 @@ impl Namespace {
         }
     }
 
-    /// Each kernel checks this too, but only the owner sees the renames of all of them.
+    /// Refuses to move a directory into itself. Each kernel checks this too, but only the owner sees the renames of
+    /// all of them.
     async fn check_outside(&mut self, moved: &Attr, mut destination: InodeId) -> Result<()> {
         while moved.is_directory() && destination != InodeId::ROOT {
             if destination == moved.id {

@@ -25,14 +25,26 @@ use millrace_protocol::{
 
 use super::Namespace;
 use crate::{
-    catalog::{compaction::Note, queues::Garbage},
+    catalog::compaction::Note,
     keys,
-    records::{Inode, Replacement},
+    records::{Garbage, Inode, Replacement},
 };
 
 /// How many extents one step of an edit may remove or add. Each costs at most five writes.
 const STEP_EXTENTS: usize = 384;
 const COUNTED_AT_ONCE: usize = 4096;
+/// How many extents are fetched first, since most ranges overlap no more.
+const FEW_EXTENTS: usize = 4;
+
+/// The inode that was found, provided that it is a regular file. Every error is an errno.
+pub(super) fn regular_file(found: Option<Inode>) -> Result<Inode> {
+    match found {
+        None => errno(libc::ESTALE),
+        Some(inode) if inode.attr.is_file() => Ok(inode),
+        Some(inode) if inode.attr.is_directory() => errno(libc::EISDIR),
+        Some(_) => errno(libc::EINVAL),
+    }
+}
 
 impl Namespace {
     /// The first `limit` extents that overlap a range.
@@ -48,9 +60,8 @@ impl Namespace {
             return Ok(Vec::new());
         }
         let range = keys::from(&self.keys.extents(inode.attr.id), start + 1);
-        // Most ranges overlap a few extents, so look at a few before fetching many.
-        let mut found = self.store.scan::<Extent>(range.clone(), limit.min(4)).await?;
-        if found.len() == 4 && limit > 4 && found[3].1.end() < end {
+        let mut found = self.store.scan::<Extent>(range.clone(), limit.min(FEW_EXTENTS)).await?;
+        if limit > FEW_EXTENTS && found.get(FEW_EXTENTS - 1).is_some_and(|(_, last)| last.end() < end) {
             found = self.store.scan(range, limit).await?;
         }
         if found.iter().any(|(key, extent)| *key != self.extent_key(inode, extent)) {
@@ -62,26 +73,31 @@ impl Namespace {
         Ok(found.into_iter().map(|(_, extent)| extent).take_while(|extent| extent.offset < end).collect())
     }
 
-    /// A regular file with no edit pending. It must be an operation's first step, because finishing an
-    /// edit is kept even if the operation then fails.
+    /// A regular file with no edit pending. See `finish_edit` for when this may be called.
     pub(super) async fn finished(&mut self, id: InodeId) -> Result<Inode> {
-        let mut inode = self.inode(id).await?;
-        if !inode.attr.is_file() {
-            return errno(if inode.attr.is_directory() { libc::EISDIR } else { libc::EINVAL });
-        }
-        while !inode.pending.is_empty() {
-            self.advance(&mut inode).await?;
-            self.store.keep().await?;
-        }
+        let mut inode = regular_file(self.find_inode(id).await?)?;
+        self.finish_edit(&mut inode).await?;
         Ok(inode)
     }
 
-    /// The same, and with all of its bytes in the pool.
-    pub(super) async fn settled(&mut self, id: InodeId) -> Result<Inode> {
-        let inode = self.finished(id).await?;
-        self.check_unheld(&inode).map(|()| inode)
+    /// Does the rest of the file's pending edit. It must come before an operation's own writes, because it is kept
+    /// even if the operation then fails.
+    pub(super) async fn finish_edit(&mut self, inode: &mut Inode) -> Result<()> {
+        while !inode.pending.is_empty() {
+            self.advance(inode).await?;
+            self.store.keep().await?;
+        }
+        Ok(())
     }
 
+    /// A regular file with no edit pending, and with all of its bytes in the pool.
+    pub(super) async fn settled(&mut self, id: InodeId) -> Result<Inode> {
+        let inode = self.finished(id).await?;
+        self.check_in_pool(&inode)?;
+        Ok(inode)
+    }
+
+    /// A page of a file's map from an offset on, with the records of its blobs.
     pub(super) async fn page(&mut self, id: InodeId, offset: u64) -> Result<Page> {
         let inode = self.settled(id).await?;
         let extents = self.extents(&inode, offset, inode.attr.size, PAGE_EXTENTS).await?;
@@ -94,7 +110,7 @@ impl Namespace {
         Ok(Page { attr: inode.attr, extents, blobs: blobs.into_values().collect(), end })
     }
 
-    /// `extents` are all that were found in `range`.
+    /// Fails if the gaps between `extents`, which are all that were found in `range`, cannot be holes.
     pub(super) async fn check_gaps(
         &mut self,
         inode: &Inode,
@@ -148,8 +164,9 @@ impl Namespace {
             .ok_or_else(|| Error::Damaged(format!("blob {id} has no record")))
     }
 
-    /// Begins an edit of a settled file, and saves the inode.
+    /// Begins an edit of a file that has none pending, and saves the inode.
     pub(super) async fn edit(&mut self, inode: &mut Inode, replacements: Vec<Replacement>) -> Result<()> {
+        debug_assert!(inode.pending.is_empty(), "an edit would overwrite the rest of an earlier one");
         let mut added = 0;
         for extent in replacements.iter().filter_map(|replacement| replacement.with) {
             self.refer(inode.attr.id, extent.blob, 1).await?;
@@ -157,23 +174,26 @@ impl Namespace {
         }
         inode.attr.stored_bytes += added;
         self.update_totals(|totals| totals.usage.stored_bytes += added).await?;
+
         inode.pending = replacements;
         self.step(inode).await?;
         if !inode.pending.is_empty() {
-            self.store.put(keys::with(&self.keys.unfinished(), inode.attr.id.0), &inode.attr.id);
+            self.store.put(self.keys.unfinished_edit(inode.attr.id), &inode.attr.id);
             self.has_unfinished = true;
         }
         Ok(())
     }
 
+    /// Does one more step of the file's pending edit, and saves the inode.
     pub(super) async fn advance(&mut self, inode: &mut Inode) -> Result<()> {
         self.step(inode).await?;
         if inode.pending.is_empty() {
-            self.store.delete(keys::with(&self.keys.unfinished(), inode.attr.id.0));
+            self.store.delete(self.keys.unfinished_edit(inode.attr.id));
         }
         Ok(())
     }
 
+    /// Does one step of any file's pending edit, and returns whether there may be more to do.
     pub(super) async fn advance_unfinished(&mut self) -> Result<bool> {
         if self.has_unfinished {
             match self.store.scan::<InodeId>(keys::under(&self.keys.unfinished()), 1).await?.pop() {
@@ -188,6 +208,7 @@ impl Namespace {
         Ok(self.has_unfinished)
     }
 
+    /// Applies as much of the pending edit as fits one step, and saves the inode.
     async fn step(&mut self, inode: &mut Inode) -> Result<()> {
         let mut allowance = STEP_EXTENTS;
         let mut done = 0;
@@ -197,28 +218,42 @@ impl Namespace {
             let displaced = self.extents(inode, start, end, allowance).await?;
             allowance -= displaced.len();
             for old in displaced {
-                self.store.delete(self.extent_key(inode, &old));
-                inode.attr.extents -= 1;
-                let kept: Vec<Extent> =
-                    [old.clip(0, start), old.clip(end, u64::MAX)].into_iter().flatten().collect();
-                kept.iter().for_each(|extent| self.map_extent(inode, extent));
-                freed += old.len - kept.iter().map(|extent| extent.len).sum::<u64>();
-                self.refer(inode.attr.id, old.blob, kept.len() as i64 - 1).await?;
+                freed += self.unmap_within(inode, old, start..end).await?;
             }
             // With the allowance used up, the range may hold more; the next step looks again.
             if allowance > 0 {
-                with.iter().for_each(|extent| self.map_extent(inode, extent));
+                if let Some(extent) = &with {
+                    self.map_extent(inode, extent);
+                }
                 allowance -= 1;
                 done += 1;
             }
         }
+
         inode.pending.drain(..done);
         inode.attr.stored_bytes -= freed;
         if freed > 0 && inode.attr.extents > 0 && inode.attr.links > 0 {
             self.note_for_compaction(inode);
         }
         self.save(inode);
-        self.update_totals(|totals| totals.usage.stored_bytes -= freed).await.map(drop)
+        self.update_totals(|totals| totals.usage.stored_bytes -= freed).await?;
+        Ok(())
+    }
+
+    /// Unmaps the part of an extent that is within a range, and returns how many bytes that is.
+    async fn unmap_within(&mut self, inode: &mut Inode, old: Extent, range: Range<u64>) -> Result<u64> {
+        self.store.delete(self.extent_key(inode, &old));
+        inode.attr.extents -= 1;
+
+        let mut freed = old.len;
+        let mut references = -1;
+        for kept in [old.clip(0, range.start), old.clip(range.end, u64::MAX)].into_iter().flatten() {
+            self.map_extent(inode, &kept);
+            freed -= kept.len;
+            references += 1;
+        }
+        self.refer(inode.attr.id, old.blob, references).await?;
+        Ok(freed)
     }
 
     fn extent_key(&self, inode: &Inode, extent: &Extent) -> Vec<u8> {
@@ -230,30 +265,34 @@ impl Namespace {
         inode.attr.extents += 1;
     }
 
+    /// Changes how many of an inode's extents refer to a blob. A blob that loses its last reference becomes
+    /// garbage.
     async fn refer(&mut self, inode: InodeId, blob: BlobId, change: i64) -> Result<()> {
         let references = self.keys.references(blob);
         let key = keys::with(&references, inode.0);
         let count = self.store.get::<u64>(&key).await?.unwrap_or(0).checked_add_signed(change);
-        match count.ok_or_else(|| Error::Damaged(format!("blob {blob} has too few references")))? {
-            0 => self.store.delete(key),
-            count => {
-                self.store.put(key, &count);
-                return Ok(());
-            }
+        let count = count.ok_or_else(|| Error::Damaged(format!("blob {blob} has too few references")))?;
+        if count > 0 {
+            self.store.put(key, &count);
+            return Ok(());
         }
+
+        self.store.delete(key);
         if self.store.scan::<u64>(keys::under(&references), 1).await?.is_empty() {
             let record = self.blob(blob).await?;
             self.store.delete(self.keys.blob(blob));
-            self.keys.borrowed(blob).into_iter().for_each(|key| self.store.delete(key));
-            // A move that ends before the garbage is sorted leaves the blob with its old holder.
-            let holders = record.targets(&self.map);
-            self.discard(record, holders);
+            if let Some(key) = self.keys.borrowed(blob) {
+                self.store.delete(key);
+            }
+            // A move that ends before the garbage is sorted leaves the blob on its old target.
+            let targets = record.targets(&self.map);
+            self.discard(record, targets);
         }
         Ok(())
     }
 
-    /// Queues the deletion of a blob that has no record.
-    pub(super) fn discard(&mut self, blob: Blob, holders: BTreeSet<TargetId>) {
-        self.store.put(self.keys.garbage(blob.id), &Garbage { blob, holders });
+    /// Queues the deletion of a blob that has no record. `targets` are those that may have its shards.
+    pub(super) fn discard(&mut self, blob: Blob, targets: BTreeSet<TargetId>) {
+        self.store.put(self.keys.garbage(blob.id), &Garbage { blob, targets });
     }
 }

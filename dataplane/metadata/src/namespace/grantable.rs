@@ -1,9 +1,9 @@
-//! Which inodes an answer rests on, and which a mutation changes.
+//! Which inodes an answer rests on and which a mutation changes, and so which cache grants to give and to recall.
 
 use millrace_core::ids::InodeId;
 use millrace_protocol::{
     error::{Error, Result},
-    inode::Entry,
+    inode::{Entry, MAX_NAME_BYTES},
     metadata::{Call, Mutation, Query, Reply, Response, Tenure},
 };
 use tokio::sync::oneshot;
@@ -11,82 +11,102 @@ use tokio::sync::oneshot;
 use super::Namespace;
 
 /// A file with more is too much for a client to keep.
-const MAX_LEASED_EXTENTS: usize = 32;
+const MAX_GRANTED_EXTENTS: usize = 32;
 
-/// A call's wish for a lease.
-pub(super) struct Wish {
+/// A query's request for a cache grant on its answer.
+pub(super) struct GrantRequest {
     tenure: Tenure,
-    epoch: u64,
+    grant_epoch: u64,
     inode: InodeId,
 }
 
-impl Wish {
+impl GrantRequest {
     pub(super) fn of(call: &Call) -> Option<Self> {
-        let &Call::QueryWithGrant { tenure, epoch, ref query } = call else { return None };
+        let &Call::QueryWithGrant { tenure, epoch: grant_epoch, ref query } = call else { return None };
         let (&Query::Lookup { parent: inode, .. } | &Query::GetAttr(inode) | &Query::Map { inode, .. }) =
             query
         else {
             return None;
         };
-        Some(Self { tenure, epoch, inode })
+        Some(Self { tenure, grant_epoch, inode })
     }
 }
 
 impl Namespace {
-    pub(super) fn grant(&mut self, Wish { tenure, epoch, inode }: Wish, reply: &Result<Reply>) -> bool {
+    /// Gives a grant on the inode that was asked about and the one that was found, and returns whether it did.
+    pub(super) fn grant(
+        &mut self,
+        GrantRequest { tenure, grant_epoch, inode }: GrantRequest,
+        reply: &Result<Reply>,
+    ) -> bool {
         let found = match reply {
             Ok(Reply::Attr(attr)) => attr.id,
-            Ok(Reply::Page(page)) if page.extents.len() <= MAX_LEASED_EXTENTS => inode,
+            Ok(Reply::Page(page)) if page.extents.len() <= MAX_GRANTED_EXTENTS => inode,
             Err(Error::Errno(libc::ENOENT)) => inode,
             _ => return false,
         };
-        self.leases.lock().grant(tenure.writer, epoch, &[inode, found])
+        self.grants.lock().grant(tenure.writer, grant_epoch, &[inode, found])
     }
 
-    pub fn watch(&mut self, tenure: Tenure, epoch: u64, caller: oneshot::Sender<Response>) {
+    pub fn watch(&mut self, tenure: Tenure, grant_epoch: u64, caller: oneshot::Sender<Response>) {
         match self.sessions.check(tenure) {
-            Ok(()) => self.leases.lock().watch(tenure.writer, epoch, caller),
-            Err(error) => drop(caller.send(Err(error).into())),
+            Ok(()) => self.grants.lock().watch(tenure.writer, grant_epoch, caller),
+            Err(error) => {
+                let _ = caller.send(Err(error).into());
+            }
         }
     }
 
-    /// Recalls the leases that stand in a mutation's way, and returns whether it can go ahead now.
+    /// Recalls the cache grants that stand in a mutation's way, and returns whether it can go ahead now. Changes to
+    /// files also wait for a volume copy. A mutation whose session has ended goes ahead, to be refused.
     pub async fn make_way(&mut self, tenure: Tenure, mutation: &Mutation) -> Result<bool> {
         if self.sessions.check(tenure).is_err() {
             return Ok(true);
         }
-        if self.is_forking() {
+        if self.is_copying() {
             return Ok(!mutation.changes_files());
         }
-        let (mut inodes, names) = match mutation {
-            Mutation::Create { parent, .. } => (vec![*parent], vec![]),
-            Mutation::Link { inode, parent, .. } => (vec![*inode, *parent], vec![]),
-            Mutation::Remove { parent, name, .. } => (vec![], vec![(*parent, name)]),
-            Mutation::Rename { parent, name, new_parent, new_name, .. } => {
-                (vec![], vec![(*parent, name), (*new_parent, new_name)])
+
+        let inodes = match mutation {
+            Mutation::Create { parent, .. } => vec![*parent],
+            Mutation::Link { inode, parent, .. } => vec![*inode, *parent],
+            Mutation::Remove { parent, name, .. } => {
+                let mut inodes = vec![*parent];
+                inodes.extend(self.named_inode(*parent, name).await?);
+                inodes
             }
-            Mutation::Commit(commit) => (vec![commit.inode], vec![]),
+            Mutation::Rename { parent, name, new_parent, new_name, .. } => {
+                let mut inodes = vec![*parent];
+                inodes.extend(self.named_inode(*parent, name).await?);
+                inodes.push(*new_parent);
+                inodes.extend(self.named_inode(*new_parent, new_name).await?);
+                inodes
+            }
+            Mutation::Commit(commit) => vec![commit.inode],
             Mutation::SetAttr(inode, _)
             | Mutation::Allocate { inode, .. }
             | Mutation::Copy { inode, .. }
             | Mutation::Borrow { inode, .. }
             | Mutation::Own(inode, _)
-            | Mutation::SetXattr { inode, .. } => (vec![*inode], vec![]),
+            | Mutation::SetXattr { inode, .. } => vec![*inode],
             Mutation::CreateNameless { .. }
             | Mutation::SetLock { .. }
             | Mutation::DropLocks { .. }
             | Mutation::Barrier => return Ok(true),
         };
-        for (parent, name) in names {
-            inodes.push(parent);
-            // The mutation itself refuses a name that is too long to be a key.
-            if name.len() <= millrace_protocol::inode::MAX_NAME_BYTES {
-                match self.store.get::<Entry>(&self.keys.entry(parent, name)).await {
-                    Err(error @ Error::Unavailable(_)) => return Err(error),
-                    entry => inodes.extend(entry.ok().flatten().map(|entry| entry.inode)),
-                }
-            }
+        Ok(self.grants.lock().recall(&inodes))
+    }
+
+    /// The inode that has a name. A name that is too long, or whose entry is damaged, is for the mutation itself to
+    /// refuse.
+    async fn named_inode(&mut self, parent: InodeId, name: &[u8]) -> Result<Option<InodeId>> {
+        if name.len() > MAX_NAME_BYTES {
+            return Ok(None);
         }
-        Ok(self.leases.lock().clear(&inodes))
+        match self.store.get::<Entry>(&self.keys.entry(parent, name)).await {
+            Ok(entry) => Ok(entry.map(|entry| entry.inode)),
+            Err(error @ Error::Unavailable(_)) => Err(error),
+            Err(_) => Ok(None),
+        }
     }
 }

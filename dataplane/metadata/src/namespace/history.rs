@@ -17,9 +17,9 @@ const REMEMBERED_FILES: NonZeroUsize = NonZeroUsize::new(1024).expect("not zero"
 const MAX_CHANGES: usize = 64;
 
 pub struct Change {
-    /// The file's, after the change.
+    /// The file's data version after the change.
     pub data_version: u64,
-    /// The session whose kernel knows the new bytes. An append has none, since the owner chose its place.
+    /// The session whose kernel knows the new bytes. An append has none, since the owner chose its offset.
     pub author: Option<SessionId>,
     pub ranges: Ranges,
 }
@@ -36,11 +36,13 @@ impl Log {
     }
 }
 
-pub struct History(LruCache<InodeId, Log>);
+pub struct History {
+    logs: LruCache<InodeId, Log>,
+}
 
 impl Default for History {
     fn default() -> Self {
-        Self(LruCache::new(REMEMBERED_FILES))
+        Self { logs: LruCache::new(REMEMBERED_FILES) }
     }
 }
 
@@ -48,16 +50,19 @@ impl History {
     pub fn record(&mut self, inode: InodeId, change: Change) {
         let before = change.data_version - 1;
         let empty = || Log { before, changes: VecDeque::new() };
-        let log = self.0.get_or_insert_mut(inode, empty);
+        let log = self.logs.get_or_insert_mut(inode, empty);
         if log.latest() != before {
             *log = empty();
         }
         log.changes.push_back(change);
+
         if log.changes.len() > MAX_CHANGES
             && let Some(oldest) = log.changes.pop_front()
         {
             let next = &mut log.changes[0];
-            next.author = next.author.filter(|_| next.author == oldest.author);
+            if next.author != oldest.author {
+                next.author = None;
+            }
             next.ranges.extend(oldest.ranges.iter());
         }
     }
@@ -69,7 +74,7 @@ impl History {
         }
         let covers =
             |log: &&Log| (log.before..log.latest()).contains(&since) && log.latest() == file.data_version;
-        let Some(log) = self.0.get(&file.id).filter(covers) else { return Ranges::everything() };
+        let Some(log) = self.logs.get(&file.id).filter(covers) else { return Ranges::everything() };
         log.changes
             .iter()
             .filter(|change| change.data_version > since && change.author != Some(session))

@@ -1,4 +1,4 @@
-//! Dividing a volume's limits among its mounts, by what each last asked for.
+//! Rate shares: dividing a volume's limits among its mounts, by what each last asked for.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -6,12 +6,21 @@ use millrace_core::ids::SessionId;
 use millrace_protocol::volume::Rates;
 use tokio::time::Instant;
 
-/// Mounts ask twice a second. One that has died is not kept a share.
+/// How long a demand counts. Mounts ask twice a second, and no share is kept for one that has died.
 const HEEDED_FOR: Duration = Duration::from_secs(3);
 
 #[derive(Default)]
-pub struct Shares(BTreeMap<SessionId, (Rates, Instant)>);
+pub struct RateShares {
+    demands: BTreeMap<SessionId, Demand>,
+}
 
+struct Demand {
+    rates: Rates,
+    heard: Instant,
+}
+
+/// One mount's part of a limit, given what it and the others want.
+///
 /// Those who want less than an equal part get that, and the rest divide what is left. A quiet mount is given only
 /// an equal part to start with, or all could start at once at the whole limit.
 fn share(limit: u64, own: u64, mut others: Vec<u64>, mounts: usize) -> u64 {
@@ -24,26 +33,24 @@ fn share(limit: u64, own: u64, mut others: Vec<u64>, mounts: usize) -> u64 {
             takers -= 1;
         }
     }
-    (left / takers).min(own.saturating_mul(2).max(limit / mounts as u64)).max(1)
+    let ceiling = own.saturating_mul(2).max(limit / mounts as u64);
+    (left / takers).min(ceiling).max(1)
 }
 
-impl Shares {
+impl RateShares {
     pub fn allot(&mut self, limits: Rates, session: SessionId, demand: Rates, mounts: usize) -> Rates {
-        self.0.retain(|other, (_, at)| *other != session && at.elapsed() < HEEDED_FOR);
+        self.demands.retain(|other, demand| *other != session && demand.heard.elapsed() < HEEDED_FOR);
         let part = |of: fn(&Rates) -> Option<u64>| {
             let wanted = |rates: &Rates| of(rates).unwrap_or(u64::MAX);
-            Some(share(
-                of(&limits)?,
-                wanted(&demand),
-                self.0.values().map(|(rates, _)| wanted(rates)).collect(),
-                mounts,
-            ))
+            let limit = of(&limits)?;
+            let others = self.demands.values().map(|other| wanted(&other.rates)).collect();
+            Some(share(limit, wanted(&demand), others, mounts))
         };
         let allowed = Rates {
             bytes_per_second: part(|rates| rates.bytes_per_second),
             requests_per_second: part(|rates| rates.requests_per_second),
         };
-        self.0.insert(session, (demand, Instant::now()));
+        self.demands.insert(session, Demand { rates: demand, heard: Instant::now() });
         allowed
     }
 }

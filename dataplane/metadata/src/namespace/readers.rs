@@ -5,7 +5,7 @@
 //! the stale pages, and says so by following again. A writer's sync waits for that with `AwaitReaders`.
 //!
 //! Nothing here is stored. A new owner compares the versions that each mount lists with the files' own. A mount that
-//! does not answer holds a writer up for [`PATIENCE`], and catches up when it returns.
+//! does not answer delays a writer for [`LONGEST_WAIT`], and catches up when it returns.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -22,48 +22,53 @@ use tokio::{sync::oneshot, time::Instant};
 use super::Namespace;
 
 /// How long a call is kept waiting. It must be well within a client's timeout for one call.
-const PATIENCE: Duration = Duration::from_secs(2);
+const LONGEST_WAIT: Duration = Duration::from_secs(2);
 /// A follower lasts this long after its last answer, and its interests outlast it.
-const TERM: Duration = Duration::from_secs(4);
+const FOLLOWER_TERM: Duration = Duration::from_secs(4);
 const SWEEP_INTERVAL: Duration = Duration::from_millis(200);
 const MAX_STALE_FILES: usize = 1024;
 
 /// How far a follower is behind on a file, in data versions.
 #[derive(Default)]
 struct Lag {
+    /// The file's newest version.
     latest: u64,
+    /// The version that the follower was last told of.
     told: u64,
+    /// The version that the follower's cached pages are known to agree with.
     dropped: u64,
 }
 
-struct Poll {
+/// A `Follow` call that has not been answered yet.
+struct OpenCall {
     caller: oneshot::Sender<Response>,
     files: Vec<StaleFile>,
     /// Whether its list may have been made long ago, for another owner.
     is_outdated: bool,
 }
 
+/// A session that follows changes to its open files.
 struct Follower {
     /// When it last called or, if it has no call open, was answered.
     since: Instant,
-    /// Of the last answer.
+    /// The serial number of the last answer.
     serial: u64,
-    poll: Option<Poll>,
+    call: Option<OpenCall>,
     listed: BTreeSet<InodeId>,
     lags: BTreeMap<InodeId, Lag>,
 }
 
 impl Follower {
     fn is_silent(&self) -> bool {
-        self.poll.is_none() && self.since.elapsed() > PATIENCE
+        self.call.is_none() && self.since.elapsed() > LONGEST_WAIT
     }
 
     fn answer_if_due(&mut self) {
         let has_news = self.lags.values().any(|lag| lag.told < lag.latest);
-        let is_due = |poll: &mut Poll| {
-            has_news || poll.is_outdated || !poll.files.is_empty() || self.since.elapsed() > PATIENCE
+        let is_due = |call: &mut OpenCall| {
+            has_news || call.is_outdated || !call.files.is_empty() || self.since.elapsed() > LONGEST_WAIT
         };
-        let Some(Poll { caller, files, .. }) = self.poll.take_if(is_due) else { return };
+        let Some(OpenCall { caller, files, .. }) = self.call.take_if(is_due) else { return };
         for lag in self.lags.values_mut() {
             lag.told = lag.latest;
         }
@@ -73,17 +78,31 @@ impl Follower {
     }
 }
 
-struct Writer {
+/// An `AwaitReaders` call that has not been answered yet.
+struct WaitingWriter {
     session: SessionId,
     file: CachedFile,
     caller: oneshot::Sender<Response>,
     since: Instant,
 }
 
+/// Which session may have which file open. An interest that is not renewed ages from `newer` to `older`, and then goes.
+#[derive(Default)]
+struct Interests {
+    newer: BTreeSet<(InodeId, SessionId)>,
+    older: BTreeSet<(InodeId, SessionId)>,
+}
+
+impl Interests {
+    fn generations(&self) -> impl Iterator<Item = &BTreeSet<(InodeId, SessionId)>> {
+        [&self.newer, &self.older].into_iter()
+    }
+}
+
 pub struct Readers {
     followers: BTreeMap<SessionId, Follower>,
-    /// Who may have which file open: the newer generation, and the older.
-    interests: [BTreeSet<(InodeId, SessionId)>; 2],
+    interests: Interests,
+    /// When the interests last aged.
     aged: Instant,
     /// The followers that may have an answer due. The rest are looked at only in a sweep.
     stirred: BTreeSet<SessionId>,
@@ -91,14 +110,14 @@ pub struct Readers {
     /// The sessions that an earlier owner had, and that have yet to say what they have open.
     unheard: BTreeSet<SessionId>,
     began: Instant,
-    writers: Vec<Writer>,
+    writers: Vec<WaitingWriter>,
 }
 
 impl Readers {
     pub fn new(inherited: BTreeSet<SessionId>) -> Self {
         Self {
             followers: BTreeMap::new(),
-            interests: Default::default(),
+            interests: Interests::default(),
             aged: Instant::now(),
             stirred: BTreeSet::new(),
             swept: Instant::now(),
@@ -111,14 +130,15 @@ impl Readers {
     /// Notes that the session may be opening the file, which its open `Follow` call cannot list yet.
     pub fn note_interest(&mut self, session: SessionId, inode: InodeId) {
         if self.followers.contains_key(&session) {
-            self.interests[0].insert((inode, session));
+            self.interests.newer.insert((inode, session));
         }
     }
 
     /// The sessions, other than `writer`, that may have the file open.
     fn interested(&self, writer: SessionId, inode: InodeId) -> impl Iterator<Item = SessionId> {
         let of_file = (inode, SessionId(0))..=(inode, SessionId(u64::MAX));
-        let interests = self.interests.iter().flat_map(move |generation| generation.range(of_file.clone()));
+        let interests =
+            self.interests.generations().flat_map(move |generation| generation.range(of_file.clone()));
         interests.map(|(_, session)| *session).filter(move |session| *session != writer)
     }
 
@@ -149,20 +169,20 @@ impl Readers {
 
     fn sweep(&mut self) {
         self.swept = Instant::now();
-        if self.began.elapsed() > PATIENCE {
+        if self.began.elapsed() > LONGEST_WAIT {
             self.unheard.clear();
         }
         for follower in self.followers.values_mut() {
             follower.answer_if_due();
         }
-        self.followers.retain(|_, follower| follower.since.elapsed() < TERM);
-        if self.aged.elapsed() > TERM + PATIENCE {
+        self.followers.retain(|_, follower| follower.since.elapsed() < FOLLOWER_TERM);
+        if self.aged.elapsed() > FOLLOWER_TERM + LONGEST_WAIT {
             self.aged = Instant::now();
-            self.interests[1] = std::mem::take(&mut self.interests[0]);
+            self.interests.older = std::mem::take(&mut self.interests.newer);
         }
     }
 
-    /// To be called only while all that the owner has done is committed.
+    /// Answers the calls that are due. It must be called only while all that the owner has done is committed.
     pub fn answer(&mut self) {
         for session in std::mem::take(&mut self.stirred) {
             if let Some(follower) = self.followers.get_mut(&session) {
@@ -173,7 +193,7 @@ impl Readers {
             self.sweep();
         }
         for writer in std::mem::take(&mut self.writers) {
-            if writer.since.elapsed() < PATIENCE && self.are_behind(writer.session, writer.file) {
+            if writer.since.elapsed() < LONGEST_WAIT && self.are_behind(writer.session, writer.file) {
                 self.writers.push(writer);
             } else {
                 let _ = writer.caller.send(Ok(Reply::Done(())).into());
@@ -186,27 +206,29 @@ impl Readers {
         self.followers
             .get(&session)
             .is_some_and(|follower| follower.listed.contains(&inode) && !follower.lags.contains_key(&inode))
-            && self.interests.iter().any(|generation| generation.contains(&(inode, session)))
+            && self.interests.generations().any(|generation| generation.contains(&(inode, session)))
     }
 
-    fn follow(&mut self, session: SessionId, heard: u64, listed: &[CachedFile], mut poll: Poll) {
-        self.interests[0].extend(listed.iter().map(|file| (file.inode, session)));
+    fn follow(&mut self, session: SessionId, heard: u64, listed: &[CachedFile], mut call: OpenCall) {
+        self.interests.newer.extend(listed.iter().map(|file| (file.inode, session)));
         let follower = self.followers.entry(session).or_insert_with(|| Follower {
             since: Instant::now(),
             serial: fastrand::u64(..),
-            poll: None,
+            call: None,
             listed: BTreeSet::new(),
             lags: BTreeMap::new(),
         });
+
         // It made this list after the last answer, so it had no pages of a file that the list leaves out.
-        poll.is_outdated = heard != follower.serial;
-        if !poll.is_outdated {
+        call.is_outdated = heard != follower.serial;
+        if !call.is_outdated {
             self.unheard.remove(&session);
             for lag in follower.lags.values_mut() {
                 lag.dropped = lag.told;
             }
         }
-        let stale: BTreeMap<_, _> = poll.files.iter().map(|file| (file.inode, file.data_version)).collect();
+
+        let stale: BTreeMap<_, _> = call.files.iter().map(|file| (file.inode, file.data_version)).collect();
         for file in listed {
             match stale.get(&file.inode) {
                 Some(&latest) => {
@@ -216,10 +238,11 @@ impl Readers {
             };
         }
         follower.lags.retain(|inode, lag| lag.dropped < lag.latest || stale.contains_key(inode));
+
         follower.listed = listed.iter().map(|file| file.inode).collect();
-        poll.files.truncate(MAX_STALE_FILES);
+        call.files.truncate(MAX_STALE_FILES);
         follower.since = Instant::now();
-        follower.poll = Some(poll);
+        follower.call = Some(call);
         self.stirred.insert(session);
     }
 }
@@ -236,11 +259,13 @@ impl Namespace {
             let _ = caller.send(Err(error).into());
             return Ok(());
         }
+
         let session = tenure.session;
         let listed = &listed[..listed.len().min(MAX_FOLLOWED)];
         let doubtful: Vec<_> =
             listed.iter().filter(|file| !self.readers.is_current(session, file.inode)).collect();
         self.store.prefetch(doubtful.iter().map(|file| self.keys.inode(file.inode)).collect()).await?;
+
         let mut files = Vec::new();
         for file in doubtful {
             let attr = match self.inode(file.inode).await {
@@ -258,19 +283,21 @@ impl Namespace {
                 });
             }
         }
-        self.readers.follow(session, heard, listed, Poll { caller, files, is_outdated: false });
+        self.readers.follow(session, heard, listed, OpenCall { caller, files, is_outdated: false });
         Ok(())
     }
 
     pub fn await_readers(&mut self, tenure: Tenure, file: CachedFile, caller: oneshot::Sender<Response>) {
         match self.sessions.check(tenure) {
-            Ok(()) => self.readers.writers.push(Writer {
+            Ok(()) => self.readers.writers.push(WaitingWriter {
                 session: tenure.session,
                 file,
                 caller,
                 since: Instant::now(),
             }),
-            Err(error) => drop(caller.send(Err(error).into())),
+            Err(error) => {
+                let _ = caller.send(Err(error).into());
+            }
         }
     }
 }

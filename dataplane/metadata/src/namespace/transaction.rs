@@ -1,5 +1,8 @@
-//! An owner's picture of its volume: the writes of the operation in hand, over those of the batch being
-//! built, over a cache of committed values, over the engine.
+//! An owner's picture of its volume, in four layers.
+//!
+//! A read sees the writes of the operation in hand, over those of the batch being built, over a cache of committed
+//! values, over the engine. An operation is either kept, which moves it into the batch whole, or rolled back. The
+//! cache is never out of date, since only the owner writes the volume's keys.
 
 use std::{collections::BTreeMap, ops::Range, sync::Arc};
 
@@ -14,6 +17,7 @@ use serde::{Serialize, de::DeserializeOwned};
 const CACHE_BYTES: usize = 16 << 20;
 const CACHE_ENTRY_OVERHEAD_BYTES: usize = 96;
 
+/// About how much memory an entry takes.
 fn weight(key: &Key, value: &Option<Value>) -> usize {
     key.len() + value.as_ref().map_or(0, Vec::len) + CACHE_ENTRY_OVERHEAD_BYTES
 }
@@ -33,24 +37,38 @@ impl Sequence {
     }
 }
 
+/// The volume's owner key, and the value that this owner gave it.
+pub struct Fence {
+    pub key: Key,
+    pub value: Value,
+}
+
+impl Fence {
+    /// An empty batch that applies only while this is still the volume's owner.
+    pub fn batch(&self) -> Batch {
+        let mut batch = Batch::default();
+        batch.guard(self.key.clone(), Some(self.value.clone()));
+        batch
+    }
+}
+
 pub struct Transaction {
     pub engine: Arc<dyn Engine>,
-    /// The owner's key and value, on which every batch is guarded.
-    pub fence: (Key, Value),
+    pub fence: Fence,
     pub sequence: Sequence,
-    /// What else the batch being built rests on.
+    /// The values of others' keys that the batch being built is guarded on.
     premises: Writes,
     operation: Writes,
     batch: Writes,
     batch_bytes: usize,
-    /// Set by any read that the batch bears on.
+    /// Whether a read has seen something that is not committed yet. The owner clears it before each call.
     pub has_read_batch: bool,
     cache: LruCache<Key, Option<Value>>,
     cache_bytes: usize,
 }
 
 impl Transaction {
-    pub fn new(engine: Arc<dyn Engine>, fence: (Key, Value), sequence: Sequence) -> Self {
+    pub fn new(engine: Arc<dyn Engine>, fence: Fence, sequence: Sequence) -> Self {
         Self {
             engine,
             fence,
@@ -81,7 +99,9 @@ impl Transaction {
         keys.retain(|key| !self.cache.contains(key));
         for keys in keys.chunks(MAX_BATCH_WRITES) {
             let values = self.engine.get_many(keys).await?;
-            keys.iter().zip(values).for_each(|(key, value)| self.remember(key.clone(), value));
+            for (key, value) in keys.iter().zip(values) {
+                self.remember(key.clone(), value);
+            }
         }
         Ok(())
     }
@@ -154,7 +174,7 @@ impl Transaction {
         self.batch.range(range).next().is_some()
     }
 
-    /// After an error the outcome is unknown, and this transaction must not be used again.
+    /// Commits the batch. After an error the outcome is unknown, and this transaction must not be used again.
     pub async fn commit(&mut self) -> Result<()> {
         if self.batch.is_empty() {
             return Ok(());
@@ -166,14 +186,15 @@ impl Transaction {
     /// The first half of a commit. Until `finish`, the transaction may be read and must not be written.
     pub fn send(&self) -> impl Future<Output = Result<bool>> + use<> {
         let engine = self.engine.clone();
-        let (key, value) = self.fence.clone();
-        let guards = [(key, Some(value))].into_iter().chain(self.premises.clone()).collect();
-        let mut batch = Batch { guards, writes: self.batch.clone(), lease: None };
+        let mut batch = self.fence.batch();
+        batch.guards.extend(self.premises.clone());
+        batch.writes = self.batch.clone();
         batch.guard(self.sequence.key.clone(), self.sequence.committed.as_ref().map(record::stored));
         batch.put(self.sequence.key.clone(), &self.sequence.next());
         async move { engine.commit(batch).await }
     }
 
+    /// The second half of a commit. Every error is `Unavailable`, so that the owner stops.
     pub fn finish(&mut self, outcome: Result<bool>) -> Result<()> {
         match outcome {
             Ok(true) => self.sequence.committed = Some(self.sequence.next()),
@@ -185,12 +206,15 @@ impl Transaction {
             Err(error @ Error::Unavailable(_)) => return Err(error),
             Err(error) => return Err(Error::Unavailable(error.to_string())),
         }
+
         // An operation that is still in hand goes into the next batch, and rests on them too.
         if self.operation.is_empty() {
             self.premises.clear();
         }
         self.batch_bytes = 0;
-        std::mem::take(&mut self.batch).into_iter().for_each(|(key, value)| self.remember(key, value));
+        for (key, value) in std::mem::take(&mut self.batch) {
+            self.remember(key, value);
+        }
         Ok(())
     }
 

@@ -1,0 +1,58 @@
+//! Datasets' state, and what client nodes report of their staged copies.
+
+use std::time::Duration;
+
+use millrace_core::ids::VolumeId;
+use millrace_engine::Batch;
+use millrace_protocol::{
+    dataset::{DatasetUpdate, cache_report::CacheReport},
+    error::{Error, Result},
+    lease::Lease,
+    volume::Volume,
+};
+
+use super::Catalog;
+use crate::keys;
+
+/// How long a client node's report outlives its last renewal.
+const CACHE_REPORT_TTL: Duration = Duration::from_secs(20);
+
+impl Catalog {
+    pub async fn update_dataset(&self, id: VolumeId, update: DatasetUpdate) -> Result<()> {
+        self.update(&keys::volume(id), Error::NoSuchVolume, |volume: &mut Volume, _| {
+            if !volume.exists() || !volume.spec.is_dataset {
+                return Err(Error::NoSuchVolume);
+            }
+            volume.dataset.apply(update.clone())
+        })
+        .await
+    }
+
+    pub async fn datasets(&self) -> Result<Vec<Volume>> {
+        let mut volumes: Vec<Volume> = self.engine.all(keys::under(keys::VOLUMES)).await?;
+        volumes.retain(|volume| volume.spec.is_dataset && volume.exists());
+        Ok(volumes)
+    }
+
+    /// Publishes a client node's report. It writes only if the report has changed or its lease has ended.
+    pub async fn report_cache(&self, report: CacheReport, lease: Option<Lease>) -> Result<Lease> {
+        let key = [keys::CACHES, report.node.as_bytes()].concat();
+        let lease = match lease {
+            Some(lease) if self.engine.renew(lease).await? => {
+                if self.engine.record(&key).await?.as_ref() == Some(&report) {
+                    return Ok(lease);
+                }
+                lease
+            }
+            _ => self.engine.grant(CACHE_REPORT_TTL).await?,
+        };
+        let mut batch = Batch { lease: Some(lease), ..Batch::default() };
+        batch.put(key, &report);
+        self.engine.commit(batch).await?;
+        Ok(lease)
+    }
+
+    pub async fn caches(&self) -> Result<Vec<CacheReport>> {
+        self.engine.all(keys::under(keys::CACHES)).await
+    }
+}

@@ -1,0 +1,88 @@
+//! Creating and finding volumes. `trash` deletes them.
+
+use millrace_core::ids::{InodeId, VolumeId};
+use millrace_engine::{Batch, MAX_BATCH_WRITES, decode};
+use millrace_protocol::{
+    error::{Error, Result},
+    inode::{Attr, Time},
+    volume::{Usage, Volume, VolumeInfo, VolumeSpec},
+};
+
+use super::Catalog;
+use crate::{
+    keys,
+    records::{Inode, Totals},
+};
+
+impl Catalog {
+    /// Creates a volume with an empty root, or returns the one that has this name and spec already.
+    pub async fn create_volume(&self, spec: VolumeSpec, quota_bytes: Option<u64>) -> Result<VolumeInfo> {
+        spec.check()?;
+        loop {
+            match self.find_volume(&spec.name).await {
+                Ok(existing) if existing.volume.spec == spec && existing.volume.origin.is_none() => {
+                    return Ok(existing);
+                }
+                Ok(_) => {
+                    return Err(Error::Conflict(format!(
+                        "the volume {} exists with another layout, other limits, other tiers or other contents",
+                        spec.name
+                    )));
+                }
+                Err(Error::NoSuchVolume) => self.cover(spec.layout.protection).await?,
+                Err(error) => return Err(error),
+            }
+            let last = self.engine.get(keys::LAST_VOLUME).await?;
+            let id = VolumeId(decode::<u64>(last.as_deref())?.unwrap_or(0) + 1);
+            let volume = Volume::new(id, spec.clone());
+            let usage = Usage { quota_bytes, stored_bytes: 0, inodes: 1 };
+            // Open to all, as an emptyDir is: a pod's user is not known when its volume is made.
+            let root =
+                Inode::new(Attr::new(InodeId::ROOT, libc::S_IFDIR | 0o777, 0, 0, Time::now()), InodeId::ROOT);
+            let mut batch = Batch::default();
+            batch.guard(keys::LAST_VOLUME.to_vec(), last).guard(keys::volume_name(&spec.name), None);
+            batch
+                .put(keys::LAST_VOLUME.to_vec(), &id)
+                .put(keys::volume_name(&spec.name), &id)
+                .put(keys::volume(id), &volume);
+            batch.put(
+                keys::namespace(id).totals(),
+                &Totals { usage, last_inode: InodeId::ROOT.0, last_writer: 0 },
+            );
+            batch.put(keys::namespace(id).inode(InodeId::ROOT), &root);
+            batch.put(keys::user_of(spec.layout.protection, id), &id);
+            if self.engine.commit(batch).await? {
+                return Ok(VolumeInfo { volume, usage });
+            }
+        }
+    }
+
+    pub async fn find_volume(&self, name: &str) -> Result<VolumeInfo> {
+        self.volume(self.engine.record(&keys::volume_name(name)).await?.ok_or(Error::NoSuchVolume)?).await
+    }
+
+    pub async fn volume(&self, id: VolumeId) -> Result<VolumeInfo> {
+        let volume = self.engine.record::<Volume>(&keys::volume(id)).await?.filter(Volume::exists);
+        Ok(VolumeInfo { volume: volume.ok_or(Error::NoSuchVolume)?, usage: self.usage(id).await? })
+    }
+
+    pub(crate) async fn usage(&self, id: VolumeId) -> Result<Usage> {
+        let totals = self.engine.record::<Totals>(&keys::namespace(id).totals()).await?;
+        Ok(totals.map(|totals| totals.usage).unwrap_or_default())
+    }
+
+    pub async fn volumes(&self) -> Result<Vec<VolumeInfo>> {
+        let mut volumes: Vec<Volume> = self.engine.all(keys::under(keys::VOLUMES)).await?;
+        let mut usages = Vec::new();
+        volumes.retain(Volume::exists);
+        for page in volumes.chunks(MAX_BATCH_WRITES) {
+            let wanted: Vec<_> = page.iter().map(|volume| keys::namespace(volume.id).totals()).collect();
+            for totals in self.engine.get_many(&wanted).await? {
+                usages.push(
+                    decode::<Totals>(totals.as_deref())?.map(|totals| totals.usage).unwrap_or_default(),
+                );
+            }
+        }
+        Ok(volumes.into_iter().zip(usages).map(VolumeInfo::from).collect())
+    }
+}

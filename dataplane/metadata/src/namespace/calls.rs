@@ -1,0 +1,174 @@
+//! Running one call: choosing its operation, keeping or rolling back its writes, and telling the client what it may
+//! cache.
+
+use millrace_core::ids::SessionId;
+use millrace_protocol::{
+    error::{Error, Result},
+    inode::{Entry, MAX_NAME_BYTES},
+    metadata::{Advice, CachedFile, Call, Mutation, Query, Reply, Response},
+};
+use tokio::time::Instant;
+
+use super::{Namespace, cache_term, grantable::GrantRequest};
+use crate::{keys, records::Totals};
+
+/// What the advice in a response depends on, noted before the call is consumed.
+#[derive(Clone, Copy)]
+enum Activity {
+    Locking(SessionId),
+    Mutating(SessionId),
+    Other,
+}
+
+impl Activity {
+    fn of(call: &Call) -> Self {
+        match call {
+            Call::Mutate(tenure, _, Mutation::SetLock { .. }) => Self::Locking(tenure.session),
+            Call::Mutate(tenure, ..) => Self::Mutating(tenure.session),
+            _ => Self::Other,
+        }
+    }
+}
+
+impl Namespace {
+    /// Runs a call, and adds its writes to the batch. A refusal is in the response: an error here means that the
+    /// owner must stop.
+    pub async fn call(&mut self, call: Call) -> Result<Response> {
+        self.last_call = Instant::now();
+        let is_about_files = matches!(call, Call::Query(..) | Call::QueryWithGrant { .. } | Call::Mutate(..));
+        let grant_request = GrantRequest::of(&call);
+        let activity = Activity::of(&call);
+
+        let reply = self.dispatch(call).await;
+        self.sessions.excuse(self.last_call.elapsed());
+        match reply {
+            Err(error @ Error::Unavailable(_)) => return Err(error),
+            Err(_) => self.store.roll_back(),
+            Ok(_) => {}
+        }
+        self.store.keep().await?;
+
+        let is_cacheable = is_about_files && matches!(reply, Ok(_) | Err(Error::Errno(_)));
+        let cache_ms = if is_cacheable { self.sessions.allow_kernel_caching_ms() } else { 0 };
+        let is_granted = grant_request.is_some_and(|request| self.grant(request, &reply));
+        let grant_ms = if is_granted { cache_term::TERM_MS } else { 0 };
+        let advice = self.advice(activity, &reply).await?;
+        Ok(Response { reply, cache_ms, grant_ms, advice })
+    }
+
+    async fn advice(&mut self, activity: Activity, reply: &Result<Reply>) -> Result<Advice> {
+        let Ok(Reply::Attr(attr) | Reply::Copied((_, attr))) = reply else { return Ok(Advice::None) };
+        let file = CachedFile { inode: attr.id, data_version: attr.data_version };
+        Ok(match activity {
+            Activity::Locking(session) if self.expects_write_back(session, attr.id).await? => {
+                Advice::WriteBackBeforeUnlock
+            }
+            Activity::Mutating(session) if self.readers.are_behind(session, file) => Advice::AwaitReaders,
+            _ => Advice::None,
+        })
+    }
+
+    /// Reads the names that these calls will look up, and then their inodes, in two round trips for all of them.
+    pub async fn anticipate(&mut self, calls: impl Iterator<Item = &Call>) -> Result<()> {
+        let entry_key = |call: &Call| match call {
+            Call::Query(_, Query::Lookup { parent, name })
+            | Call::Mutate(
+                ..,
+                Mutation::Create { parent, name, .. }
+                | Mutation::Remove { parent, name, .. }
+                | Mutation::Rename { parent, name, .. },
+            ) if name.len() <= MAX_NAME_BYTES => Some(self.keys.entry(*parent, name)),
+            _ => None,
+        };
+        let entries: Vec<_> = calls.filter_map(entry_key).collect();
+        if entries.len() < 2 {
+            return Ok(());
+        }
+        self.store.prefetch(entries.clone()).await?;
+
+        let mut inodes = Vec::new();
+        for key in &entries {
+            // A damaged entry is for its own call to report.
+            if let Ok(Some(entry)) = self.store.get::<Entry>(key).await {
+                inodes.push(self.keys.inode(entry.inode));
+            }
+        }
+        self.store.prefetch(inodes).await
+    }
+
+    /// Whether the call only reads, so that it can run while the batch commits.
+    pub async fn can_overtake(&mut self, call: &Call) -> bool {
+        let (Call::Query(_, query) | Call::QueryWithGrant { query, .. }) = call else { return false };
+        // Sessions are kept in memory too, where a read of an uncommitted change would not show.
+        if self.store.is_changing(keys::under(&self.keys.sessions())) {
+            return false;
+        }
+        match query {
+            Query::Lookup { .. } | Query::GetAttr(_) | Query::ReadLink(_) | Query::List { .. } => true,
+            // Reading a map finishes the file's pending edit, and so writes.
+            Query::Map { inode, .. } => self.inode(*inode).await.is_ok_and(|inode| inode.pending.is_empty()),
+            _ => false,
+        }
+    }
+
+    async fn dispatch(&mut self, call: Call) -> Result<Reply> {
+        Ok(match call {
+            Call::Open { client, resume } => self.open_session(client, resume).await?.into(),
+            Call::Expand { quota_bytes } => {
+                let raise = |totals: &mut Totals| {
+                    totals.usage.quota_bytes = totals.usage.quota_bytes.map(|old| old.max(quota_bytes))
+                };
+                self.update_totals(raise).await?.usage.into()
+            }
+            Call::Heartbeat { tenure, released } => self.heartbeat(tenure, released).await?.into(),
+            Call::CopyVolume(request) => self.copy_volume(request).await?.into(),
+            Call::Demand(tenure, demand) => {
+                self.sessions.check(tenure)?;
+                let mounts = self.sessions.count();
+                self.shares.allot(self.volume.spec.limits, tenure.session, demand, mounts).into()
+            }
+            Call::Touch(tenure, inodes) => {
+                self.sessions.check(tenure)?;
+                self.touch(&inodes).await?.into()
+            }
+            Call::Close(tenure) => {
+                self.sessions.check(tenure)?;
+                self.grants.lock().release(tenure.writer);
+                self.end_session(tenure.session).await?.into()
+            }
+            Call::Watch { .. } | Call::Follow { .. } | Call::AwaitReaders(..) => {
+                unreachable!("the owner keeps these calls open, and never dispatches them")
+            }
+            Call::Query(tenure, query) | Call::QueryWithGrant { tenure, query, .. } => {
+                self.sessions.check(tenure)?;
+                self.query(tenure.session, query).await?
+            }
+            Call::Mutate(tenure, ticket, mutation) => {
+                self.sessions.check(tenure)?;
+                self.mutate_once(tenure, ticket, mutation).await?
+            }
+        })
+    }
+
+    async fn query(&mut self, session: SessionId, query: Query) -> Result<Reply> {
+        Ok(match query {
+            Query::Lookup { parent, name } => self.lookup(parent, &name).await?.into(),
+            Query::GetAttr(inode) => self.inode(inode).await?.attr.into(),
+            Query::ReadLink(inode) => {
+                self.inode(inode).await?.target.ok_or(Error::Errno(libc::EINVAL))?.into()
+            }
+            Query::List { directory, after, limit, with_attrs } => {
+                self.list(directory, after, limit, with_attrs).await?.into()
+            }
+            Query::Map { inode, offset } => {
+                self.readers.note_interest(session, inode);
+                self.page(inode, offset).await?.into()
+            }
+            Query::GetXattr { inode, name } => self.get_xattr(inode, &name).await?.into(),
+            Query::ListXattrs(inode) => self.list_xattrs(inode).await?.into(),
+            Query::TestLock { inode, lock } => self.test_lock(session, inode, lock).await?.into(),
+            Query::Kept(inode) => self.sessions.keeps(session, inode).then_some(inode).into(),
+            Query::Usage => self.usage().await?.into(),
+        })
+    }
+}

@@ -1,0 +1,142 @@
+//! Applying each mutation once, however often it is sent.
+//!
+//! A mutation travels in one of its session's request slots. Its result is stored under that slot in the same batch
+//! as its changes, so a repeat gets the stored result. The slot's next mutation overwrites that result.
+
+use millrace_core::{ids::SessionId, record};
+use millrace_protocol::{
+    error::{Error, Result, errno},
+    inode::Time,
+    metadata::{Mutation, Reply, SLOTS, Tenure, Ticket},
+};
+
+use super::{
+    Edited, Namespace,
+    directories::{DirectoryName, NewInode},
+    files::{Allocation, FileOffset},
+    history::Change,
+    refusal::{BlobFate, Refusal},
+};
+use crate::records::RequestSlot;
+
+impl Namespace {
+    /// Applies a mutation, unless its ticket has been seen before. A refusal is stored like a success, or a delayed
+    /// copy of the request could succeed after it.
+    pub(super) async fn mutate_once(
+        &mut self,
+        tenure: Tenure,
+        ticket: Ticket,
+        mutation: Mutation,
+    ) -> Result<Reply> {
+        let key = self.keys.slot(tenure.session, tenure.writer, ticket.slot);
+        match self.store.get::<RequestSlot>(&key).await? {
+            Some(last) if last.sequence == ticket.sequence => return last.reply(),
+            Some(last) if last.sequence > ticket.sequence => {
+                return Err(Error::Invalid("a stale request".into()));
+            }
+            _ if ticket.slot >= SLOTS => return Err(Error::Invalid("no such slot".into())),
+            _ => {}
+        }
+
+        self.now = ticket.time.unwrap_or_else(Time::now);
+        self.edited = None;
+        let reply = match self.mutate(tenure, &mutation).await {
+            Ok(reply) => {
+                self.note_success(tenure.session, &mutation, &reply);
+                Ok(reply)
+            }
+            Err(Refusal { error: error @ Error::Unavailable(_), .. }) => return Err(error),
+            Err(Refusal { error, blobs }) => {
+                self.undo(&mutation, blobs);
+                Err(error)
+            }
+        };
+
+        let slot =
+            RequestSlot { sequence: ticket.sequence, origin: ticket.origin, reply: record::message(&reply) };
+        self.store.put(key, &slot);
+        self.store.keep().await?;
+        reply
+    }
+
+    /// Rolls a refused mutation back, and does with its blobs as the refusal says.
+    fn undo(&mut self, mutation: &Mutation, blobs: BlobFate) {
+        self.store.roll_back();
+        if let (BlobFate::Discarded, Mutation::Commit(commit)) = (blobs, mutation) {
+            for written in &commit.blobs {
+                self.discard_unused(written);
+            }
+        }
+    }
+
+    /// Brings what is kept in memory about readers and changed bytes up to date with a mutation that was applied.
+    fn note_success(&mut self, session: SessionId, mutation: &Mutation, reply: &Reply) {
+        if let (Mutation::Create { .. } | Mutation::CreateNameless { .. }, Reply::Attr(attr)) =
+            (mutation, reply)
+        {
+            self.readers.note_interest(session, attr.id);
+            return;
+        }
+
+        let Some(Edited { file, ranges }) = self.edited.take() else { return };
+        if !ranges.is_empty() {
+            self.readers.note_change(session, file);
+        }
+        let is_append =
+            matches!(mutation, Mutation::Commit(commit) if commit.pieces.iter().any(|piece| piece.append));
+        let author = (!is_append).then_some(session);
+        self.history.record(file.inode, Change { data_version: file.data_version, author, ranges });
+    }
+
+    async fn mutate(&mut self, tenure: Tenure, mutation: &Mutation) -> std::result::Result<Reply, Refusal> {
+        let session = tenure.session;
+        let reply = match *mutation {
+            Mutation::Commit(ref commit) => return self.commit(tenure, commit).await.map(Reply::from),
+            _ if self.volume.is_snapshot() && mutation.changes_files() => errno(libc::EROFS),
+            Mutation::Create { parent, ref name, mode, uid, gid, device, ref target } => {
+                let new = NewInode { mode, uid, gid };
+                self.create(DirectoryName { parent, name }, new, device, target.clone())
+                    .await
+                    .map(Reply::from)
+            }
+            Mutation::CreateNameless { parent, permissions, uid, gid } => {
+                self.create_nameless(parent, permissions, uid, gid).await.map(Reply::from)
+            }
+            Mutation::Link { inode, parent, ref name } => {
+                self.link(session, inode, DirectoryName { parent, name }).await.map(Reply::from)
+            }
+            Mutation::Remove { parent, ref name, directory } => {
+                self.remove(DirectoryName { parent, name }, directory).await.map(Reply::from)
+            }
+            Mutation::Rename { parent, ref name, new_parent, ref new_name, mode } => {
+                let from = DirectoryName { parent, name };
+                let to = DirectoryName { parent: new_parent, name: new_name };
+                self.rename(from, to, mode).await.map(Reply::from)
+            }
+            Mutation::SetAttr(inode, changes) => self.set_attr(inode, changes).await.map(Reply::from),
+            Mutation::Allocate { inode, offset, len, punch, keep_size } => {
+                self.allocate(inode, Allocation { offset, len, punch, keep_size }).await.map(Reply::from)
+            }
+            Mutation::Copy { source, source_offset, inode, offset, len } => {
+                let from = FileOffset { inode: source, offset: source_offset };
+                self.copy_range(from, FileOffset { inode, offset }, len).await.map(Reply::from)
+            }
+            Mutation::Borrow { source, source_offset, inode, offset, len } => {
+                self.borrow(source, source_offset, FileOffset { inode, offset }, len).await.map(Reply::from)
+            }
+            Mutation::Own(inode, ref step) => self.own_locally(inode, step).await.map(Reply::from),
+            Mutation::SetXattr { inode, ref name, ref value, must_exist } => {
+                self.set_xattr(inode, name, value.as_ref(), must_exist).await.map(Reply::from)
+            }
+            Mutation::SetLock { inode, lock, pages, is_closing } => {
+                self.set_lock(session, inode, lock, pages, is_closing).await.map(Reply::from)
+            }
+            Mutation::DropLocks { inode, handle } => {
+                self.drop_locks(session, inode, handle).await.map(Reply::from)
+            }
+            Mutation::Barrier => Ok(Reply::Done(())),
+        };
+        // Only a commit brings blobs.
+        reply.map_err(Refusal::keeping_blobs)
+    }
+}

@@ -1,0 +1,102 @@
+//! The calls that a volume's owner answers.
+
+use millrace_core::ids::InodeId;
+use serde::{Deserialize, Serialize};
+
+use super::{
+    following::CachedFile,
+    lock::Lock,
+    mutation::Mutation,
+    session::{Tenure, Ticket},
+};
+use crate::{
+    inode::Name,
+    volume::{Rates, VolumeCopy},
+};
+
+/// The most files in one `Touch`.
+pub const MAX_TOUCHED: usize = 1024;
+
+/// A request about one volume.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Call {
+    /// Starts a session named `client`. One that has the name already is resumed or, if not, ended.
+    Open {
+        client: String,
+        resume: bool,
+    },
+    /// Raises the quota to at least this.
+    Expand {
+        quota_bytes: u64,
+    },
+    /// Begins a snapshot or a clone, or asks how it is going.
+    #[serde(rename = "Fork")]
+    CopyVolume(VolumeCopy),
+    /// Keeps the session alive. `released` are orphans from the last reply that it does not have open.
+    Heartbeat {
+        tenure: Tenure,
+        released: Vec<InodeId>,
+    },
+    /// Says how much a mount of a limited volume has been using, and asks for its rate share.
+    Demand(Tenure, Rates),
+    /// Says that these files are in use, so that they are not archived.
+    Touch(Tenure, Vec<InodeId>),
+    Close(Tenure),
+    Query(Tenure, Query),
+    /// A query that also asks for a cache grant on its answer, in the client's current grant epoch.
+    #[serde(rename = "Lease")]
+    QueryWithGrant {
+        tenure: Tenure,
+        epoch: u64,
+        query: Query,
+    },
+    /// Gives up the cache grants of earlier grant epochs, and waits a while for this one's to be recalled.
+    Watch {
+        tenure: Tenure,
+        epoch: u64,
+    },
+    /// Waits a while for other sessions to change these files. `heard` is the serial of the last answer.
+    Follow {
+        tenure: Tenure,
+        heard: u64,
+        files: Vec<CachedFile>,
+    },
+    /// Waits a while for other sessions to drop the pages that they have of the file's earlier versions.
+    AwaitReaders(Tenure, CachedFile),
+    Mutate(Tenure, Ticket, Mutation),
+}
+
+/// A question about a volume's files. It is safe to repeat.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Query {
+    Lookup {
+        parent: InodeId,
+        name: Name,
+    },
+    GetAttr(InodeId),
+    ReadLink(InodeId),
+    /// The entries whose cookies come after `after`.
+    List {
+        directory: InodeId,
+        after: u64,
+        limit: u32,
+        with_attrs: bool,
+    },
+    /// A file's attributes, and a page of the extents that end after `offset`.
+    Map {
+        inode: InodeId,
+        offset: u64,
+    },
+    GetXattr {
+        inode: InodeId,
+        name: Name,
+    },
+    ListXattrs(InodeId),
+    TestLock {
+        inode: InodeId,
+        lock: Lock,
+    },
+    /// The same file, if it has no name and is still being kept for this session.
+    Kept(InodeId),
+    Usage,
+}

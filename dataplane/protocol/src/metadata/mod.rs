@@ -1,0 +1,27 @@
+//! What a client can ask of a metadata server, and what it is answered.
+//!
+//! A [`Request`] is about the pool, or carries a [`Call`] to one volume's owner. A call is about a session, or carries
+//! a [`Query`] or a [`Mutation`]. Every request gets a [`Response`].
+//!
+//! Messages are encoded by name (see `record::message`), so a variant or a defaulted field can be added without a new
+//! protocol version. A name that has been sent must never change, which is why some have a `serde(rename)`.
+
+mod call;
+mod commit;
+mod following;
+mod lock;
+mod mutation;
+mod reply;
+mod request;
+mod session;
+
+pub use self::{
+    call::{Call, MAX_TOUCHED, Query},
+    commit::{Commit, MAX_BLOBS, MAX_PIECES, Piece, Written},
+    following::{CachedFile, MAX_FOLLOWED, Stale, StaleFile},
+    lock::{Lock, LockMode, MappedPages, RELEASE_DELAY},
+    mutation::{Changes, FileVersion, Mutation, OwnershipStep, RenameMode, SetTime},
+    reply::{Advice, Listing, Opened, PAGE_EXTENTS, Page, Reply, Response},
+    request::Request,
+    session::{ARCHIVER, COMPACTOR, SLOTS, Tenure, Ticket, drainer},
+};

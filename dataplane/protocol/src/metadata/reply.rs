@@ -1,0 +1,133 @@
+//! What a metadata server answers.
+
+use millrace_core::{blob::Blob, ids::InodeId};
+use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
+
+use super::{following::Stale, lock::Lock, session::Tenure};
+use crate::{
+    dataset::cache_report::CacheReport,
+    error::{Error, Result},
+    inode::{Attr, Entry, Extent, Name},
+    lease::Lease,
+    view::PoolView,
+    volume::{Rates, Usage, Volume, VolumeInfo},
+};
+
+/// The most extents in a page, a copy or a compaction.
+pub const PAGE_EXTENTS: usize = 256;
+
+/// A session that has been started or resumed.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Opened {
+    pub tenure: Tenure,
+    pub volume: Volume,
+    /// How long to wait before the first mutation, for another client's cached answers to run out.
+    pub wait_ms: u64,
+    /// What the session's earlier processes were last told, by origin.
+    pub answered: Vec<(u64, Result<Reply>)>,
+}
+
+/// A page of a directory's entries.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Listing {
+    pub parent: InodeId,
+    pub entries: Vec<Entry>,
+    /// One for each entry, if they were asked for.
+    pub attrs: Vec<Attr>,
+}
+
+/// A page of a file's map.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Page {
+    pub attr: Attr,
+    pub extents: Vec<Extent>,
+    /// The records of the extents' blobs.
+    pub blobs: Vec<Blob>,
+    /// The page describes the file from the offset asked for up to here.
+    pub end: u64,
+}
+
+/// The outcome of a request, and for how long the client may reuse it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Response {
+    pub reply: Result<Reply>,
+    /// For how long, from when the request was sent, no other client can change the volume.
+    pub cache_ms: u64,
+    /// For how long, from then, the reply's cache grant lasts unless it is recalled.
+    #[serde(rename = "lease_ms")]
+    pub grant_ms: u64,
+    #[serde(default, skip_serializing_if = "millrace_core::record::is_default")]
+    pub advice: Advice,
+}
+
+/// What the caller of a mutation should do next.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Advice {
+    #[default]
+    None,
+    /// Other kernels have pages of the changed file.
+    AwaitReaders,
+    /// The next unlock of the file is likely to fail with `MustWriteBack`.
+    WriteBackBeforeUnlock,
+}
+
+impl From<Result<Reply>> for Response {
+    fn from(reply: Result<Reply>) -> Self {
+        Self { reply, cache_ms: 0, grant_ms: 0, advice: Advice::None }
+    }
+}
+
+/// Defines `Reply`, and conversions to and from the type in each variant. No two variants may have the same type.
+macro_rules! replies {
+    ($($(#[$attribute:meta])* $variant:ident($type:ty),)*) => {
+        #[derive(Clone, Debug, Serialize, Deserialize)]
+        pub enum Reply {
+            $($(#[$attribute])* $variant($type),)*
+        }
+
+        $(impl From<$type> for Reply {
+            fn from(value: $type) -> Self {
+                Self::$variant(value)
+            }
+        }
+
+        impl TryFrom<Reply> for $type {
+            type Error = Error;
+
+            fn try_from(reply: Reply) -> Result<Self> {
+                match reply {
+                    Reply::$variant(value) => Ok(value),
+                    _ => Err(Error::Invalid(concat!("expected a reply of ", stringify!($variant)).into())),
+                }
+            }
+        })*
+    };
+}
+
+replies! {
+    Done(()),
+    View(PoolView),
+    Volume(VolumeInfo),
+    Volumes(Vec<VolumeInfo>),
+    Datasets(Vec<Volume>),
+    Lease(Lease),
+    Caches(Vec<CacheReport>),
+    Opened(Box<Opened>),
+    Orphans(Vec<InodeId>),
+    Attr(Attr),
+    Bytes(ByteBuf),
+    Names(Vec<Name>),
+    Listing(Listing),
+    Page(Page),
+    Copied((u64, Attr)),
+    Lock(Option<Lock>),
+    Usage(Usage),
+    Serial(u64),
+    Recalled(bool),
+    Stale(Stale),
+    Kept(Option<InodeId>),
+    Share(Rates),
+    #[serde(rename = "Forked")]
+    VolumeCopy(Option<VolumeInfo>),
+}

@@ -1,0 +1,73 @@
+//! The requests that any metadata server answers.
+
+use std::collections::BTreeSet;
+
+use millrace_core::{
+    ids::{BlobId, PoolId, TargetId, VolumeId},
+    layout::Protection,
+};
+use serde::{Deserialize, Serialize};
+
+use super::call::Call;
+use crate::{
+    dataset::{DatasetUpdate, cache_report::CacheReport},
+    lease::Lease,
+    volume::{Label, VolumeSpec},
+};
+
+/// A message to a metadata server.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Request {
+    View,
+    /// Makes sure that the pool has groups of this protection.
+    Cover(Protection),
+    /// Returns the existing volume if it has the same spec.
+    CreateVolume {
+        spec: VolumeSpec,
+        quota_bytes: Option<u64>,
+    },
+    FindVolume(String),
+    GetVolume(VolumeId),
+    ListVolumes,
+    ListDatasets,
+    /// Moves a volume to the trash.
+    DeleteVolume(VolumeId),
+    ListTrash,
+    UndeleteVolume {
+        volume: VolumeId,
+        name: String,
+    },
+    /// Deletes a volume that is in the trash, for good.
+    PurgeVolume(VolumeId),
+    LabelVolume(VolumeId, Label),
+    /// Gives a Dataset's volume to the Dataset whose own is called `name`.
+    AdoptDataset {
+        volume: VolumeId,
+        name: String,
+    },
+    UpdateDataset(VolumeId, DatasetUpdate),
+    /// `lease` is what the last report returned.
+    ReportCache {
+        report: CacheReport,
+        lease: Option<Lease>,
+    },
+    ListCaches,
+    /// Exactly these targets are to be drained.
+    SetDraining(BTreeSet<TargetId>),
+    /// Exactly these nodes are about to be removed.
+    SetLeaving(BTreeSet<String>),
+    /// Asks for a backup of metadata, and returns its serial number.
+    BackUp,
+    /// Returns once the backups of this pool have every change that has been committed.
+    Secure(PoolId),
+    /// Lets drives set aside, and later delete, the shards that restored metadata does not know.
+    Reclaim,
+    /// A range of an archived blob's object. Only storage nodes can reach the archive.
+    ReadArchive {
+        blob: BlobId,
+        offset: u64,
+        len: u32,
+    },
+    /// For the volume's owner.
+    Namespace(VolumeId, Call),
+}

@@ -1,0 +1,176 @@
+//! The pool as it is now: the map, and which of its drives are being served.
+//!
+//! A view is made from one reading of the catalog, and never changes by itself. Every daemon and command judges the
+//! pool by the same functions of it, so they agree on what is lost, full or healthy.
+
+mod health;
+mod node_report;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use millrace_core::{
+    endpoint::Endpoint,
+    ids::{GroupId, TargetId},
+    layout::Protection,
+    pool_map::{PoolMap, reserve_bytes},
+};
+use serde::{Deserialize, Serialize};
+
+pub use self::{
+    health::Health,
+    node_report::{Activity, DriveReport, DriveState, NodeReport, Stamp},
+};
+
+/// What every daemon should know besides the map.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Notices {
+    /// The serial number of the last backup asked for.
+    pub backup_wanted: u64,
+    /// Changes when a writer has died, perhaps with shards uncommitted.
+    pub last_crash: u64,
+    /// About what purging the trash would free on the drives.
+    pub trash_bytes: u64,
+    /// The pool is short of room, and some is on its way.
+    pub is_freeing: bool,
+    /// The engine has too little room for new files.
+    pub is_metadata_full: bool,
+}
+
+/// A target that is up: where it is served, and how its drive is doing.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Served {
+    pub endpoint: Endpoint,
+    pub disk: u64,
+    pub capacity_bytes: u64,
+    pub free_bytes: u64,
+    pub activity: Activity,
+}
+
+impl Served {
+    /// What clients can still write.
+    pub fn room_bytes(&self) -> u64 {
+        self.free_bytes.saturating_sub(reserve_bytes(self.capacity_bytes))
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct PoolView {
+    pub map: PoolMap,
+    #[serde(rename = "members")]
+    pub nodes: Vec<NodeReport>,
+    /// The targets that lack shards which they should have.
+    pub incomplete: BTreeSet<TargetId>,
+    pub notices: Notices,
+    /// The nodes that are about to be removed. Their local tiers drain, and take no more.
+    #[serde(default)]
+    pub leaving: BTreeSet<String>,
+    /// Groups outlive the volumes that they were made for; only these protections bear on health.
+    in_use: Vec<Protection>,
+    served: BTreeMap<TargetId, Served>,
+    /// The targets in groups of those protections.
+    holders: BTreeSet<TargetId>,
+}
+
+impl PoolView {
+    /// `nodes` are oldest first. A restarted node's earlier entry lingers until its lease ends.
+    pub fn new(
+        map: PoolMap,
+        mut nodes: Vec<NodeReport>,
+        mut incomplete: BTreeSet<TargetId>,
+        in_use: Vec<Protection>,
+        notices: Notices,
+    ) -> Self {
+        nodes.reverse();
+        nodes.sort_by(|a, b| a.node.cmp(&b.node));
+        nodes.dedup_by(|a, b| a.node == b.node);
+        let mut served = BTreeMap::new();
+        for node in &nodes {
+            for drive in &node.drives {
+                if let DriveState::Up { target, disk, capacity_bytes, free_bytes, activity } =
+                    drive.state.clone()
+                {
+                    if activity.is_unverified {
+                        incomplete.insert(target);
+                    }
+                    served.insert(
+                        target,
+                        Served { endpoint: node.data, disk, capacity_bytes, free_bytes, activity },
+                    );
+                }
+            }
+        }
+        let groups = map.groups.iter().filter(|group| in_use.contains(&group.protection));
+        let holders = groups.flat_map(|group| &group.targets).copied().collect();
+        Self { map, nodes, incomplete, notices, leaving: BTreeSet::new(), in_use, served, holders }
+    }
+
+    /// How a target is served, or `None` if it is down.
+    pub fn served(&self, target: TargetId) -> Option<&Served> {
+        self.served.get(&target)
+    }
+
+    /// Whether the target's node is running without it, so that it is rebuilt at once.
+    pub fn is_lost(&self, target: TargetId) -> bool {
+        let node_is_up = |node: &str| self.nodes.iter().any(|report| report.node == node);
+        self.served(target).is_none()
+            && self.map.target(target).is_some_and(|target| node_is_up(&target.node))
+    }
+
+    /// Whether waiting will not bring the target back.
+    pub fn is_hopeless(&self, target: TargetId) -> bool {
+        let mut drives = self.nodes.iter().flat_map(|node| &node.drives);
+        self.is_lost(target) && !drives.any(|drive| drive.state == DriveState::Hung { target })
+    }
+
+    /// Whether anything would be lost with the target.
+    pub fn is_needed(&self, target: TargetId) -> bool {
+        self.holders.contains(&target)
+    }
+
+    pub fn drives_up(&self) -> usize {
+        self.served.len()
+    }
+
+    /// Those that are down and have been rebuilt or drained do not count.
+    pub fn drives_down(&self) -> usize {
+        self.holders.iter().filter(|target| !self.served.contains_key(target)).count()
+    }
+
+    /// The targets that are up and may have shards of these groups, though the map no longer says so.
+    pub fn former_members(&self, groups: &[GroupId]) -> impl Iterator<Item = TargetId> {
+        let has_left = |drive: &Served| groups.iter().any(|group| drive.activity.left_groups.contains(group));
+        self.served.iter().filter(move |(_, drive)| has_left(drive)).map(|(target, _)| *target)
+    }
+
+    pub fn activities(&self) -> impl Iterator<Item = &Activity> {
+        self.served.values().map(|drive| &drive.activity)
+    }
+
+    /// One drive in each of as many failure domains as must go for data to be lost. Full and draining drives come last.
+    pub fn backup_drives(&self) -> Vec<TargetId> {
+        // A backup may name the blobs of volumes that have all gone since.
+        let parity = self.in_use.iter().map(|protection| protection.parity()).max();
+        let parity = parity.or_else(|| self.map.groups.iter().map(|group| group.protection.parity()).max());
+        let mut up: Vec<_> =
+            self.map.targets.iter().filter(|target| self.served(target.id).is_some()).collect();
+        up.sort_by_key(|target| (self.served[&target.id].room_bytes() == 0, target.draining));
+        let mut domains = BTreeSet::new();
+        up.into_iter()
+            .filter(|target| domains.insert(&target.domain))
+            .take(parity.map_or(0, |parity| usize::from(parity) + 1))
+            .map(|target| target.id)
+            .collect()
+    }
+
+    /// The oldest of the backup drives' backups, if they all have one.
+    pub fn backup(&self) -> Option<Stamp> {
+        self.backup_drives().iter().map(|target| self.served[target].activity.backup).min()?
+    }
+
+    /// Whether a restore would lose only the last seconds.
+    pub fn is_backup_current(&self) -> bool {
+        let drives = self.backup_drives();
+        !drives.is_empty() && drives.iter().all(|target| self.served[target].activity.is_logging)
+    }
+}
