@@ -1,3 +1,5 @@
+//! Generates the bindings from the files in `proto/`.
+
 fn main() -> std::io::Result<()> {
     println!("cargo:rerun-if-changed=proto");
     tonic_prost_build::configure()

@@ -1,84 +1,98 @@
-//! The Controller service's calls for snapshots. One is a volume of the pool that cannot change.
+//! The Controller service's calls for snapshots. In the pool, a snapshot is a volume copy that cannot change.
 
-use csi_proto::v1::*;
+use csi_proto::v1::{list_snapshots_response::Entry, *};
 use millrace_protocol::volume::{VolumeCopy, VolumeInfo, VolumeSpec};
 
-use super::{Controller, capacity, pool_name};
+use super::{
+    capacity::capacity_bytes,
+    clusters::Clusters,
+    ids::{Found, IdKind, find, name_in_pool},
+    parameters::is_for_sidecars,
+};
 use crate::{error::Error, handle::Handle};
 
-fn describe(cluster: &str, VolumeInfo { volume, usage }: VolumeInfo) -> Option<Snapshot> {
-    let origin = volume.origin.filter(|origin| origin.is_snapshot)?;
-    let id = |name| Handle { cluster: cluster.into(), name }.to_string();
-    Some(Snapshot {
-        size_bytes: capacity(usage),
-        snapshot_id: id(volume.spec.name),
-        source_volume_id: id(origin.source_name),
-        creation_time: Some(Timestamp { seconds: origin.unix_s as i64 }),
-        ready_to_use: true,
-    })
-}
-
 pub async fn create(
-    controller: &Controller,
+    clusters: &dyn Clusters,
     request: CreateSnapshotRequest,
 ) -> Result<CreateSnapshotResponse, Error> {
-    let name = pool_name(&request.name)?;
-    if let Some(key) = request.parameters.keys().find(|key| !key.starts_with("csi.storage.k8s.io/")) {
-        return Err(Error::Invalid(format!("a VolumeSnapshotClass has no parameters: remove {key:?}")));
+    let name = name_in_pool(&request.name)?;
+    if let Some(key) = request.parameters.keys().find(|key| !is_for_sidecars(key)) {
+        return Err(Error::SnapshotClassParameter { key: key.clone() });
     }
-    let (cluster, source) = controller.find(&request.source_volume_id).await?;
-    let fork = VolumeCopy { spec: VolumeSpec { name, ..source.spec }, quota_bytes: None, is_snapshot: true };
-    Ok(CreateSnapshotResponse {
-        snapshot: describe(&cluster.name, cluster.metadata.copy_volume(source.id, fork).await?),
-    })
+
+    let Found { cluster, volume: source } = find(clusters, IdKind::Volume, &request.source_volume_id).await?;
+    let copy = VolumeCopy { spec: VolumeSpec { name, ..source.spec }, quota_bytes: None, is_snapshot: true };
+    let made = cluster.metadata.copy_volume(source.id, copy).await?;
+    Ok(CreateSnapshotResponse { snapshot: describe(&cluster.name, made) })
 }
 
+/// Deletes a snapshot. One that is already gone counts as deleted.
 pub async fn delete(
-    controller: &Controller,
+    clusters: &dyn Clusters,
     request: DeleteSnapshotRequest,
 ) -> Result<DeleteSnapshotResponse, Error> {
-    match controller.find_either(&request.snapshot_id, true).await {
-        Ok((cluster, snapshot)) => cluster.metadata.delete_volume(snapshot.id).await?,
+    match find(clusters, IdKind::Snapshot, &request.snapshot_id).await {
+        Ok(Found { cluster, volume }) => cluster.metadata.delete_volume(volume.id).await?,
         Err(Error::NoSuchVolume(_)) => {}
         Err(error) => return Err(error),
     }
     Ok(DeleteSnapshotResponse {})
 }
 
-/// In order of id. A token is the next one's.
+/// Lists snapshots in the order of their ids. A page's token is the id of the first snapshot of the next page.
 pub async fn list(
-    controller: &Controller,
+    clusters: &dyn Clusters,
     request: ListSnapshotsRequest,
 ) -> Result<ListSnapshotsResponse, Error> {
-    let ListSnapshotsRequest { max_entries, starting_token, source_volume_id, snapshot_id } = request;
-    let most = usize::try_from(max_entries).map_err(|_| Error::Invalid("max_entries is negative".into()))?;
-    if !starting_token.is_empty() && Handle::parse(&starting_token).is_none() {
-        return Err(Error::Token);
+    let max_entries = match usize::try_from(request.max_entries) {
+        Ok(0) => usize::MAX,
+        Ok(max_entries) => max_entries,
+        Err(_) => return Err(Error::NegativeMaxEntries),
+    };
+    if !request.starting_token.is_empty() && Handle::parse(&request.starting_token).is_none() {
+        return Err(Error::UnknownToken);
     }
-    let mut found = Vec::new();
-    for name in controller.0.names() {
-        if [&source_volume_id, &snapshot_id]
-            .iter()
-            .all(|id| id.is_empty() || id.starts_with(&format!("{name}/")))
-        {
-            let cluster = controller.0.find(Some(&name)).await.map_err(Error::Unavailable)?;
+
+    let mut snapshots = Vec::new();
+    for name in clusters.names() {
+        if may_be_in_cluster(&request, &name) {
+            let cluster = clusters.find(Some(&name)).await.map_err(Error::Operator)?;
             let volumes = cluster.metadata.volumes().await?;
-            found.extend(volumes.into_iter().filter_map(|volume| describe(&name, volume)));
+            snapshots.extend(volumes.into_iter().filter_map(|volume| describe(&name, volume)));
         }
     }
-    let fits = |wanted: &str, id: &str| wanted.is_empty() || wanted == id;
-    found.retain(|it| {
-        fits(&source_volume_id, &it.source_volume_id)
-            && fits(&snapshot_id, &it.snapshot_id)
-            && it.snapshot_id >= starting_token
-    });
-    found.sort_by(|a, b| a.snapshot_id.cmp(&b.snapshot_id));
-    let rest = found.split_off(if most == 0 { found.len() } else { most.min(found.len()) });
-    Ok(ListSnapshotsResponse {
-        entries: found
-            .into_iter()
-            .map(|snapshot| list_snapshots_response::Entry { snapshot: Some(snapshot) })
-            .collect(),
-        next_token: rest.into_iter().next().map(|next| next.snapshot_id).unwrap_or_default(),
+    snapshots.retain(|snapshot| is_asked_for(&request, snapshot));
+    snapshots.sort_by(|a, b| a.snapshot_id.cmp(&b.snapshot_id));
+
+    let next_token = snapshots.get(max_entries).map(|next| next.snapshot_id.clone()).unwrap_or_default();
+    snapshots.truncate(max_entries);
+    let entries = snapshots.into_iter().map(|snapshot| Entry { snapshot: Some(snapshot) }).collect();
+    Ok(ListSnapshotsResponse { entries, next_token })
+}
+
+/// Whether the request's filters allow a snapshot of this cluster. Other clusters are not asked, and so may be down.
+fn may_be_in_cluster(request: &ListSnapshotsRequest, cluster: &str) -> bool {
+    let prefix = format!("{cluster}/");
+    let allows = |filter: &str| filter.is_empty() || filter.starts_with(&prefix);
+    allows(&request.source_volume_id) && allows(&request.snapshot_id)
+}
+
+fn is_asked_for(request: &ListSnapshotsRequest, snapshot: &Snapshot) -> bool {
+    let allows = |filter: &str, id: &str| filter.is_empty() || filter == id;
+    allows(&request.source_volume_id, &snapshot.source_volume_id)
+        && allows(&request.snapshot_id, &snapshot.snapshot_id)
+        && snapshot.snapshot_id >= request.starting_token
+}
+
+/// The CSI's view of a volume of the pool, or `None` if that is not a snapshot.
+fn describe(cluster: &str, VolumeInfo { volume, usage }: VolumeInfo) -> Option<Snapshot> {
+    let origin = volume.origin.filter(|origin| origin.is_snapshot)?;
+    let id = |name| Handle { cluster: cluster.into(), name }.to_string();
+    Some(Snapshot {
+        size_bytes: capacity_bytes(usage),
+        snapshot_id: id(volume.spec.name),
+        source_volume_id: id(origin.source_name),
+        creation_time: Some(Timestamp { seconds: origin.unix_s as i64 }),
+        ready_to_use: true,
     })
 }

@@ -1,240 +1,124 @@
-//! The plugin's copies of this node's FUSE connections, kept in step with each cluster's client daemon.
-//! See `millrace_handover::socket`. Everything here blocks.
+//! The plugin's copies of this node's FUSE connections. Keeping a copy keeps a connection alive while its daemon is away.
 
 use std::{
-    collections::{HashMap, HashSet},
-    os::fd::OwnedFd,
+    collections::HashMap,
     path::{Path, PathBuf},
     sync::Arc,
-    time::Duration,
 };
 
 use millrace_handover::{
     connection::Connection,
+    messages::{Attachment, Reply, Request},
     pod_mounts::PodMounts,
-    socket,
-    socket::{Attachment, Invalidation, Reply, Request, Socket},
+    socket::Packet,
 };
-use millrace_telemetry::metrics::Gauge;
 use parking_lot::Mutex;
 
+use super::{
+    daemon::{DaemonClient, LOCAL_TIMEOUT},
+    run_dir::RunDir,
+};
 use crate::error::Error;
 
-/// For what a daemon answers from memory, and for what it must ask the pool.
-pub const QUICK: Duration = Duration::from_secs(2);
-pub const SLOW: Duration = Duration::from_secs(35);
-
-static UNSERVED: Gauge<1> = Gauge::new(
-    "csi_unserved_mounts",
-    "Mounts on this node whose client daemon does not answer",
-    ["storage_cluster"],
-);
-
-pub struct Held {
+/// The plugin's copy of a connection.
+pub struct KeptConnection {
     cluster: String,
     pub attachment: Attachment,
-    connection: Connection,
-    pub members: PodMounts,
+    pub connection: Connection,
+    /// The list of its pods' mounts, which is used only if the connection can be shared.
+    pub pod_mounts: PodMounts,
 }
 
-impl Held {
-    /// Where it has been published.
+impl KeptConnection {
+    /// The paths at which it has been published.
     pub fn targets(&self) -> Vec<PathBuf> {
         match self.attachment.sharing {
-            Some(_) => self.members.list().into_iter().map(|member| member.target).collect(),
+            Some(_) => self.pod_mounts.list().into_iter().map(|mount| mount.target).collect(),
             None => vec![self.attachment.target.clone()],
         }
     }
 }
 
 pub struct Connections {
-    run_dir: PathBuf,
-    held: Mutex<HashMap<u64, Arc<Held>>>,
-    /// The clusters whose daemons this process takes invalidations from.
-    listening: Mutex<HashSet<String>>,
+    run_dir: RunDir,
+    /// By id. A connection that has ended stays until the next sync. The lock is never held while a daemon is asked.
+    kept: Mutex<HashMap<u64, Arc<KeptConnection>>>,
 }
 
 impl Connections {
-    pub fn new(run_dir: PathBuf) -> Self {
-        Self { run_dir, held: Mutex::default(), listening: Mutex::default() }
+    pub fn new(run_dir: RunDir) -> Self {
+        Self { run_dir, kept: Mutex::default() }
     }
 
-    pub fn ask(
+    pub(super) fn keep(
         &self,
         cluster: &str,
-        request: &Request,
-        descriptor: Option<&OwnedFd>,
-        limit: Duration,
-    ) -> Result<(Reply, Option<OwnedFd>), Error> {
-        match socket::call(&self.run_dir.join(cluster).join(socket::SOCKET), request, descriptor, limit) {
-            Ok((Reply::Unavailable(reason), _)) => Err(Error::Unavailable(reason)),
-            Ok(answer) => Ok(answer),
-            Err(source) => Err(Error::NoDaemon { cluster: cluster.into(), source }),
-        }
+        attachment: Attachment,
+        connection: Connection,
+    ) -> Arc<KeptConnection> {
+        let id = attachment.id;
+        let pod_mounts = PodMounts::of(&self.run_dir.cluster(cluster), id);
+        let kept = Arc::new(KeptConnection { cluster: cluster.into(), attachment, connection, pod_mounts });
+        self.kept.lock().insert(id, kept.clone());
+        kept
     }
 
-    pub fn members(&self, cluster: &str, connection: u64) -> PodMounts {
-        PodMounts::of(&self.run_dir.join(cluster), connection)
+    /// The connection of this id, if it is that cluster's.
+    pub(super) fn get(&self, cluster: &str, id: u64) -> Option<Arc<KeptConnection>> {
+        self.kept.lock().get(&id).filter(|kept| kept.cluster == cluster).cloned()
     }
 
-    pub fn keep(&self, cluster: &str, attachment: Attachment, connection: Connection) -> Arc<Held> {
-        let members = self.members(cluster, attachment.id);
-        let held = Arc::new(Held { cluster: cluster.into(), attachment, connection, members });
-        self.held.lock().insert(held.attachment.id, held.clone());
-        held
+    /// A cluster's connections, even those that have ended since the last sync.
+    pub(super) fn all_of(&self, cluster: &str) -> Vec<Arc<KeptConnection>> {
+        self.kept.lock().values().filter(|kept| kept.cluster == cluster).cloned().collect()
     }
 
-    pub fn give(&self, held: &Held) -> Result<(), Error> {
-        self.ask(
-            &held.cluster,
-            &Request::Attach(held.attachment.clone().into()),
-            Some(&held.connection.device),
-            QUICK,
-        )
-        .map(drop)
+    /// A cluster's connections that have not ended.
+    pub(super) fn live_of(&self, cluster: &str) -> Vec<Arc<KeptConnection>> {
+        self.live().into_iter().filter(|kept| kept.cluster == cluster).collect()
     }
 
-    fn live(&self) -> Vec<Arc<Held>> {
-        self.held.lock().values().filter(|held| held.connection.is_alive()).cloned().collect()
+    /// Whether this process keeps a live connection that was published at `target`.
+    pub(super) fn has_live_at(&self, target: &Path) -> bool {
+        self.live().iter().any(|kept| kept.targets().iter().any(|other| other == target))
     }
 
-    /// Whether this process holds a live connection that was mounted there.
-    pub fn holds(&self, target: &Path) -> bool {
-        self.live().iter().any(|held| held.targets().iter().any(|other| other == target))
+    /// The cluster of each connection.
+    pub(super) fn clusters(&self) -> Vec<String> {
+        self.kept.lock().values().map(|kept| kept.cluster.clone()).collect()
     }
 
-    pub fn of_cluster(&self, cluster: &str) -> Vec<Arc<Held>> {
-        self.live().into_iter().filter(|held| held.cluster == cluster).collect()
+    pub(super) fn forget_ended(&self) {
+        self.kept.lock().retain(|_, kept| kept.connection.is_alive());
     }
 
-    /// Fetches the shared connections that an earlier plugin made, and this one does not hold yet.
-    pub fn recover(&self, cluster: &str) -> Result<(), Error> {
-        for id in PodMounts::connections(&self.run_dir.join(cluster)) {
-            if !self.held.lock().contains_key(&id) {
-                self.fetch(cluster, id)?;
-            }
-        }
-        Ok(())
+    fn live(&self) -> Vec<Arc<KeptConnection>> {
+        self.kept.lock().values().filter(|kept| kept.connection.is_alive()).cloned().collect()
     }
 
-    fn fetch(&self, cluster: &str, id: u64) -> Result<(), Error> {
-        if let (Reply::Attached(attachment), Some(device)) =
-            self.ask(cluster, &Request::Fetch(id), None, QUICK)?
-        {
+    /// Gives a connection to its cluster's daemon.
+    pub(super) fn give(&self, kept: &KeptConnection) -> Result<(), Error> {
+        DaemonClient::new(&self.run_dir, &kept.cluster).attach(&kept.attachment, &kept.connection.device)
+    }
+
+    /// Gets a copy of a connection from its cluster's daemon, if that has it.
+    pub(super) fn fetch(&self, cluster: &str, id: u64) -> Result<(), Error> {
+        let reply = DaemonClient::new(&self.run_dir, cluster).ask(&Request::Fetch(id), LOCAL_TIMEOUT)?;
+        if let Packet { message: Reply::Attached(attachment), descriptor: Some(device) } = reply {
             let connection = Connection { device, init: attachment.init.clone() };
             self.keep(cluster, *attachment, connection);
         }
         Ok(())
     }
 
-    /// Takes a target off the lists of members, and returns whether its connection has others.
-    pub fn leave(&self, target: &Path) -> bool {
-        let mut has_others = false;
-        for cluster in self.clusters() {
-            for id in PodMounts::connections(&self.run_dir.join(&cluster)) {
-                let members = self.members(&cluster, id);
-                has_others |= members.remove(target) && !members.list().is_empty();
+    /// Fetches the shared connections that an earlier plugin made, and that this one does not have yet.
+    pub(super) fn fetch_shared(&self, cluster: &str) -> Result<(), Error> {
+        for id in PodMounts::connections(&self.run_dir.cluster(cluster)) {
+            let is_kept = self.kept.lock().contains_key(&id);
+            if !is_kept {
+                self.fetch(cluster, id)?;
             }
         }
-        has_others
-    }
-
-    /// Takes invalidations from the cluster's daemon, from now on.
-    fn listen(self: &Arc<Self>, cluster: &str) {
-        let mut listening = self.listening.lock();
-        let path = self.run_dir.join(cluster).join(socket::PLUGIN_SOCKET);
-        if listening.contains(cluster) {
-            return;
-        }
-        let Ok(listener) = Socket::listen(&path) else { return };
-        listening.insert(cluster.into());
-        let connections = self.clone();
-        let cluster = cluster.to_owned();
-        std::thread::spawn(move || {
-            while let Ok(peer) = listener.accept() {
-                let connections = connections.clone();
-                let cluster = cluster.clone();
-                std::thread::spawn(move || connections.invalidate(&cluster, &peer));
-            }
-            connections.listening.lock().remove(&cluster);
-        });
-    }
-
-    fn invalidate(&self, cluster: &str, peer: &Socket) -> std::io::Result<()> {
-        let (Invalidation { connection, inode, ranges, least_size }, _) = peer.receive()?;
-        let held = self.held.lock().get(&connection).filter(|held| held.cluster == cluster).cloned();
-        let Some(held) = held else { return peer.send(&Reply::NotFound, None) };
-        millrace_handover::invalidate::invalidate(&held.connection.device, inode, &ranges, least_size)?;
-        peer.send(&Reply::Done, None)
-    }
-
-    fn loan(&self, cluster: &str, target: &Path) -> PathBuf {
-        self.run_dir.join(cluster).join(socket::MOUNT_REFERENCES).join(socket::reference_name(target))
-    }
-
-    /// Whether what is mounted there is one of the cluster's Datasets.
-    pub fn has_loan(&self, cluster: &str, target: &Path) -> bool {
-        self.loan(cluster, target).exists()
-    }
-
-    pub fn end_loan(&self, target: &Path) {
-        self.clusters().for_each(|cluster| drop(std::fs::remove_file(self.loan(&cluster, target))));
-    }
-
-    /// How many files that were written through this mount are still only on this node.
-    pub fn backlog(&self, target: &Path) -> usize {
-        let ending = format!(".{}", socket::reference_name(target));
-        let marks = self
-            .clusters()
-            .filter_map(|cluster| std::fs::read_dir(self.run_dir.join(cluster).join(socket::BACKLOG)).ok());
-        marks.flatten().flatten().filter(|mark| mark.file_name().to_string_lossy().ends_with(&ending)).count()
-    }
-
-    fn clusters(&self) -> impl Iterator<Item = String> {
-        std::fs::read_dir(&self.run_dir)
-            .into_iter()
-            .flatten()
-            .filter_map(|entry| entry.ok()?.file_name().into_string().ok())
-    }
-
-    /// Brings both sides to hold the same connections. Returns whether this process may exit.
-    pub fn sync(self: &Arc<Self>, leaving: bool) -> bool {
-        self.held.lock().retain(|_, held| held.connection.is_alive());
-        let mut clusters: Vec<String> = self.clusters().collect();
-        clusters.extend(self.held.lock().values().map(|held| held.cluster.clone()));
-        clusters.sort();
-        clusters.dedup();
-        for cluster in &clusters {
-            self.listen(cluster);
-        }
-        let outcomes: Vec<_> = clusters.iter().map(|cluster| self.sync_with(cluster, leaving)).collect();
-        UNSERVED.replace(
-            clusters
-                .into_iter()
-                .zip(&outcomes)
-                .map(|(cluster, outcome)| ([cluster], outcome.err().unwrap_or(0) as f64)),
-        );
-        outcomes.iter().all(|outcome| matches!(outcome, Ok(true) | Err(0)))
-    }
-
-    /// If the daemon does not answer, the error is how many mounts it should be serving.
-    fn sync_with(&self, cluster: &str, leaving: bool) -> Result<bool, usize> {
-        let ours: Vec<Arc<Held>> =
-            self.held.lock().values().filter(|held| held.cluster == cluster).cloned().collect();
-        let ids: Vec<u64> = ours.iter().map(|held| held.attachment.id).collect();
-        let Ok((Reply::Synced { held: theirs, may_leave }, _)) =
-            self.ask(cluster, &Request::Sync { held: ids.clone(), leaving }, None, QUICK)
-        else {
-            return Err(ours.len());
-        };
-        for held in ours.iter().filter(|held| !theirs.contains(&held.attachment.id)) {
-            if self.give(held).is_ok() {
-                tracing::info!(target = %held.attachment.target.display(), "gave a mount to the client daemon");
-            }
-        }
-        for id in theirs.into_iter().filter(|id| !ids.contains(id)) {
-            let _ = self.fetch(cluster, id);
-        }
-        Ok(may_leave || ours.is_empty())
+        Ok(())
     }
 }

@@ -11,18 +11,19 @@ use millrace_client::{
     pool::PoolClient,
 };
 
-use crate::daemon::CACHE_DISK_FREE_PERCENT;
+use crate::cache_dir::DISK_FREE_PERCENT;
 
-/// Each pool has its own folder within `folder`, so that none takes another's backlog for its own.
+/// Opens the pool's local tier. Each pool has its own spool folder within `folder`, so that none takes another's
+/// backlog for its own. In the folder `backlog`, the tier shows the CSI plugin which spools have yet to drain.
 pub async fn open_tier(
     pool: &Arc<PoolClient>,
     folder: &Path,
-    marks: Option<PathBuf>,
+    backlog: Option<PathBuf>,
     node: String,
 ) -> Result<Arc<Tier>> {
     let open = async {
-        let spool_folder =
-            Folder::open(folder.join(pool.view().map.pool.uuid.to_string()), marks, CACHE_DISK_FREE_PERCENT)?;
+        let path = folder.join(pool.view().map.pool.uuid.to_string());
+        let spool_folder = Folder::open(path, backlog, DISK_FREE_PERCENT)?;
         Tier::open(pool.clone(), Arc::new(spool_folder), node).await
     };
     open.await.with_context(|| format!("cannot use the local tier {}", folder.display()))

@@ -1,5 +1,7 @@
-//! FUSE for a revision that is not wholly staged. Nothing in it ever changes, so the kernel may keep all
-//! that it is told, and an inode's number is its place in the index, so a successor needs nothing handed on.
+//! The handler for a Dataset's revision that is not wholly staged.
+//!
+//! Nothing in a revision ever changes, so the kernel may keep all that it is told. An inode's number follows from its
+//! id in the revision's index, and opens never come here, so the handler has no state for a successor to restore.
 
 use std::{
     sync::Arc,
@@ -15,31 +17,30 @@ use tokio_util::sync::CancellationToken;
 
 use crate::{
     kernel::{
-        abi,
-        abi::capability,
-        reply::{Outcome, PREFERRED_IO_BYTES, Reply},
+        abi::{self, capability},
+        handler::Handler,
+        reply::{Listing, Outcome, PREFERRED_IO_BYTES, Reply, Space},
         request::{Operation, Request},
-        server::Handler,
     },
-    meter::{Class, ERRORS, Meter, REQUESTS},
+    meter::{Class, IO_ERRORS, Meter, MountKind, REQUESTS},
 };
 
+/// How long the kernel may keep names and attributes.
 const FOR_GOOD: Duration = Duration::from_secs(365 * 86_400);
 
-pub struct Dataset {
+pub struct DatasetHandler {
     contents: Arc<Contents>,
     meter: Arc<Meter>,
 }
 
-impl Dataset {
+impl DatasetHandler {
     pub fn new(contents: Arc<Contents>, subject: &Subject) -> Self {
-        Self { contents, meter: Meter::new(subject, "dataset") }
+        Self { contents, meter: Meter::new(subject, MountKind::Dataset) }
     }
 
-    /// The node that a request is about.
-    fn begin(&self, operation: &'static str, request: Request) -> Result<u32, Errno> {
-        REQUESTS.with([operation]).inc();
-        let id = request.header.node.checked_sub(abi::ROOT).and_then(|id| u32::try_from(id).ok());
+    /// The id, in the index, of the inode that a request is about.
+    fn id_of(&self, request: Request) -> Result<u32, Errno> {
+        let id = request.header.inode.checked_sub(abi::ROOT).and_then(|id| u32::try_from(id).ok());
         id.filter(|id| self.contents.index.get(*id).is_some()).ok_or(Errno::STALE)
     }
 
@@ -50,7 +51,7 @@ impl Dataset {
         abi::Attr {
             inode: abi::ROOT + u64::from(id - ROOT),
             size: node.size,
-            blocks: node.size.div_ceil(512),
+            blocks: node.size.div_ceil(abi::STAT_BLOCK_BYTES),
             atime: seconds,
             mtime: seconds,
             ctime: seconds,
@@ -66,9 +67,11 @@ impl Dataset {
     }
 
     fn lookup(&self, request: Request, name: &[u8]) -> Outcome {
-        // Opens never come here, and each file is looked up once.
+        // Opens never come here, and each file is looked up once, so a lookup is timed as the open.
         let _timer = self.meter.begin(Class::Open);
-        let parent = self.begin("lookup", request)?;
+        REQUESTS.with(["lookup"]).inc();
+
+        let parent = self.id_of(request)?;
         let id = match name {
             b"." => parent,
             b".." => self.contents.index.node(parent).parent,
@@ -77,26 +80,60 @@ impl Dataset {
         Ok(Reply::entry(self.attributes(id), FOR_GOOD))
     }
 
-    fn list(&self, request: Request, after: u64, room: u32) -> Outcome {
-        let id = self.begin("readdir", request)?;
+    fn get_attr(&self, request: Request) -> Outcome {
+        REQUESTS.with(["getattr"]).inc();
+        Ok(Reply::attr(self.attributes(self.id_of(request)?), FOR_GOOD))
+    }
+
+    /// Lists a directory. An entry's offset is its number in the listing, from one, and the dots come first.
+    fn list(&self, request: Request, after: u64, max_bytes: u32) -> Outcome {
+        REQUESTS.with(["readdir"]).inc();
+        let directory = self.id_of(request)?;
         let index = &self.contents.index;
-        let dots = [(id, &b"."[..]), (index.node(id).parent, b"..")];
-        let children = index.children(id);
-        let mut reply = Reply::default();
-        for at in after as usize..dots.len() + children.len() {
-            let (id, name) = match at.checked_sub(dots.len()) {
+        let dots = [(directory, &b"."[..]), (index.node(directory).parent, b"..")];
+        let children = index.children(directory);
+
+        let mut listing = Listing::new(max_bytes, None);
+        for position in after as usize..dots.len() + children.len() {
+            let (id, name) = match position.checked_sub(dots.len()) {
                 Some(child) => (children[child], index.name(children[child])),
-                None => dots[at],
+                None => dots[position],
             };
-            if !reply.list(room, self.attributes(id), name, at as u64 + 1, None) {
+            if !listing.try_add(self.attributes(id), name, position as u64 + 1) {
                 break;
             }
         }
-        Ok(reply)
+        Ok(listing.into())
+    }
+
+    fn space(&self) -> Space {
+        let revision = &self.contents.revision;
+        Space { total_bytes: revision.bytes, free_bytes: 0, used_inodes: revision.files, free_inodes: 0 }
+    }
+
+    async fn read(&self, request: Request<'_>, io: abi::IoIn) -> Outcome {
+        REQUESTS.with(["read"]).inc();
+        let id = self.id_of(request)?;
+        let _timer = self.meter.begin(Class::Read);
+
+        // The read is a task of its own, which outlives this request, since it may be staging the file for others too.
+        let contents = self.contents.clone();
+        let read = tokio::spawn(async move { contents.read(id, io.offset, io.len).await });
+        match read.await.unwrap_or_else(|error| Err(error.into())) {
+            Ok(read) => {
+                self.meter.count_read(read.parts.iter().map(Bytes::len).sum());
+                Ok(Reply::data(read.parts))
+            }
+            Err(error) => {
+                tracing::warn!("answered a read of a Dataset with an I/O error: {error:#}");
+                IO_ERRORS.with([]).inc();
+                Err(Errno::IO)
+            }
+        }
     }
 }
 
-impl Handler for Dataset {
+impl Handler for DatasetHandler {
     const CAPABILITIES: u64 =
         capability::PARALLEL_DIROPS | capability::ASYNC_DIO | capability::EXPORT_SUPPORT;
 
@@ -104,36 +141,19 @@ impl Handler for Dataset {
         Some(match request.operation {
             Operation::Read(_) => return None,
             Operation::Lookup(name) => self.lookup(request, name),
-            Operation::GetAttr => {
-                self.begin("getattr", request).map(|id| Reply::attr(self.attributes(id), FOR_GOOD))
-            }
-            Operation::ReadDirectory { after, room, .. } => self.list(request, after, room),
-            Operation::Statfs => {
-                Ok(Reply::statfs(self.contents.revision.bytes, 0, self.contents.revision.files, 0))
-            }
-            Operation::Release { .. } | Operation::ReleaseDirectory => Ok(Reply::default()),
+            Operation::GetAttr => self.get_attr(request),
+            Operation::ReadDirectory(asked) => self.list(request, asked.after, asked.max_bytes),
+            Operation::Statfs => Ok(Reply::statfs(self.space())),
+            Operation::Release { .. } | Operation::ReleaseDirectory => Ok(Reply::empty()),
             // After this answer to an open or a flush the kernel stops asking, and keeps its pages.
             _ => Err(Errno::NOSYS),
         })
     }
 
     async fn answer(&self, request: Request<'_>, _: &mut Context, _: Option<&CancellationToken>) -> Outcome {
-        let Operation::Read(io) = request.operation else { return Err(Errno::NOSYS) };
-        let id = self.begin("read", request)?;
-        let _timer = self.meter.begin(Class::Read);
-        let contents = self.contents.clone();
-        // As a task, since it may be staging the file for other readers too.
-        let read = tokio::spawn(async move { contents.read(id, io.offset, io.len).await });
-        match read.await.unwrap_or_else(|error| Err(error.into())) {
-            Ok(read) => {
-                self.meter.moved(Class::Read, read.parts.iter().map(Bytes::len).sum());
-                Ok(Reply::data(read.parts))
-            }
-            Err(error) => {
-                tracing::warn!("answered a read of a Dataset with an I/O error: {error:#}");
-                ERRORS.with([]).inc();
-                Err(Errno::IO)
-            }
+        match request.operation {
+            Operation::Read(io) => self.read(request, io).await,
+            _ => Err(Errno::NOSYS),
         }
     }
 }

@@ -1,4 +1,4 @@
-//! What each pod asks of a mount, and how long it waits.
+//! The metrics of what each pod asks of a mount, and how long it waits. A pod's series go when its meter is dropped.
 
 use std::{
     collections::BTreeMap,
@@ -40,13 +40,30 @@ static OLDEST: Gauge<3> = Gauge::new(
     "The age of a mount's oldest unanswered request",
     ["volume", "workload_namespace", "workload_pod"],
 );
-pub(crate) static REQUESTS: Counter<1> =
-    Counter::new("fuse_requests", "Requests from the kernel", ["operation"]);
-pub(crate) static ERRORS: Counter<0> =
-    Counter::new("fuse_io_errors", "Requests that were answered with EIO", []);
+pub static REQUESTS: Counter<1> = Counter::new("fuse_requests", "Requests from the kernel", ["operation"]);
+pub static IO_ERRORS: Counter<0> = Counter::new("fuse_io_errors", "Requests that were answered with EIO", []);
 
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Class {
+/// How often the gauges that change with time alone are brought up to date.
+const UPDATE_INTERVAL: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Copy)]
+pub enum MountKind {
+    Volume,
+    Dataset,
+}
+
+impl MountKind {
+    fn label(self) -> &'static str {
+        match self {
+            Self::Volume => "volume",
+            Self::Dataset => "dataset",
+        }
+    }
+}
+
+/// The kinds of request that are timed apart.
+#[derive(Clone, Copy)]
+pub enum Class {
     Read,
     Write,
     Sync,
@@ -55,91 +72,138 @@ pub(crate) enum Class {
     Other,
 }
 
-struct Unanswered {
-    last: u64,
-    began: BTreeMap<u64, Instant>,
-    /// Up to when the waiting has been counted.
-    counted: Instant,
+impl Class {
+    /// In the order of their discriminants.
+    const ALL: [Self; 6] = [Self::Read, Self::Write, Self::Sync, Self::Open, Self::Create, Self::Other];
+
+    fn label(self) -> &'static str {
+        match self {
+            Self::Read => "read",
+            Self::Write => "write",
+            Self::Sync => "sync",
+            Self::Open => "open",
+            Self::Create => "create",
+            Self::Other => "other",
+        }
+    }
 }
 
-pub(crate) struct Meter {
-    seconds: [Scoped<Buckets>; 6],
-    bytes: [Scoped<Buckets>; 2],
+/// The series of one pod's mount.
+pub struct Meter {
+    /// By class.
+    seconds: [Scoped<Buckets>; Class::ALL.len()],
+    read_bytes: Scoped<Buckets>,
+    written_bytes: Scoped<Buckets>,
     waiting: Scoped<Sum>,
-    pub throttled: Scoped<Sum>,
+    throttled: Scoped<Sum>,
     oldest: Scoped<Level>,
     _started: Scoped<Level>,
-    unanswered: Mutex<Unanswered>,
+    timers: Mutex<Timers>,
 }
 
-/// A request, which counts as answered when this is dropped.
-pub(crate) struct Timer(Arc<Meter>, Class, u64);
+/// The mount's unanswered requests.
+struct Timers {
+    last_id: u64,
+    /// When each running timer began, by its id, so the oldest is first.
+    running: BTreeMap<u64, Instant>,
+    /// Up to when the mount's waiting has been counted.
+    counted_until: Instant,
+}
 
 impl Meter {
-    pub fn new(Subject { volume, namespace, pod, .. }: &Subject, kind: &str) -> Arc<Self> {
-        let labels = [&**volume, namespace, pod];
-        let and = |last| [&**volume, namespace, pod, last];
-        let _started = STARTED.scoped(and(kind));
-        _started.set(UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64());
-        ERRORS.with([]).inc_by(0);
+    pub fn new(Subject { volume, namespace, pod, .. }: &Subject, kind: MountKind) -> Arc<Self> {
+        let labels = [volume.as_str(), namespace, pod];
+        let labels_and = |last| [volume.as_str(), namespace, pod, last];
+
+        let started = STARTED.scoped(labels_and(kind.label()));
+        started.set(UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64());
+        // The series must exist before the first error, for that to show as an increase.
+        IO_ERRORS.with([]).inc_by(0);
+
         let meter = Arc::new(Self {
-            seconds: ["read", "write", "sync", "open", "create", "other"]
-                .map(|class| SECONDS.scoped(and(class))),
-            bytes: ["read", "write"].map(|class| BYTES.scoped(and(class))),
+            seconds: Class::ALL.map(|class| SECONDS.scoped(labels_and(class.label()))),
+            read_bytes: BYTES.scoped(labels_and(Class::Read.label())),
+            written_bytes: BYTES.scoped(labels_and(Class::Write.label())),
             waiting: WAITING.scoped(labels),
             throttled: THROTTLED.scoped(labels),
             oldest: OLDEST.scoped(labels),
-            _started,
-            unanswered: Unanswered { last: 0, began: BTreeMap::new(), counted: Instant::now() }.into(),
+            _started: started,
+            timers: Mutex::new(Timers {
+                last_id: 0,
+                running: BTreeMap::new(),
+                counted_until: Instant::now(),
+            }),
         });
-        tokio::spawn(watch(Arc::downgrade(&meter)));
+        tokio::spawn(keep_up_to_date(Arc::downgrade(&meter)));
         meter
     }
 
-    fn change<T>(&self, change: impl FnOnce(&mut Unanswered, Instant) -> T) -> T {
-        let mut unanswered = self.unanswered.lock();
-        let now = Instant::now();
-        let since = std::mem::replace(&mut unanswered.counted, now);
-        if !unanswered.began.is_empty() {
-            self.waiting.inc_by((now - since).as_secs_f64());
-        }
-        change(&mut unanswered, now)
-    }
-
+    /// Starts timing a request.
     pub fn begin(self: &Arc<Self>, class: Class) -> Timer {
-        self.change(|unanswered, now| {
-            unanswered.last += 1;
-            unanswered.began.insert(unanswered.last, now);
-            Timer(self.clone(), class, unanswered.last)
+        self.with_timers(|timers, now| {
+            timers.last_id += 1;
+            timers.running.insert(timers.last_id, now);
+            Timer { meter: self.clone(), class, id: timers.last_id }
         })
     }
 
-    /// For a read or a write.
-    pub fn moved(&self, class: Class, bytes: usize) {
-        self.bytes[class as usize].observe(bytes as f64);
+    pub fn count_read(&self, bytes: usize) {
+        self.read_bytes.observe(bytes as f64);
+    }
+
+    pub fn count_written(&self, bytes: usize) {
+        self.written_bytes.observe(bytes as f64);
+    }
+
+    pub fn count_throttled(&self, waited: Duration) {
+        self.throttled.inc_by(waited.as_secs_f64());
+    }
+
+    /// Counts the mount's waiting up to now, and then calls `work` with the timers and that instant.
+    fn with_timers<T>(&self, work: impl FnOnce(&mut Timers, Instant) -> T) -> T {
+        let mut timers = self.timers.lock();
+        let now = Instant::now();
+        let since = std::mem::replace(&mut timers.counted_until, now);
+        if !timers.running.is_empty() {
+            self.waiting.inc_by((now - since).as_secs_f64());
+        }
+        work(&mut timers, now)
     }
 }
 
+/// Times one request, which counts as answered when this is dropped.
+pub struct Timer {
+    meter: Arc<Meter>,
+    class: Class,
+    id: u64,
+}
+
 impl Timer {
-    /// For an attempt that will be made again.
+    /// Stops without counting the request, for an attempt that will be made again.
     pub fn discard(self) {
-        self.0.change(|unanswered, _| unanswered.began.remove(&self.2));
+        self.stop();
+    }
+
+    /// Returns how long the timer ran, unless it had been stopped already.
+    fn stop(&self) -> Option<Duration> {
+        self.meter.with_timers(|timers, now| timers.running.remove(&self.id).map(|began| now - began))
     }
 }
 
 impl Drop for Timer {
     fn drop(&mut self) {
-        let took = self.0.change(|unanswered, now| Some(now - unanswered.began.remove(&self.2)?));
-        took.inspect(|took| self.0.seconds[self.1 as usize].observe(took.as_secs_f64()));
+        if let Some(took) = self.stop() {
+            self.meter.seconds[self.class as usize].observe(took.as_secs_f64());
+        }
     }
 }
 
-/// A request that hangs must show before it ends.
-async fn watch(meter: Weak<Meter>) {
+/// Updates the meter's waiting time and its oldest request, since a request that hangs must show before it ends.
+async fn keep_up_to_date(meter: Weak<Meter>) {
     loop {
-        tokio::time::sleep(Duration::from_secs(1)).await;
+        tokio::time::sleep(UPDATE_INTERVAL).await;
         let Some(meter) = meter.upgrade() else { return };
-        let age = meter.change(|unanswered, now| Some(now - *unanswered.began.first_key_value()?.1));
+        let age = meter.with_timers(|timers, now| timers.running.values().next().map(|began| now - *began));
         meter.oldest.set(age.unwrap_or_default().as_secs_f64());
     }
 }

@@ -1,7 +1,7 @@
 //! The pods that share a connection, and which of them a request is from.
 //!
-//! The CSI plugin keeps a file for each in the connection's folder of the run directory, so that either process can
-//! restart. A request is traced by its caller's control group.
+//! The CSI plugin lists the pods in the run directory. A request is traced to one by its caller's control group. The
+//! answer decides whose metrics count the request, and which pod's deletion waits for the spools that it writes.
 
 use std::{
     num::NonZeroUsize,
@@ -10,158 +10,167 @@ use std::{
 };
 
 use lru::LruCache;
+use millrace_core::clock::unix_seconds;
 use millrace_handover::{
     pod_mounts::{PodMount, PodMounts, Subject},
-    socket::reference_name,
+    run_dir::mount_name,
 };
 use millrace_protocol::dataset::cache_report::Incident;
 use parking_lot::Mutex;
 
 use crate::{
+    incidents::Incidents,
     kernel::{
         caller,
         request::{Operation, Request},
     },
-    meter::Meter,
+    meter::{Meter, MountKind},
 };
 
 const REMEMBERED_THREADS: NonZeroUsize = NonZeroUsize::new(4096).expect("not zero");
-/// A thread's number can go to another pod.
+/// How long a thread's pod is remembered. Its number can go to a thread of another pod.
 const THREAD_LIFE: Duration = Duration::from_secs(10);
 const REFRESH_INTERVAL: Duration = Duration::from_secs(1);
-const INCIDENT_LIFE_S: u64 = 600;
-const MAX_INCIDENTS: usize = 64;
-
-/// What has lately gone wrong for a node's pods, for the operator to make events of.
-#[derive(Clone, Default)]
-pub struct Incidents(Arc<Mutex<Vec<Incident>>>);
-
-impl Incidents {
-    pub fn recent(&self) -> Vec<Incident> {
-        let mut incidents = self.0.lock();
-        incidents.retain(|incident| incident.at_s + INCIDENT_LIFE_S > millrace_core::clock::unix_seconds());
-        incidents.clone()
-    }
-
-    /// It replaces the pod's last one, so that no pod crowds out the others'.
-    fn add(&self, incident: Incident) {
-        let mut incidents = self.0.lock();
-        incidents.retain(|old| old.uid != incident.uid);
-        incidents.insert(0, incident);
-        incidents.truncate(MAX_INCIDENTS);
-    }
-}
 
 pub(crate) struct Pod {
-    member: PodMount,
-    /// Names it in its spools' names.
-    pub writer: Arc<str>,
+    mount: PodMount,
+    /// What stands for the pod's mount in the names of its spools.
+    pub mount_name: Arc<str>,
     pub meter: Arc<Meter>,
 }
 
 impl Pod {
-    fn new(member: PodMount) -> Arc<Self> {
-        let meter = Meter::new(&member.subject, "volume");
-        Arc::new(Self { writer: reference_name(&member.target).into(), meter, member })
+    fn new(mount: PodMount) -> Arc<Self> {
+        let meter = Meter::new(&mount.subject, MountKind::Volume);
+        Arc::new(Self { mount_name: mount_name(&mount.target).into(), meter, mount })
     }
 
-    /// The systemd driver writes the UID with underscores.
+    /// Whether these paths of control groups have the pod's UID. The systemd driver writes that with underscores.
     fn is_in(&self, cgroups: &str) -> bool {
-        let uid = &self.member.subject.uid;
+        let uid = &self.mount.subject.uid;
         !uid.is_empty() && cgroups.replace('_', "-").contains(uid)
     }
 }
 
-struct Known {
-    /// Never empty.
-    pods: Vec<Arc<Pod>>,
-    threads: LruCache<u32, (Option<Arc<Pod>>, Instant)>,
-    /// It is charged with what has no caller, which is mostly the write-back of mappings.
-    last_writer: Arc<Pod>,
+/// The pods of one connection to a volume.
+pub struct Pods {
+    /// The plugin's list of them, unless there is no plugin.
+    listed: Option<PodMounts>,
+    incidents: Incidents,
+    known: Mutex<KnownPods>,
 }
 
-pub struct Pods {
-    members: Option<PodMounts>,
-    incidents: Incidents,
-    known: Mutex<Known>,
+struct KnownPods {
+    /// Never empty.
+    pods: Vec<Arc<Pod>>,
+    /// By thread id.
+    threads: LruCache<u32, TracedThread>,
+    /// The pod that is charged with what cannot be traced. That is mostly the write-back of mappings, so it is the last
+    /// pod that opened a file for both reading and writing.
+    fallback: Arc<Pod>,
+}
+
+struct TracedThread {
+    /// `None` if the thread is in none of the pods.
+    pod: Option<Arc<Pod>>,
+    at: Instant,
 }
 
 impl Pods {
-    /// `first` is the one that the connection was made for, and stands for it while `members` lists none.
-    pub fn new(first: PodMount, members: Option<PodMounts>, incidents: Incidents) -> Arc<Self> {
+    /// `first` is the mount that the connection was made for. It stands for the connection until `listed` has any.
+    pub fn new(first: PodMount, listed: Option<PodMounts>, incidents: Incidents) -> Arc<Self> {
         let first = Pod::new(first);
-        let known = Known {
+        let known = KnownPods {
             pods: vec![first.clone()],
             threads: LruCache::new(REMEMBERED_THREADS),
-            last_writer: first,
+            fallback: first,
         };
-        let pods = Arc::new(Self { members, incidents, known: known.into() });
-        if pods.members.is_some() {
+        let pods = Arc::new(Self { listed, incidents, known: known.into() });
+        if pods.listed.is_some() {
             pods.refresh();
             tokio::spawn(keep_fresh(Arc::downgrade(&pods)));
         }
         pods
     }
 
+    /// Reads the plugin's list again. If that is empty, the pods stay as they were.
     pub fn refresh(&self) {
-        let members = self.members.as_ref().map(PodMounts::list).unwrap_or_default();
+        let mounts = self.listed.as_ref().map(PodMounts::list).unwrap_or_default();
         let mut known = self.known.lock();
-        let existing = |member: &PodMount| known.pods.iter().find(|pod| pod.member == *member).cloned();
-        if members.is_empty()
-            || (members.len() == known.pods.len() && members.iter().all(|it| existing(it).is_some()))
-        {
-            return;
+        if !mounts.is_empty() && !known.has_exactly(&mounts) {
+            known.replace(mounts);
         }
-        let pods: Vec<_> =
-            members.into_iter().map(|member| existing(&member).unwrap_or_else(|| Pod::new(member))).collect();
-        known.last_writer = pods[0].clone();
-        known.pods = pods;
-        known.threads.clear();
     }
 
+    /// The pod to charge a request to.
     pub(crate) fn of(&self, request: Request) -> Arc<Pod> {
         let mut known = self.known.lock();
-        let pid = request.header.pid;
-        if known.pods.len() == 1 || pid == 0 {
-            return known.last_writer.clone();
+        let thread = request.header.pid;
+        if known.pods.len() == 1 || thread == caller::UNKNOWN {
+            return known.fallback.clone();
         }
-        let pod = match known.threads.get(&pid).filter(|(_, seen)| seen.elapsed() < THREAD_LIFE) {
-            Some((pod, _)) => pod.clone(),
-            None => {
-                let cgroups = caller::cgroups(pid).unwrap_or_default();
-                let pod = known.pods.iter().find(|pod| pod.is_in(&cgroups)).cloned();
-                known.threads.put(pid, (pod.clone(), Instant::now()));
-                pod
-            }
-        };
-        let pod = pod.unwrap_or_else(|| known.last_writer.clone());
-        let may_map = match request.operation {
-            Operation::Open { flags } => flags & libc::O_ACCMODE == libc::O_RDWR,
-            Operation::Create(asked, _) => asked.flags & libc::O_ACCMODE == libc::O_RDWR,
-            _ => false,
-        };
-        if may_map {
-            known.last_writer = pod.clone();
+
+        let pod = known.trace(thread).unwrap_or_else(|| known.fallback.clone());
+        if opens_for_mapping(request) {
+            known.fallback = pod.clone();
         }
         pod
     }
 
-    /// They share their pages and their locks, so it concerns all of them.
+    /// Reports an incident for every pod. They share their pages and their locks, so it concerns them all.
     pub(crate) fn report(&self, what: &str) {
         let pods = self.known.lock().pods.clone();
         for pod in pods {
-            let Subject { volume, namespace, pod, uid } = pod.member.subject.clone();
+            let Subject { volume, namespace, pod, uid } = pod.mount.subject.clone();
             tracing::warn!(volume, namespace, pod, "{what}");
             let message = format!("on the volume {volume}, {what}");
-            self.incidents.add(Incident {
-                namespace,
-                pod,
-                uid,
-                message,
-                at_s: millrace_core::clock::unix_seconds(),
-            });
+            self.incidents.add(Incident { namespace, pod, uid, message, at_s: unix_seconds() });
         }
     }
+}
+
+impl KnownPods {
+    fn find(&self, mount: &PodMount) -> Option<&Arc<Pod>> {
+        self.pods.iter().find(|pod| pod.mount == *mount)
+    }
+
+    fn has_exactly(&self, mounts: &[PodMount]) -> bool {
+        mounts.len() == self.pods.len() && mounts.iter().all(|mount| self.find(mount).is_some())
+    }
+
+    /// Changes to the pods of `mounts`. Those that stay keep their meters.
+    fn replace(&mut self, mounts: Vec<PodMount>) {
+        debug_assert!(!mounts.is_empty(), "some pod must be charged");
+        let keep_or_add = |mount| self.find(&mount).cloned().unwrap_or_else(|| Pod::new(mount));
+        let pods: Vec<_> = mounts.into_iter().map(keep_or_add).collect();
+        self.fallback = pods[0].clone();
+        self.pods = pods;
+        self.threads.clear();
+    }
+
+    /// The pod that a thread is in, if it is in one of these.
+    fn trace(&mut self, thread: u32) -> Option<Arc<Pod>> {
+        if let Some(traced) = self.threads.get(&thread)
+            && traced.at.elapsed() < THREAD_LIFE
+        {
+            return traced.pod.clone();
+        }
+
+        let cgroups = caller::cgroups(thread).unwrap_or_default();
+        let pod = self.pods.iter().find(|pod| pod.is_in(&cgroups)).cloned();
+        self.threads.put(thread, TracedThread { pod: pod.clone(), at: Instant::now() });
+        pod
+    }
+}
+
+/// Whether the request opens a file for both reading and writing, as a shared, writable mapping needs.
+fn opens_for_mapping(request: Request) -> bool {
+    let flags = match request.operation {
+        Operation::Open { flags } => flags,
+        Operation::Create(asked, _) => asked.flags,
+        _ => return false,
+    };
+    flags & libc::O_ACCMODE == libc::O_RDWR
 }
 
 async fn keep_fresh(pods: Weak<Pods>) {

@@ -9,108 +9,128 @@ use tokio::sync::RwLock;
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    dataset::Dataset,
-    kernel::{
-        request::{Operation, Request},
-        server::{Server, Succession},
-        unanswered::Unanswered,
-    },
+    dataset::DatasetHandler,
+    kernel::server::{Server, Succession},
+    page_cache::{PageCache, PluginAddress},
     pods::Pods,
-    volume::{
-        Volume,
-        page_cache::{PageCache, Plugin},
-    },
+    volume::VolumeHandler,
 };
 
 /// How long a hand-over waits for the requests in progress, before its flush and again after it.
 const FINISH_WITHIN: Duration = Duration::from_millis(2500);
 
 /// What a volume's server needs, besides its connection and its file system.
-pub struct Settings {
+pub struct VolumeSettings {
+    /// The group that every file appears to belong to: the pods' `fsGroup`.
     pub group: Option<u32>,
     pub pods: Arc<Pods>,
     pub baselines: BaselineFolder,
-    pub plugin: Option<Plugin>,
+    /// The CSI plugin that drops cached pages for this server, if there is one.
+    pub plugin: Option<PluginAddress>,
 }
 
-pub struct Served {
+pub struct ServedConnection {
     server: Arc<Server>,
     /// `None` for a Dataset, which has nothing to flush.
-    fs: Option<Arc<FileSystem>>,
-    invalidations: Arc<RwLock<()>>,
+    volume: Option<ServedVolume>,
+}
+
+/// What the hand-over of a volume's connection must stop and flush.
+struct ServedVolume {
+    fs: Arc<FileSystem>,
+    /// See [`PageCache::invalidating`].
+    invalidating: Arc<RwLock<()>>,
+    /// See [`VolumeHandler::leaving`].
     leaving: CancellationToken,
 }
 
-fn server(connection: &Connection, state: Option<&Path>) -> io::Result<Arc<Server>> {
-    state.map_or(Ok(()), std::fs::create_dir_all)?;
-    Server::new(connection.device.try_clone()?, &connection.init, state.map(Unanswered::new))
-}
-
-impl Served {
-    /// Starts serving, or takes over from an earlier server. `state` is a folder that lasts as long as the
-    /// connection does; without one there can be no successor.
+impl ServedConnection {
+    /// Starts serving a volume, or takes over from an earlier server. `journal` is a folder that lasts as long as the
+    /// connection does. Without one there can be no successor.
     pub fn volume(
         connection: &Connection,
-        state: Option<&Path>,
+        journal: Option<&Path>,
         fs: Arc<FileSystem>,
-        settings: Settings,
+        settings: VolumeSettings,
     ) -> io::Result<Self> {
-        let Settings { group, pods, baselines, plugin } = settings;
-        let server = server(connection, state)?;
-        let succession = server.greet::<Volume>()?;
-        if matches!(succession, Succession::Failed) {
+        let VolumeSettings { group, pods, baselines, plugin } = settings;
+        let server = Server::new(connection, journal)?;
+        let succession = server.take_over::<VolumeHandler>()?;
+        if matches!(succession, Succession::RequestsFailed) {
             fs.note_failed_write(None);
         }
-        let invalidations = Arc::new(RwLock::new(()));
+
+        let invalidating = Arc::new(RwLock::new(()));
         let page_cache = PageCache {
             server: server.clone(),
             plugin,
             pods: pods.clone(),
-            in_progress: invalidations.clone(),
+            invalidating: invalidating.clone(),
         };
         fs.use_page_cache(Arc::new(page_cache), baselines);
+
         let leaving = CancellationToken::new();
-        let volume = Volume { fs: fs.clone(), server: server.clone(), group, pods, leaving: leaving.clone() };
-        server.start(Arc::new(volume), succession)?;
-        Ok(Self { server, fs: Some(fs), invalidations, leaving })
+        let handler =
+            VolumeHandler { fs: fs.clone(), server: server.clone(), group, pods, leaving: leaving.clone() };
+        server.start(Arc::new(handler), succession)?;
+        Ok(Self { server, volume: Some(ServedVolume { fs, invalidating, leaving }) })
     }
 
+    /// Starts serving a Dataset's revision, or takes over from an earlier server.
     pub fn dataset(
         connection: &Connection,
-        state: &Path,
+        journal: &Path,
         contents: Arc<Contents>,
         subject: &Subject,
     ) -> io::Result<Self> {
-        let server = server(connection, Some(state))?;
-        server.start(Arc::new(Dataset::new(contents, subject)), server.greet::<Dataset>()?)?;
-        Ok(Self { server, fs: None, invalidations: Arc::default(), leaving: CancellationToken::new() })
+        let server = Server::new(connection, Some(journal))?;
+        let handler = DatasetHandler::new(contents, subject);
+        let succession = server.take_over::<DatasetHandler>()?;
+        server.start(Arc::new(handler), succession)?;
+        Ok(Self { server, volume: None })
     }
 
     /// Returns once the kernel has ended the connection.
     pub async fn ended(&self) {
-        self.server.ended.cancelled().await;
-    }
-
-    /// A wait for a lock has no end in sight.
-    async fn finish_requests(&self) {
-        let is_finite =
-            |request: Request| !matches!(request.operation, Operation::SetLock { may_wait: true, .. });
-        let _ = tokio::time::timeout(FINISH_WITHIN, self.server.await_answers(is_finite)).await;
+        self.server.ended().await;
     }
 
     /// Stops taking requests, flushes, and leaves whatever is still unanswered to a successor.
     pub async fn hand_over(&self) -> io::Result<()> {
-        // They need requests to be read, and this process cannot exit during one.
-        std::mem::forget(self.invalidations.write().await);
+        match &self.volume {
+            Some(volume) => self.hand_over_volume(volume).await,
+            None => {
+                self.server.stop_reading().await;
+                self.finish_requests().await;
+                self.server.freeze()
+            }
+        }
+    }
+
+    /// Takes every step even if an earlier one has failed.
+    async fn hand_over_volume(&self, volume: &ServedVolume) -> io::Result<()> {
+        // An invalidation needs requests to be read, and this process cannot exit during one. So wait for those in
+        // progress, and let no more begin.
+        std::mem::forget(volume.invalidating.write().await);
         self.server.stop_reading().await;
         self.finish_requests().await;
-        let Some(fs) = &self.fs else { return self.server.freeze() };
-        // They could hold what the flush needs.
-        self.leaving.cancel();
-        let early = fs.flush_all().await;
+
+        // Writes that are still waiting could have what the flush needs.
+        volume.leaving.cancel();
+        let first_flush = volume.fs.flush_all().await;
         self.finish_requests().await;
+
         let frozen = self.server.freeze();
-        let flushed = early.and(fs.flush_all().await).and(fs.record_cached_files());
-        frozen.and(flushed.map_err(io::Error::other))
+        let last_flush = volume.fs.flush_all().await;
+        let recorded = volume.fs.record_cached_files();
+
+        frozen?;
+        first_flush.and(last_flush).and(recorded).map_err(io::Error::other)
+    }
+
+    /// Gives the requests in progress a while to finish, except waits for locks, which have no end in sight.
+    async fn finish_requests(&self) {
+        let answered = self.server.await_answers(|request| !request.is_lock_wait());
+        let _ = tokio::time::timeout(FINISH_WITHIN, answered).await;
     }
 }

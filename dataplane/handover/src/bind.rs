@@ -1,4 +1,7 @@
 //! Bind mounts that are made in one mount namespace and attached in another.
+//!
+//! A *detached* mount is a descriptor, and is at no path yet. It can be sent to another process, and it gets its
+//! restrictions before anything can see it.
 #![allow(unsafe_code)]
 
 use std::{
@@ -31,38 +34,72 @@ impl Restrictions {
     }
 }
 
-/// A mount of `tree` that is attached nowhere yet, so it is never visible without its restrictions.
+/// A detached, read-only mount of the folder `tree`.
 pub fn detached_read_only(tree: &Path) -> io::Result<OwnedFd> {
-    let mount = clone(tree)?;
+    let mount = clone_mount(tree)?;
     let set = libc::MOUNT_ATTR_RDONLY | libc::MOUNT_ATTR_NOSUID | libc::MOUNT_ATTR_NODEV;
-    change(mount, set, 0)
+    change_attributes(&mount, set, 0)?;
+    Ok(mount)
 }
 
-/// Another mount of what is mounted at `target`, if that is still the file system of this `major:minor`. Whatever
-/// happens to `target` meanwhile, it is never the folder beneath.
-pub fn detached_twin(target: &Path, device: &str, restrictions: Restrictions) -> io::Result<Option<OwnedFd>> {
-    let mount = match clone(target) {
+/// A detached mount of the folder `tree` that cannot be written whatever its flags: an overlay with no upper layer.
+///
+/// It is for a pod that did not ask for a read-only mount. runc 1.2 and later clear a bind mount's flag for such a
+/// container, whose root could then change what other pods read. The overlay needs a second layer, for which `empty`
+/// is an empty folder.
+pub fn detached_unwritable(tree: &Path, empty: &Path) -> io::Result<OwnedFd> {
+    let overlay = fsopen("overlay", FsOpenFlags::FSOPEN_CLOEXEC)?;
+    fsconfig_set_string(&overlay, "lowerdir", format!("{}:{}", tree.display(), empty.display()))?;
+    fsconfig_create(&overlay)?;
+
+    let attributes = MountAttrFlags::MOUNT_ATTR_RDONLY
+        | MountAttrFlags::MOUNT_ATTR_NOSUID
+        | MountAttrFlags::MOUNT_ATTR_NODEV;
+    Ok(fsmount(&overlay, FsMountFlags::FSMOUNT_CLOEXEC, attributes)?)
+}
+
+/// A detached clone of the mount at `target`, or `None` if that is no longer the file system of this `major:minor`.
+///
+/// The device is checked on the clone. So whatever happens to `target` meanwhile, the result is never the folder
+/// beneath it.
+pub fn detached_clone(
+    target: &Path,
+    device: &str,
+    restrictions: Restrictions,
+) -> io::Result<Option<OwnedFd>> {
+    let mount = match clone_mount(target) {
+        Ok(mount) => mount,
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
-        mount => mount?,
+        Err(error) => return Err(error),
     };
-    if self::device(&mount)? != device {
+    if device_of(&mount)? != device {
         return Ok(None);
     }
-    let set = restrictions.attributes().bits().into();
-    change(mount, set, (libc::MOUNT_ATTR_RDONLY | libc::MOUNT_ATTR_NOEXEC) & !set).map(Some)
+
+    // The clone begins with the other mount's restrictions.
+    let set = u64::from(restrictions.attributes().bits());
+    let clear = (libc::MOUNT_ATTR_RDONLY | libc::MOUNT_ATTR_NOEXEC) & !set;
+    change_attributes(&mount, set, clear)?;
+    Ok(Some(mount))
+}
+
+/// Attaches a detached mount at `target`, in this process's mount namespace.
+pub fn attach(mount: &OwnedFd, target: &Path) -> io::Result<()> {
+    Ok(move_mount(mount, "", CWD, target, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?)
 }
 
 /// The `major:minor` of a mount's file system. It asks nothing of a FUSE server.
-pub fn device(mount: &OwnedFd) -> io::Result<String> {
+pub fn device_of(mount: &OwnedFd) -> io::Result<String> {
     let found = statx(mount, "", AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC, StatxFlags::empty())?;
     Ok(format!("{}:{}", found.stx_dev_major, found.stx_dev_minor))
 }
 
-fn clone(tree: &Path) -> io::Result<OwnedFd> {
-    Ok(open_tree(CWD, tree, OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC)?)
+fn clone_mount(path: &Path) -> io::Result<OwnedFd> {
+    Ok(open_tree(CWD, path, OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC)?)
 }
 
-fn change(mount: OwnedFd, set: u64, clear: u64) -> io::Result<OwnedFd> {
+/// Sets and clears a mount's `MOUNT_ATTR_*` flags, and makes its propagation private.
+fn change_attributes(mount: &OwnedFd, set: u64, clear: u64) -> io::Result<()> {
     let attributes =
         libc::mount_attr { attr_set: set, attr_clr: clear, propagation: libc::MS_PRIVATE, userns_fd: 0 };
     // SAFETY: the descriptor is open, the path is a C string, and the size is that of `attributes`.
@@ -76,22 +113,5 @@ fn change(mount: OwnedFd, set: u64, clear: u64) -> io::Result<OwnedFd> {
             size_of_val(&attributes),
         )
     };
-    if result == 0 { Ok(mount) } else { Err(io::Error::last_os_error()) }
-}
-
-/// A mount of a staged tree for a pod that did not ask for a read-only one. runc 1.2 and later clear a bind mount's flag
-/// for such a container, and its root could then change what other pods read. An overlay with no upper layer
-/// cannot be written whatever its flags. It needs a second layer, for which `empty` is an empty folder.
-pub fn detached_unwritable(tree: &Path, empty: &Path) -> io::Result<OwnedFd> {
-    let overlay = fsopen("overlay", FsOpenFlags::FSOPEN_CLOEXEC)?;
-    fsconfig_set_string(&overlay, "lowerdir", format!("{}:{}", tree.display(), empty.display()))?;
-    fsconfig_create(&overlay)?;
-    let attributes = MountAttrFlags::MOUNT_ATTR_RDONLY
-        | MountAttrFlags::MOUNT_ATTR_NOSUID
-        | MountAttrFlags::MOUNT_ATTR_NODEV;
-    Ok(fsmount(&overlay, FsMountFlags::FSMOUNT_CLOEXEC, attributes)?)
-}
-
-pub fn attach(mount: &OwnedFd, target: &Path) -> io::Result<()> {
-    Ok(move_mount(mount, "", CWD, target, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?)
+    if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
 }

@@ -1,6 +1,6 @@
 //! A FUSE connection that can pass from one server to the next.
 //!
-//! The kernel keeps a connection for as long as any process holds its descriptor. Its INIT request is kept with it,
+//! The kernel keeps a connection for as long as any process has its descriptor. Its INIT request is kept with it,
 //! since that tells each server what the kernel can do.
 
 use std::{
@@ -25,62 +25,72 @@ const KERNEL_READ_AHEAD_KIB: &str = "4096";
 const INIT_BUFFER_BYTES: usize = 1 << 16;
 
 pub struct Connection {
+    /// The descriptor of `/dev/fuse`, from which requests are read.
     pub device: OwnedFd,
+    /// The kernel's INIT request.
     pub init: Vec<u8>,
 }
 
-/// The kernel's default of 128 KiB would cap the size of reads. Only root may change it.
-pub fn raise_read_ahead(target: &Path) {
-    if let Ok(Some(mount)) = mount_table::mount_at(target) {
-        let _ =
-            std::fs::write(format!("/sys/class/bdi/{}/read_ahead_kb", mount.device), KERNEL_READ_AHEAD_KIB);
-    }
+/// How to make a connection and its first mount.
+pub struct MountOptions<'a> {
+    /// What the mount table shows as the source.
+    pub source: &'a str,
+    /// Whether no mount of the connection can be written, whatever its own flags.
+    pub is_unwritable: bool,
+    /// What the first mount forbids.
+    pub restrictions: Restrictions,
 }
 
 impl Connection {
-    /// Makes a connection, and a mount of it that is attached nowhere yet. Anything that touches the mount waits until
-    /// there is a server. With `is_unwritable`, no mount of the connection can be written, whatever its own flags.
-    pub fn create(
-        source: &str,
-        is_unwritable: bool,
-        restrictions: Restrictions,
-    ) -> io::Result<(Self, OwnedFd)> {
+    /// Makes a connection, and a detached mount of it. Anything that touches the mount waits until there is a server.
+    pub fn create(options: MountOptions) -> io::Result<(Self, OwnedFd)> {
         let device = File::options().read(true).write(true).open("/dev/fuse")?;
+
         let settings = fsopen("fuse", FsOpenFlags::FSOPEN_CLOEXEC)?;
-        let number = device.as_raw_fd().to_string();
-        for (key, value) in [
-            ("source", source),
-            ("subtype", "millrace"),
-            ("fd", &number),
-            ("rootmode", "40000"),
-            ("user_id", "0"),
-            ("group_id", "0"),
-        ] {
-            fsconfig_set_string(&settings, key, value)?;
-        }
-        for flag in ["allow_other", "default_permissions"].into_iter().chain(is_unwritable.then_some("ro")) {
-            fsconfig_set_flag(&settings, flag)?;
+        fsconfig_set_string(&settings, "source", options.source)?;
+        fsconfig_set_string(&settings, "subtype", "millrace")?;
+        fsconfig_set_string(&settings, "fd", device.as_raw_fd().to_string())?;
+        fsconfig_set_string(&settings, "rootmode", "40000")?;
+        fsconfig_set_string(&settings, "user_id", "0")?;
+        fsconfig_set_string(&settings, "group_id", "0")?;
+        fsconfig_set_flag(&settings, "allow_other")?;
+        fsconfig_set_flag(&settings, "default_permissions")?;
+        if options.is_unwritable {
+            fsconfig_set_flag(&settings, "ro")?;
         }
         fsconfig_create(&settings)?;
-        let always = MountAttrFlags::MOUNT_ATTR_NOSUID
+
+        let attributes = MountAttrFlags::MOUNT_ATTR_NOSUID
             | MountAttrFlags::MOUNT_ATTR_NODEV
-            | MountAttrFlags::MOUNT_ATTR_NOATIME;
-        let mount = fsmount(&settings, FsMountFlags::FSMOUNT_CLOEXEC, always | restrictions.attributes())?;
-        Ok((Self::begin(device.into())?, mount))
+            | MountAttrFlags::MOUNT_ATTR_NOATIME
+            | options.restrictions.attributes();
+        let mount = fsmount(&settings, FsMountFlags::FSMOUNT_CLOEXEC, attributes)?;
+        Ok((Self::read_init(device.into())?, mount))
     }
 
-    /// For a device that has just been mounted.
-    pub fn begin(device: OwnedFd) -> io::Result<Self> {
+    /// Takes up a device that has just been mounted, by reading its INIT request. The first server answers that.
+    pub fn read_init(device: OwnedFd) -> io::Result<Self> {
         let mut init = vec![0; INIT_BUFFER_BYTES];
         let len = rustix::io::read(&device, &mut init[..])?;
         init.truncate(len);
         Ok(Self { device, init })
     }
 
-    /// False once it has been unmounted or aborted.
+    /// Whether the connection has been neither unmounted nor aborted. If that cannot be told, it counts as alive.
     pub fn is_alive(&self) -> bool {
         let mut watched = [PollFd::new(&self.device, PollFlags::empty())];
-        poll(&mut watched, Some(&Timespec::default())).is_err()
-            || !watched[0].revents().contains(PollFlags::ERR)
+        match poll(&mut watched, Some(&Timespec::default())) {
+            Ok(_) => !watched[0].revents().contains(PollFlags::ERR),
+            Err(_) => true,
+        }
+    }
+}
+
+/// Raises the read-ahead of the mount at `target`, since the kernel's default of 128 KiB would cap the size of reads.
+/// Only root may change it, so a failure is ignored.
+pub fn raise_read_ahead(target: &Path) {
+    if let Ok(Some(mount)) = mount_table::mount_at(target) {
+        let setting = format!("/sys/class/bdi/{}/read_ahead_kb", mount.device);
+        let _ = std::fs::write(setting, KERNEL_READ_AHEAD_KIB);
     }
 }

@@ -9,55 +9,64 @@ use std::{
 
 use millrace_core::{ids::InodeId, ranges::Ranges};
 use rustix::io::Errno;
-use zerocopy::{FromBytes, Immutable, IntoBytes};
+use zerocopy::{Immutable, IntoBytes};
 
 const NOTIFY_INVALIDATE: i32 = 2;
-
 const NOTIFY_STORE: i32 = 4;
 
-/// What begins every answer and notification, as `include/uapi/linux/fuse.h` lays it out.
-#[derive(Clone, Copy, Default, FromBytes, Immutable, IntoBytes)]
+/// `fuse_out_header`, which begins every answer and notification.
+#[derive(Immutable, IntoBytes)]
 #[repr(C)]
 pub struct OutHeader {
     pub len: u32,
+    /// An answer's negated errno, or a notification's code.
     pub error: i32,
+    /// The number of the request that is answered, or zero in a notification.
     pub unique: u64,
 }
 
-#[derive(Clone, Copy, Default, FromBytes, Immutable, IntoBytes)]
+/// `fuse_notify_inval_inode_out`.
+#[derive(Immutable, IntoBytes)]
 #[repr(C)]
 struct InvalidateOut {
-    pub node: u64,
-    pub offset: i64,
-    pub len: i64,
+    inode: u64,
+    offset: i64,
+    /// Zero means all the rest of the file.
+    len: i64,
 }
 
-#[derive(Clone, Copy, Default, FromBytes, Immutable, IntoBytes)]
+/// `fuse_notify_store_out`. The bytes to store follow it.
+#[derive(Immutable, IntoBytes)]
 #[repr(C)]
 struct StoreOut {
-    pub node: u64,
-    pub offset: u64,
-    pub len: u32,
-    pub _padding: u32,
+    inode: u64,
+    offset: u64,
+    len: u32,
+    _padding: u32,
+}
+
+/// Encodes a notification, which the caller will follow with `trailing_bytes` more bytes.
+fn notification(code: i32, body: &[u8], trailing_bytes: usize) -> Vec<u8> {
+    let len = size_of::<OutHeader>() + body.len() + trailing_bytes;
+    let header = OutHeader { len: len as u32, error: code, unique: 0 };
+    [header.as_bytes(), body].concat()
 }
 
 /// Has the kernel write back and drop a file's cached pages, and then raise its size to `least_size`. It blocks until
-/// the connection's server has answered the reads and writes of those pages, and of the last one.
+/// the connection's server has answered the reads and writes of those pages, and of the file's last page.
 pub fn invalidate(device: impl AsFd, inode: InodeId, ranges: &Ranges, least_size: u64) -> io::Result<()> {
     for range in ranges.iter() {
         let Ok(offset) = i64::try_from(range.start) else { break };
-        // A length of zero means all the rest.
         let len = i64::try_from(range.end).map_or(0, |end| end - offset);
-        let body = InvalidateOut { node: inode.0, offset, len };
-        let message_bytes = size_of::<OutHeader>() + size_of::<InvalidateOut>();
-        let header = OutHeader { len: message_bytes as u32, error: NOTIFY_INVALIDATE, unique: 0 };
-        match rustix::io::write(&device, &[header.as_bytes(), body.as_bytes()].concat()) {
+        let body = InvalidateOut { inode: inode.0, offset, len };
+        match rustix::io::write(&device, &notification(NOTIFY_INVALIDATE, body.as_bytes(), 0)) {
+            Ok(_) => {}
             // The kernel has forgotten the file, or the whole mount.
-            Ok(_) | Err(Errno::NOENT | Errno::NODEV) => {}
+            Err(Errno::NOENT | Errno::NODEV) => {}
             Err(error) => return Err(error.into()),
         }
     }
-    raise_size(device, inode.0, least_size)
+    raise_size(device, inode, least_size)
 }
 
 /// Tells the kernel that a file has grown. It does nothing if the kernel has that size or a larger one, and blocks
@@ -66,12 +75,10 @@ pub fn invalidate(device: impl AsFd, inode: InodeId, ranges: &Ranges, least_size
 /// FUSE has no notification for that alone. A store into the page cache raises the size, but it must have a byte, and
 /// that byte could replace one that a mapping has just written. The kernel raises the size before it copies, so the
 /// store here offers a byte that cannot be read: the call fails with EFAULT, and no page changes.
-fn raise_size(device: impl AsFd, node: u64, size: u64) -> io::Result<()> {
+fn raise_size(device: impl AsFd, inode: InodeId, size: u64) -> io::Result<()> {
     let Some(offset) = size.checked_sub(1) else { return Ok(()) };
-    let store = StoreOut { node, offset, len: 1, ..Default::default() };
-    let len = size_of::<OutHeader>() + size_of::<StoreOut>() + 1;
-    let header = OutHeader { len: len as u32, error: NOTIFY_STORE, unique: 0 };
-    let head = [header.as_bytes(), store.as_bytes()].concat();
+    let store = StoreOut { inode: inode.0, offset, len: 1, _padding: 0 };
+    let head = notification(NOTIFY_STORE, store.as_bytes(), 1);
     let vectors = [
         libc::iovec { iov_base: head.as_ptr().cast_mut().cast(), iov_len: head.len() },
         libc::iovec { iov_base: std::ptr::null_mut(), iov_len: 1 },
@@ -80,10 +87,12 @@ fn raise_size(device: impl AsFd, node: u64, size: u64) -> io::Result<()> {
     if unsafe { libc::writev(device.as_fd().as_raw_fd(), vectors.as_ptr(), 2) } >= 0 {
         return Ok(());
     }
+
     let error = io::Error::last_os_error();
     match error.raw_os_error() {
-        // With the last two, the kernel has forgotten the file, or the whole mount.
-        Some(libc::EFAULT | libc::ENOENT | libc::ENODEV) => Ok(()),
+        Some(libc::EFAULT) => Ok(()),
+        // The kernel has forgotten the file, or the whole mount.
+        Some(libc::ENOENT | libc::ENODEV) => Ok(()),
         _ => Err(error),
     }
 }

@@ -7,30 +7,37 @@ use std::{
     path::{Path, PathBuf},
 };
 
-pub const FILE_SYSTEM_TYPE: &str = "fuse.millrace";
+const TABLE: &str = "/proc/self/mountinfo";
+const FILE_SYSTEM_TYPE: &str = "fuse.millrace";
 
+/// What the table says of one mount.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Mount {
-    /// `major:minor`
+    /// The file system's `major:minor`.
     pub device: String,
+    /// The mount's own flag. Its file system may be unwritable even if this is not set.
     pub read_only: bool,
     pub file_system_type: String,
     pub source: PathBuf,
 }
 
-/// Resolves links in all of a path but its last component, which may be a mount that does not answer.
-pub fn resolve(path: &Path) -> io::Result<PathBuf> {
-    let path = std::path::absolute(path)?;
-    match (path.parent(), path.file_name()) {
-        (Some(parent), Some(name)) => Ok(parent.canonicalize()?.join(name)),
-        _ => path.canonicalize(),
+impl Mount {
+    /// Whether it is a mount of one of Millrace's FUSE connections. A staged tree's is not.
+    pub fn is_millrace_fuse(&self) -> bool {
+        self.file_system_type == FILE_SYSTEM_TYPE
     }
+}
+
+/// One line of the table.
+struct Entry {
+    mount_point: PathBuf,
+    mount: Mount,
 }
 
 /// The topmost mount at exactly this path.
 pub fn mount_at(path: &Path) -> io::Result<Option<Mount>> {
     match resolve(path) {
-        Ok(path) => Ok(find(&std::fs::read("/proc/self/mountinfo")?, &path)),
+        Ok(path) => Ok(find(&std::fs::read(TABLE)?, &path)),
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
         Err(error) => Err(error),
     }
@@ -38,41 +45,64 @@ pub fn mount_at(path: &Path) -> io::Result<Option<Mount>> {
 
 /// How many mounts there are of the file system of this `major:minor`.
 pub fn count(device: &str) -> io::Result<usize> {
-    let table = std::fs::read("/proc/self/mountinfo")?;
-    Ok(parse(&table).filter(|(_, mount)| mount.device == device).count())
+    let table = std::fs::read(TABLE)?;
+    Ok(entries(&table).filter(|entry| entry.mount.device == device).count())
+}
+
+/// Resolves links in all of a path but its last component, which may be a mount that does not answer.
+fn resolve(path: &Path) -> io::Result<PathBuf> {
+    let path = std::path::absolute(path)?;
+    match (path.parent(), path.file_name()) {
+        (Some(parent), Some(name)) => Ok(parent.canonicalize()?.join(name)),
+        _ => path.canonicalize(),
+    }
 }
 
 fn find(table: &[u8], path: &Path) -> Option<Mount> {
-    parse(table).find(|(at, _)| at == path).map(|(_, mount)| mount)
+    entries(table).find(|entry| entry.mount_point == path).map(|entry| entry.mount)
 }
 
-/// Each mount with its place, the latest first.
-fn parse(table: &[u8]) -> impl Iterator<Item = (PathBuf, Mount)> {
-    table.rsplit(|&byte| byte == b'\n').filter_map(|line| {
-        let fields: Vec<&[u8]> = line.split(|&byte| byte == b' ').collect();
-        let dash = fields.iter().position(|field| field == b"-").filter(|&dash| dash > 5)?;
-        let text = |at: usize| Some(String::from_utf8_lossy(fields.get(at)?).into_owned());
-        let mount = Mount {
-            device: text(2)?,
-            read_only: fields[5].starts_with(b"ro"),
-            file_system_type: text(dash + 1)?,
-            source: unescape(fields.get(dash + 2)?),
-        };
-        Some((unescape(fields[4]), mount))
-    })
+/// The table's entries, the latest first.
+fn entries(table: &[u8]) -> impl Iterator<Item = Entry> {
+    table.rsplit(|&byte| byte == b'\n').filter_map(parse_line)
 }
 
+/// Parses `ID PARENT DEVICE ROOT MOUNT_POINT OPTIONS [TAG...] - TYPE SOURCE ...`.
+fn parse_line(line: &[u8]) -> Option<Entry> {
+    let fields: Vec<&[u8]> = line.split(|&byte| byte == b' ').collect();
+    let dash = fields.iter().position(|field| field == b"-")?;
+    let [_id, _parent, device, _root, mount_point, options, ..] = fields[..dash] else { return None };
+    let [file_system_type, source, ..] = fields[dash + 1..] else { return None };
+
+    let mount = Mount {
+        device: String::from_utf8_lossy(device).into_owned(),
+        read_only: options.starts_with(b"ro"),
+        file_system_type: String::from_utf8_lossy(file_system_type).into_owned(),
+        source: unescape(source),
+    };
+    Some(Entry { mount_point: unescape(mount_point), mount })
+}
+
+/// Undoes the table's octal escapes, such as `\040` for a space.
 fn unescape(mut field: &[u8]) -> PathBuf {
     let mut bytes = Vec::new();
     while let [first, rest @ ..] = field {
-        let octal = rest
-            .get(..3)
-            .filter(|_| *first == b'\\')
-            .and_then(|digits| u8::from_str_radix(str::from_utf8(digits).ok()?, 8).ok());
-        bytes.push(octal.unwrap_or(*first));
-        field = if octal.is_some() { &rest[3..] } else { rest };
+        if *first == b'\\'
+            && let Some((digits, after)) = rest.split_at_checked(3)
+            && let Some(byte) = parse_octal(digits)
+        {
+            bytes.push(byte);
+            field = after;
+        } else {
+            bytes.push(*first);
+            field = rest;
+        }
     }
     OsString::from_vec(bytes).into()
+}
+
+fn parse_octal(digits: &[u8]) -> Option<u8> {
+    u8::from_str_radix(str::from_utf8(digits).ok()?, 8).ok()
 }
 
 #[cfg(test)]

@@ -3,48 +3,26 @@
 
 use std::time::Duration;
 
-const LOOK_INTERVAL: Duration = Duration::from_millis(200);
+/// The id in a request that has no caller, or whose caller is outside the PID namespace.
+pub const UNKNOWN: u32 = 0;
+
+/// How often the caller of a waiting request is checked. A quicker request never costs a look.
+const CHECK_INTERVAL: Duration = Duration::from_millis(200);
 const EXIT_CODE_FIELD: usize = 52;
 /// A signal that ends a process shows as a pending SIGKILL, unless it dumps core first.
 const FATAL_SIGNALS: [i32; 6] =
     [libc::SIGKILL, libc::SIGQUIT, libc::SIGABRT, libc::SIGSEGV, libc::SIGBUS, libc::SIGXCPU];
-
-/// A field of `/proc/PID/stat` from the third on, by its number in proc(5). The second is a name, and can hold anything.
-pub fn field(stat: &[u8], number: usize) -> Option<&str> {
-    let after_name = stat.rsplit(|byte| *byte == b')').next()?;
-    str::from_utf8(after_name).ok()?.split_whitespace().nth(number - 3)
-}
-
-fn bit(signal: i32) -> u64 {
-    1 << (signal - 1)
-}
-
-fn is_killed(pid: u32) -> Option<bool> {
-    let status = std::fs::read(format!("/proc/{pid}/status")).ok()?;
-    let status = String::from_utf8_lossy(&status);
-    let value = |name: &str| status.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(":\t"));
-    // It has given up its memory, so it is exiting. Only then is `stat` safe to read: that waits for an `exec`, which
-    // may be waiting for this request. One that exits by itself must wait, since it may be about to report success.
-    if value("VmSize").is_none() {
-        let stat = std::fs::read(format!("/proc/{pid}/stat")).ok()?;
-        return Some(libc::WIFSIGNALED(field(&stat, EXIT_CODE_FIELD)?.parse().ok()?));
-    }
-    let signals = |name| u64::from_str_radix(value(name)?, 16).ok();
-    let pending = signals("SigPnd")? | signals("ShdPnd")?;
-    let fatal = pending & !(signals("SigBlk")? | signals("SigIgn")? | signals("SigCgt")?);
-    Some(FATAL_SIGNALS.into_iter().any(|signal| fatal & bit(signal) != 0))
-}
 
 /// Returns once the thread has been killed.
 ///
 /// The kernel's INTERRUPT cannot tell that: it comes for any signal, only for the first, and not at all while an
 /// exiting process closes its files.
 pub async fn death(pid: u32) {
-    if pid == 0 {
+    if pid == UNKNOWN {
         return std::future::pending().await;
     }
     loop {
-        tokio::time::sleep(LOOK_INTERVAL).await;
+        tokio::time::sleep(CHECK_INTERVAL).await;
         if is_killed(pid) == Some(true) {
             return;
         }
@@ -54,4 +32,49 @@ pub async fn death(pid: u32) {
 /// The paths of the thread's control groups, in which the kubelet puts its pod's UID.
 pub fn cgroups(pid: u32) -> Option<String> {
     std::fs::read_to_string(format!("/proc/{pid}/cgroup")).ok()
+}
+
+/// A field of `/proc/PID/stat`, by its number in proc(5). Only those from the third on can be had: the second is a name,
+/// which can contain anything.
+pub fn stat_field(stat: &[u8], number: usize) -> Option<&str> {
+    let after_name = stat.rsplit(|byte| *byte == b')').next()?;
+    str::from_utf8(after_name).ok()?.split_whitespace().nth(number - 3)
+}
+
+/// Whether the thread has been killed, or `None` if `/proc` does not tell.
+fn is_killed(pid: u32) -> Option<bool> {
+    let status = std::fs::read(format!("/proc/{pid}/status")).ok()?;
+    let status = String::from_utf8_lossy(&status);
+
+    // A thread that has given up its memory is exiting.
+    if status_field(&status, "VmSize").is_none() {
+        is_exiting_by_signal(pid)
+    } else {
+        has_fatal_signal(&status)
+    }
+}
+
+/// Whether a signal is why the thread is exiting. One that exits by itself must wait for its requests, since it may be
+/// about to report success.
+///
+/// This is safe only for a thread that is exiting. Reading `stat` waits for an `exec`, which may be waiting for the very
+/// request that is in question.
+fn is_exiting_by_signal(pid: u32) -> Option<bool> {
+    let stat = std::fs::read(format!("/proc/{pid}/stat")).ok()?;
+    let exit_code = stat_field(&stat, EXIT_CODE_FIELD)?.parse().ok()?;
+    Some(libc::WIFSIGNALED(exit_code))
+}
+
+/// Whether a fatal signal is pending, and is not blocked, ignored or caught.
+fn has_fatal_signal(status: &str) -> Option<bool> {
+    let signals = |name| u64::from_str_radix(status_field(status, name)?, 16).ok();
+    let pending = signals("SigPnd")? | signals("ShdPnd")?;
+    let harmless = signals("SigBlk")? | signals("SigIgn")? | signals("SigCgt")?;
+    let effective = pending & !harmless;
+    Some(FATAL_SIGNALS.into_iter().any(|signal| effective & (1 << (signal - 1)) != 0))
+}
+
+/// A field of `/proc/PID/status`.
+fn status_field<'a>(status: &'a str, name: &str) -> Option<&'a str> {
+    status.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(":\t"))
 }

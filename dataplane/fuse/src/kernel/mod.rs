@@ -1,4 +1,5 @@
-//! The FUSE protocol, and a server for it that can stop and be succeeded.
+//! The FUSE protocol (`abi`, `request`, `reply`), and a `server` for it that can stop and be succeeded. Nothing here
+//! knows which file system is served: that is a `handler`.
 //!
 //! Millrace reads `/dev/fuse` itself because a hand-over needs three things that FUSE libraries do not give: to stop
 //! reading while still answering, to know exactly which requests are unanswered, and to answer those that another
@@ -6,8 +7,7 @@
 
 pub mod abi;
 pub mod caller;
-mod readers;
+pub mod handler;
 pub mod reply;
 pub mod request;
 pub mod server;
-pub mod unanswered;

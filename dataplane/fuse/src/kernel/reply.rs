@@ -16,15 +16,26 @@ use super::{
 /// What programs that size their buffers by `st_blksize` should use.
 pub const PREFERRED_IO_BYTES: u32 = 1 << 17;
 const STATFS_BLOCK_BYTES: u32 = 4096;
-/// One write takes at most 1,024 vectors.
+/// Data in this many parts or more is joined, since one write takes at most 1,024 vectors.
 const MAX_PARTS: usize = 256;
 
+/// The answer to a request.
 pub type Outcome = Result<Reply, Errno>;
 
-#[derive(Default)]
+/// The body of a successful answer, or of a notification.
 pub struct Reply {
+    /// Encoded structures.
     head: Vec<u8>,
+    /// A file's data, which follows them and is not copied.
     parts: Vec<Bytes>,
+}
+
+/// What `statfs` reports.
+pub struct Space {
+    pub total_bytes: u64,
+    pub free_bytes: u64,
+    pub used_inodes: u64,
+    pub free_inodes: u64,
 }
 
 fn validity(time: Duration) -> abi::Validity {
@@ -34,7 +45,7 @@ fn validity(time: Duration) -> abi::Validity {
 /// Inode numbers are never reused, so they need no generation.
 fn entry_out(attr: Attr, time: Duration) -> EntryOut {
     EntryOut {
-        node: attr.inode,
+        inode: attr.inode,
         generation: 0,
         entry_seconds: time.as_secs(),
         attr_seconds: time.as_secs(),
@@ -45,15 +56,21 @@ fn entry_out(attr: Attr, time: Duration) -> EntryOut {
 }
 
 impl Reply {
-    pub fn of(value: &(impl IntoBytes + Immutable + ?Sized)) -> Self {
-        Self::default().and(value)
+    pub fn empty() -> Self {
+        Self { head: Vec::new(), parts: Vec::new() }
     }
 
+    pub fn of(value: &(impl IntoBytes + Immutable + ?Sized)) -> Self {
+        Self::empty().and(value)
+    }
+
+    /// Appends another structure.
     pub fn and(mut self, value: &(impl IntoBytes + Immutable + ?Sized)) -> Self {
         self.head.extend_from_slice(value.as_bytes());
         self
     }
 
+    /// The bytes that were read.
     pub fn data(parts: Vec<Bytes>) -> Self {
         let parts = if parts.len() < MAX_PARTS { parts } else { vec![parts.concat().into()] };
         Self { head: Vec::new(), parts }
@@ -64,15 +81,17 @@ impl Reply {
         Self::of(&[count as u32, 0])
     }
 
-    /// The kernel may keep it for `time`, here and below.
+    /// The inode that a name leads to. The kernel may keep both the name and the attributes for `time`.
     pub fn entry(attr: Attr, time: Duration) -> Self {
         Self::of(&entry_out(attr, time))
     }
 
+    /// An inode's attributes, which the kernel may keep for `time`.
     pub fn attr(attr: Attr, time: Duration) -> Self {
         Self::of(&validity(time)).and(&attr)
     }
 
+    /// An inode's attributes and, if it is known, its time of birth. The kernel may keep them for `time`.
     pub fn statx(attr: Attr, born: Option<Time>, time: Duration) -> Self {
         let at = |seconds, nanos| StatxTime { seconds, nanos, ..Default::default() };
         Self::of(&abi::StatxOut {
@@ -96,14 +115,15 @@ impl Reply {
         })
     }
 
-    pub fn statfs(total_bytes: u64, free_bytes: u64, used_files: u64, free_files: u64) -> Self {
+    pub fn statfs(space: Space) -> Self {
+        let Space { total_bytes, free_bytes, used_inodes, free_inodes } = space;
         let free_blocks = free_bytes / u64::from(STATFS_BLOCK_BYTES);
         Self::of(&abi::StatfsOut {
             blocks: total_bytes.div_ceil(STATFS_BLOCK_BYTES.into()),
             free_blocks,
             available_blocks: free_blocks,
-            files: used_files + free_files,
-            free_files,
+            files: used_inodes + free_inodes,
+            free_files: free_inodes,
             block_bytes: STATFS_BLOCK_BYTES,
             name_bytes: MAX_NAME_BYTES as u32,
             fragment_bytes: STATFS_BLOCK_BYTES,
@@ -111,41 +131,67 @@ impl Reply {
         })
     }
 
-    /// Adds an entry to a listing, unless that would make it larger than `room`. With `plus`, the entry has its
-    /// attributes, which the kernel may keep for that long. `offset` is where the listing goes on after it.
-    pub fn list(&mut self, room: u32, attr: Attr, name: &[u8], offset: u64, plus: Option<Duration>) -> bool {
-        let before = self.head.len();
-        if let Some(time) = plus {
-            self.head.extend_from_slice(entry_out(attr, time).as_bytes());
-        }
-        let kind = (attr.mode & libc::S_IFMT) >> 12;
-        let entry = Dirent { inode: attr.inode, offset, name_bytes: name.len() as u32, kind };
-        self.head.extend_from_slice(entry.as_bytes());
-        self.head.extend_from_slice(name);
-        let end = self.head.len().next_multiple_of(size_of::<u64>());
-        let fits = end <= room as usize;
-        self.head.resize(if fits { end } else { before }, 0);
-        fits
-    }
-
     fn write(&self, device: impl AsFd, error: i32, unique: u64) -> Result<(), Errno> {
         let len = size_of::<OutHeader>() + self.head.len() + self.parts.iter().map(Bytes::len).sum::<usize>();
         let header = OutHeader { len: len as u32, error, unique };
         let mut slices = vec![IoSlice::new(header.as_bytes()), IoSlice::new(&self.head)];
         slices.extend(self.parts.iter().map(|part| IoSlice::new(part)));
-        rustix::io::writev(device, &slices).map(drop)
+        rustix::io::writev(device, &slices)?;
+        Ok(())
     }
 
-    /// Sends it unasked.
+    /// Sends this as the body of a notification.
     pub fn notify(&self, device: impl AsFd, code: i32) -> Result<(), Errno> {
         self.write(device, code, 0)
     }
 }
 
-/// Fails with ENOENT if the kernel is not waiting for that answer.
+/// The reply to READDIR or READDIRPLUS, while it is being built.
+pub struct Listing {
+    bytes: Vec<u8>,
+    max_bytes: usize,
+    /// Set for READDIRPLUS: each entry has its attributes, and the kernel may keep them for this long.
+    attr_time: Option<Duration>,
+}
+
+impl Listing {
+    pub fn new(max_bytes: u32, attr_time: Option<Duration>) -> Self {
+        Self { bytes: Vec::new(), max_bytes: max_bytes as usize, attr_time }
+    }
+
+    /// Adds an entry if it fits, and returns whether it did. `offset` is where a listing goes on after this entry.
+    #[must_use]
+    pub fn try_add(&mut self, attr: Attr, name: &[u8], offset: u64) -> bool {
+        let before = self.bytes.len();
+        if let Some(time) = self.attr_time {
+            self.bytes.extend_from_slice(entry_out(attr, time).as_bytes());
+        }
+        // A `DT_*` value is a mode's type bits, shifted down.
+        let kind = (attr.mode & libc::S_IFMT) >> 12;
+        let entry = Dirent { inode: attr.inode, offset, name_bytes: name.len() as u32, kind };
+        self.bytes.extend_from_slice(entry.as_bytes());
+        self.bytes.extend_from_slice(name);
+
+        let padded = self.bytes.len().next_multiple_of(size_of::<u64>());
+        if padded > self.max_bytes {
+            self.bytes.truncate(before);
+            return false;
+        }
+        self.bytes.resize(padded, 0);
+        true
+    }
+}
+
+impl From<Listing> for Reply {
+    fn from(listing: Listing) -> Self {
+        Self { head: listing.bytes, parts: Vec::new() }
+    }
+}
+
+/// Answers the request `unique`. It fails with ENOENT if the kernel is not waiting for that answer.
 pub fn send(device: impl AsFd, unique: u64, outcome: &Outcome) -> Result<(), Errno> {
     match outcome {
         Ok(reply) => reply.write(device, 0, unique),
-        Err(error) => Reply::default().write(device, -error.raw_os_error(), unique),
+        Err(error) => Reply::empty().write(device, -error.raw_os_error(), unique),
     }
 }

@@ -9,6 +9,7 @@ use super::{
     abi::{InHeader, capability, opcode},
 };
 
+/// A decoded request. Its names and data are borrowed from the message.
 #[derive(Clone, Copy)]
 pub struct Request<'a> {
     pub header: InHeader,
@@ -17,7 +18,7 @@ pub struct Request<'a> {
     pub is_resent: bool,
 }
 
-/// Each is about the header's node: a file, or the directory that a name is in.
+/// What a request asks for. It is about the header's inode: a file, or the directory that a name is in.
 #[derive(Clone, Copy)]
 pub enum Operation<'a> {
     Lookup(&'a [u8]),
@@ -25,14 +26,16 @@ pub enum Operation<'a> {
     Statx,
     SetAttr(abi::SetattrIn),
     ReadLink,
-    /// Any kind of inode, which is not opened.
+    /// Makes any kind of inode, without opening it. `target` is for a symbolic link.
     Make {
         name: &'a [u8],
         mode: u32,
         device: u32,
         target: Option<&'a [u8]>,
     },
+    /// Makes a regular file of this name, and opens it.
     Create(abi::CreateIn, &'a [u8]),
+    /// Makes a file with no name, and opens it.
     CreateNameless(abi::CreateIn),
     Remove {
         name: &'a [u8],
@@ -44,8 +47,9 @@ pub enum Operation<'a> {
         new_name: &'a [u8],
         flags: u32,
     },
+    /// Gives the inode `existing` another name.
     Link {
-        node: u64,
+        existing: u64,
         name: &'a [u8],
     },
     Open {
@@ -53,7 +57,9 @@ pub enum Operation<'a> {
     },
     Read(abi::IoIn),
     Write(abi::IoIn, &'a [u8]),
+    /// A descriptor is being closed.
     Flush(abi::FlushIn),
+    /// The last descriptor or mapping of an open file has gone.
     Release {
         handle: u64,
     },
@@ -61,22 +67,18 @@ pub enum Operation<'a> {
         handle: u64,
     },
     OpenDirectory,
-    ReadDirectory {
-        after: u64,
-        room: u32,
-        with_attrs: bool,
-    },
+    ReadDirectory(ListingRequest),
     SyncDirectory,
     ReleaseDirectory,
     Statfs,
     GetXattr {
         name: &'a [u8],
-        room: u32,
+        max_bytes: u32,
     },
     ListXattrs {
-        room: u32,
+        max_bytes: u32,
     },
-    /// With no value, it removes.
+    /// Sets an extended attribute or, with no value, removes it.
     SetXattr {
         name: &'a [u8],
         value: Option<&'a [u8]>,
@@ -90,14 +92,28 @@ pub enum Operation<'a> {
     Allocate(abi::FallocateIn),
     Seek(abi::SeekIn),
     Copy(abi::CopyIn),
-    /// A signal has come for the caller of this request.
-    Interrupt(u64),
-    /// The answer to a notification.
+    /// A signal has come for the caller of the request `target`.
+    Interrupt {
+        target: u64,
+    },
+    /// The kernel's answer to a notification. It needs no answer itself.
     Echo,
+    /// The kernel has dropped inodes from its cache. Millrace keeps no count of those, and this needs no answer.
     Forget,
     Unsupported,
 }
 
+/// Asks for a page of a directory's entries.
+#[derive(Clone, Copy)]
+pub struct ListingRequest {
+    /// The offset of the last entry that the kernel has, or zero.
+    pub after: u64,
+    pub max_bytes: u32,
+    /// Set for READDIRPLUS.
+    pub with_attrs: bool,
+}
+
+/// What is left to decode of a message. Each method returns `None` if that is too short.
 struct Arguments<'a>(&'a [u8]);
 
 impl<'a> Arguments<'a> {
@@ -118,6 +134,7 @@ impl<'a> Arguments<'a> {
         Some(name)
     }
 
+    /// Each arm takes its fields in the order in which they are written here, which must be the message's.
     fn operation(mut self, code: u32) -> Option<Operation<'a>> {
         use Operation::*;
         Some(match code {
@@ -150,7 +167,7 @@ impl<'a> Arguments<'a> {
                 name: self.name()?,
                 new_name: self.name()?,
             },
-            opcode::LINK => Link { node: self.next()?, name: self.name()? },
+            opcode::LINK => Link { existing: self.next()?, name: self.name()? },
             opcode::OPEN => Open { flags: self.next()? },
             opcode::READ => Read(self.next()?),
             opcode::WRITE => Write(self.next()?, self.0),
@@ -160,13 +177,14 @@ impl<'a> Arguments<'a> {
             opcode::OPENDIR => OpenDirectory,
             opcode::READDIR | opcode::READDIRPLUS => {
                 let abi::IoIn { offset, len, .. } = self.next()?;
-                ReadDirectory { after: offset, room: len, with_attrs: code == opcode::READDIRPLUS }
+                let with_attrs = code == opcode::READDIRPLUS;
+                ReadDirectory(ListingRequest { after: offset, max_bytes: len, with_attrs })
             }
             opcode::FSYNCDIR => SyncDirectory,
             opcode::RELEASEDIR => ReleaseDirectory,
             opcode::STATFS => Statfs,
-            opcode::GETXATTR => GetXattr { room: self.word()?, name: self.name()? },
-            opcode::LISTXATTR => ListXattrs { room: self.word()? },
+            opcode::GETXATTR => GetXattr { max_bytes: self.word()?, name: self.name()? },
+            opcode::LISTXATTR => ListXattrs { max_bytes: self.word()? },
             opcode::SETXATTR => {
                 let [_len, flags] = self.next::<[i32; 2]>()?;
                 SetXattr { name: self.name()?, value: Some(self.0), flags }
@@ -179,7 +197,7 @@ impl<'a> Arguments<'a> {
             opcode::FALLOCATE => Allocate(self.next()?),
             opcode::LSEEK => Seek(self.next()?),
             opcode::COPY_FILE_RANGE => Copy(self.next()?),
-            opcode::INTERRUPT => Interrupt(self.next()?),
+            opcode::INTERRUPT => Interrupt { target: self.next()? },
             opcode::NOTIFY_REPLY => Echo,
             opcode::FORGET | opcode::BATCH_FORGET => Forget,
             _ => Unsupported,
@@ -188,6 +206,7 @@ impl<'a> Arguments<'a> {
 }
 
 impl<'a> Request<'a> {
+    /// Decodes a message, unless it is too short.
     pub fn parse(message: &'a [u8]) -> Option<Self> {
         let mut arguments = Arguments(message);
         let header: InHeader = arguments.next()?;
@@ -195,14 +214,28 @@ impl<'a> Request<'a> {
         Some(Self { header, operation, is_resent: header.unique & abi::RESENT != 0 })
     }
 
-    /// The number that the kernel first gave it. They rise in the order in which requests are made.
+    /// The number that the kernel first gave the request. Origins rise in the order in which requests are made.
     pub fn origin(&self) -> u64 {
         self.header.unique & !abi::RESENT
     }
+
+    pub fn is_lock_wait(&self) -> bool {
+        matches!(self.operation, Operation::SetLock { may_wait: true, .. })
+    }
+
+    pub fn is_write_back(&self) -> bool {
+        matches!(self.operation, Operation::Write(io, _) if io.is_write_back())
+    }
+
+    /// Whether the kernel may have sent it in the background. A request does not say so itself.
+    pub fn may_be_background(&self) -> bool {
+        matches!(self.operation, Operation::Read(_) | Operation::Write(..) | Operation::Release { .. })
+    }
 }
 
-/// What a kernel offers in its first request.
+/// What a kernel offers in INIT, its first request.
 pub struct Offer {
+    /// That request's number.
     pub unique: u64,
     pub max_readahead: u32,
     pub capabilities: u64,

@@ -1,13 +1,47 @@
-//! Between Millrace's attributes and the kernel's.
+//! Getting and setting attributes, and converting between Millrace's and the kernel's.
 
+use millrace_client::{error::Result, fs::Context};
+use millrace_core::ids::InodeId;
 use millrace_protocol::{
     inode::{Attr, Time},
     metadata::{Changes, SetTime},
 };
 
-use crate::kernel::{abi, abi::set, reply::PREFERRED_IO_BYTES};
+use super::VolumeHandler;
+use crate::kernel::{
+    abi::{self, set},
+    reply::{PREFERRED_IO_BYTES, Reply},
+};
 
-pub fn changes(asked: &abi::SetattrIn) -> Changes {
+impl VolumeHandler {
+    /// The reply that gives the kernel a name's inode, for as long as the call in `context` allows it to be cached.
+    pub(super) fn entry(&self, attr: &Attr, context: &Context) -> Reply {
+        Reply::entry(for_kernel(attr, self.group), context.cache_time())
+    }
+
+    pub(super) async fn get_attr(&self, context: &mut Context, inode: InodeId) -> Result<Reply> {
+        let attr = self.fs.attr(context, inode).await?;
+        Ok(Reply::attr(for_kernel(&attr, self.group), context.cache_time()))
+    }
+
+    pub(super) async fn statx(&self, context: &mut Context, inode: InodeId) -> Result<Reply> {
+        let attr = self.fs.attr(context, inode).await?;
+        Ok(Reply::statx(for_kernel(&attr, self.group), attr.born, context.cache_time()))
+    }
+
+    pub(super) async fn set_attr(
+        &self,
+        context: &mut Context,
+        inode: InodeId,
+        asked: abi::SetattrIn,
+    ) -> Result<Reply> {
+        let handle = (asked.valid & set::HANDLE != 0).then_some(asked.handle);
+        let attr = self.fs.set_attr(context, inode, handle, changes(&asked)).await?;
+        Ok(Reply::attr(for_kernel(&attr, self.group), context.cache_time()))
+    }
+}
+
+fn changes(asked: &abi::SetattrIn) -> Changes {
     let has = |bit: u32| asked.valid & bit != 0;
     let time = |now: u32, time: Time| if has(now) { SetTime::Now } else { SetTime::To(time) };
     Changes {
@@ -20,20 +54,22 @@ pub fn changes(asked: &abi::SetattrIn) -> Changes {
     }
 }
 
+/// An inode's attributes, as the kernel is told them.
+///
 /// With a mount group, every inode appears to belong to it and to give it the owner's rights. That is
 /// what the kubelet's recursive `chown` would do for `fsGroup`, at no cost and changing nothing stored.
 pub fn for_kernel(attr: &Attr, group: Option<u32>) -> abi::Attr {
-    let shared = attr.mode | (attr.mode & 0o700) >> 3;
+    let with_owners_rights = attr.mode | (attr.mode & 0o700) >> 3;
     let mode = match group {
-        Some(_) if attr.is_directory() => shared | libc::S_ISGID,
+        Some(_) if attr.is_directory() => with_owners_rights | libc::S_ISGID,
         // A file must never become set-group-id for a group that its owner did not choose.
-        Some(_) => shared & !libc::S_ISGID,
+        Some(_) => with_owners_rights & !libc::S_ISGID,
         None => attr.mode,
     };
     abi::Attr {
         inode: attr.id.0,
         size: attr.size,
-        blocks: attr.stored_bytes.div_ceil(512),
+        blocks: attr.stored_bytes.div_ceil(abi::STAT_BLOCK_BYTES),
         atime: attr.accessed.0,
         atime_nanos: attr.accessed.1,
         mtime: attr.modified.0,

@@ -1,4 +1,4 @@
-//! Reads and writes.
+//! Operations on an open file's contents.
 
 use bytes::Bytes;
 use millrace_client::{
@@ -6,7 +6,7 @@ use millrace_client::{
     fs::{Context, Placement},
 };
 
-use super::Volume;
+use super::VolumeHandler;
 use crate::{
     kernel::{
         abi,
@@ -14,56 +14,53 @@ use crate::{
         reply::Reply,
         request::{Operation, Request},
     },
-    meter::Class,
     pods::Pod,
 };
 
-/// The flags that a write is made with. Write-back of mapped pages borrows any handle, whatever its own.
-pub fn write_flags(io: &IoIn) -> i32 {
-    if io.is_write_back() { 0 } else { io.flags }
-}
+/// The most that one request copies, since the reply's count has 32 bits.
+const MAX_COPY_BYTES: u64 = 1 << 30;
 
-pub fn uses_page_cache(io: &IoIn) -> bool {
-    io.io_flags & abi::IO_LOCK_OWNER == 0
-}
-
-/// The kernel cuts such a write into parts, and sends them all at once.
+/// Whether a write is an append with O_DIRECT. The kernel cuts such a write into parts, and sends them all at once.
 fn is_direct_append(io: &IoIn) -> bool {
     let both = libc::O_APPEND | libc::O_DIRECT;
-    write_flags(io) & both == both
+    io.write_flags() & both == both
 }
 
-impl Volume {
+impl VolumeHandler {
     pub(super) async fn read(&self, io: IoIn, pod: &Pod) -> Result<Reply> {
-        let parts = if uses_page_cache(&io) {
+        let parts = if io.uses_page_cache() {
             self.fs.read_pages(io.handle, io.offset, io.len).await?
         } else {
             self.fs.read(io.handle, io.offset, io.len).await?
         };
+
         let len = parts.iter().map(Bytes::len).sum();
-        pod.meter.moved(Class::Read, len);
+        pod.meter.count_read(len);
         if let Some(throttle) = self.fs.throttle() {
+            // The read was charged for all that it asked for.
             throttle.refund(io.len - len as u32);
         }
         Ok(Reply::data(parts))
     }
 
-    /// Waits until the parts before this one, if it is part of an append, have their places.
+    /// If the request is part of a direct append, waits until the earlier parts have their offsets. It also tells the file
+    /// system of any direct write, since O_DIRECT can be set after the open.
     pub(super) async fn await_turn(&self, request: Request<'_>) -> Result<()> {
         let Operation::Write(io, _) = request.operation else { return Ok(()) };
-        if write_flags(&io) & libc::O_DIRECT != 0 {
+        if io.write_flags() & libc::O_DIRECT != 0 {
             self.fs.note_direct(io.handle);
         }
         if !is_direct_append(&io) {
             return Ok(());
         }
+
         if request.header.unique & abi::RESENT != 0 {
             return Err(Error::Unwritable(
                 "an append whose parts lost their order when the client stopped".into(),
             ));
         }
         let is_earlier = |other: Request| {
-            other.header.node == request.header.node
+            other.header.inode == request.header.inode
                 && other.origin() < request.origin()
                 && matches!(other.operation, Operation::Write(io, _) if is_direct_append(&io))
         };
@@ -71,8 +68,8 @@ impl Volume {
         Ok(())
     }
 
-    /// It waits only before it has any effect.
-    pub(super) async fn accept(
+    /// Gives a write to the file system. It waits only before it has any effect, so it can be dropped and tried again.
+    pub(super) async fn accept_write(
         &self,
         context: &mut Context,
         io: IoIn,
@@ -86,13 +83,15 @@ impl Volume {
         } else {
             Placement::End
         };
-        context.writer = Some(pod.writer.clone());
+
+        context.writer = Some(pod.mount_name.clone());
         self.fs.write(context, io.handle, placement, bytes).await?;
         context.is_accepted = true;
-        if uses_page_cache(&io) && !io.is_write_back() {
+
+        if io.uses_page_cache() && !io.is_write_back() {
             self.fs.note_written_through(io.handle, io.offset, bytes);
         }
-        pod.meter.moved(Class::Write, bytes.len());
+        pod.meter.count_written(bytes.len());
         Ok(Reply::count(bytes.len()))
     }
 
@@ -103,13 +102,40 @@ impl Volume {
         bytes: &[u8],
         pod: &Pod,
     ) -> Result<Reply> {
-        let Some(reply) = self.leaving.run_until_cancelled(self.accept(context, io, bytes, pod)).await else {
+        let accepting = self.accept_write(context, io, bytes, pod);
+        let Some(reply) = self.leaving.run_until_cancelled(accepting).await else {
+            // The request stays unanswered, and so goes to the successor.
             return std::future::pending().await;
         };
         let reply = reply?;
-        if write_flags(&io) & libc::O_DSYNC != 0 {
+
+        if io.write_flags() & libc::O_DSYNC != 0 {
             self.fs.sync(io.handle).await?;
         }
         Ok(reply)
+    }
+
+    pub(super) async fn allocate(&self, context: &mut Context, asked: abi::FallocateIn) -> Result<()> {
+        let punching = libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_ZERO_RANGE;
+        if asked.mode & !(punching | libc::FALLOC_FL_KEEP_SIZE) != 0 {
+            return Err(Error::from_errno(libc::ENOTSUP));
+        }
+
+        let punch = asked.mode & punching != 0;
+        let keep_size = asked.mode & libc::FALLOC_FL_KEEP_SIZE != 0;
+        self.fs.allocate(context, asked.handle, (asked.offset, asked.len), punch, keep_size).await
+    }
+
+    /// Finds the next data or hole. The kernel handles the other kinds of seek itself.
+    pub(super) async fn seek(&self, asked: abi::SeekIn) -> Result<Reply> {
+        let wants_data = asked.whence == libc::SEEK_DATA;
+        Ok(Reply::of(&self.fs.seek(asked.handle, asked.offset, wants_data).await?))
+    }
+
+    pub(super) async fn copy(&self, context: &mut Context, asked: abi::CopyIn) -> Result<Reply> {
+        let source = (asked.source_handle, asked.source_offset);
+        let destination = (asked.handle, asked.offset);
+        let copied = self.fs.copy(context, source, destination, asked.len.min(MAX_COPY_BYTES)).await?;
+        Ok(Reply::count(copied as usize))
     }
 }

@@ -1,4 +1,4 @@
-//! The kubelet finds a plugin by a socket that appears in its registry folder, and asks it what it is.
+//! Registering with the kubelet. It finds a plugin by a socket that appears in its registry folder, and asks it what it is.
 
 use std::sync::Arc;
 
@@ -9,19 +9,17 @@ use tonic::{Request, Response, Status};
 pub struct Registration {
     /// The CSI socket, as the kubelet sees it.
     pub endpoint: String,
-    /// The kubelet tries again when the socket is made anew.
+    /// Notified if the kubelet refuses the plugin. It tries again when the socket is made anew.
     pub refused: Arc<Notify>,
 }
 
 #[tonic::async_trait]
 impl registration_server::Registration for Registration {
     async fn get_info(&self, _: Request<InfoRequest>) -> Result<Response<PluginInfo>, Status> {
-        let name = crate::DRIVER_NAME.into();
-        let endpoint = self.endpoint.clone();
         Ok(Response::new(PluginInfo {
             r#type: "CSIPlugin".into(),
-            name,
-            endpoint,
+            name: crate::DRIVER_NAME.into(),
+            endpoint: self.endpoint.clone(),
             supported_versions: vec!["1.0.0".into()],
         }))
     }

@@ -1,4 +1,4 @@
-//! The Identity service.
+//! The Identity service, which goes with both of the others: the driver's name, and what it can do.
 
 use csi_proto::v1::{
     plugin_capability::{Service, Type, VolumeExpansion, service, volume_expansion},

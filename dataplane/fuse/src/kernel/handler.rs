@@ -1,0 +1,31 @@
+//! What a server asks of the file system that it serves.
+
+use millrace_client::fs::Context;
+use rustix::io::Errno;
+use tokio_util::sync::CancellationToken;
+
+use super::{reply::Outcome, request::Request};
+
+/// A file system, as its server sees it.
+pub trait Handler: Send + Sync + 'static {
+    /// The capabilities to agree to, if the kernel offers them. A connection keeps what its first server agreed to, so
+    /// every later release must handle all of it.
+    const CAPABILITIES: u64;
+
+    /// Answers on the reader's thread, from the reader's own buffer, or returns `None` if that would need a wait.
+    fn answer_at_once(&self, request: Request) -> Option<Outcome>;
+
+    /// Answers a request that may have to wait. The future can be dropped at any wait. `interrupted` is given for a
+    /// wait for a lock, and is cancelled when the caller gets a signal.
+    fn answer(
+        &self,
+        request: Request,
+        context: &mut Context,
+        interrupted: Option<&CancellationToken>,
+    ) -> impl Future<Output = Outcome> + Send;
+
+    /// Answers a request whose caller has been killed, and whose `answer` has been dropped.
+    fn abandon(&self, _: Request, _: &mut Context) -> Outcome {
+        Err(Errno::INTR)
+    }
+}

@@ -1,0 +1,116 @@
+//! Which call of the file system each operation becomes.
+
+use millrace_client::{
+    error::{Error, Result},
+    fs::Context,
+};
+use millrace_core::ids::InodeId;
+use millrace_protocol::{inode::Name, metadata::RenameMode};
+use tokio_util::sync::CancellationToken;
+
+use super::VolumeHandler;
+use crate::{
+    kernel::{
+        abi,
+        reply::{Reply, Space},
+        request::{Operation, Request},
+    },
+    pods::Pod,
+};
+
+/// Inode numbers are not a fixed stock, but `df -i` needs a figure.
+const FREE_INODES: u64 = 1 << 40;
+
+impl VolumeHandler {
+    pub(super) async fn perform(
+        &self,
+        request: Request<'_>,
+        context: &mut Context,
+        interrupted: Option<&CancellationToken>,
+        pod: &Pod,
+    ) -> Result<Reply> {
+        use Operation::*;
+        let abi::InHeader { uid, gid, .. } = request.header;
+        let inode = InodeId(request.header.inode);
+        let fs = &self.fs;
+        match request.operation {
+            // Names.
+            Lookup(name) => {
+                let found = fs.lookup(context, inode, name).await?;
+                Ok(self.entry(&found, context))
+            }
+            Make { name, mode, device, target } => {
+                let target = target.map(Name::from);
+                let made = fs.create(context, (inode, name), (mode, uid, gid), device, target).await?;
+                Ok(self.entry(&made, context))
+            }
+            Link { existing, name } => {
+                let linked = fs.link(context, InodeId(existing), inode, name).await?;
+                Ok(self.entry(&linked, context))
+            }
+            Remove { name, is_directory } => fs.remove(context, inode, name, is_directory).await.map(done),
+            Rename { name, new_parent, new_name, flags } => {
+                let mode = rename_mode(flags)?;
+                fs.rename(context, (inode, name), (InodeId(new_parent), new_name), mode).await.map(done)
+            }
+            ReadLink => Ok(Reply::of(&fs.read_link(inode).await?[..])),
+            ReadDirectory(asked) => self.list(context, inode, asked).await,
+
+            // Attributes.
+            GetAttr => self.get_attr(context, inode).await,
+            Statx => self.statx(context, inode).await,
+            SetAttr(asked) => self.set_attr(context, inode, asked).await,
+            GetXattr { name, max_bytes } => self.get_xattr(inode, name, max_bytes).await,
+            ListXattrs { max_bytes } => self.list_xattrs(inode, uid, max_bytes).await,
+            SetXattr { name, value, flags } => {
+                self.set_xattr(context, inode, name, value, flags).await.map(done)
+            }
+            Statfs => self.statfs().await,
+
+            // Opening and closing.
+            Open { flags } => self.open(inode, flags).await,
+            Create(asked, name) => self.create(context, request.header, asked, name).await,
+            CreateNameless(asked) => self.create_nameless(context, request.header, asked).await,
+            Flush(asked) => fs.close(asked.handle, asked.lock_owner).await.map(done),
+            Release { handle } => fs.release(handle).await.map(done),
+
+            // Contents.
+            Read(io) => self.read(io, pod).await,
+            Write(io, bytes) => self.write(context, io, bytes, pod).await,
+            Sync { handle } => fs.sync(handle).await.map(done),
+            Allocate(asked) => self.allocate(context, asked).await.map(done),
+            Seek(asked) => self.seek(asked).await,
+            Copy(asked) => self.copy(context, asked).await,
+
+            // Locks.
+            TestLock(asked) => self.test_lock(asked).await,
+            SetLock { lock, .. } => self.set_lock(context, lock, interrupted).await.map(done),
+
+            _ => Err(Error::from_errno(libc::ENOSYS)),
+        }
+    }
+
+    async fn statfs(&self) -> Result<Reply> {
+        let space = self.fs.space().await?;
+        Ok(Reply::statfs(Space {
+            total_bytes: space.total_bytes,
+            free_bytes: space.free_bytes,
+            used_inodes: space.inodes,
+            free_inodes: FREE_INODES,
+        }))
+    }
+}
+
+/// The reply to a call that returns nothing.
+fn done((): ()) -> Reply {
+    Reply::empty()
+}
+
+fn rename_mode(flags: u32) -> Result<RenameMode> {
+    match flags {
+        0 => Ok(RenameMode::Replace),
+        libc::RENAME_NOREPLACE => Ok(RenameMode::NoReplace),
+        libc::RENAME_EXCHANGE => Ok(RenameMode::Exchange),
+        _ => Err(Error::from_errno(libc::EINVAL)),
+    }
+}

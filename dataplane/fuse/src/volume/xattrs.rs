@@ -1,0 +1,58 @@
+//! Extended attributes.
+
+use millrace_client::{
+    error::{Error, Result},
+    fs::Context,
+};
+use millrace_core::ids::InodeId;
+use millrace_protocol::inode::Name;
+
+use super::VolumeHandler;
+use crate::kernel::reply::Reply;
+
+/// Whether a volume can have an attribute of this name. Others are refused at once: the kernel asks for
+/// `security.capability` before every write, and that must cost no round trip.
+pub fn is_stored_xattr(name: &[u8]) -> bool {
+    name.starts_with(b"user.") || name.starts_with(b"trusted.")
+}
+
+impl VolumeHandler {
+    pub(super) async fn get_xattr(&self, inode: InodeId, name: &[u8], max_bytes: u32) -> Result<Reply> {
+        bytes_or_size(&self.fs.get_xattr(inode, name).await?, max_bytes)
+    }
+
+    /// Replies with the names, each ended by a zero. Only root sees those outside `user.`.
+    pub(super) async fn list_xattrs(&self, inode: InodeId, uid: u32, max_bytes: u32) -> Result<Reply> {
+        let mut list = Vec::new();
+        for name in self.fs.list_xattrs(inode).await? {
+            if uid == 0 || name.starts_with(b"user.") {
+                list.extend_from_slice(&name);
+                list.push(0);
+            }
+        }
+        bytes_or_size(&list, max_bytes)
+    }
+
+    /// Sets an attribute or, with no value, removes it.
+    pub(super) async fn set_xattr(
+        &self,
+        context: &mut Context,
+        inode: InodeId,
+        name: &[u8],
+        value: Option<&[u8]>,
+        flags: i32,
+    ) -> Result<()> {
+        // XATTR_REPLACE needs the attribute to exist, and XATTR_CREATE needs it not to.
+        let must_exist = if flags == 0 { None } else { Some(flags & libc::XATTR_REPLACE != 0) };
+        self.fs.set_xattr(context, inode, name, value.map(Name::from), must_exist).await
+    }
+}
+
+/// Replies with the bytes or, to a caller that has no room at all, with their size.
+fn bytes_or_size(bytes: &[u8], max_bytes: u32) -> Result<Reply> {
+    match max_bytes as usize {
+        0 => Ok(Reply::count(bytes.len())),
+        max_bytes if max_bytes < bytes.len() => Err(Error::from_errno(libc::ERANGE)),
+        _ => Ok(Reply::of(bytes)),
+    }
+}
