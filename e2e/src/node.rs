@@ -30,7 +30,7 @@ fn over<T>(socket: &Path, call: impl AsyncFnOnce(Channel) -> Result<T, Status>) 
 }
 
 /// Calls the Node service on a plugin's socket.
-pub fn call<T>(
+pub fn call_plugin<T>(
     socket: &Path,
     call: impl AsyncFnOnce(NodeClient<Channel>) -> Result<T, Status>,
 ) -> Result<(), Code> {
@@ -44,6 +44,13 @@ pub struct Pod<'a> {
     pub namespace: &'a str,
     pub group: &'a str,
     pub is_read_only: bool,
+}
+
+impl<'a> Pod<'a> {
+    /// A pod of the namespace `team`, which may write and has no group.
+    pub fn named(name: &'a str) -> Self {
+        Self { name, namespace: "team", ..Self::default() }
+    }
 }
 
 pub struct Node<'a> {
@@ -88,7 +95,7 @@ impl<'a> Node<'a> {
         &self,
         request: impl AsyncFnOnce(NodeClient<Channel>) -> Result<T, Status>,
     ) -> Result<(), Code> {
-        call(&self.pool.path("kubelet/plugins/csi.millrace.dev/csi.sock"), request)
+        call_plugin(&self.pool.path("kubelet/plugins/csi.millrace.dev/csi.sock"), request)
     }
 
     pub fn publish(&self, pod: Pod) {

@@ -1,7 +1,8 @@
 //! A TCP relay that counts what a real server sends, and can hold that or an upload up.
 
 use std::{
-    io::{self, Read, Write},
+    io,
+    io::{Read, Write},
     net::{Shutdown, TcpListener, TcpStream},
     sync::{
         Arc,

@@ -1,7 +1,8 @@
 //! A web server for the faults that a real one cannot be made to have.
 
 use std::{
-    io::{self, BufRead, BufReader, Read, Write},
+    io,
+    io::{BufRead, BufReader, Read, Write},
     net::{TcpListener, TcpStream},
     sync::{Arc, Mutex},
     thread,

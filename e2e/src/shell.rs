@@ -1,6 +1,7 @@
 //! Running commands, and waiting.
 
 use std::{
+    fs,
     path::{Path, PathBuf},
     process::Command,
     time::{Duration, Instant},
@@ -64,7 +65,7 @@ pub fn random_bytes(seed: u64, len: usize) -> Vec<u8> {
     bytes
 }
 
-/// Says how long something took, which `RUST_TEST_NOCAPTURE=1` shows. No test passes or fails by it.
+/// Says how long something took, which `NEXTEST_SUCCESS_OUTPUT=immediate` shows. No test passes or fails by it.
 pub fn timed<T>(what: &str, work: impl FnOnce() -> T) -> T {
     let began = Instant::now();
     let outcome = work();
@@ -75,4 +76,9 @@ pub fn timed<T>(what: &str, work: impl FnOnce() -> T) -> T {
 /// The error number, if the call failed.
 pub fn errno<T>(outcome: std::io::Result<T>) -> Option<i32> {
     outcome.err().map(|error| error.raw_os_error().unwrap())
+}
+
+/// The text of a file of the repository.
+pub fn read_file(path: &str) -> String {
+    fs::read_to_string(repository().join(path)).unwrap()
 }

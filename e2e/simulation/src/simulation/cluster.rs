@@ -35,7 +35,7 @@ use super::{
     workload::Model,
     world::{Bug, ENGINE_HOST, Process, World},
 };
-use crate::Client;
+use crate::client::Client;
 
 pub const VOLUME: VolumeId = VolumeId(1);
 const FIRST_CLIENT_HOST: u8 = 100;
@@ -240,7 +240,9 @@ impl Cluster {
                 format!("node {node} {}", if kind > 0 { "loses power" } else { "crashes" })
             }
             3 => {
-                (0..self.nodes.len()).for_each(|node| self.crash(node, true, Instant::now()));
+                for node in 0..self.nodes.len() {
+                    self.crash(node, true, Instant::now());
+                }
                 "every node loses power".into()
             }
             kind @ (4 | 6) if kind == 4 || !self.local_disks.is_empty() => {
@@ -290,11 +292,11 @@ impl Cluster {
                     let file = &mut *file.lock();
                     let bit = 1 << fastrand::u8(..8);
                     let at = fastrand::usize(..=file.bytes.len()) / if fastrand::bool() { 1 } else { 300 };
-                    [Some(&mut file.bytes), file.durable.as_mut()]
-                        .into_iter()
-                        .flatten()
-                        .filter_map(|bytes| bytes.get_mut(at))
-                        .for_each(|byte| *byte ^= bit);
+                    for bytes in [Some(&mut file.bytes), file.durable.as_mut()].into_iter().flatten() {
+                        if let Some(byte) = bytes.get_mut(at) {
+                            *byte ^= bit;
+                        }
+                    }
                 }
                 format!("disk {node} rots")
             }

@@ -24,17 +24,17 @@ pub async fn make(process: Arc<Process>, model: Arc<Model>, spec: VolumeSpec, un
         if Instant::now() > until {
             break;
         }
-        let fork = VolumeCopy {
+        let request = VolumeCopy {
             spec: VolumeSpec { name: format!("copy{number}"), ..spec.clone() },
             quota_bytes: None,
             is_snapshot: false,
         };
         let (made, files) = match copies.last().filter(|_| fastrand::u8(..3) == 0) {
-            Some(Copy(source, files)) => (metadata.copy_volume(*source, fork).await, files.clone()),
+            Some(Copy(source, files)) => (metadata.copy_volume(*source, request).await, files.clone()),
             None => {
                 model
                     .pinned(
-                        metadata.copy_volume(VOLUME, VolumeCopy { is_snapshot: fastrand::bool(), ..fork }),
+                        metadata.copy_volume(VOLUME, VolumeCopy { is_snapshot: fastrand::bool(), ..request }),
                     )
                     .await
             }

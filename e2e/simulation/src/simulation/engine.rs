@@ -1,9 +1,9 @@
 //! A linearizable store across the faulty network, so that any request can end in doubt.
 
-use std::{collections::BTreeMap, ops::Range, sync::Arc, time::Duration};
+use std::{ops::Range, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
-use millrace_core::{blob::Blob, pool_map::PoolMap, record};
+use millrace_core::{blob::Blob, record};
 use millrace_engine::{Batch, Changes, EXPORT_PAGE, Engine, Key, Position, Value, Writes};
 use millrace_metadata::catalog::trust::Witness;
 use millrace_protocol::{
@@ -12,121 +12,66 @@ use millrace_protocol::{
 };
 use tokio::{sync::mpsc, time::Instant};
 
-use super::world::{Bug, Checker, ENGINE_HOST, Process, World};
+use super::{
+    store::{Store, kind},
+    world::{Bug, Checker, ENGINE_HOST, Process, World},
+};
 
 const TIMEOUT: Duration = Duration::from_secs(3);
 
-#[derive(Clone, Default)]
-pub struct Store {
-    pub keys: BTreeMap<Key, Value>,
-    leased: BTreeMap<Key, i64>,
-    terms: BTreeMap<i64, (Duration, Instant)>,
-    last_writer: i64,
-    /// Every batch with no lease, and when it was committed. A revision is a count of these.
-    pub history: Vec<(Instant, Writes)>,
-    /// The revision before which changes are forgotten, and the one that the next `maintain` makes that.
-    floor: usize,
-    next_floor: usize,
-}
-
-/// The letter that says what a key of a volume holds.
-pub fn kind(key: &[u8]) -> Option<u8> {
-    key.strip_prefix(b"v")?.get(8).copied()
-}
-
-impl Store {
-    /// `blob` is an id as keys have it.
-    fn is_set_aside(&self, blob: &[u8]) -> bool {
-        self.keys.range(b"A".to_vec()..b"B".to_vec()).any(|(key, _)| key.ends_with(blob))
+/// Applies a batch if its guards pass, with any planted bug, and checks that it commits no blob that was freed.
+fn commit(store: &mut Store, world: &World, batch: Batch) -> Result<bool> {
+    if batch.lease.is_some_and(|lease| !store.terms.contains_key(&lease.0)) {
+        return Err(Error::Unavailable("the lease has ended".into()));
     }
-
-    pub fn map(&self) -> PoolMap {
-        record::decode(&self.keys[&b"pool"[..]]).unwrap()
+    if batch.guards.iter().any(|(key, expected)| store.keys.get(key) != expected.as_ref()) {
+        return Ok(false);
     }
-
-    pub fn blobs(&self) -> Vec<Blob> {
-        self.keys
-            .iter()
-            .filter(|(key, _)| kind(key) == Some(b'b'))
-            .map(|(_, value)| record::decode(value).unwrap())
-            .collect()
+    if world.bug == Some(Bug::HaltsAreDropped) && batch.writes.contains_key(&b"halt"[..]) {
+        return Ok(true);
     }
-
-    pub fn has_holds(&self) -> bool {
-        self.keys.keys().any(|key| kind(key) == Some(b'h'))
-    }
-
-    fn values_of<'a>(&self, keys: impl IntoIterator<Item = &'a Key>) -> Writes {
-        keys.into_iter().map(|key| (key.clone(), self.keys.get(key).cloned())).collect()
-    }
-
-    /// Becomes an earlier or an empty store, in which leases are still not given out twice.
-    pub fn replace(&mut self, other: Self) -> Self {
-        let last_writer = self.last_writer;
-        std::mem::replace(self, Self { last_writer, ..other })
-    }
-
-    fn expire(&mut self) {
-        let now = Instant::now();
-        self.terms.retain(|_, (_, end)| *end > now);
-        self.leased.retain(|key, lease| {
-            self.terms.contains_key(lease) || self.keys.remove(key).and(None::<()>).is_some()
-        });
-    }
-
-    fn commit(&mut self, world: &World, batch: Batch) -> Result<bool> {
-        if batch.lease.is_some_and(|lease| !self.terms.contains_key(&lease.0)) {
-            return Err(Error::Unavailable("the lease has ended".into()));
-        }
-        if batch.guards.iter().any(|(key, expected)| self.keys.get(key) != expected.as_ref()) {
-            return Ok(false);
-        }
-        if world.bug == Some(Bug::HaltsAreDropped) && batch.writes.contains_key(&b"halt"[..]) {
-            return Ok(true);
-        }
-        let written: Vec<Key> = batch.writes.keys().cloned().collect();
-        let is_restoring = self.keys.contains_key(&b"restore"[..]);
-        for (key, value) in batch.writes {
-            self.leased.remove(&key);
-            let Some(mut value) = value else {
-                self.keys.remove(&key);
-                continue;
-            };
-            match (kind(&key), world.bug) {
-                (Some(b'q'), Some(Bug::ResultsAreNotStored)) => continue,
-                (None, Some(Bug::GroupsListNoBlobs)) if key[0] == b'B' => continue,
-                (None, Some(Bug::BorrowersAreNotListed)) if key[0] == b'H' => continue,
-                (Some(b'i'), Some(Bug::CopiesLackNames)) if key[8] > 1 && key[18] == b'd' => continue,
-                (None, Some(Bug::LogsAreAcknowledgedUnwritten)) if key[0] == b'K' => {
-                    value = record::stored(&Witness { barrier: u64::MAX, ..record::decode(&value).unwrap() });
-                }
-                (Some(b'b'), _)
-                    if !is_restoring
-                        && world.freed.lock().contains_key(&record::decode::<Blob>(&value).unwrap().id) =>
-                {
-                    world.violate(
-                        Checker::NothingLiveIsFreed,
-                        "a blob was committed after a drive had deleted it".into(),
-                    )
-                }
-                (Some(b'b'), _) if !is_restoring && self.is_set_aside(&key[10..]) => world.violate(
+    let written: Vec<Key> = batch.writes.keys().cloned().collect();
+    let is_restoring = store.keys.contains_key(&b"restore"[..]);
+    for (key, value) in batch.writes {
+        store.leased.remove(&key);
+        let Some(mut value) = value else {
+            store.keys.remove(&key);
+            continue;
+        };
+        match (kind(&key), world.bug) {
+            (Some(b'q'), Some(Bug::ResultsAreNotStored)) => continue,
+            (None, Some(Bug::GroupsListNoBlobs)) if key[0] == b'B' => continue,
+            (None, Some(Bug::BorrowersAreNotListed)) if key[0] == b'H' => continue,
+            (Some(b'i'), Some(Bug::CopiesLackNames)) if key[8] > 1 && key[18] == b'd' => continue,
+            (None, Some(Bug::LogsAreAcknowledgedUnwritten)) if key[0] == b'K' => {
+                value = record::stored(&Witness { barrier: u64::MAX, ..record::decode(&value).unwrap() });
+            }
+            (Some(b'b'), _)
+                if !is_restoring
+                    && world.freed.lock().contains_key(&record::decode::<Blob>(&value).unwrap().id) =>
+            {
+                world.violate(
                     Checker::NothingLiveIsFreed,
-                    "a blob was committed after a drive had taken it for an orphan".into(),
-                ),
-                _ => {}
+                    "a blob was committed after a drive had deleted it".into(),
+                )
             }
-            if kind(&key) == Some(b'b') {
-                let blob: Blob = record::decode(&value).unwrap();
-                world.recorded.lock().insert(blob.id, blob);
-            }
-            self.leased.extend(batch.lease.map(|lease| (key.clone(), lease.0)));
-            self.keys.insert(key, value);
+            (Some(b'b'), _) if !is_restoring && store.is_set_aside(&key[10..]) => world.violate(
+                Checker::NothingLiveIsFreed,
+                "a blob was committed after a drive had taken it for an orphan".into(),
+            ),
+            _ => {}
         }
-        if batch.lease.is_none() {
-            self.history.push((Instant::now(), self.values_of(&written)));
+        if kind(&key) == Some(b'b') {
+            let blob: Blob = record::decode(&value).unwrap();
+            world.recorded.lock().insert(blob.id, blob);
         }
-        Ok(true)
+        store.leased.extend(batch.lease.map(|lease| (key.clone(), lease.0)));
+        store.keys.insert(key, value);
     }
+    if batch.lease.is_none() {
+        store.history.push((Instant::now(), store.values_of(&written)));
+    }
+    Ok(true)
 }
 
 pub struct RemoteEngine(pub Arc<Process>);
@@ -179,14 +124,14 @@ impl Engine for RemoteEngine {
     }
 
     async fn commit(&self, batch: Batch) -> Result<bool> {
-        self.call(move |store, world| store.commit(world, batch)).await
+        self.call(move |store, world| commit(store, world, batch)).await
     }
 
     async fn grant(&self, ttl: Duration) -> Result<Lease> {
         self.call(move |store, _| {
-            store.last_writer += 1;
-            store.terms.insert(store.last_writer, (ttl, Instant::now() + ttl));
-            Ok(Lease(store.last_writer))
+            store.last_lease += 1;
+            store.terms.insert(store.last_lease, (ttl, Instant::now() + ttl));
+            Ok(Lease(store.last_lease))
         })
         .await
     }

@@ -1,6 +1,8 @@
 //! The real client, target, metadata and repair code on a simulated clock, network, engine and disks.
 //!
-//! A seed fixes everything. `SIMULATION_SEEDS=from..to` runs other seeds, and a failure prints its history.
+//! A seed fixes everything: each [`run`] has one thread, a paused clock and a seeded `fastrand`, so it replays exactly.
+//! A run strikes a pool with faults while clients work, lets the pool settle, and records the first promise that a
+//! [`Checker`] finds broken. A planted [`Bug`] shows that a checker can fail.
 
 mod cluster;
 mod copies;
@@ -8,17 +10,12 @@ mod disk;
 mod engine;
 mod network;
 mod restores;
+mod store;
 mod tiers;
 mod workload;
 mod world;
 
-use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering},
-    },
-    time::Duration,
-};
+use std::{sync::Arc, time::Duration};
 
 use millrace_core::{ids::InodeId, layout::Protection};
 use millrace_metadata::catalog::Catalog;
@@ -29,11 +26,12 @@ use millrace_protocol::{
 use millrace_storage_node::config::Timing;
 use tokio::time::{Instant, sleep};
 
+pub use self::world::{Bug, Checker, World};
 use self::{
     cluster::{Cluster, VOLUME, mount, mount_as},
     engine::RemoteEngine,
     workload::{LOG, Model},
-    world::{Bug, Checker, ENGINE_HOST, Process, World},
+    world::{ENGINE_HOST, Process},
 };
 
 const STORM: Duration = Duration::from_secs(40);
@@ -69,24 +67,25 @@ async fn scenario(world: Arc<World>) {
     };
     let catalog = Catalog { engine: Arc::new(RemoteEngine(outsider.clone())) };
     let model = Model::new(world.clone(), is_strict);
-    let (disks, nodes, clients, stop_clients, harmed, exposed) = Default::default();
     let mut cluster = Cluster {
         world: world.clone(),
         catalog: catalog.clone(),
         protection,
         timing,
         model: model.clone(),
-        disks,
-        nodes,
-        clients,
+        disks: Default::default(),
+        nodes: Default::default(),
+        clients: Default::default(),
         local_disks: Vec::from_iter(
             (0..if fastrand::u8(..3) == 0 { 2 } else { 0 }).map(|_| Default::default()),
         ),
-        stop_clients,
-        harmed,
-        exposed,
+        stop_clients: Default::default(),
+        harmed: Default::default(),
+        exposed: Default::default(),
     };
-    (0..protection.width() + fastrand::u8(..3)).for_each(|_| cluster.add_node());
+    for _ in 0..protection.width() + fastrand::u8(..3) {
+        cluster.add_node();
+    }
     world.note(format!("{protection} on {} nodes; strict: {is_strict}", cluster.nodes.len()));
     sleep(Duration::from_secs(1)).await;
     let mut spec = VolumeSpec::new("test", protection);
@@ -158,7 +157,7 @@ async fn scenario(world: Arc<World>) {
     }
     settle(&world, Checker::NothingDeadIsLeft, async || {
         let is_dead = |key: &&Vec<u8>| {
-            b"AEBGHPY".contains(&key[0]) || engine::kind(key).is_some_and(|kind| b"bhrow".contains(&kind))
+            b"AEBGHPY".contains(&key[0]) || store::kind(key).is_some_and(|kind| b"bhrow".contains(&kind))
         };
         let key =
             world.store.lock().keys.keys().find(is_dead).map(|key| format!("the key {}", key.escape_ascii()));
@@ -167,7 +166,7 @@ async fn scenario(world: Arc<World>) {
     .await;
 }
 
-fn run(seed: u64, bug: Option<Bug>) -> Arc<World> {
+pub fn run(seed: u64, bug: Option<Bug>) -> Arc<World> {
     fastrand::seed(seed);
     let runtime =
         tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
@@ -179,70 +178,4 @@ fn run(seed: u64, bug: Option<Bug>) -> Arc<World> {
     drop(runtime);
     world.listeners.lock().clear();
     world
-}
-
-#[test]
-fn no_seed_breaks_a_promise() {
-    let seeds = std::env::var("SIMULATION_SEEDS").unwrap_or("0..100".into());
-    let (from, to) = seeds.split_once("..").unwrap();
-    let next = AtomicU64::new(from.parse().unwrap());
-    let to = to.parse().unwrap();
-    let work = || {
-        let mut failed = Vec::new();
-        for seed in
-            std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed)).take_while(|seed| *seed < to)
-        {
-            let world = std::panic::catch_unwind(|| run(seed, None))
-                .unwrap_or_else(|_| panic!("seed {seed} panicked"));
-            if let Some(violation) = world.violation.lock().clone() {
-                if failed.is_empty() {
-                    println!("{}", world.history.lock().0.join("\n"));
-                }
-                println!("seed {seed}: {violation:?}");
-                failed.push(seed);
-            }
-        }
-        failed
-    };
-    let failed: Vec<u64> = std::thread::scope(|scope| {
-        let threads: Vec<_> =
-            (0..std::thread::available_parallelism().unwrap().get()).map(|_| scope.spawn(work)).collect();
-        threads.into_iter().flat_map(|thread| thread.join().unwrap()).collect()
-    });
-    assert_eq!(failed, [0; 0]);
-}
-
-#[test]
-fn a_seed_replays_exactly() {
-    let prints = [1, 2, 3, 1, 2, 3].map(|seed| run(seed, None).fingerprint());
-    assert!(prints[..3] == prints[3..] && prints[0] != prints[1]);
-}
-
-#[test]
-fn each_checker_catches_its_bug() {
-    for (bug, checker) in [
-        (Bug::FlushDoesNothing, Checker::AcknowledgedDataSurvives),
-        (Bug::ChecksumsFollowTheBytes, Checker::ReadsAreRight),
-        (Bug::ResultsAreNotStored, Checker::MutationsApplyOnce),
-        (Bug::LeasesLookEnded, Checker::NothingLiveIsFreed),
-        (Bug::FilesAreNotRemoved, Checker::NothingDeadIsLeft),
-        (Bug::ClientsGiveUpAtOnce, Checker::NoErrorWithinTolerance),
-        (Bug::GroupsListNoBlobs, Checker::ProtectionReturns),
-        (Bug::BorrowersAreNotListed, Checker::NothingLiveIsFreed),
-        (Bug::SpoolsAreNotFlushed, Checker::BacklogsDrain),
-        (Bug::ObjectsAreReadOnce, Checker::AcknowledgedDataSurvives),
-        (Bug::CopiesLackNames, Checker::CopiesOutliveTheirSources),
-        (Bug::LogsAreAcknowledgedUnwritten, Checker::BackupsNameNothingFreed),
-        (Bug::ChangesLackDeletions, Checker::BackupsAreOneInstant),
-        (Bug::ChangesAreLate, Checker::BackupsKeepUp),
-        (Bug::HaltsAreDropped, Checker::OldMetadataHalts),
-    ] {
-        let caught =
-            |seed| run(seed, Some(bug)).violation.lock().as_ref().is_some_and(|(found, _)| *found == checker);
-        // A call is seldom repeated, so the search for that bug begins at a seed where one is.
-        let first = if bug == Bug::ResultsAreNotStored { 73 } else { 0 };
-        let seed = (first..first + 300).find(|seed| caught(*seed));
-        println!("{bug:?}: seed {seed:?}");
-        assert!(seed.is_some(), "{checker:?} does not catch {bug:?}");
-    }
 }

@@ -12,8 +12,8 @@ use tokio::time::{Instant, sleep};
 use super::{
     cluster::Cluster,
     disk::{Attached, Disk},
-    engine::{Store, kind},
     settle,
+    store::{Store, kind},
     world::{Checker, World},
 };
 

@@ -19,10 +19,11 @@ impl LocalDisk {
     pub fn lose_power(&self) {
         for [bytes, durable] in self.0.lock().values_mut() {
             bytes.truncate(fastrand::usize(durable.len()..=bytes.len()));
-            bytes[durable.len()..]
-                .chunks_mut(512)
-                .filter(|_| fastrand::bool())
-                .for_each(|sector| sector.fill(0));
+            for sector in bytes[durable.len()..].chunks_mut(512) {
+                if fastrand::bool() {
+                    sector.fill(0);
+                }
+            }
         }
     }
 }

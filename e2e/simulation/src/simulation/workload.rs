@@ -9,7 +9,10 @@ use millrace_client::{
 use parking_lot::Mutex;
 
 use super::world::{Checker, World};
-use crate::{Client, cx, random_bytes};
+use crate::{
+    client::{Client, cx},
+    helpers::random_bytes,
+};
 
 pub const LOG: &str = "log";
 const MAX_WRITE_BYTES: usize = 40_000;
@@ -174,7 +177,9 @@ impl Model {
             files.insert(name.clone(), file.bytes.clone());
         }
         let outcome = work.await;
-        files.keys().for_each(|name| self.with(name, |file| file.readers -= 1));
+        for name in files.keys() {
+            self.with(name, |file| file.readers -= 1);
+        }
         (outcome, files)
     }
 

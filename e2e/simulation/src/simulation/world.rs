@@ -17,7 +17,7 @@ use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, sleep_until};
 use tokio_util::sync::CancellationToken;
 
-use super::engine::Store;
+use super::store::Store;
 
 pub const ENGINE_HOST: u8 = 255;
 
@@ -88,23 +88,22 @@ pub struct World {
 
 impl World {
     pub fn new(bug: Option<Bug>) -> Arc<Self> {
-        let (store, objects, listeners, cuts, freed, violation, violated, history) = Default::default();
         let began = Instant::now();
         Arc::new(Self {
             bug,
             began,
-            store,
+            store: Mutex::default(),
             lost_store: Mutex::default(),
             is_calm: Mutex::default(),
-            objects,
-            listeners,
-            cuts,
+            objects: Mutex::default(),
+            listeners: Mutex::default(),
+            cuts: Mutex::default(),
             lossy_until: began.into(),
-            freed,
+            freed: Mutex::default(),
             recorded: Mutex::default(),
-            violation,
-            violated,
-            history,
+            violation: Mutex::default(),
+            violated: CancellationToken::new(),
+            history: Mutex::default(),
         })
     }
 

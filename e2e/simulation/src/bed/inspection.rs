@@ -1,0 +1,87 @@
+//! Saving a known set of files, and looking at what the drives and the engine have.
+
+use std::{ops::Range, path::PathBuf};
+
+use millrace_client::fs::Checked;
+use millrace_core::ids::VolumeId;
+use millrace_engine::Engine;
+use millrace_protocol::view::Health;
+
+use super::{Bed, CELL_BYTES};
+use crate::{
+    client::Client,
+    helpers::{eventually, random_bytes},
+};
+
+impl Bed {
+    pub fn shard_files(&self) -> usize {
+        let count = |node| {
+            walkdir::WalkDir::new(self.drive(node).join("shards")).min_depth(2).into_iter().flatten().count()
+        };
+        (0..self.nodes.len()).map(count).sum()
+    }
+
+    pub async fn expect_no_shards(&self) {
+        eventually("every shard is deleted", async || self.shard_files() == 0).await;
+    }
+
+    pub fn files_on(&self, node: usize) -> Vec<PathBuf> {
+        walkdir::WalkDir::new(self.drive(node).join("shards"))
+            .min_depth(2)
+            .into_iter()
+            .flatten()
+            .map(|entry| entry.into_path())
+            .collect()
+    }
+
+    pub async fn settle(&self) {
+        eventually("the pool is healthy and still", async || {
+            let view = self.catalog.view().await.unwrap();
+            view.health() == Health::Healthy && view.progress().is_none()
+        })
+        .await;
+    }
+
+    pub async fn fill(&self, client: &Client, count: u64) {
+        futures::future::try_join_all(
+            (0..count).map(async |n| client.save(&n.to_string(), &contents(n)).await),
+        )
+        .await
+        .unwrap();
+    }
+
+    pub async fn expect_all(&self, count: u64) {
+        let client = self.client("reader").await;
+        for n in 0..count {
+            assert!(client.load(&n.to_string()).await.unwrap() == contents(n), "file {n}");
+        }
+    }
+
+    pub async fn check(&self) -> (Checked, Vec<String>) {
+        let mut paths = Vec::new();
+        (self.client("fsck").await.0.check(|path, _| paths.push(path.to_owned())).await.unwrap(), paths)
+    }
+
+    /// The first of the volume's records of a kind.
+    pub async fn stored(&self, kind: &[u8]) -> Vec<u8> {
+        let prefix = [b"v", &self.volume.0.to_be_bytes()[..], kind].concat();
+        self.engine.scan(prefix..b"w".to_vec(), 1).await.unwrap().remove(0).1
+    }
+
+    pub async fn has_keys(&self, range: Range<&[u8]>) -> bool {
+        !self.engine.scan(range.start.to_vec()..range.end.to_vec(), 1).await.unwrap().is_empty()
+    }
+
+    pub async fn delete(&self, volume: VolumeId) {
+        self.catalog.delete_volume(volume).await.unwrap();
+        let [start, end] = [volume.0, volume.0 + 1].map(|id| [&b"V"[..], &id.to_be_bytes()].concat());
+        eventually("its garbage is sorted and deleted", async || {
+            !self.has_keys(&start..&end).await && !self.has_keys(b"D"..b"H").await
+        })
+        .await;
+    }
+}
+
+fn contents(n: u64) -> Vec<u8> {
+    random_bytes(n, 1 + (n as usize * 77_777) % (12 * CELL_BYTES))
+}

@@ -1,0 +1,69 @@
+//! What the simulated engine contains, which the checkers can look at with no request.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use millrace_core::{blob::Blob, pool_map::PoolMap, record};
+use millrace_engine::{Key, Value, Writes};
+use tokio::time::Instant;
+
+/// The keys, the leases and the history of changes.
+#[derive(Clone, Default)]
+pub struct Store {
+    pub keys: BTreeMap<Key, Value>,
+    /// The lease of each key that has one.
+    pub leased: BTreeMap<Key, i64>,
+    /// Each lease's time-to-live, and when the lease ends.
+    pub terms: BTreeMap<i64, (Duration, Instant)>,
+    pub last_lease: i64,
+    /// Every batch with no lease, and when it was committed. A revision is a count of these.
+    pub history: Vec<(Instant, Writes)>,
+    /// The revision before which changes are forgotten, and the one that the next `maintain` makes that.
+    pub floor: usize,
+    pub next_floor: usize,
+}
+
+/// The letter that says what a key of a volume holds.
+pub fn kind(key: &[u8]) -> Option<u8> {
+    key.strip_prefix(b"v")?.get(8).copied()
+}
+
+impl Store {
+    /// `blob` is an id as keys have it.
+    pub fn is_set_aside(&self, blob: &[u8]) -> bool {
+        self.keys.range(b"A".to_vec()..b"B".to_vec()).any(|(key, _)| key.ends_with(blob))
+    }
+
+    pub fn map(&self) -> PoolMap {
+        record::decode(&self.keys[&b"pool"[..]]).unwrap()
+    }
+
+    pub fn blobs(&self) -> Vec<Blob> {
+        self.keys
+            .iter()
+            .filter(|(key, _)| kind(key) == Some(b'b'))
+            .map(|(_, value)| record::decode(value).unwrap())
+            .collect()
+    }
+
+    pub fn has_holds(&self) -> bool {
+        self.keys.keys().any(|key| kind(key) == Some(b'h'))
+    }
+
+    pub fn values_of<'a>(&self, keys: impl IntoIterator<Item = &'a Key>) -> Writes {
+        keys.into_iter().map(|key| (key.clone(), self.keys.get(key).cloned())).collect()
+    }
+
+    /// Becomes an earlier or an empty store, in which leases are still not given out twice.
+    pub fn replace(&mut self, other: Self) -> Self {
+        let last_lease = self.last_lease;
+        std::mem::replace(self, Self { last_lease, ..other })
+    }
+
+    pub fn expire(&mut self) {
+        let now = Instant::now();
+        self.terms.retain(|_, (_, end)| *end > now);
+        self.leased.retain(|key, lease| {
+            self.terms.contains_key(lease) || self.keys.remove(key).and(None::<()>).is_some()
+        });
+    }
+}

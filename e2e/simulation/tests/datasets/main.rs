@@ -1,0 +1,11 @@
+//! Imports into a real pool, staging from it, and exports.
+#![cfg(test)]
+
+mod cache;
+mod changes;
+mod dataset;
+mod exports;
+mod origin;
+mod revisions;
+mod sources;
+mod trees;

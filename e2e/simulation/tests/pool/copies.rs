@@ -1,0 +1,155 @@
+//! Snapshots and clones.
+
+use std::{
+    sync::atomic::{AtomicU32, Ordering},
+    time::Duration,
+};
+
+use futures::future::try_join_all;
+use millrace_client::fs::{FileSystem, Options};
+use millrace_core::ids::{InodeId, VolumeId};
+use millrace_engine::Engine;
+use millrace_protocol::{
+    error::{Error as MetadataError, Result as MetadataResult},
+    volume::{VolumeCopy, VolumeSpec},
+};
+use millrace_simulation::{
+    bed::Bed,
+    client::{Client, cx},
+    helpers::{eventually, random_bytes},
+};
+
+async fn copy_volume_as(
+    bed: &Bed,
+    source: VolumeId,
+    name: &str,
+    is_snapshot: bool,
+) -> MetadataResult<VolumeId> {
+    let spec = VolumeSpec { name: name.into(), ..bed.catalog.volume(source).await?.volume.spec };
+    let pool = bed.pool(Duration::from_secs(60)).await;
+    Ok(pool
+        .metadata
+        .copy_volume(source, VolumeCopy { spec, quota_bytes: None, is_snapshot })
+        .await?
+        .volume
+        .id)
+}
+
+async fn reader_of(bed: &Bed, volume: VolumeId) -> Client {
+    let options = Options { client: "reader".into(), journal: None };
+    Client(FileSystem::mount(bed.pool(Duration::from_secs(60)).await, volume, options).await.unwrap())
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn copies_share_shards_diverge_outlive_their_source_are_rebuilt_and_leave_nothing() {
+    let mut bed = Bed::new(4, "2+1", None).await;
+    let client = bed.client("a").await;
+    let bytes = random_bytes(1, 900_000);
+    client.save("f", &bytes).await.unwrap();
+    let shards = bed.shard_files();
+    let snapshot = copy_volume_as(&bed, bed.volume, "snapshot", true).await.unwrap();
+    let clone = copy_volume_as(&bed, snapshot, "clone", false).await.unwrap();
+    assert_eq!(
+        (copy_volume_as(&bed, snapshot, "clone", false).await, bed.shard_files()),
+        (Ok(clone), shards)
+    );
+    assert!(matches!(
+        copy_volume_as(&bed, bed.volume, "clone", false).await,
+        Err(MetadataError::Conflict(_))
+    ));
+
+    let frozen = reader_of(&bed, snapshot).await;
+    let branch = reader_of(&bed, clone).await;
+    assert_eq!(
+        [frozen.remove("f").await.unwrap_err().errno(), frozen.open("f").await.unwrap_err().errno()],
+        [libc::EROFS; 2]
+    );
+    let handle = branch.open("f").await.unwrap();
+    branch.write(handle, 0, b"changed").await.and(branch.0.release(handle).await).unwrap();
+    assert!(client.load("f").await.unwrap() == bytes);
+
+    bed.delete(bed.volume).await;
+    bed.delete(snapshot).await;
+    std::fs::remove_dir_all(bed.drive(0).join("shards")).unwrap();
+    eventually("the drive is rebuilt", async || {
+        !bed.catalog.view().await.unwrap().is_needed(millrace_core::ids::TargetId(0))
+    })
+    .await;
+    bed.stop(1).await;
+    assert!(branch.load("f").await.unwrap() == [b"changed", &bytes[7..]].concat());
+    bed.start(1).await;
+    branch.remove("f").await.unwrap();
+    bed.expect_no_shards().await;
+    assert!(!bed.has_keys(b"H"..b"I").await);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_copy_of_a_changing_volume_is_one_instant_even_if_commits_are_in_doubt() {
+    let bed = Bed::new(3, "2+1", None).await;
+    let client = bed.client("a").await;
+    try_join_all((0..1500).map(async |number| client.create(&format!("old{number}")).await)).await.unwrap();
+    let made = AtomicU32::new(0);
+    let stop = tokio_util::sync::CancellationToken::new();
+    let write = async {
+        while !stop.is_cancelled() {
+            client.create(&format!("new{}", made.load(Ordering::SeqCst))).await.unwrap();
+            made.fetch_add(1, Ordering::SeqCst);
+        }
+    };
+    let copy = async {
+        let mut copies = Vec::new();
+        for (name, one_in) in [("calm", 0), ("doubtful", 9), ("again", 11)] {
+            bed.engine.commits.store(2 * one_in.max(1) - 2, Ordering::Relaxed);
+            bed.engine.one_in.store(one_in, Ordering::Relaxed);
+            let before = made.load(Ordering::SeqCst);
+            let copy = copy_volume_as(&bed, bed.volume, name, false);
+            // Doubt must end, or no copy might ever be whole.
+            let calm = async {
+                (
+                    tokio::time::sleep(Duration::from_millis(300)).await,
+                    bed.engine.one_in.store(0, Ordering::Relaxed),
+                )
+            };
+            copies.push((before, tokio::join!(copy, calm).0.unwrap()));
+        }
+        stop.cancel();
+        copies
+    };
+    let copies = tokio::join!(write, copy).1;
+    for &(before, copy) in &copies {
+        let reader = reader_of(&bed, copy).await;
+        let mut names = Vec::new();
+        let mut after = 0;
+        while let entries @ [.., last] =
+            &reader.0.list_with_attrs(&mut cx(), InodeId::ROOT, after, 256).await.unwrap().entries[..]
+        {
+            after = millrace_protocol::inode::cookie(&last.name);
+            names.extend(entries.iter().map(|entry| String::from_utf8_lossy(&entry.name).into_owned()));
+        }
+        let count = names.len() as u64;
+        let root = reader.0.attr(&mut cx(), InodeId::ROOT).await.unwrap();
+        assert_eq!([root.size, bed.catalog.volume(copy).await.unwrap().usage.inodes], [count, count + 1]);
+        assert!(
+            count - 1500 >= before.into()
+                && (0..count - 1500).all(|number| names.contains(&format!("new{number}")))
+        );
+    }
+    eventually("the copies that were cut short are gone", async || {
+        bed.engine.scan(b"V".to_vec()..b"W".to_vec(), 99).await.unwrap().len() == 4
+    })
+    .await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_copy_that_does_not_fit_is_given_up_and_not_tried_again_at_once() {
+    let bed = Bed::new(3, "2+1", None).await;
+    bed.engine.is_full.store(true, Ordering::Relaxed);
+    for name in ["first", "second"] {
+        let refusal = copy_volume_as(&bed, bed.volume, name, true).await.unwrap_err().to_string();
+        assert!(refusal.contains("nearly full") && refusal.contains("try again"), "{refusal}");
+    }
+    bed.engine.is_full.store(false, Ordering::Relaxed);
+    eventually("it is tried again", async || copy_volume_as(&bed, bed.volume, "first", true).await.is_ok())
+        .await;
+    assert!(bed.catalog.find_volume("second").await.is_err());
+}

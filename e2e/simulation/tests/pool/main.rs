@@ -1,0 +1,15 @@
+//! Scenarios on a pool of real storage nodes and clients in one process, and damaged input for its decoders.
+#![cfg(test)]
+
+mod cache_grants;
+mod copies;
+mod decoders;
+mod failures;
+mod healing;
+mod mappings;
+mod namespace;
+mod restoring;
+mod scale;
+mod space;
+mod tiers;
+mod trash;

@@ -1,0 +1,74 @@
+//! The simulation's seeds, its replay and its planted bugs.
+//!
+//! `SIMULATION_SEEDS=from..to` runs other seeds, and a failure prints its history.
+#![cfg(test)]
+
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use millrace_simulation::simulation::{Bug, Checker, run};
+
+#[test]
+fn no_seed_breaks_a_promise() {
+    let seeds = std::env::var("SIMULATION_SEEDS").unwrap_or("0..100".into());
+    let (from, to) = seeds.split_once("..").unwrap();
+    let next = AtomicU64::new(from.parse().unwrap());
+    let to = to.parse().unwrap();
+    let work = || {
+        let mut failed = Vec::new();
+        for seed in
+            std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed)).take_while(|seed| *seed < to)
+        {
+            let world = std::panic::catch_unwind(|| run(seed, None))
+                .unwrap_or_else(|_| panic!("seed {seed} panicked"));
+            if let Some(violation) = world.violation.lock().clone() {
+                if failed.is_empty() {
+                    println!("{}", world.history.lock().0.join("\n"));
+                }
+                println!("seed {seed}: {violation:?}");
+                failed.push(seed);
+            }
+        }
+        failed
+    };
+    let failed: Vec<u64> = std::thread::scope(|scope| {
+        let threads: Vec<_> =
+            (0..std::thread::available_parallelism().unwrap().get()).map(|_| scope.spawn(work)).collect();
+        threads.into_iter().flat_map(|thread| thread.join().unwrap()).collect()
+    });
+    assert_eq!(failed, [0; 0]);
+}
+
+#[test]
+fn a_seed_replays_exactly() {
+    let prints = [1, 2, 3, 1, 2, 3].map(|seed| run(seed, None).fingerprint());
+    assert!(prints[..3] == prints[3..] && prints[0] != prints[1]);
+}
+
+#[test]
+fn each_checker_catches_its_bug() {
+    for (bug, checker) in [
+        (Bug::FlushDoesNothing, Checker::AcknowledgedDataSurvives),
+        (Bug::ChecksumsFollowTheBytes, Checker::ReadsAreRight),
+        (Bug::ResultsAreNotStored, Checker::MutationsApplyOnce),
+        (Bug::LeasesLookEnded, Checker::NothingLiveIsFreed),
+        (Bug::FilesAreNotRemoved, Checker::NothingDeadIsLeft),
+        (Bug::ClientsGiveUpAtOnce, Checker::NoErrorWithinTolerance),
+        (Bug::GroupsListNoBlobs, Checker::ProtectionReturns),
+        (Bug::BorrowersAreNotListed, Checker::NothingLiveIsFreed),
+        (Bug::SpoolsAreNotFlushed, Checker::BacklogsDrain),
+        (Bug::ObjectsAreReadOnce, Checker::AcknowledgedDataSurvives),
+        (Bug::CopiesLackNames, Checker::CopiesOutliveTheirSources),
+        (Bug::LogsAreAcknowledgedUnwritten, Checker::BackupsNameNothingFreed),
+        (Bug::ChangesLackDeletions, Checker::BackupsAreOneInstant),
+        (Bug::ChangesAreLate, Checker::BackupsKeepUp),
+        (Bug::HaltsAreDropped, Checker::OldMetadataHalts),
+    ] {
+        let caught =
+            |seed| run(seed, Some(bug)).violation.lock().as_ref().is_some_and(|(found, _)| *found == checker);
+        // A call is seldom repeated, so the search for that bug begins at a seed where one is.
+        let first = if bug == Bug::ResultsAreNotStored { 73 } else { 0 };
+        let seed = (first..first + 300).find(|seed| caught(*seed));
+        println!("{bug:?}: seed {seed:?}");
+        assert!(seed.is_some(), "{checker:?} does not catch {bug:?}");
+    }
+}

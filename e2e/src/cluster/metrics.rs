@@ -1,0 +1,25 @@
+//! Reading the daemons' metrics.
+
+use super::commands::{sh, try_sh};
+use crate::shell::must;
+
+pub fn metrics_token() -> String {
+    sh(
+        "kubectl -n millrace-system get secret/millrace-metrics -o go-template='{{.data.token | base64decode}}'",
+    )
+}
+
+/// Asks a process for `/metrics`, from another machine.
+pub fn scrape(address: &str, token: &str) -> Result<String, String> {
+    try_sh(&format!(
+        "cluster on control busybox wget -qO- --header 'Authorization: Bearer {token}' http://{address}/metrics"
+    ))
+}
+
+/// The first series of a metric, which the node's client daemon must export.
+pub fn client_metric(node: u32, name: &str) -> u64 {
+    let text = must(scrape(&format!("10.200.0.{}:7403", 10 + node), &metrics_token()));
+    let value =
+        text.lines().find_map(|line| line.strip_prefix(name)?.rsplit(' ').next()?.parse::<f64>().ok());
+    value.unwrap_or_else(|| panic!("node-{node} does not export {name}")) as u64
+}

@@ -1,0 +1,17 @@
+//! Real FUSE mounts of a local pool, and the commands that go with one.
+#![cfg(test)]
+
+mod bench;
+mod commands;
+mod datasets;
+mod diagnosis;
+mod drives;
+mod durability;
+mod exports;
+mod formats;
+mod healing;
+mod posix;
+mod s3;
+mod staging;
+mod tiers;
+mod volumes;
