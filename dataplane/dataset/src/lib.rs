@@ -8,9 +8,11 @@
 //! version of the source's, never a splice of two.
 //!
 //! Being a volume, a Dataset needs no storage code of its own, and costs the engine a few records for each pack rather
-//! than for each file. The price is that its files can be read only through a manifest, so a node stages them as a plain tree.
+//! than for each file. The price is that its files can be read only through a manifest, so a node stages them as a
+//! plain tree.
 //!
-//! [`export`] goes the other way, from a folder to S3, and is here because it lists and reads a folder as an import does.
+//! [`export`] goes the other way, from a folder to S3, and is here because it lists and reads a folder as an import
+//! does.
 
 pub mod cache;
 pub mod export;

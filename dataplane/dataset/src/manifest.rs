@@ -1,18 +1,24 @@
-//! The list of a revision's files: pages, each a 32-bit little-endian length and a record. An import's plan
-//! has the same form, with the places that it has yet to fill left empty.
+//! The list of a revision's files, and of where their bytes are.
 //!
-//! It is a tenant's input, so every page is bounded and every path is checked as it is read.
+//! A manifest is a run of [`Page`]s, each a 32-bit little-endian length and a record. A page lists [`Piece`]s, which
+//! are in [`order`] of their paths, and then of their numbers. An import's plan has the same form, with no [`Location`]
+//! yet for the pieces that are still to be read.
+//!
+//! A manifest is a tenant's input, so every page is bounded and every path is checked as it is read.
 
-use std::cmp::Ordering;
+use std::{borrow::Cow, cmp::Ordering};
 
 use anyhow::{Context, Result, bail, ensure};
 use millrace_core::record;
 use serde::{Deserialize, Serialize};
 
-/// Files are cut into pieces of this size, each with its own digest, so that pods can share a large one.
+/// Files are cut into pieces of this size, each with its own digest, so that an import's workers can divide a large
+/// one between them.
 pub const PIECE_BYTES: u64 = 32 << 20;
+/// The length that comes before each page.
+pub(crate) const PAGE_HEADER_BYTES: u64 = 4;
 const MAX_PAGE_BYTES: usize = 32 << 20;
-/// Leaves room below PATH_MAX for the cache's own prefix.
+/// This leaves room below PATH_MAX for the cache's own prefix.
 const MAX_PATH_BYTES: usize = 3072;
 const MAX_NAME_BYTES: usize = 255;
 
@@ -20,11 +26,12 @@ const MAX_NAME_BYTES: usize = 255;
 pub enum Kind {
     File,
     Executable,
-    /// Listed only where the source says so; the parents of files are implied.
+    /// A directory is listed only where the source lists it. The parents of files are implied.
     Directory,
 }
 
 impl Kind {
+    /// The `st_mode` that pods see. It is part of a revision's digest.
     pub fn mode(self) -> u32 {
         match self {
             Self::File => 0o100_444,
@@ -34,14 +41,15 @@ impl Kind {
     }
 }
 
+/// A file or a directory, as its source lists it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Object {
-    /// Relative to the source's root.
+    /// The path, relative to the source's root.
     #[serde(with = "serde_bytes")]
     pub path: Box<[u8]>,
     pub kind: Kind,
     pub size: u64,
-    /// Changes whenever the contents do. It is not a checksum.
+    /// Text from the source that changes whenever the contents do. It is not a checksum.
     pub version: Box<str>,
     /// What the source says that the contents' SHA-256 is, until that has been checked.
     pub sha256: Option<Box<serde_bytes::ByteArray<32>>>,
@@ -54,35 +62,40 @@ impl Object {
         Self { path: path.into(), kind, size, version: version.into(), sha256: None, sequential: false }
     }
 
-    pub fn name(&self) -> std::borrow::Cow<'_, str> {
+    /// The path, for messages.
+    pub fn name(&self) -> Cow<'_, str> {
         String::from_utf8_lossy(&self.path)
     }
 }
 
-/// An empty file or a directory is one piece, of no bytes.
-pub fn piece_count(size: u64) -> u64 {
+/// How many pieces an object of this size has. An empty file or a directory is one piece, of no bytes.
+pub(crate) fn piece_count(size: u64) -> u64 {
     size.div_ceil(PIECE_BYTES).max(1)
 }
 
-pub fn piece_len(size: u64, number: u64) -> u64 {
+/// The length of one piece of an object of this size, which is zero beyond the object's end.
+pub(crate) fn piece_len(size: u64, number: u64) -> u64 {
     size.saturating_sub(number.saturating_mul(PIECE_BYTES)).min(PIECE_BYTES)
 }
 
+/// Where a piece's bytes are, and what they must be.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Place {
+pub struct Location {
     pub pack: u64,
     pub offset: u64,
-    /// BLAKE3 of the piece.
+    /// The piece's BLAKE3 hash.
     #[serde(with = "serde_bytes")]
     pub digest: [u8; 32],
 }
 
+/// Up to [`PIECE_BYTES`] of one object.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Piece {
     pub object: Object,
     pub number: u64,
-    pub place: Option<Place>,
-    /// In a plan: the bytes are to be copied from `place`, whose pack is mostly waste.
+    /// The piece's location. It is `None` if the piece has no bytes, or in a plan if they have yet to be read.
+    pub place: Option<Location>,
+    /// Whether a plan asks for the bytes to be copied to a new pack, because their present one is mostly waste.
     pub repack: bool,
 }
 
@@ -91,12 +104,14 @@ impl Piece {
         piece_len(self.object.size, self.number)
     }
 
-    pub fn is_to_do(&self) -> bool {
+    /// Whether an import has yet to write the piece to a pack.
+    pub(crate) fn is_to_do(&self) -> bool {
         self.len() > 0 && (self.place.is_none() || self.repack)
     }
 
-    /// A revision's digest covers content only, so the same files give the same revision anywhere.
-    pub fn add_to(&self, revision: &mut blake3::Hasher) {
+    /// Adds the piece to a revision's digest. That covers only paths, modes and contents, so the same files give the
+    /// same revision anywhere.
+    pub(crate) fn add_to(&self, revision: &mut blake3::Hasher) {
         let Object { path, kind, size, .. } = &self.object;
         revision.update(path).update(&[0]).update(&kind.mode().to_le_bytes()).update(&size.to_le_bytes());
         revision.update(&self.place.unwrap_or_default().digest);
@@ -105,7 +120,7 @@ impl Piece {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Page {
-    /// Versions mean nothing at another source.
+    /// What stands for the source that the pieces came from. Their versions mean nothing at another source.
     pub source: String,
     pub pieces: Vec<Piece>,
 }
@@ -134,18 +149,23 @@ pub fn path_fault(path: &[u8]) -> Option<&'static str> {
 }
 
 impl Page {
+    /// The page with its header.
     pub fn encode(&self) -> Result<Vec<u8>> {
         let body = record::stored(self);
         let header = (body.len() as u32).to_le_bytes();
-        Self::body_len(&header).map(|_| [&header[..], &body].concat())
+        // A page that could not be read must not be written.
+        Self::body_len(&header)?;
+        Ok([&header[..], &body].concat())
     }
 
-    pub fn body_len(header: &[u8]) -> Result<usize> {
+    /// The length that a page's header gives, if that is within bounds.
+    pub(crate) fn body_len(header: &[u8]) -> Result<usize> {
         let len = u32::from_le_bytes(header.try_into().context("the manifest is cut short")?) as usize;
         ensure!(len <= MAX_PAGE_BYTES, "the manifest has a page of {len} bytes");
         Ok(len)
     }
 
+    /// Decodes what follows the header, and checks each piece on its own.
     pub fn decode(body: &[u8]) -> Result<Self> {
         let page: Self = record::decode(body).context("the manifest")?;
         for Piece { object, number, .. } in &page.pieces {

@@ -94,7 +94,7 @@ pub async fn export(path: &str, bucket: &Uploader, stop: &CancellationToken) -> 
         let mut failed = Vec::new();
         let send = async |file: &Object| {
             ensure!(
-                round.is_none() || !incomplete.holds_back(file),
+                round.is_none() || !incomplete.blocks(file),
                 "it would mark its folder as complete, and another file there was not sent"
             );
             export_file(folder, bucket, file, stop).await

@@ -13,11 +13,13 @@ use crate::source::Object;
 pub struct Incomplete(HashSet<Vec<u8>>);
 
 impl Incomplete {
+    /// Notes that the file at `path` will not be in the bucket.
     pub fn add(&mut self, path: &[u8]) {
         self.0.extend((0..=path.len()).map(|end| markers::folder(&path[..end]).to_vec()));
     }
 
-    pub fn holds_back(&self, marker: &Object) -> bool {
+    /// Whether a marker must not be sent, because its folder is incomplete.
+    pub fn blocks(&self, marker: &Object) -> bool {
         self.0.contains(markers::folder(&marker.path))
     }
 }
@@ -83,8 +85,8 @@ mod tests {
         let markers = vec![file("latest", 1), file("1/.metadata", 1)];
         let plan =
             Plan::new(markers, vec![file("latest", 1), file("1/.metadata", 1), file("2/.metadata", 1)]);
-        assert!(plan.incomplete.holds_back(&file("latest", 1)));
-        assert!(!plan.incomplete.holds_back(&file("1/.metadata", 1)));
+        assert!(plan.incomplete.blocks(&file("latest", 1)));
+        assert!(!plan.incomplete.blocks(&file("1/.metadata", 1)));
         assert_eq!(plan.rounds.values().flatten().count(), 2);
     }
 }

@@ -6,28 +6,32 @@
 use anyhow::{Result, ensure};
 use millrace_protocol::dataset::{Clearance, DatasetUpdate};
 
-use super::{Import, REPORT_INTERVAL, Site};
+use super::{Import, POLL_INTERVAL, workspace::Workspace};
 use crate::source::Changed;
 
 impl Import<'_> {
     /// Fails with `Changed` if the source is a folder that is no longer as it was listed.
-    pub(super) async fn confirm(&self, site: &Site) -> Result<()> {
+    pub(super) async fn confirm(&self, workspace: &Workspace) -> Result<()> {
         if self.source.as_directory().is_none() {
             return Ok(());
         }
         if self.needs_clearance {
             self.await_clearance().await?;
         }
-        let (now, _) = self.survey().await?;
-        let then = &site.plan.revision;
-        let counts = match now.files == then.files {
-            true => String::new(),
-            false => format!(", which had {} files and now has {},", then.files, now.files),
+
+        let now = self.survey().await?.revision;
+        let then = &workspace.plan.revision;
+        let counts = if now.files == then.files {
+            String::new()
+        } else {
+            format!(", which had {} files and now has {},", then.files, now.files)
         };
         ensure!(now.listing == then.listing, Changed(format!("{}{counts}", self.source.location())));
         Ok(())
     }
 
+    /// Asks the operator whether anything can still write to the source, and waits until nothing can. The question is a
+    /// random number, so that no answer to an earlier one counts.
     async fn await_clearance(&self) -> Result<()> {
         let question = fastrand::u64(..);
         loop {
@@ -38,7 +42,7 @@ impl Import<'_> {
                 Some(Clearance::Asked(asked)) if asked == question => {}
                 _ => self.update(DatasetUpdate::AskClearance { run: self.run.into(), question }).await?,
             }
-            tokio::time::sleep(REPORT_INTERVAL / 4).await;
+            tokio::time::sleep(POLL_INTERVAL / 4).await;
         }
     }
 }

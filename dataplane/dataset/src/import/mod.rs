@@ -1,46 +1,56 @@
 //! Copying a source into the pool, by any number of workers, any of which may die.
 //!
-//! Workers meet only in the Dataset's volume. The first to take the root's lock lists the source and writes
-//! a *plan*, whose pages are *parts*. Each locks a part, packs it, and writes the page again with its places
-//! filled. Whoever finds all parts done joins them into the manifest, and publishes. A dead worker's locks end
-//! with its session, and its finished parts stay.
+//! Workers meet only in the Dataset's volume:
+//!
+//! 1. The first to acquire the root's lock lists the source, and writes a *plan* in a new directory, the *workspace*.
+//!    The plan's pages are its *parts*.
+//! 2. Each worker locks a part, writes the part's bytes to a pack, and then writes the page again with its locations.
+//! 3. A worker that finds all parts done acquires the root's lock, joins the pages into the manifest, and publishes.
+//!    The workspace is then the revision's directory.
+//!
+//! A dead worker's locks end with its session, and its finished parts stay. A later plan reuses whatever the newest
+//! revision or an abandoned workspace has that is still what the source lists. It goes by sizes and versions, so a
+//! refresh reads only what has changed, and misses a change that leaves both as they were.
 
 mod confirm;
+mod fetch;
 mod finish;
 mod pack;
 mod parts;
 mod plan;
+mod planning;
+mod reuse;
+mod sha256;
+mod work;
+mod workspace;
 
-use std::{
-    collections::HashMap,
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{sync::Arc, time::Duration};
 
 use anyhow::{Context as _, Result, ensure};
-use futures::{TryStreamExt, stream};
 use millrace_client::pool::PoolClient;
 use millrace_core::ids::VolumeId;
 use millrace_protocol::dataset::{DatasetState, DatasetUpdate, Progress, Revision};
 
-use self::plan::{PLAN, Plan};
+use self::workspace::{Workspace, plan_changed};
 use crate::{
     source::{Changed, Filter, Source},
-    store::{Directory, Packs},
+    store::Directory,
 };
 
+/// The file in the volume's root whose first byte is locked to plan, and to publish.
 const LOCK: &str = "lock";
-const CONCURRENT_PARTS: usize = 4;
-const REPORT_INTERVAL: Duration = Duration::from_secs(1);
-/// How often one run lists again a source that changes under it.
-const ATTEMPTS: u32 = 3;
+/// How often a worker looks for what others, or the operator, have done.
+const POLL_INTERVAL: Duration = Duration::from_secs(1);
+/// How many times one run lists a source that keeps changing under it.
+const MAX_ATTEMPTS: u32 = 3;
 
+/// One worker's part in an import.
 pub struct Import<'a> {
     pub pool: &'a Arc<PoolClient>,
     pub volume: VolumeId,
     /// The name under which the import was requested.
     pub run: &'a str,
-    /// Each worker has its own, and one that restarts keeps it.
+    /// The worker's name. Each worker has its own, and one that restarts keeps it.
     pub worker: &'a str,
     pub source: Arc<dyn Source>,
     pub filter: Filter,
@@ -49,80 +59,104 @@ pub struct Import<'a> {
     pub on_progress: &'a (dyn Fn(Progress) + Sync),
 }
 
-/// Records a failure where the Dataset's status is read from.
+/// Records a failure in the catalog, from which the Dataset's status is read. A failure to do so is ignored.
 pub async fn report_failure(pool: &PoolClient, volume: VolumeId, run: &str, error: &anyhow::Error) {
     let update = DatasetUpdate::Failed { run: run.into(), reason: format!("{error:#}") };
     let _: Result<(), _> = pool.metadata.update_dataset(volume, update).await;
 }
 
-fn done_name(part: usize) -> String {
-    format!("done-{part}")
+/// What a failure means for the plan. The packs and the finished parts stay in either case.
+#[derive(Clone, Copy, PartialEq)]
+enum PlanFate {
+    /// The plan still stands, and any worker can go on with it.
+    Keep,
+    /// The plan no longer matches the source, so it is voided and the source is listed again.
+    Void,
 }
 
-/// The directory in which a revision is being put together.
-struct Site {
-    name: String,
-    packs: Arc<Packs>,
-    plan: Plan,
-}
-
-impl Site {
-    fn directory(&self) -> &Directory {
-        &self.packs.directory
-    }
-
-    /// The parts that are not done, with their bytes.
-    async fn left(&self) -> Result<HashMap<usize, u64>> {
-        let mut left: HashMap<usize, u64> = self
-            .plan
-            .parts
-            .iter()
-            .map(|part| part.bytes_to_do)
-            .enumerate()
-            .filter(|part| part.1 > 0)
-            .collect();
-        let names = self.directory().names().await?;
-        ensure!(names.iter().any(|name| name == PLAN), Changed("the import's plan".into()));
-        for part in names.iter().filter_map(|name| name.strip_prefix("done-")?.parse().ok()) {
-            left.remove(&part);
-        }
-        Ok(left)
+impl PlanFate {
+    fn after(error: &anyhow::Error) -> Self {
+        if error.is::<Changed>() { Self::Void } else { Self::Keep }
     }
 }
 
 impl Import<'_> {
-    /// Returns the newest revision. Only what has changed since the last one is read.
+    /// Works until this run has been published, by whichever worker, and returns the newest revision.
     pub async fn run(self) -> Result<Revision> {
         for attempt in 1.. {
             let state = self.state().await?;
             if state.has_imported(self.run) {
                 break;
             }
-            // Or this would end the session of its successor.
+            // A worker that is no longer wanted must not end the session of its successor, which has its name.
             self.check_wanted(&state)?;
-            // A new session frees whatever the last attempt had locked.
+
+            // A new session releases whatever the last attempt had locked.
             let root = Directory::root(self.pool, self.volume, format!("import:{}", self.worker)).await?;
             let outcome = self.attempt(&root).await;
             root.close().await;
-            match outcome {
-                Err(_) if self.state().await?.has_imported(self.run) => break,
-                Err(error) if error.is::<Changed>() && attempt < ATTEMPTS => {
-                    tracing::warn!("listing again: {error:#}")
-                }
-                Err(error) => return Err(error),
-                Ok(()) => break,
+
+            let Err(error) = outcome else { break };
+            if self.state().await?.has_imported(self.run) {
+                break;
             }
+            if PlanFate::after(&error) == PlanFate::Keep || attempt >= MAX_ATTEMPTS {
+                return Err(error);
+            }
+            tracing::warn!("listing again: {error:#}");
         }
         self.state().await?.revisions.into_iter().next().context("the Dataset has no revision")
     }
 
-    async fn update(&self, update: DatasetUpdate) -> Result<()> {
-        Ok(self.pool.metadata.update_dataset(self.volume, update).await?)
+    async fn attempt(&self, root: &Directory) -> Result<()> {
+        let lock = root.open_or_create(LOCK).await?;
+        lock.lock(0).await?;
+        let Some(workspace) = self.join_or_plan(root).await? else { return Ok(()) };
+        lock.unlock(0).await?;
+
+        workspace.directory().remove_drafts().await?;
+        let mut outcome = tokio::select! {
+            worked = self.work(&workspace) => worked,
+            failed = self.report_progress(&workspace) => failed,
+        };
+
+        lock.lock(0).await?;
+        // Another worker may have published this plan, or replaced it. It is then not this worker's to void.
+        if self.state().await?.importing.as_ref() != Some(&workspace.name) {
+            return Err(plan_changed().into());
+        }
+        if outcome.is_ok() {
+            outcome = self.confirm(&workspace).await;
+        }
+        if let Err(error) = outcome {
+            match PlanFate::after(&error) {
+                PlanFate::Void => workspace.void_plan().await?,
+                PlanFate::Keep => {}
+            }
+            return Err(error);
+        }
+        self.finish(root, &workspace).await
+    }
+
+    /// The workspace of the plan that is under way, or of a new one. `None` if there is nothing to do.
+    async fn join_or_plan(&self, root: &Directory) -> Result<Option<Workspace>> {
+        let state = self.state().await?;
+        self.check_wanted(&state)?;
+        if let Some(name) = &state.importing
+            && let Some(directory) = root.child(name).await?
+            && let Some(workspace) = Workspace::open(name.clone(), directory).await?
+        {
+            return Ok(Some(workspace));
+        }
+        self.plan(root, &state).await
     }
 
     async fn state(&self) -> Result<DatasetState> {
-        let volume = self.pool.metadata.volume(self.volume).await?.volume;
-        Ok(volume.dataset)
+        Ok(self.pool.metadata.volume(self.volume).await?.volume.dataset)
+    }
+
+    async fn update(&self, update: DatasetUpdate) -> Result<()> {
+        Ok(self.pool.metadata.update_dataset(self.volume, update).await?)
     }
 
     fn check_wanted(&self, state: &DatasetState) -> Result<()> {
@@ -131,95 +165,5 @@ impl Import<'_> {
             "another import of the Dataset has been asked for"
         );
         Ok(())
-    }
-
-    async fn attempt(&self, root: &Directory) -> Result<()> {
-        let lock = root.open_or_create(LOCK).await?;
-        lock.lock(0).await?;
-        let Some(site) = self.join(root).await? else { return Ok(()) };
-        lock.unlock(0).await?;
-        site.directory().remove_drafts().await?;
-        let worked = tokio::select! {
-            worked = self.work(&site) => worked,
-            failed = self.report(&site) => failed,
-        };
-        lock.lock(0).await?;
-        if self.state().await?.importing.as_ref() != Some(&site.name) {
-            return Err(Changed("the import's plan".into()).into());
-        }
-        let worked = match worked {
-            Ok(()) => self.confirm(&site).await,
-            failed => failed,
-        };
-        if worked.as_ref().is_err_and(|error| error.is::<Changed>()) {
-            site.directory().remove(PLAN).await?;
-        }
-        worked?;
-        self.finish(root, &site).await
-    }
-
-    /// The plan that is under way, or a new one. `None` if there is nothing to do.
-    async fn join(&self, root: &Directory) -> Result<Option<Site>> {
-        let state = self.state().await?;
-        self.check_wanted(&state)?;
-        if let Some(name) = &state.importing
-            && let Some(directory) = root.child(name).await?
-            && let Some(plan) = Plan::open(&directory).await?
-        {
-            return Ok(Some(Site { name: name.clone(), packs: Arc::new(Packs::new(directory)), plan }));
-        }
-        self.plan(root, &state).await
-    }
-
-    /// Returns once every part is done, by whomever.
-    async fn work(&self, site: &Site) -> Result<()> {
-        loop {
-            let mut left: Vec<usize> = site.left().await?.into_keys().collect();
-            if left.is_empty() {
-                return Ok(());
-            }
-            // Workers that start at different places seldom meet.
-            left.sort_unstable();
-            let start = fastrand::usize(..left.len());
-            left.rotate_left(start);
-            let busy = std::sync::atomic::AtomicBool::new(false);
-            let try_part = async |part: usize| {
-                if !site.plan.file.try_lock(part as u64).await? {
-                    busy.store(true, std::sync::atomic::Ordering::Relaxed);
-                    return Ok(());
-                }
-                if site.directory().stat(&done_name(part)).await?.is_none() {
-                    pack::pack(&self.source, site, part).await?;
-                }
-                site.plan.file.unlock(part as u64).await
-            };
-            stream::iter(left.into_iter().map(Ok))
-                .try_for_each_concurrent(CONCURRENT_PARTS, try_part)
-                .await?;
-            if busy.into_inner() {
-                tokio::time::sleep(REPORT_INTERVAL).await;
-            }
-        }
-    }
-
-    /// Returns only on failure, which includes that another import has been asked for.
-    async fn report(&self, site: &Site) -> Result<()> {
-        let began = Instant::now();
-        let mut first = None;
-        let Revision { files, bytes, .. } = site.plan.revision;
-        loop {
-            let asked = Instant::now();
-            let done_bytes = bytes.saturating_sub(site.left().await?.values().sum());
-            let gained = done_bytes.saturating_sub(*first.get_or_insert(done_bytes));
-            let progress = Progress {
-                files,
-                bytes,
-                done_bytes,
-                bytes_per_second: (gained as f64 / began.elapsed().as_secs_f64()) as u64,
-            };
-            (self.on_progress)(progress);
-            self.update(DatasetUpdate::Progress { run: self.run.into(), progress }).await?;
-            tokio::time::sleep(REPORT_INTERVAL.max(20 * asked.elapsed())).await;
-        }
     }
 }

@@ -196,8 +196,8 @@ impl Source for Hub {
         let mut objects = Vec::new();
         let mut next = Some(first);
         while let Some(url) = next {
-            let entries: Vec<Entry>;
-            (entries, next) = self.document(url).await?;
+            let (entries, next_page) = self.document::<Vec<Entry>>(url).await?;
+            next = next_page;
             for Entry { path, oid, size, lfs, .. } in entries.into_iter().filter(|entry| entry.kind == "file")
             {
                 let sha256 = lfs.and_then(|large| <[u8; 32] as hex::FromHex>::from_hex(large.oid).ok());

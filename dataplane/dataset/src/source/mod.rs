@@ -2,7 +2,8 @@
 //!
 //! A [`Source`] is listed once, and then read in ranges, by any number of workers. A read gives exactly the bytes of
 //! the version that was listed, or fails with [`Changed`], so that two versions of a file are never spliced. Each
-//! source has its own proof of a version; where a server offers none, the file is read whole, and again at each refresh.
+//! source has its own proof of a version; where a server offers none, the file is read whole, and again at each
+//! refresh.
 
 pub mod directory;
 pub mod http;
