@@ -1,13 +1,16 @@
 //! Sharing a server's memory among its connections, so that requests which are stuck do not stall the rest.
 //!
 //! A request takes its bytes from its connection's budget and from the server's. One that is *overdue* moves its part
-//! of the server's to a reserve, if that has room. So dead clients, each held to its connection's budget, and hung
+//! of the server's to a reserve, if that has room. So dead clients, each kept to its connection's budget, and hung
 //! drives, which the handler stops giving requests to, use up the reserve before they slow anyone else.
 
 use std::{pin::pin, sync::Arc, time::Duration};
 
 use millrace_core::buffer::{Budget, Share};
-use tokio::{sync::Semaphore, time::timeout};
+use tokio::{
+    sync::{OwnedSemaphorePermit, Semaphore},
+    time::timeout,
+};
 
 const SERVER_BYTES: u32 = 128 << 20;
 const RESERVE_BYTES: u32 = 512 << 20;
@@ -42,27 +45,35 @@ pub struct Gate {
     calls: Arc<Semaphore>,
 }
 
-/// What one request holds until it is dropped.
+/// One request's part of its connection's limits.
+struct ConnectionShare {
+    _call: OwnedSemaphorePermit,
+    _bytes: Share,
+}
+
+/// One request's right to its memory, which lasts until this is dropped.
 pub struct Pass {
     bytes: usize,
-    of_connection: Option<(Share, Share)>,
+    /// `None` once a stuck handler has given it back.
+    of_connection: Option<ConnectionShare>,
     of_server: Share,
     /// `None` once `of_server` is from the reserve.
     reserve: Option<Budget>,
 }
 
 impl Gate {
+    /// Waits until the connection and the server both have room for a request of this size.
     pub async fn admit(&self, bytes: usize) -> Pass {
         let call = self.calls.clone().acquire_owned().await.expect("never closed");
-        let of_connection = Some((call, self.bytes.take(bytes).await));
+        let of_connection = Some(ConnectionShare { _call: call, _bytes: self.bytes.take(bytes).await });
         let of_server = self.memory.current.take(bytes).await;
         Pass { bytes, of_connection, of_server, reserve: Some(self.memory.reserve.clone()) }
     }
 }
 
 impl Pass {
-    /// Returns whether the request's memory now comes from the reserve.
-    fn step_aside(&mut self) -> bool {
+    /// Moves the request's memory to the reserve if that has room. Returns whether it is there now.
+    fn move_to_reserve(&mut self) -> bool {
         if let Some(share) = self.reserve.as_ref().and_then(|reserve| reserve.try_take(self.bytes)) {
             self.of_server = share;
             self.reserve = None;
@@ -76,7 +87,7 @@ impl Pass {
         if let Ok(done) = timeout(OVERDUE, &mut step).await {
             return done;
         }
-        self.step_aside();
+        self.move_to_reserve();
         step.await
     }
 
@@ -86,7 +97,7 @@ impl Pass {
         if let Ok(done) = timeout(OVERDUE, &mut step).await {
             return done;
         }
-        if self.step_aside() {
+        if self.move_to_reserve() {
             self.of_connection = None;
         }
         step.await

@@ -1,13 +1,17 @@
 //! Who may do what.
 //!
-//! A credential is a set of claims and a secret derived from them with the cluster key. A server holds
-//! the key, so it can derive the secret of any claims that a peer presents; the secret is never sent.
+//! A credential is a set of permissions, and a secret that is derived from them with the cluster key. A server has the
+//! key, so it can derive the secret for any permissions that a peer presents. The secret is never sent, and servers
+//! keep no list of credentials. In return, one cannot be revoked before it expires, except by rotating the key.
 
-use std::{fmt, io, path::PathBuf, str::FromStr};
+use std::{collections::BTreeSet, fmt, io, path::PathBuf, str::FromStr};
 
 use millrace_core::{clock::unix_seconds, ids::VolumeId, record};
 use serde::{Deserialize, Serialize};
 
+use crate::crypto::random_bytes;
+
+/// What a credential allows. Its stored form is what the secret is derived from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Permissions {
     /// Millrace's own daemons.
@@ -29,13 +33,8 @@ impl Permissions {
     }
 }
 
-pub(crate) fn random_bytes() -> [u8; 32] {
-    let mut bytes = [0; 32];
-    crate::keys::provider().secure_random.fill(&mut bytes).expect("the kernel has getrandom");
-    bytes
-}
-
-/// Never empty. The first issues credentials; during a rotation, a second is accepted too.
+/// The keys that credentials are derived from. The first always exists, and issues them. During a rotation, a second is
+/// accepted too.
 #[derive(Clone)]
 pub struct ClusterKey(pub(crate) Vec<[u8; 32]>);
 
@@ -44,29 +43,31 @@ impl ClusterKey {
         Self(vec![random_bytes()])
     }
 
-    pub fn issue(&self, claims: Permissions) -> Credential {
-        self.accepted(claims).next().expect("never empty")
+    pub fn issue(&self, permissions: Permissions) -> Credential {
+        self.accepted(permissions).next().expect("never empty")
     }
 
-    /// One for each key. They tell clusters apart, and reveal nothing of the keys.
-    pub fn fingerprints(&self) -> std::collections::BTreeSet<String> {
+    /// A fingerprint of each key. They tell clusters apart, and reveal nothing of the keys.
+    pub fn fingerprints(&self) -> BTreeSet<String> {
         self.0
             .iter()
             .map(|key| hex::encode(blake3::derive_key("millrace cluster key fingerprint", key)))
             .collect()
     }
 
-    pub(crate) fn accepted(&self, claims: Permissions) -> impl Iterator<Item = Credential> {
+    /// The credential that each key gives for these permissions.
+    pub(crate) fn accepted(&self, permissions: Permissions) -> impl Iterator<Item = Credential> {
         self.0.iter().map(move |key| Credential {
-            claims,
-            secret: *blake3::keyed_hash(key, &record::stored(&claims)).as_bytes(),
+            permissions,
+            secret: *blake3::keyed_hash(key, &record::stored(&permissions)).as_bytes(),
         })
     }
 }
 
+/// Permissions, with the secret that proves them.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Credential {
-    pub(crate) claims: Permissions,
+    pub(crate) permissions: Permissions,
     pub(crate) secret: [u8; 32],
 }
 
@@ -86,10 +87,11 @@ impl FromStr for Credential {
     }
 }
 
+/// Where a client gets its credential.
 #[derive(Clone)]
 pub enum CredentialSource {
     Fixed(Credential),
-    /// Read for each new connection, because a token is replaced before it expires.
+    /// A file that is read for each new connection, because a token is replaced before it expires.
     File(PathBuf),
 }
 

@@ -1,4 +1,11 @@
 //! Mutual challenge and response, the same on every transport. Nothing else is sent until it is over.
+//!
+//! 1. The client sends a [`Hello`], with its permissions and a nonce.
+//! 2. The server sends a [`Challenge`], with a nonce of its own.
+//! 3. The client, and then the server, sends a hash of its role and both messages, keyed with the credential's secret.
+//!
+//! The nonces keep a proof from being replayed, and the roles keep it from being reflected. The server can send a
+//! refusal in place of either of its messages.
 
 use async_trait::async_trait;
 use millrace_core::record;
@@ -6,12 +13,14 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Error,
-    credential::{ClusterKey, Credential, Permissions, random_bytes},
+    credential::{ClusterKey, Credential, Permissions},
+    crypto::random_bytes,
 };
 
 pub const PROTOCOL_VERSION: u32 = 1;
 pub const MAX_HANDSHAKE_BYTES: usize = 1024;
 
+/// A connection that carries whole messages, in order.
 #[async_trait]
 pub trait Channel: Send {
     async fn send(&mut self, bytes: Vec<u8>) -> Result<(), Error>;
@@ -22,7 +31,8 @@ pub trait Channel: Send {
 struct Hello {
     /// The versions that the client speaks.
     versions: Vec<u32>,
-    claims: Permissions,
+    #[serde(rename = "claims")]
+    permissions: Permissions,
     nonce: [u8; 32],
 }
 
@@ -32,15 +42,20 @@ struct Challenge {
     nonce: [u8; 32],
 }
 
+/// A message from the server, or its reason for refusing.
 type Verdict<T> = Result<T, String>;
 
-/// `blake3::Hash` compares in constant time.
+/// One end's proof that it has the secret. It is a `blake3::Hash`, which compares in constant time.
 fn proof(credential: &Credential, role: &[u8], hello: &[u8], challenge: &[u8]) -> blake3::Hash {
     blake3::Hasher::new_keyed(&credential.secret).update(role).update(hello).update(challenge).finalize()
 }
 
 pub async fn as_client(channel: &mut dyn Channel, credential: &Credential) -> Result<(), Error> {
-    let hello = Hello { versions: vec![PROTOCOL_VERSION], claims: credential.claims, nonce: random_bytes() };
+    let hello = Hello {
+        versions: vec![PROTOCOL_VERSION],
+        permissions: credential.permissions,
+        nonce: random_bytes(),
+    };
     let hello = record::message(&hello);
     channel.send(hello.clone()).await?;
     let challenge = channel.receive().await?;
@@ -53,9 +68,10 @@ pub async fn as_client(channel: &mut dyn Channel, credential: &Credential) -> Re
     Ok(())
 }
 
+/// Returns the permissions that the client has proved.
 pub async fn as_server(channel: &mut dyn Channel, key: &ClusterKey) -> Result<Permissions, Error> {
     let hello = channel.receive().await?;
-    let Hello { versions, claims, .. } = record::decode(&hello)?;
+    let Hello { versions, permissions, .. } = record::decode(&hello)?;
     if !versions.contains(&PROTOCOL_VERSION) {
         return refuse(channel, format!("the server speaks only protocol version {PROTOCOL_VERSION}")).await;
     }
@@ -65,16 +81,16 @@ pub async fn as_server(channel: &mut dyn Channel, key: &ClusterKey) -> Result<Pe
 
     let answer: [u8; 32] = record::decode(&channel.receive().await?)?;
     let Some(credential) =
-        key.accepted(claims).find(|known| proof(known, b"client", &hello, &challenge) == answer)
+        key.accepted(permissions).find(|known| proof(known, b"client", &hello, &challenge) == answer)
     else {
         return refuse(channel, "the credential was not issued by this cluster".into()).await;
     };
-    if claims.expired() {
+    if permissions.expired() {
         return refuse(channel, "the token has expired".into()).await;
     }
     let own = proof(&credential, b"server", &hello, &challenge);
     channel.send(record::message(&Verdict::Ok(*own.as_bytes()))).await?;
-    Ok(claims)
+    Ok(permissions)
 }
 
 async fn refuse(channel: &mut dyn Channel, reason: String) -> Result<Permissions, Error> {

@@ -13,7 +13,10 @@ use rcgen::{BasicConstraints, CertificateParams, DnType, ExtendedKeyUsagePurpose
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject};
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
-use crate::credential::{ClusterKey, CredentialSource, Permissions};
+use crate::{
+    credential::{ClusterKey, CredentialSource, Permissions},
+    crypto::provider,
+};
 
 /// The name in every server's certificate. Servers are told apart by address, not by certificate.
 pub const SERVER_NAME: &str = "millrace";
@@ -24,8 +27,10 @@ pub const PRIVATE_KEY_FILE: &str = "tls.key";
 
 const AUTHORITY_KEY_FILE: &str = "ca.key";
 
-/// During a rotation there are two cluster keys and two authorities. The first of each is in use, and the
-/// second is only trusted.
+/// A cluster's key, its certificate authority, and its servers' certificate.
+///
+/// During a rotation there are two cluster keys and two authorities. The first of each is in use, and the second is
+/// only trusted.
 #[derive(Clone)]
 pub struct Keys {
     pub cluster_key: ClusterKey,
@@ -58,26 +63,30 @@ pub struct Identity {
     pub authority: Authority,
 }
 
+/// Where a client gets the authorities' certificates, as PEM.
 #[derive(Clone)]
 pub enum Authority {
     Fixed(String),
-    /// Read for each new connection, so that it follows a rotation.
+    /// A file that is read for each new connection, so that the client follows a rotation.
     File(PathBuf),
 }
 
 impl Keys {
-    /// The certificate also serves etcd, which checks its peers' addresses against `etcd_addresses`.
+    /// Makes new keys. The certificate also serves etcd, which checks its peers' addresses against `etcd_addresses`.
     pub fn generate(etcd_addresses: &[String]) -> io::Result<Self> {
         let key = KeyPair::generate().map_err(io::Error::other)?;
         let ca_pem = authority().self_signed(&key).map_err(io::Error::other)?.pem();
-        let (certificate_pem, private_key_pem) = Default::default();
-        let cluster_key = ClusterKey::generate();
-        let authority_key_pem = key.serialize_pem();
-        Self { cluster_key, ca_pem, authority_key_pem, certificate_pem, private_key_pem }
-            .certified(etcd_addresses)
+        let uncertified = Self {
+            cluster_key: ClusterKey::generate(),
+            ca_pem,
+            authority_key_pem: key.serialize_pem(),
+            certificate_pem: String::new(),
+            private_key_pem: String::new(),
+        };
+        uncertified.certified(etcd_addresses)
     }
 
-    /// With a new certificate from the authority in use.
+    /// These keys, with a new certificate from the authority that is in use.
     pub fn certified(self, etcd_addresses: &[String]) -> io::Result<Self> {
         let certify = || -> Result<(String, String), rcgen::Error> {
             let mut leaf = CertificateParams::new([&[SERVER_NAME.to_owned()], etcd_addresses].concat())?;
@@ -101,7 +110,7 @@ impl Keys {
         Ok(self)
     }
 
-    /// The second: the new keys are used.
+    /// The second step of a rotation: the new keys are used.
     pub fn switched(mut self, etcd_addresses: &[String]) -> io::Result<Self> {
         self.cluster_key.0.reverse();
         for text in [&mut self.ca_pem, &mut self.authority_key_pem] {
@@ -110,7 +119,7 @@ impl Keys {
         self.certified(etcd_addresses)
     }
 
-    /// The last: the old keys are refused.
+    /// The last step of a rotation: the old keys are refused.
     pub fn without_predecessor(mut self) -> Self {
         self.cluster_key.0.truncate(1);
         for text in [&mut self.ca_pem, &mut self.authority_key_pem] {
@@ -209,12 +218,4 @@ pub fn client_config(roots: rustls::RootCertStore) -> io::Result<rustls::ClientC
 /// Makes libraries that take the process's default, such as HTTP clients, use the same cryptography.
 pub fn install_crypto() {
     let _ = Arc::unwrap_or_clone(provider()).install_default();
-}
-
-#[allow(
-    deprecated,
-    reason = "the replacement adds post-quantum key exchange, and a second C library to build"
-)]
-pub(crate) fn provider() -> Arc<rustls::crypto::CryptoProvider> {
-    Arc::new(rustls::crypto::ring::default_provider())
 }

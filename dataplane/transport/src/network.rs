@@ -7,6 +7,7 @@ use ipnet::Ipv4Net;
 
 const MAX_RAILS: usize = 16;
 
+/// A way to name some of a node's addresses.
 #[derive(Clone, Debug)]
 pub enum Selector {
     Range(Ipv4Net),
@@ -17,9 +18,10 @@ impl FromStr for Selector {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let selector = match text.contains('/') || text.parse::<IpAddr>().is_ok() {
-            true => text.parse().ok().map(Self::Range),
-            false => Glob::new(text).ok().map(|glob| Self::Interface(glob.compile_matcher())),
+        let selector = if text.contains('/') || text.parse::<IpAddr>().is_ok() {
+            text.parse().ok().map(Self::Range)
+        } else {
+            Glob::new(text).ok().map(|glob| Self::Interface(glob.compile_matcher()))
         };
         selector.ok_or_else(|| "give an IPv4 range, such as 10.1.0.0/16, or an interface, such as ib*".into())
     }
@@ -38,9 +40,10 @@ pub fn addresses(selectors: &[Selector]) -> io::Result<Vec<IpAddr>> {
             Selector::Range(range) => range.contains(&ip),
             Selector::Interface(glob) => glob.is_match(&interface.name),
         };
-        match selectors.iter().any(names) {
-            true => named.push(interface.ip()),
-            false => others.push(format!("{ip} on {}", interface.name)),
+        if selectors.iter().any(names) {
+            named.push(interface.ip());
+        } else {
+            others.push(format!("{ip} on {}", interface.name));
         }
     }
     named.sort();

@@ -1,12 +1,14 @@
 //! Connections to peers, made when needed, over the best transport that works.
 //!
-//! A peer may have *rails*: addresses on a storage network, one for each NIC. Calls take turns on those that
-//! work, and use the peer's own address only while none does.
+//! A peer may have *rails*: addresses on a storage network, one for each NIC. Calls take turns on those that work, and
+//! use the peer's own address only while none does. Every address has one connection, which all calls share. That
+//! keeps a server's connections few, at the price that a call which times out fails the others on its connection.
+
+mod dialer;
+mod rail;
 
 use std::{
     collections::{BTreeSet, HashMap},
-    net::SocketAddr,
-    str::FromStr,
     sync::{
         Arc, OnceLock,
         atomic::{AtomicUsize, Ordering},
@@ -20,18 +22,10 @@ use millrace_telemetry::metrics::{Counter, Histogram};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use crate::{
-    Connection, Error, Message, Request, Transport,
-    credential::{Credential, CredentialSource},
-};
+pub use self::dialer::Mode;
+use self::{dialer::Dialer, rail::Rail};
+use crate::{Connection, Error, Message, Request, Transport, credential::CredentialSource};
 
-/// After a failed attempt, callers get the same error for this long rather than each waiting in turn.
-const RECONNECT_DELAY: Duration = Duration::from_millis(250);
-
-const REDIAL_INTERVAL: Duration = Duration::from_secs(5);
-
-static CONNECTIONS: Counter<1> =
-    Counter::new("transport_connections", "Connections made to peers", ["transport"]);
 static PAYLOAD: Counter<2> = Counter::new(
     "transport_payload_bytes",
     "Payload bytes moved for this client",
@@ -41,91 +35,26 @@ static PAYLOAD: Counter<2> = Counter::new(
 static SECONDS: Histogram<1> =
     Histogram::seconds("transport_call_seconds", "How long calls that moved shards took", ["transport"]);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Mode {
-    /// RDMA to each peer that it reaches, and TCP to the others.
-    Auto,
-    /// Never falls back.
-    Rdma,
-    Tcp,
-}
-
-impl FromStr for Mode {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        match text.to_ascii_lowercase().as_str() {
-            "auto" => Ok(Self::Auto),
-            "rdma" => Ok(Self::Rdma),
-            "tcp" => Ok(Self::Tcp),
-            _ => Err("choose Auto, RDMA or TCP".into()),
-        }
-    }
-}
-
-/// One address of a peer.
-struct Rail {
-    endpoint: Endpoint,
-    connection: Mutex<Option<Arc<dyn Connection>>>,
-    /// Held while connecting.
-    last_failure: tokio::sync::Mutex<Option<(Instant, Error)>>,
-    redialled: Mutex<Option<Instant>>,
-}
-
-impl Rail {
-    fn new(endpoint: Endpoint) -> Arc<Self> {
-        let (connection, last_failure, redialled) = Default::default();
-        Arc::new(Self { endpoint, connection, last_failure, redialled })
-    }
-
-    fn open(&self) -> Option<Arc<dyn Connection>> {
-        self.connection.lock().clone().filter(|connection| !connection.is_closed())
-    }
-
-    /// No call waits for a rail while there is another way.
-    fn open_or_redial(self: &Arc<Self>, dialer: &Arc<Dialer>) -> Option<Arc<dyn Connection>> {
-        let open = self.open();
-        let mut redialled = self.redialled.lock();
-        if open.is_none() && redialled.is_none_or(|at| at.elapsed() > REDIAL_INTERVAL) {
-            *redialled = Some(Instant::now());
-            let rail = self.clone();
-            let dialer = dialer.clone();
-            tokio::spawn(async move { drop(rail.connect(&dialer).await) });
-        }
-        open
-    }
-
-    async fn connect(&self, dialer: &Dialer) -> Result<Arc<dyn Connection>, Error> {
-        let mut last_failure = self.last_failure.lock().await;
-        if let Some(connection) = self.open() {
-            return Ok(connection);
-        }
-        if let Some((_, error)) = last_failure.as_ref().filter(|(at, _)| at.elapsed() < RECONNECT_DELAY) {
-            return Err(error.clone());
-        }
-        let connection = dialer.connect(self.endpoint).await.inspect_err(|error| {
-            *last_failure = Some((Instant::now(), error.clone()));
-        })?;
-        tracing::info!(peer = %self.endpoint.address, transport = %connection.kind(), "connected");
-        CONNECTIONS.with([connection.kind().name()]).inc();
-        *self.connection.lock() = Some(connection.clone());
-        Ok(connection)
-    }
-}
-
 struct Peer {
+    /// The address by which the peer is known.
     own: Arc<Rail>,
     rails: Mutex<Vec<Arc<Rail>>>,
+    /// Counts calls, so that they take turns on the rails.
     turn: AtomicUsize,
 }
 
-struct Dialer {
-    mode: Mode,
-    tcp: Arc<dyn Transport>,
-    tls: OnceLock<Arc<dyn Transport>>,
-    credential: CredentialSource,
+impl Peer {
+    /// How many of the addresses that calls should take have fallen back to TCP.
+    fn fallbacks(&self) -> usize {
+        let rails = self.rails.lock();
+        if rails.is_empty() {
+            return usize::from(self.own.has_fallen_back());
+        }
+        rails.iter().filter(|rail| rail.has_fallen_back()).count()
+    }
 }
 
+/// A process's connections to all its peers.
 pub struct Peers {
     dialer: Arc<Dialer>,
     peers: Mutex<HashMap<Endpoint, Arc<Peer>>>,
@@ -139,7 +68,7 @@ impl Peers {
         }
     }
 
-    /// Gives it a way to the peers that ask for TLS.
+    /// Sets the transport for the peers that ask for TLS.
     pub fn with_tls(self, tls: Arc<dyn Transport>) -> Self {
         let _ = self.dialer.tls.set(tls);
         self
@@ -147,14 +76,10 @@ impl Peers {
 
     /// How many addresses that offer RDMA are connected over TCP, other than by choice.
     pub fn fallbacks(&self) -> usize {
-        let has_fallen = |rail: &&Arc<Rail>| {
-            rail.endpoint.rdma && rail.open().is_some_and(|open| open.kind() == TransportKind::Tcp)
-        };
-        let count = |peer: &Arc<Peer>| match &peer.rails.lock()[..] {
-            [] => [&peer.own].into_iter().filter(has_fallen).count(),
-            rails => rails.iter().filter(has_fallen).count(),
-        };
-        if self.dialer.mode == Mode::Auto { self.peers.lock().values().map(count).sum() } else { 0 }
+        if self.dialer.mode != Mode::Auto {
+            return 0;
+        }
+        self.peers.lock().values().map(|peer| peer.fallbacks()).sum()
     }
 
     fn peer(&self, endpoint: Endpoint) -> Arc<Peer> {
@@ -162,7 +87,8 @@ impl Peers {
         self.peers.lock().entry(endpoint).or_insert_with(new).clone()
     }
 
-    /// A call to a peer with rails may be carried out twice.
+    /// Replaces a peer's rails, and keeps the connections of those that stay. A call to a peer with rails may be
+    /// carried out twice.
     pub fn set_rails(&self, peer: Endpoint, endpoints: &[Endpoint]) {
         let peer = self.peer(peer);
         let mut rails = peer.rails.lock();
@@ -171,8 +97,10 @@ impl Peers {
             endpoints.iter().map(|endpoint| kept(endpoint).unwrap_or_else(|| Rail::new(*endpoint))).collect();
     }
 
-    /// A call that outlasts `limit` closes its connection, so that the next one starts afresh. One that fails sooner on a
-    /// rail is sent once more, if another is open.
+    /// Sends a request and waits for its reply.
+    ///
+    /// A call that outlasts `limit` closes its connection, so that the next one starts afresh. One that fails sooner on
+    /// a rail is sent once more, if another is open.
     pub async fn call(
         &self,
         endpoint: Endpoint,
@@ -184,9 +112,9 @@ impl Peers {
         let connection = self.choose(&peer).await?;
         let began = Instant::now();
         let outcome = call(&*connection, request, limit).await;
+        // A call that timed out is not repeated, because a drive that hangs would cost a second connection.
         if let (Err(Error::Connection(reason)), Some(request)) = (&outcome, spare)
-            // It may be the drive that hangs, and would then cost a second connection.
- && began.elapsed() < limit
+            && began.elapsed() < limit
             && let Some(other) = self.next_rail(&peer)
         {
             tracing::info!(peer = %endpoint.address, reason, "sending a call again on another rail");
@@ -205,16 +133,19 @@ impl Peers {
         self.peers.lock().values().flat_map(kinds).collect()
     }
 
+    /// The connection that the next call to this peer would take, which is made if there is none.
     pub async fn connection(&self, endpoint: Endpoint) -> Result<Arc<dyn Connection>, Error> {
         self.choose(&self.peer(endpoint)).await
     }
 
+    /// The connection of the open rail whose turn it is.
     fn next_rail(&self, peer: &Peer) -> Option<Arc<dyn Connection>> {
         let open: Vec<_> =
             peer.rails.lock().iter().filter_map(|rail| rail.open_or_redial(&self.dialer)).collect();
         open.get(peer.turn.fetch_add(1, Ordering::Relaxed).checked_rem(open.len())?).cloned()
     }
 
+    /// An open connection if there is one, or else the first rail that connects, or else the peer's own address.
     async fn choose(&self, peer: &Peer) -> Result<Arc<dyn Connection>, Error> {
         if let Some(connection) = self.next_rail(peer).or_else(|| peer.own.open()) {
             return Ok(connection);
@@ -232,6 +163,7 @@ impl Peers {
     }
 }
 
+/// Makes one call on one connection, and records its payloads in the metrics.
 async fn call(connection: &dyn Connection, request: Request, limit: Duration) -> Result<Message, Error> {
     let sent = request.payload_len();
     let began = Instant::now();
@@ -246,34 +178,4 @@ async fn call(connection: &dyn Connection, request: Request, limit: Duration) ->
         }
     }
     Ok(reply)
-}
-
-impl Dialer {
-    async fn connect(&self, Endpoint { address, rdma, tls }: Endpoint) -> Result<Arc<dyn Connection>, Error> {
-        let credential = self.credential.current()?;
-        match self.mode {
-            Mode::Rdma => return connect_rdma(address, &credential).await,
-            Mode::Auto if rdma => match connect_rdma(address, &credential).await {
-                Err(Error::Connection(reason)) => {
-                    tracing::warn!(peer = %address, reason, "falling back to TCP")
-                }
-                outcome => return outcome,
-            },
-            Mode::Auto | Mode::Tcp => {}
-        }
-        let tcp = if tls { self.tls.get() } else { Some(&self.tcp) };
-        tcp.ok_or_else(|| Error::Protocol("the peer asks for TLS".into()))?
-            .connect(address, &credential)
-            .await
-    }
-}
-
-#[cfg(feature = "rdma")]
-async fn connect_rdma(address: SocketAddr, credential: &Credential) -> Result<Arc<dyn Connection>, Error> {
-    crate::rdma::Rdma.connect(address, credential).await
-}
-
-#[cfg(not(feature = "rdma"))]
-async fn connect_rdma(_: SocketAddr, _: &Credential) -> Result<Arc<dyn Connection>, Error> {
-    Err(Error::Connection("this build has no RDMA transport".into()))
 }

@@ -15,7 +15,7 @@ use rdma_mummy_sys::*;
 use super::verbs::{Owned, check};
 use crate::Error;
 
-/// For all of a server's clients together, so that its memory does not grow with their number.
+/// How many receives all of a server's clients share, so that its memory does not grow with their number.
 pub const SHARED_RECEIVES: u32 = 256;
 const RECEIVE_BYTES: usize = 16 << 10;
 const MAX_READ_DEPTH: u8 = 16;
@@ -30,13 +30,33 @@ pub static CALLS: Counter<1> = Counter::new(
     ["kind"],
 );
 
-/// Never freed, as `rdma_cm` never closes a device.
+/// Who may use registered memory.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Access {
+    Local,
+    /// Any peer that is given the remote key may also read and write it.
+    Remote,
+}
+
+/// The keys by which work requests name registered memory.
+pub struct MemoryKeys {
+    pub local: u32,
+    pub remote: u32,
+}
+
+/// A shared receive queue and its slots. The fields drop in order, so the queue goes first.
+pub struct SharedReceives {
+    pub queue: Owned<ibv_srq>,
+    pub receives: Receives,
+}
+
+/// An RDMA device. It is never freed, as `rdma_cm` never closes one.
 pub struct Device {
     pub domain: Owned<ibv_pd>,
     /// How many READs one connection may have outstanding.
     pub read_depth: u8,
     has_shared_queues: bool,
-    shared: OnceLock<Option<(Owned<ibv_srq>, Receives)>>,
+    shared: OnceLock<Option<SharedReceives>>,
 }
 
 impl Device {
@@ -52,15 +72,15 @@ impl Device {
             return Ok(device);
         }
         // SAFETY: the context stays open, and the limits are plain numbers.
-        let (domain, limits) = unsafe {
+        let limits = unsafe {
             let mut limits: ibv_device_attr = zeroed();
             check("query the device", ibv_query_device(context, &mut limits))?;
-            (
-                Owned::new("make a protection domain", ibv_alloc_pd(context), |domain| {
-                    _ = ibv_dealloc_pd(domain)
-                })?,
-                limits,
-            )
+            limits
+        };
+        // SAFETY: the context stays open.
+        let domain = unsafe {
+            let made = ibv_alloc_pd(context);
+            Owned::new("make a protection domain", made, |domain| _ = ibv_dealloc_pd(domain))?
         };
         let device = Box::leak(Box::new(Self {
             domain,
@@ -74,12 +94,13 @@ impl Device {
     }
 
     /// The buffer's local and remote keys. A pooled buffer is registered once, for all peers.
-    pub fn keys(&'static self, buffer: &Buffer, is_exposed: bool) -> Result<(u32, u32), Error> {
+    pub fn keys(&'static self, buffer: &Buffer, access: Access) -> Result<MemoryKeys, Error> {
+        let is_exposed = access == Access::Remote;
         let registration =
             buffer.registration(self as *const Self as usize | usize::from(is_exposed), || {
-                let mut access = ibv_access_flags::IBV_ACCESS_LOCAL_WRITE;
+                let mut flags = ibv_access_flags::IBV_ACCESS_LOCAL_WRITE;
                 if is_exposed {
-                    access |=
+                    flags |=
                         ibv_access_flags::IBV_ACCESS_REMOTE_READ | ibv_access_flags::IBV_ACCESS_REMOTE_WRITE;
                 }
                 CALLS.with(["register"]).inc();
@@ -89,7 +110,7 @@ impl Device {
                         self.domain.raw(),
                         buffer.as_raw().cast(),
                         buffer.capacity(),
-                        access.0 as _,
+                        flags.0 as _,
                     );
                     Owned::new(
                         "register memory, for which the limit on locked memory may be too low",
@@ -102,11 +123,11 @@ impl Device {
         let region: &Owned<ibv_mr> =
             registration.downcast_ref().expect("only regions are stored under a device's key");
         // SAFETY: the region is alive.
-        Ok(unsafe { ((*region.raw()).lkey, (*region.raw()).rkey) })
+        Ok(unsafe { MemoryKeys { local: (*region.raw()).lkey, remote: (*region.raw()).rkey } })
     }
 
     /// The shared receive queue, if the device can make one.
-    pub fn shared(&'static self) -> Option<&'static (Owned<ibv_srq>, Receives)> {
+    pub fn shared(&'static self) -> Option<&'static SharedReceives> {
         let make = || {
             let receives = Receives::new(self, SHARED_RECEIVES)?;
             let attr = ibv_srq_attr { max_wr: SHARED_RECEIVES, max_sge: 1, srq_limit: 0 };
@@ -118,10 +139,10 @@ impl Device {
                 );
                 let queue =
                     Owned::new("make a shared receive queue", made, |queue| _ = ibv_destroy_srq(queue))?;
-                (0..SHARED_RECEIVES).try_for_each(|slot| {
-                    receives.post(slot, |work, bad| ibv_post_srq_recv(queue.raw(), work, bad))
-                })?;
-                Ok::<_, Error>((queue, receives))
+                for slot in 0..SHARED_RECEIVES {
+                    receives.post(slot, |work, bad| ibv_post_srq_recv(queue.raw(), work, bad))?;
+                }
+                Ok::<_, Error>(SharedReceives { queue, receives })
             }
         };
         let warn = |error: &Error| tracing::warn!(%error, "each client gets receive buffers of its own");
@@ -138,7 +159,7 @@ pub struct Receives {
 impl Receives {
     pub fn new(device: &'static Device, count: u32) -> Result<Self, Error> {
         let memory = Buffer::new(count as usize * RECEIVE_BYTES);
-        Ok(Self { key: device.keys(&memory, false)?.0, memory })
+        Ok(Self { key: device.keys(&memory, Access::Local)?.local, memory })
     }
 
     fn start(&self, slot: u32) -> *mut u8 {

@@ -1,5 +1,6 @@
 //! A queue pair with the task that collects its completions: by polling while they come, and by events when idle.
 #![allow(unsafe_code)]
+#![cfg_attr(not(test), expect(clippy::disallowed_methods, reason = "the simulation uses no RDMA device"))]
 
 use std::{
     io,
@@ -13,19 +14,19 @@ use tokio_util::sync::CancellationToken;
 
 use super::{
     MAX_CALLS_PER_CONNECTION,
-    manager::Identifier,
+    events::Identifier,
     queue_pair::{QueuePair, Role},
 };
-use crate::{Error, handshake::Channel};
+use crate::{Error, error::log_end, handshake::Channel};
 
-/// About what an interrupt and a wake-up cost.
+/// How long to poll after the last completion. It is about what an interrupt and a wake-up cost.
 const POLL_FOR: Duration = Duration::from_micros(50);
-/// A queue pair notices a dead link only by sending.
+/// How often an idle connection is probed. A queue pair notices a dead link only by sending.
 const PROBE_INTERVAL: Duration = Duration::from_secs(1);
-/// Far longer than a stopped queue pair takes to give back the shared receives that it holds.
+/// How long a stopped queue pair is given to return the shared receives that it has taken. It needs far less.
 const DRAIN_FOR: Duration = Duration::from_secs(1);
 
-/// Dropping it ends the connection.
+/// One end of a connection, as a channel of messages. Dropping it ends the connection.
 pub struct Link {
     pub queue_pair: Arc<QueuePair>,
     /// Cancelling it ends the connection once the messages that have arrived, such as a refusal, are delivered.
@@ -33,6 +34,7 @@ pub struct Link {
     incoming: mpsc::Receiver<Vec<u8>>,
 }
 
+/// Puts the messages that arrive in `inbox`, and completes posted work, until the connection fails or is ending.
 async fn collect(
     watched: &AsyncFd<Arc<QueuePair>>,
     inbox: mpsc::Sender<Vec<u8>>,
@@ -57,13 +59,10 @@ async fn collect(
         }
         // Polled again once armed, so that no completion is slept through.
         queue_pair.arm()?;
-        if !queue_pair.poll(deliver)? {
-            ending
-                .run_until_cancelled(watched.readable())
-                .await
-                .transpose()?
-                .iter_mut()
-                .for_each(|ready| ready.clear_ready());
+        if !queue_pair.poll(deliver)?
+            && let Some(ready) = ending.run_until_cancelled(watched.readable()).await
+        {
+            ready?.clear_ready();
         }
     }
     queue_pair.poll(deliver).map(drop)
@@ -80,7 +79,7 @@ impl Link {
         tokio::spawn(async move {
             let queue_pair = watched.get_ref();
             let outcome = queue_pair.destroyed.run_until_cancelled(collect(&watched, inbox, ending)).await;
-            crate::log_end("RDMA peer", outcome.unwrap_or(Ok(())));
+            log_end("RDMA peer", outcome.unwrap_or(Ok(())));
             queue_pair.destroy();
             if queue_pair.is_sharing() {
                 for wait in [Duration::ZERO, DRAIN_FOR] {

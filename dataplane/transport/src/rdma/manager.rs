@@ -3,159 +3,25 @@
 
 use std::{
     collections::HashMap,
-    io,
     mem::zeroed,
     net::SocketAddr,
-    os::fd::{AsRawFd, RawFd},
     ptr::null_mut,
-    sync::{
-        Arc, Weak,
-        atomic::{AtomicU8, Ordering},
-    },
+    sync::{Arc, Weak},
 };
 
 use rdma_mummy_sys::{rdma_cm_event_type::*, *};
 use rustix::net::SocketAddrAny;
-use tokio::{io::unix::AsyncFd, task::JoinSet};
+use tokio::task::JoinSet;
 
 use super::{
-    device::Device,
+    events::{Event, Events, Identifier},
     link::Link,
     queue_pair::{QueuePair, Role},
-    verbs::{Owned, check, set_nonblocking},
+    verbs::check,
 };
 use crate::Error;
 
 const RESOLVE_TIMEOUT_MS: i32 = 2000;
-/// Options of an identifier, from `rdma_cma.h`.
-const TYPE_OF_SERVICE: i32 = 0;
-const ACK_TIMEOUT: i32 = 3;
-/// 4.096 µs times two to this power. With seven retries, a dead link fails its calls in about four seconds.
-const ACK_TIMEOUT_EXPONENT: u8 = 17;
-
-static DSCP: AtomicU8 = AtomicU8::new(0);
-
-/// Marks this process's later connections, so that a RoCE fabric puts them in its lossless class. Zero leaves
-/// that to the device's default.
-pub fn set_dscp(dscp: u8) {
-    DSCP.store(dscp, Ordering::Relaxed);
-}
-
-struct Channel(Owned<rdma_event_channel>);
-
-impl AsRawFd for Channel {
-    fn as_raw_fd(&self) -> RawFd {
-        // SAFETY: the channel is alive.
-        unsafe { (*self.0.raw()).fd }
-    }
-}
-
-/// Fields drop in order.
-pub struct Identifier {
-    id: Owned<rdma_cm_id>,
-    _channel: Arc<Channel>,
-}
-
-impl Identifier {
-    pub fn raw(&self) -> *mut rdma_cm_id {
-        self.id.raw()
-    }
-
-    pub fn device(&self) -> Result<&'static Device, Error> {
-        // SAFETY: the identifier is alive.
-        unsafe { Device::of((*self.raw()).verbs) }
-    }
-
-    fn set(&self, option: i32, mut value: u8) -> Result<(), Error> {
-        // SAFETY: the identifier is alive, and both options take one byte.
-        check("set an option", unsafe { rdma_set_option(self.raw(), 0, option, (&raw mut value).cast(), 1) })
-    }
-}
-
-struct Event {
-    kind: rdma_cm_event_type::Type,
-    /// Only a request's is safe to follow.
-    id: usize,
-    /// The most READs that the peer lets this side have outstanding, or has itself.
-    read_depth: u8,
-}
-
-struct Events(AsyncFd<Arc<Channel>>);
-
-impl Events {
-    fn new() -> Result<Self, Error> {
-        // SAFETY: the channel is new, owns its descriptor and never replaces it.
-        unsafe {
-            let channel = Owned::new("", rdma_create_event_channel(), |channel| rdma_destroy_event_channel(channel)).map_err(|_| {
-                Error::Connection("no RDMA device can be used: check /dev/infiniband, the rdma_ucm module and the verbs libraries".into())
-            })?;
-            let channel = Arc::new(Channel(channel));
-            set_nonblocking(channel.as_raw_fd())?;
-            Ok(Self(AsyncFd::register(channel).map_err(io::Error::from)?))
-        }
-    }
-
-    /// # Safety
-    /// `id` must be a new identifier of this channel.
-    unsafe fn adopt(&self, id: *mut rdma_cm_id) -> Result<Arc<Identifier>, Error> {
-        // SAFETY: the identifier keeps its channel.
-        let id = unsafe { Owned::new("make an identifier", id, |id| _ = rdma_destroy_id(id)) }?;
-        let id = Identifier { id, _channel: self.0.get_ref().clone() };
-        // A device that has no such timer, such as iWARP's, refuses.
-        let _ = id.set(ACK_TIMEOUT, ACK_TIMEOUT_EXPONENT);
-        Ok(id.into())
-    }
-
-    fn create_id(&self) -> Result<Arc<Identifier>, Error> {
-        let mut made = null_mut();
-        // SAFETY: the channel is alive, and `made` is new.
-        let id = unsafe {
-            check(
-                "make an identifier",
-                rdma_create_id(self.0.get_ref().0.raw(), &mut made, null_mut(), rdma_port_space::RDMA_PS_TCP),
-            )?;
-            self.adopt(made)?
-        };
-        match DSCP.load(Ordering::Relaxed) {
-            0 => Ok(id),
-            dscp => id.set(TYPE_OF_SERVICE, dscp << 2).map(|()| id),
-        }
-    }
-
-    /// The event is acknowledged at once, since an identifier cannot be destroyed before that.
-    fn take(&self) -> io::Result<Event> {
-        let mut raw = null_mut();
-        // SAFETY: the channel is alive, and the event is read only until it is acknowledged.
-        unsafe {
-            if rdma_get_cm_event(self.0.get_ref().0.raw(), &mut raw) != 0 {
-                return Err(io::Error::last_os_error());
-            }
-            let peer = (*raw).param.conn;
-            let event = Event {
-                kind: (*raw).event,
-                id: (*raw).id as usize,
-                read_depth: peer.initiator_depth.min(peer.responder_resources),
-            };
-            rdma_ack_cm_event(raw);
-            Ok(event)
-        }
-    }
-
-    async fn next(&self) -> Result<Event, Error> {
-        Ok(self.0.async_io(tokio::io::Interest::READABLE, |_| self.take()).await?)
-    }
-
-    async fn expect(&self, wanted: rdma_cm_event_type::Type) -> Result<Event, Error> {
-        let event = self.next().await?;
-        let reason = match event.kind {
-            kind if kind == wanted => return Ok(event),
-            RDMA_CM_EVENT_ADDR_ERROR | RDMA_CM_EVENT_ROUTE_ERROR => "no RDMA device leads there",
-            RDMA_CM_EVENT_REJECTED => "nothing listens there",
-            _ => "the peer does not answer",
-        };
-        Err(Error::Connection(format!("RDMA connection failed: {reason} (event {})", event.kind)))
-    }
-}
 
 fn parameters(queue_pair: &QueuePair, read_depth: u8) -> rdma_conn_param {
     rdma_conn_param {
@@ -201,6 +67,7 @@ pub async fn connect(address: SocketAddr) -> Result<Link, Error> {
     Ok(link)
 }
 
+/// An address that is being listened on.
 pub struct Acceptor {
     pub address: SocketAddr,
     events: Events,
@@ -223,6 +90,7 @@ impl Acceptor {
         Ok(Self { address, events, _listener: listener })
     }
 
+    /// Accepts connections, and runs `serve` for each as a task. Dropping the future closes them all.
     pub async fn run<F: Future<Output = ()> + Send + 'static>(self, serve: impl Fn(Link) -> F) {
         let mut connections = JoinSet::new();
         let mut queue_pairs: HashMap<usize, Weak<QueuePair>> = HashMap::new();
@@ -241,11 +109,12 @@ impl Acceptor {
                     Err(error) => tracing::warn!(%error, "cannot accept an RDMA connection"),
                 },
                 RDMA_CM_EVENT_ESTABLISHED => {}
-                _ => queue_pairs
-                    .remove(&event.id)
-                    .and_then(|weak| weak.upgrade())
-                    .iter()
-                    .for_each(|qp| qp.destroy()),
+                // Any other event means that the connection is over.
+                _ => {
+                    if let Some(queue_pair) = queue_pairs.remove(&event.id).and_then(|weak| weak.upgrade()) {
+                        queue_pair.destroy();
+                    }
+                }
             }
             while connections.try_join_next().is_some() {}
         }

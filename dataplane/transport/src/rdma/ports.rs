@@ -30,7 +30,7 @@ pub fn names(folder: impl AsRef<Path>) -> BTreeSet<String> {
         .collect()
 }
 
-/// `root` is where `/` is.
+/// Every port of every device. `root` is where `/` is.
 pub fn all(root: &Path) -> Vec<Port> {
     let class = root.join("sys/class/infiniband");
     let mut ports = Vec::new();
@@ -58,12 +58,17 @@ impl Port {
 /// The cores of the NUMA node that has all the active ports, if one does, of those that are `allowed`.
 fn near(root: &Path, allowed: &CpuSet) -> Option<CpuSet> {
     let nodes: BTreeSet<_> = all(root).iter().filter(|port| port.is_active()).map(Port::numa_node).collect();
-    let node = (*nodes.first().filter(|_| nodes.len() == 1)?)?;
+    if nodes.len() != 1 {
+        return None;
+    }
+    let node = (*nodes.first()?)?;
     let mut cores = CpuSet::new();
     for range in attribute(root.join(format!("sys/devices/system/node/node{node}/cpulist")))?.split(',') {
         let (first, last) = range.split_once('-').unwrap_or((range, range));
         let range = first.parse().ok()?..=last.parse::<usize>().ok()?.min(CpuSet::MAX_CPU - 1);
-        range.filter(|core| allowed.is_set(*core)).for_each(|core| cores.set(core));
+        for core in range.filter(|core| allowed.is_set(*core)) {
+            cores.set(core);
+        }
     }
     // A few cores that a cpuset happens to leave there would cost more than the distance does.
     (cores != *allowed && cores.count() >= (allowed.count() / 8).max(1)).then_some(cores)
@@ -91,7 +96,9 @@ mod tests {
     fn cores_are_chosen_only_where_every_active_port_is_on_one_node() {
         let root = tempfile::tempdir().unwrap();
         let mut allowed = CpuSet::new();
-        (1..16).for_each(|core| allowed.set(core));
+        for core in 1..16 {
+            allowed.set(core);
+        }
         let write = |path: &str, text: &str| {
             let path = root.path().join("sys").join(path);
             fs::create_dir_all(path.parent().unwrap()).and_then(|()| fs::write(path, text)).unwrap();

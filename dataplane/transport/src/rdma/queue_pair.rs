@@ -15,15 +15,15 @@ use std::{
 use millrace_core::buffer::Buffer;
 use parking_lot::Mutex;
 use rdma_mummy_sys::{ibv_qp_state::*, ibv_wr_opcode::*, *};
-use serde::{Deserialize, Serialize};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 use tokio_util::sync::CancellationToken;
 
 use super::{
     MAX_CALLS_PER_CONNECTION,
-    device::{CALLS, Device, RECEIVE, Receives, SHARED_RECEIVES, WORK},
-    manager::Identifier,
+    device::{Access, CALLS, Device, RECEIVE, Receives, SHARED_RECEIVES, SharedReceives, WORK},
+    events::Identifier,
     verbs::{Owned, check, set_nonblocking},
+    wire::Remote,
 };
 use crate::Error;
 
@@ -35,16 +35,8 @@ const RECEIVER_NOT_READY_WAIT: u8 = 12;
 #[derive(Clone, Copy, PartialEq)]
 pub enum Role {
     Client,
-    /// It exposes no memory, and takes its receives from the device's shared queue.
+    /// A server exposes no memory, and takes its receives from the device's shared queue.
     Server,
-}
-
-/// A range of the peer's registered memory.
-#[derive(Clone, Copy, Default, Serialize, Deserialize)]
-pub struct Remote {
-    pub address: u64,
-    pub key: u32,
-    pub len: u32,
 }
 
 /// How the device has set up a connection.
@@ -57,23 +49,46 @@ pub struct Settings {
     pub traffic_class: u8,
 }
 
-/// Fields drop in order: the queue pair first, then the memory that it was using.
+/// A kind of work request.
+#[derive(Clone, Copy)]
+struct Operation {
+    /// Its name in the metrics.
+    name: &'static str,
+    opcode: ibv_wr_opcode::Type,
+}
+
+const SEND: Operation = Operation { name: "send", opcode: IBV_WR_SEND };
+const READ: Operation = Operation { name: "read", opcode: IBV_WR_RDMA_READ };
+const WRITE: Operation = Operation { name: "write", opcode: IBV_WR_RDMA_WRITE };
+const PROBE: Operation = Operation { name: "probe", opcode: IBV_WR_RDMA_WRITE };
+
+/// A work request that the device has not completed.
+struct Posted {
+    buffer: Buffer,
+    waiter: oneshot::Sender<Buffer>,
+    _permit: OwnedSemaphorePermit,
+}
+
+/// The device's queue pair, and the memory that it is using. The fields drop in order, so the queue pair goes first.
 struct Live {
     queue_pair: Owned<ibv_qp>,
-    posted: HashMap<u64, (Buffer, oneshot::Sender<Buffer>, OwnedSemaphorePermit)>,
+    posted: HashMap<u64, Posted>,
     own_receives: Option<Receives>,
     next_id: u64,
 }
 
-/// Fields drop in order. Its descriptor is readable once an armed completion has come.
+/// A queue pair with its completion queue. Its descriptor is readable once an armed completion has come.
+///
+/// The fields drop in order, each before those that it was made from.
 pub struct QueuePair {
     live: Mutex<Option<Live>>,
     completions: Owned<ibv_cq>,
     channel: Owned<ibv_comp_channel>,
     id: Arc<Identifier>,
     device: &'static Device,
-    shared: Option<&'static (Owned<ibv_srq>, Receives)>,
-    send_places: Arc<Semaphore>,
+    shared: Option<&'static SharedReceives>,
+    /// One permit for each free entry of the send queue.
+    send_permits: Arc<Semaphore>,
     pub number: u32,
     pub destroyed: CancellationToken,
 }
@@ -85,7 +100,7 @@ impl AsRawFd for QueuePair {
     }
 }
 
-/// The work goes ahead whether or not this is waited for.
+/// The end of a work request. The work goes ahead whether or not this is waited for.
 pub struct Completion(oneshot::Receiver<Buffer>);
 
 impl Completion {
@@ -97,8 +112,11 @@ impl Completion {
 impl QueuePair {
     pub fn new(id: Arc<Identifier>, role: Role) -> Result<Self, Error> {
         let device = id.device()?;
-        let shared = (role == Role::Server).then(|| device.shared()).flatten();
-        let own_receives = shared.is_none().then(|| Receives::new(device, OWN_RECEIVES)).transpose()?;
+        let shared = match role {
+            Role::Client => None,
+            Role::Server => device.shared(),
+        };
+        let own_receives = if shared.is_none() { Some(Receives::new(device, OWN_RECEIVES)?) } else { None };
         // SAFETY: the device stays open, and each object is dropped before those that it was made from.
         unsafe {
             let context = (*id.raw()).verbs;
@@ -115,7 +133,7 @@ impl QueuePair {
             let mut wanted = ibv_qp_init_attr {
                 send_cq: completions.raw(),
                 recv_cq: completions.raw(),
-                srq: shared.map_or(null_mut(), |(queue, _)| queue.raw()),
+                srq: shared.map_or(null_mut(), |shared| shared.queue.raw()),
                 cap: ibv_qp_cap {
                     max_send_wr: SEND_DEPTH,
                     max_recv_wr: receives * OWN_RECEIVES,
@@ -139,12 +157,13 @@ impl QueuePair {
                 id,
                 device,
                 shared,
-                send_places: Arc::new(Semaphore::new(SEND_DEPTH as usize)),
+                send_permits: Arc::new(Semaphore::new(SEND_DEPTH as usize)),
                 destroyed: CancellationToken::new(),
             })
         }
     }
 
+    /// Whether its receives come from the device's shared queue.
     pub fn is_sharing(&self) -> bool {
         self.shared.is_some()
     }
@@ -153,8 +172,8 @@ impl QueuePair {
         act(self.live.lock().as_mut().filter(|_| !self.destroyed.is_cancelled()).ok_or_else(Error::closed)?)
     }
 
-    /// Once this returns, the device no longer touches a client's memory for this connection. One that shares
-    /// receives is only stopped, until `free`: those that it has taken come back as completions.
+    /// Ends the connection. Once this returns, the device no longer touches a client's memory for it. A queue pair that
+    /// shares receives is only stopped, until `free`, so that those which it has taken come back as completions.
     pub fn destroy(&self) {
         let mut live = self.live.lock();
         if let Some(Live { queue_pair, .. }) = live.as_ref().filter(|_| !self.destroyed.is_cancelled()) {
@@ -165,16 +184,19 @@ impl QueuePair {
                 rdma_disconnect(self.id.raw());
             }
         }
-        live.take_if(|_| !self.is_sharing());
-        self.send_places.close();
+        if !self.is_sharing() {
+            *live = None;
+        }
+        self.send_permits.close();
         self.destroyed.cancel();
     }
 
+    /// Frees a queue pair that `destroy` has only stopped.
     pub fn free(&self) {
         self.live.lock().take();
     }
 
-    /// `rdma_cm` does not own the queue pair, so its states are stepped here.
+    /// Steps the queue pair through its states until it can send. `rdma_cm` does not own it, and so does not do this.
     pub fn make_ready(&self, read_depth: u8) -> Result<(), Error> {
         self.with_live(|live| {
             for qp_state in [IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS] {
@@ -192,7 +214,9 @@ impl QueuePair {
                     check("ready the queue pair", ibv_modify_qp(live.queue_pair.raw(), &mut attr, mask))?;
                 }
                 if qp_state == IBV_QPS_INIT && !self.is_sharing() {
-                    (0..OWN_RECEIVES).try_for_each(|slot| self.post_receive(live, slot))?;
+                    for slot in 0..OWN_RECEIVES {
+                        self.post_receive(live, slot)?;
+                    }
                 }
             }
             Ok(())
@@ -212,63 +236,57 @@ impl QueuePair {
         }
     }
 
-    /// The caller must keep `buffer` until the peer has answered or the queue pair is destroyed.
+    /// Lets the peer use a buffer. The caller must keep it until the peer has answered or the queue pair is destroyed.
     pub fn expose(&self, buffer: &Buffer) -> Result<Remote, Error> {
         Ok(Remote {
             address: buffer.as_raw() as u64,
-            key: self.device.keys(buffer, true)?.1,
+            key: self.device.keys(buffer, Access::Remote)?.remote,
             len: buffer.len() as u32,
         })
     }
 
     /// Waits for room in the send queue.
     pub async fn reserve(&self) -> Result<OwnedSemaphorePermit, Error> {
-        self.send_places.clone().acquire_owned().await.map_err(|_| Error::closed())
+        self.send_permits.clone().acquire_owned().await.map_err(|_| Error::closed())
     }
 
-    pub fn send(&self, place: OwnedSemaphorePermit, bytes: &[u8]) -> Result<Completion, Error> {
-        self.post(place, ("send", IBV_WR_SEND), Buffer::copy_of(bytes), Remote::default())
+    pub fn send(&self, permit: OwnedSemaphorePermit, bytes: &[u8]) -> Result<Completion, Error> {
+        self.post(permit, SEND, Buffer::copy_of(bytes), Remote::default())
     }
 
     pub fn write(
         &self,
-        place: OwnedSemaphorePermit,
+        permit: OwnedSemaphorePermit,
         buffer: Buffer,
         sink: Remote,
     ) -> Result<Completion, Error> {
-        self.post(place, ("write", IBV_WR_RDMA_WRITE), buffer, sink)
+        self.post(permit, WRITE, buffer, sink)
     }
 
     /// A WRITE of no bytes, which needs no key, and which the peer's device answers by itself.
     pub fn probe(&self) -> Result<Completion, Error> {
-        let place = self.send_places.clone().try_acquire_owned().map_err(|_| Error::closed())?;
-        self.post(place, ("probe", IBV_WR_RDMA_WRITE), Buffer::new(0), Remote::default())
+        let permit = self.send_permits.clone().try_acquire_owned().map_err(|_| Error::closed())?;
+        self.post(permit, PROBE, Buffer::new(0), Remote::default())
     }
 
     pub async fn read(&self, source: Remote) -> Result<Buffer, Error> {
-        self.post(
-            self.reserve().await?,
-            ("read", IBV_WR_RDMA_READ),
-            Buffer::new(source.len as usize),
-            source,
-        )?
-        .wait()
-        .await
+        let permit = self.reserve().await?;
+        self.post(permit, READ, Buffer::new(source.len as usize), source)?.wait().await
     }
 
     fn post(
         &self,
-        place: OwnedSemaphorePermit,
-        (kind, opcode): (&'static str, ibv_wr_opcode::Type),
+        permit: OwnedSemaphorePermit,
+        Operation { name, opcode }: Operation,
         buffer: Buffer,
         remote: Remote,
     ) -> Result<Completion, Error> {
         let mut range = ibv_sge {
             addr: buffer.as_raw() as u64,
             length: buffer.len() as u32,
-            lkey: self.device.keys(&buffer, false)?.0,
+            lkey: self.device.keys(&buffer, Access::Local)?.local,
         };
-        WORK.with([kind]).inc();
+        WORK.with([name]).inc();
         self.with_live(|live| {
             live.next_id += 1;
             let wr = wr_t { rdma: rdma_t { remote_addr: remote.address, rkey: remote.key } };
@@ -284,15 +302,16 @@ impl QueuePair {
                 };
                 ibv_post_send(live.queue_pair.raw(), &mut work, &mut null_mut())
             })?;
-            let (sender, receiver) = oneshot::channel();
-            live.posted.insert(live.next_id, (buffer, sender, place));
+            let (waiter, receiver) = oneshot::channel();
+            live.posted.insert(live.next_id, Posted { buffer, waiter, _permit: permit });
+            debug_assert!(live.posted.len() <= SEND_DEPTH as usize, "each posted request has a permit");
             Ok(Completion(receiver))
         })
     }
 
     fn receives<'a>(&self, live: &'a Live) -> &'a Receives {
         self.shared
-            .map(|(_, receives)| receives)
+            .map(|shared| &shared.receives)
             .or(live.own_receives.as_ref())
             .expect("it has one or the other")
     }
@@ -301,7 +320,7 @@ impl QueuePair {
         // SAFETY: the slots outlive the queue that they are posted to.
         self.receives(live).post(slot, |work, bad| unsafe {
             match self.shared {
-                Some((queue, _)) => ibv_post_srq_recv(queue.raw(), work, bad),
+                Some(shared) => ibv_post_srq_recv(shared.queue.raw(), work, bad),
                 None => ibv_post_recv(live.queue_pair.raw(), work, bad),
             }
         })
@@ -333,8 +352,12 @@ impl QueuePair {
                         Ok(())
                     };
                     outcome = outcome.and(posted).and_then(|()| deliver(message)).map(|()| true);
-                } else if let Some((buffer, waiter, _place)) = live.posted.remove(&done.wr_id) {
-                    outcome = outcome.map(|_| drop(waiter.send(buffer))).map(|()| true);
+                } else if let Some(Posted { buffer, waiter, _permit }) = live.posted.remove(&done.wr_id) {
+                    // After a failure the waiter is dropped, which fails it too.
+                    if outcome.is_ok() {
+                        let _ = waiter.send(buffer);
+                        outcome = Ok(true);
+                    }
                 }
             }
             // A peer that never pauses must not keep this thread.

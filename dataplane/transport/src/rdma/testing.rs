@@ -1,11 +1,16 @@
-//! A view beneath [`Connection`](crate::Connection), for the tests in `tests/rdma`. Only the `testing` feature builds it.
+//! A view beneath [`Connection`](crate::Connection), for the tests in `tests/rdma`. Only the `testing` feature builds
+//! it.
 
 use std::net::SocketAddr;
 
 use millrace_core::record;
 
 pub use super::queue_pair::Settings;
-use super::{Call, link::Link, manager, queue_pair::Remote};
+use super::{
+    link::Link,
+    manager,
+    wire::{Call, Remote},
+};
 use crate::{
     Error,
     credential::Credential,

@@ -10,7 +10,7 @@ fn failed(what: &str, reason: impl Display) -> Error {
     Error::Connection(format!("RDMA: cannot {what}: {reason}"))
 }
 
-/// Some calls return the error number, and others -1 with it in `errno`.
+/// Turns a call's return code into a result. Some calls return the error number, and others -1 with it in `errno`.
 pub fn check(what: &str, code: c_int) -> Result<(), Error> {
     match code {
         0 => Ok(()),

@@ -1,0 +1,141 @@
+//! Frames on a byte stream.
+//!
+//! A frame is a 20-byte header, the head and the payload. The header has the call's id, the lengths of the head and
+//! the payload, and the reply's capacity, all little-endian.
+
+use std::{io, time::Duration};
+
+use async_trait::async_trait;
+use bytes::Buf;
+use millrace_core::buffer::Buffer;
+use tokio::{
+    io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader, BufWriter},
+    net::TcpStream,
+    sync::mpsc,
+    time::timeout,
+};
+
+use super::MAX_HEAD_BYTES;
+use crate::{
+    Error, Message, Request,
+    handshake::{Channel, MAX_HANDSHAKE_BYTES},
+    message::check_sizes,
+};
+
+/// How many frames may wait for a connection's writer.
+pub const MAX_QUEUED_FRAMES: usize = 256;
+/// How long a peer may stall in the middle of a frame. It is then cut off, so that it cannot pin the server's buffers.
+pub const STALL_TIMEOUT: Duration = Duration::from_secs(20);
+
+pub struct Reader(BufReader<Box<dyn AsyncRead + Send + Unpin>>);
+pub struct Writer(BufWriter<Box<dyn AsyncWrite + Send + Unpin>>);
+
+/// Both directions of a connection, plain or inside TLS.
+pub struct Stream {
+    pub reader: Reader,
+    pub writer: Writer,
+}
+
+impl Stream {
+    fn new(
+        reader: impl AsyncRead + Send + Unpin + 'static,
+        writer: impl AsyncWrite + Send + Unpin + 'static,
+    ) -> Self {
+        Self {
+            reader: Reader(BufReader::new(Box::new(reader))),
+            writer: Writer(BufWriter::new(Box::new(writer))),
+        }
+    }
+
+    pub fn plain(socket: TcpStream) -> Self {
+        let (reader, writer) = socket.into_split();
+        Self::new(reader, writer)
+    }
+
+    pub fn tls(stream: impl AsyncRead + AsyncWrite + Send + 'static) -> Self {
+        let (reader, writer) = tokio::io::split(stream);
+        Self::new(reader, writer)
+    }
+}
+
+/// Sets a socket to send at once, and to keep alive, which frees the connections of machines that lost power.
+pub fn tune(socket: &TcpStream) -> io::Result<()> {
+    rustix::net::sockopt::set_socket_keepalive(socket, true)?;
+    rustix::net::sockopt::set_tcp_keepidle(socket, Duration::from_secs(60))?;
+    socket.set_nodelay(true)
+}
+
+pub struct Header {
+    pub id: u64,
+    pub head_len: usize,
+    pub payload_len: usize,
+    pub reply_capacity: usize,
+}
+
+/// A request or a reply that is waiting for the writer.
+pub struct Queued<T> {
+    pub id: u64,
+    /// What to send. A reply has no `reply_capacity`.
+    pub frame: Request,
+    /// Dropped once the frame has been written, or never will be.
+    pub until_sent: T,
+}
+
+impl Reader {
+    /// Reads the next header, and checks its sizes.
+    pub async fn header(&mut self) -> Result<Header, Error> {
+        let id = self.0.read_u64_le().await?;
+        let head_len = self.0.read_u32_le().await? as usize;
+        let payload_len = self.0.read_u32_le().await? as usize;
+        let reply_capacity = self.0.read_u32_le().await? as usize;
+        check_sizes(head_len, MAX_HEAD_BYTES, payload_len, reply_capacity)?;
+        Ok(Header { id, head_len, payload_len, reply_capacity })
+    }
+
+    pub async fn body(&mut self, header: &Header) -> Result<Message, Error> {
+        let mut message = Message { head: vec![0; header.head_len], payload: None };
+        self.0.read_exact(&mut message.head).await?;
+        if header.payload_len > 0 {
+            self.0.read_exact(message.payload.insert(Buffer::new(header.payload_len))).await?;
+        }
+        Ok(message)
+    }
+}
+
+impl Writer {
+    async fn frame(&mut self, id: u64, head: &[u8], payload: &[u8], reply_capacity: usize) -> io::Result<()> {
+        let lengths = [head.len(), payload.len(), reply_capacity].map(|len| (len as u32).to_le_bytes());
+        let id = id.to_le_bytes();
+        let header = Buf::chain(&id[..], lengths.as_flattened());
+        self.0.write_all_buf(&mut Buf::chain(header, Buf::chain(head, payload))).await
+    }
+
+    /// Sends queued requests or replies, flushing whenever the queue runs dry.
+    pub async fn send_all<T>(mut self, mut queue: mpsc::Receiver<Queued<T>>) -> Result<(), Error> {
+        while let Some(Queued { id, frame, until_sent: _until_sent }) = queue.recv().await {
+            let payload = frame.payload.as_deref().map_or(&[][..], |payload| payload);
+            let write = async {
+                self.frame(id, &frame.head, payload, frame.reply_capacity).await?;
+                if queue.is_empty() { self.0.flush().await } else { Ok(()) }
+            };
+            timeout(STALL_TIMEOUT, write).await.map_err(|_| Error::timed_out())??;
+        }
+        Ok(())
+    }
+}
+
+#[async_trait]
+impl Channel for Stream {
+    async fn send(&mut self, bytes: Vec<u8>) -> Result<(), Error> {
+        self.writer.frame(0, &bytes, &[], 0).await?;
+        Ok(self.writer.0.flush().await?)
+    }
+
+    async fn receive(&mut self) -> Result<Vec<u8>, Error> {
+        let header = self.reader.header().await?;
+        if header.head_len > MAX_HANDSHAKE_BYTES || header.payload_len > 0 {
+            return Err(Error::Protocol("the peer did not begin with a handshake".into()));
+        }
+        Ok(self.reader.body(&header).await?.head)
+    }
+}
