@@ -1,139 +1,91 @@
-//! Writing a blob. Each stripe leaves as soon as it is full, while the next is being filled.
+//! Writing a blob.
 //!
-//! A stripe that meets a failing or slow drive makes a *detour*: it is stored as a blob of its own on a healthy
-//! group. With no such group, it may go without one shard, which is queued for repair. Failing that, the detour has
-//! narrower stripes with the same parity, which the manager widens later; otherwise the stripe waits.
+//! Bytes are appended to the cells of the current stripe. Each stripe leaves in a task of its own as soon as it is
+//! full, while the next is being filled, so the caller never waits for a drive. What bounds memory is the pool's write
+//! budget: the caller brings a share of it with its bytes, and a stripe gives its part back once it is stored.
+//!
+//! The blob's groups are chosen when it is begun. A stripe that meets a failing or slow drive does not hold up the
+//! rest: it may make a *detour*, and be stored as a blob of its own. [`stripe_writer`](super::stripe_writer) has the
+//! rules. The caller learns of that only from [`BlobWriter::seal`], which points the affected pieces at the detours.
+//!
+//! Nothing is overwritten, and nothing here is visible to a reader until the caller commits it. Sealing lists every
+//! blob that shards were sent for, even those that failed, so that the commit can have the unused ones deleted.
+//!
+//! The cost of never waiting to fill a stripe is space: a blob's last stripe is as short as its bytes, but has all of
+//! its parity.
 
-use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicU64, AtomicUsize, Ordering},
-    },
-    time::Duration,
-};
+use std::sync::{Arc, atomic::Ordering};
 
-use futures::{StreamExt, stream::FuturesUnordered};
-use millrace_admin::backoff::Backoff;
 use millrace_core::{
     blob::{Blob, Encoding, Location, MAX_BLOB_BYTES, MAX_STRIPES},
     buffer::{Buffer, Share},
-    codec,
-    ids::{BlobId, ShardId},
-    layout::{Layout, Protection},
+    ids::BlobId,
+    layout::Layout,
 };
-use millrace_protocol::{
-    inode::Extent,
-    metadata::{MAX_BLOBS, Piece, Written},
-    target::Error as TargetError,
-    view::PoolView,
+use millrace_protocol::{inode::Extent, metadata::Piece, view::PoolView};
+use tokio::task::JoinHandle;
+
+use super::{
+    draft::{BlobIds, Draft},
+    stripe_writer::{StoredStripe, StripeContext, StripeWriter},
 };
-use tokio::{task::JoinHandle, time::Instant};
+use crate::{error::Result, pool::PoolClient};
 
-use crate::{
-    error::{Error, Result},
-    pool::PoolClient,
-};
-
-/// A stripe gives up on a drive that is this late, and several times slower than the rest, if it can detour.
-const HEDGE_AFTER: Duration = Duration::from_secs(2);
-const MAX_DETOURS: usize = 8;
-/// The manager takes up to this long to notice that the pool is full, and to say that it is freeing space.
-const ROOM_NOTICE_DELAY: Duration = Duration::from_secs(5);
-
-/// The blob ids of one lease.
-pub struct BlobIds {
-    pub first: BlobId,
-    pub used: AtomicU64,
-}
-
-impl BlobIds {
-    pub fn next(&self) -> BlobId {
-        BlobId { serial: self.used.fetch_add(1, Ordering::Relaxed), ..self.first }
-    }
-}
-
-struct Shared {
-    pool: Arc<PoolClient>,
-    ids: Arc<BlobIds>,
-    detours: AtomicUsize,
-}
-
-/// A blob, and the map by which it is written, whatever changes meanwhile.
-#[derive(Clone)]
-pub struct Draft {
-    pub blob: Blob,
-    pub view: Arc<PoolView>,
-    pub missing: Vec<ShardId>,
-}
-
-impl Draft {
-    pub fn written(&self) -> Written {
-        let blob = self.blob.clone();
-        let map = &self.view.map;
-        Written {
-            generations: blob.generations(map),
-            holders: blob.targets(map),
-            missing: self.missing.clone(),
-            blob,
-        }
-    }
-}
-
-/// By index within their stripe.
-type Shards = Vec<(u8, Arc<Buffer>)>;
-
-struct Stored {
-    /// Every detour tried. If there are any, the last one holds the stripe.
-    detours: Vec<Draft>,
-    /// Narrow detours that failed, and hold nothing.
-    failed: Vec<Draft>,
-    missing: Result<Vec<ShardId>>,
-}
-
+/// A blob that is being filled.
 pub struct BlobWriter {
-    shared: Arc<Shared>,
+    context: Arc<StripeContext>,
     blob: Blob,
     view: Arc<PoolView>,
+    /// The cells of the stripe that is being filled.
     cells: Vec<Buffer>,
+    /// That stripe's part of the write budget.
     share: Option<Share>,
-    stripes: Vec<JoinHandle<Stored>>,
+    /// The tasks that store the earlier stripes, in order.
+    stripes: Vec<JoinHandle<StoredStripe>>,
 }
 
-/// `blobs` must be committed even after a failure, with no pieces, so that their shards are deleted.
+/// What a writer has stored, ready to be committed.
 pub struct Sealed {
+    /// The detours, and then the main blob. They must be committed even after a failure, with no pieces, so that their
+    /// shards are deleted.
     pub blobs: Vec<Draft>,
+    /// Where the bytes are, or why some of them were not stored.
     pub pieces: Result<Vec<Piece>>,
 }
 
 impl BlobWriter {
-    pub fn new(pool: Arc<PoolClient>, ids: Arc<BlobIds>, (layout, stripe_count): (Layout, u8)) -> Self {
+    /// Begins a blob whose stripes rotate over at most `group_count` groups.
+    pub fn new(pool: Arc<PoolClient>, ids: Arc<BlobIds>, layout: Layout, group_count: u8) -> Self {
         let view = pool.view();
-        let location = Location::Groups(pool.choose_groups(&view, layout.protection, stripe_count.into()).0);
+        let groups = pool.choose_groups(&view, layout.protection, group_count.into()).groups;
         let blob = Blob {
             id: ids.next(),
             len: 0,
             encoding: Encoding::ReedSolomonV1,
             layout,
-            location,
+            location: Location::Groups(groups),
             abandoned: Vec::new(),
         };
-        let shared = Arc::new(Shared { pool, ids, detours: AtomicUsize::new(0) });
-        Self { shared, blob, view, cells: Vec::new(), share: None, stripes: Vec::new() }
+        let context = Arc::new(StripeContext::new(pool, ids));
+        Self { context, blob, view, cells: Vec::new(), share: None, stripes: Vec::new() }
     }
 
     pub fn is_empty(&self) -> bool {
         self.blob.len == 0
     }
 
+    /// How many more bytes the blob can take.
     pub fn room(&self) -> u64 {
         let stripe_bytes = self.blob.layout.stripe_bytes();
         (MAX_BLOB_BYTES / stripe_bytes).min(MAX_STRIPES.into()) * stripe_bytes - self.blob.len
     }
 
+    /// How many more bytes will fill the current stripe.
     pub fn room_in_stripe(&self) -> u64 {
         self.blob.layout.stripe_bytes() - self.blob.len % self.blob.layout.stripe_bytes()
     }
 
+    /// Whether every byte so far is on its way to the drives.
     pub fn at_stripe_end(&self) -> bool {
         self.cells.is_empty()
     }
@@ -152,14 +104,16 @@ impl BlobWriter {
                 cell.set_len(0);
                 self.cells.push(cell);
             }
+
             let part = bytes.split_off(..bytes.len().min(cell_bytes - filled)).unwrap_or_default();
             self.cells.last_mut().expect("just ensured").append(part);
             self.blob.len += part.len() as u64;
             match (&mut self.share, share.split(part.len())) {
-                (Some(held), Some(more)) => held.merge(more),
-                (held @ None, more) => *held = more,
+                (Some(kept), Some(more)) => kept.merge(more),
+                (none @ None, more) => *none = more,
                 (Some(_), None) => {}
             }
+
             if self.blob.len.is_multiple_of(self.blob.layout.stripe_bytes()) {
                 self.dispatch();
             }
@@ -167,55 +121,60 @@ impl BlobWriter {
         extent
     }
 
+    /// Starts to store the current stripe.
     fn dispatch(&mut self) {
-        let shared = self.shared.clone();
-        let draft = Draft { blob: self.blob.clone(), view: self.view.clone(), missing: Vec::new() };
+        debug_assert!((1..=self.blob.layout.protection.data().into()).contains(&self.cells.len()));
+        let context = self.context.clone();
+        let draft = Draft::new(self.blob.clone(), self.view.clone());
         let cells = std::mem::take(&mut self.cells);
         let share = self.share.take();
-        shared.pool.stripes_in_flight.fetch_add(1, Ordering::Relaxed);
+
+        context.pool.stripes_in_flight.fetch_add(1, Ordering::Relaxed);
         self.stripes.push(tokio::spawn(async move {
-            let stored = store(&shared, draft, cells).await;
-            shared.pool.stripes_in_flight.fetch_sub(1, Ordering::Relaxed);
+            let stored = StripeWriter::new(&context, draft, cells).store().await;
+            context.pool.stripes_in_flight.fetch_sub(1, Ordering::Relaxed);
             drop(share);
             stored
         }));
     }
 
-    /// Sends the last stripe now. The future waits for all, and redirects the pieces of any that detoured.
+    /// Ends the blob. The last stripe is sent now, whether or not the future is polled.
     pub fn seal(mut self, pieces: Vec<Piece>) -> impl Future<Output = Sealed> {
         if !self.cells.is_empty() {
             self.dispatch();
         }
-        async move {
-            let used = self.blob.groups().iter().take(self.blob.stripe_count() as usize);
-            self.blob.location = Location::Groups(used.copied().collect());
-            let mut main = Draft { blob: self.blob, view: self.view, missing: Vec::new() };
-            let mut blobs = Vec::new();
-            let mut pieces = Ok(pieces);
-            for (stripe, task) in (0..).zip(self.stripes) {
-                let crashed = |error: tokio::task::JoinError| Stored {
-                    detours: Vec::new(),
-                    failed: Vec::new(),
-                    missing: Err(Error::Unwritable(error.to_string())),
-                };
-                let Stored { mut detours, failed, missing } = task.await.unwrap_or_else(crashed);
-                match (missing, detours.last_mut()) {
-                    (Err(error), _) => pieces = pieces.and(Err(error)),
-                    (Ok(missing), None) => main.missing.extend(missing),
-                    (Ok(missing), Some(detour)) => {
-                        detour.missing = missing;
-                        main.blob.abandoned.push(stripe);
-                        pieces = pieces.map(|pieces| redirect(pieces, &main.blob, stripe, detour.blob.id));
-                    }
+        self.await_stripes(pieces)
+    }
+
+    /// Waits for every stripe, and redirects the pieces of any that made a detour.
+    async fn await_stripes(mut self, pieces: Vec<Piece>) -> Sealed {
+        let used = self.blob.groups().iter().take(self.blob.stripe_count() as usize);
+        self.blob.location = Location::Groups(used.copied().collect());
+        let mut main = Draft::new(self.blob, self.view);
+
+        let mut blobs = Vec::new();
+        let mut pieces = Ok(pieces);
+        for (stripe, task) in (0..).zip(self.stripes) {
+            let StoredStripe { mut detours, failed_detours, missing } =
+                task.await.unwrap_or_else(StoredStripe::crashed);
+            match (missing, detours.last_mut()) {
+                (Err(error), _) => pieces = pieces.and(Err(error)),
+                (Ok(missing), None) => main.missing.extend(missing),
+                (Ok(missing), Some(detour)) => {
+                    detour.missing = missing;
+                    main.blob.abandoned.push(stripe);
+                    pieces = pieces.map(|pieces| redirect(pieces, &main.blob, stripe, detour.blob.id));
                 }
-                blobs.extend(detours.into_iter().chain(failed));
             }
-            blobs.push(main);
-            Sealed { blobs, pieces }
+            blobs.extend(detours);
+            blobs.extend(failed_detours);
         }
+        blobs.push(main);
+        Sealed { blobs, pieces }
     }
 }
 
+/// Points at `detour` the parts of the pieces that lie in one stripe of `main`. A piece may become up to three.
 fn redirect(pieces: Vec<Piece>, main: &Blob, stripe: u32, detour: BlobId) -> Vec<Piece> {
     let start = u64::from(stripe) * main.layout.stripe_bytes();
     let split = |piece: Piece| {
@@ -223,8 +182,10 @@ fn redirect(pieces: Vec<Piece>, main: &Blob, stripe: u32, detour: BlobId) -> Vec
         if extent.blob != main.id {
             return vec![piece];
         }
-        let [from, to] = [start, start + main.layout.stripe_bytes()]
-            .map(|at| extent.offset + at.saturating_sub(extent.blob_offset));
+
+        let offset_in_file = |in_blob: u64| extent.offset + in_blob.saturating_sub(extent.blob_offset);
+        let from = offset_in_file(start);
+        let to = offset_in_file(start + main.layout.stripe_bytes());
         let moved = extent.clip(from, to).map(|part| Extent {
             blob: detour,
             blob_offset: part.blob_offset - start,
@@ -237,146 +198,4 @@ fn redirect(pieces: Vec<Piece>, main: &Blob, stripe: u32, detour: BlobId) -> Vec
             .collect()
     };
     pieces.into_iter().flat_map(split).collect()
-}
-
-/// A stripe's cells, and their parity.
-fn encode(protection: Protection, cells: &[Arc<Buffer>]) -> Shards {
-    let cell = |index: u8| (index, cells.get(usize::from(index)).map_or(&[][..], |cell| cell));
-    let sources: Vec<(u8, &[u8])> = (0..protection.data()).map(cell).collect();
-    let parity = (protection.data()..protection.width())
-        .map(|index| (index, Arc::new(codec::derive(protection, &sources, index, cells[0].len()))));
-    (0..).zip(cells.iter().cloned()).chain(parity).collect()
-}
-
-/// Stores cells as the whole of a narrower blob. Returns whether every shard was stored.
-async fn store_narrow(pool: &PoolClient, draft: &Draft, cells: &[Arc<Buffer>]) -> bool {
-    let protection = draft.blob.layout.protection;
-    for (stripe, cells) in (0..).zip(cells.chunks(protection.data().into())) {
-        if !send(pool, draft, stripe, &mut encode(protection, cells), false).await.is_empty() {
-            return false;
-        }
-    }
-    true
-}
-
-/// Stores the last stripe of `blob`.
-async fn store(
-    Shared { pool, ids, detours: detour_count }: &Shared,
-    mut draft: Draft,
-    cells: Vec<Buffer>,
-) -> Stored {
-    let protection = draft.blob.layout.protection;
-    let stripe_len = cells.iter().map(|cell| cell.len() as u64).sum();
-    let cells: Vec<Arc<Buffer>> = cells.into_iter().map(Arc::new).collect();
-    let shards = encode(protection, &cells);
-
-    let mut failed = Vec::new();
-    let mut full_since = None;
-    let mut stripe = draft.blob.stripe_count() - 1;
-    let mut pending = shards.clone();
-    let mut detours = Vec::new();
-    let mut backoff = Backoff::new(pool.metadata.io_timeout);
-    let mut retried = false;
-    let slack = protection.write_slack().into();
-    let missing = loop {
-        let may_detour = detours.len() + failed.len() < MAX_DETOURS
-            && detour_count.load(Ordering::Relaxed) < MAX_BLOBS - 1;
-        let errors = send(pool, &draft, stripe, &mut pending, may_detour).await;
-        let Some(error) = errors.first() else { break Ok(Vec::new()) };
-
-        let view = pool.view();
-        let (groups, troubled) = pool.choose_groups(&view, protection, 1);
-        if (troubled == 0 || (troubled <= slack && slack < pending.len()))
-            && !groups.is_empty()
-            && may_detour
-            && detour_count.fetch_add(1, Ordering::Relaxed) < MAX_BLOBS - 1
-        {
-            let blob =
-                Blob { id: ids.next(), len: stripe_len, location: Location::Groups(groups), ..draft.blob };
-            draft = Draft { blob, view, missing: Vec::new() };
-            detours.push(draft.clone());
-            stripe = 0;
-            pending = shards.clone();
-            continue;
-        }
-        // Going on without a full drive would fill the rest and leave repair nowhere to write.
-        if errors.contains(&TargetError::Full) {
-            let may_clear = full_since.get_or_insert_with(Instant::now).elapsed() < ROOM_NOTICE_DELAY;
-            if (may_clear || view.notices.is_freeing) && backoff.wait().await {
-                continue;
-            }
-            break Err(Error::from_errno(libc::ENOSPC));
-        }
-        let targets = || pending.iter().map(|(index, _)| draft.blob.target(&draft.view.map, stripe, *index));
-        let known_down = targets().all(|target| target.is_some_and(|target| view.served(target).is_none()));
-        if pending.len() <= slack && (retried || known_down) {
-            break Ok(pending.iter().map(|(index, _)| draft.blob.shard(stripe, *index)).collect());
-        }
-        let fresh = match pool.refresh().await {
-            Ok(fresh) => fresh,
-            Err(error) => break Err(error),
-        };
-        if let Some(layout) = pool.narrowed(draft.blob.layout)
-            && let (groups, 0) = pool.choose_groups(&fresh, layout.protection, 1)
-            && !groups.is_empty()
-            && may_detour
-            && detour_count.fetch_add(1, Ordering::Relaxed) < MAX_BLOBS - 1
-        {
-            let location = Location::Groups(groups);
-            let blob = Blob { id: ids.next(), len: stripe_len, layout, location, ..draft.blob.clone() };
-            let narrow = Draft { blob, view: fresh.clone(), missing: Vec::new() };
-            if store_narrow(pool, &narrow, &cells).await {
-                detours.push(narrow);
-                break Ok(Vec::new());
-            }
-            failed.push(narrow);
-        }
-        let lost = targets().filter(|target| target.is_none_or(|target| fresh.is_hopeless(target))).count();
-        if (lost > slack && !fresh.may_become_writable(protection)) || !backoff.wait().await {
-            let count = pending.len();
-            break Err(Error::Unwritable(format!(
-                "a {protection} stripe safely: {count} of its drives failed ({error})"
-            )));
-        }
-        retried = true;
-    };
-    Stored { detours, failed, missing }
-}
-
-/// Leaves in `pending` the shards that were not stored, and returns why.
-async fn send(
-    pool: &PoolClient,
-    Draft { blob, view, .. }: &Draft,
-    stripe: u32,
-    pending: &mut Shards,
-    may_detour: bool,
-) -> Vec<TargetError> {
-    let target = |index| blob.target(&view.map, stripe, index);
-    let put = async |(index, bytes): (u8, Arc<Buffer>)| match target(index) {
-        Some(target) => {
-            (index, pool.put(target, blob.shard(stripe, index), blob.layout.cell_bytes, bytes).await)
-        }
-        None => (index, Err(TargetError::Invalid("the pool has no group for this layout".into()))),
-    };
-    let mut in_flight: FuturesUnordered<_> = pending.iter().cloned().map(put).collect();
-    let began = Instant::now();
-    let mut limit = HEDGE_AFTER;
-    let mut errors = Vec::new();
-    loop {
-        match tokio::time::timeout(limit, in_flight.next()).await {
-            Ok(None) => return errors,
-            Ok(Some((_, Err(error)))) => errors.push(error),
-            Ok(Some((stored, Ok(())))) => {
-                pending.retain(|(index, _)| *index != stored);
-                limit = HEDGE_AFTER.max(began.elapsed() * 4);
-            }
-            Err(_) if may_detour && pending.len() <= blob.layout.protection.parity().into() => {
-                pending.iter().filter_map(|(index, _)| target(*index)).for_each(|late| pool.suspect(late));
-                if pool.choose_groups(&pool.view(), blob.layout.protection, 1).1 == 0 {
-                    return vec![TargetError::Unavailable("it is slow".into())];
-                }
-            }
-            Err(_) => {}
-        }
-    }
 }

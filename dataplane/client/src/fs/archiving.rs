@@ -1,7 +1,7 @@
 //! Moving a file's bytes to the archive and back. As in compaction, they become a new blob, and the commit applies
 //! only if the range has not changed meanwhile. A crash therefore leaves at worst a blob with no record.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, ops::Range};
 
 use bytes::Bytes;
 use millrace_admin::backoff::Backoff;
@@ -16,9 +16,13 @@ use millrace_protocol::{
     metadata::{Call, Commit, MAX_TOUCHED, Mutation, Page, Piece, Query, Written},
 };
 
-use super::{Context, FileSystem, compaction::runs, read, rewrite::MOVED};
+use super::{
+    Context, FileSystem,
+    commit::MOVED,
+    extents::{extents_within, fetch, runs},
+};
 use crate::{
-    error::{Error, Result},
+    error::{Error, Result, Unwritable},
     session::Session,
 };
 
@@ -30,10 +34,8 @@ fn window(page: &Page, offset: u64, archived: bool) -> Vec<Extent> {
     let fits = |extent: &Extent| {
         page.blobs.iter().any(|blob| blob.id == extent.blob && blob.is_archived() == archived)
     };
-    let mut extents = read::extents_within(page, offset, u64::MAX)
-        .skip_while(|extent| !fits(extent))
-        .take_while(fits)
-        .peekable();
+    let mut extents =
+        extents_within(page, offset, u64::MAX).skip_while(|extent| !fits(extent)).take_while(fits).peekable();
     let end = extents.peek().map_or(0, |first| first.offset + WINDOW_BYTES);
     extents.map_while(|extent| extent.clip(0, end)).collect()
 }
@@ -56,7 +58,7 @@ impl FileSystem {
         Ok(())
     }
 
-    /// Returns how many bytes moved. Fails with EAGAIN if the file comes into use.
+    /// Moves a file to the archive, and returns how many bytes moved. It fails with EAGAIN if the file comes into use.
     pub async fn archive(&self, inode: InodeId, store: &dyn ArchiveStore, pool: PoolId) -> Result<u64> {
         let session = self.session().await?;
         let mut offset = 0;
@@ -72,6 +74,7 @@ impl FileSystem {
         Ok(moved)
     }
 
+    /// Stores extents as one object, reads it back, and only then commits it in their place.
     async fn upload(
         &self,
         session: &Session,
@@ -83,26 +86,27 @@ impl FileSystem {
         let id = session.blob_ids.next();
         let mut bytes = Vec::new();
         let mut pieces = Vec::new();
-        for (start, end) in runs(&old) {
+        for Range { start, end } in runs(&old) {
             let extent =
                 Extent { offset: start, len: end - start, blob: id, blob_offset: bytes.len() as u64 };
             pieces.push(Piece { extent, append: false });
-            read::fetch(&self.pool, page, start, end)
-                .await?
-                .iter()
-                .for_each(|part| bytes.extend_from_slice(part));
+            for part in &fetch(&self.pool, page, start, end).await? {
+                bytes.extend_from_slice(part);
+            }
         }
         let len = bytes.len() as u64;
         let key = object_key(pool, id);
         let object = Bytes::from(frames::encode(id, &bytes));
         drop(bytes);
-        let failed = |reason: String| Error::Unwritable(format!("to the archive: {reason}"));
+
+        let failed = |cause: String| Error::Unwritable(Unwritable::Archive { blob: id, cause });
         store.put(&key, object.clone()).await.map_err(|error| failed(error.to_string()))?;
         // The pool's copy is about to go.
         if store.get(&key, 0, object.len() as u64).await.map_err(|error| failed(error.to_string()))? != object
         {
-            return Err(failed("it gave other bytes back".into()));
+            return Err(Error::Unwritable(Unwritable::ArchiveMismatch { blob: id }));
         }
+
         let layout = session.volume.spec.layout;
         let encoding = Encoding::ReedSolomonV1;
         let blob = Blob { id, len, encoding, layout, location: Location::Archive, abandoned: Vec::new() };
@@ -145,7 +149,7 @@ impl FileSystem {
                     backoff = Backoff::new(self.pool.metadata.io_timeout);
                     continue;
                 }
-                Ok(false) => Error::Unwritable("a whole copy: the pool is full, or lacks drives".into()),
+                Ok(false) => Error::Unwritable(Unwritable::WholeCopy { inode }),
                 Err(error) if error == MOVED || error.errno() == libc::EAGAIN => error,
                 Err(error) => return Err(error),
             };

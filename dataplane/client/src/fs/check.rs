@@ -22,7 +22,9 @@ use crate::{
 
 const CONCURRENT_FILES: usize = 8;
 const CONCURRENT_SHARDS: usize = 8;
+const UNUSED_STRIPE_LOST: &str = "a stripe that it no longer uses is lost, and cannot be repaired: replace the file with a copy of its bytes";
 
+/// The totals of a check.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Checked {
     pub files: u64,
@@ -35,6 +37,7 @@ pub struct Checked {
     pub unreachable: u64,
 }
 
+/// What is wrong with one file, with the reason as it is shown. [`Checked`] explains the kinds.
 #[derive(Debug)]
 pub enum Finding {
     Degraded(String),
@@ -54,7 +57,7 @@ impl From<Error> for Finding {
 }
 
 impl FileSystem {
-    /// `found` is given the path of each file or directory that is not whole.
+    /// Checks the whole volume. `found` is given the path of each file or directory that is not whole.
     pub async fn check(self: &Arc<Self>, mut found: impl FnMut(&str, &Finding)) -> Result<Checked> {
         let mut checked = Checked::default();
         let mut directories = vec![(InodeId::ROOT, String::new(), 0)];
@@ -75,7 +78,10 @@ impl FileSystem {
                     continue;
                 }
             };
-            directories.extend(entries.last().map(|last| (directory, path.clone(), cookie(&last.name))));
+            if let Some(last) = entries.last() {
+                directories.push((directory, path.clone(), cookie(&last.name)));
+            }
+
             let mut files = Vec::new();
             for entry in entries {
                 let path = format!("{path}/{}", String::from_utf8_lossy(&entry.name));
@@ -99,12 +105,15 @@ impl FileSystem {
                 };
                 checked.files += 1;
                 checked.shards += shards;
-                finding.into_iter().for_each(|finding| note(&mut checked, &path, finding));
+                if let Some(finding) = finding {
+                    note(&mut checked, &path, finding);
+                }
             }
         }
         Ok(checked)
     }
 
+    /// Returns how many shards were looked at, and the worst that was found.
     async fn check_file(&self, inode: InodeId) -> Result<(u64, Option<Finding>)> {
         let session = self.session().await?;
         let map = async |offset| {
@@ -175,9 +184,14 @@ impl FileSystem {
                 recovered = repair::recover(&self.pool, blob, shard).await;
             }
             match recovered {
-                Err(error) if is_used || matches!(error, Error::OutOfReach(_)) => return Ok(Some(error.into())),
-                Err(_) => finding = Some(Finding::Degraded("a stripe that it no longer uses is lost, and cannot be repaired: replace the file with a copy of its bytes".into())),
-                Ok(_) => drop(finding.get_or_insert(Finding::Degraded(format!("shard {shard}: {reason}")))),
+                Err(error) if is_used || matches!(error, Error::OutOfReach(_)) => {
+                    return Ok(Some(error.into()));
+                }
+                Err(_) => finding = Some(Finding::Degraded(UNUSED_STRIPE_LOST.into())),
+                Ok(_) if finding.is_none() => {
+                    finding = Some(Finding::Degraded(format!("shard {shard}: {reason}")))
+                }
+                Ok(_) => {}
             }
         }
         Ok(finding)

@@ -3,6 +3,7 @@
 
 use std::{
     collections::BTreeSet,
+    ops::Range,
     sync::{Arc, Weak},
     time::Duration,
 };
@@ -17,17 +18,26 @@ use millrace_protocol::{
 };
 use millrace_telemetry::metrics::Counter;
 
-use super::{Context, FileSystem, read, rewrite};
+use super::{
+    Context, FileSystem,
+    commit::{BlobFate, MOVED, discard},
+    extents::{extents_within, fetch, runs},
+    state::FileWindow,
+};
 use crate::{
-    blob::writer::{BlobWriter, Draft, Sealed},
+    blob::{
+        draft::Draft,
+        writer::{BlobWriter, Sealed},
+    },
     error::Result,
     session::Session,
 };
 
+/// Files are looked at in aligned windows of this size.
 const WINDOW_BYTES: u64 = 4 << 20;
 /// A window is rewritten when that would save this many extents.
 const WORTHWHILE_EXTENTS: usize = 16;
-/// The most that is held in memory to be rewritten as one blob.
+/// The most that is kept in memory to be rewritten as one blob.
 const RELOCATED_BYTES: u64 = 32 << 20;
 const MAX_NOTED_WINDOWS: usize = 65_536;
 const INTERVAL: Duration = Duration::from_secs(2);
@@ -35,6 +45,7 @@ const INTERVAL: Duration = Duration::from_secs(2);
 static COMPACTED: Counter<0> = Counter::new("client_compacted_bytes", "Bytes rewritten by compaction", []);
 
 impl FileSystem {
+    /// Notes the windows into which a commit has put small pieces.
     pub(super) fn note_fragments(&self, attr: &Attr, pieces: &[Piece]) {
         let mut table = self.table.lock();
         if attr.extents > WORTHWHILE_EXTENTS as u64
@@ -45,16 +56,18 @@ impl FileSystem {
             let start = |piece: &Piece| {
                 if piece.append { attr.size.saturating_sub(piece.extent.len) } else { piece.extent.offset }
             };
-            table.fragmented.extend(small.map(|piece| (attr.id, start(piece) / WINDOW_BYTES)));
+            table
+                .fragmented
+                .extend(small.map(|piece| FileWindow { inode: attr.id, index: start(piece) / WINDOW_BYTES }));
         }
     }
 
     /// Compacts every window noted so far.
     pub async fn compact(self: &Arc<Self>) {
         let windows = std::mem::take(&mut self.table.lock().fragmented);
-        for (inode, window) in windows {
-            let mut start = window * WINDOW_BYTES;
-            let end = (window + 1) * WINDOW_BYTES;
+        for FileWindow { inode, index } in windows {
+            let mut start = index * WINDOW_BYTES;
+            let end = (index + 1) * WINDOW_BYTES;
             while start < end {
                 start = self.compact_page(inode, start, end).await.unwrap_or_else(|error| {
                     tracing::debug!(%inode, %error, "left a range as it is");
@@ -69,7 +82,7 @@ impl FileSystem {
         let session = self.session().await?;
         let page: Page =
             session.query_now(&mut Context::default(), Query::Map { inode, offset: start }).await?;
-        let old: Vec<Extent> = read::extents_within(&page, start, end).collect();
+        let old: Vec<Extent> = extents_within(&page, start, end).collect();
         let runs = runs(&old);
         if old.len() - runs.len() < WORTHWHILE_EXTENTS || page.attr.links == 0 {
             return Ok(page.end);
@@ -77,7 +90,7 @@ impl FileSystem {
         if !self.restripe(&session, &page, old).await? {
             return Ok(end);
         }
-        COMPACTED.with([]).inc_by(runs.iter().map(|(start, end)| end - start).sum());
+        COMPACTED.with([]).inc_by(runs.iter().map(|run| run.end - run.start).sum());
         // What was just written may merge with the next page's extents.
         Ok(if page.end < end { start } else { end })
     }
@@ -93,7 +106,7 @@ impl FileSystem {
             match self.restripe(&session, &page, page.extents.clone()).await {
                 Ok(true) => _ = COMPACTED.with([]).inc_by(bytes),
                 Ok(false) => return Ok(false),
-                Err(error) if error == rewrite::MOVED || error.errno() == libc::EAGAIN => is_done = false,
+                Err(error) if error == MOVED || error.errno() == libc::EAGAIN => is_done = false,
                 Err(error) => return Err(error),
             }
         }
@@ -115,7 +128,7 @@ impl FileSystem {
             let stripe_bytes = session.volume.spec.striped(page.attr.striping).0.stripe_bytes();
             let most = stripe_bytes * (RELOCATED_BYTES / stripe_bytes).clamp(1, MAX_STRIPES.into());
             for extent in
-                read::extents_within(&page, offset, u64::MAX).filter(|extent| blobs.contains(&extent.blob))
+                extents_within(&page, offset, u64::MAX).filter(|extent| blobs.contains(&extent.blob))
             {
                 let extent = Extent { len: extent.len.min(most.saturating_sub(bytes)), ..extent };
                 let into = gathered.get_or_insert_with(|| Page {
@@ -141,28 +154,29 @@ impl FileSystem {
 
     /// Writes some extents of a page again, as one blob of the pool. Returns false if it could not be stored whole.
     pub(super) async fn restripe(&self, session: &Session, page: &Page, old: Vec<Extent>) -> Result<bool> {
-        let (layout, stripe_count) = session.volume.spec.striped(page.attr.striping);
+        let (layout, group_count) = session.volume.spec.striped(page.attr.striping);
         if self.pool.narrowed(layout).is_some() {
             return Ok(false);
         }
         let mut share = self.pool.write_budget.take(old.iter().map(|extent| extent.len as usize).sum()).await;
         let mut contents = Vec::new();
-        for (start, end) in runs(&old) {
-            contents.push((start, read::fetch(&self.pool, page, start, end).await?.concat()));
+        for Range { start, end } in runs(&old) {
+            contents.push((start, fetch(&self.pool, page, start, end).await?.concat()));
         }
-        let mut writer = BlobWriter::new(self.pool.clone(), session.blob_ids.clone(), (layout, stripe_count));
+
+        let mut writer = BlobWriter::new(self.pool.clone(), session.blob_ids.clone(), layout, group_count);
         let pieces = contents
             .into_iter()
             .map(|(start, bytes)| Piece { extent: writer.append(start, &bytes, &mut share), append: false });
         let pieces: Vec<Piece> = pieces.collect();
         let Sealed { blobs, pieces } = writer.seal(pieces).await;
         // Never trade a whole copy for one with a shard missing, or for a narrower one.
-        let pieces = pieces
-            .ok()
-            .filter(|_| {
-                blobs.iter().all(|written| written.missing.is_empty() && written.blob.layout == layout)
-            })
-            .unwrap_or_default();
+        let is_whole = blobs.iter().all(|draft| draft.missing.is_empty() && draft.blob.layout == layout);
+        let pieces = match pieces {
+            Ok(pieces) if is_whole => pieces,
+            Ok(_) | Err(_) => Vec::new(),
+        };
+
         let inode = page.attr.id;
         let rewritten = !pieces.is_empty();
         let commit = Commit {
@@ -174,21 +188,14 @@ impl FileSystem {
             unchanged_since: None,
         };
         let committed = session.mutate::<Attr>(&mut Context::default(), Mutation::Commit(commit)).await;
-        if committed == Err(rewrite::MOVED) {
-            rewrite::discard(session, inode, &blobs).await;
+        if BlobFate::after(&committed) == BlobFate::Discard {
+            discard(session, inode, &blobs).await;
         }
         committed.and(Ok(rewritten))
     }
 }
 
-/// Holes stay holes, so each run of adjacent extents becomes one.
-pub(super) fn runs(extents: &[Extent]) -> Vec<(u64, u64)> {
-    extents
-        .chunk_by(|a, b| a.end() == b.offset)
-        .map(|run| (run[0].offset, run[run.len() - 1].end()))
-        .collect()
-}
-
+/// Compacts in the background, for as long as the mount lasts.
 pub async fn run(fs: Weak<FileSystem>) {
     loop {
         tokio::time::sleep(INTERVAL).await;

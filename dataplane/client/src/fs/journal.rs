@@ -8,10 +8,12 @@ use std::{fs, io, path::PathBuf};
 
 use millrace_core::ids::{InodeId, SessionId};
 
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, Unwritable};
 
+/// One entry of the journal.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fact {
+    /// The session that the other facts are about.
     Session(SessionId),
     Open {
         handle: u64,
@@ -22,6 +24,7 @@ pub enum Fact {
     Failed(u64),
     /// The handle is written with `O_DIRECT`.
     Direct(u64),
+    /// The file has writes that were accepted and may not have committed.
     Unsynced(InodeId),
     /// When the last process stopped, the kernel's pages of the file agreed with this version.
     Cached {
@@ -65,11 +68,11 @@ impl Fact {
     }
 }
 
-/// With no folder, nothing is recorded.
+/// A mount's folder of facts. With no folder, nothing is recorded.
 pub struct Journal(Option<PathBuf>);
 
 fn failed(error: io::Error) -> Error {
-    Error::Unwritable(format!("the mount's journal: {error}"))
+    Error::Unwritable(Unwritable::Journal { cause: error.to_string() })
 }
 
 impl Journal {
@@ -78,14 +81,17 @@ impl Journal {
     }
 
     pub fn record(&self, fact: Fact) -> Result<()> {
-        self.0
-            .iter()
-            .try_for_each(|folder| fs::File::create(folder.join(fact.name())).map(drop).map_err(failed))
+        if let Some(folder) = &self.0 {
+            fs::File::create(folder.join(fact.name())).map_err(failed)?;
+        }
+        Ok(())
     }
 
-    /// A fact that stays by mistake errs on the safe side: a file stays open, or reports a failure.
+    /// Removes a fact. One that stays by mistake errs on the safe side: a file stays open, or reports a failure.
     pub fn forget(&self, fact: Fact) {
-        self.0.iter().for_each(|folder| drop(fs::remove_file(folder.join(fact.name()))));
+        if let Some(folder) = &self.0 {
+            let _ = fs::remove_file(folder.join(fact.name()));
+        }
     }
 
     fn facts(&self) -> Result<Vec<Fact>> {
@@ -96,13 +102,16 @@ impl Journal {
         Ok(names.map_err(failed)?.iter().filter_map(|name| Fact::parse(name.to_str()?)).collect())
     }
 
-    /// What is known of `session`. What an earlier session left is void, and is removed.
+    /// Returns what is known of `session`. What an earlier session left is void, and is removed.
     pub fn begin(&self, session: SessionId, incarnation: u32) -> Result<Vec<Fact>> {
         let facts = self.facts()?;
         self.record(Fact::Incarnation(incarnation))?;
         if !facts.contains(&Fact::Session(session)) {
-            let void = facts.into_iter().filter(|fact| !matches!(fact, Fact::Incarnation(_)));
-            void.for_each(|fact| self.forget(fact));
+            for fact in facts {
+                if !matches!(fact, Fact::Incarnation(_)) {
+                    self.forget(fact);
+                }
+            }
             self.record(Fact::Session(session))?;
         }
         self.facts()

@@ -14,44 +14,25 @@ use millrace_protocol::{
 
 use super::{
     Context, FileSystem, Placement,
-    handles::{Handle, OpenFile},
-    write::Unsynced,
+    state::{DirtySpool, Handle, OpenFile, Unsynced},
 };
 use crate::{
     error::{Error, Result},
-    local_tier::{Spool, Tier},
+    local_tier::{Appended, LocalTier, Spool},
 };
 
-/// A mount's use of its node's tier.
-pub struct LocalTier {
-    pub tier: Arc<Tier>,
-    /// What the volume may have there.
-    pub limit_bytes: u64,
-}
-
-#[derive(Default)]
-pub struct Spooling {
-    /// The spool that has writes of this client that it has not synced.
-    dirty: Option<(Arc<Spool>, Unsynced)>,
-    /// The data version for which a hold was last asked.
-    tried: Option<u64>,
-}
-
-fn crashed(error: tokio::task::JoinError) -> Error {
-    Error::Unwritable(error.to_string())
-}
-
 impl FileSystem {
-    /// To be called before the first request.
+    /// Has new files go to the node's local tier. It must be called before the first request.
     pub fn use_tier(&self, local: LocalTier) {
         let _ = self.local.set(local);
     }
 
-    /// What the volume's class allows it.
+    /// How much the volume's class lets it keep in a node's local tier.
     pub fn local_tier_bytes(&self) -> Option<u64> {
         self.session.read().volume.spec.tiers.local_bytes
     }
 
+    /// The spool that has a file with this ownership record and data version.
     pub(super) fn spool_of(
         &self,
         inode: InodeId,
@@ -65,21 +46,26 @@ impl FileSystem {
 
     /// The spool that has the file as this client last saw it.
     pub(super) fn local_copy(&self, file: &OpenFile) -> Option<Arc<Spool>> {
-        let (ownership, data_version) =
-            self.local.get().map(|_| file.reads.lock()).map(|reads| (reads.ownership, reads.data_version))?;
+        self.local.get()?;
+        let reads = file.reads.lock();
+        let ownership = reads.ownership;
+        let data_version = reads.data_version;
+        drop(reads);
         self.spool_of(file.inode, ownership, data_version)
     }
 
-    /// Sends the file on its way to the pool.
+    /// Seals the file's spool, if it has one, which sends it on its way to the pool.
     pub(super) fn spill(&self, inode: InodeId) {
-        if let Some((local, spool)) =
-            self.local.get().zip(self.file(inode).and_then(|file| self.local_copy(&file)))
+        if let Some(local) = self.local.get()
+            && let Some(file) = self.file(inode)
+            && let Some(spool) = self.local_copy(&file)
         {
             local.tier.seal(&spool);
         }
     }
 
-    /// Returns false if the write is for the pool. Steps that have an effect run as tasks, so that it can be dropped.
+    /// Offers a write to the local tier, and returns false if it is for the pool. Steps that have an effect run as
+    /// tasks, so that the caller may drop it.
     pub(super) async fn write_locally(
         self: &Arc<Self>,
         context: &Context,
@@ -87,7 +73,8 @@ impl FileSystem {
         placement: Placement,
         bytes: &[u8],
     ) -> Result<bool> {
-        let (Some(local), file) = (self.local.get(), &handle.file) else { return Ok(false) };
+        let Some(local) = self.local.get() else { return Ok(false) };
+        let file = &handle.file;
         if context.is_urgent {
             self.spill(file.inode);
             return Ok(false);
@@ -104,49 +91,65 @@ impl FileSystem {
                 _ => None,
             };
             let spool = self.local_copy(file);
-            let is_dirty_one =
-                |spool: &&Arc<Spool>| state.dirty.as_ref().is_none_or(|(dirty, _)| Arc::ptr_eq(dirty, spool));
-            if let Some((spool, offset)) = spool.as_ref().filter(is_dirty_one).zip(offset)
-                && let Some(turn) = local.tier.admit(spool, local.limit_bytes, bytes.len() as u64).await?
+
+            if let Some(spool) = &spool
+                && state.dirty.as_ref().is_none_or(|dirty| Arc::ptr_eq(&dirty.spool, spool))
+                && let Some(offset) = offset
+                && let Some(turn) = local.admit(spool, bytes.len() as u64).await?
             {
                 if state.dirty.is_none() {
-                    state.dirty = Some((spool.clone(), Unsynced::new(file, &self.journal)?));
+                    let unsynced = Unsynced::new(file, &self.journal)?;
+                    state.dirty = Some(DirtySpool { spool: spool.clone(), unsynced });
                 }
-                if spool.append(offset, bytes, turn) {
+                if spool.append(offset, bytes, turn) == Appended::Taken {
                     return Ok(true);
                 }
                 local.tier.seal(spool);
             }
+
+            // What a spool has taken must be durable before a later write goes elsewhere.
             if state.dirty.is_some() {
                 drop(state);
                 self.sync_spool(file).await?;
                 continue;
             }
-            let (size, version) =
-                Some(file.reads.lock()).map_or((0, 0), |reads| (reads.size, reads.data_version));
+
+            let size;
+            let version;
+            {
+                let reads = file.reads.lock();
+                size = reads.size;
+                version = reads.data_version;
+            }
             if spool.is_some() || offset.is_none() || size > 0 || state.tried == Some(version) {
-                spool.inspect(|spool| local.tier.seal(spool));
+                if let Some(spool) = &spool {
+                    local.tier.seal(spool);
+                }
                 return Ok(false);
             }
+
             let fs = self.clone();
             let file = file.clone();
             let writer = context.writer.clone();
             let begin = async move {
                 state.tried = Some(version);
-                let outcome = fs.take_hold(&file, version, writer.as_deref()).await;
+                let outcome = fs.acquire_ownership(&file, version, writer.as_deref()).await;
                 drop(state);
                 outcome
             };
-            tokio::spawn(begin).await.map_err(crashed)??;
+            tokio::spawn(begin).await.map_err(Error::writer_crashed)??;
         }
     }
 
-    /// The spool comes first: a hold without one would never be released.
-    async fn take_hold(&self, file: &OpenFile, data_version: u64, writer: Option<&str>) -> Result<()> {
+    /// Tries to make an empty file locally owned. The spool comes first: without one, the ownership would never end.
+    async fn acquire_ownership(
+        &self,
+        file: &OpenFile,
+        data_version: u64,
+        writer: Option<&str>,
+    ) -> Result<()> {
         let Some(local) = self.local.get() else { return Ok(()) };
-        let Some(spool) =
-            local.tier.begin(local, writer, file.session.volume.id, file.inode, data_version).await?
-        else {
+        let Some(spool) = local.begin(writer, file.session.volume.id, file.inode, data_version).await? else {
             return Ok(());
         };
         let step =
@@ -161,6 +164,8 @@ impl FileSystem {
         Ok(())
     }
 
+    /// Makes this client's writes to the file's spool durable. A failure is pinned on the handles that could have made
+    /// them.
     pub(super) async fn sync_spool(self: &Arc<Self>, file: &Arc<OpenFile>) -> Result<()> {
         if self.local.get().is_none() {
             return Ok(());
@@ -169,36 +174,43 @@ impl FileSystem {
         let file = file.clone();
         let sync = async move {
             let mut state = file.spooling.lock().await;
-            let Some((spool, unsynced)) = state.dirty.take() else { return Ok(()) };
-            let outcome = spool.sync(&file.session).await.map(|attr| {
-                if let Some(attr) = attr {
-                    fs.changed_by_kernel(&file, attr);
+            let Some(DirtySpool { spool, unsynced }) = state.dirty.take() else { return Ok(()) };
+            match spool.sync(&file.session).await {
+                Ok(attr) => {
+                    if let Some(attr) = attr {
+                        fs.changed_by_kernel(&file, attr);
+                    }
+                    unsynced.clear();
+                    Ok(())
                 }
-            });
-            if let Err(error) = &outcome {
-                tracing::warn!(inode = %file.inode, %error, "unsynced writes were lost; their handles will report it");
-                fs.spill(file.inode);
+                Err(error) => {
+                    tracing::warn!(inode = %file.inode, %error, "unsynced writes were lost; their handles will report it");
+                    fs.spill(file.inode);
+                    if fs.fail_writers(&file, &error) {
+                        unsynced.clear();
+                    }
+                    Err(error)
+                }
             }
-            if outcome.as_ref().err().is_none_or(|error| fs.fail_writers(&file, error)) {
-                unsynced.clear();
-            }
-            outcome
         };
-        tokio::spawn(sync).await.map_err(crashed)?
+        tokio::spawn(sync).await.map_err(Error::writer_crashed)?
     }
 
-    /// `None` if the pool is to be asked.
+    /// Reads from the file's spool, or returns `None` if the pool is to be asked. A spool that cannot be read is
+    /// removed only if it has drained.
     pub(super) async fn read_locally(
         &self,
         file: &OpenFile,
         offset: u64,
         len: u32,
     ) -> Result<Option<Vec<Bytes>>> {
-        let Some((local, spool)) = self.local.get().zip(self.local_copy(file)) else { return Ok(None) };
+        let Some(local) = self.local.get() else { return Ok(None) };
+        let Some(spool) = self.local_copy(file) else { return Ok(None) };
         let synced = file.reads.lock().ownership.synced;
         match spool.read(synced, offset, len).await {
             // Once it has drained, another client may append.
-            Ok(parts) => Ok(Some(parts).filter(|parts| !parts.is_empty() || spool.is_backlog())),
+            Ok(parts) if parts.is_empty() && !spool.is_backlog() => Ok(None),
+            Ok(parts) => Ok(Some(parts)),
             Err(error) if spool.is_backlog() => Err(error),
             Err(error) => {
                 tracing::warn!(inode = %file.inode, %error, "reading from the pool in place of the local copy");

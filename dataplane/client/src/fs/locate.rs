@@ -1,4 +1,4 @@
-//! Which drives hold a file.
+//! Which drives store a file.
 
 use std::collections::{BTreeMap, HashSet};
 
@@ -8,15 +8,17 @@ use millrace_protocol::metadata::{Page, Query};
 use super::{Context, FileSystem};
 use crate::error::Result;
 
+/// Where a file's bytes are.
 #[derive(Default)]
 pub struct Whereabouts {
     pub stripes: usize,
     pub archived_bytes: u64,
-    /// The bytes of data and of parity that each has of those stripes.
+    /// The bytes of data and of parity that each target has of those stripes.
     pub targets: BTreeMap<TargetId, [u64; 2]>,
 }
 
 impl FileSystem {
+    /// Adds up the stripes that a file uses, by target.
     pub async fn locate(&self, inode: InodeId) -> Result<Whereabouts> {
         let mut found = Whereabouts::default();
         let mut seen = HashSet::new();
@@ -36,13 +38,10 @@ impl FileSystem {
                     ..(extent.blob_offset + extent.len).div_ceil(stripe_bytes) as u32;
                 for stripe in stripes.filter(|stripe| seen.insert((blob.id, *stripe))) {
                     for index in (0..protection.width()).filter(|index| blob.shard_len(stripe, *index) > 0) {
-                        let bytes = blob
-                            .target(&view.map, stripe, index)
-                            .map(|target| found.targets.entry(target).or_default());
-                        bytes.into_iter().for_each(|bytes| {
-                            bytes[usize::from(index >= protection.data())] +=
-                                u64::from(blob.shard_len(stripe, index))
-                        });
+                        let Some(target) = blob.target(&view.map, stripe, index) else { continue };
+                        let [data, parity] = found.targets.entry(target).or_default();
+                        let bytes = if index < protection.data() { data } else { parity };
+                        *bytes += u64::from(blob.shard_len(stripe, index));
                     }
                 }
             }

@@ -1,5 +1,8 @@
 //! Cluster-wide locks. Giving one up flushes the file, and taking one looks at it afresh, so whatever was
 //! written under a lock is seen by its next holder.
+//!
+//! The owner keeps no queue of waiters: a mount that waits for a lock polls. A failover therefore has no waiters to
+//! restore, but waiters are not served in order.
 
 use std::{
     sync::{Arc, atomic::Ordering},
@@ -14,8 +17,11 @@ use millrace_protocol::{
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-use super::{Conflict, Context, FileSystem, handles::OpenFile};
-use crate::error::{Error, Result};
+use super::{
+    Context, FileSystem,
+    state::{LockReport, OpenFile},
+};
+use crate::error::{Conflict, Error, Result};
 
 const LONGEST_POLL: Duration = Duration::from_millis(100);
 const CLOSING: Error = Error::Metadata(MetadataError::Closing);
@@ -38,7 +44,8 @@ impl Polling {
 }
 
 impl FileSystem {
-    /// Waits to see whether a lock outlives the `close` of one of its descriptors.
+    /// Finds a lock that is in the way of this one. It waits to see whether that outlives the `close` of one of its
+    /// descriptors.
     pub async fn test_lock(&self, lock: Lock) -> Result<Option<Lock>> {
         let file = self.handle(lock.handle)?.file.clone();
         let mut polling = Polling::new();
@@ -57,6 +64,7 @@ impl FileSystem {
         found.map_err(|error| self.explain(file, error))
     }
 
+    /// Reports a refusal that is due to shared memory, and returns the error for the program.
     fn explain(&self, file: &OpenFile, error: Error) -> Error {
         match error {
             Error::Metadata(MetadataError::SharedMemory { client }) => {
@@ -76,6 +84,8 @@ impl FileSystem {
         Ok(())
     }
 
+    /// Publishes the file and asks for one change to its locks, again if the owner wants mapped pages written back
+    /// first.
     async fn try_lock(
         self: &Arc<Self>,
         context: &mut Context,
@@ -93,7 +103,7 @@ impl FileSystem {
             if may_end_guard && file.pages.lock().is_mapped() {
                 let _ = self.flush_all().await;
             }
-            let (pages, write_backs) = file.pages.lock().for_lock(must_purge || is_closing);
+            let LockReport { pages, write_backs } = file.pages.lock().for_lock(must_purge || is_closing);
             let change = Mutation::SetLock { inode: file.inode, lock, pages, is_closing };
             let attr: Attr = match file.session.mutate(context, change).await {
                 Err(Error::Metadata(MetadataError::MustWriteBack)) => {
@@ -117,7 +127,7 @@ impl FileSystem {
         }
     }
 
-    /// With `wait`, polls until the lock is free or that token is cancelled.
+    /// Takes, changes or gives up a lock. With `wait`, it polls until the lock is free or that token is cancelled.
     pub async fn set_lock(
         self: &Arc<Self>,
         context: &mut Context,
@@ -145,7 +155,7 @@ impl FileSystem {
                 }
                 return Err(taken);
             };
-            context.held = None;
+            context.release_retained();
             // As Linux does, or two holders that both convert to exclusive would wait for ever.
             if lock.is_flock {
                 let unlock = Lock { mode: LockMode::Unlock, ..lock };

@@ -1,9 +1,30 @@
-//! A volume as a file system, in terms of inodes and handles. The FUSE adapter, the dataset importer and
-//! the tests all drive this. `docs/concepts/semantics.md` says what it promises.
+//! A volume as a file system, in terms of inodes and handles. The FUSE adapter, the Dataset importer and the tests all
+//! drive this. `docs/concepts/semantics.md` says what it promises.
+//!
+//! There is one type, [`FileSystem`]. Its data is in `state`, and each of the other modules adds one job to it:
+//!
+//! | Modules | Job |
+//! |---|---|
+//! | `names`, `edits`, `xattrs`, `locks` | operations that the volume's owner carries out |
+//! | `handles`, `attributes` | opening and releasing files, and what the mount knows of them |
+//! | `read`, `extents` | reads, and read-ahead |
+//! | `write`, `commit` | buffered writes, and their commits |
+//! | `local` | writes and reads that go to the node's local tier |
+//! | `pages` | keeping the kernel's page cache and mappings coherent with other mounts |
+//! | `journal`, `resume` | what a successor must know after a crash, and how it takes over |
+//! | `upkeep`, `throttle` | heartbeats, timers, and the mount's share of the volume's limits |
+//! | `compaction`, `archiving`, `check`, `locate` | work on whole files, mostly for storage nodes and commands |
+//!
+//! A mount outlives its sessions, but a handle does not. When a session ends, its locks are gone and its uncommitted
+//! writes cannot commit, so its handles fail rather than carry on as if nothing had happened.
 
 mod archiving;
+mod attributes;
 mod check;
+mod commit;
 mod compaction;
+mod edits;
+mod extents;
 mod handles;
 mod journal;
 mod local;
@@ -12,56 +33,49 @@ mod locks;
 mod names;
 mod pages;
 mod read;
-mod rewrite;
+mod resume;
+mod state;
 mod throttle;
+mod upkeep;
 mod write;
+mod xattrs;
 
 use std::{
-    collections::{BTreeMap, BTreeSet, HashMap},
-    num::NonZeroUsize,
     path::PathBuf,
-    sync::{Arc, OnceLock, Weak, atomic::AtomicU64},
-    time::Duration,
+    sync::{Arc, OnceLock, atomic::AtomicU64},
 };
 
-use lru::LruCache;
-use millrace_core::ids::{InodeId, VolumeId};
+use millrace_core::ids::VolumeId;
 use millrace_protocol::{
     error::Error as MetadataError,
-    inode::Attr,
     metadata::{Call, Mutation, Query, Reply},
     volume::{Rates, Usage},
 };
 use parking_lot::{Mutex, RwLock};
 
-pub(crate) use self::read::zeros;
 pub use self::{
     check::{Checked, Finding},
     handles::Opened,
-    local::LocalTier,
     locate::Whereabouts,
-    names::{BACKLOG_XATTR, VERSION_XATTR},
-    pages::{BaselineFolder, Conflict, Kernel},
+    pages::Kernel,
+    state::BaselineFolder,
     throttle::Throttle,
     write::Placement,
+    xattrs::{BACKLOG_XATTR, VERSION_XATTR},
 };
 use self::{
-    handles::{Handle, OpenFile},
     journal::Journal,
     pages::PageCache,
+    state::{OpenFile, Table},
 };
-pub use crate::session::Context;
+pub use crate::{error::Conflict, local_tier::LocalTier, session::Context};
 use crate::{
     error::{Error, Result},
     pool::PoolClient,
-    session::Session,
+    session::{Predecessor, Session},
 };
 
-const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(1);
-const TICK: Duration = Duration::from_millis(200);
-const REMEMBERED_INODES: NonZeroUsize = NonZeroUsize::new(16_384).expect("not zero");
-const REMEMBERED_COMMITS: NonZeroUsize = NonZeroUsize::new(4096).expect("not zero");
-
+/// How to mount a volume.
 pub struct Options {
     /// Names the session. A client with the same name replaces this one or, with a journal, succeeds it.
     pub client: String,
@@ -69,36 +83,19 @@ pub struct Options {
     pub journal: Option<PathBuf>,
 }
 
+/// A volume's capacity, as `statfs` shows it.
 pub struct Space {
     pub total_bytes: u64,
     pub free_bytes: u64,
     pub inodes: u64,
 }
 
-/// No other lock is taken, and nothing is awaited, while this is held.
-struct Table {
-    handles: HashMap<u64, Arc<Handle>>,
-    files: BTreeMap<InodeId, Arc<OpenFile>>,
-    last_handle: u32,
-    /// The results of this client's latest commits, which an answer already under way may not show.
-    committed: LruCache<InodeId, Attr>,
-    /// The data version of each file that the kernel may have cached pages of.
-    kernel_versions: LruCache<InodeId, u64>,
-    /// Windows of files that were written in small pieces, for compaction to look at.
-    fragmented: BTreeSet<(InodeId, u64)>,
-    /// If the volume is archived: the files opened since the owner was last told.
-    opened: BTreeSet<InodeId>,
-    /// Nameless files that the owner may have been told this client does not have open.
-    releasing: BTreeSet<InodeId>,
-    /// As last seen, for `stat` of one that is removed while it is open.
-    directories: LruCache<InodeId, Attr>,
-}
-
+/// One mount of a volume.
 pub struct FileSystem {
     pool: Arc<PoolClient>,
     client: String,
     session: RwLock<Arc<Session>>,
-    /// Held while replacing an ended session; true once closed for good.
+    /// Whether it has been unmounted. It is locked while an ended session is being replaced.
     closed: tokio::sync::Mutex<bool>,
     journal: Arc<Journal>,
     table: Mutex<Table>,
@@ -112,19 +109,10 @@ pub struct FileSystem {
 }
 
 impl FileSystem {
+    /// Opens a session, takes over what the journal has, and starts the background tasks.
     pub async fn mount(pool: Arc<PoolClient>, volume: VolumeId, options: Options) -> Result<Arc<Self>> {
-        let session = Session::open(pool.clone(), volume, &options.client, options.journal.is_some()).await?;
-        let table = Table {
-            handles: HashMap::new(),
-            files: BTreeMap::new(),
-            last_handle: 0,
-            committed: LruCache::new(REMEMBERED_COMMITS),
-            kernel_versions: LruCache::new(REMEMBERED_INODES),
-            fragmented: BTreeSet::new(),
-            opened: BTreeSet::new(),
-            releasing: BTreeSet::new(),
-            directories: LruCache::new(REMEMBERED_INODES),
-        };
+        let predecessor = if options.journal.is_some() { Predecessor::Resume } else { Predecessor::Replace };
+        let session = Session::open(pool.clone(), volume, &options.client, predecessor).await?;
         let fs = Arc::new(Self {
             pool,
             client: options.client,
@@ -132,19 +120,20 @@ impl FileSystem {
             session: Arc::new(session).into(),
             closed: false.into(),
             journal: Arc::new(Journal::new(options.journal)),
-            table: table.into(),
+            table: Table::new().into(),
             local: OnceLock::new(),
             page_cache: OnceLock::new(),
             follow_answers: 0.into(),
             creating: Default::default(),
         });
         fs.restore_handles()?;
+
         if fs.throttle.is_some() {
             fs.renew_share().await?;
             tokio::spawn(throttle::run(Arc::downgrade(&fs)));
         }
-        tokio::spawn(beat(Arc::downgrade(&fs)));
-        tokio::spawn(tick(Arc::downgrade(&fs)));
+        tokio::spawn(upkeep::send_heartbeats(Arc::downgrade(&fs)));
+        tokio::spawn(upkeep::tend_files(Arc::downgrade(&fs)));
         tokio::spawn(compaction::run(Arc::downgrade(&fs)));
         Ok(fs)
     }
@@ -174,7 +163,9 @@ impl FileSystem {
                 volume = session.volume.spec.name,
                 "the session ended; files that were open will fail"
             );
-            let fresh = Session::open(self.pool.clone(), session.volume.id, &self.client, false).await?;
+            let fresh =
+                Session::open(self.pool.clone(), session.volume.id, &self.client, Predecessor::Replace)
+                    .await?;
             self.journal.begin(fresh.tenure.session, fresh.incarnation())?;
             if session.is_outdated() || session.incarnation() != fresh.incarnation() {
                 fresh.outdate();
@@ -192,6 +183,7 @@ impl FileSystem {
         Ok(self.session.read().clone())
     }
 
+    /// Answers a query, in a new session if this one turns out to have ended.
     async fn query<T: TryFrom<Reply, Error = MetadataError>>(
         &self,
         context: &mut Context,
@@ -205,6 +197,7 @@ impl FileSystem {
         }
     }
 
+    /// Applies a mutation. It is never repeated in a new session, which could not know whether it had applied.
     pub(crate) async fn mutate<T: TryFrom<Reply, Error = MetadataError>>(
         &self,
         context: &mut Context,
@@ -222,48 +215,5 @@ impl FileSystem {
 
     fn open_files(&self) -> Vec<Arc<OpenFile>> {
         self.table.lock().files.values().cloned().collect()
-    }
-}
-
-/// Keeps the session alive, and tells the owner which nameless files this client does not have open.
-async fn beat(fs: Weak<FileSystem>) {
-    let mut released = Vec::new();
-    loop {
-        if released.is_empty() {
-            tokio::time::sleep(HEARTBEAT_INTERVAL).await;
-        }
-        let Some(fs) = fs.upgrade() else { return };
-        let round = async {
-            let session = fs.session().await?;
-            let call = Call::Heartbeat { tenure: session.tenure, released: std::mem::take(&mut released) };
-            let orphans: Vec<InodeId> = session.call(&mut Context::default(), call).await?;
-            fs.report_use().await?;
-            session.settle_doubts().await.map(|()| orphans)
-        };
-        match round.await {
-            Ok(orphans) if orphans.is_empty() => fs.table.lock().releasing.clear(),
-            Ok(orphans) => {
-                if let Ok(_none_is_being_made) = tokio::time::timeout(TICK, fs.creating.write()).await {
-                    let mut table = fs.table.lock();
-                    released = orphans.into_iter().filter(|inode| !table.files.contains_key(inode)).collect();
-                    table.releasing = released.iter().copied().collect();
-                }
-            }
-            Err(Error::Metadata(MetadataError::NoSuchVolume)) => return,
-            Err(_) if *fs.closed.lock().await => return,
-            Err(error) => tracing::warn!(%error, "a heartbeat failed"),
-        }
-    }
-}
-
-async fn tick(fs: Weak<FileSystem>) {
-    loop {
-        tokio::time::sleep(TICK).await;
-        let Some(fs) = fs.upgrade() else { return };
-        for file in fs.open_files() {
-            fs.seal_if_overdue(&file);
-            fs.purge_if_wanted(&file);
-            file.reads.lock().drop_unused();
-        }
     }
 }

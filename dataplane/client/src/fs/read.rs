@@ -1,182 +1,83 @@
-//! Reading files: a cache of their extents, and read-ahead for whoever reads in sequence.
+//! Reading files.
+//!
+//! A read first waits for this mount's buffered writes to the file to commit, so it never merges buffers with stored
+//! bytes. If the node's local tier has the file, the read is served from there. Otherwise it takes two steps: the
+//! volume's owner says where the bytes are, and the targets send them.
+//!
+//! # Map pages
+//!
+//! The owner answers with a *map page*: the file's attributes, a bounded number of its extents from some offset on, and
+//! their blobs. An open file caches its map pages, so a random read costs one round trip to a drive and none to the
+//! owner. All that is cached is of one data version, and is forgotten when attributes of a later one are seen.
+//!
+//! Blobs never change, so a stale map page gives either the bytes of its own version or, once its blobs have been
+//! deleted, an error. After an error, the read asks for the page again, and goes on only if the extents are different.
+//!
+//! # Read-ahead
+//!
+//! The kernel's read-ahead is too short to keep a stripe's drives busy, and direct I/O has none. Reads are therefore
+//! sorted into *streams*, so that several readers of one file do not disturb each other:
+//!
+//! ```text
+//!            read           fetched, or on its way
+//! ──────────────────────┬───┬───────┬───────┬───────┬────────
+//!                       │   │ chunk │ chunk │ chunk │
+//! ──────────────────────┴───┴───────┴───────┴───────┴────────
+//!                      next                     fetched_to
+//! ```
+//!
+//! Once a stream has read 512 KiB, it is fetched ahead by twice what it has read, up to 32 MiB. Each chunk of 1 MiB has
+//! a task of its own. A read takes slices of a chunk's buffers, with no copy. The chunk is dropped when all of it has
+//! been read, or after 3 s without a read.
+//!
+//! # Invariants
+//!
+//! - Bytes are taken for a hole only within the range that their map page describes. That a gap between extents is a
+//!   hole, and not a lost extent, is for the owner to check.
+//! - A chunk serves only reads whose map page is of the chunk's data version.
+//! - Read-ahead never fails a read, and never waits for memory. If a chunk failed, or the pool's read-ahead budget had
+//!   no room for it, the read fetches its own bytes.
+//! - A cached map page is not trusted to say that a read begins past the end of the file.
+//!
+//! # Trade-offs
+//!
+//! There is no cache of data here, since the kernel has one: a range that is read twice is fetched twice. A reader that
+//! stops early has wasted up to twice what it read. Read-ahead stops at the end of a map page, so a stream through a
+//! file of many small extents pauses at each page. A long read that meets another mount's commit may return bytes
+//! from both before and after it.
 
-use std::{
-    collections::{BTreeMap, VecDeque, btree_map::Entry},
-    sync::{Arc, LazyLock},
-    time::Duration,
-};
+use std::{collections::btree_map::Entry, ops::Range, sync::Arc};
 
 use bytes::Bytes;
-use futures::{
-    FutureExt,
-    future::{BoxFuture, Shared, try_join_all},
-};
-use millrace_core::{buffer::Share, layout::DEFAULT_CELL_BYTES};
-use millrace_protocol::{
-    inode::{Attr, Extent, LocalOwnership},
-    metadata::{Page, Query},
-};
+use futures::FutureExt;
+use millrace_core::buffer::Share;
+use millrace_protocol::metadata::{Page, Query};
 use tokio::time::Instant;
 
-use super::{Context, FileSystem, handles::OpenFile};
+use super::{
+    Context, FileSystem,
+    extents::{extents_within, fetch},
+    state::{CHUNK_BYTES, Chunk, Handle, OpenFile, Reads},
+};
 use crate::{
-    blob::reader,
     error::{Error, Result},
-    pool::PoolClient,
+    parts::slice,
 };
 
-const CHUNK_BYTES: u64 = DEFAULT_CELL_BYTES as u64;
-const MAX_AHEAD_BYTES: u64 = 32 << 20;
-/// Read-ahead starts once this much has been read in sequence.
-const SEQUENTIAL_BYTES: u64 = 512 << 10;
+/// The size of the blocks in which `seek` finds holes.
 const HOLE_BYTES: u64 = 4096;
-const MAX_STREAMS: usize = 16;
-const MAX_PAGES: usize = 64;
-const UNUSED_AFTER: Duration = Duration::from_secs(3);
 /// How often a read follows a file that keeps being rewritten under it.
 const MAX_REFRESHES: usize = 16;
 
-struct Chunk {
-    parts: Shared<BoxFuture<'static, Result<Vec<Bytes>>>>,
-    unread: u64,
-    touched: Instant,
-    _share: Arc<Share>,
-}
-
-struct Stream {
-    next: u64,
-    bytes_read: u64,
-    fetched_to: u64,
-}
-
-/// Everything cached here is of one data version.
-#[derive(Default)]
-pub struct Reads {
-    pub data_version: u64,
-    pub size: u64,
-    /// The hold that it had when it was first seen.
-    pub ownership: LocalOwnership,
-    /// By the offset from which each describes the file.
-    pages: BTreeMap<u64, Arc<Page>>,
-    chunks: BTreeMap<u64, Chunk>,
-    streams: VecDeque<Stream>,
-}
-
-impl Reads {
-    pub fn observe(&mut self, attr: &Attr) {
-        if attr.data_version > self.data_version {
-            *self = Self {
-                data_version: attr.data_version,
-                size: attr.size,
-                ownership: attr.ownership,
-                ..Self::default()
-            };
-        }
-    }
-
-    pub fn add_page(&mut self, offset: u64, page: Page) -> Arc<Page> {
-        self.observe(&page.attr);
-        let page = Arc::new(page);
-        if page.attr.data_version == self.data_version {
-            if self.pages.len() >= MAX_PAGES {
-                self.pages.clear();
-            }
-            self.pages.insert(offset, page.clone());
-        }
-        page
-    }
-
-    fn page(&self, offset: u64) -> Option<Arc<Page>> {
-        self.pages.range(..=offset).next_back().map(|(_, page)| page.clone()).filter(|page| offset < page.end)
-    }
-
-    pub fn forget_pages(&mut self) {
-        self.pages.clear();
-    }
-
-    pub fn drop_unused(&mut self) {
-        self.chunks.retain(|_, chunk| chunk.touched.elapsed() < UNUSED_AFTER);
-    }
-
-    /// Notes a read, and returns the range to fetch ahead of it. The kernel sends several reads of a
-    /// sequence at once, so they may come a little out of order.
-    fn follow(&mut self, offset: u64, len: u64) -> (u64, u64) {
-        let known = self.streams.iter().position(|stream| stream.next.abs_diff(offset) <= 4 * len);
-        let mut stream = known.and_then(|at| self.streams.remove(at)).unwrap_or(Stream {
-            next: offset,
-            bytes_read: 0,
-            fetched_to: 0,
-        });
-        stream.next = stream.next.max(offset + len);
-        stream.fetched_to = stream.fetched_to.max(stream.next.next_multiple_of(CHUNK_BYTES));
-        let ahead = if stream.bytes_read >= SEQUENTIAL_BYTES {
-            (2 * stream.bytes_read).min(MAX_AHEAD_BYTES)
-        } else {
-            0
-        };
-        let until = (stream.next + ahead).min(self.size);
-        stream.bytes_read += len;
-        self.streams.truncate(MAX_STREAMS - 1);
-        self.streams.push_front(stream);
-        (self.streams[0].fetched_to, until)
-    }
-}
-
-pub(crate) fn zeros(mut len: u64, parts: &mut Vec<Bytes>) {
-    static ZEROS: LazyLock<Bytes> = LazyLock::new(|| vec![0; CHUNK_BYTES as usize].into());
-    while len > 0 {
-        parts.push(ZEROS.slice(..len.min(CHUNK_BYTES) as usize));
-        len = len.saturating_sub(CHUNK_BYTES);
-    }
-}
-
-pub(super) fn extents_within(page: &Page, start: u64, end: u64) -> impl Iterator<Item = Extent> {
-    let first = page.extents.partition_point(|extent| extent.end() <= start);
-    page.extents[first..].iter().map_while(move |extent| extent.clip(start, end))
-}
-
-/// The bytes of a range that `page` describes.
-pub(super) async fn fetch(pool: &PoolClient, page: &Page, start: u64, end: u64) -> Result<Vec<Bytes>> {
-    let read = async |extent: Extent| {
-        let blob = page
-            .blobs
-            .iter()
-            .find(|blob| blob.id == extent.blob && extent.blob_offset + extent.len <= blob.len);
-        let blob = blob
-            .ok_or_else(|| Error::Unreadable(format!("an extent that is not within blob {}", extent.blob)))?;
-        Ok::<_, Error>((extent, reader::read(pool, blob, None, extent.blob_offset, extent.len).await?))
-    };
-    let reads: Vec<_> = extents_within(page, start, end).map(read).collect();
-    let mut parts = Vec::new();
-    let mut at = start;
-    for (extent, bytes) in try_join_all(reads).await? {
-        zeros(extent.offset - at, &mut parts);
-        parts.extend(bytes);
-        at = extent.end();
-    }
-    zeros(end - at, &mut parts);
-    Ok(parts)
-}
-
-fn slice(parts: &[Bytes], mut skip: usize, mut len: usize) -> Vec<Bytes> {
-    let mut kept = Vec::new();
-    for part in parts {
-        let start = skip.min(part.len());
-        let count = len.min(part.len() - start);
-        kept.extend((count > 0).then(|| part.slice(start..start + count)));
-        skip -= start;
-        len -= count;
-    }
-    kept
-}
-
 impl FileSystem {
+    /// Asks for the map page that begins at `offset`, and caches it.
     async fn load_page(&self, file: &OpenFile, offset: u64) -> Result<Arc<Page>> {
         let page =
             file.session.query(&mut Context::default(), Query::Map { inode: file.inode, offset }).await?;
         Ok(file.reads.lock().add_page(offset, page))
     }
 
+    /// A map page that describes the byte at `offset`, from the cache if it has one.
     pub(super) async fn page_at(&self, file: &OpenFile, offset: u64) -> Result<Arc<Page>> {
         let cached = file.reads.lock().page(offset);
         match cached {
@@ -185,20 +86,34 @@ impl FileSystem {
         }
     }
 
-    /// Short only where the file ends.
+    /// Reads a range of a file. The result is short only where the file ends.
     pub async fn read(self: &Arc<Self>, handle: u64, offset: u64, len: u32) -> Result<Vec<Bytes>> {
         let handle = self.handle(handle)?;
         self.note_read(&handle);
         let file = handle.file.clone();
+        // A failure is for the writers' handles to report.
         let _ = self.flush_batches(&file).await;
+        self.check_attributes(&handle).await?;
+
+        match self.read_locally(&file, offset, len).await? {
+            Some(parts) => Ok(parts),
+            None => self.read_from_pool(&file, offset, len).await,
+        }
+    }
+
+    /// Fetches the file's attributes, if the kernel does not do so for this handle and the last ones have expired.
+    async fn check_attributes(&self, handle: &Handle) -> Result<()> {
         if handle.checked_until.lock().is_some_and(|until| until <= Instant::now()) {
+            let file = &handle.file;
             let mut context = Context::default();
             self.observe(file.session.query(&mut context, Query::GetAttr(file.inode)).await?);
             *handle.checked_until.lock() = context.cache_until;
         }
-        if let Some(parts) = self.read_locally(&file, offset, len).await? {
-            return Ok(parts);
-        }
+        Ok(())
+    }
+
+    /// Reads a range in steps, each of which is within one map page and one chunk.
+    async fn read_from_pool(&self, file: &OpenFile, offset: u64, len: u32) -> Result<Vec<Bytes>> {
         let mut parts = Vec::new();
         let mut at = offset;
         let end = offset.saturating_add(len.into());
@@ -208,13 +123,14 @@ impl FileSystem {
             let cached = file.reads.lock().page(at).filter(|page| offset < page.attr.size);
             let page = match cached {
                 Some(page) => page,
-                None => self.load_page(&file, at).await?,
+                None => self.load_page(file, at).await?,
             };
             let stop = end.min(page.end).min(page.attr.size).min((at + 1).next_multiple_of(CHUNK_BYTES));
             if stop <= at {
                 break;
             }
-            match self.read_within_chunk(&file, &page, at, stop).await {
+
+            match self.read_within_chunk(file, &page, at, stop).await {
                 Ok(bytes) => {
                     parts.extend(bytes);
                     at = stop;
@@ -222,7 +138,7 @@ impl FileSystem {
                 // The blob may have been deleted since, by an overwrite or by compaction.
                 Err(error) => {
                     file.reads.lock().forget_pages();
-                    let fresh = self.load_page(&file, at).await?;
+                    let fresh = self.load_page(file, at).await?;
                     refreshes += 1;
                     if refreshes > MAX_REFRESHES
                         || extents_within(&fresh, at, stop).eq(extents_within(&page, at, stop))
@@ -235,8 +151,8 @@ impl FileSystem {
         Ok(parts)
     }
 
-    /// For a file that never changes, and a caller that plans its own reads: the whole range is fetched at
-    /// once, with no read-ahead. Short only where the file ends.
+    /// Reads a file that never changes, for a caller that plans its own reads. The whole range is fetched at once, with
+    /// no read-ahead. The result is short only where the file ends.
     pub async fn read_fixed(&self, handle: u64, mut offset: u64, len: u32) -> Result<Vec<Bytes>> {
         let file = self.handle(handle)?.file.clone();
         let end = offset.saturating_add(len.into());
@@ -253,6 +169,7 @@ impl FileSystem {
         Ok(parts)
     }
 
+    /// Takes a range from its chunk if that has been fetched ahead, and otherwise fetches only the range.
     async fn read_within_chunk(
         &self,
         file: &OpenFile,
@@ -261,24 +178,18 @@ impl FileSystem {
         end: u64,
     ) -> Result<Vec<Bytes>> {
         let base = start - start % CHUNK_BYTES;
-        let ready = {
+        debug_assert!(start < end && end - base <= CHUNK_BYTES);
+        let fetched_ahead = {
             let mut reads = file.reads.lock();
             if reads.data_version == page.attr.data_version {
                 self.read_ahead(&mut reads, page, start, end - start);
-                let ready = reads.chunks.get_mut(&base).map(|chunk| {
-                    chunk.unread = chunk.unread.saturating_sub(end - start);
-                    chunk.touched = Instant::now();
-                    (chunk.parts.clone(), chunk.unread == 0)
-                });
-                if let Some((_, true)) = ready {
-                    reads.chunks.remove(&base);
-                }
-                ready
+                reads.consume(base, end - start)
             } else {
                 None
             }
         };
-        if let Some((parts, _)) = ready
+
+        if let Some(parts) = fetched_ahead
             && let Ok(parts) = parts.await
         {
             return Ok(slice(&parts, (start - base) as usize, (end - start) as usize));
@@ -286,35 +197,37 @@ impl FileSystem {
         fetch(&self.pool, page, start, end).await
     }
 
-    /// Fetches whole chunks that `page` describes, as far as the memory budget allows.
+    /// Notes a read, and starts to fetch the chunks ahead of it, as far as `page` and the read-ahead budget reach.
     fn read_ahead(&self, reads: &mut Reads, page: &Arc<Page>, offset: u64, len: u64) {
-        let (mut start, until) = reads.follow(offset, len);
+        let Range { mut start, end: until } = reads.follow(offset, len);
         while start < until {
             let end = (start + CHUNK_BYTES).min(page.attr.size);
-            if let Entry::Vacant(place) = reads.chunks.entry(start) {
-                let Some(share) =
-                    self.pool.read_ahead_budget.try_take((end - start) as usize).filter(|_| end <= page.end)
-                else {
+            if let Entry::Vacant(vacant) = reads.chunks.entry(start) {
+                if end > page.end {
                     break;
-                };
-                let pool = self.pool.clone();
-                let page = page.clone();
-                let share = Arc::new(share);
-                let while_fetching = share.clone();
-                let task = tokio::spawn(async move {
-                    let parts = fetch(&pool, &page, start, end).await;
-                    drop(while_fetching);
-                    parts
-                });
-                let parts = task
-                    .map(|joined| joined.unwrap_or_else(|error| Err(Error::Unreadable(error.to_string()))))
-                    .boxed()
-                    .shared();
-                place.insert(Chunk { parts, unread: end - start, touched: Instant::now(), _share: share });
+                }
+                let Some(share) = self.pool.read_ahead_budget.try_take((end - start) as usize) else { break };
+                vacant.insert(self.fetch_chunk(page, start, end, share));
             }
             start += CHUNK_BYTES;
         }
-        reads.streams[0].fetched_to = start;
+        reads.note_fetched_to(start);
+    }
+
+    /// Starts a chunk's task. The share is given back only when the task has ended and the chunk has been dropped.
+    fn fetch_chunk(&self, page: &Arc<Page>, start: u64, end: u64, share: Share) -> Chunk {
+        let pool = self.pool.clone();
+        let page = page.clone();
+        let share = Arc::new(share);
+        let while_fetching = share.clone();
+        let task = tokio::spawn(async move {
+            let parts = fetch(&pool, &page, start, end).await;
+            drop(while_fetching);
+            parts
+        });
+
+        let parts = task.map(|joined| joined.unwrap_or_else(|error| Err(Error::reader_crashed(error))));
+        Chunk { parts: parts.boxed().shared(), unread: end - start, touched: Instant::now(), _share: share }
     }
 
     /// Where the next data, or the next hole, begins. The end of the file counts as a hole. Holes are whole blocks,
@@ -325,10 +238,13 @@ impl FileSystem {
         let _ = self.flush(&file).await;
         if self.local_copy(&file).is_some_and(|spool| spool.is_backlog()) {
             let size = self.attr(&mut Context::default(), file.inode).await?.size;
-            return (offset < size)
-                .then_some(if want_data { offset } else { size })
-                .ok_or(Error::from_errno(libc::ENXIO));
+            if offset >= size {
+                return Err(Error::from_errno(libc::ENXIO));
+            }
+            // A file that has yet to drain is shown with no holes.
+            return Ok(if want_data { offset } else { size });
         }
+
         let block_of = |offset: u64| offset - offset % HOLE_BYTES;
         let mut at = block_of(offset);
         loop {

@@ -1,4 +1,4 @@
-//! Holding a mount to its share of the volume's limits. A request waits until earlier ones have been paid for.
+//! Keeping a mount to its share of the volume's limits. A request waits until earlier ones have been paid for.
 
 use std::{sync::Weak, time::Duration};
 
@@ -13,6 +13,7 @@ const INTERVAL: Duration = Duration::from_millis(500);
 /// How much unused time can be saved up.
 const BURST_S: f64 = 0.25;
 
+/// A token bucket, whose balance may go below zero.
 struct Bucket {
     per_second: Option<u64>,
     balance: f64,
@@ -23,6 +24,7 @@ struct Bucket {
 }
 
 impl Bucket {
+    /// Refills the bucket, and returns how many seconds it needs to be out of debt.
     fn debt_s(&mut self) -> f64 {
         let Some(rate) = self.per_second.map(|rate| rate as f64) else { return 0.0 };
         let elapsed = std::mem::replace(&mut self.filled, Instant::now()).elapsed();
@@ -36,12 +38,14 @@ impl Bucket {
         self.used += amount;
     }
 
+    /// The rate that was used since the last demand, or `None` if more was wanted.
     fn demand(&mut self) -> Option<u64> {
         let rate = (std::mem::take(&mut self.used) as f64 / INTERVAL.as_secs_f64()) as u64;
         (!std::mem::take(&mut self.was_short)).then_some(rate)
     }
 }
 
+/// A mount's limits on bytes and requests.
 pub struct Throttle {
     /// For bytes, and for requests.
     buckets: Mutex<[Bucket; 2]>,
@@ -61,19 +65,17 @@ impl Throttle {
         loop {
             let debt_s = self.buckets.lock().iter_mut().map(Bucket::debt_s).fold(0.0, f64::max);
             if debt_s == 0.0 {
-                return self
-                    .buckets
-                    .lock()
-                    .iter_mut()
-                    .zip([bytes.into(), 1])
-                    .for_each(|(bucket, amount)| bucket.charge(amount));
+                let [byte_bucket, request_bucket] = &mut *self.buckets.lock();
+                byte_bucket.charge(bytes.into());
+                request_bucket.charge(1);
+                return;
             }
             // The share may rise meanwhile.
             tokio::time::sleep(Duration::from_secs_f64(debt_s.min(0.05))).await;
         }
     }
 
-    /// For a read that met the end of its file.
+    /// Gives back bytes that were not moved, for a read that met the end of its file.
     pub fn refund(&self, bytes: u32) {
         let bucket = &mut self.buckets.lock()[0];
         bucket.balance += f64::from(bytes);
@@ -82,7 +84,7 @@ impl Throttle {
 }
 
 impl FileSystem {
-    /// `None` if the volume has no limits.
+    /// The mount's throttle, or `None` if the volume has no limits.
     pub fn throttle(&self) -> Option<&Throttle> {
         self.throttle.as_ref()
     }
@@ -100,7 +102,8 @@ impl FileSystem {
     }
 }
 
-/// While the owner is out of reach, the last share holds.
+/// Renews the mount's share for as long as the mount lasts. While the owner is out of reach, the last share stays in
+/// force.
 pub async fn run(fs: Weak<FileSystem>) {
     loop {
         tokio::time::sleep(INTERVAL).await;
@@ -118,17 +121,16 @@ mod tests {
         for (bytes, seconds, demands) in [(100, 9..=10, [true, false]), (10_000, 98..=100, [false, true])] {
             let throttle = Throttle::new();
             let began = Instant::now();
-            throttle
-                .buckets
-                .lock()
-                .iter_mut()
-                .zip([100_000, 100])
-                .for_each(|(bucket, rate)| bucket.per_second = Some(rate));
+            for (bucket, rate) in throttle.buckets.lock().iter_mut().zip([100_000, 100]) {
+                bucket.per_second = Some(rate);
+            }
             for request in 0..1000 {
                 throttle.admit(bytes + 7).await;
                 throttle.refund(7);
                 if request == 9 {
-                    throttle.buckets.lock().iter_mut().for_each(|bucket| bucket.was_short = false);
+                    for bucket in throttle.buckets.lock().iter_mut() {
+                        bucket.was_short = false;
+                    }
                 }
             }
             assert!(seconds.contains(&began.elapsed().as_secs()), "{:?}", began.elapsed());

@@ -1,51 +1,63 @@
 //! Buffered writes.
 //!
-//! A file's writes, wherever in it they fall, go back to back into one blob, with a list of the pieces.
-//! That *batch* is sealed when it is full, old or synced. Batches commit one after another, in the
-//! background, and a failure is pinned on every handle that could have contributed.
+//! A file's writes, wherever in it they fall, go back to back into one blob, with a list of the pieces. That *batch* is
+//! sealed when it is full, old or synced. Its stripes leave for the drives as they fill, and once all are stored, one
+//! commit maps the pieces into the file.
+//!
+//! # Invariants
+//!
+//! - The journal says that a file is unsynced before a write to it is accepted, and until that write has committed or
+//!   its failure is in the journal too. A successor therefore knows whom to tell after a crash.
+//! - A file's batches commit in the order in which they were sealed. If one fails, so does every batch behind it, and
+//!   the failure is pinned on every handle that could have contributed.
+//! - An append is never split between batches, so it lands in one piece, wherever the file then ends.
+//! - A write waits only before it has any effect, so its caller may drop it.
+//!
+//! # Trade-offs
+//!
+//! Small and random writes cost no more than sequential ones, and nothing is ever read in order to be written. The cost
+//! falls on the map, which gains an extent for each piece until [`compaction`](super::compaction) merges them. A write
+//! returns before it is stored, so it is a later write, sync or close that reports a failure.
 
 use std::{
     sync::{Arc, atomic::Ordering},
     time::Duration,
 };
 
-use futures::{
-    FutureExt,
-    future::{BoxFuture, Shared, join_all},
-};
-use millrace_core::{buffer::Share, ids::InodeId};
-use millrace_protocol::{
-    inode::{Attr, Extent, MAX_FILE_BYTES, Time},
-    metadata::Piece,
-};
-use parking_lot::Mutex;
+use futures::{FutureExt, future::join_all};
+use millrace_core::buffer::Share;
+use millrace_protocol::inode::{MAX_FILE_BYTES, Time};
 use tokio::time::Instant;
 
 use super::{
     Context, FileSystem,
-    handles::OpenFile,
-    journal::{Fact, Journal},
-    pages::Dirty,
-    rewrite::Terms,
+    commit::{Terms, add_piece},
+    journal::Fact,
+    state::{Batch, Dirty, Handle, OpenFile, Unsynced, Writes},
 };
 use crate::{
     blob::writer::{BlobWriter, Sealed},
     error::{Error, Result},
-    session::Session,
+    pending::PendingWrites,
 };
 
 /// Half of what a commit takes, since detours can split pieces.
 const BATCH_PIECES: usize = millrace_protocol::metadata::MAX_PIECES / 2;
 /// So that a merge, which may have a piece for every other block, fits one commit.
 const MAPPED_BATCH_BYTES: usize = 3 << 20;
+/// With this many sealed batches, a write waits for them to commit.
 const MAX_QUEUED_BATCHES: u32 = 4;
 /// An append is never split between batches, so it must fit the smallest blob.
 pub const MAX_WRITE_BYTES: usize = 4 << 20;
 /// Past the first age a batch is sealed at the end of a stripe, and past the second at once.
 const RIPE: Duration = Duration::from_millis(800);
 const OVERDUE: Duration = Duration::from_millis(1200);
+/// How soon the kernel undoes a failed write through a handle that is not known to be direct.
 const PROMPT_ROLLBACK: Duration = Duration::from_secs(5);
+/// How often a write that waits for the write budget looks whether anything is going to free some.
+const STALL_CHECK_INTERVAL: Duration = Duration::from_millis(20);
 
+/// Where in a file a write goes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Placement {
     At(u64),
@@ -53,41 +65,6 @@ pub enum Placement {
     End,
     /// Whole pages that a mapping has changed somewhere.
     Mapped(u64),
-}
-
-/// While one exists, the journal says that the file is unsynced.
-/// It must not hold the open file, which holds it: a file dropped with its session would never be freed.
-pub(super) struct Unsynced {
-    inode: InodeId,
-    count: Arc<Mutex<u32>>,
-    session: Arc<Session>,
-    journal: Arc<Journal>,
-}
-
-impl Unsynced {
-    pub fn new(file: &OpenFile, journal: &Arc<Journal>) -> Result<Self> {
-        let mut count = file.unsynced.lock();
-        if *count == 0 {
-            journal.record(Fact::Unsynced(file.inode))?;
-        }
-        *count += 1;
-        Ok(Self {
-            inode: file.inode,
-            count: file.unsynced.clone(),
-            session: file.session.clone(),
-            journal: journal.clone(),
-        })
-    }
-
-    /// Not done on drop: a process that stops without finishing must leave the fact behind.
-    pub fn clear(&self) {
-        let mut count = self.count.lock();
-        *count -= 1;
-        // A later session may have recorded the same fact for itself.
-        if *count == 0 && !self.session.has_ended() {
-            self.journal.forget(Fact::Unsynced(self.inode));
-        }
-    }
 }
 
 /// An append whose answer the kernel does not have yet. Sent again after a crash, it must fail rather
@@ -100,85 +77,83 @@ impl Drop for Unanswered {
     }
 }
 
-struct Batch {
-    writer: BlobWriter,
-    pieces: Vec<Piece>,
-    /// A batch has either only a mapping's pages, or none.
-    dirty: Vec<Dirty>,
-    began: Instant,
-    written: Time,
-    unsynced: Unsynced,
-}
-
-/// Adds the piece that comes next in a blob.
-pub(super) fn add_piece(pieces: &mut Vec<Piece>, extent: Extent, append: bool) {
-    match pieces.last_mut() {
-        Some(last) if last.append == append && (append || last.extent.end() == extent.offset) => {
-            last.extent.len += extent.len
-        }
-        _ => pieces.push(Piece { extent, append }),
+/// Notes an accepted write in the size that the kernel takes the file to have.
+fn grow_kernel_size(file: &OpenFile, placement: Placement, len: u64) {
+    match placement {
+        Placement::At(offset) => _ = file.kernel_size.fetch_max(offset + len, Ordering::Relaxed),
+        Placement::End => _ = file.kernel_size.fetch_add(len, Ordering::Relaxed),
+        Placement::Mapped(_) => {}
     }
 }
 
-type Committing = Shared<BoxFuture<'static, Result<()>>>;
-
-#[derive(Default)]
-pub struct Writes {
-    open: Option<Batch>,
-    /// The last batch sealed, which finishes after all before it; `None` once it has.
-    last: Option<Committing>,
-    queued: u32,
-    /// While any batch is uncommitted: the least size that the file will have, and when it was written.
-    pub pending: Option<(u64, Time)>,
+/// Whether a batch that has just taken a write must be sealed.
+fn is_due(batch: &Batch) -> bool {
+    let is_ripe = batch.writer.at_stripe_end() && batch.began.elapsed() > RIPE;
+    let is_full = batch.writer.room() == 0
+        || batch.pieces.len() >= BATCH_PIECES
+        || batch.dirty.iter().map(|dirty| dirty.bytes.len()).sum::<usize>() >= MAPPED_BATCH_BYTES;
+    is_ripe || is_full
 }
 
 impl FileSystem {
-    /// It waits only before it has any effect.
+    /// Accepts a write, into the local tier or into a batch. It waits only before it has any effect.
     pub async fn write(
         self: &Arc<Self>,
         context: &mut Context,
         handle: u64,
         placement: Placement,
-        mut bytes: &[u8],
+        bytes: &[u8],
     ) -> Result<()> {
         let handle = self.handle(handle)?;
         let file = &handle.file;
-        if !handle.writable || bytes.len() > MAX_WRITE_BYTES {
-            return Err(Error::from_errno(if handle.writable { libc::EINVAL } else { libc::EBADF }));
+        if !handle.writable {
+            return Err(Error::from_errno(libc::EBADF));
         }
-        let len = bytes.len() as u64;
-        let grow_kernel_size = || match placement {
-            Placement::At(offset) => file.kernel_size.fetch_max(offset + len, Ordering::Relaxed),
-            Placement::End => file.kernel_size.fetch_add(len, Ordering::Relaxed),
-            Placement::Mapped(_) => 0,
-        };
+        if bytes.len() > MAX_WRITE_BYTES {
+            return Err(Error::from_errno(libc::EINVAL));
+        }
         if self.write_locally(context, &handle, placement, bytes).await? {
-            grow_kernel_size();
+            grow_kernel_size(file, placement, bytes.len() as u64);
             return Ok(());
         }
+
         let behind = {
-            Some(file.writes.lock())
-                .filter(|writes| writes.queued >= MAX_QUEUED_BATCHES && !context.is_urgent)
-                .and_then(|writes| writes.last.clone())
+            let writes = file.writes.lock();
+            if writes.queued >= MAX_QUEUED_BATCHES && !context.is_urgent { writes.last.clone() } else { None }
         };
         if let Some(last) = behind {
             let _ = last.await;
         }
-        let mut dirty_share = match placement {
+        let dirty_share = match placement {
             Placement::Mapped(_) => Some(self.dirty_share(bytes.len()).await?),
             _ => None,
         };
-        let is_mapped = dirty_share.is_some();
-        let mut share = self.write_share(if context.is_urgent { 0 } else { bytes.len() }).await;
+        let share = self.write_share(if context.is_urgent { 0 } else { bytes.len() }).await;
 
-        let append = placement == Placement::End;
-        if append {
-            context.held = Some(Box::new(Unanswered(Unsynced::new(file, &self.journal)?)));
+        if placement == Placement::End {
+            context.retain(Unanswered(Unsynced::new(file, &self.journal)?));
         }
+        self.add_to_batches(&handle, placement, bytes, share, dirty_share)
+    }
+
+    /// Puts a write into the open batch, and into further ones if it fills that. `share` is of the write budget, and
+    /// `dirty_share` is for a mapping's pages.
+    fn add_to_batches(
+        self: &Arc<Self>,
+        handle: &Handle,
+        placement: Placement,
+        mut bytes: &[u8],
+        mut share: Share,
+        mut dirty_share: Option<Share>,
+    ) -> Result<()> {
+        let file = &handle.file;
+        let append = placement == Placement::End;
+        let is_mapped = dirty_share.is_some();
         let committed_size = file.reads.lock().size;
         let mut writes = file.writes.lock();
         handle.check()?;
-        let known_end = writes.pending.map_or(0, |(size, _)| size);
+
+        let known_end = writes.pending.map_or(0, |pending| pending.size);
         let mut offset = match placement {
             Placement::At(offset) | Placement::Mapped(offset) => offset,
             Placement::End => known_end.max(committed_size),
@@ -187,6 +162,7 @@ impl FileSystem {
             .checked_add(bytes.len() as u64)
             .filter(|&end| end <= MAX_FILE_BYTES)
             .ok_or(Error::from_errno(libc::EFBIG))?;
+
         let is_whole = append || is_mapped;
         let is_unfit = |batch: &Batch| {
             batch.dirty.is_empty() == is_mapped || (is_whole && batch.writer.room() < bytes.len() as u64)
@@ -194,7 +170,8 @@ impl FileSystem {
         if writes.open.as_ref().is_some_and(is_unfit) {
             self.seal(file, &mut writes);
         }
-        grow_kernel_size();
+        grow_kernel_size(file, placement, bytes.len() as u64);
+
         // Pages add nothing to a file that another mount has truncated.
         let size = if is_mapped { known_end } else { known_end.max(end) };
         while !bytes.is_empty() {
@@ -203,32 +180,33 @@ impl FileSystem {
                 none => none.insert(self.new_batch(file)?),
             };
             // Only now that the journal has the batch, since this overwrites the baseline.
-            batch
-                .dirty
-                .extend(dirty_share.take().map(|share| self.note_written_back(file, offset, bytes, share)));
+            if let Some(share) = dirty_share.take() {
+                batch.dirty.push(self.note_written_back(file, offset, bytes, share));
+            }
+            debug_assert_ne!(batch.dirty.is_empty(), is_mapped);
+
             let count =
                 if is_whole { bytes.len() } else { bytes.len().min(batch.writer.room_in_stripe() as usize) };
             let extent = batch.writer.append(offset, &bytes[..count], &mut share);
             add_piece(&mut batch.pieces, extent, append);
             bytes = &bytes[count..];
             offset += count as u64;
-            let ripe = batch.writer.at_stripe_end() && batch.began.elapsed() > RIPE;
-            let full = batch.writer.room() == 0
-                || batch.pieces.len() >= BATCH_PIECES
-                || batch.dirty.iter().map(|dirty| dirty.bytes.len()).sum::<usize>() >= MAPPED_BATCH_BYTES;
+
+            let must_seal = is_due(batch);
             batch.written = Time::now();
-            writes.pending = Some((size, batch.written));
-            if ripe || full {
+            writes.pending = Some(PendingWrites { size, written: batch.written });
+            if must_seal {
                 self.seal(file, &mut writes);
             }
         }
         Ok(())
     }
 
+    /// Begins a blob with the file's striping, or with narrower stripes if too many drives are down for that.
     pub(super) fn blob_writer(&self, file: &OpenFile) -> BlobWriter {
-        let (layout, stripe_count) = file.session.volume.spec.striped(*file.striping.lock());
-        let striping = (self.pool.narrowed(layout).unwrap_or(layout), stripe_count);
-        BlobWriter::new(self.pool.clone(), file.session.blob_ids.clone(), striping)
+        let (layout, group_count) = file.session.volume.spec.striped(*file.striping.lock());
+        let layout = self.pool.narrowed(layout).unwrap_or(layout);
+        BlobWriter::new(self.pool.clone(), file.session.blob_ids.clone(), layout, group_count)
     }
 
     fn new_batch(&self, file: &Arc<OpenFile>) -> Result<Batch> {
@@ -242,14 +220,17 @@ impl FileSystem {
         })
     }
 
-    /// If the whole budget is in half-filled stripes, nothing will free it but sending them.
+    /// Waits for a share of the write budget. If all of it is in half-filled stripes, nothing will free it but sending
+    /// them.
     async fn write_share(self: &Arc<Self>, len: usize) -> Share {
         let mut waiting = std::pin::pin!(self.pool.write_budget.take(len));
         loop {
-            match tokio::time::timeout(Duration::from_millis(20), &mut waiting).await {
+            match tokio::time::timeout(STALL_CHECK_INTERVAL, &mut waiting).await {
                 Ok(share) => return share,
                 Err(_) if self.pool.stripes_in_flight.load(Ordering::Relaxed) == 0 => {
-                    self.open_files().iter().for_each(|file| self.seal(file, &mut file.writes.lock()));
+                    for file in &self.open_files() {
+                        self.seal(file, &mut file.writes.lock());
+                    }
                 }
                 Err(_) => {}
             }
@@ -263,12 +244,15 @@ impl FileSystem {
         }
     }
 
+    /// Ends the open batch, if there is one, and starts the task that commits it after those before it.
     fn seal(self: &Arc<Self>, file: &Arc<OpenFile>, writes: &mut Writes) {
+        debug_assert_eq!(writes.last.is_some(), writes.queued > 0);
         let Some(Batch { writer, pieces, dirty, written, unsynced, .. }) = writes.open.take() else { return };
         let fs = self.clone();
         let file = file.clone();
         let earlier = writes.last.take();
         let sealed = writer.seal(pieces);
+
         let commit = tokio::spawn(async move {
             let mut sealed = sealed.await;
             // Committing past a lost batch would leave a file of the right size with zeros in it.
@@ -276,33 +260,40 @@ impl FileSystem {
                 sealed.pieces = earlier.await.and(sealed.pieces);
             }
             let outcome = fs.commit_batch(&file, sealed, dirty, written).await;
-            let mut writes = file.writes.lock();
-            let mut recorded = true;
-            if let Err(error) = &outcome {
-                tracing::warn!(inode = %file.inode, %error, "buffered writes were lost; their handles will report it");
-                recorded = fs.fail_writers(&file, error);
-                // Sealed now, the open batch follows this one and shares its fate.
-                fs.seal(&file, &mut writes);
-            }
-            if recorded {
-                unsynced.clear();
-            }
-            writes.queued -= 1;
-            if writes.queued == 0 {
-                writes.last = None;
-                writes.pending = writes.pending.filter(|_| writes.open.is_some());
-            }
+            fs.finish_batch(&file, &outcome, &unsynced);
             outcome
         });
+
         writes.queued += 1;
-        writes.last = Some(
-            commit
-                .map(|joined| joined.unwrap_or_else(|error| Err(Error::Unwritable(error.to_string()))))
-                .boxed()
-                .shared(),
-        );
+        let commit = commit.map(|joined| joined.unwrap_or_else(|error| Err(Error::writer_crashed(error))));
+        writes.last = Some(commit.boxed().shared());
     }
 
+    /// Takes a batch out of the queue. If it failed, the file stays unsynced in the journal unless the failure is
+    /// there.
+    fn finish_batch(self: &Arc<Self>, file: &Arc<OpenFile>, outcome: &Result<()>, unsynced: &Unsynced) {
+        let mut writes = file.writes.lock();
+        let mut is_recorded = true;
+        if let Err(error) = outcome {
+            tracing::warn!(inode = %file.inode, %error, "buffered writes were lost; their handles will report it");
+            is_recorded = self.fail_writers(file, error);
+            // Sealed now, the open batch follows this one and shares its fate.
+            self.seal(file, &mut writes);
+        }
+        if is_recorded {
+            unsynced.clear();
+        }
+
+        writes.queued -= 1;
+        if writes.queued == 0 {
+            writes.last = None;
+            if writes.open.is_none() {
+                writes.pending = None;
+            }
+        }
+    }
+
+    /// Commits a batch. A mapping's pages that another mount has written to meanwhile are merged instead.
     async fn commit_batch(
         &self,
         file: &Arc<OpenFile>,
@@ -328,26 +319,12 @@ impl FileSystem {
         }
     }
 
-    /// Notes the result of a change that the kernel has made to its own pages too.
-    pub(super) fn changed_by_kernel(&self, file: &OpenFile, attr: Attr) {
-        self.changed(attr);
-        file.pages.lock().advance(&attr);
-    }
-
-    /// Notes the result of this client's own change to a file.
-    pub(super) fn changed(&self, attr: Attr) -> Attr {
-        let mut table = self.table.lock();
-        if table.committed.peek(&attr.id).is_none_or(|known| known.data_version <= attr.data_version) {
-            table.committed.put(attr.id, attr);
-        }
-        drop(table);
-        self.observe(attr)
-    }
-
+    /// Makes durable what has been written to the file, in the local tier and in batches.
     pub(super) async fn flush(self: &Arc<Self>, file: &Arc<OpenFile>) -> Result<()> {
         self.sync_spool(file).await.and(self.flush_batches(file).await)
     }
 
+    /// Seals the open batch, and waits for all of the file's batches to commit.
     pub(super) async fn flush_batches(self: &Arc<Self>, file: &Arc<OpenFile>) -> Result<()> {
         let last = {
             let mut writes = file.writes.lock();
@@ -388,6 +365,7 @@ impl FileSystem {
         }
     }
 
+    /// Makes durable what has been written to every open file.
     pub async fn flush_all(self: &Arc<Self>) -> Result<()> {
         join_all(self.open_files().iter().map(|file| self.flush(file))).await.into_iter().collect()
     }

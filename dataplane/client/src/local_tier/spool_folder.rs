@@ -12,16 +12,18 @@ use std::{
 use async_trait::async_trait;
 use millrace_core::buffer::Buffer;
 
+/// A folder of spools. Positions and lengths are multiples of a page. The simulation has one of its own.
 #[async_trait]
 pub trait SpoolFolder: Send + Sync {
-    /// Each name, with its size.
+    /// Lists each file's name, with its size.
     async fn list(&self) -> io::Result<Vec<(String, u64)>>;
 
-    /// An empty file, whose name is durable.
+    /// Makes an empty file, whose name is durable.
     async fn create(&self, name: &str) -> io::Result<()>;
 
     async fn write(&self, name: &str, position: u64, bytes: Buffer) -> io::Result<()>;
 
+    /// Makes durable the writes to a file that have finished.
     async fn sync(&self, name: &str) -> io::Result<()>;
 
     async fn read(&self, name: &str, position: u64, len: usize) -> io::Result<Buffer>;
@@ -35,6 +37,7 @@ pub trait SpoolFolder: Send + Sync {
     fn mark(&self, name: &str, is_backlog: bool) -> io::Result<()>;
 }
 
+/// A spool folder on a real disk. It is locked against other processes while it is open.
 pub struct Folder {
     path: PathBuf,
     /// A folder with an empty file for each spool of the backlog.
@@ -44,24 +47,25 @@ pub struct Folder {
 }
 
 impl Folder {
-    /// `free_percent` of the disk is left to others.
+    /// Opens the folder, and makes it if it is missing. `free_percent` of the disk is left to others.
     pub fn open(path: PathBuf, marks: Option<PathBuf>, free_percent: u64) -> io::Result<Self> {
-        marks
-            .iter()
-            .chain([&path])
-            .try_for_each(|folder| fs::DirBuilder::new().recursive(true).mode(0o700).create(folder))?;
+        for folder in marks.iter().chain([&path]) {
+            fs::DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
+        }
         // Up to three levels may be new.
-        path.canonicalize()?
-            .ancestors()
-            .take(4)
-            .filter_map(|folder| File::open(folder).ok())
-            .for_each(|folder| drop(folder.sync_all()));
+        for level in path.canonicalize()?.ancestors().take(4) {
+            if let Ok(folder) = File::open(level) {
+                let _ = folder.sync_all();
+            }
+        }
+
         let lock = File::open(&path)?;
         lock.try_lock().map_err(|_| io::Error::other("another process is using it"))?;
         Ok(Self { path, marks, free_percent, _lock: lock })
     }
 
-    async fn with<T: Send + 'static>(
+    /// Runs `work` on a thread that may block, with the file open for direct I/O if its file system allows that.
+    async fn with_file<T: Send + 'static>(
         &self,
         name: &str,
         work: impl FnOnce(File) -> io::Result<T> + Send + 'static,
@@ -89,16 +93,16 @@ impl SpoolFolder for Folder {
     }
 
     async fn write(&self, name: &str, position: u64, bytes: Buffer) -> io::Result<()> {
-        self.with(name, move |file| file.write_all_at(&bytes, position)).await
+        self.with_file(name, move |file| file.write_all_at(&bytes, position)).await
     }
 
     async fn sync(&self, name: &str) -> io::Result<()> {
-        self.with(name, |file| file.sync_data()).await
+        self.with_file(name, |file| file.sync_data()).await
     }
 
     async fn read(&self, name: &str, position: u64, len: usize) -> io::Result<Buffer> {
         let mut bytes = Buffer::new(len);
-        self.with(name, move |file| file.read_exact_at(&mut bytes, position).map(|()| bytes)).await
+        self.with_file(name, move |file| file.read_exact_at(&mut bytes, position).map(|()| bytes)).await
     }
 
     async fn remove(&self, name: &str) -> io::Result<()> {
@@ -112,10 +116,13 @@ impl SpoolFolder for Folder {
     }
 
     fn mark(&self, name: &str, is_backlog: bool) -> io::Result<()> {
-        match self.marks.as_ref().map(|marks| marks.join(name)) {
-            Some(mark) if is_backlog => File::create(mark).map(drop),
-            Some(mark) if mark.exists() => fs::remove_file(mark),
-            _ => Ok(()),
+        let Some(marks) = &self.marks else { return Ok(()) };
+        let mark = marks.join(name);
+        if is_backlog {
+            File::create(mark)?;
+        } else if mark.exists() {
+            fs::remove_file(mark)?;
         }
+        Ok(())
     }
 }

@@ -18,7 +18,7 @@ use tokio::time::timeout;
 
 use crate::{
     error::{Error, Result},
-    fs::{Context, FileSystem, handles::OpenFile},
+    fs::{Context, FileSystem, state::OpenFile},
 };
 
 /// A file whose pages take longer to drop does not hold up the news of others.
@@ -70,7 +70,8 @@ impl FileSystem {
         Ok(())
     }
 
-    /// For a mount that has just taken a lock. The last holder did not wait for it if it was slow to answer.
+    /// Has the kernel drop the file's pages if they are older than these attributes. A mount that has just taken a lock
+    /// needs this: the last holder did not wait for it if it was slow to answer.
     pub(in crate::fs) async fn drop_if_stale(&self, file: &OpenFile, attr: &Attr) -> Result<()> {
         if file.pages.lock().agreed.is_some_and(|agreed| agreed < attr.data_version) {
             let Attr { id: inode, data_version, size, .. } = *attr;
@@ -80,7 +81,9 @@ impl FileSystem {
         Ok(())
     }
 
-    /// For attributes that go to `stat`. If a notification comes before the kernel has taken them in, it passes them to
+    /// Tells the kernel that a file has grown, before these attributes go to `stat`.
+    ///
+    /// If a notification comes before the kernel has taken them in, it passes them to
     /// the caller and keeps its old size, and a mapping of the size that was shown would get SIGBUS.
     pub(in crate::fs) async fn drop_if_grown(&self, attr: &Attr) -> Result<()> {
         let grown = self.file(attr.id).filter(|file| attr.size > file.pages.lock().size);
@@ -107,6 +110,8 @@ impl FileSystem {
         }
     }
 
+    /// Waits for other kernels to drop their pages from before this version.
+    ///
     /// The change is durable whatever comes of this, and a reader that misses it catches up by itself.
     pub(in crate::fs) async fn await_readers_of(&self, file: CachedFile) {
         if self.page_cache.get().is_some() {
@@ -117,7 +122,7 @@ impl FileSystem {
     }
 }
 
-/// `None` once the file system is gone.
+/// Waits for one answer from the owner, and acts on it. Returns `None` once the file system is gone.
 async fn round(fs: &Weak<FileSystem>, heard: &mut u64) -> Option<Result<()>> {
     let (session, files) = {
         let fs = fs.upgrade()?;
@@ -139,6 +144,7 @@ async fn round(fs: &Weak<FileSystem>, heard: &mut u64) -> Option<Result<()>> {
     Some(follow.await)
 }
 
+/// Follows other mounts' writes for as long as the mount lasts.
 pub(super) async fn run(fs: Weak<FileSystem>) {
     let mut heard = 0;
     while let Some(outcome) = round(&fs, &mut heard).await {

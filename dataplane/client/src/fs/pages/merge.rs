@@ -6,28 +6,16 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use millrace_admin::backoff::Backoff;
-use millrace_core::buffer::{Buffer, Share};
 
-use super::{
-    Conflict,
-    baseline::{BLOCK_BYTES, Original},
-};
 use crate::{
-    error::{Error, Result},
-    fs::{FileSystem, handles::OpenFile, read::fetch, rewrite::Terms, write::add_piece},
+    error::{Conflict, Error, Result, Unwritable},
+    fs::{
+        FileSystem,
+        commit::{Terms, add_piece},
+        extents::fetch,
+        state::{BLOCK_BYTES, Dirty, OpenFile},
+    },
 };
-
-/// Pages that the kernel has written back.
-pub struct Dirty {
-    pub offset: u64,
-    pub bytes: Buffer,
-    pub original: Original,
-    /// Whether blocks that have no original are taken to have been as they are in the file now.
-    pub is_trusted: bool,
-    /// The data version at which the oldest of them was read.
-    pub read_at: u64,
-    pub _share: Share,
-}
 
 /// A file's present bytes, by the offset of each block. One that the file ends in is short.
 type Blocks = BTreeMap<u64, Vec<u8>>;
@@ -46,7 +34,7 @@ fn merge(original: &[u8], ours: &[u8], current: &mut [u8]) -> std::result::Resul
     Ok(())
 }
 
-/// Returns the blocks that have changed.
+/// Merges written-back pages into the file's blocks, and returns the blocks that have changed.
 fn apply(dirty: &[Dirty], before: &Blocks) -> std::result::Result<Blocks, Conflict> {
     let mut blocks = before.clone();
     for Dirty { offset, bytes, original, is_trusted, .. } in dirty {
@@ -113,6 +101,7 @@ impl FileSystem {
         self.commit(file, writer.seal(pieces).await, terms).await.map(drop)
     }
 
+    /// Merges and commits, again for as long as other mounts get in between, up to the I/O timeout.
     pub(in crate::fs) async fn commit_merged(
         &self,
         file: &Arc<OpenFile>,
@@ -125,7 +114,8 @@ impl FileSystem {
                 // A blob that cannot be read may just have been overwritten.
                 Err(error) if error.errno() == libc::EAGAIN || matches!(error, Error::Unreadable(_)) => {
                     if !backoff.wait().await {
-                        return Err(Error::Unwritable(format!("the pages of a mapping: {error}")));
+                        let pages = Unwritable::MappedPages { inode: file.inode, cause: Box::new(error) };
+                        return Err(Error::Unwritable(pages));
                     }
                 }
                 outcome => return outcome,

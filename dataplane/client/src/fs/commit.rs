@@ -1,20 +1,26 @@
-//! Committing a batch. If a move has closed one of its groups since it was begun, the commit is refused,
-//! and the batch is read back and written again elsewhere.
+//! Committing a sealed blob to a file.
+//!
+//! A commit is fenced on the generations of the groups that it wrote to. If a move has closed one of them since the
+//! blob was begun, the commit is refused, and the bytes are read back and written again elsewhere. That spares every
+//! write from keeping its bytes in memory until it commits, and costs a second write in the rare case.
+//!
+//! A blob that could not be stored is committed too, with no pieces, so that the owner has its shards deleted.
 
 use millrace_admin::backoff::Backoff;
 use millrace_core::ids::InodeId;
 use millrace_protocol::{
     error::Error as MetadataError,
-    inode::{Attr, Time},
+    inode::{Attr, Extent, Time},
     metadata::{Commit, Mutation, Piece},
 };
 use millrace_telemetry::metrics::Counter;
 
-use super::{Context, FileSystem, handles::OpenFile, write::add_piece};
+use super::{Context, FileSystem, state::OpenFile};
 use crate::{
     blob::{
+        draft::Draft,
         reader,
-        writer::{BlobWriter, Draft, Sealed},
+        writer::{BlobWriter, Sealed},
     },
     error::{Error, Result},
     session::Session,
@@ -25,6 +31,7 @@ pub(super) const MOVED: Error = Error::Metadata(MetadataError::Moved);
 static REWRITTEN: Counter<0> =
     Counter::new("client_rewritten_bytes", "Bytes written again because a move closed their group", []);
 
+/// What a commit says besides its blobs and pieces.
 #[derive(Clone, Copy)]
 pub(super) struct Terms {
     /// When the last of the bytes was written.
@@ -33,21 +40,51 @@ pub(super) struct Terms {
     pub unchanged_since: Option<u64>,
 }
 
+/// What becomes of a commit's blobs, going by its answer.
+#[derive(PartialEq, Eq)]
+pub(super) enum BlobFate {
+    /// The client must leave them alone. The owner has mapped them in or had them deleted, or it is not known which.
+    Leave,
+    /// A move fenced the commit off, so no file uses them. The client must [`discard`] them, and may read them first.
+    Discard,
+}
+
+impl BlobFate {
+    pub fn after(committed: &Result<Attr>) -> Self {
+        match committed {
+            Err(Error::Metadata(MetadataError::Moved)) => Self::Discard,
+            Ok(_) | Err(_) => Self::Leave,
+        }
+    }
+}
+
+/// Adds the piece that comes next in a blob, as part of the last one if it continues that.
+pub(super) fn add_piece(pieces: &mut Vec<Piece>, extent: Extent, append: bool) {
+    match pieces.last_mut() {
+        Some(last) if last.append == append && (append || last.extent.end() == extent.offset) => {
+            last.extent.len += extent.len
+        }
+        _ => pieces.push(Piece { extent, append }),
+    }
+}
+
 /// A commit in which no piece uses the blobs, and which therefore deletes them.
 fn unused(inode: InodeId, blobs: &[Draft]) -> Commit {
     let blobs = blobs.iter().map(Draft::written).collect();
     Commit { inode, blobs, pieces: Vec::new(), ownership: None, replaces: None, unchanged_since: None }
 }
 
-/// If this fails, the shards are left for the sweep that follows the session's end.
+/// Has blobs that no file uses deleted. If this fails, the shards are left for the sweep that follows the session's
+/// end.
 pub(super) async fn discard(session: &Session, inode: InodeId, blobs: &[Draft]) {
     let _ = session.mutate::<Attr>(&mut Context::default(), Mutation::Commit(unused(inode, blobs))).await;
 }
 
 impl FileSystem {
+    /// Maps the pieces into the file, and writes them again as often as moves require, up to the I/O timeout.
     pub(super) async fn commit(&self, file: &OpenFile, mut sealed: Sealed, terms: Terms) -> Result<Attr> {
         let mut backoff = Backoff::new(self.pool.metadata.io_timeout);
-        let mut stripe_count = u8::MAX;
+        let mut group_count = u8::MAX;
         let ownership = *file.draining.lock();
         loop {
             let Sealed { blobs, pieces } = sealed;
@@ -60,21 +97,23 @@ impl FileSystem {
             let mut context = Context::default();
             context.time = Some(terms.written);
             let committed = file.session.mutate(&mut context, Mutation::Commit(commit)).await;
-            context.held = None;
+            context.release_retained();
+
             let pieces = pieces?;
-            if committed != Err(MOVED) {
+            if BlobFate::after(&committed) == BlobFate::Leave {
                 let attr = committed?;
                 self.changed(attr);
                 self.note_readers(file, &context, &attr);
                 self.note_fragments(&attr, &pieces);
                 return Ok(attr);
             }
+
             // With fewer groups each time, there is less chance of meeting the next move.
-            stripe_count = stripe_count
+            group_count = group_count
                 .min(blobs.iter().map(|draft| draft.blob.groups().len() as u8).max().unwrap_or(1))
                 .div_ceil(2);
             let again = if backoff.wait().await {
-                self.rewrite(&file.session, &blobs, &pieces, stripe_count).await
+                self.rewrite(&file.session, &blobs, &pieces, group_count).await
             } else {
                 Err(MOVED)
             };
@@ -83,20 +122,22 @@ impl FileSystem {
         }
     }
 
+    /// Copies the pieces of blobs that were fenced off into a new blob.
     async fn rewrite(
         &self,
         session: &Session,
         blobs: &[Draft],
         pieces: &[Piece],
-        stripe_count: u8,
+        group_count: u8,
     ) -> Result<Sealed> {
         self.pool.refresh().await?;
-        // That of the batch itself, which comes after its detours.
+        // The main blob comes after its detours, which may be narrower.
         let layout = blobs.last().ok_or(MOVED)?.blob.layout;
-        let mut writer = BlobWriter::new(self.pool.clone(), session.blob_ids.clone(), (layout, stripe_count));
+        let mut writer = BlobWriter::new(self.pool.clone(), session.blob_ids.clone(), layout, group_count);
         let mut moved = Vec::new();
         let mut left = pieces.iter().map(|piece| piece.extent.len).sum::<u64>();
         REWRITTEN.with([]).inc_by(left);
+
         let copy = async {
             let mut share = None;
             for Piece { extent, append } in pieces {
@@ -104,7 +145,7 @@ impl FileSystem {
                     blobs.iter().find(|draft| draft.blob.id == extent.blob).ok_or(MOVED)?;
                 let mut done = 0;
                 while done < extent.len {
-                    // A stripe's worth at once: writers that each held part of one could all wait for ever.
+                    // A stripe's worth at once: writers that each had part of one could all wait for ever.
                     let share = match &mut share {
                         Some(share) if !writer.at_stripe_end() => share,
                         spent => spent.insert(
@@ -127,6 +168,7 @@ impl FileSystem {
             Ok(())
         };
         let copied: Result<()> = copy.await;
+
         if writer.is_empty() {
             return Err(copied.err().unwrap_or(MOVED));
         }

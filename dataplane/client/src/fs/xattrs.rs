@@ -1,0 +1,67 @@
+//! Extended attributes, including two that are computed and not stored.
+
+use std::sync::Arc;
+
+use millrace_core::ids::{InodeId, VolumeId};
+use millrace_protocol::{
+    inode::Name,
+    metadata::{FileVersion, Mutation, Query},
+};
+
+use super::{Context, FileSystem};
+use crate::error::Result;
+
+/// How many files at or beneath a path are still in some node's local tier.
+pub const BACKLOG_XATTR: &str = "user.millrace.backlog";
+/// Names a file's present contents throughout its pool.
+pub const VERSION_XATTR: &str = "user.millrace.version";
+
+impl FileSystem {
+    /// The file that a value of [`VERSION_XATTR`] stands for, if it is in this pool.
+    pub fn parse_version(&self, value: &str) -> Option<FileVersion> {
+        let mut numbers = value.strip_prefix(&self.pool_name())?.split(' ').map(|number| number.parse().ok());
+        Some(FileVersion {
+            volume: VolumeId(numbers.next()??),
+            inode: InodeId(numbers.next()??),
+            data_version: numbers.next()??,
+        })
+    }
+
+    fn pool_name(&self) -> String {
+        let pool = self.pool.view().map.pool;
+        format!("v1 {} {} ", pool.uuid, pool.incarnation)
+    }
+
+    pub async fn get_xattr(self: &Arc<Self>, inode: InodeId, name: &[u8]) -> Result<Name> {
+        if name == BACKLOG_XATTR.as_bytes() {
+            let mut count = 0;
+            self.walk(inode, |attr| count += u64::from(attr.ownership.exists())).await?;
+            Ok(Name::from(count.to_string()))
+        } else if name == VERSION_XATTR.as_bytes() {
+            self.settle(inode).await;
+            let version = self.attr(&mut Context::default(), inode).await?.data_version;
+            let volume = self.session.read().volume.id;
+            Ok(Name::from(format!("{}{} {} {version}", self.pool_name(), volume.0, inode.0)))
+        } else {
+            let query = Query::GetXattr { inode, name: Name::from(name) };
+            self.or_removed(inode, self.query(&mut Context::default(), query).await)
+        }
+    }
+
+    pub async fn list_xattrs(&self, inode: InodeId) -> Result<Vec<Name>> {
+        self.or_removed(inode, self.query(&mut Context::default(), Query::ListXattrs(inode)).await)
+    }
+
+    /// Sets an attribute or, with no value, removes it.
+    pub async fn set_xattr(
+        &self,
+        context: &mut Context,
+        inode: InodeId,
+        name: &[u8],
+        value: Option<Name>,
+        must_exist: Option<bool>,
+    ) -> Result<()> {
+        let change = Mutation::SetXattr { inode, name: Name::from(name), value, must_exist };
+        self.or_removed(inode, self.mutate(context, change).await)
+    }
+}

@@ -1,0 +1,175 @@
+//! A client's connection to a pool: its view of the drives, and its requests to them. All of a process's mounts of one
+//! pool share it, and so share its memory limits.
+//!
+//! The view is refreshed on a timer and after failures, so it may always be a little out of date. That is safe: a
+//! commit is fenced on the groups that it wrote to, and a reader that finds a shard gone refreshes the view and asks
+//! again.
+
+mod placement;
+mod probes;
+mod shards;
+
+use std::{
+    collections::HashMap,
+    num::NonZeroUsize,
+    sync::{Arc, Weak, atomic::AtomicUsize},
+    time::Duration,
+};
+
+use bytes::Bytes;
+use lru::LruCache;
+use millrace_admin::connection::{MetadataClient, Seed};
+use millrace_core::{
+    buffer::Budget,
+    ids::{BlobId, TargetId},
+};
+use millrace_protocol::{error::Error as MetadataError, view::PoolView};
+use millrace_telemetry::metrics::Gauge;
+use millrace_transport::{
+    keys::Identity,
+    peers::{Mode, Peers},
+    tcp::Tcp,
+};
+use parking_lot::{Mutex, RwLock};
+use tokio::{
+    sync::{OnceCell, Semaphore},
+    time::Instant,
+};
+
+use crate::error::Result;
+
+/// How long I/O waits for passing trouble before it fails.
+pub const DEFAULT_IO_TIMEOUT: Duration = Duration::from_secs(120);
+const REFRESH_INTERVAL: Duration = Duration::from_secs(2);
+const WRITE_BUFFER_BYTES: u32 = 128 << 20;
+const READ_AHEAD_BYTES: u32 = 128 << 20;
+const REMEMBERED_REPORTS: NonZeroUsize = NonZeroUsize::new(256).expect("not zero");
+const SHARED_SHARDS: NonZeroUsize = NonZeroUsize::new(64).expect("not zero");
+/// Each rebuild has up to a stripe in memory.
+const CONCURRENT_REBUILDS: usize = 16;
+
+static FALLBACKS: Gauge<0> =
+    Gauge::new("transport_fallbacks", "Addresses that offer RDMA and are reached over TCP", []);
+
+/// A whole shard, which is fetched by the first of the reads that need it.
+type SharedShard = Arc<OnceCell<Bytes>>;
+
+#[derive(PartialEq, Eq, Hash)]
+struct ShardKey {
+    blob: BlobId,
+    stripe: u32,
+    index: u8,
+}
+
+/// A connection to one pool's metadata servers and targets.
+pub struct PoolClient {
+    pub metadata: MetadataClient,
+    peers: Peers,
+    /// Whether its requests are for maintenance, and not for an application.
+    pub(crate) is_background: bool,
+    view: RwLock<Arc<PoolView>>,
+    /// When the last refresh began. It is locked during a refresh.
+    refreshed: tokio::sync::Mutex<Instant>,
+    /// When each target last failed a request, or was late with one.
+    suspects: Mutex<HashMap<TargetId, Instant>>,
+    /// The blobs that each target has been told it has a bad shard of.
+    reported: Mutex<LruCache<(TargetId, BlobId), ()>>,
+    /// The latest whole cells of stripes that have lost one.
+    shared_shards: Mutex<LruCache<ShardKey, SharedShard>>,
+    /// For bytes that have been accepted, until their stripes are stored.
+    pub(crate) write_budget: Budget,
+    pub(crate) read_ahead_budget: Budget,
+    pub(crate) rebuilds: Semaphore,
+    /// How many stripes are being stored, and so will soon give back some of the write budget.
+    pub(crate) stripes_in_flight: AtomicUsize,
+}
+
+impl PoolClient {
+    /// Connects over the real network, for an application.
+    pub async fn connect(
+        seed: Seed,
+        identity: &Identity,
+        mode: Mode,
+        io_timeout: Duration,
+    ) -> Result<Arc<Self>> {
+        let tls = Arc::new(
+            Tcp::tls_client(&identity.authority)
+                .map_err(|error| MetadataError::Invalid(error.to_string()))?,
+        );
+        let peers =
+            Peers::new(mode, Arc::new(Tcp::default()), identity.credential.clone()).with_tls(tls.clone());
+        Self::over(MetadataClient::over(tls, seed, identity, io_timeout), peers, false).await
+    }
+
+    /// Connects over the given transports. `is_background` marks all its requests as maintenance.
+    pub async fn over(metadata: MetadataClient, peers: Peers, is_background: bool) -> Result<Arc<Self>> {
+        let pool = Arc::new(Self {
+            is_background,
+            refreshed: Instant::now().into(),
+            view: Arc::new(metadata.view().await?).into(),
+            metadata,
+            peers,
+            suspects: Mutex::default(),
+            reported: LruCache::new(REMEMBERED_REPORTS).into(),
+            shared_shards: LruCache::new(SHARED_SHARDS).into(),
+            write_budget: Budget::new(WRITE_BUFFER_BYTES),
+            read_ahead_budget: Budget::new(READ_AHEAD_BYTES),
+            rebuilds: Semaphore::new(CONCURRENT_REBUILDS),
+            stripes_in_flight: AtomicUsize::new(0),
+        });
+        pool.note_rails(&pool.view());
+        tokio::spawn(keep_fresh(Arc::downgrade(&pool)));
+        Ok(pool)
+    }
+
+    /// The latest view that the client has, with no request.
+    pub fn view(&self) -> Arc<PoolView> {
+        self.view.read().clone()
+    }
+
+    /// A view no older than this call. Concurrent callers share one request.
+    pub async fn refresh(&self) -> Result<Arc<PoolView>> {
+        let asked = Instant::now();
+        let mut refreshed = self.in_time(self.refreshed.lock()).await?;
+        if *refreshed < asked {
+            let began = Instant::now();
+            let view = self.metadata.view().await?;
+
+            let new = view.map.pool;
+            let old = self.view().map.pool;
+            if new.uuid != old.uuid || new.incarnation < old.incarnation {
+                return Err(MetadataError::Conflict("the servers now belong to another pool".into()).into());
+            }
+
+            self.note_rails(&view);
+            *self.view.write() = Arc::new(view);
+            *refreshed = began;
+        }
+        Ok(self.view())
+    }
+
+    fn note_rails(&self, view: &PoolView) {
+        for node in &view.nodes {
+            self.peers.set_rails(node.data, &node.rails);
+        }
+    }
+
+    /// Bounds a wait behind other callers, each of which may take a whole I/O timeout of its own.
+    pub(crate) async fn in_time<T>(&self, turn: impl Future<Output = T>) -> Result<T> {
+        let waited = tokio::time::timeout(self.metadata.io_timeout, turn).await;
+        Ok(waited.map_err(|_| MetadataError::Unavailable("earlier requests are still waiting".into()))?)
+    }
+}
+
+/// Refreshes the view for as long as the client is in use.
+async fn keep_fresh(pool: Weak<PoolClient>) {
+    loop {
+        tokio::time::sleep(REFRESH_INTERVAL).await;
+        let Some(pool) = pool.upgrade() else { return };
+        pool.shared_shards.lock().clear();
+        FALLBACKS.with([]).set(pool.peers.fallbacks() as f64);
+        if let Err(error) = pool.refresh().await {
+            tracing::warn!(%error, "cannot refresh the pool map");
+        }
+    }
+}

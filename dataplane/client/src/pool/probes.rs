@@ -1,0 +1,52 @@
+//! Testing the storage network, for diagnosis. The errors are only ever shown, so they are text.
+
+use std::{collections::BTreeSet, time::Duration};
+
+use futures::future::join_all;
+use millrace_core::{
+    buffer::Buffer,
+    endpoint::{Endpoint, TransportKind},
+    ids::DriveId,
+    record,
+};
+use millrace_protocol::target::{Operation, Reply, Request};
+
+use super::PoolClient;
+
+impl PoolClient {
+    /// Connects to every storage node, and returns the transports chosen, or the first failure if there
+    /// are nodes and none can be reached.
+    pub async fn reach_all(&self) -> Result<BTreeSet<TransportKind>, String> {
+        let endpoints: Vec<Endpoint> = self.view().nodes.iter().map(|node| node.data).collect();
+        let outcomes = join_all(endpoints.iter().map(|endpoint| self.peers.connection(*endpoint))).await;
+        match outcomes.first() {
+            Some(Err(error)) if outcomes.iter().all(Result::is_err) => Err(error.to_string()),
+            _ => Ok(outcomes.iter().flatten().map(|connection| connection.kind()).collect()),
+        }
+    }
+
+    /// Sends a storage node `sent` bytes and has it send back `len`, with no drive involved. Returns the transport.
+    pub async fn echo(
+        &self,
+        endpoint: Endpoint,
+        sent: u32,
+        len: u32,
+        limit: Duration,
+    ) -> Result<TransportKind, String> {
+        let mut payload = Buffer::new(sent as usize);
+        payload.fill(0);
+        let head = record::message(&Request {
+            drive: DriveId(Default::default()),
+            operation: Operation::Echo { len },
+            background: true,
+        });
+        let request =
+            millrace_transport::Request { head, payload: Some(payload.into()), reply_capacity: len as usize };
+
+        let reply = self.peers.call(endpoint, request, limit).await.map_err(|error| error.to_string())?;
+        record::decode::<Reply>(&reply.head)
+            .map_err(|error| error.to_string())?
+            .map_err(|error| error.to_string())?;
+        Ok(self.peers.connection(endpoint).await.map_err(|error| error.to_string())?.kind())
+    }
+}
