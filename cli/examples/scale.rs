@@ -1,4 +1,4 @@
-//! Measures a pool with many clients or many files. `e2e/bench/scale.sh` runs it.
+//! Measures a pool with many clients or many files. `e2e/benchmarks/scale.sh` runs it.
 
 use std::{
     cell::Cell,

@@ -20,6 +20,7 @@ pub struct Output {
 }
 
 impl Output {
+    /// Prints `value` as JSON, or else what `text` returns.
     pub fn show(&self, value: &impl Serialize, text: impl FnOnce() -> String) -> Result<()> {
         print(&match self.format {
             Format::Text => text(),
@@ -28,7 +29,7 @@ impl Output {
     }
 }
 
-/// A closed pipe, as in `| head`, is not an error.
+/// Writes to standard output. A closed pipe, as in `| head`, is not an error.
 pub fn print(text: &str) -> Result<()> {
     match std::io::stdout().write_all(text.as_bytes()) {
         Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
@@ -36,7 +37,7 @@ pub fn print(text: &str) -> Result<()> {
     }
 }
 
-/// A column that no row fills is left out.
+/// Lays rows out in columns. A column that no row fills is left out.
 pub fn table<const COLUMNS: usize>(
     header: [&str; COLUMNS],
     rows: impl IntoIterator<Item = [String; COLUMNS]>,
@@ -53,7 +54,7 @@ pub fn table<const COLUMNS: usize>(
     rows.iter().map(line).collect()
 }
 
-/// For a cell of a table.
+/// A size as a cell of a table, which is empty if there is none.
 pub fn bytes(count: Option<u64>) -> String {
     count.map(millrace_core::size::display).unwrap_or_default()
 }
@@ -61,4 +62,11 @@ pub fn bytes(count: Option<u64>) -> String {
 /// Seconds since the Unix epoch, as a time in UTC.
 pub fn time(unix_s: u64) -> String {
     jiff::Timestamp::from_second(unix_s as i64).map(|time| time.to_string()).unwrap_or_default()
+}
+
+/// Says that a volume or a Dataset has gone to the trash, and what can be done with it there.
+pub fn note_trashed(name: &str) {
+    eprintln!(
+        "{name} is in the trash: `millrace volume undelete` brings it back, and `purge` deletes it for good"
+    );
 }

@@ -1,4 +1,10 @@
-//! Flags that several commands share.
+//! Flags that several commands share, and what the environment says.
 
+pub mod engine;
+pub mod listing;
+pub mod location;
+pub mod mount;
+pub mod pod;
 pub mod s3;
 pub mod source;
+pub mod values;

@@ -5,6 +5,11 @@ use std::time::Duration;
 use millrace_protocol::error::Error as MetadataError;
 use tokio::time::Instant;
 
+const FIRST_DELAY: Duration = Duration::from_millis(5);
+const LONGEST_DELAY: Duration = Duration::from_millis(500);
+
+/// Paces the attempts at one operation, until its I/O timeout. Each delay is twice the last, less a random part, so
+/// that clients which failed together do not return together.
 pub struct Backoff {
     deadline: Instant,
     delay: Duration,
@@ -12,7 +17,7 @@ pub struct Backoff {
 
 impl Backoff {
     pub fn new(io_timeout: Duration) -> Self {
-        Self { deadline: Instant::now() + io_timeout, delay: Duration::from_millis(5) }
+        Self { deadline: Instant::now() + io_timeout, delay: FIRST_DELAY }
     }
 
     /// Sleeps before the next attempt, or returns false if the deadline has passed.
@@ -21,34 +26,36 @@ impl Backoff {
             return false;
         }
         tokio::time::sleep(self.delay.mul_f64(0.5 + fastrand::f64() / 2.0)).await;
-        self.delay = (self.delay * 2).min(Duration::from_millis(500));
+        self.delay = (self.delay * 2).min(LONGEST_DELAY);
         true
     }
 }
 
-/// Waits for a node's local tier to drain a file.
+/// Paces the attempts at a call that is refused until a node's local tier has drained a file.
 pub struct DrainWait {
     io_timeout: Duration,
     began: Instant,
-    heard: Instant,
+    /// When the file was last said to be draining.
+    last_progress: Instant,
 }
 
 impl DrainWait {
     const LONGEST: Duration = Duration::from_hours(1);
 
-    /// `io_timeout` is for a node that has gone silent.
+    /// `io_timeout` bounds the wait for a node that has gone silent. A node that is draining gets up to an hour.
     pub fn new(io_timeout: Duration) -> Self {
-        Self { io_timeout, began: Instant::now(), heard: Instant::now() }
+        Self { io_timeout, began: Instant::now(), last_progress: Instant::now() }
     }
 
-    /// Whether the call that had this outcome is to be made again.
+    /// Whether to make the call again, given its error if it had one. It sleeps first if the file is locally owned.
     pub async fn after(&mut self, error: Option<&MetadataError>) -> bool {
         let Some(MetadataError::LocallyOwned { is_draining, .. }) = error else { return false };
         if *is_draining {
-            self.heard = Instant::now();
+            self.last_progress = Instant::now();
         }
         let waited = self.began.elapsed();
-        tokio::time::sleep((waited / 4).clamp(Duration::from_millis(10), Duration::from_millis(500))).await;
-        self.heard.elapsed() < self.io_timeout && waited < Self::LONGEST
+        let delay = (waited / 4).clamp(Duration::from_millis(10), LONGEST_DELAY);
+        tokio::time::sleep(delay).await;
+        self.last_progress.elapsed() < self.io_timeout && waited < Self::LONGEST
     }
 }

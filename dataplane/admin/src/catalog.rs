@@ -1,16 +1,17 @@
-//! The typed calls on a pool's catalog. Each is safe to repeat, and is retried until the client's timeout.
+//! The typed calls on a pool's catalog. Each is safe to repeat, and is retried until the client's I/O timeout.
 
 use std::{collections::BTreeSet, time::Duration};
 
 use millrace_core::{
-    ids::{PoolId, TargetId, VolumeId},
+    ids::{BlobId, PoolId, TargetId, VolumeId},
     layout::Protection,
 };
 use millrace_protocol::{
     dataset::{DatasetUpdate, cache_report::CacheReport},
     error::{Error, Result},
+    inode::Name,
     lease::Lease,
-    metadata::{Call, Request},
+    metadata::{Call, Opened, Request},
     volume::{Label, Usage, Volume, VolumeCopy, VolumeInfo, VolumeSpec},
 };
 
@@ -55,14 +56,27 @@ impl MetadataClient {
         loop {
             let request = Request::Namespace(source, Call::CopyVolume(copy.clone()));
             let outcome = self.call::<Option<VolumeInfo>>(request).await;
-            if !drain.after(outcome.as_ref().err()).await
-                && let Some(copy) = outcome?
-            {
+            let awaits_local_tier = drain.after(outcome.as_ref().err()).await;
+            if !awaits_local_tier && let Some(copy) = outcome? {
                 return Ok(copy);
             }
             tokio::time::sleep(delay).await;
             delay = (2 * delay).min(Duration::from_millis(250));
         }
+    }
+}
+
+/// What a mount needs outside its session.
+impl MetadataClient {
+    /// Opens a session named `client`. An earlier one of that name is resumed if `resume` is set, and otherwise ended.
+    pub async fn open_session(&self, volume: VolumeId, client: &str, resume: bool) -> Result<Box<Opened>> {
+        self.call(Request::Namespace(volume, Call::Open { client: client.into(), resume })).await
+    }
+
+    /// Reads part of an archived blob's object through a storage node. The caller verifies its frames.
+    pub async fn read_archive(&self, blob: BlobId, offset: u64, len: u32) -> Result<Vec<u8>> {
+        let stored: Name = self.call(Request::ReadArchive { blob, offset, len }).await?;
+        Ok(stored.into_vec())
     }
 }
 
@@ -73,10 +87,12 @@ impl MetadataClient {
         self.call(Request::DeleteVolume(volume)).await
     }
 
+    /// What is in the trash, oldest first.
     pub async fn trash(&self) -> Result<Vec<VolumeInfo>> {
         self.call(Request::ListTrash).await
     }
 
+    /// Brings a volume back from the trash, under a name that must be free.
     pub async fn undelete_volume(&self, volume: VolumeId, name: String) -> Result<()> {
         self.call(Request::UndeleteVolume { volume, name }).await
     }

@@ -1,4 +1,8 @@
 //! Reaching the metadata servers: finding one that answers, and following a volume to its owner.
+//!
+//! Any server answers for the catalog, and only a volume's owner answers for that volume. The client remembers who last
+//! answered for each, and otherwise asks a server at random, which redirects it if need be. What it remembers is only
+//! a hint, and is forgotten at the first failure.
 
 use std::{collections::HashMap, io, net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
 
@@ -18,7 +22,9 @@ use parking_lot::Mutex;
 
 use crate::backoff::Backoff;
 
+/// How long one server gets to answer, before another is tried.
 const CALL_TIMEOUT: Duration = Duration::from_secs(5);
+/// The same for a read of the archive, which the server must first fetch from S3.
 const ARCHIVE_TIMEOUT: Duration = Duration::from_secs(30);
 const SEED_TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -27,7 +33,7 @@ const SEED_TIMEOUT: Duration = Duration::from_secs(2);
 pub enum Seed {
     /// `host:port`; the host may have several addresses.
     Name(String),
-    /// A file that holds `host:port`, and changes when a local pool restarts.
+    /// A file that contains `host:port`, and changes when a local pool restarts.
     File(PathBuf),
     Addresses(Vec<SocketAddr>),
 }
@@ -46,11 +52,18 @@ impl Seed {
 
 #[derive(Default)]
 struct Routes {
+    /// The servers in the latest view, less those that have failed since.
     servers: Vec<SocketAddr>,
-    /// Who last answered for each volume, and for the catalog.
+    /// Who last answered for each volume, and under `None` for the catalog.
     preferred: HashMap<Option<VolumeId>, SocketAddr>,
 }
 
+struct Answer {
+    from: SocketAddr,
+    response: Response,
+}
+
+/// A client of one pool's metadata servers. It connects on first use.
 pub struct MetadataClient {
     peers: Peers,
     seed: Seed,
@@ -64,6 +77,7 @@ impl MetadataClient {
         Ok(Self::over(Arc::new(Tcp::tls_client(&identity.authority)?), seed, identity, io_timeout))
     }
 
+    /// A client over any transport, such as a simulated one.
     pub fn over(
         transport: Arc<dyn Transport>,
         seed: Seed,
@@ -74,66 +88,77 @@ impl MetadataClient {
         Self { peers, seed, routes: Mutex::default(), io_timeout }
     }
 
+    /// Sends any request, and expects a reply of type `T`. Prefer the typed methods, which know the type.
     pub async fn call<T: TryFrom<Reply, Error = Error>>(&self, request: Request) -> Result<T> {
         self.exchange(&request).await?.reply?.try_into()
     }
 
+    /// Fetches the pool's view, and learns the servers from it.
     pub async fn view(&self) -> Result<PoolView> {
         let view: PoolView = self.call(Request::View).await?;
-        self.routes.lock().servers = view.nodes.iter().map(|member| member.metadata).collect();
+        self.routes.lock().servers = view.nodes.iter().map(|node| node.metadata).collect();
         Ok(view)
     }
 
-    /// Every request is safe to repeat. After an error, a mutation may or may not have been applied.
+    /// Sends a request until a server gives a final answer, or the I/O timeout passes. Every request is safe to repeat.
+    /// After an error, a mutation may or may not have been applied.
     pub async fn exchange(&self, request: &Request) -> Result<Response> {
         let route = if let Request::Namespace(volume, _) = request { Some(*volume) } else { None };
         let head = record::message(request);
         let mut backoff = Backoff::new(self.io_timeout);
+
         // Reads of the archive are spread over all servers.
-        let is_bulk = matches!(request, Request::ReadArchive { .. });
-        let mut server = self.routes.lock().preferred.get(&route).copied().filter(|_| !is_bulk);
+        let reads_archive = matches!(request, Request::ReadArchive { .. });
+        let timeout = if reads_archive { ARCHIVE_TIMEOUT } else { CALL_TIMEOUT };
+        let mut server = if reads_archive { None } else { self.routes.lock().preferred.get(&route).copied() };
+
         loop {
-            let attempt = async {
-                let address = match server.take() {
-                    Some(address) => address,
-                    None => self.pick().await.map_err(|error| error.to_string())?,
-                };
-                let request = millrace_transport::Request { head: head.clone(), ..Default::default() };
-                let reply = self
-                    .peers
-                    .call(
-                        Endpoint { address, rdma: false, tls: false },
-                        request,
-                        if is_bulk { ARCHIVE_TIMEOUT } else { CALL_TIMEOUT },
-                    )
-                    .await;
-                let reply = reply.map_err(|error| {
-                    self.routes.lock().servers.retain(|known| *known != address);
-                    format!("{address}: {error}")
-                })?;
-                Ok((address, record::decode::<Response>(&reply.head).map_err(|error| error.to_string())?))
+            let message = millrace_transport::Request { head: head.clone(), ..Default::default() };
+            let trouble = match self.attempt(server.take(), message, timeout).await {
+                Err(trouble) => trouble,
+                Ok(Answer { from, response }) => match response.reply {
+                    Err(Error::NotOwner(owner)) => {
+                        server = Some(owner);
+                        Error::Unavailable(format!("the volume's owner at {owner} does not answer"))
+                    }
+                    // Another server may be serving, or the right metadata may be put back.
+                    Err(trouble @ (Error::Unavailable(_) | Error::Halted(_))) => trouble,
+                    _ => {
+                        self.routes.lock().preferred.insert(route, from);
+                        return Ok(response);
+                    }
+                },
             };
-            let trouble = match attempt.await {
-                Ok((_, Response { reply: Err(Error::NotOwner(owner)), .. })) => {
-                    server = Some(owner);
-                    Error::Unavailable(format!("the volume's owner at {owner} does not answer"))
-                }
-                Ok((_, Response { reply: Err(Error::Unavailable(reason)), .. })) | Err(reason) => {
-                    Error::Unavailable(reason)
-                }
-                // Another server may be serving, or the right metadata may be put back.
-                Ok((_, Response { reply: Err(halted @ Error::Halted(_)), .. })) => halted,
-                Ok((address, response)) => {
-                    self.routes.lock().preferred.insert(route, address);
-                    return Ok(response);
-                }
-            };
+
             tracing::debug!(%trouble, "retrying a metadata request");
             self.routes.lock().preferred.remove(&route);
             if !backoff.wait().await {
                 return Err(trouble);
             }
         }
+    }
+
+    /// Sends a message once, to `server` or else to any. Every failure is [`Error::Unavailable`].
+    async fn attempt(
+        &self,
+        server: Option<SocketAddr>,
+        message: millrace_transport::Request,
+        timeout: Duration,
+    ) -> Result<Answer> {
+        let address = match server {
+            Some(address) => address,
+            None => self.pick().await.map_err(|error| Error::Unavailable(error.to_string()))?,
+        };
+        let endpoint = Endpoint { address, rdma: false, tls: false };
+        let reply = match self.peers.call(endpoint, message, timeout).await {
+            Ok(reply) => reply,
+            Err(error) => {
+                self.routes.lock().servers.retain(|known| *known != address);
+                return Err(Error::Unavailable(format!("{address}: {error}")));
+            }
+        };
+        let response = record::decode(&reply.head).map_err(|error| Error::Unavailable(error.to_string()))?;
+        Ok(Answer { from: address, response })
     }
 
     /// A random server, which spreads the ownership of volumes too. The seed is asked now and then, in
@@ -143,9 +168,13 @@ impl MetadataClient {
         if let Some(address) = known.filter(|_| fastrand::u8(..8) > 0) {
             return Ok(address);
         }
-        let seeded = self.seed.resolve().await;
-        let found = seeded
-            .and_then(|found| fastrand::choice(found).ok_or_else(|| io::Error::other("no server is known")));
-        found.or_else(|error| known.ok_or(error))
+
+        let seeded = match self.seed.resolve().await {
+            Ok(addresses) => {
+                fastrand::choice(addresses).ok_or_else(|| io::Error::other("no server is known"))
+            }
+            Err(error) => Err(error),
+        };
+        seeded.or_else(|error| known.ok_or(error))
     }
 }

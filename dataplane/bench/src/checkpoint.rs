@@ -5,31 +5,31 @@ use std::{fs, fs::File};
 use anyhow::Result;
 
 use crate::{
-    Figure, MIB, Run,
     data::{Block, transfers},
+    run::{Figure, Run},
 };
 
 pub fn run(run: &Run) -> Result<Vec<Figure>> {
     let shard_bytes = run.size_bytes / run.threads as u64;
     let path = |rank: usize| run.folder.join(format!("rank-{rank}"));
-    let (_, save_s) = run.together(|rank| {
+
+    let save = run.together(|rank| {
         let draft = path(rank).with_extension("tmp");
         Block::new().save(run, &draft, rank as u64, shard_bytes)?;
         fs::rename(draft, path(rank))?;
         Ok(File::open(run.folder)?.sync_all()?)
     })?;
-    let (_, load_s) = run.together(|rank| {
-        let other = (rank + 1) % run.threads;
+    let load = run.together(|rank| {
+        let other = run.neighbour(rank);
         let mut block = Block::new();
         let file = File::open(path(other))?;
-        transfers(shard_bytes).try_for_each(|(offset, len)| {
-            run.check_stop().and_then(|()| block.read(&file, other as u64, offset, len))
-        })
+        for (offset, len) in transfers(shard_bytes) {
+            run.check_stop()?;
+            block.read(&file, other as u64, offset, len)?;
+        }
+        Ok(())
     })?;
-    let rate = |name, seconds: f64| Figure {
-        name,
-        value: (shard_bytes * run.threads as u64) as f64 / MIB / seconds,
-        unit: "MiB/s",
-    };
-    Ok(vec![rate("save", save_s), rate("load", load_s)])
+
+    let bytes = shard_bytes * run.threads as u64;
+    Ok(vec![Figure::bandwidth("save", bytes, save.seconds), Figure::bandwidth("load", bytes, load.seconds)])
 }

@@ -5,7 +5,7 @@ use std::{fs::File, os::unix::fs::FileExt, path::Path};
 use anyhow::{Context, Result, ensure};
 use rustix::fs::{Advice, fadvise};
 
-use crate::Run;
+use crate::run::Run;
 
 pub const TRANSFER_BYTES: usize = 1 << 20;
 const STAMP_INTERVAL: usize = 4096;
@@ -29,7 +29,9 @@ impl Block {
 
     pub fn write(&mut self, file: &File, key: u64, offset: u64, len: usize) -> Result<()> {
         for (page, stamp) in self.0[..len].chunks_mut(STAMP_INTERVAL).zip(stamps(key, offset)) {
-            page.iter_mut().zip(stamp).for_each(|(byte, value)| *byte = value);
+            for (byte, value) in page.iter_mut().zip(stamp) {
+                *byte = value;
+            }
         }
         file.write_all_at(&self.0[..len], offset).context("cannot write")
     }
@@ -44,7 +46,7 @@ impl Block {
         Ok(())
     }
 
-    /// Durably, and leaving nothing in the page cache.
+    /// Writes a new file durably, and leaves none of it in the page cache.
     pub fn save(&mut self, run: &Run, path: &Path, key: u64, len: u64) -> Result<()> {
         let file = File::create_new(path)?;
         for (offset, count) in transfers(len) {
@@ -56,6 +58,7 @@ impl Block {
     }
 }
 
+/// The offset and length of each transfer of a file.
 pub fn transfers(len: u64) -> impl Iterator<Item = (u64, usize)> {
     (0..len)
         .step_by(TRANSFER_BYTES)

@@ -15,9 +15,8 @@ use anyhow::{Context, Result, ensure};
 use millrace_core::size;
 
 use crate::{
-    Figure, MIB, Run,
     data::{Block, forget, transfers},
-    joined,
+    run::{Figure, MIB, Run, joined},
 };
 
 pub const MAX_ACCELERATORS: u16 = 256;
@@ -61,6 +60,13 @@ impl Model {
     }
 }
 
+/// How busy so many accelerators were kept.
+#[derive(Clone, Copy)]
+struct Trial {
+    accelerators: usize,
+    busy_percent: f64,
+}
+
 struct Dataset<'a> {
     run: &'a Run<'a>,
     model: Model,
@@ -72,7 +78,8 @@ impl Dataset<'_> {
         self.run.folder.join(file.to_string())
     }
 
-    /// Readers share no file, so none is served from pages that another has cached.
+    /// Reads samples until nobody takes them. Readers share no file, so none is served from pages that another has
+    /// cached.
     fn feed(&self, reader: usize, readers: usize, samples: SyncSender<()>) -> Result<()> {
         let mut own: Vec<u64> = (reader as u64..self.files).step_by(readers).collect();
         let mut block = Block::new();
@@ -82,7 +89,8 @@ impl Dataset<'_> {
                 let file = File::open(self.path(number))?;
                 let mut sent = 0;
                 for (offset, len) in transfers(self.model.file_bytes()) {
-                    self.run.check_stop().and_then(|()| block.read(&file, number, offset, len))?;
+                    self.run.check_stop()?;
+                    block.read(&file, number, offset, len)?;
                     while (sent + 1) * self.model.sample_bytes <= offset + len as u64 {
                         if samples.send(()).is_err() {
                             return forget(&file);
@@ -111,7 +119,7 @@ impl Dataset<'_> {
         Some(100.0 * computing.as_secs_f64() / began.elapsed().as_secs_f64())
     }
 
-    fn trial(&self, accelerators: usize) -> Result<f64> {
+    fn trial(&self, accelerators: usize) -> Result<Trial> {
         let depth = (PREFETCHED_BATCHES * self.model.batch) as usize;
         let threads = self.run.threads;
         let percent = std::thread::scope(|scope| {
@@ -128,11 +136,37 @@ impl Dataset<'_> {
             percent.context("the readers stopped")
         })?;
         eprintln!("{accelerators} accelerators: {percent:.1}% busy");
-        Ok(percent)
+        Ok(Trial { accelerators, busy_percent: percent })
+    }
+
+    fn is_fed(&self, trial: Trial) -> bool {
+        trial.busy_percent >= self.model.passing_percent
+    }
+
+    /// The largest trial that is fed, up to `most` accelerators. From one that is, it doubles their number until they
+    /// starve, and then bisects.
+    fn search(&self, mut fed: Trial, most: usize) -> Result<Trial> {
+        let mut starved = None;
+        while fed.accelerators + 1 < starved.unwrap_or(most + 1) {
+            let count = match starved {
+                Some(starved) => fed.accelerators.midpoint(starved),
+                None => (2 * fed.accelerators).min(most),
+            };
+            let trial = self.trial(count)?;
+            if self.is_fed(trial) {
+                fed = trial;
+            } else {
+                starved = Some(count);
+            }
+        }
+        if starved.is_none() {
+            eprintln!("no more can be tried with this --size and --threads");
+        }
+        Ok(fed)
     }
 }
 
-/// Without `accelerators`, it doubles their number until they starve, and then bisects.
+/// Measures so many `accelerators`, or else finds the most that stay fed.
 pub fn run(run: &Run, model: Model, accelerators: Option<u16>) -> Result<Vec<Figure>> {
     let dataset = Dataset { run, model, files: run.size_bytes / model.file_bytes() };
     let first = usize::from(accelerators.unwrap_or(1));
@@ -153,24 +187,13 @@ pub fn run(run: &Run, model: Model, accelerators: Option<u16>) -> Result<Vec<Fig
             .try_for_each(|file| block.save(run, &dataset.path(file), file, model.file_bytes()))
     })?;
 
-    let mut shown = (first, dataset.trial(first)?);
-    let mut fed = 0;
-    if shown.1 >= model.passing_percent {
-        fed = first;
-        let mut starved = None;
-        while accelerators.is_none() && fed + 1 < starved.unwrap_or(most + 1) {
-            let count = starved.map_or((2 * fed).min(most), |starved: usize| fed.midpoint(starved));
-            match dataset.trial(count)? {
-                percent if percent >= model.passing_percent => (shown, fed) = ((count, percent), count),
-                _ => starved = Some(count),
-            }
-        }
-        if accelerators.is_none() && starved.is_none() {
-            eprintln!("no more can be tried with this --size and --threads");
-        }
+    let mut shown = dataset.trial(first)?;
+    if accelerators.is_none() && dataset.is_fed(shown) {
+        shown = dataset.search(shown, most)?;
     }
-    let count = shown.0 as f64;
-    let percent = shown.1;
+    let fed = if dataset.is_fed(shown) { shown.accelerators } else { 0 };
+    let count = shown.accelerators as f64;
+    let percent = shown.busy_percent;
     let rate =
         count * percent / 100.0 * (model.batch * model.sample_bytes) as f64 / MIB / model.step.as_secs_f64();
     Ok(vec![

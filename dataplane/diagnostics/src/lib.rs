@@ -1,55 +1,27 @@
-//! Finding out why storage is slow or will not work. The JSON field names are an interface.
+//! Finding out why storage is slow or will not work.
+//!
+//! | Command | Modules |
+//! |---|---|
+//! | `millrace doctor` | [`machine`] and [`network`], which give [`Finding`]s |
+//! | `millrace top` and `profile` | [`top`] and [`profile`], from the [`usage`] of mounts |
+//! | every daemon | [`hardware`], which exports the node's own counters |
+//!
+//! Nothing here changes a node or a pool. Usage is read back from the metrics that mounts export anyway, so it costs
+//! them nothing more, and agrees with Prometheus. It lasts only as long as the mount does.
+//!
+//! The JSON field names are an interface.
 
-pub mod advice;
 pub mod hardware;
 pub mod machine;
 pub mod network;
+pub mod profile;
+pub mod top;
 pub mod usage;
 
+mod advice;
+mod finding;
 #[cfg(test)]
 mod fixture;
+mod samples;
 
-use serde::{Deserialize, Serialize};
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Level {
-    Ok,
-    /// It does not apply here, or cannot be seen.
-    Skipped,
-    Warning,
-    Error,
-}
-
-/// One result of `millrace doctor`.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Finding {
-    #[serde(default, skip_serializing_if = "String::is_empty")]
-    pub node: String,
-    pub check: String,
-    pub level: Level,
-    pub message: String,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub fix: Option<String>,
-}
-
-impl Finding {
-    fn new(check: &str, level: Level, message: impl Into<String>, fix: Option<String>) -> Self {
-        Self { node: String::new(), check: check.into(), level, message: message.into(), fix }
-    }
-
-    pub fn ok(check: &str, message: impl Into<String>) -> Self {
-        Self::new(check, Level::Ok, message, None)
-    }
-
-    pub fn skipped(check: &str, message: impl Into<String>) -> Self {
-        Self::new(check, Level::Skipped, message, None)
-    }
-
-    pub fn warning(check: &str, message: impl Into<String>, fix: impl Into<String>) -> Self {
-        Self::new(check, Level::Warning, message, Some(fix.into()))
-    }
-
-    pub fn error(check: &str, message: impl Into<String>, fix: impl Into<String>) -> Self {
-        Self::new(check, Level::Error, message, Some(fix.into()))
-    }
-}
+pub use self::finding::{Finding, Level};

@@ -12,35 +12,49 @@ use millrace_core::{
     size,
 };
 
-use crate::Finding;
+use crate::finding::Finding;
 
 const TIMEOUT: Duration = Duration::from_secs(5);
 const CHUNK_BYTES: u32 = 1 << 20;
+const CONCURRENT_PROBES: usize = 32;
+/// Every address is probed, and at most this many are measured.
+const MEASURED_LINKS: usize = 8;
 const MEASURED_FOR: Duration = Duration::from_millis(250);
-/// Every address is tried, and this many are measured.
-const MEASURED: usize = 8;
 const STREAMS: usize = 4;
 
-/// Connecting a UDP socket only looks the route up.
+/// The way to a storage address that answers.
+struct Link {
+    endpoint: Endpoint,
+    /// The peer, the transport and the MTU, for messages.
+    description: String,
+}
+
+/// A link's rates, in bytes a second.
+struct Bandwidth<'a> {
+    link: &'a Link,
+    sending: u64,
+    receiving: u64,
+}
+
+/// The MTU of the route to an address. Connecting a UDP socket sends nothing: it only looks the route up.
 fn route_mtu(address: SocketAddr) -> Option<u32> {
     let socket = UdpSocket::bind("0.0.0.0:0").ok()?;
     socket.connect(address).ok()?;
     rustix::net::sockopt::ip_mtu(&socket).ok()
 }
 
-async fn reach(
-    pool: &PoolClient,
-    node: &str,
-    endpoint: Endpoint,
-    wants_rdma: bool,
-) -> Result<String, Finding> {
+/// Sends a small request and then a large one, which tells a closed way from a mismatch of MTUs.
+async fn probe(pool: &PoolClient, node: &str, endpoint: Endpoint, wants_rdma: bool) -> Result<Link, Finding> {
     let peer = format!("{node} at {}", endpoint.address);
     let mtu = route_mtu(endpoint.address).map_or("unknown".into(), |mtu| mtu.to_string());
-    let fix = "check that its storage pod runs, and the routes and firewalls on the way to that port";
-    let kind = pool
-        .echo(endpoint, 0, 0, TIMEOUT)
-        .await
-        .map_err(|reason| Finding::error("network", format!("{peer} is out of reach: {reason}"), fix))?;
+
+    let kind = pool.echo(endpoint, 0, 0, TIMEOUT).await.map_err(|reason| {
+        Finding::error(
+            "network",
+            format!("{peer} is out of reach: {reason}"),
+            "check that its storage pod runs, and the routes and firewalls on the way to that port",
+        )
+    })?;
     pool.echo(endpoint, CHUNK_BYTES, CHUNK_BYTES, TIMEOUT).await.map_err(|reason| {
         Finding::error(
             "mtu",
@@ -48,19 +62,20 @@ async fn reach(
             "give both nodes, and every switch between them, the same MTU",
         )
     })?;
-    if wants_rdma && endpoint.rdma && kind == TransportKind::Tcp {
+
+    let is_tcp = kind == TransportKind::Tcp;
+    if wants_rdma && endpoint.rdma && is_tcp {
         return Err(Finding::warning(
             "network",
             format!("{peer} offers RDMA, and only TCP reaches it"),
             "give an RDMA interface of this node an address on that network, and allow UDP port 4791",
         ));
     }
-    Ok(format!(
-        "{peer} over {kind}{}, MTU {mtu}",
-        if endpoint.tls && kind == TransportKind::Tcp { " with TLS" } else { "" }
-    ))
+    let tls = if endpoint.tls && is_tcp { " with TLS" } else { "" };
+    Ok(Link { endpoint, description: format!("{peer} over {kind}{tls}, MTU {mtu}") })
 }
 
+/// The rate of echoes that each send and receive so many bytes.
 async fn bytes_per_second(
     pool: &PoolClient,
     endpoint: Endpoint,
@@ -71,81 +86,94 @@ async fn bytes_per_second(
     let stream = async |_| {
         let mut bytes = 0;
         while began.elapsed() < MEASURED_FOR {
-            bytes +=
-                pool.echo(endpoint, sent, received, TIMEOUT).await.map(|_| u64::from(sent + received))?;
+            pool.echo(endpoint, sent, received, TIMEOUT).await?;
+            bytes += u64::from(sent + received);
         }
         Ok::<_, String>(bytes)
     };
-    Ok((try_join_all((0..STREAMS).map(stream)).await?.iter().sum::<u64>() as f64
-        / began.elapsed().as_secs_f64()) as u64)
+    let bytes: u64 = try_join_all((0..STREAMS).map(stream)).await?.iter().sum();
+    Ok((bytes as f64 / began.elapsed().as_secs_f64()) as u64)
 }
 
-/// `wants_rdma` is whether this node has a device and may use it.
-pub async fn examine(pool: &PoolClient, wants_rdma: bool) -> Vec<Finding> {
-    let view = pool.view();
+impl<'a> Bandwidth<'a> {
+    async fn measure(pool: &PoolClient, link: &'a Link) -> Result<Self, String> {
+        let sending = bytes_per_second(pool, link.endpoint, CHUNK_BYTES, 0).await?;
+        let receiving = bytes_per_second(pool, link.endpoint, 0, CHUNK_BYTES).await?;
+        Ok(Self { link, sending, receiving })
+    }
+
+    fn slower_way(&self) -> u64 {
+        self.sending.min(self.receiving)
+    }
+}
+
+/// Measures a sample of the links, one at a time, and points out any that is far slower than the rest.
+async fn examine_bandwidth(pool: &PoolClient, links: &[Link]) -> Vec<Finding> {
     let mut findings = Vec::new();
-    let mut reached = Vec::new();
-    let addresses = view.nodes.iter().flat_map(|member| {
-        member
-            .rails
-            .iter()
-            .chain(member.rails.is_empty().then_some(&member.data))
-            .map(|endpoint| (&member.node, *endpoint))
-    });
-    let tries = stream::iter(addresses)
-        .map(async |(node, endpoint)| (endpoint, reach(pool, node, endpoint, wants_rdma).await));
-    for (endpoint, outcome) in tries.buffered(32).collect::<Vec<_>>().await {
-        match outcome {
-            Ok(way) => reached.push((way, endpoint)),
-            Err(finding) => findings.push(finding),
-        }
-    }
-    if !reached.is_empty() {
-        findings.push(Finding::ok(
-            "network",
-            format!("{} of {} storage addresses answer", reached.len(), reached.len() + findings.len()),
-        ));
-    }
-    let mut rates = Vec::new();
-    for (way, endpoint) in reached.iter().step_by(reached.len().div_ceil(MEASURED).max(1)) {
-        let both = async {
-            Ok::<_, String>([
-                bytes_per_second(pool, *endpoint, CHUNK_BYTES, 0).await?,
-                bytes_per_second(pool, *endpoint, 0, CHUNK_BYTES).await?,
-            ])
-        };
-        match both.await {
-            Ok(both) => rates.push((way, both)),
+    let mut measured = Vec::new();
+    for link in links.iter().step_by(links.len().div_ceil(MEASURED_LINKS).max(1)) {
+        match Bandwidth::measure(pool, link).await {
+            Ok(bandwidth) => measured.push(bandwidth),
             Err(reason) => findings.push(Finding::error(
                 "bandwidth",
-                format!("{way} failed under load: {reason}"),
+                format!("{} failed under load: {reason}", link.description),
                 "check the link's error counters, and flow control",
             )),
         }
     }
-    // By the median, since a node's own address is far faster than any link.
-    let mut slower: Vec<u64> = rates.iter().map(|(_, [up, down])| *up.min(down)).collect();
-    slower.sort_unstable();
-    findings.extend(rates.iter().map(|(way, [up, down])| {
-        let message = format!("{way}: sends {}/s, receives {}/s", size::display(*up), size::display(*down));
-        match slower.len() > 2 && 4 * up.min(down) < slower[slower.len() / 2] {
-            true => Finding::warning(
-                "bandwidth",
-                message,
-                "this is under a quarter of the median: check that link's speed, errors and load",
-            ),
-            false => Finding::ok("bandwidth", message),
+
+    // Links are judged by the median, since a node's own address is far faster than any link.
+    let mut rates: Vec<u64> = measured.iter().map(Bandwidth::slower_way).collect();
+    rates.sort_unstable();
+    let median = (rates.len() > 2).then(|| rates[rates.len() / 2]);
+
+    for bandwidth in measured {
+        let sending = size::display(bandwidth.sending);
+        let receiving = size::display(bandwidth.receiving);
+        let message = format!("{}: sends {sending}/s, receives {receiving}/s", bandwidth.link.description);
+        if median.is_some_and(|median| 4 * bandwidth.slower_way() < median) {
+            let fix = "this is under a quarter of the median: check that link's speed, errors and load";
+            findings.push(Finding::warning("bandwidth", message, fix));
+        } else {
+            findings.push(Finding::ok("bandwidth", message));
         }
-    }));
-    findings.extend(view.trouble().map(|trouble| {
-        Finding::warning(
-            "pool",
-            trouble,
-            "`millrace drives` names them, and the manual's runbooks say what to do",
-        )
-    }));
-    findings.extend(view.archive().and_then(Result::err).map(|reason| {
-        Finding::warning("archive", reason, "check the URL, the endpoint and the Secret in spec.archive")
-    }));
+    }
+    findings
+}
+
+/// Checks the way to every storage node, and adds what the pool says of itself. `wants_rdma` is whether this node has
+/// an RDMA device and may use it.
+pub async fn examine(pool: &PoolClient, wants_rdma: bool) -> Vec<Finding> {
+    let view = pool.view();
+    let probes = view.nodes.iter().flat_map(|node| {
+        let endpoints =
+            if node.rails.is_empty() { std::slice::from_ref(&node.data) } else { &node.rails[..] };
+        endpoints.iter().map(|endpoint| probe(pool, &node.node, *endpoint, wants_rdma))
+    });
+    let outcomes: Vec<_> = stream::iter(probes).buffered(CONCURRENT_PROBES).collect().await;
+
+    let addresses = outcomes.len();
+    let mut findings = Vec::new();
+    let mut links = Vec::new();
+    for outcome in outcomes {
+        match outcome {
+            Ok(link) => links.push(link),
+            Err(finding) => findings.push(finding),
+        }
+    }
+    if !links.is_empty() {
+        findings
+            .push(Finding::ok("network", format!("{} of {addresses} storage addresses answer", links.len())));
+    }
+    findings.extend(examine_bandwidth(pool, &links).await);
+
+    if let Some(trouble) = view.trouble() {
+        let fix = "`millrace drives` names them, and the manual's runbooks say what to do";
+        findings.push(Finding::warning("pool", trouble, fix));
+    }
+    if let Some(Err(reason)) = view.archive() {
+        let fix = "check the URL, the endpoint and the Secret in spec.archive";
+        findings.push(Finding::warning("archive", reason, fix));
+    }
     findings
 }

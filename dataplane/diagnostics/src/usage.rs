@@ -1,10 +1,16 @@
 //! What each mount has done, from its process's metrics.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, io, time::UNIX_EPOCH};
 
-use millrace_telemetry::{scrape, scrape::Sample};
+use millrace_telemetry::socket;
+use nom_openmetrics::Sample;
 use serde::Serialize;
 
+use crate::samples::{self, label};
+
+const METRIC_PREFIX: &str = "millrace_mount_";
+
+/// A mount's reads, or its writes.
 #[derive(Clone, Debug, Default, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Flow {
@@ -14,60 +20,129 @@ pub struct Flow {
     pub up_to_bytes: BTreeMap<u64, u64>,
 }
 
+/// What one pod has done on one volume, since `start_time_seconds`.
 #[derive(Clone, Debug, Default, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Usage {
+    /// Empty for a local pool.
     pub namespace: String,
+    /// For a local pool, the mount's folder.
     pub pod: String,
     pub volume: String,
-    /// A Dataset comes through a mount only until it is warm.
+    /// Whether this is a Dataset, which comes through a mount only until it is warm.
     pub is_dataset: bool,
+    /// When counting began, since the Unix epoch. A daemon that restarts counts afresh.
     pub start_time_seconds: f64,
     pub read: Flow,
     pub write: Flow,
-    /// Opened or created.
+    /// How many files were opened or created.
     pub files: u64,
-    /// Of every kind, and the sum of their times.
+    /// How many requests there were, of every kind.
     pub requests: u64,
+    /// The sum of those requests' times.
     pub request_seconds: f64,
+    /// The time in which any request was unanswered.
     pub waiting_seconds: f64,
+    /// The time that requests waited for the volume's limits.
     pub throttled_seconds: f64,
 }
 
-pub fn parse(metrics: &str) -> Vec<Usage> {
-    let mut mounts = BTreeMap::new();
-    for Sample { name, labels, value } in scrape::parse(metrics) {
-        let Some(name) = name.strip_prefix("millrace_mount_") else { continue };
-        let label = |name: &str| labels.get(name).map_or("", String::as_str);
-        let key = ["workload_namespace", "workload_pod", "volume"].map(|name| label(name).to_owned());
-        let usage: &mut Usage = mounts.entry(key).or_insert_with_key(|key| {
-            let [namespace, pod, volume] = key.clone();
-            Usage { namespace, pod, volume, ..Usage::default() }
-        });
-        let flow = if label("operation") == "read" { &mut usage.read } else { &mut usage.write };
+/// A mount's usage at one instant.
+pub struct Reading {
+    pub usage: Usage,
+    /// When it was read, since the Unix epoch.
+    pub at_seconds: f64,
+}
+
+/// The labels that tell one mount's series from another's.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct MountLabels {
+    namespace: String,
+    pod: String,
+    volume: String,
+}
+
+impl Usage {
+    /// Takes in one sample of this mount's.
+    fn add(&mut self, sample: &Sample) {
+        let value = sample.number();
         let count = value as u64;
-        match name {
+        let operation = label(sample, "operation");
+        let flow = if operation == "read" { &mut self.read } else { &mut self.write };
+
+        match sample.name().trim_start_matches(METRIC_PREFIX) {
             "start_time_seconds" => {
-                (usage.start_time_seconds, usage.is_dataset) = (value, label("kind") == "dataset")
+                self.start_time_seconds = value;
+                self.is_dataset = label(sample, "kind") == "dataset";
             }
             "request_bytes_sum" => flow.bytes = count,
             "request_bytes_count" => flow.requests = count,
-            "request_bytes_bucket" => flow.up_to_bytes.extend(
-                label("le")
-                    .parse()
-                    .ok()
-                    .filter(|most: &f64| most.is_finite())
-                    .map(|most| (most as u64, count)),
-            ),
-            "request_seconds_sum" => usage.request_seconds += value,
-            "request_seconds_count" => {
-                usage.requests += count;
-                usage.files += if matches!(label("operation"), "open" | "create") { count } else { 0 };
+            "request_bytes_bucket" => {
+                if let Ok(bound) = label(sample, "le").parse::<f64>()
+                    && bound.is_finite()
+                {
+                    flow.up_to_bytes.insert(bound as u64, count);
+                }
             }
-            "waiting_seconds_total" => usage.waiting_seconds = value,
-            "throttled_seconds_total" => usage.throttled_seconds = value,
+            "request_seconds_sum" => self.request_seconds += value,
+            "request_seconds_count" => {
+                self.requests += count;
+                if matches!(operation, "open" | "create") {
+                    self.files += count;
+                }
+            }
+            "waiting_seconds_total" => self.waiting_seconds = value,
+            "throttled_seconds_total" => self.throttled_seconds = value,
             _ => {}
         }
     }
-    mounts.into_values().collect()
+}
+
+/// The usage of each mount in one process's metrics, which must have just been fetched.
+pub fn readings(metrics: &str) -> Vec<Reading> {
+    let at_seconds = UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64();
+    let mut mounts = BTreeMap::<_, Usage>::new();
+    for sample in samples::parse(metrics, METRIC_PREFIX) {
+        let labels = MountLabels {
+            namespace: label(&sample, "workload_namespace").into(),
+            pod: label(&sample, "workload_pod").into(),
+            volume: label(&sample, "volume").into(),
+        };
+        mounts.entry(labels).or_default().add(&sample);
+    }
+
+    let reading = |(MountLabels { namespace, pod, volume }, usage)| Reading {
+        usage: Usage { namespace, pod, volume, ..usage },
+        at_seconds,
+    };
+    mounts.into_iter().map(reading).collect()
+}
+
+/// The usage of each mount whose process, on this machine, offers its metrics under `group`.
+pub fn gather(group: &str) -> io::Result<Vec<Reading>> {
+    Ok(socket::gather(group)?.iter().flat_map(|metrics| readings(metrics)).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use millrace_telemetry::metrics::{self, Histogram};
+
+    use super::*;
+
+    #[test]
+    fn a_mount_is_read_back_whatever_its_folder_is_called() {
+        const FOLDER: &str = "/a \"b\",c=\"d\"} 1\n{e}\\n\\";
+        // The manual lists every metric that is declared in the usual way, which this one avoids.
+        let labels = ["volume", "workload_namespace", "workload_pod", "operation"];
+        let sizes = Box::leak(Box::new(Histogram::<4>::bytes("mount_request_bytes", "Sizes", labels)));
+        let reads = sizes.scoped(["v", "", FOLDER, "read"]);
+        reads.observe(100.0);
+        reads.observe(2e6);
+
+        let readings = readings(&metrics::render());
+        let [Reading { usage, .. }] = &readings[..] else { panic!("{} mounts", readings.len()) };
+        assert_eq!([&*usage.namespace, &*usage.pod, &*usage.volume], ["", FOLDER, "v"]);
+        assert_eq!([usage.read.bytes, usage.read.requests, usage.write.requests], [2_000_100, 2, 0]);
+        assert_eq!(usage.read.up_to_bytes.last_key_value(), Some((&(1 << 20), &1)));
+    }
 }

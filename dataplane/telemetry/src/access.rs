@@ -2,7 +2,13 @@
 
 use std::path::{Path, PathBuf};
 
-use axum::http::{HeaderMap, StatusCode, header::AUTHORIZATION};
+use axum::{
+    http::{
+        HeaderMap, StatusCode,
+        header::{AUTHORIZATION, WWW_AUTHENTICATE},
+    },
+    response::{IntoResponse, Response},
+};
 
 #[derive(Clone)]
 pub enum Access {
@@ -22,19 +28,38 @@ pub fn is_token(file: &Path, offered: &str) -> bool {
     !token.trim().is_empty() && digest(&token) == digest(offered)
 }
 
-impl Access {
-    /// On refusal, the status and the text to answer with.
-    pub(crate) fn check(&self, headers: &HeaderMap) -> Result<(), (StatusCode, &'static str)> {
-        let offered = headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
-        let offered = offered.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
-        match self {
-            Self::Anyone => Ok(()),
-            Self::Token(file) if offered.is_some_and(|(_, token)| is_token(file, token)) => Ok(()),
-            Self::Token(_) => Err((
+fn bearer_token(headers: &HeaderMap) -> Option<&str> {
+    let (scheme, token) = headers.get(AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
+    scheme.eq_ignore_ascii_case("bearer").then_some(token)
+}
+
+/// Why a request gets no metrics.
+pub(crate) enum Refusal {
+    WrongToken,
+    NotServed,
+}
+
+impl IntoResponse for Refusal {
+    fn into_response(self) -> Response {
+        let (status, reason) = match self {
+            Self::WrongToken => (
                 StatusCode::UNAUTHORIZED,
                 "send the token of the Secret millrace-metrics as a bearer token\n",
-            )),
-            Self::Nobody => Err((StatusCode::NOT_FOUND, "this process serves only its probes\n")),
+            ),
+            Self::NotServed => (StatusCode::NOT_FOUND, "this process serves only its probes\n"),
+        };
+        (status, [(WWW_AUTHENTICATE, "Bearer")], reason).into_response()
+    }
+}
+
+impl Access {
+    /// Whether a request with these headers may read the metrics.
+    pub(crate) fn check(&self, headers: &HeaderMap) -> Result<(), Refusal> {
+        match self {
+            Self::Anyone => Ok(()),
+            Self::Token(file) if bearer_token(headers).is_some_and(|token| is_token(file, token)) => Ok(()),
+            Self::Token(_) => Err(Refusal::WrongToken),
+            Self::Nobody => Err(Refusal::NotServed),
         }
     }
 }

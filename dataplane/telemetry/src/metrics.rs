@@ -28,31 +28,38 @@ static REGISTRY: LazyLock<Mutex<Registry>> = LazyLock::new(|| {
 
 /// Puts these labels on every series, so that rules need no relabelling. It must come before any metric is used.
 pub fn identify(node: &str, cluster: Option<&str>) {
-    let labels = [("node", node)].into_iter().chain(cluster.map(|name| ("storage_cluster", name)));
-    let _ = IDENTITY.set(labels.map(|(name, value)| (name, value.to_owned().into())).collect());
+    let mut labels: Labels = vec![("node", node.to_owned().into())];
+    if let Some(cluster) = cluster {
+        labels.push(("storage_cluster", cluster.to_owned().into()));
+    }
+    let _ = IDENTITY.set(labels);
 }
 
+/// A family of series of type `M`, which differ in the values of `LABELS` labels.
 pub struct Metric<M, const LABELS: usize> {
     name: &'static str,
     help: &'static str,
     labels: [&'static str; LABELS],
     make: fn() -> M,
     family: OnceLock<Family<Labels, M>>,
-    holders: Mutex<BTreeMap<Labels, usize>>,
+    /// How many [`Scoped`] handles each scoped series has.
+    handles: Mutex<BTreeMap<Labels, usize>>,
 }
 
+// The types of single series.
 pub type Count = counter::Counter;
 pub type Sum = counter::Counter<f64, AtomicU64>;
 pub type Level = gauge::Gauge<f64, AtomicU64>;
 pub type Buckets = histogram::Histogram;
 
+// The types of families, to declare as statics.
 pub type Counter<const LABELS: usize> = Metric<Count, LABELS>;
 /// A counter of what is not whole, such as seconds.
 pub type Total<const LABELS: usize> = Metric<Sum, LABELS>;
 pub type Gauge<const LABELS: usize> = Metric<Level, LABELS>;
 pub type Histogram<const LABELS: usize> = Metric<Buckets, LABELS>;
 
-/// A series that is exported for as long as anything holds it.
+/// A series that is exported for as long as it has a handle.
 pub struct Scoped<M> {
     series: M,
     release: Box<dyn Fn() + Send + Sync>,
@@ -82,7 +89,7 @@ where
         labels: [&'static str; LABELS],
         make: fn() -> M,
     ) -> Self {
-        Self { name, help, labels, make, family: OnceLock::new(), holders: Mutex::new(BTreeMap::new()) }
+        Self { name, help, labels, make, family: OnceLock::new(), handles: Mutex::new(BTreeMap::new()) }
     }
 
     pub const fn new(name: &'static str, help: &'static str, labels: [&'static str; LABELS]) -> Self
@@ -104,21 +111,25 @@ where
         self.labels.into_iter().zip(values.map(Into::into)).collect()
     }
 
+    /// The series with these labels, which is exported from now on.
     pub fn with(&self, values: [&'static str; LABELS]) -> M {
         self.family().get_or_create_owned(&self.labelled(values))
     }
 
+    /// The series with these labels, which ends when its last handle is dropped.
     pub fn scoped(&'static self, values: [&str; LABELS]) -> Scoped<M> {
         let labels = self.labelled(values.map(str::to_owned));
         let family = self.family();
-        let mut holders = self.holders.lock();
-        *holders.entry(labels.clone()).or_default() += 1;
+        let mut handles = self.handles.lock();
+        *handles.entry(labels.clone()).or_default() += 1;
         let series = family.get_or_create_owned(&labels);
+
         let release = move || {
-            let mut holders = self.holders.lock();
-            holders.entry(labels.clone()).and_modify(|count| *count -= 1);
-            if holders.get(&labels) == Some(&0) {
-                holders.remove(&labels);
+            let mut handles = self.handles.lock();
+            let Some(count) = handles.get_mut(&labels) else { return };
+            *count -= 1;
+            if *count == 0 {
+                handles.remove(&labels);
                 family.remove(&labels);
             }
         };
@@ -131,7 +142,7 @@ impl<const LABELS: usize> Gauge<LABELS> {
     pub fn replace(&self, series: impl IntoIterator<Item = ([String; LABELS], f64)>) {
         let series = Vec::from_iter(series);
         let family = self.family();
-        let _scrapes = REGISTRY.lock();
+        let _no_scrapes = REGISTRY.lock();
         family.clear();
         for (values, level) in series {
             family.get_or_create(&self.labelled(values)).set(level);
@@ -140,12 +151,14 @@ impl<const LABELS: usize> Gauge<LABELS> {
 }
 
 impl<const LABELS: usize> Histogram<LABELS> {
+    /// A histogram of durations, from 100 µs to 10 s.
     pub const fn seconds(name: &'static str, help: &'static str, labels: [&'static str; LABELS]) -> Self {
         Self::of(name, help, labels, || {
             Buckets::new([1e-4, 3e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0])
         })
     }
 
+    /// A histogram of sizes, from 4 KiB to 1 MiB.
     pub const fn bytes(name: &'static str, help: &'static str, labels: [&'static str; LABELS]) -> Self {
         Self::of(name, help, labels, || Buckets::new([4096.0, 16384.0, 65536.0, 262_144.0, 1_048_576.0]))
     }
@@ -156,6 +169,7 @@ pub fn outcome<T, E>(result: &Result<T, E>) -> &'static str {
     if result.is_ok() { "ok" } else { "error" }
 }
 
+/// Every series, as OpenMetrics text.
 pub fn render() -> String {
     let mut text = String::new();
     prometheus_client::encoding::text::encode(&mut text, &REGISTRY.lock()).expect("a String takes any text");

@@ -1,0 +1,53 @@
+//! The HTTP server for the probes and the metrics.
+
+use std::{
+    io,
+    net::SocketAddr,
+    sync::atomic::{AtomicBool, Ordering},
+};
+
+use axum::{
+    Router,
+    extract::State,
+    http::{HeaderMap, StatusCode, header::CONTENT_TYPE},
+    response::{IntoResponse, Response},
+    routing::get,
+};
+
+use crate::{access::Access, metrics};
+
+const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+
+static READY: AtomicBool = AtomicBool::new(false);
+
+/// Sets the answer of `/readyz`.
+pub fn set_ready(ready: bool) {
+    READY.store(ready, Ordering::Relaxed);
+}
+
+async fn answer_readiness() -> impl IntoResponse {
+    if READY.load(Ordering::Relaxed) {
+        (StatusCode::OK, "ready\n")
+    } else {
+        (StatusCode::SERVICE_UNAVAILABLE, "not ready: see the log\n")
+    }
+}
+
+async fn answer_metrics(State(access): State<Access>, headers: HeaderMap) -> Response {
+    match access.check(&headers) {
+        Ok(()) => ([(CONTENT_TYPE, OPEN_METRICS)], metrics::render()).into_response(),
+        Err(refusal) => refusal.into_response(),
+    }
+}
+
+/// Serves the probes and metrics in the background. Anyone may read the probes.
+pub async fn serve(address: SocketAddr, access: Access) -> io::Result<()> {
+    let routes = Router::new()
+        .route("/healthz", get(async || "ok\n"))
+        .route("/readyz", get(answer_readiness))
+        .route("/metrics", get(answer_metrics))
+        .with_state(access);
+    let listener = tokio::net::TcpListener::bind(address).await?;
+    tokio::spawn(axum::serve(listener, routes).into_future());
+    Ok(())
+}
