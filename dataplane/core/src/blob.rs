@@ -10,8 +10,9 @@ use crate::{
     pool_map::{Group, PoolMap},
 };
 
-/// A writer starts a new blob at either of these sizes.
+/// The size at which a writer starts a new blob.
 pub const MAX_BLOB_BYTES: u64 = 256 << 20;
+/// The number of stripes at which a writer starts a new blob, whatever its size.
 pub const MAX_STRIPES: u32 = 128;
 
 /// How parity and checksums were computed. A reader that meets an unknown one fails to decode the
@@ -23,6 +24,7 @@ pub enum Encoding {
     ReedSolomonV1,
 }
 
+/// Where a blob's bytes are.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Location {
     /// Stripes rotate over these groups.
@@ -33,6 +35,7 @@ pub enum Location {
     Archive,
 }
 
+/// A blob's record. With the pool map, it is all that a reader needs.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Blob {
     pub id: BlobId,
@@ -58,7 +61,8 @@ impl Blob {
 
     /// Whether the record is safe to compute with, and names only groups of its own layout.
     pub fn fits(&self, map: &PoolMap) -> bool {
-        let known = |id: &GroupId| map.group(*id).is_some_and(|g| g.protection == self.layout.protection);
+        let known =
+            |id: &GroupId| map.group(*id).is_some_and(|group| group.protection == self.layout.protection);
         is_valid_cell_size(self.layout.cell_bytes)
             && (1..=MAX_BLOB_BYTES).contains(&self.len)
             && (self.is_archived() || (1..=64).contains(&self.groups().len()))
@@ -75,16 +79,19 @@ impl Blob {
         ShardId { blob: self.id, stripe, index }
     }
 
+    /// The length of a shard. It is zero for one that is not stored.
     pub fn shard_len(&self, stripe: u32, index: u8) -> u32 {
         let start = u64::from(stripe) * self.layout.stripe_bytes();
         self.layout.shard_len(self.len.saturating_sub(start), index)
     }
 
+    /// The group that has a stripe, or `None` if the blob is archived or the map lacks the group.
     pub fn group<'a>(&self, map: &'a PoolMap, stripe: u32) -> Option<&'a Group> {
         map.group(self.groups()[(stripe as usize).checked_rem(self.groups().len())?])
     }
 
-    /// Roles rotate by blob and by stripe, so that small reads and parity spread over all of a group.
+    /// A shard's position in its group. It rotates by blob and by stripe, so that small reads and parity spread over
+    /// all of the group. This is part of the stored formats.
     fn position(&self, stripe: u32, index: u8) -> usize {
         let visit = u64::from(stripe) / self.groups().len().max(1) as u64;
         let width = self.layout.protection.width();
@@ -92,6 +99,7 @@ impl Blob {
         (turn as usize + usize::from(index)) % usize::from(width)
     }
 
+    /// The target that has a shard. During a move, this is still the old one.
     pub fn target(&self, map: &PoolMap, stripe: u32, index: u8) -> Option<TargetId> {
         self.group(map, stripe)?.targets.get(self.position(stripe, index)).copied()
     }
@@ -105,11 +113,11 @@ impl Blob {
         all.filter(|shard| self.shard_len(shard.stripe, shard.index) > 0)
     }
 
-    /// The shards that a target holds, or is being given.
+    /// The shards that a target has, or is being given.
     pub fn shards_on(&self, map: &PoolMap, target: TargetId) -> Vec<ShardId> {
-        let place = |stripe| self.group(map, stripe).and_then(|group| group.position_of(target));
+        let position_in = |stripe| self.group(map, stripe).and_then(|group| group.position_of(target));
         self.shards()
-            .filter(|shard| place(shard.stripe) == Some(self.position(shard.stripe, shard.index)))
+            .filter(|shard| position_in(shard.stripe) == Some(self.position(shard.stripe, shard.index)))
             .collect()
     }
 
@@ -122,19 +130,13 @@ impl Blob {
                 (0..self.layout.protection.width()).filter(|&index| self.shard_len(stripe, index) > 0);
             for position in stored.map(|index| self.position(stripe, index)) {
                 targets.extend(group.targets.get(position));
-                targets.extend(
-                    group
-                        .moves
-                        .iter()
-                        .filter(|step| usize::from(step.position) == position)
-                        .map(|step| step.to),
-                );
+                targets.extend(group.moves_of(position).map(|step| step.to));
             }
         }
         targets
     }
 
-    /// What a commit is fenced on.
+    /// The generations of the blob's groups, on which its commit is fenced.
     pub fn generations(&self, map: &PoolMap) -> Vec<u32> {
         self.groups().iter().filter_map(|id| Some(map.group(*id)?.generation)).collect()
     }

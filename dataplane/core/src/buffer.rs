@@ -1,6 +1,6 @@
 //! Page-aligned buffers that drives and network cards can use without a copy.
 //!
-//! Taking a buffer never waits, so holding one while taking another cannot deadlock. Memory is bounded
+//! Taking a buffer never waits, so keeping one while taking another cannot deadlock. Memory is bounded
 //! one level up: an operation takes a share of a [`Budget`] once, for all that it will need.
 #![allow(unsafe_code)]
 
@@ -15,6 +15,7 @@ use std::{
 use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
+/// The alignment of buffers, and the unit of O_DIRECT.
 pub const PAGE_BYTES: usize = 4096;
 
 /// How much freed memory is kept for reuse, with its registrations.
@@ -43,6 +44,7 @@ impl Drop for Allocation {
     }
 }
 
+/// Freed allocations, by the logarithm of their size.
 struct Idle {
     by_size: [Vec<Allocation>; usize::BITS as usize],
     bytes: usize,
@@ -50,7 +52,7 @@ struct Idle {
 
 static IDLE: Mutex<Idle> = Mutex::new(Idle { by_size: [const { Vec::new() }; _], bytes: 0 });
 
-/// Its capacity is a power of two, and at least a page. New contents are left over from earlier use.
+/// Page-aligned bytes. The capacity is a power of two, and at least a page.
 pub struct Buffer {
     /// `None` only while dropping.
     allocation: Option<Allocation>,
@@ -58,12 +60,15 @@ pub struct Buffer {
 }
 
 impl Buffer {
+    /// A buffer of `len` bytes. Its contents may be left over from earlier use.
     pub fn new(len: usize) -> Self {
         let capacity = len.max(PAGE_BYTES).next_power_of_two();
         let reused = {
             let mut idle = IDLE.lock();
             let reused = idle.by_size[capacity.ilog2() as usize].pop();
-            idle.bytes -= if reused.is_some() { capacity } else { 0 };
+            if reused.is_some() {
+                idle.bytes -= capacity;
+            }
             reused
         };
         let allocation = reused.unwrap_or_else(|| {
@@ -90,11 +95,13 @@ impl Buffer {
         self.allocation().layout.size()
     }
 
-    /// For the kernel or a device to fill. The holder must not touch the bytes meanwhile.
+    /// The buffer's address, for the kernel or a device to fill. The caller must not touch the bytes meanwhile.
     pub fn as_raw(&self) -> *mut u8 {
         self.allocation().start.as_ptr()
     }
 
+    /// Changes the length, and leaves the bytes as they are.
+    ///
     /// # Panics
     /// If `len` is beyond the capacity.
     pub fn set_len(&mut self, len: usize) {
@@ -176,14 +183,14 @@ impl From<Buffer> for bytes::Bytes {
     }
 }
 
-/// A limit on the bytes that one kind of work may hold at once. Waiters are served in order.
+/// A limit on the bytes that one kind of work may have at once. Waiters are served in order.
 #[derive(Clone)]
 pub struct Budget {
     semaphore: Arc<Semaphore>,
     limit_bytes: u32,
 }
 
-/// Given back when dropped.
+/// Some of a [`Budget`]. It is given back when dropped.
 pub type Share = OwnedSemaphorePermit;
 
 impl Budget {
@@ -214,7 +221,9 @@ mod tests {
         drop(Buffer::copy_of(&[0xff; 16384]));
         let mut buffer = Buffer::new(0);
         let expected: Vec<u8> = (0..9001u32).map(|n| n as u8).collect();
-        expected.chunks(1000).for_each(|chunk| buffer.append(chunk));
+        for chunk in expected.chunks(1000) {
+            buffer.append(chunk);
+        }
         assert_eq!(buffer[..], expected[..]);
         assert_eq!(buffer.as_raw() as usize % PAGE_BYTES, 0);
         buffer.pad_to_page();

@@ -17,8 +17,8 @@ fn block_crcs(bytes: &[u8]) -> impl Iterator<Item = u32> {
     fours.iter().flat_map(four_blocks).chain(rest.chunks(BLOCK_BYTES as usize).map(crc32c))
 }
 
-/// The library splits one block to keep the processor's CRC unit busy, and must then join the parts. Blocks side
-/// by side need no joining, and take half the time.
+/// The CRC32C of each of four blocks. The library splits one block to keep the processor's CRC unit busy, and must
+/// then join the parts. Blocks side by side need no joining, and take half the time.
 #[allow(unsafe_code)]
 fn four_blocks(bytes: &[u8; 4 * BLOCK_BYTES as usize]) -> [u32; 4] {
     #[cfg(target_arch = "x86_64")]
@@ -40,14 +40,14 @@ fn four_blocks(bytes: &[u8; 4 * BLOCK_BYTES as usize]) -> [u32; 4] {
     std::array::from_fn(|block| crc32c(&bytes[block * BLOCK_BYTES as usize..][..BLOCK_BYTES as usize]))
 }
 
-/// For each block of a run: its CRC32C, XOR the CRC32C of its address. The address catches good bytes
-/// in the wrong place.
+/// The checksums of a run of a shard's blocks. Each is the block's CRC32C, XOR the CRC32C of its address. The address
+/// catches good bytes in the wrong place.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(transparent)]
 pub struct Checksums(#[serde(with = "serde_bytes")] Vec<u8>);
 
 impl Checksums {
-    /// `bytes` start at `offset` in the shard, which is a multiple of the block size.
+    /// The checksums of `bytes`, which start at `offset` in the shard. The offset is a multiple of the block size.
     pub fn of(shard: ShardId, offset: u32, bytes: &[u8]) -> Self {
         let mut address = [0; 37];
         address[..28].copy_from_slice(&shard.blob.to_bytes());

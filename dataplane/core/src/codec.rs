@@ -29,17 +29,21 @@ pub fn derive(protection: Protection, sources: &[(u8, &[u8])], wanted: u8, len: 
             if number == 0 {
                 rest.fill(0);
             }
-            match number {
-                _ if part.is_empty() => {}
-                0 => mul_slice(factor, part, covered),
-                _ => mul_slice_xor(factor, part, covered),
+            if part.is_empty() {
+                continue;
+            }
+            if number == 0 {
+                mul_slice(factor, part, covered);
+            } else {
+                mul_slice_xor(factor, part, covered);
             }
         }
     }
     output
 }
 
-/// The code is linear, so rebuilding from unit vectors yields the factor of each source.
+/// The factor by which each source counts towards `wanted`. The code is linear, so rebuilding from unit vectors
+/// yields them.
 fn factors(protection: Protection, sources: &[(u8, &[u8])], wanted: u8) -> Vec<u8> {
     static CODES: LazyLock<Mutex<HashMap<Protection, Arc<ReedSolomon>>>> = LazyLock::new(Mutex::default);
     assert_eq!(sources.len(), usize::from(protection.data()));

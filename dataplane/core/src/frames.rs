@@ -6,12 +6,14 @@ use std::ops::Range;
 use crate::{checksum::crc32c, ids::BlobId};
 
 const FRAME_BYTES: u64 = 64 << 10;
+/// The size of a frame with its checksum.
 const STORED_BYTES: u64 = FRAME_BYTES + 4;
 
 fn sum(blob: BlobId, number: u64, frame: &[u8]) -> [u8; 4] {
     (crc32c(frame) ^ crc32c(&[&blob.to_bytes()[..], &number.to_be_bytes()].concat())).to_le_bytes()
 }
 
+/// The object that stores a blob.
 pub fn encode(blob: BlobId, bytes: &[u8]) -> Vec<u8> {
     let mut object = Vec::with_capacity(bytes.len() + 4 * bytes.len().div_ceil(FRAME_BYTES as usize));
     for (number, frame) in (0..).zip(bytes.chunks(FRAME_BYTES as usize)) {
@@ -21,20 +23,26 @@ pub fn encode(blob: BlobId, bytes: &[u8]) -> Vec<u8> {
     object
 }
 
-/// The part of the object that holds a range of a blob of `len` bytes.
+/// The part of the object that has a range of a blob of `len` bytes.
 pub fn span(len: u64, range: &Range<u64>) -> Range<u64> {
     let object_len = len + 4 * len.div_ceil(FRAME_BYTES);
     range.start / FRAME_BYTES * STORED_BYTES..(range.end.div_ceil(FRAME_BYTES) * STORED_BYTES).min(object_len)
 }
 
-/// The range, if `stored` is its span and is sound.
+/// The bytes of a range of the blob, if `stored` is the range's [`span`] and is sound.
 pub fn decode(blob: BlobId, range: &Range<u64>, stored: &[u8]) -> Option<Vec<u8>> {
     let mut bytes = Vec::with_capacity(stored.len());
     for (number, frame) in (range.start / FRAME_BYTES..).zip(stored.chunks(STORED_BYTES as usize)) {
         let (frame, found) = frame.split_last_chunk()?;
-        (sum(blob, number, frame) == *found).then(|| bytes.extend_from_slice(frame))?;
+        if sum(blob, number, frame) != *found {
+            return None;
+        }
+        bytes.extend_from_slice(frame);
     }
-    Some(bytes.get((range.start % FRAME_BYTES) as usize..)?.get(..(range.end - range.start) as usize)?.into())
+
+    let skipped = (range.start % FRAME_BYTES) as usize;
+    let len = (range.end - range.start) as usize;
+    Some(bytes.get(skipped..)?.get(..len)?.into())
 }
 
 #[cfg(test)]

@@ -21,7 +21,7 @@ macro_rules! id {
 }
 
 id! {
-    /// Written in a drive's label when it is formatted.
+    /// A drive's identity, which is written in its label when it is formatted.
     DriveId(Uuid)
 }
 id! {
@@ -37,11 +37,11 @@ id! {
     VolumeId(u64)
 }
 id! {
-    /// Unique within a volume. The top 16 bits are zero, reserved for splitting a volume among servers.
+    /// An inode's number within its volume. The top 16 bits are zero, reserved for splitting a volume among servers.
     InodeId(u64)
 }
 id! {
-    /// One mount's standing with a volume. It outlives the process that serves the mount.
+    /// One mount's registration with a volume. It outlives the process that serves the mount.
     SessionId(u64)
 }
 id! {
@@ -53,11 +53,11 @@ impl InodeId {
     pub const ROOT: Self = Self(1);
 }
 
-/// Carried by the engine and by every label. Drives that disagree with the engine are left alone.
+/// A pool's identity, which the engine and every label carry. Drives that disagree with the engine are left alone.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PoolId {
     pub uuid: Uuid,
-    /// Rises when metadata is restored, so that ids handed out after the backup are not used again.
+    /// A number that each restore raises, so that ids handed out after the backup are not used again.
     pub incarnation: u32,
 }
 
@@ -74,7 +74,8 @@ impl PoolId {
     }
 }
 
-/// Names the volume that wrote the blob, so that a target can check a credential without metadata.
+/// A blob's identity. It names the volume that wrote the blob, so that a target can check a credential without
+/// metadata.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct BlobId {
     pub volume: VolumeId,
@@ -85,7 +86,7 @@ pub struct BlobId {
 }
 
 impl BlobId {
-    /// Part of the stored formats: it appears in engine keys and under checksums.
+    /// The id's bytes. They are part of the stored formats, in engine keys and under checksums.
     pub fn to_bytes(self) -> [u8; 28] {
         let mut bytes = [0; 28];
         bytes[..8].copy_from_slice(&self.volume.0.to_be_bytes());
@@ -96,20 +97,12 @@ impl BlobId {
     }
 
     /// A number that differs between consecutive blobs. Part of the stored formats: it decides which
-    /// drive holds which shard, and in which folder.
+    /// drive has which shard, and in which folder.
     pub fn spread(self) -> u64 {
         self.volume.0.wrapping_add(self.writer.0).wrapping_add(self.serial)
     }
-}
 
-impl fmt::Display for BlobId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:x}-{:x}-{:x}-{:x}", self.volume.0, self.incarnation, self.writer.0, self.serial)
-    }
-}
-
-impl BlobId {
-    /// The reverse of `to_string`, and of nothing else.
+    /// Parses what `to_string` writes, and no other spelling of the same id.
     pub fn parse(text: &str) -> Option<Self> {
         let mut numbers = text.split('-').map(|part| u64::from_str_radix(part, 16).ok());
         let mut next = || numbers.next().flatten();
@@ -120,6 +113,12 @@ impl BlobId {
             serial: next()?,
         };
         (id.to_string() == text).then_some(id)
+    }
+}
+
+impl fmt::Display for BlobId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:x}-{:x}-{:x}-{:x}", self.volume.0, self.incarnation, self.writer.0, self.serial)
     }
 }
 

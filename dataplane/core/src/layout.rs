@@ -93,6 +93,7 @@ impl fmt::Display for Protection {
     }
 }
 
+/// How a blob is cut into stripes and cells.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Layout {
     pub protection: Protection,
@@ -104,11 +105,12 @@ impl Layout {
         Self { protection, cell_bytes: DEFAULT_CELL_BYTES }
     }
 
+    /// The data in a full stripe, without its parity.
     pub fn stripe_bytes(self) -> u64 {
         u64::from(self.protection.data) * u64::from(self.cell_bytes)
     }
 
-    /// What the drives hold for a blob of `len` bytes, with its parity, in whole blocks.
+    /// What the drives store for a blob of `len` bytes, with its parity, in whole blocks.
     pub fn stored_bytes(self, len: u64) -> u64 {
         let whole =
             len / self.stripe_bytes() * u64::from(self.cell_bytes) * u64::from(self.protection.width());
@@ -116,7 +118,7 @@ impl Layout {
         whole + last.map(|bytes| u64::from(bytes.next_multiple_of(crate::checksum::BLOCK_BYTES))).sum::<u64>()
     }
 
-    /// The length of shard `index` in a stripe that holds `stripe_len` bytes. Cells fill in order, so
+    /// The length of shard `index` in a stripe that has `stripe_len` bytes. Cells fill in order, so
     /// parity is as long as the first. A shard of length zero is not stored.
     pub fn shard_len(self, stripe_len: u64, index: u8) -> u32 {
         let cell = if index < self.protection.data { u64::from(index) } else { 0 };
@@ -125,6 +127,7 @@ impl Layout {
     }
 }
 
+/// Whether a cell size is a power of two, from one checksummed block to [`MAX_CELL_BYTES`].
 pub fn is_valid_cell_size(cell_bytes: u32) -> bool {
     cell_bytes.is_power_of_two() && (crate::checksum::BLOCK_BYTES..=MAX_CELL_BYTES).contains(&cell_bytes)
 }

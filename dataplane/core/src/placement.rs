@@ -1,15 +1,18 @@
 //! Deciding which shards should move: off drives that are gone or draining, and onto new ones.
 //!
-//! This only edits the map. A move copies one place of a group and nothing else, and ends only when every
+//! This only edits the map. A move copies one position of a group and nothing else, and ends only when every
 //! shard has arrived, so no decision here can lose data; a poor one wastes work.
+//!
+//! A group takes no new blobs during a move. So the last open group of a protection is never closed, and drains and
+//! balancing close at most about half of the groups at once.
 
 use crate::{
     ids::{GroupId, TargetId},
     layout::Protection,
-    pool_map::{GROUPS_PER_TARGET, Group, Move, PoolMap, Purpose, Target},
+    pool_map::{GROUPS_PER_TARGET, Group, Load, Move, PoolMap, Purpose, Target},
 };
 
-/// From best to worst.
+/// How a target is doing, from best to worst.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Presence {
     Up,
@@ -34,15 +37,24 @@ pub fn plan(map: &mut PoolMap, presence: &[Presence]) {
     }
 }
 
+/// One position of one group.
+#[derive(Clone, Copy)]
+struct Position {
+    group: GroupId,
+    index: usize,
+}
+
+/// One round of planning for the groups of one protection.
 struct Planner<'a> {
     map: &'a mut PoolMap,
     presence: &'a [Presence],
     protection: Protection,
+    /// For each target, how many of those groups it will be in once all moves are done.
     memberships: Vec<u64>,
 }
 
 impl Planner<'_> {
-    /// A target that joined after the presences were taken is waited for.
+    /// A target's presence. One that joined after the presences were taken is waited for.
     fn presence(&self, target: TargetId) -> Presence {
         self.presence.get(target.0 as usize).copied().unwrap_or(Presence::Away)
     }
@@ -55,43 +67,45 @@ impl Planner<'_> {
         self.map.groups_of(self.protection).cloned().collect()
     }
 
+    /// How many of a group's targets are down.
     fn down(&self, group: &Group) -> usize {
         group.targets.iter().filter(|&&target| self.presence(target) >= Presence::Away).count()
     }
 
-    /// Why a place must change hands.
+    /// Why a position must go to another target, if it must.
     fn need(&self, group: &Group, position: usize) -> Option<Purpose> {
-        let holder = self.target(group.targets[position]);
-        if self.presence(holder.id) == Presence::Gone {
+        let current = self.target(group.targets[position]);
+        if self.presence(current.id) == Presence::Gone {
             Some(Purpose::Rebuild)
-        } else if group.targets[..position].iter().any(|&other| self.target(other).domain == holder.domain) {
+        } else if group.targets[..position].iter().any(|&other| self.target(other).domain == current.domain) {
             Some(Purpose::Spread)
         } else {
-            holder.draining.then_some(Purpose::Drain)
+            current.draining.then_some(Purpose::Drain)
         }
     }
 
-    /// Protection comes before a drain.
+    /// Whether a target may be given a position for this purpose. Protection comes before a drain.
     fn accepts(&self, target: TargetId, purpose: Purpose) -> bool {
         let worst = if purpose <= Purpose::Spread { Presence::Strained } else { Presence::Up };
         self.presence(target) <= worst && (purpose == Purpose::Rebuild || !self.target(target).draining)
     }
 
-    /// Whether the group would keep its members in distinct domains.
+    /// Whether the group would keep its targets in distinct domains.
     fn suits(&self, group: &Group, position: usize, to: TargetId) -> bool {
-        let holders = group.targets.iter().copied().enumerate();
+        let current = group.targets.iter().copied().enumerate();
         let arriving = group.moves.iter().map(|step| (usize::from(step.position), step.to));
         group.targets[position] != to
-            && holders
+            && current
                 .chain(arriving)
                 .all(|(at, other)| at == position || self.target(other).domain != self.target(to).domain)
     }
 
+    /// Calls off the moves that are no longer needed, or whose new target no longer suits.
     fn cancel_moves(&mut self) {
         for group in self.groups() {
             let still_good = |step: &Move| {
                 let position = step.position.into();
-                let need = self.need(&group, step.position.into());
+                let need = self.need(&group, position);
                 // A new manager takes a drive that is gone for one that is away, and must not start over.
                 let wanted = need.is_some()
                     || step.purpose == Purpose::Balance
@@ -108,8 +122,8 @@ impl Planner<'_> {
         }
     }
 
-    /// Writers need one open group that is as whole as the pool allows. A drive that has been drained may
-    /// be pulled at any moment, so it is not used.
+    /// Gives writers one open group that is as whole as the pool allows. A drive that has been drained may be pulled
+    /// at any moment, so it is not used.
     fn keep_writable(&mut self) {
         let rank = |target: &Target| {
             let is_drained = target.draining && self.memberships[target.id.0 as usize] == 0;
@@ -126,8 +140,8 @@ impl Planner<'_> {
         }
     }
 
-    /// The last open group stays open.
-    fn begin(&mut self, id: GroupId, position: usize, to: TargetId, purpose: Purpose) {
+    /// Begins a move, unless that would close the last open group.
+    fn begin(&mut self, Position { group: id, index: position }: Position, to: TargetId, purpose: Purpose) {
         if self.map.groups_of(self.protection).all(|group| group.id == id || !group.is_open()) {
             return;
         }
@@ -143,35 +157,39 @@ impl Planner<'_> {
         2 * closed < self.map.groups_of(self.protection).count()
     }
 
-    fn load(&self, target: TargetId, change: i64, group: GroupId) -> (u128, u32) {
+    fn load(&self, target: TargetId, change: i64, group: GroupId) -> Load {
         self.map.load(target, self.memberships[target.0 as usize].saturating_add_signed(change), group)
     }
 
-    /// The least protected groups choose first.
+    /// Begins the moves that are needed. The least protected groups choose first.
     fn replace(&mut self) {
         let mut groups = self.groups();
         groups.sort_by_key(|group| std::cmp::Reverse(self.down(group)));
-        for (id, position) in
-            groups.iter().flat_map(|group| (0..group.targets.len()).map(|position| (group.id, position)))
-        {
-            let group = &self.map.groups[id.0 as usize];
-            let Some(purpose) = self.need(group, position) else { continue };
-            let under_way = group.moves.iter().any(|step| usize::from(step.position) == position);
-            if under_way || (purpose == Purpose::Drain && group.is_open() && !self.may_close_another()) {
-                continue;
-            }
-            let candidates = self.map.targets.iter().map(|target| target.id);
-            let candidates =
-                candidates.filter(|&to| self.accepts(to, purpose) && self.suits(group, position, to));
-            if let Some(to) = candidates
-                .min_by_key(|&to| (self.target(to).draining, self.presence(to), self.load(to, 1, id)))
-            {
-                self.begin(id, position, to, purpose);
+        for group in groups {
+            for index in 0..group.targets.len() {
+                self.replace_at(Position { group: group.id, index });
             }
         }
     }
 
-    /// A place moves only if its new holder is then no fuller than its old one, so this comes to an end.
+    fn replace_at(&mut self, position: Position) {
+        let group = &self.map.groups[position.group.0 as usize];
+        let Some(purpose) = self.need(group, position.index) else { return };
+        let is_under_way = group.moves_of(position.index).next().is_some();
+        if is_under_way || (purpose == Purpose::Drain && group.is_open() && !self.may_close_another()) {
+            return;
+        }
+
+        let targets = self.map.targets.iter().map(|target| target.id);
+        let best = targets
+            .filter(|&to| self.accepts(to, purpose) && self.suits(group, position.index, to))
+            .min_by_key(|&to| (self.target(to).draining, self.presence(to), self.load(to, 1, group.id)));
+        if let Some(to) = best {
+            self.begin(position, to, purpose);
+        }
+    }
+
+    /// Evens out the load of a pool that needs nothing more urgent, with at most one move to each target at a time.
     fn balance(&mut self) {
         let groups = self.groups();
         let moves = || groups.iter().flat_map(|group| &group.moves);
@@ -180,35 +198,48 @@ impl Planner<'_> {
         {
             return;
         }
-        let mut takers: Vec<TargetId> = self
-            .map
-            .targets
-            .iter()
-            .map(|target| target.id)
-            .filter(|&to| self.accepts(to, Purpose::Balance))
-            .collect();
+
+        let targets = self.map.targets.iter().map(|target| target.id);
+        let mut takers: Vec<TargetId> = targets.filter(|&to| self.accepts(to, Purpose::Balance)).collect();
         takers.sort_by_key(|&to| self.load(to, 1, GroupId(0)));
         for &to in takers.iter().filter(|&&to| moves().all(|step| step.to != to)) {
-            let open = self.map.groups_of(self.protection).filter(|group| group.is_open());
-            let places =
-                open.flat_map(|group| (0..group.targets.len()).map(move |position| (group, position)));
-            // By count alone first: it rules out nearly every place of a balanced pool cheaply.
-            let capacity = |target| u128::from(self.target(target).capacity_bytes.max(1));
-            let count = |target: TargetId| u128::from(self.memberships[target.0 as usize]);
-            let evens_out = |from| (count(to) + 1) * capacity(from) <= (count(from) - 1) * capacity(to);
-            let best = places
-                .filter(|(group, position)| {
-                    evens_out(group.targets[*position]) && self.suits(group, *position, to)
-                })
-                .max_by_key(|(group, position)| self.load(group.targets[*position], 0, group.id))
-                .map(|(group, position)| (group.id, position));
-            if let Some((id, position)) = best.filter(|_| self.may_close_another()) {
-                self.begin(id, position, to, Purpose::Balance);
+            if let Some(position) = self.position_to_take(to)
+                && self.may_close_another()
+            {
+                self.begin(position, to, Purpose::Balance);
             }
         }
-        // Only now, or new drives would be given empty groups in place of their share of the data.
-        let is_settled = self.map.groups_of(self.protection).all(Group::is_open);
-        while is_settled && self.memberships.iter().sum::<u64>() < GROUPS_PER_TARGET * takers.len() as u64 {
+
+        // Any sooner, new drives would be given empty groups in place of their share of the data.
+        if self.map.groups_of(self.protection).all(Group::is_open) {
+            self.add_groups_for(takers.len());
+        }
+    }
+
+    /// The position of the most loaded target that `to` could relieve.
+    fn position_to_take(&self, to: TargetId) -> Option<Position> {
+        let open = self.map.groups_of(self.protection).filter(|group| group.is_open());
+        let (group, index) = open
+            .flat_map(|group| (0..group.targets.len()).map(move |index| (group, index)))
+            // The first test is cheap, and rules out nearly every position of a balanced pool.
+            .filter(|&(group, index)| {
+                self.evens_out(group.targets[index], to) && self.suits(group, index, to)
+            })
+            .max_by_key(|&(group, index)| self.load(group.targets[index], 0, group.id))?;
+        Some(Position { group: group.id, index })
+    }
+
+    /// Whether a move would leave its new target no fuller than its old one. Balancing makes only such moves, and so
+    /// comes to an end.
+    fn evens_out(&self, from: TargetId, to: TargetId) -> bool {
+        let capacity = |target| u128::from(self.target(target).capacity_bytes.max(1));
+        let count = |target: TargetId| u128::from(self.memberships[target.0 as usize]);
+        (count(to) + 1) * capacity(from) <= (count(from) - 1) * capacity(to)
+    }
+
+    /// Adds groups until there are enough for so many targets.
+    fn add_groups_for(&mut self, targets: usize) {
+        while self.memberships.iter().sum::<u64>() < GROUPS_PER_TARGET * targets as u64 {
             let rank = |target: &Target| self.accepts(target.id, Purpose::Balance).then_some(());
             let Ok(draft) = self.map.draft(self.protection, &self.memberships, rank) else { return };
             self.add(draft);
@@ -216,7 +247,9 @@ impl Planner<'_> {
     }
 
     fn add(&mut self, group: Group) {
-        group.targets.iter().for_each(|target| self.memberships[target.0 as usize] += 1);
+        for target in &group.targets {
+            self.memberships[target.0 as usize] += 1;
+        }
         self.map.groups.push(group);
     }
 }
@@ -234,7 +267,10 @@ mod tests {
             plan(map, presence);
             assert!(map.groups.iter().any(Group::is_open));
             for group in &mut map.groups {
-                done.extend(group.moves.clone().into_iter().inspect(|step| group.finish(*step)));
+                for step in group.moves.clone() {
+                    group.finish(step);
+                    done.push(step);
+                }
             }
             if *map == before {
                 return done;

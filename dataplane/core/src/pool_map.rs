@@ -1,4 +1,6 @@
-//! Which drives the pool has, and which of them hold a stripe together.
+//! Which drives the pool has, and which of them store a stripe together.
+//!
+//! The map is one record, which every client reads whole. It grows with the number of drives, and not with the data.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -21,31 +23,32 @@ pub fn reserve_bytes(capacity_bytes: u64) -> u64 {
     (capacity_bytes / 100).clamp(8 << 20, 64 << 30)
 }
 
+/// A drive, as the pool knows it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Target {
     pub id: TargetId,
     pub drive: DriveId,
-    /// Where the drive was last served from.
+    /// The node that last served the drive.
     pub node: String,
     pub path: String,
     pub domain: String,
     pub capacity_bytes: u64,
-    /// Asked to hand all its shards to other drives.
+    /// Whether the drive has been asked to hand all its shards to other drives.
     pub draining: bool,
 }
 
-/// In order of urgency.
+/// Why a move is made, the most urgent first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Purpose {
-    /// The holder is gone.
+    /// The target is gone.
     Rebuild,
-    /// The holder has come to share a failure domain with another member.
+    /// The target has come to share a failure domain with another in its group.
     Spread,
     Drain,
     Balance,
 }
 
-/// One place in a group on its way to another target, which copies the shards and then takes the place.
+/// One position in a group on its way to another target, which copies the shards and then takes the position.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Move {
     pub position: u8,
@@ -61,24 +64,29 @@ pub struct Group {
     pub id: GroupId,
     pub protection: Protection,
     pub targets: Vec<TargetId>,
-    /// Rises with every change. A blob is committed only to the generation that it was written to.
+    /// A number that rises with every change. A blob is committed only to the generation that it was written to.
     pub generation: u32,
     pub moves: Vec<Move>,
 }
 
 impl Group {
-    /// A group takes no new blobs during a move, so that the list of those to copy is final.
+    /// Whether the group takes new blobs. It takes none during a move, so that the list of those to copy is final.
     pub fn is_open(&self) -> bool {
         self.moves.is_empty()
     }
 
-    /// The place that a target has, or is about to.
+    /// The moves of one position that are under way.
+    pub(crate) fn moves_of(&self, position: usize) -> impl Iterator<Item = &Move> {
+        self.moves.iter().filter(move |step| usize::from(step.position) == position)
+    }
+
+    /// The position that a target has, or is being given.
     pub fn position_of(&self, target: TargetId) -> Option<usize> {
         let arriving = || self.moves.iter().find(|step| step.to == target).map(|step| step.position.into());
         self.targets.iter().position(|&member| member == target).or_else(arriving)
     }
 
-    /// Gives the place to its new holder, unless the move has been cancelled.
+    /// Gives the position to its new target, unless the move has been cancelled.
     pub fn finish(&mut self, step: Move) {
         if self.moves.contains(&step) {
             self.moves.retain(|other| *other != step);
@@ -88,20 +96,20 @@ impl Group {
     }
 }
 
-/// Targets and groups are only ever added, and an id is a position in its list.
+/// The pool's targets and groups. They are only ever added, and an id is an index into its list.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PoolMap {
     pub pool: PoolId,
     pub targets: Vec<Target>,
     pub groups: Vec<Group>,
-    /// Blobs of incarnations before this one may be unknown only because metadata was restored, so
-    /// their shards are never taken for orphans.
+    /// The first incarnation whose blobs may be orphans. Earlier ones may be unknown only because metadata was
+    /// restored.
     pub sweeps_from: u32,
-    /// Rises as drives start, and with each regular backup. Drives keep it, to know an old copy of metadata,
-    /// by which every later blob would be an orphan.
+    /// A number that rises as drives start, and with each regular backup. Drives keep it, to know an old copy of
+    /// metadata, by which every later blob would be an orphan.
     #[serde(default)]
     pub epoch: u64,
-    /// Zero in a map of format 1.
+    /// The pool's [`FORMAT`], or zero in a map of format 1.
     #[serde(default, skip_serializing_if = "crate::record::is_default")]
     pub format: u32,
 }
@@ -116,6 +124,15 @@ pub struct TooFewDomains {
     pub domains: usize,
 }
 
+/// How busy a target is for its size. The emptiest sort first.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Load {
+    /// A fixed-point number, with 64 bits after the point.
+    groups_per_byte: u128,
+    /// Breaks ties, differently for each group.
+    shuffle: u32,
+}
+
 impl PoolMap {
     pub fn new(pool: PoolId) -> Self {
         Self {
@@ -128,12 +145,12 @@ impl PoolMap {
         }
     }
 
-    /// Changes whenever any group does.
+    /// A number that changes whenever any group does.
     pub fn fence(&self) -> u64 {
         self.groups.iter().map(|group| u64::from(group.generation)).sum()
     }
 
-    /// Orders the maps of one pool by where shards are.
+    /// A key that orders the maps of one pool by where shards are.
     pub fn edition(&self) -> (u32, u64) {
         (self.pool.incarnation, self.epoch + self.fence() + (self.groups.len() + self.targets.len()) as u64)
     }
@@ -192,19 +209,19 @@ impl PoolMap {
     pub fn memberships(&self, protection: Protection) -> Vec<u64> {
         let mut counts = vec![0; self.targets.len()];
         for group in self.groups_of(protection) {
-            for (position, holder) in (0..).zip(&group.targets) {
+            for (position, current) in (0..).zip(&group.targets) {
                 let arriving = group.moves.iter().find(|step| step.position == position);
-                counts[arriving.map_or(*holder, |step| step.to).0 as usize] += 1;
+                counts[arriving.map_or(*current, |step| step.to).0 as usize] += 1;
             }
         }
         counts
     }
 
-    /// The emptiest for their size sort first. The checksum breaks ties differently for each group.
-    pub(crate) fn load(&self, target: TargetId, memberships: u64, group: GroupId) -> (u128, u32) {
+    /// The load that a target would have in so many groups, when it is weighed for a position in `group`.
+    pub(crate) fn load(&self, target: TargetId, memberships: u64, group: GroupId) -> Load {
         let capacity_bytes = self.targets[target.0 as usize].capacity_bytes.max(1);
         let shuffle = crate::checksum::crc32c(&(group.0.wrapping_mul(0x9e37_79b9) ^ target.0).to_be_bytes());
-        ((u128::from(memberships) << 64) / u128::from(capacity_bytes), shuffle)
+        Load { groups_per_byte: (u128::from(memberships) << 64) / u128::from(capacity_bytes), shuffle }
     }
 
     /// A group that is not added yet, of the targets of lowest rank, each in a domain of its own.
@@ -244,34 +261,44 @@ impl PoolMap {
         {
             let group = self
                 .draft(protection, &memberships, |target| takes(target).then_some(target.id != needy.id))?;
-            group.targets.iter().for_each(|target| memberships[target.0 as usize] += 1);
+            for target in &group.targets {
+                memberships[target.0 as usize] += 1;
+            }
             self.groups.push(group);
         }
         Ok(())
     }
 
     /// How many more failure domains can go before some stripe is unreadable; negative if one already
-    /// may be. `None` if no group has one of the protections. A drive that has moved into the domain of another member
+    /// may be. `None` if no group has one of the protections. A drive that has moved into the domain of another
     /// of its group counts against the group.
     pub fn can_lose(&self, protections: &[Protection], is_whole: impl Fn(TargetId) -> bool) -> Option<i32> {
-        let margin = |group: &Group| {
-            let mut per_domain: HashMap<&str, i32> = HashMap::new();
-            for target in group.targets.iter().filter(|id| is_whole(**id)).filter_map(|id| self.target(*id)) {
-                *per_domain.entry(&target.domain).or_default() += 1;
+        let groups = self.groups.iter().filter(|group| protections.contains(&group.protection));
+        groups.map(|group| self.margin(group, &is_whole)).min()
+    }
+
+    /// [`Self::can_lose`] for one group, supposing that the domains with most of its drives go first.
+    fn margin(&self, group: &Group, is_whole: impl Fn(TargetId) -> bool) -> i32 {
+        let mut per_domain: HashMap<&str, i32> = HashMap::new();
+        for target in group.targets.iter().filter(|id| is_whole(**id)).filter_map(|id| self.target(*id)) {
+            *per_domain.entry(&target.domain).or_default() += 1;
+        }
+        let mut counts: Vec<i32> = per_domain.into_values().collect();
+        counts.sort_unstable_by(|a, b| b.cmp(a));
+
+        let mut spare = counts.iter().sum::<i32>() - i32::from(group.protection.data());
+        if spare < 0 {
+            return spare;
+        }
+        let mut domains = 0;
+        for count in counts {
+            if count > spare {
+                break;
             }
-            let mut counts: Vec<i32> = per_domain.into_values().collect();
-            counts.sort_unstable_by(|a, b| b.cmp(a));
-            let mut spare = counts.iter().sum::<i32>() - i32::from(group.protection.data());
-            if spare < 0 {
-                return spare;
-            }
-            let affordable = |count: &&i32| {
-                spare -= **count;
-                spare >= 0
-            };
-            counts.iter().take_while(affordable).count() as i32
-        };
-        self.groups.iter().filter(|group| protections.contains(&group.protection)).map(margin).min()
+            spare -= count;
+            domains += 1;
+        }
+        domains
     }
 }
 

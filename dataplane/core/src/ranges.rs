@@ -1,4 +1,4 @@
-//! A bounded set of byte ranges, which may come to hold more than was put into it, but never less.
+//! A bounded set of byte ranges, which may come to cover more than was put into it, but never less.
 
 use std::ops::Range;
 
@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 /// Past this many, the nearest ranges are joined.
 const MAX_RANGES: usize = 32;
 
-/// Sorted, and neither overlapping nor adjacent.
+/// Byte ranges that are sorted, and neither overlapping nor adjacent.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Ranges(Vec<Range<u64>>);
 

@@ -21,14 +21,17 @@ pub enum DecodeError {
     Shape(#[from] rmp_serde::decode::Error),
 }
 
+/// Encodes a record that is to be stored, with its fields by position.
 pub fn stored<T: Serialize>(value: &T) -> Vec<u8> {
     seal(|bytes| rmp_serde::encode::write(bytes, value))
 }
 
+/// Whether a field may be left out, for `skip_serializing_if`.
 pub fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
 }
 
+/// Encodes a record that is to be sent, with its fields by name.
 pub fn message<T: Serialize>(value: &T) -> Vec<u8> {
     seal(|bytes| rmp_serde::encode::write_named(bytes, value))
 }
@@ -41,18 +44,21 @@ fn seal(write: impl FnOnce(&mut Vec<u8>) -> Result<(), rmp_serde::encode::Error>
     bytes
 }
 
+/// Decodes a record of either kind.
 pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, DecodeError> {
-    match bytes.split_last_chunk::<4>() {
-        Some((covered @ [version, body @ ..], sum)) if crc32c(covered) == u32::from_le_bytes(*sum) => {
-            if *version != VERSION {
-                return Err(DecodeError::Version(*version));
-            }
-            let mut decoder = rmp_serde::Deserializer::from_read_ref(body);
-            decoder.set_max_depth(MAX_DEPTH);
-            Ok(T::deserialize(&mut decoder)?)
-        }
-        _ => Err(DecodeError::Damaged),
+    let Some((covered @ [version, body @ ..], sum)) = bytes.split_last_chunk::<4>() else {
+        return Err(DecodeError::Damaged);
+    };
+    if crc32c(covered) != u32::from_le_bytes(*sum) {
+        return Err(DecodeError::Damaged);
     }
+    if *version != VERSION {
+        return Err(DecodeError::Version(*version));
+    }
+
+    let mut decoder = rmp_serde::Deserializer::from_read_ref(body);
+    decoder.set_max_depth(MAX_DEPTH);
+    Ok(T::deserialize(&mut decoder)?)
 }
 
 #[cfg(test)]

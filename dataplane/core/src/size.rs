@@ -6,25 +6,43 @@ pub struct InvalidSize(String);
 
 /// Parses a non-negative Kubernetes quantity, rounding up to a whole byte.
 pub fn parse(text: &str) -> Result<u64, InvalidSize> {
-    let bytes = || {
-        let text = text.strip_prefix('+').unwrap_or(text);
-        let (number, suffix) = text.split_at(text.find(|c: char| c.is_alphabetic()).unwrap_or(text.len()));
-        let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
-        let digits: u128 = format!("{whole}{fraction}").parse().ok()?;
-        let rank = |letter: &str, order: &str| order.find(letter).filter(|_| letter.len() == 1);
-        let (binary, decimal) = match suffix {
-            "" => (0, 0),
-            "m" => (0, -3),
-            _ if suffix.ends_with('i') => (rank(suffix.strip_suffix('i')?, "KMGTPE")? + 1, 0),
-            _ if suffix.len() == 1 => (0, 3 * (rank(suffix, "kMGTPE")? as i32 + 1)),
-            _ => (0, suffix.strip_prefix(['e', 'E'])?.parse::<i8>().ok()?.into()),
+    bytes_of(text).ok_or_else(|| InvalidSize(text.to_owned()))
+}
+
+/// What a quantity's suffix multiplies its number by, as a power of 1024 and a power of ten.
+struct Scale {
+    binary: usize,
+    decimal: i32,
+}
+
+impl Scale {
+    fn of(suffix: &str) -> Option<Self> {
+        let rank = |letter: &str, order: &str| Some(order.find(letter).filter(|_| letter.len() == 1)? + 1);
+        if let Some(letter) = suffix.strip_suffix('i') {
+            return Some(Self { binary: rank(letter, "KMGTPE")?, decimal: 0 });
+        }
+        let decimal = match suffix {
+            "" => 0,
+            "m" => -3,
+            _ if suffix.len() == 1 => 3 * rank(suffix, "kMGTPE")? as i32,
+            _ => suffix.strip_prefix(['e', 'E'])?.parse::<i8>().ok()?.into(),
         };
-        let scaled = digits.checked_mul(1 << (10 * binary))?;
-        let exponent = decimal - fraction.len() as i32;
-        let power = 10u128.checked_pow(exponent.unsigned_abs())?;
-        u64::try_from(if exponent < 0 { scaled.div_ceil(power) } else { scaled.checked_mul(power)? }).ok()
-    };
-    bytes().ok_or_else(|| InvalidSize(text.to_owned()))
+        Some(Self { binary: 0, decimal })
+    }
+}
+
+fn bytes_of(text: &str) -> Option<u64> {
+    let text = text.strip_prefix('+').unwrap_or(text);
+    let (number, suffix) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
+    let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
+    let digits: u128 = format!("{whole}{fraction}").parse().ok()?;
+    let scale = Scale::of(suffix)?;
+
+    let scaled = digits.checked_mul(1 << (10 * scale.binary))?;
+    let exponent = scale.decimal - fraction.len() as i32;
+    let power = 10u128.checked_pow(exponent.unsigned_abs())?;
+    let bytes = if exponent < 0 { scaled.div_ceil(power) } else { scaled.checked_mul(power)? };
+    bytes.try_into().ok()
 }
 
 /// Rounds for people, as in `2.0Ti` or `149Gi`.
