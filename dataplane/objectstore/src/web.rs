@@ -19,7 +19,7 @@ const THROTTLED_ATTEMPTS: u32 = 12;
 const LONGEST_WAIT: Duration = Duration::from_secs(300);
 const MAX_REDIRECTS: usize = 10;
 const MAX_REFUSAL_BYTES: u64 = 16 << 10;
-/// For a page of a listing.
+/// The most that is read of a document, such as a page of a listing.
 pub const MAX_DOCUMENT_BYTES: u64 = 64 << 20;
 
 /// An HTTP client for one source or bucket.
@@ -39,7 +39,7 @@ pub struct SettingNames {
 pub struct Answer {
     pub status: StatusCode,
     pub url: Url,
-    /// No more than was asked for.
+    /// The part of the body that has been read, which is no more than was asked for.
     pub body: Bytes,
     pub(crate) headers: HeaderMap,
     /// Holds what the body has not taken, with `surplus` coming first.
@@ -123,10 +123,12 @@ impl Answer {
     }
 }
 
+/// Asks for `len` bytes at `offset`. `len` must not be zero.
 pub fn ranged(request: RequestBuilder, offset: u64, len: u64) -> RequestBuilder {
     request.header(RANGE, format!("bytes={offset}-{}", offset + len - 1))
 }
 
+/// Parses an HTTP or HTTPS URL. The error names `setting`, and not the text.
 pub fn parse_url(setting: &str, text: &str) -> Result<Url> {
     let url = Url::parse(text).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
     url.ok_or_else(|| Error::NotHttp { setting: setting.into() })

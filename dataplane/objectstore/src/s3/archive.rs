@@ -17,6 +17,7 @@ use crate::{Error, Result, error::with_causes};
 /// Beneath the user's prefix. It names the format of the objects.
 const FOLDER: &str = "millrace-v1/";
 
+/// An [`ArchiveStore`] beneath a bucket's prefix.
 pub struct S3Archive(Objects);
 
 impl S3Archive {

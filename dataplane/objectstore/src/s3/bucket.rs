@@ -22,13 +22,14 @@ pub(super) const SIGNATURE_LIFE: Duration = Duration::from_secs(900);
 /// How often one request tries renewed credentials.
 const RENEWALS: u32 = 3;
 
+/// Where a bucket is, and how to sign for it.
 pub struct Settings {
     /// `s3://bucket/prefix`
     pub url: String,
-    /// Without one, AWS itself.
+    /// The S3 server. Without one, the bucket is at AWS itself.
     pub endpoint: Option<String>,
     pub region: Option<String>,
-    /// By default, wherever there is an endpoint or the bucket's name has a dot.
+    /// Whether the bucket's name goes in the path. By default it does if there is an endpoint, or the name has a dot.
     pub path_style: Option<bool>,
     pub ca_bundle: Option<String>,
     pub secrets: Secrets,
@@ -39,14 +40,15 @@ pub struct Settings {
 pub struct Page {
     pub objects: Vec<ListedObject>,
     pub next_token: Option<String>,
-    /// By the server's clock.
+    /// When the page was made, by the server's clock.
     pub listed_at: Timestamp,
 }
 
+/// The keys beneath one prefix of one bucket.
 pub struct Bucket {
     web: Web,
     pub(super) urls: rusty_s3::Bucket,
-    /// Empty, or ending in `/`, so that `m` does not match `m-old/`.
+    /// The prefix. It is empty or ends in `/`, so that `m` does not match `m-old/`.
     pub(super) prefix: String,
     provider: Provider,
     pub(super) wording: &'static Wording,

@@ -12,7 +12,11 @@ use std::{fmt, sync::Arc};
 use async_trait::async_trait;
 use base64::{Engine, prelude::BASE64_STANDARD};
 use bytes::Bytes;
-use http::{HeaderValue, Method, header::CONTENT_LENGTH, request::Parts};
+use http::{
+    HeaderValue, Method, StatusCode,
+    header::{CONTENT_LENGTH, CONTENT_RANGE, RANGE},
+    request::Parts,
+};
 use http_body_util::BodyExt;
 use md5::{Digest, Md5};
 use object_store::{
@@ -70,9 +74,9 @@ impl Objects {
     }
 }
 
-/// The library's name for a path beneath the prefix.
+/// The library's name for a path beneath the prefix. It is all one segment, since the library drops empty ones.
 pub(super) fn escaped(path: &str) -> Path {
-    Path::from(path)
+    Path::from_iter([path])
 }
 
 #[derive(Clone)]
@@ -109,6 +113,19 @@ async fn md5(body: Bytes) -> std::result::Result<HeaderValue, HttpError> {
     digest.try_into().map_err(|error| HttpError::new(HttpErrorKind::InvalidRequest, error))
 }
 
+/// Gives the answer to a ranged read the form that the library insists on. A server may send its `len` bytes in chunks,
+/// or answer 200 and begin at the object's start. The library still checks that they are the bytes that it asked for.
+fn describe_range(response: &mut HttpResponse, len: usize) {
+    response.headers_mut().insert(CONTENT_LENGTH, len.into());
+    if response.status() == StatusCode::OK
+        && let Some(last) = len.checked_sub(1)
+        && let Ok(range) = format!("bytes 0-{last}/{len}").try_into()
+    {
+        *response.status_mut() = StatusCode::PARTIAL_CONTENT;
+        response.headers_mut().insert(CONTENT_RANGE, range);
+    }
+}
+
 impl Sender {
     async fn send(&self, head: Parts, body: Bytes) -> Result<HttpResponse> {
         let bucket = &self.0;
@@ -133,9 +150,14 @@ impl Sender {
         {
             return Err(bucket.not_s3(Some(code)));
         }
+
+        let len = answer.body.len();
         let mut response = HttpResponse::new(answer.body.into());
         *response.status_mut() = answer.status;
         *response.headers_mut() = answer.headers;
+        if head.headers.contains_key(RANGE) {
+            describe_range(&mut response, len);
+        }
         Ok(response)
     }
 

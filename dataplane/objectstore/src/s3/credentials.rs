@@ -69,14 +69,15 @@ impl WebIdentity {
 }
 
 /// The keys that sign requests, or `None` for anonymous ones.
-pub type Keys = Arc<Option<Credentials>>;
+pub(super) type Keys = Arc<Option<Credentials>>;
 
 struct CachedKeys {
     keys: Keys,
     looked_up: Instant,
 }
 
-pub struct Provider {
+/// Looks up the keys for one bucket, and remembers them for a while.
+pub(super) struct Provider {
     secrets: Secrets,
     identity: Option<WebIdentity>,
     region: String,

@@ -34,7 +34,7 @@ const STOPPED: &str = "the export was stopped";
 /// One version of a file.
 #[derive(Clone, Copy)]
 pub struct File<'a> {
-    /// Beneath the bucket's prefix.
+    /// The file's path beneath the bucket's prefix.
     pub path: &'a str,
     pub size: u64,
     pub version: &'a str,
@@ -54,6 +54,7 @@ impl File<'_> {
     }
 }
 
+/// What an upload had to do.
 pub enum Uploaded {
     Sent,
     /// The bucket already had this version.
