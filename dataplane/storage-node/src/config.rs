@@ -9,20 +9,25 @@ use std::{
 
 use millrace_core::archive::ArchiveStore;
 use millrace_metadata::server::DEFAULT_SESSION_TIMEOUT;
-use millrace_target::{drive::Drive, select::Selector};
+use millrace_target::{
+    drive::Drive,
+    select::{Device, Selector},
+};
 use millrace_transport::{Transport, keys::Keys, peers::Mode};
+use tokio::task::JoinError;
 
 use crate::backup::files::Files;
 
+/// The pool's timeouts, and the intervals of its background work.
 #[derive(Clone, Copy)]
 pub struct Timing {
     /// How long a silent client keeps its locks and open files.
     pub session_timeout: Duration,
     /// How long a node may be down before its drives are rebuilt.
     pub rebuild_delay: Duration,
-    /// From the end of one scrub of a drive to the start of the next.
+    /// The time from the end of one scrub of a drive to the start of the next.
     pub scrub_interval: Duration,
-    /// Between sweeps that no crash or move has called for.
+    /// The time between sweeps that no crash or move has called for.
     pub sweep_interval: Duration,
     /// The least time between full backups of metadata.
     pub backup_interval: Duration,
@@ -48,18 +53,20 @@ impl Default for Timing {
 pub struct Hardware {
     pub tcp: Arc<dyn Transport>,
     pub tls: Arc<dyn Transport>,
-    /// Besides those that the sources name.
+    /// Drives that are already open, each with its path, besides those that the sources name.
     pub drives: Vec<(PathBuf, Opened)>,
 }
 
+/// A storage node's settings.
 #[derive(Clone)]
 pub struct Config {
     pub node: String,
     pub domain: Domain,
     pub sources: Sources,
-    /// A port of zero takes any free one.
+    /// Where to serve shards. A port of zero takes any free one.
     pub data_address: SocketAddr,
-    /// Where else to serve shards, at the same port; clients prefer these.
+    /// The node's addresses on the storage network. It serves shards there too, at the same port, and clients
+    /// prefer them.
     pub storage_addresses: Vec<IpAddr>,
     pub metadata_address: SocketAddr,
     pub transport: Mode,
@@ -72,12 +79,13 @@ pub struct Config {
     pub known_pool: Option<String>,
 }
 
+/// Where a node looks for its drives.
 #[derive(Clone, Default)]
 pub struct Sources {
     pub devices: Selector,
     /// Where devices are mounted.
     pub mount_root: PathBuf,
-    /// Folders to use as drives; blank ones are labelled.
+    /// Folders to use as drives. A blank one is labelled.
     pub folders: Vec<PathBuf>,
     /// Folders that were labelled before. One that is blank now is lost, not new.
     pub labelled_folders: Vec<PathBuf>,
@@ -85,10 +93,33 @@ pub struct Sources {
     pub host_root: PathBuf,
 }
 
-/// What the drives of a node have in common when they fail.
+impl Sources {
+    pub(crate) fn is_empty(&self) -> bool {
+        self.devices.is_empty() && self.folders.is_empty() && self.labelled_folders.is_empty()
+    }
+
+    pub(crate) fn all_folders(&self) -> impl Iterator<Item = &PathBuf> {
+        self.folders.iter().chain(&self.labelled_folders)
+    }
+
+    /// The block devices that the selector names now.
+    #[cfg_attr(
+        not(test),
+        expect(clippy::disallowed_methods, reason = "the simulation has no real device to look for")
+    )]
+    pub(crate) async fn find_devices(&self) -> Result<Vec<Device>, JoinError> {
+        let selector = self.devices.clone();
+        let host_root = self.host_root.clone();
+        tokio::task::spawn_blocking(move || selector.find(&host_root)).await
+    }
+}
+
+/// The failure domain of a node's drives.
 #[derive(Clone)]
 pub enum Domain {
+    /// All the drives are in this domain, such as their node or their rack.
     Named(String),
+    /// Each drive is a domain of its own.
     EachDrive,
 }
 

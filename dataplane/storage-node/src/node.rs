@@ -1,36 +1,37 @@
-//! The storage daemon: a target for each drive, a metadata server, and a candidate for manager.
+//! Starting and stopping a storage node: a target for each drive, a metadata server, and a candidate for manager.
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, anyhow};
 use millrace_admin::connection::{MetadataClient, Seed};
 use millrace_client::{persist::persist, pool::PoolClient};
-use millrace_core::{endpoint::Endpoint, ids::PoolId};
+use millrace_core::ids::PoolId;
 use millrace_engine::Engine;
-use millrace_metadata::{archive::Archive, catalog::Catalog, membership::Membership, server::Server};
-use millrace_protocol::view::NodeReport;
-use millrace_transport::{
-    Listener, Service, Transport,
-    peers::{Mode, Peers},
-    rdma::Rdma,
-    tcp::Tcp,
+use millrace_metadata::{
+    archive::Archive, catalog::Catalog, membership::Membership, server::Server as MetadataServer,
 };
+use millrace_protocol::view::NodeReport;
+use millrace_target::server::Server as TargetServer;
+use millrace_transport::{Listener, Service, peers::Peers, tcp::Tcp};
 use tokio::task::JoinSet;
 
 use crate::{
+    archive,
     config::{Config, Hardware},
-    drives::{Drives, Watched},
+    drives::{Drives, OpenDrives},
+    listeners::ShardListeners,
     manager::Manager,
     standby,
 };
 
-/// Background work skips what it cannot reach, and comes back to it.
-const BACKGROUND_PATIENCE: Duration = Duration::from_secs(10);
-const IDENTITY_CHECK_INTERVAL: Duration = Duration::from_secs(2);
+/// The I/O timeout of the node's own client. Background work skips what it cannot reach, and comes back to it.
+const BACKGROUND_IO_TIMEOUT: Duration = Duration::from_secs(10);
+/// How often a node checks that the engine still has its pool.
+const POOL_CHECK_INTERVAL: Duration = Duration::from_secs(2);
 /// How long a node that is stopping waits for the backups to have the last changes.
-const LAST_LOGGING: Duration = Duration::from_secs(3);
+const LAST_BACKUP_TIMEOUT: Duration = Duration::from_secs(3);
 
-/// Dropping it stops the node as a crash would.
+/// A storage node that is serving. Dropping it stops the node as a crash would.
 pub struct StorageNode {
     pub metadata_address: SocketAddr,
     pub membership: Arc<Membership>,
@@ -41,160 +42,85 @@ pub struct StorageNode {
 }
 
 impl StorageNode {
-    /// Returns once the node is serving. It waits for as long as the engine is unavailable, or the pool is halted.
+    /// Starts a node on the real network, and returns once it is serving. It waits for as long as the engine is
+    /// unavailable, or the pool is halted.
     pub async fn start(config: Config, engine: Arc<dyn Engine>) -> Result<Self> {
         let tcp = Arc::new(Tcp::default());
         let tls = Arc::new(Tcp::tls_server(&config.keys)?);
         Self::start_on(Hardware { tcp, tls, drives: Vec::new() }, config, engine).await
     }
 
+    /// Starts a node as [`Self::start`] does, on the given hardware.
     pub async fn start_on(hardware: Hardware, config: Config, engine: Arc<dyn Engine>) -> Result<Self> {
         let catalog = Catalog { engine };
         loop {
             let pool = standby::await_pool(&catalog, &hardware, &config).await?;
+            let startup = Startup { hardware: &hardware, config: &config, catalog: &catalog, pool };
             tokio::select! {
                 biased;
-                node = Self::serve(hardware.clone(), config.clone(), catalog.clone(), pool) => return node,
-                reason = orphaned(&catalog, pool) => tracing::warn!("starting afresh: {reason}"),
+                node = Self::serve(startup) => return node,
+                reason = until_pool_stops(&catalog, pool) => tracing::warn!("starting afresh: {reason}"),
             }
-            tokio::time::sleep(IDENTITY_CHECK_INTERVAL).await;
+            tokio::time::sleep(POOL_CHECK_INTERVAL).await;
         }
     }
 
-    async fn serve(hardware: Hardware, config: Config, catalog: Catalog, pool: PoolId) -> Result<Self> {
-        let Config {
-            node,
-            domain,
-            sources,
-            data_address,
-            storage_addresses,
-            metadata_address,
-            transport,
-            data_tls,
-            timing,
-            keys,
-            archive,
-            known_pool: _,
-        } = config;
-        let targets = Arc::new(millrace_target::server::Server::default());
-        let service = Service::new(keys.cluster_key.clone(), targets.clone());
-        let mut listeners = Vec::new();
-        // Beside a storage network, the node's own address need not have an RDMA device.
-        let own_mode =
-            if transport == Mode::Rdma && !storage_addresses.is_empty() { Mode::Auto } else { transport };
-        let tcp = (if data_tls { &*hardware.tls } else { &*hardware.tcp }, data_tls);
-        let data = listen(tcp, own_mode, data_address, &service, &mut listeners).await?;
-        let mut rails = Vec::new();
-        for ip in storage_addresses {
-            let address = SocketAddr::new(ip, data.address.port());
-            rails.push(match address == data.address {
-                true => data,
-                false => listen(tcp, transport, address, &service, &mut listeners).await?,
-            });
-        }
+    async fn serve(startup: Startup<'_>) -> Result<Self> {
+        let Startup { config, catalog, pool, .. } = startup;
 
-        let member = NodeReport {
-            node: node.clone(),
-            metadata: metadata_address,
-            data,
-            drives: Vec::new(),
-            rails,
-            archive: None,
-        };
-        let membership = Arc::new(Membership::new(catalog.engine.clone(), member));
-        let server =
-            Server::new(catalog.clone(), membership.clone(), timing.session_timeout, timing.trash_retention);
-        if let Some(store) = archive {
-            server.archive.get_or_init(|| Archive { store, pool });
-        }
-        let metadata = server
-            .listen(&*hardware.tls, metadata_address, Service::new(keys.cluster_key.clone(), server.clone()))
-            .await
-            .with_context(|| format!("cannot listen on {metadata_address}"))?;
+        let targets = Arc::new(TargetServer::default());
+        let shards = startup.listen_for_shards(&targets).await?;
+        let membership = startup.membership(&shards);
+        let server = startup.metadata_server(&membership);
+        let metadata = startup.listen_for_metadata(&server).await?;
         let metadata_address = metadata.address;
 
-        // Drives first: clients take a drive that a live node does not list for lost.
-        let drives = Drives {
-            sources,
-            node,
-            domain,
-            pool,
-            catalog: catalog.clone(),
-            server: targets,
-            membership: membership.clone(),
-            timing,
-            client: Default::default(),
-            states: Default::default(),
-        };
-        let drives = Arc::new(drives);
-        let mut watched = Watched::default();
-        for (path, opened) in hardware.drives {
-            if let Ok(usage) = opened.drive.probe().await {
-                persist("admit a drive", async || {
-                    drives.serve(&mut watched, path.clone(), opened.clone(), usage).await
-                })
-                .await?;
-            }
-        }
-        persist("admit drives", async || drives.scan(&mut watched).await).await?;
+        // The drives come before joining, since clients take a drive that a live node does not list for lost.
+        let drives = Drives::new(config, pool, catalog.clone(), targets, membership.clone());
+        let open_drives = startup.admit_drives(&drives).await?;
         persist("join the pool", async || Ok(membership.renew().await?)).await?;
+
         let mut tasks = JoinSet::new();
         tasks.spawn(membership.clone().keep());
-        tasks.spawn(drives.clone().keep_scanning(watched));
+        tasks.spawn(drives.clone().keep_scanning(open_drives));
         if let Some(archive) = server.archive.get() {
-            tasks.spawn(crate::archive::archiver::keep_checking(
-                archive.clone(),
-                catalog.clone(),
-                membership.clone(),
-            ));
+            tasks.spawn(archive::keep_checking(archive.clone(), catalog.clone(), membership.clone()));
         }
 
-        let seed = Seed::Addresses(vec![metadata_address]);
-        let identity = keys.identity();
-        let client = persist("read the pool map", async || {
-            let metadata =
-                MetadataClient::over(hardware.tls.clone(), seed.clone(), &identity, BACKGROUND_PATIENCE);
-            Ok(PoolClient::over(
-                metadata,
-                Peers::new(transport, hardware.tcp.clone(), identity.credential.clone())
-                    .with_tls(hardware.tls.clone()),
-                true,
-            )
-            .await?)
-        })
-        .await?;
-        let _ = drives.client.set(client.clone());
-        tasks.spawn(
-            Manager {
-                catalog: catalog.clone(),
-                membership: membership.clone(),
-                server,
-                pool: client,
-                timing,
-                pool_id: pool,
-            }
-            .run(),
-        );
+        let client = startup.connect(metadata_address).await?;
+        drives.start_maintenance(client.clone());
+        let manager = Manager {
+            catalog: catalog.clone(),
+            membership: membership.clone(),
+            server,
+            client,
+            timing: config.timing,
+            pool,
+        };
+        tasks.spawn(manager.run());
+
+        let ShardListeners { data, mut listeners, .. } = shards;
+        listeners.push(metadata);
         tracing::info!(pool = %pool.uuid, data = %data.address, rdma = data.rdma, metadata = %metadata_address, "serving");
         Ok(Self {
             metadata_address,
             membership,
-            catalog,
+            catalog: catalog.clone(),
             pool,
             tasks,
-            _listeners: listeners.into_iter().chain([metadata]).collect(),
+            _listeners: listeners,
         })
     }
 
-    /// Returns if the pool is halted, or its engine is emptied, restored or put back to an old copy. The node must then
-    /// stop, and start afresh.
+    /// Waits until the pool is halted, or its engine is emptied, restored or put back to an old copy, and returns the
+    /// reason. The node must then stop, and start afresh.
     pub async fn orphaned(&self) -> anyhow::Error {
-        orphaned(&self.catalog, self.pool).await
+        until_pool_stops(&self.catalog, self.pool).await
     }
 
-    /// Hands this node's volumes on at once, rather than when its lease runs out.
+    /// Stops the node, and hands its volumes on at once rather than when its lease runs out.
     pub async fn stop(mut self) {
-        let _ = tokio::time::timeout(LAST_LOGGING, self.catalog.await_backups(self.pool)).await;
+        let _ = tokio::time::timeout(LAST_BACKUP_TIMEOUT, self.catalog.await_backups(self.pool)).await;
         self.tasks.shutdown().await;
         if let Err(error) = self.membership.leave().await {
             tracing::warn!(%error, "the node's lease is left to run out");
@@ -202,42 +128,102 @@ impl StorageNode {
     }
 }
 
-async fn orphaned(catalog: &Catalog, pool: PoolId) -> anyhow::Error {
-    let mut epoch = 0;
-    loop {
-        tokio::time::sleep(IDENTITY_CHECK_INTERVAL).await;
-        match catalog.find_map().await {
-            Ok(Some(map)) if map.pool == pool && map.epoch >= epoch => epoch = map.epoch,
-            Ok(_) => {
-                let halt = catalog.halted().await.ok().flatten();
-                let cause =
-                    halt.map_or("the metadata no longer holds it as it was".into(), |halt| halt.cause);
-                return anyhow!("the pool {} has stopped, and its drives are untouched: {cause}", pool.uuid);
-            }
-            Err(_) => {}
+/// What the steps of [`StorageNode::serve`] share.
+#[derive(Clone, Copy)]
+struct Startup<'a> {
+    hardware: &'a Hardware,
+    config: &'a Config,
+    catalog: &'a Catalog,
+    pool: PoolId,
+}
+
+impl Startup<'_> {
+    async fn listen_for_shards(self, targets: &Arc<TargetServer>) -> Result<ShardListeners> {
+        let service = Service::new(self.config.keys.cluster_key.clone(), targets.clone());
+        ShardListeners::open(self.hardware, self.config, service).await
+    }
+
+    /// The node's membership of the pool, which begins when it is first renewed.
+    fn membership(self, shards: &ShardListeners) -> Arc<Membership> {
+        let report = NodeReport {
+            node: self.config.node.clone(),
+            metadata: self.config.metadata_address,
+            data: shards.data,
+            drives: Vec::new(),
+            rails: shards.rails.clone(),
+            archive: None,
+        };
+        Arc::new(Membership::new(self.catalog.engine.clone(), report))
+    }
+
+    fn metadata_server(self, membership: &Arc<Membership>) -> Arc<MetadataServer> {
+        let timing = self.config.timing;
+        let server = MetadataServer::new(
+            self.catalog.clone(),
+            membership.clone(),
+            timing.session_timeout,
+            timing.trash_retention,
+        );
+        if let Some(store) = self.config.archive.clone() {
+            server.archive.get_or_init(|| Archive { store, pool: self.pool });
         }
+        server
+    }
+
+    async fn listen_for_metadata(self, server: &Arc<MetadataServer>) -> Result<Listener> {
+        let address = self.config.metadata_address;
+        let service = Service::new(self.config.keys.cluster_key.clone(), server.clone());
+        let listener = server.listen(&*self.hardware.tls, address, service).await;
+        listener.with_context(|| format!("cannot listen on {address}"))
+    }
+
+    /// Admits the hardware's drives that answer, and then those that the sources name.
+    async fn admit_drives(self, drives: &Arc<Drives>) -> Result<OpenDrives> {
+        let mut open_drives = OpenDrives::new();
+        for (path, opened) in &self.hardware.drives {
+            if let Ok(usage) = opened.drive.probe().await {
+                let admit =
+                    async || drives.admit(&mut open_drives, path.clone(), opened.clone(), usage).await;
+                persist("admit a drive", admit).await?;
+            }
+        }
+        persist("admit drives", async || drives.scan(&mut open_drives).await).await?;
+        Ok(open_drives)
+    }
+
+    /// Makes the client with which the node does its background work. It finds the pool through the node's own server.
+    async fn connect(self, metadata_address: SocketAddr) -> Result<Arc<PoolClient>> {
+        let Hardware { tcp, tls, .. } = self.hardware;
+        let transport = self.config.transport;
+        let seed = Seed::Addresses(vec![metadata_address]);
+        let identity = self.config.keys.identity();
+        let is_background = true;
+
+        persist("read the pool map", async || {
+            let metadata = MetadataClient::over(tls.clone(), seed.clone(), &identity, BACKGROUND_IO_TIMEOUT);
+            let peers = Peers::new(transport, tcp.clone(), identity.credential.clone()).with_tls(tls.clone());
+            Ok(PoolClient::over(metadata, peers, is_background).await?)
+        })
+        .await
     }
 }
 
-/// TCP is always served: import Jobs have no RDMA device.
-async fn listen(
-    (tcp, tls): (&dyn Transport, bool),
-    mode: Mode,
-    address: SocketAddr,
-    service: &Service,
-    listeners: &mut Vec<Listener>,
-) -> Result<Endpoint> {
-    let tcp =
-        tcp.listen(address, service.clone()).await.with_context(|| format!("cannot listen on {address}"))?;
-    let rdma = Rdma.listen(tcp.address, service.clone());
-    let rdma = match mode {
-        Mode::Tcp => None,
-        Mode::Rdma => Some(rdma.await.context("the transport is RDMA, which never falls back")?),
-        Mode::Auto => {
-            rdma.await.inspect_err(|reason| tracing::info!(%address, %reason, "serving TCP only")).ok()
+/// Waits until the engine no longer has `pool`, or has an earlier map of it than before, and returns the reason.
+async fn until_pool_stops(catalog: &Catalog, pool: PoolId) -> anyhow::Error {
+    let mut map_epoch = 0;
+    loop {
+        tokio::time::sleep(POOL_CHECK_INTERVAL).await;
+        match catalog.find_map().await {
+            Ok(Some(map)) if map.pool == pool && map.epoch >= map_epoch => map_epoch = map.epoch,
+            Ok(_) => break,
+            // An engine that does not answer says nothing about the pool.
+            Err(_) => {}
         }
+    }
+
+    let cause = match catalog.halted().await {
+        Ok(Some(halt)) => halt.cause,
+        Ok(None) | Err(_) => "the metadata no longer holds it as it was".into(),
     };
-    let endpoint = Endpoint { address: tcp.address, rdma: rdma.is_some(), tls };
-    listeners.extend([tcp].into_iter().chain(rdma));
-    Ok(endpoint)
+    anyhow!("the pool {} has stopped, and its drives are untouched: {cause}", pool.uuid)
 }

@@ -1,6 +1,6 @@
 //! A storage node's wait for metadata that it may serve.
 //!
-//! Meanwhile it takes part in any restore, and answers every request with the cause and the way out. It opens no
+//! Meanwhile the node takes part in any restore, and answers every request with the cause and the way out. It opens no
 //! drive for writing, and deletes nothing.
 
 use std::{sync::Arc, time::Duration};
@@ -23,15 +23,17 @@ use crate::{
 
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 /// A listener gives up its port a moment after it is dropped.
-const CLOSING: Duration = Duration::from_millis(100);
+const PORT_RELEASE_DELAY: Duration = Duration::from_millis(100);
 
 enum Outlook {
     Serve(PoolId),
+    /// The node must wait, for this reason.
     Wait(String),
 }
 
+/// Decides whether the node may serve. If it may, the pool has been created or upgraded as needed.
 async fn look(catalog: &Catalog, hardware: &Hardware, config: &Config) -> Result<Outlook> {
-    // In this order, since a restore ends by putting the pool in its own place.
+    // A restore is looked for first, since it ends by replacing its own key with the pool's.
     if let Some(restore) = catalog.restore().await? {
         return Ok(Outlook::Wait(format!(
             "a restore is under way; if `millrace restore --pool {}` has ended, run it again",
@@ -43,7 +45,8 @@ async fn look(catalog: &Catalog, hardware: &Hardware, config: &Config) -> Result
             "{cause}. Nothing has been deleted. Put the current metadata back, or run `millrace restore --pool {pool}`"
         )));
     }
-    // A new pool would claim blank drives.
+
+    // Opening empty metadata would make a new pool, which would enrol any blank drives.
     if let Some(pool) = &config.known_pool
         && catalog.find_map().await?.is_none()
     {
@@ -54,6 +57,7 @@ async fn look(catalog: &Catalog, hardware: &Hardware, config: &Config) -> Result
     let Some(pool) = catalog.open_pool().await? else {
         return Ok(Outlook::Wait("the metadata is changing".into()));
     };
+
     let has_drive = async || {
         restore::find_drives(catalog, hardware, config, pool.uuid).await.is_ok_and(|found| !found.is_empty())
     };
@@ -64,11 +68,12 @@ async fn look(catalog: &Catalog, hardware: &Hardware, config: &Config) -> Result
             pool.uuid
         )));
     }
+
     catalog.upgrade().await?;
     Ok(Outlook::Serve(pool))
 }
 
-/// Returns the pool once this node may serve it.
+/// Waits until this node may serve, and returns the pool.
 pub(crate) async fn await_pool(catalog: &Catalog, hardware: &Hardware, config: &Config) -> Result<PoolId> {
     let standby = Arc::new(Standby::default());
     let mut listener = None;
@@ -78,12 +83,14 @@ pub(crate) async fn await_pool(catalog: &Catalog, hardware: &Hardware, config: &
             Outlook::Wait(reason) => reason,
             Outlook::Serve(pool) => {
                 if listener.take().is_some() {
-                    sleep(CLOSING).await;
+                    sleep(PORT_RELEASE_DELAY).await;
                 }
                 return Ok(pool);
             }
         };
-        if std::mem::replace(&mut *standby.reason.lock(), reason.clone()) != reason {
+
+        let earlier_reason = std::mem::replace(&mut *standby.reason.lock(), reason.clone());
+        if reason != earlier_reason {
             tracing::warn!("not serving: {reason}");
         }
         if listener.is_none() {
@@ -92,6 +99,7 @@ pub(crate) async fn await_pool(catalog: &Catalog, hardware: &Hardware, config: &
             listener =
                 Some(listening.with_context(|| format!("cannot listen on {}", config.metadata_address))?);
         }
+
         persist("restore metadata", async || {
             restore::take_part(catalog, hardware, config, &mut holdings).await
         })

@@ -10,20 +10,23 @@ use std::{
 
 use millrace_core::buffer::Buffer;
 
-use crate::ring::{Ring, Work};
+use crate::ring::{Done, Ring, Work};
 
-pub enum DirectIo {
+/// How one drive does its I/O.
+pub(crate) enum DirectIo {
     Ring(Ring),
     Threads,
 }
 
-pub async fn blocking<T: Send + 'static>(
+/// Runs work that blocks on a thread.
+pub(crate) async fn blocking<T: Send + 'static>(
     work: impl FnOnce() -> io::Result<T> + Send + 'static,
 ) -> io::Result<T> {
     tokio::task::spawn_blocking(work).await?
 }
 
 impl DirectIo {
+    /// io_uring if this process may use it, and otherwise threads.
     pub fn best() -> Self {
         Ring::new().map(Self::Ring).unwrap_or_else(|error| {
             tracing::warn!(%error, "io_uring is not available; using threads");
@@ -31,34 +34,19 @@ impl DirectIo {
         })
     }
 
-    async fn run(&self, file: &Arc<File>, mut work: Work) -> io::Result<(usize, Work)> {
+    async fn run(&self, file: &Arc<File>, work: Work) -> io::Result<Done> {
         let file = file.clone();
-        if let Self::Ring(ring) = self {
-            return ring.run(file, work).await;
+        match self {
+            Self::Ring(ring) => ring.run(file, work).await,
+            Self::Threads => blocking(move || run_blocking(&file, work)).await,
         }
-        blocking(move || {
-            let count = match &mut work {
-                Work::Read(offset, buffer) => file.read_at(buffer, *offset)?,
-                Work::ReadBoth(offset, buffers) => {
-                    rustix::io::preadv(&file, &mut buffers.each_mut().map(|b| IoSliceMut::new(b)), *offset)?
-                }
-                Work::Write(offset, buffers) => {
-                    rustix::io::pwritev(&file, &buffers.each_ref().map(|b| IoSlice::new(b)), *offset)?
-                }
-                Work::Sync => file.sync_data().map(|()| 0)?,
-            };
-            Ok((count, work))
-        })
-        .await
     }
 
-    /// The result is short where the file ends.
+    /// Reads `len` bytes, or fewer where the file ends.
     pub async fn read(&self, file: &Arc<File>, offset: u64, len: usize) -> io::Result<Buffer> {
-        let (count, Work::Read(_, mut buffer)) = self.run(file, Work::Read(offset, Buffer::new(len))).await?
-        else {
-            unreachable!("work comes back as it was given");
-        };
-        buffer.set_len(count);
+        let Done { bytes, work } = self.run(file, Work::Read { offset, buffer: Buffer::new(len) }).await?;
+        let Work::Read { mut buffer, .. } = work else { unreachable!("work comes back as it was given") };
+        buffer.set_len(bytes);
         Ok(buffer)
     }
 
@@ -68,25 +56,44 @@ impl DirectIo {
         offset: u64,
         lengths: [usize; 2],
     ) -> io::Result<[Buffer; 2]> {
-        let (count, Work::ReadBoth(_, [mut first, mut second])) =
-            self.run(file, Work::ReadBoth(offset, lengths.map(Buffer::new))).await?
-        else {
+        let buffers = lengths.map(Buffer::new);
+        let Done { bytes, work } = self.run(file, Work::ReadBoth { offset, buffers }).await?;
+        let Work::ReadBoth { buffers: [mut first, mut second], .. } = work else {
             unreachable!("work comes back as it was given");
         };
-        first.set_len(count.min(first.len()));
-        second.set_len(count - first.len());
+        first.set_len(bytes.min(first.len()));
+        second.set_len(bytes - first.len());
         Ok([first, second])
     }
 
+    /// Writes two buffers back to back. A short write is taken for a full drive.
     pub async fn write(&self, file: &Arc<File>, offset: u64, buffers: [Buffer; 2]) -> io::Result<()> {
         let len = buffers[0].len() + buffers[1].len();
-        match self.run(file, Work::Write(offset, buffers)).await? {
-            (count, _) if count == len => Ok(()),
-            _ => Err(io::ErrorKind::StorageFull.into()),
-        }
+        let done = self.run(file, Work::Write { offset, buffers }).await?;
+        if done.bytes == len { Ok(()) } else { Err(io::ErrorKind::StorageFull.into()) }
     }
 
     pub async fn sync(&self, file: &Arc<File>) -> io::Result<()> {
-        self.run(file, Work::Sync).await.map(drop)
+        self.run(file, Work::Sync).await?;
+        Ok(())
     }
+}
+
+fn run_blocking(file: &File, mut work: Work) -> io::Result<Done> {
+    let bytes = match &mut work {
+        Work::Read { offset, buffer } => file.read_at(buffer, *offset)?,
+        Work::ReadBoth { offset, buffers } => {
+            let mut slices = buffers.each_mut().map(|buffer| IoSliceMut::new(buffer));
+            rustix::io::preadv(file, &mut slices, *offset)?
+        }
+        Work::Write { offset, buffers } => {
+            let slices = buffers.each_ref().map(|buffer| IoSlice::new(buffer));
+            rustix::io::pwritev(file, &slices, *offset)?
+        }
+        Work::Sync => {
+            file.sync_data()?;
+            0
+        }
+    };
+    Ok(Done { bytes, work })
 }

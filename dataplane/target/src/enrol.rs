@@ -16,13 +16,18 @@ use rustix::{
 };
 use uuid::Uuid;
 
-use crate::{drive::Drive, folder::Folder, probe, select::Device};
+use crate::{
+    drive::Drive,
+    folder::{Folder, OpenError},
+    probe,
+    select::Device,
+};
 
 /// The least that `mkfs.xfs` accepts.
 const MIN_DEVICE_BYTES: u64 = 300 << 20;
 
 /// Opens a folder as a drive, labelling it first if it is blank.
-pub fn folder(root: &Path, pool: PoolId) -> io::Result<Drive> {
+pub fn folder(root: &Path, pool: PoolId) -> Result<Drive, OpenError> {
     if Folder::is_blank(root)? {
         Folder::format(root, pool)?;
     }
@@ -35,7 +40,8 @@ pub fn device(device: &Device, pool: PoolId, mount_root: &Path) -> io::Result<Pa
     existing_device(device, pool.uuid, mount_root)?.ok_or_else(|| io::Error::other("it is still blank"))
 }
 
-/// Fails if the device is neither blank nor some pool's.
+/// Formats a blank device, and leaves alone one that is already some pool's. It fails for any other device, and for
+/// a network-attached one that the selector does not ask for.
 pub fn format_if_blank(device: &Device, pool: PoolId) -> io::Result<()> {
     if probe::millrace_uuid(device)?.is_some() {
         return Ok(());
@@ -48,19 +54,24 @@ pub fn format_if_blank(device: &Device, pool: PoolId) -> io::Result<()> {
     if let Some(objection) = probe::objection(device)? {
         return Err(io::Error::other(objection));
     }
-    let uuid = Uuid::from_u64_pair(pool.uuid.as_u64_pair().0, Uuid::new_v4().as_u64_pair().1);
-    format(device, uuid)
+    format(device, new_file_system_uuid(pool.uuid))
 }
 
-/// Mounts a device if it is this pool's. `None` means that it is no pool's.
-///
-/// The file system's UUID begins with the first half of the pool's, so the superblock alone tells this
-/// pool's drives from another's. Mounting to find out would replay a stranger's log.
+/// A UUID for a new file system. It begins with the first half of the pool's, so the superblock alone tells this pool's
+/// drives from another's. Mounting to find out would replay a stranger's log.
+fn new_file_system_uuid(pool: Uuid) -> Uuid {
+    Uuid::from_u64_pair(pool.as_u64_pair().0, Uuid::new_v4().as_u64_pair().1)
+}
+
+fn is_of_pool(file_system: Uuid, pool: Uuid) -> bool {
+    file_system.as_u64_pair().0 == pool.as_u64_pair().0
+}
+
+/// Mounts a device if it is this pool's, and returns where. It returns `None` if the device is no pool's, and fails
+/// if it is another's.
 pub fn existing_device(device: &Device, pool: Uuid, mount_root: &Path) -> io::Result<Option<PathBuf>> {
     match probe::millrace_uuid(device)? {
-        Some(uuid) if uuid.as_u64_pair().0 == pool.as_u64_pair().0 => {
-            attach(device, uuid, mount_root).map(Some)
-        }
+        Some(uuid) if is_of_pool(uuid, pool) => attach(device, uuid, mount_root).map(Some),
         Some(uuid) => {
             Err(io::Error::other(format!("it belongs to another pool, {}-…", &uuid.to_string()[..18])))
         }
@@ -68,10 +79,12 @@ pub fn existing_device(device: &Device, pool: Uuid, mount_root: &Path) -> io::Re
     }
 }
 
+/// Mounts the device at a folder named for its file system, unless it is there already.
 fn attach(device: &Device, uuid: Uuid, mount_root: &Path) -> io::Result<PathBuf> {
     let root = mount_root.join(uuid.to_string());
     fs::create_dir_all(&root)?;
-    if fs::metadata(&root)?.dev() != fs::metadata(&device.local_path)?.rdev() {
+    let is_mounted = fs::metadata(&root)?.dev() == fs::metadata(&device.local_path)?.rdev();
+    if !is_mounted {
         let flags = MountFlags::NOATIME | MountFlags::NODEV | MountFlags::NOSUID | MountFlags::NOEXEC;
         mount(&device.local_path, &root, "xfs", flags, None)
             .map_err(|error| io::Error::other(format!("cannot mount its XFS file system: {error}")))?;
@@ -83,6 +96,7 @@ fn format(device: &Device, uuid: Uuid) -> io::Result<()> {
     if device.size_bytes < MIN_DEVICE_BYTES {
         return Err(io::Error::other(format!("it is smaller than {}", size::display(MIN_DEVICE_BYTES))));
     }
+
     tracing::info!(device = %device.path.display(), "formatting a blank drive");
     // Without -f, mkfs.xfs makes its own check that the device is unused.
     let output = Command::new("mkfs.xfs")
@@ -99,18 +113,25 @@ fn format(device: &Device, uuid: Uuid) -> io::Result<()> {
     Ok(())
 }
 
-/// Makes a device blank again if it is this pool's, and says whether it was.
+/// Makes a device blank again if its superblock says that it is this pool's, and returns whether it was. It fails
+/// if the device is mounted.
 pub fn erase_device(device: &Device, pool: Uuid) -> io::Result<bool> {
     const HEAD_BYTES: u64 = 1 << 20;
-    if probe::millrace_uuid(device)?.is_none_or(|uuid| uuid.as_u64_pair().0 != pool.as_u64_pair().0) {
+    let is_ours = probe::millrace_uuid(device)?.is_some_and(|uuid| is_of_pool(uuid, pool));
+    if !is_ours {
         return Ok(false);
     }
+
     let file = fs::File::options().write(true).custom_flags(libc::O_EXCL).open(&device.local_path)?;
     // The superblock goes last, so that an interrupted erasure is taken up again.
-    for (offset, len) in [(HEAD_BYTES, device.size_bytes - HEAD_BYTES), (0, HEAD_BYTES)] {
-        let zero = |how| fallocate(&file, how | FallocateFlags::KEEP_SIZE, offset, len);
-        zero(FallocateFlags::PUNCH_HOLE).or_else(|_| zero(FallocateFlags::ZERO_RANGE))?;
-        file.sync_all()?;
-    }
+    zero(&file, HEAD_BYTES, device.size_bytes - HEAD_BYTES)?;
+    zero(&file, 0, HEAD_BYTES)?;
     Ok(true)
+}
+
+/// Makes a range of a device read as zeros, durably. Not every device can do that by discarding.
+fn zero(device: &fs::File, offset: u64, len: u64) -> io::Result<()> {
+    let zero_by = |how| fallocate(device, how | FallocateFlags::KEEP_SIZE, offset, len);
+    zero_by(FallocateFlags::PUNCH_HOLE).or_else(|_| zero_by(FallocateFlags::ZERO_RANGE))?;
+    device.sync_all()
 }

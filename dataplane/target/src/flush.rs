@@ -12,15 +12,16 @@ use std::{
 use crate::direct_io::DirectIo;
 
 /// A file or folder whose flushes are shared.
-pub struct Flushed {
+pub(crate) struct Flusher {
     pub file: Arc<File>,
+    /// How many flushes have been asked for.
     requested: AtomicU64,
     /// The last request that a flush covered. `None` after a failure: the kernel reports a lost write
     /// once, so a later success would prove nothing.
     covered: tokio::sync::Mutex<Option<u64>>,
 }
 
-impl Flushed {
+impl Flusher {
     pub fn new(file: File) -> Self {
         Self { file: Arc::new(file), requested: AtomicU64::new(0), covered: Some(0).into() }
     }
@@ -29,12 +30,15 @@ impl Flushed {
     pub async fn flush(&self, io: &DirectIo) -> io::Result<()> {
         let request = self.requested.fetch_add(1, Ordering::SeqCst) + 1;
         let mut covered = self.covered.lock().await;
-        if covered.ok_or_else(|| io::Error::other("an earlier flush failed"))? < request {
-            let latest = self.requested.load(Ordering::SeqCst);
-            let outcome = io.sync(&self.file).await;
-            *covered = outcome.is_ok().then_some(latest);
-            outcome?;
+        let Some(last_covered) = *covered else { return Err(io::Error::other("an earlier flush failed")) };
+        if last_covered >= request {
+            return Ok(());
         }
-        Ok(())
+
+        let latest = self.requested.load(Ordering::SeqCst);
+        debug_assert!(latest >= request, "a flush covers the request that began it");
+        let outcome = io.sync(&self.file).await;
+        *covered = outcome.is_ok().then_some(latest);
+        outcome
     }
 }

@@ -1,5 +1,7 @@
-//! A labelled folder, normally the root of a file system on one drive. `shards/NN/BLOB` holds the drive's
-//! shards of one blob.
+//! A labelled folder, normally the root of a file system on one drive: the backend outside the simulation.
+//!
+//! `shards/NN/BLOB` has the drive's shards of one blob. The label is written last when a folder is formatted, and
+//! removed last when it is erased, so either can be interrupted and run again.
 #![cfg_attr(not(test), expect(clippy::disallowed_methods, reason = "the simulation uses no real disk"))]
 
 use std::{
@@ -9,55 +11,66 @@ use std::{
     num::NonZeroUsize,
     os::unix::fs::{MetadataExt, OpenOptionsExt},
     path::{Path, PathBuf},
-    sync::{Arc, OnceLock},
+    sync::Arc,
 };
 
 use async_trait::async_trait;
 use lru::LruCache;
 use millrace_core::{
-    buffer::{Buffer, PAGE_BYTES},
+    buffer::PAGE_BYTES,
     ids::{BlobId, DriveId, PoolId},
 };
 use parking_lot::Mutex;
-use rustix::fs::FallocateFlags;
+use uuid::Uuid;
 
 use crate::{
     backend::{Backend, BlobFile, FOLDERS, Usage},
     direct_io::{DirectIo, blocking},
-    flush::Flushed,
+    flush::Flusher,
     label,
     label::Label,
+    shard_file::ShardFile,
 };
 
 const SHARDS: &str = "shards";
+/// How many blobs' files a drive keeps open.
 const OPEN_FILES: NonZeroUsize = NonZeroUsize::new(64).expect("not zero");
 
-/// Why a drive does not open for metadata from before a restore.
+/// Why a folder does not open as one of a pool's drives.
 #[derive(Debug, thiserror::Error)]
-#[error("it has served metadata that was restored later than this")]
-pub struct RestoredLater;
-
-struct ShardFile {
-    io: Arc<DirectIo>,
-    flushed: Flushed,
-    parent: Arc<Flushed>,
-    /// Set once the file's name is known to be durable.
-    named: OnceLock<()>,
+pub enum OpenError {
+    #[error("it is missing")]
+    Missing,
+    #[error("it is empty")]
+    Blank,
+    #[error("it holds other files, and no label")]
+    Unlabelled,
+    #[error("it belongs to another pool, {0}")]
+    OtherPool(Uuid),
+    /// The drive has a later incarnation than the metadata, which is therefore an old copy.
+    #[error("it has served metadata that was restored later than this")]
+    RestoredLater,
+    #[error("another Millrace process is using it")]
+    Locked,
+    #[error(transparent)]
+    Io(#[from] io::Error),
 }
 
+/// An open drive's folder.
 pub struct Folder {
     root: PathBuf,
     pub(crate) label: Label,
     io: Arc<DirectIo>,
     open_flags: i32,
-    parents: Vec<Arc<Flushed>>,
+    /// The [`FOLDERS`], in order.
+    parents: Vec<Arc<Flusher>>,
     files: Mutex<LruCache<BlobId, Arc<ShardFile>>>,
-    /// Keeps a second daemon off the drive.
+    /// The root, locked to keep a second daemon off the drive.
     lock: File,
 }
 
 impl Folder {
-    /// Deletes the shards, and then the label, so that an interrupted erasure is taken up again.
+    /// Deletes the shards, and then the label. The caller must have checked the label with [`Self::identify`].
     pub fn erase(root: &Path) -> io::Result<()> {
         if root.join(SHARDS).try_exists()? {
             fs::remove_dir_all(root.join(SHARDS))?;
@@ -67,12 +80,13 @@ impl Folder {
         File::open(root)?.sync_all()
     }
 
-    /// Whether the folder holds nothing but, at most, an interrupted format.
+    /// Whether the folder has nothing in it but, at most, an interrupted format.
     pub fn is_blank(root: &Path) -> io::Result<bool> {
         let interrupted = root.join(label::DRAFT_FILE).exists();
         for entry in fs::read_dir(root)? {
             let name = entry?.file_name();
-            if name != "lost+found" && !(interrupted && (name == label::DRAFT_FILE || name == SHARDS)) {
+            let is_leftover = interrupted && (name == label::DRAFT_FILE || name == SHARDS);
+            if name != "lost+found" && !is_leftover {
                 return Ok(false);
             }
         }
@@ -85,7 +99,9 @@ impl Folder {
             return Err(io::Error::other("it holds other files"));
         }
         Label::generate(pool).write(root, || {
-            (0..FOLDERS).try_for_each(|number| fs::create_dir_all(parent(root, number)))?;
+            for number in 0..FOLDERS {
+                fs::create_dir_all(parent(root, number))?;
+            }
             File::open(root.join(SHARDS))?.sync_all()
         })
     }
@@ -95,34 +111,31 @@ impl Folder {
         Ok(Label::read(root)?.map(|label| (label.pool, label.drive)))
     }
 
-    pub(crate) fn open(root: &Path, pool: PoolId, io: impl FnOnce() -> DirectIo) -> io::Result<Self> {
-        let Some(mut label) = Label::read(root)? else {
-            return Err(io::Error::other(match Self::is_blank(root) {
-                Ok(true) => "it is empty".into(),
-                Ok(false) => "it holds other files, and no label".into(),
-                Err(error) if error.kind() == io::ErrorKind::NotFound => "it is missing".into(),
-                Err(error) => error.to_string(),
-            }));
-        };
+    /// Opens and locks a folder of this pool. If the pool has been restored since, the label gets the new incarnation.
+    pub(crate) fn open(root: &Path, pool: PoolId, io: impl FnOnce() -> DirectIo) -> Result<Self, OpenError> {
+        let mut label = Label::read(root)?.ok_or_else(|| Self::why_unlabelled(root))?;
         if label.pool.uuid != pool.uuid {
-            return Err(io::Error::other(format!("it belongs to another pool, {}", label.pool.uuid)));
+            return Err(OpenError::OtherPool(label.pool.uuid));
         }
         if label.pool.incarnation > pool.incarnation {
-            return Err(io::Error::other(RestoredLater));
+            return Err(OpenError::RestoredLater);
         }
+
         let lock = File::open(root)?;
-        lock.try_lock().map_err(|_| io::Error::other("another Millrace process is using it"))?;
+        lock.try_lock().map_err(|_| OpenError::Locked)?;
         if label.pool != pool {
             label.pool = pool;
             label.write(root, || Ok(()))?;
         }
+
         let direct =
             File::options().read(true).custom_flags(libc::O_DIRECT).open(root.join(label::FILE)).is_ok();
         if !direct {
             tracing::warn!(drive = %root.display(), "the file system has no O_DIRECT; using the page cache");
         }
+
         let parents =
-            (0..FOLDERS).map(|number| File::open(parent(root, number)).map(Flushed::new).map(Arc::new));
+            (0..FOLDERS).map(|number| File::open(parent(root, number)).map(Flusher::new).map(Arc::new));
         Ok(Self {
             root: root.into(),
             label,
@@ -134,8 +147,29 @@ impl Folder {
         })
     }
 
+    fn why_unlabelled(root: &Path) -> OpenError {
+        match Self::is_blank(root) {
+            Ok(true) => OpenError::Blank,
+            Ok(false) => OpenError::Unlabelled,
+            Err(error) if error.kind() == io::ErrorKind::NotFound => OpenError::Missing,
+            Err(error) => OpenError::Io(error),
+        }
+    }
+
     fn path(&self, blob: BlobId) -> PathBuf {
-        parent(&self.root, blob.spread() % FOLDERS).join(blob.to_string())
+        parent(&self.root, parent_number(blob)).join(blob.to_string())
+    }
+}
+
+/// Which of the [`FOLDERS`] has a blob's file.
+fn parent_number(blob: BlobId) -> u64 {
+    blob.spread() % FOLDERS
+}
+
+fn remove_if_present(path: &Path) -> io::Result<()> {
+    match fs::remove_file(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+        other => other,
     }
 }
 
@@ -147,20 +181,19 @@ fn parent(root: &Path, number: u64) -> PathBuf {
 impl Backend for Folder {
     async fn file(&self, blob: BlobId, create: bool) -> io::Result<Arc<dyn BlobFile>> {
         let cached = self.files.lock().get(&blob).cloned();
-        match cached {
-            Some(file) if !file.is_removed()? => return Ok(file),
-            Some(_) => drop(self.files.lock().pop(&blob)),
-            None => {}
+        if let Some(file) = cached {
+            if !file.is_removed()? {
+                return Ok(file);
+            }
+            self.files.lock().pop(&blob);
         }
+
         let mut options = File::options();
         options.read(true).write(true).create(create).mode(0o600).custom_flags(self.open_flags);
         let path = self.path(blob);
-        let file = ShardFile {
-            io: self.io.clone(),
-            flushed: Flushed::new(blocking(move || options.open(path)).await?),
-            parent: self.parents[(blob.spread() % FOLDERS) as usize].clone(),
-            named: OnceLock::new(),
-        };
+        let file = blocking(move || options.open(path)).await?;
+        let file = ShardFile::new(file, self.parents[parent_number(blob) as usize].clone(), self.io.clone());
+
         let mut files = self.files.lock();
         // Checked under the lock that `remove` takes, or a cached descriptor could pin a deleted file.
         if file.is_removed()? {
@@ -171,19 +204,15 @@ impl Backend for Folder {
 
     async fn remove(&self, blobs: &[BlobId]) -> io::Result<()> {
         let paths: Vec<PathBuf> = blobs.iter().map(|blob| self.path(*blob)).collect();
-        blocking(move || {
-            paths.iter().try_for_each(|path| match fs::remove_file(path) {
-                Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
-                other => other,
-            })
-        })
-        .await?;
+        blocking(move || paths.iter().try_for_each(|path| remove_if_present(path))).await?;
+
         let closing: Vec<_> = blobs.iter().filter_map(|blob| self.files.lock().pop(blob)).collect();
         // Closing the last descriptor of a large deleted file takes a while.
         tokio::task::spawn_blocking(|| drop(closing));
+
         // Unflushed, a deletion could be undone by a power cut after its record has gone.
         for (number, parent) in (0..).zip(&self.parents) {
-            if blobs.iter().any(|blob| blob.spread() % FOLDERS == number) {
+            if blobs.iter().any(|blob| parent_number(*blob) == number) {
                 parent.flush(&self.io).await?;
             }
         }
@@ -192,10 +221,16 @@ impl Backend for Folder {
 
     async fn list(&self, folder: u64) -> io::Result<Vec<BlobId>> {
         let path = parent(&self.root, folder);
-        let blob = |entry: io::Result<fs::DirEntry>| {
-            entry.map(|entry| BlobId::parse(entry.file_name().to_str()?)).transpose()
-        };
-        blocking(move || fs::read_dir(path)?.filter_map(blob).collect()).await
+        blocking(move || {
+            let mut blobs = Vec::new();
+            for entry in fs::read_dir(path)? {
+                if let Some(blob) = entry?.file_name().to_str().and_then(BlobId::parse) {
+                    blobs.push(blob);
+                }
+            }
+            Ok(blobs)
+        })
+        .await
     }
 
     async fn probe(&self) -> io::Result<()> {
@@ -206,9 +241,11 @@ impl Backend for Folder {
             File::options().read(true).custom_flags(flags).open(root.join(label::FILE))
         };
         let gone = || io::Error::other("its contents are gone");
-        let file = blocking(open)
-            .await
-            .map_err(|error| if error.kind() == io::ErrorKind::NotFound { gone() } else { error })?;
+        let file = match blocking(open).await {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Err(gone()),
+            other => other?,
+        };
+
         let label = Label::decode(&self.io.read(&Arc::new(file), 0, PAGE_BYTES).await?)?;
         if label == self.label { Ok(()) } else { Err(gone()) }
     }
@@ -220,53 +257,5 @@ impl Backend for Folder {
             capacity_bytes: stats.f_blocks * stats.f_frsize,
             free_bytes: stats.f_bavail * stats.f_frsize,
         })
-    }
-}
-
-impl ShardFile {
-    fn is_removed(&self) -> io::Result<bool> {
-        Ok(self.flushed.file.metadata()?.nlink() == 0)
-    }
-}
-
-#[async_trait]
-impl BlobFile for ShardFile {
-    fn size(&self) -> io::Result<u64> {
-        Ok(self.flushed.file.metadata()?.len())
-    }
-
-    async fn read(&self, offset: u64, len: usize) -> io::Result<Buffer> {
-        self.io.read(&self.flushed.file, offset, len).await
-    }
-
-    async fn read_both(&self, offset: u64, lengths: [usize; 2]) -> io::Result<[Buffer; 2]> {
-        self.io.read_both(&self.flushed.file, offset, lengths).await
-    }
-
-    async fn write(&self, offset: u64, buffers: [Buffer; 2]) -> io::Result<()> {
-        self.io.write(&self.flushed.file, offset, buffers).await
-    }
-
-    async fn punch(&self, offset: u64, len: u64) -> io::Result<()> {
-        let file = self.flushed.file.clone();
-        let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-        blocking(move || Ok(rustix::fs::fallocate(&file, flags, offset, len)?)).await
-    }
-
-    async fn flush(&self) -> io::Result<()> {
-        let name = async {
-            if self.named.get().is_none() {
-                self.parent.flush(&self.io).await?;
-                let _ = self.named.set(());
-            }
-            Ok(())
-        };
-        let (data, name) = tokio::join!(self.flushed.flush(&self.io), name);
-        data.and(name)?;
-        if self.is_removed()? {
-            Err(io::Error::new(io::ErrorKind::NotFound, "the shard's file was removed"))
-        } else {
-            Ok(())
-        }
     }
 }

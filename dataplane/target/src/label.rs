@@ -13,16 +13,16 @@ use millrace_core::{
 };
 use serde::{Deserialize, Serialize};
 
-pub const FILE: &str = "label";
-/// Present while a drive is being formatted, and renamed to the label when that is done.
-pub const DRAFT_FILE: &str = "label.new";
+pub(crate) const FILE: &str = "label";
+/// The label while it is being written. It is renamed when the drive is ready.
+pub(crate) const DRAFT_FILE: &str = "label.new";
 const MAGIC: &[u8] = b"millrace drive\n";
 /// The version of the drive's whole layout: folders, file names and shard headers.
 const FORMAT: u32 = 1;
 const MAX_BYTES: u64 = 4096;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Label {
+pub(crate) struct Label {
     format: u32,
     pub pool: PoolId,
     pub drive: DriveId,
@@ -33,6 +33,7 @@ impl Label {
         Self { format: FORMAT, pool, drive: DriveId(uuid::Uuid::new_v4()) }
     }
 
+    /// The folder's label, or `None` if it has none.
     pub fn read(root: &Path) -> io::Result<Option<Self>> {
         let mut bytes = Vec::new();
         match File::open(root.join(FILE)).and_then(|file| file.take(MAX_BYTES).read_to_end(&mut bytes)) {
@@ -56,7 +57,7 @@ impl Label {
         Ok(label)
     }
 
-    /// The drive has a label only once `prepare` has succeeded.
+    /// Writes the label, durably. It appears under its own name only once `prepare` has succeeded.
     pub fn write(&self, root: &Path, prepare: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
         let mut draft = File::create(root.join(DRAFT_FILE))?;
         draft.write_all(&[MAGIC, &record::stored(self)].concat())?;

@@ -1,11 +1,26 @@
-//! The storage side of the data path: finding and claiming drives, keeping shards on them, and serving
-//! those shards. A target knows nothing of files or stripes; it stores what it is given, durably.
+//! The storage side of the data path: finding and enrolling drives, keeping shards on them, and serving those shards.
+//! A target knows nothing of files, groups or the metadata. It stores what it is given, durably.
+//!
+//! [`select`] finds devices, [`probe`] says what is on them, and [`enrol`] makes them drives. A [`drive::Drive`] keeps
+//! shards on a [`backend::Backend`], which is a [`folder::Folder`] outside the simulation. [`server`] answers clients.
+//!
+//! # Invariants
+//!
+//! - A write is acknowledged only once its bytes and its file's name are durable. A failed flush fails the drive.
+//! - A client cannot overwrite a shard with other bytes, and no request deletes one. Only the drive's own node can.
+//! - Only a blank device or folder is formatted, and only the pool's own file systems are mounted.
+//!
+//! # Trade-offs
+//!
+//! The drive's file system is the only index, so a drive has no database to corrupt, and deleting a blob is an
+//! `unlink`. The cost is an inode and a flush for each shard of a small file.
 #![cfg_attr(not(test), deny(clippy::disallowed_methods))]
 
 pub mod backend;
 pub mod drive;
 pub mod enrol;
 pub mod folder;
+pub mod probe;
 pub mod select;
 pub mod server;
 pub mod smart;
@@ -13,11 +28,15 @@ pub mod smart;
 mod direct_io;
 mod flush;
 mod label;
-pub mod probe;
+mod queue;
 mod remote;
 mod ring;
+mod shard_file;
+mod slot;
+mod sysfs;
 
-/// Whether this process may use io_uring.
+/// Fails if this process may not use io_uring.
 pub fn try_io_uring() -> std::io::Result<()> {
-    io_uring::IoUring::new(1).map(drop)
+    io_uring::IoUring::new(1)?;
+    Ok(())
 }

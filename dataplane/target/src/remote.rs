@@ -3,9 +3,14 @@
 //! A glob such as `/dev/nvme*n1` also matches the volumes that other CSI drivers attach, which are blank until they
 //! are first mounted.
 
-use std::{fs, path::Path};
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
 
-/// Clouds present these as local PCIe or SCSI devices.
+use crate::sysfs::read;
+
+/// The models of network disks that clouds present as local PCIe or SCSI devices.
 const REMOTE_MODELS: [&str; 5] = [
     "Amazon Elastic Block Store",
     "nvme_card-pd",
@@ -22,18 +27,19 @@ const REMOTE_PARTS: [(&str, &str); 6] = [
     ("nbd", "NBD"),
     ("xvd", "a Xen virtual disk"),
 ];
-
-fn read(path: &Path) -> Option<String> {
-    fs::read_to_string(path).ok().map(|text| text.trim().to_owned())
-}
+/// The NVMe transports that cross a network.
+const FABRICS: [&str; 3] = ["tcp", "rdma", "fc"];
 
 /// The disk's model or its protocol, if that shows it to be remote.
-pub fn attachment(sysfs: &Path) -> Option<String> {
+pub(crate) fn attachment(sysfs: &Path) -> Option<String> {
     let mut disk = sysfs.canonicalize().ok()?;
     if disk.join("partition").exists() {
         disk.pop();
     }
-    if let Some(model) = read(&disk.join("device/model")).filter(|model| REMOTE_MODELS.contains(&&**model)) {
+
+    if let Some(model) = read(&disk.join("device/model"))
+        && REMOTE_MODELS.contains(&model.as_str())
+    {
         return Some(model);
     }
     for part in disk.iter().filter_map(|part| part.to_str()) {
@@ -41,17 +47,23 @@ pub fn attachment(sysfs: &Path) -> Option<String> {
             return Some((*protocol).into());
         }
     }
-    let entries =
-        |name: &str| fs::read_dir(disk.join(name)).into_iter().flatten().flatten().map(|entry| entry.path());
+
     // With NVMe multipath, the device is a subsystem, and its controllers are within it.
-    let mut controllers = [disk.join("device")].into_iter().chain(entries("device"));
-    if controllers.any(|controller| {
-        read(&controller.join("transport")).is_some_and(|kind| ["tcp", "rdma", "fc"].contains(&&*kind))
-    }) {
+    let device = disk.join("device");
+    if is_on_fabric(&device) || entries(&device).any(|controller| is_on_fabric(&controller)) {
         return Some("NVMe-oF".into());
     }
     // A device-mapper device is as remote as what it is made of.
-    entries("slaves").find_map(|part| attachment(&part))
+    entries(&disk.join("slaves")).find_map(|part| attachment(&part))
+}
+
+fn is_on_fabric(controller: &Path) -> bool {
+    read(&controller.join("transport")).is_some_and(|transport| FABRICS.contains(&transport.as_str()))
+}
+
+/// The paths in a folder, or none if it cannot be read.
+fn entries(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path())
 }
 
 #[cfg(test)]

@@ -1,4 +1,7 @@
 //! An io_uring whose completions arrive through tokio.
+//!
+//! A caller may be cancelled while the kernel still uses its buffers. So the ring owns each request's buffers and file
+//! until the completion has been reaped, and only then gives them back.
 #![allow(unsafe_code)]
 
 use std::{
@@ -7,6 +10,7 @@ use std::{
     io,
     os::fd::{AsRawFd, RawFd},
     sync::Arc,
+    time::Duration,
 };
 
 use io_uring::{IoUring, opcode, types};
@@ -18,17 +22,44 @@ use tokio::{
     task::AbortHandle,
 };
 
+/// How many requests may be in flight. Others wait for a permit, so the submission queue never overflows.
 const DEPTH: u32 = 128;
+const RESUBMIT_INTERVAL: Duration = Duration::from_millis(10);
 
-pub enum Work {
+/// One request, with its buffers.
+pub(crate) enum Work {
     /// Fills the buffer, or as much of it as the file has.
-    Read(u64, Buffer),
-    ReadBoth(u64, [Buffer; 2]),
+    Read {
+        offset: u64,
+        buffer: Buffer,
+    },
+    /// Fills the two buffers from ranges that lie back to back.
+    ReadBoth {
+        offset: u64,
+        buffers: [Buffer; 2],
+    },
     /// Writes the two buffers back to back.
-    Write(u64, [Buffer; 2]),
+    Write {
+        offset: u64,
+        buffers: [Buffer; 2],
+    },
     Sync,
 }
 
+/// A request that has succeeded, and how many bytes it moved.
+pub(crate) struct Done {
+    pub bytes: usize,
+    pub work: Work,
+}
+
+/// A request that the kernel has finished with.
+struct Completion {
+    /// The bytes moved, or a negated `errno`.
+    result: i32,
+    work: Work,
+}
+
+/// The `iovec`s of a request with two buffers. They are boxed so that they stay where the kernel was told they are.
 struct Vectors(Box<[libc::iovec; 2]>);
 
 // SAFETY: the pointers are only ever read by the kernel.
@@ -37,10 +68,10 @@ unsafe impl Send for Vectors {}
 /// All that the kernel may use until the completion, owned here so that no caller can free it early.
 struct InFlight {
     work: Work,
-    waiter: oneshot::Sender<(i32, Work)>,
+    waiter: oneshot::Sender<Completion>,
     _vectors: Option<Vectors>,
     _file: Arc<File>,
-    _place: OwnedSemaphorePermit,
+    _permit: OwnedSemaphorePermit,
 }
 
 struct State {
@@ -53,7 +84,7 @@ impl State {
     fn reap(&mut self) {
         for done in self.ring.completion() {
             if let Some(request) = self.in_flight.remove(&done.user_data()) {
-                let _ = request.waiter.send((done.result(), request.work));
+                let _ = request.waiter.send(Completion { result: done.result(), work: request.work });
             }
         }
     }
@@ -77,9 +108,9 @@ impl AsRawFd for Shared {
     }
 }
 
-pub struct Ring {
+pub(crate) struct Ring {
     shared: Arc<Shared>,
-    places: Arc<Semaphore>,
+    permits: Arc<Semaphore>,
     reaper: AbortHandle,
 }
 
@@ -93,59 +124,67 @@ impl Ring {
         });
         // SAFETY: `Shared` owns the ring, and so its descriptor, and never replaces it.
         let watched = unsafe { AsyncFd::register_with_interest(shared.clone(), Interest::READABLE) }?;
+
         let reaper = tokio::spawn(async move {
             while let Ok(mut ready) = watched.readable().await {
                 ready.clear_ready();
                 watched.get_ref().state.lock().reap();
             }
         });
-        Ok(Self { shared, places: Arc::new(Semaphore::new(DEPTH as usize)), reaper: reaper.abort_handle() })
+        Ok(Self { shared, permits: Arc::new(Semaphore::new(DEPTH as usize)), reaper: reaper.abort_handle() })
     }
 
-    /// Returns the bytes moved, and the work with its buffers.
-    pub async fn run(&self, file: Arc<File>, work: Work) -> io::Result<(usize, Work)> {
-        let place = self.places.clone().acquire_owned().await.map_err(io::Error::other)?;
-        let mut receiver = self.queue(file, work, place)?;
-        let (result, work) = loop {
+    pub async fn run(&self, file: Arc<File>, work: Work) -> io::Result<Done> {
+        let permit = self.permits.clone().acquire_owned().await.map_err(io::Error::other)?;
+        let mut receiver = self.queue(file, work, permit)?;
+        let Completion { result, work } = loop {
             // A submission fails only for want of kernel memory. Its entry stays queued, so try again.
             if self.shared.state.lock().ring.submit().is_ok() {
                 break (&mut receiver).await.map_err(io::Error::other)?;
             }
-            tokio::time::sleep(std::time::Duration::from_millis(10)).await;
+            tokio::time::sleep(RESUBMIT_INTERVAL).await;
         };
-        Ok((usize::try_from(result).map_err(|_| io::Error::from_raw_os_error(-result))?, work))
+        let bytes = usize::try_from(result).map_err(|_| io::Error::from_raw_os_error(-result))?;
+        Ok(Done { bytes, work })
     }
 
+    /// Puts a request in the submission queue, without submitting it.
     fn queue(
         &self,
         file: Arc<File>,
         work: Work,
-        place: OwnedSemaphorePermit,
-    ) -> io::Result<oneshot::Receiver<(i32, Work)>> {
+        permit: OwnedSemaphorePermit,
+    ) -> io::Result<oneshot::Receiver<Completion>> {
         let fd = types::Fd(file.as_raw_fd());
         let mut vectors = None;
         let mut list = |buffers: &[Buffer; 2]| {
-            let list =
-                buffers.each_ref().map(|b| libc::iovec { iov_base: b.as_raw().cast(), iov_len: b.len() });
+            let list = buffers
+                .each_ref()
+                .map(|buffer| libc::iovec { iov_base: buffer.as_raw().cast(), iov_len: buffer.len() });
             vectors.insert(Vectors(Box::new(list))).0.as_ptr()
         };
         let entry = match &work {
-            Work::Read(offset, buffer) => {
+            Work::Read { offset, buffer } => {
                 opcode::Read::new(fd, buffer.as_raw(), buffer.len() as u32).offset(*offset).build()
             }
-            Work::ReadBoth(offset, buffers) => {
+            Work::ReadBoth { offset, buffers } => {
                 opcode::Readv::new(fd, list(buffers), 2).offset(*offset).build()
             }
-            Work::Write(offset, buffers) => opcode::Writev::new(fd, list(buffers), 2).offset(*offset).build(),
+            Work::Write { offset, buffers } => {
+                opcode::Writev::new(fd, list(buffers), 2).offset(*offset).build()
+            }
             Work::Sync => opcode::Fsync::new(fd).flags(types::FsyncFlags::DATASYNC).build(),
         };
+
         let (waiter, receiver) = oneshot::channel();
         let mut state = self.shared.state.lock();
         state.next_id += 1;
         let id = state.next_id;
         // SAFETY: `in_flight` keeps the file, the buffers and the vectors until the completion is reaped.
         unsafe { state.ring.submission().push(&entry.user_data(id)) }.map_err(io::Error::other)?;
-        state.in_flight.insert(id, InFlight { work, waiter, _vectors: vectors, _file: file, _place: place });
+        state
+            .in_flight
+            .insert(id, InFlight { work, waiter, _vectors: vectors, _file: file, _permit: permit });
         Ok(receiver)
     }
 }

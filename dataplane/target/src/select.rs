@@ -8,7 +8,15 @@ use std::{
 
 use globset::{GlobBuilder, GlobMatcher};
 
-/// A device must meet every condition that is set. Without a model or a path it names nothing.
+use crate::{remote, sysfs};
+
+/// The unit in which sysfs gives sizes, whatever the device.
+const SECTOR_BYTES: u64 = 512;
+/// How far below `/dev` a path may be, which is enough for `/dev/disk/by-id`.
+const PATH_DEPTH: u32 = 2;
+
+/// Conditions on block devices. A device must meet every one that is set. Without a model or a path, a selector
+/// names nothing.
 #[derive(Clone, Debug, Default)]
 pub struct Selector {
     model: Option<GlobMatcher>,
@@ -18,25 +26,28 @@ pub struct Selector {
     pub formats_remote: bool,
 }
 
+/// A block device that a selector names.
 #[derive(Clone, Debug)]
 pub struct Device {
-    /// As the host names it.
+    /// The device's path, as the host names it.
     pub path: PathBuf,
-    /// As this process reaches it.
+    /// The device's path, as this process reaches it.
     pub local_path: PathBuf,
     pub sysfs: PathBuf,
     pub size_bytes: u64,
     /// Whether it is attached over a network, so that other nodes may see it too.
     pub is_remote: bool,
-    /// Set if it is attached over a network, and the selector does not ask for such disks: how it is attached.
+    /// How it is attached, if that is over a network and the selector does not ask for such disks. It is then never
+    /// formatted.
     pub unwanted_attachment: Option<String>,
 }
 
 fn glob(pattern: &str) -> io::Result<GlobMatcher> {
-    Ok(GlobBuilder::new(pattern).literal_separator(true).build().map_err(io::Error::other)?.compile_matcher())
+    let glob = GlobBuilder::new(pattern).literal_separator(true).build().map_err(io::Error::other)?;
+    Ok(glob.compile_matcher())
 }
 
-/// `path` as the host names it, in a process that sees the host's files under `host_root`.
+/// Where this process finds the host's `path`, given that it sees the host's files under `host_root`.
 pub fn beneath(host_root: &Path, path: &Path) -> PathBuf {
     host_root.join(path.strip_prefix("/").unwrap_or(path))
 }
@@ -54,14 +65,16 @@ impl Selector {
         self.model.is_none() && self.paths.is_empty()
     }
 
-    /// Each device once, however many of its names match.
+    /// The devices that the selector names, each once, however many of its names match.
     pub fn find(&self, host_root: &Path) -> Vec<Device> {
         if self.is_empty() {
             return Vec::new();
         }
         let mut names = Vec::new();
-        list(host_root, Path::new("/dev"), if self.paths.is_empty() { 0 } else { 2 }, &mut names);
+        let depth = if self.paths.is_empty() { 0 } else { PATH_DEPTH };
+        list(host_root, Path::new("/dev"), depth, &mut names);
         names.sort();
+
         let mut found: Vec<Device> = Vec::new();
         for device in names.into_iter().filter_map(|path| self.consider(host_root, path)) {
             if found.iter().all(|known| known.sysfs != device.sysfs) {
@@ -71,40 +84,45 @@ impl Selector {
         found
     }
 
+    /// The device at `path`, if there is one and it meets the conditions.
     fn consider(&self, host_root: &Path, path: PathBuf) -> Option<Device> {
         if !self.paths.is_empty() && !self.paths.iter().any(|pattern| pattern.is_match(&path)) {
             return None;
         }
         let local_path = beneath(host_root, &path);
-        let number =
-            fs::metadata(&local_path).ok().filter(|found| found.file_type().is_block_device())?.rdev();
-        let sysfs = PathBuf::from(format!(
-            "/sys/dev/block/{}:{}",
-            rustix::fs::major(number),
-            rustix::fs::minor(number)
-        ));
-        // The kernel pads a model with spaces. A partition has none, so a model names whole drives only.
-        let read = |name: &str| fs::read_to_string(sysfs.join(name)).ok().map(|text| text.trim().to_owned());
-        let size_bytes = read("size")?.parse::<u64>().ok()? * 512;
-        let model_fits = self
-            .model
-            .as_ref()
-            .is_none_or(|glob| read("device/model").is_some_and(|model| glob.is_match(model)));
-        let is_asked_for = |attachment: &String| {
-            self.formats_remote || self.model.as_ref().is_some_and(|model| model.glob().glob() == attachment)
-        };
-        let attachment = crate::remote::attachment(&sysfs);
-        (model_fits && size_bytes >= self.min_bytes.max(1)).then_some(Device {
+        let metadata = fs::metadata(&local_path).ok().filter(|found| found.file_type().is_block_device())?;
+        let sysfs = sysfs::block_device(metadata.rdev());
+
+        let sectors: u64 = sysfs::read(&sysfs.join("size"))?.parse().ok()?;
+        let size_bytes = sectors * SECTOR_BYTES;
+        if size_bytes < self.min_bytes.max(1) || !self.fits_model(&sysfs) {
+            return None;
+        }
+
+        let attachment = remote::attachment(&sysfs);
+        Some(Device {
             path,
             local_path,
             sysfs,
             size_bytes,
             is_remote: attachment.is_some(),
-            unwanted_attachment: attachment.filter(|attachment| !is_asked_for(attachment)),
+            unwanted_attachment: attachment.filter(|attachment| !self.asks_for(attachment)),
         })
+    }
+
+    /// A partition has no model, so a model names whole drives only.
+    fn fits_model(&self, sysfs: &Path) -> bool {
+        let Some(glob) = &self.model else { return true };
+        sysfs::read(&sysfs.join("device/model")).is_some_and(|model| glob.is_match(model))
+    }
+
+    /// Whether the selector asks for network-attached disks of this kind: for all, or for exactly this model.
+    fn asks_for(&self, attachment: &str) -> bool {
+        self.formats_remote || self.model.as_ref().is_some_and(|model| model.glob().glob() == attachment)
     }
 }
 
+/// Adds the host's names for what is in `folder`, and in folders up to `depth` below it.
 fn list(host_root: &Path, folder: &Path, depth: u32, names: &mut Vec<PathBuf>) {
     for entry in fs::read_dir(beneath(host_root, folder)).into_iter().flatten().flatten() {
         let path = folder.join(entry.file_name());

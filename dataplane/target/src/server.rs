@@ -1,4 +1,6 @@
-//! Serves all of a node's drives behind one address.
+//! The server for all of a node's drives, behind one address.
+//!
+//! A blob's id names its volume, so a request is checked against the peer's permissions with no metadata.
 
 use std::{
     collections::HashMap,
@@ -6,14 +8,19 @@ use std::{
 };
 
 use async_trait::async_trait;
-use millrace_core::{buffer::Buffer, checksum::Checksums, ids::DriveId, record};
+use millrace_core::{
+    buffer::Buffer,
+    checksum::Checksums,
+    ids::{DriveId, ShardId},
+    record,
+};
 use millrace_protocol::target::{Error, Operation, Reply, Request};
 use millrace_telemetry::metrics::{Buckets, Count, Counter, Histogram, Scoped};
-use millrace_transport::{Handler, MAX_PAYLOAD_BYTES, Message, admission::OVERDUE, credential::Permissions};
-use parking_lot::{Mutex, RwLock};
+use millrace_transport::{Handler, MAX_PAYLOAD_BYTES, Message, credential::Permissions};
+use parking_lot::RwLock;
 use tokio::time::Instant;
 
-use crate::drive::Drive;
+use crate::{drive::Drive, queue::Queue};
 
 static SECONDS: Histogram<2> = Histogram::seconds(
     "target_request_seconds",
@@ -25,86 +32,66 @@ static BYTES: Counter<2> =
 static ERRORS: Counter<2> =
     Counter::new("target_errors", "Requests for shards that failed", ["drive", "operation"]);
 
+/// The metrics of one operation on one drive.
 struct Meter {
     seconds: Scoped<Buckets>,
     bytes: Scoped<Count>,
     errors: Scoped<Count>,
 }
 
-/// A drive that has finished nothing for a while is given no more than this many requests.
-const MAX_STALLED_REQUESTS: usize = 8;
-
-/// A drive's requests in progress.
-struct Queue {
-    len: usize,
-    /// When one last ended, or the first of them began.
-    moved: Instant,
-}
-
-/// A request's place in its drive's queue.
-struct Queued(Arc<Target>);
-
-impl Queued {
-    /// Fails if the drive has hung, since each request that waited for it would hold the node's memory.
-    fn join(target: Arc<Target>) -> Result<Self, Error> {
-        let mut queue = target.queue.lock();
-        if queue.len == 0 {
-            queue.moved = Instant::now();
-        } else if queue.len >= MAX_STALLED_REQUESTS && queue.moved.elapsed() >= OVERDUE {
-            return Err(Error::Unavailable("it does not answer".into()));
-        }
-        queue.len += 1;
-        drop(queue);
-        Ok(Self(target))
-    }
-}
-
-impl Drop for Queued {
-    fn drop(&mut self) {
-        let mut queue = self.0.queue.lock();
-        queue.len -= 1;
-        queue.moved = Instant::now();
-    }
-}
-
-struct Target {
-    drive: Arc<Drive>,
-    queue: Mutex<Queue>,
-    put: Meter,
-    get: Meter,
-    check: Meter,
-}
-
-#[derive(Default)]
-pub struct Server {
-    targets: RwLock<HashMap<DriveId, Arc<Target>>>,
-}
-
 impl Meter {
+    fn new(drive: &str, operation: &str) -> Self {
+        let labels = [drive, operation];
+        Self { seconds: SECONDS.scoped(labels), bytes: BYTES.scoped(labels), errors: ERRORS.scoped(labels) }
+    }
+
     async fn run<T>(&self, len: usize, work: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
         let began = Instant::now();
         let outcome = work.await;
         self.seconds.observe(began.elapsed().as_secs_f64());
         if outcome.is_ok() {
-            self.bytes.inc_by(len as u64)
+            self.bytes.inc_by(len as u64);
         } else {
-            self.errors.inc()
-        };
+            self.errors.inc();
+        }
         outcome
     }
 }
 
+/// A drive that is being served.
+struct Target {
+    drive: Arc<Drive>,
+    queue: Queue,
+    put: Meter,
+    get: Meter,
+    check: Meter,
+}
+
+/// What a request that succeeds is answered with.
+#[derive(Default)]
+struct Answer {
+    checksums: Checksums,
+    payload: Option<Buffer>,
+}
+
+/// Answers requests for the shards of the drives that have been added to it.
+#[derive(Default)]
+pub struct Server {
+    targets: RwLock<HashMap<DriveId, Arc<Target>>>,
+}
+
 impl Server {
-    /// `path` names it in metrics.
+    /// Serves a drive, in place of any with the same id. `path` names it in metrics.
     pub fn add(&self, drive: Arc<Drive>, path: &str) {
-        let [put, get, check] =
-            ["put", "get", "check"].map(|operation| [path, operation]).map(|labels| Meter {
-                seconds: SECONDS.scoped(labels),
-                bytes: BYTES.scoped(labels),
-                errors: ERRORS.scoped(labels),
-            });
-        let queue = Mutex::new(Queue { len: 0, moved: Instant::now() });
-        self.targets.write().insert(drive.id(), Arc::new(Target { drive, queue, put, get, check }));
+        let id = drive.id();
+        let target = Target {
+            drive,
+            queue: Queue::new(),
+            put: Meter::new(path, "put"),
+            get: Meter::new(path, "get"),
+            check: Meter::new(path, "check"),
+        };
+        self.targets.write().insert(id, Arc::new(target));
     }
 
     async fn serve(
@@ -112,42 +99,54 @@ impl Server {
         peer: Permissions,
         request: Request,
         payload: Option<Buffer>,
-    ) -> Result<(Checksums, Option<Buffer>), Error> {
-        let target = |volume| {
-            let target = self.targets.read().get(&request.drive).cloned();
-            let target = target.ok_or_else(|| Error::Unavailable("this node does not have it".into()));
-            let target = if peer.allows(volume) { target? } else { return Err(Error::Denied) };
-            target.drive.client_requests.fetch_add((!request.background).into(), Ordering::Relaxed);
-            Queued::join(target)
+    ) -> Result<Answer, Error> {
+        let Request { drive, background, operation } = request;
+        let target_for = |shard: ShardId| {
+            if !peer.allows(shard.blob.volume) {
+                return Err(Error::Denied);
+            }
+            let target = self.target(drive)?;
+            if !background {
+                target.drive.client_requests.fetch_add(1, Ordering::Relaxed);
+            }
+            Ok(target)
         };
-        match request.operation {
+
+        match operation {
             Operation::Put { shard, cell_bytes, checksums } => {
-                let queued = target(shard.blob.volume)?;
-                let Target { drive, put, .. } = &*queued.0;
+                let target = target_for(shard)?;
+                let _queued = target.queue.join()?;
                 let bytes = payload.ok_or_else(|| Error::Invalid("a shard must have a payload".into()))?;
-                put.run(bytes.len(), drive.put(shard, cell_bytes, checksums, bytes)).await?;
+                target.put.run(bytes.len(), target.drive.put(shard, cell_bytes, checksums, bytes)).await?;
+                Ok(Answer::default())
             }
             Operation::Get { shard, cell_bytes, offset, len } => {
-                let queued = target(shard.blob.volume)?;
-                let Target { drive, get, .. } = &*queued.0;
+                let target = target_for(shard)?;
+                let _queued = target.queue.join()?;
                 let (checksums, bytes) =
-                    get.run(len as usize, drive.get(shard, cell_bytes, offset, len)).await?;
-                return Ok((checksums, Some(bytes)));
+                    target.get.run(len as usize, target.drive.get(shard, cell_bytes, offset, len)).await?;
+                Ok(Answer { checksums, payload: Some(bytes) })
             }
             Operation::Check { shard, cell_bytes, len } => {
-                let queued = target(shard.blob.volume)?;
-                let Target { drive, check, .. } = &*queued.0;
-                let checked = check.run(len as usize, drive.check(shard, cell_bytes, len)).await;
-                checked.inspect_err(|_| drive.note_damage(shard.blob))?;
+                let target = target_for(shard)?;
+                let _queued = target.queue.join()?;
+                let checked =
+                    target.check.run(len as usize, target.drive.check(shard, cell_bytes, len)).await;
+                checked.inspect_err(|_| target.drive.note_damage(shard.blob))?;
+                Ok(Answer::default())
             }
-            Operation::Echo { .. } if peer != Permissions::Cluster => return Err(Error::Denied),
+            Operation::Echo { .. } if peer != Permissions::Cluster => Err(Error::Denied),
             Operation::Echo { len } => {
                 let mut zeros = Buffer::new(MAX_PAYLOAD_BYTES.min(len as usize));
                 zeros.fill(0);
-                return Ok((Checksums::default(), Some(zeros)));
+                Ok(Answer { checksums: Checksums::default(), payload: Some(zeros) })
             }
         }
-        Ok((Checksums::default(), None))
+    }
+
+    fn target(&self, drive: DriveId) -> Result<Arc<Target>, Error> {
+        let target = self.targets.read().get(&drive).cloned();
+        target.ok_or_else(|| Error::Unavailable("this node does not have it".into()))
     }
 }
 
@@ -158,10 +157,11 @@ impl Handler for Server {
             Ok(request) => self.serve(peer, request, message.payload).await,
             Err(error) => Err(Error::Invalid(error.to_string())),
         };
-        let (reply, payload): (Reply, _) = match served {
-            Ok((checksums, payload)) => (Ok(checksums), payload),
-            Err(error) => (Err(error), None),
-        };
-        Message { head: record::message(&reply), payload }
+        match served {
+            Ok(Answer { checksums, payload }) => {
+                Message { head: record::message::<Reply>(&Ok(checksums)), payload }
+            }
+            Err(error) => Message { head: record::message::<Reply>(&Err(error)), payload: None },
+        }
     }
 }

@@ -5,27 +5,30 @@ use std::{fs::File, io, os::fd::AsRawFd, path::Path};
 
 use millrace_core::buffer::Buffer;
 
+use crate::sysfs;
+
 /// `NVME_IOCTL_ADMIN_CMD`, and the command that reads the SMART / Health Information log.
 const ADMIN_COMMAND: libc::Ioctl = 0xc048_4e41;
 const GET_LOG_PAGE: u32 = 2;
 const HEALTH_LOG: u32 = 2;
 const LOG_BYTES: u32 = 512;
 
+/// The parts of a drive's health log that Millrace reports.
 pub struct Health {
     /// Bits for low spare, temperature, reliability, read-only media and so on.
     pub warnings: u8,
     pub celsius: f64,
     pub spare_percent: u8,
-    /// Of its rated life. It can pass 100.
+    /// How much of its rated life the drive has used. It can pass 100.
     pub used_percent: u8,
     pub media_errors: u64,
 }
 
-/// `disk` is the device number of a file system. `None` if that is not directly on an NVMe drive.
+/// Reads the health log of the drive under a file system, whose device number is `disk`. It returns `None` if that
+/// file system is not directly on an NVMe drive.
 pub fn read(host_root: &Path, disk: u64) -> io::Result<Option<Health>> {
-    let sysfs =
-        std::fs::read_link(format!("/sys/dev/block/{}:{}", rustix::fs::major(disk), rustix::fs::minor(disk)));
-    let name = sysfs.ok().and_then(|path| Some(path.file_name()?.to_str()?.to_owned()));
+    let link = std::fs::read_link(sysfs::block_device(disk));
+    let name = link.ok().and_then(|path| Some(path.file_name()?.to_str()?.to_owned()));
     let Some(name) = name.filter(|name| name.starts_with("nvme")) else { return Ok(None) };
     let device = File::open(host_root.join("dev").join(name))?;
     let log = Buffer::new(LOG_BYTES as usize);

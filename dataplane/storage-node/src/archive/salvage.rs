@@ -1,4 +1,7 @@
 //! Rebuilding archived files from the archive alone, by [its index](millrace_metadata::archive::index).
+//!
+//! This is for a pool that is lost. The index is loaded into a scratch engine, and the files are copied from their
+//! objects into a local folder. The archive is only read. A file is written whole or not at all.
 
 use std::{
     ffi::OsStr,
@@ -32,9 +35,10 @@ use millrace_protocol::{
 use rustix::fs::FileType;
 use uuid::Uuid;
 
-/// Within the destination, until the end.
+/// The folder of the scratch engine, within the destination. It is removed at the end.
 const SCRATCH: &str = ".millrace-index";
 
+/// What a salvage copied, and what it left out.
 #[derive(Default)]
 pub struct Outcome {
     /// When the index was written, in seconds since the Unix epoch.
@@ -53,15 +57,15 @@ async fn find_pool(store: &dyn ArchiveStore, wanted: Option<Uuid>) -> Result<Uui
     let mut after = None;
     while let Some(key) = store.list("", after.as_deref()).await?.first() {
         let folder = key.split('/').next().unwrap_or_default();
-        pools.extend(
-            folder
-                .parse::<Uuid>()
-                .ok()
-                .filter(|pool| wanted.is_none_or(|wanted| is_same_pool(*pool, wanted))),
-        );
-        // Past every key of that folder.
+        if let Ok(pool) = folder.parse::<Uuid>()
+            && wanted.is_none_or(|wanted| is_same_pool(pool, wanted))
+        {
+            pools.push(pool);
+        }
+        // `0` is the character after `/`, so this skips every key of that folder.
         after = Some(format!("{folder}0"));
     }
+
     match pools[..] {
         [only] => Ok(only),
         [] => bail!(
@@ -69,6 +73,12 @@ async fn find_pool(store: &dyn ArchiveStore, wanted: Option<Uuid>) -> Result<Uui
         ),
         _ => bail!("several pools have archived there: choose with --pool, of {pools:?}"),
     }
+}
+
+/// A folder that has yet to be copied.
+struct PendingFolder {
+    inode: InodeId,
+    path: PathBuf,
 }
 
 struct Salvage<'a> {
@@ -92,10 +102,12 @@ pub async fn run(
         "{} is not empty: choose a new folder",
         destination.display()
     );
+
     let scratch = destination.join(SCRATCH);
     fs::create_dir(&scratch)?;
     let catalog = Catalog { engine: Arc::new(Embedded::open(&scratch.join("metadata.redb"))?) };
     let archive = Archive { store, pool };
+
     let mut salvage = Salvage { archive, catalog, outcome: Outcome::default(), left_out };
     let copied = salvage.copy_all(destination).await;
     fs::remove_dir_all(scratch)?;
@@ -117,26 +129,33 @@ impl Salvage<'_> {
         self.outcome.unix_s =
             self.archive.load_index(&self.catalog).await.context("cannot read the archive's index")?;
         for VolumeInfo { volume, .. } in self.catalog.volumes().await? {
-            let mut folders =
-                vec![(InodeId::ROOT, child(destination, volume.spec.name.replace('/', "_").as_bytes())?)];
-            while let Some((directory, folder)) = folders.pop() {
-                fs::create_dir(&folder).with_context(|| format!("cannot create {}", folder.display()))?;
-                for entry in self.catalog.salvage_entries(volume.id, directory).await? {
-                    let path = child(&folder, &entry.name)?;
-                    match FileType::from_raw_mode(entry.format) {
-                        FileType::Directory => folders.push((entry.inode, path)),
-                        FileType::RegularFile | FileType::Symlink => {
-                            self.copy(volume.id, entry.inode, &path).await?
-                        }
-                        _ => {}
-                    }
-                }
-            }
+            let root = child(destination, volume.spec.name.replace('/', "_").as_bytes())?;
+            self.copy_volume(volume.id, root).await?;
         }
         Ok(rustix::fs::syncfs(File::open(destination)?)?)
     }
 
-    async fn copy(&mut self, volume: VolumeId, inode: InodeId, path: &Path) -> Result<()> {
+    async fn copy_volume(&mut self, volume: VolumeId, root: PathBuf) -> Result<()> {
+        let mut pending = vec![PendingFolder { inode: InodeId::ROOT, path: root }];
+        while let Some(folder) = pending.pop() {
+            fs::create_dir(&folder.path)
+                .with_context(|| format!("cannot create {}", folder.path.display()))?;
+            for entry in self.catalog.salvage_entries(volume, folder.inode).await? {
+                let path = child(&folder.path, &entry.name)?;
+                match FileType::from_raw_mode(entry.format) {
+                    FileType::Directory => pending.push(PendingFolder { inode: entry.inode, path }),
+                    FileType::RegularFile | FileType::Symlink => {
+                        self.copy_file(volume, entry.inode, &path).await?
+                    }
+                    _ => {}
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Copies a file or a symbolic link. A file that cannot be copied whole is counted and left out.
+    async fn copy_file(&mut self, volume: VolumeId, inode: InodeId, path: &Path) -> Result<()> {
         let Salvaged { attr, target, extents } = self.catalog.salvage_inode(volume, inode).await?;
         if let Some(target) = target {
             return Ok(std::os::unix::fs::symlink(OsStr::from_bytes(&target), path)?);
@@ -146,8 +165,9 @@ impl Salvage<'_> {
             (self.left_out)(path, "it was not wholly in the archive");
             return Ok(());
         };
+
         let file = File::create_new(path).with_context(|| format!("cannot create {}", path.display()))?;
-        match self.fill(&file, attr, &extents).await {
+        match self.write_contents(&file, attr, &extents).await {
             Ok(()) => {
                 self.outcome.files += 1;
                 self.outcome.bytes += attr.size;
@@ -161,7 +181,7 @@ impl Salvage<'_> {
         Ok(())
     }
 
-    async fn fill(&self, file: &File, attr: Attr, extents: &[(Extent, Blob)]) -> Result<()> {
+    async fn write_contents(&self, file: &File, attr: Attr, extents: &[(Extent, Blob)]) -> Result<()> {
         for (extent, blob) in extents {
             let range = extent.blob_offset..extent.blob_offset + extent.len;
             let span = frames::span(blob.len, &range);
@@ -170,8 +190,10 @@ impl Salvage<'_> {
             let bytes = frames::decode(blob.id, &range, &stored).context("its object fails its checksum")?;
             file.write_all_at(&bytes, extent.offset)?;
         }
+
         file.set_len(attr.size)?;
-        file.set_modified(UNIX_EPOCH + Duration::new(attr.modified.0.max(0) as u64, attr.modified.1))?;
+        let modified = Duration::new(attr.modified.0.max(0) as u64, attr.modified.1);
+        file.set_modified(UNIX_EPOCH + modified)?;
         Ok(file.set_permissions(Permissions::from_mode(attr.mode & 0o777))?)
     }
 }

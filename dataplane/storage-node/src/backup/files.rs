@@ -1,5 +1,4 @@
-//! A drive's own files, beside its shards. Each is a run of records, each after its length in four little-endian bytes.
-#![cfg_attr(not(test), expect(clippy::disallowed_methods, reason = "the simulation uses no real disk"))]
+//! A drive's own files, beside its shards: the trait for them, and its implementation on a real folder.
 
 use std::{
     fs,
@@ -11,23 +10,19 @@ use std::{
 };
 
 use async_trait::async_trait;
-use millrace_core::record;
-use serde::{Serialize, de::DeserializeOwned};
-
-const MAX_RECORD_BYTES: usize = 64 << 20;
-const READ_BYTES: usize = 1 << 20;
 
 /// Named files on one drive. A simulation puts a faulty disk behind this.
 #[async_trait]
 pub trait Files: Send + Sync {
-    /// Short where the file ends.
+    /// Reads `len` bytes, or fewer where the file ends.
     async fn read(&self, name: &str, offset: u64, len: usize) -> io::Result<Vec<u8>>;
-    /// Makes the file if there is none. It then ends with these bytes.
+    /// Writes bytes, and cuts the file off after them. It makes the file if there is none.
     async fn write(&self, name: &str, offset: u64, bytes: Vec<u8>) -> io::Result<()>;
+    /// Makes the file's bytes durable.
     async fn flush(&self, name: &str) -> io::Result<()>;
-    /// Durable when it returns.
+    /// Renames a file, durably.
     async fn rename(&self, from: &str, to: &str) -> io::Result<()>;
-    /// A file that is not there is no error.
+    /// Removes a file. One that is not there is no error.
     async fn remove(&self, name: &str) -> io::Result<()>;
 }
 
@@ -35,6 +30,8 @@ pub trait Files: Send + Sync {
 pub struct Root(pub PathBuf);
 
 impl Root {
+    /// Runs `work` on a thread, with the path of the named file.
+    #[cfg_attr(not(test), expect(clippy::disallowed_methods, reason = "the simulation uses no real disk"))]
     async fn with<T: Send + 'static>(
         &self,
         name: &str,
@@ -52,7 +49,8 @@ impl Files for Root {
             let mut file = File::open(path)?;
             file.seek(SeekFrom::Start(offset))?;
             let mut bytes = Vec::new();
-            file.take(len as u64).read_to_end(&mut bytes).map(|_| bytes)
+            file.take(len as u64).read_to_end(&mut bytes)?;
+            Ok(bytes)
         })
         .await
     }
@@ -76,7 +74,11 @@ impl Files for Root {
     async fn rename(&self, from: &str, to: &str) -> io::Result<()> {
         let root = self.0.clone();
         let to = root.join(to);
-        self.with(from, move |from| fs::rename(from, to).and_then(|()| File::open(root)?.sync_all())).await
+        self.with(from, move |from| {
+            fs::rename(from, to)?;
+            File::open(root)?.sync_all()
+        })
+        .await
     }
 
     async fn remove(&self, name: &str) -> io::Result<()> {
@@ -85,67 +87,5 @@ impl Files for Root {
             other => other,
         })
         .await
-    }
-}
-
-/// What a file is called until it is whole.
-pub fn draft_of(name: &str) -> String {
-    format!("{name}.new")
-}
-
-pub fn framed(value: &impl Serialize) -> Vec<u8> {
-    let bytes = record::stored(value);
-    [&(bytes.len() as u32).to_le_bytes()[..], &bytes].concat()
-}
-
-/// Replaces a file that holds one record. It is there whole, or as it was before.
-pub async fn write_single(files: &dyn Files, name: &str, value: &impl Serialize) -> io::Result<()> {
-    let draft = draft_of(name);
-    files.write(&draft, 0, framed(value)).await?;
-    files.flush(&draft).await?;
-    files.rename(&draft, name).await
-}
-
-pub async fn read_single<T: DeserializeOwned>(files: &dyn Files, name: &str) -> io::Result<T> {
-    Reader::new(files, name).record().await
-}
-
-/// Reads a file from its start. Bytes that are damaged or cut short give `InvalidData`.
-pub struct Reader<'a> {
-    files: &'a dyn Files,
-    name: &'a str,
-    /// How much has been returned.
-    pub offset: u64,
-    buffer: Vec<u8>,
-    /// How much of the buffer has been returned.
-    used: usize,
-}
-
-pub fn damaged(reason: impl ToString) -> io::Error {
-    io::Error::new(io::ErrorKind::InvalidData, reason.to_string())
-}
-
-impl<'a> Reader<'a> {
-    pub fn new(files: &'a dyn Files, name: &'a str) -> Self {
-        Self { files, name, offset: 0, buffer: Vec::new(), used: 0 }
-    }
-
-    pub async fn bytes(&mut self, len: usize) -> io::Result<&[u8]> {
-        if self.buffer.len() - self.used < len {
-            self.buffer = self.files.read(self.name, self.offset, len.max(READ_BYTES)).await?;
-            self.used = 0;
-        }
-        let bytes = self.buffer.get(self.used..self.used + len).ok_or_else(|| damaged("it is cut short"))?;
-        self.used += len;
-        self.offset += len as u64;
-        Ok(bytes)
-    }
-
-    pub async fn record<T: DeserializeOwned>(&mut self) -> io::Result<T> {
-        let len = u32::from_le_bytes(self.bytes(4).await?.try_into().map_err(damaged)?) as usize;
-        if len > MAX_RECORD_BYTES {
-            return Err(damaged("a record's length is impossible"));
-        }
-        record::decode(self.bytes(len).await?).map_err(damaged)
     }
 }

@@ -17,28 +17,32 @@ use millrace_protocol::view::Stamp;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
-use super::files::{Files, Reader, damaged, draft_of, framed};
+use super::{
+    files::Files,
+    framing::{Reader, damaged, draft_of, framed},
+};
 
-pub const FILE: &str = "backup";
+pub(super) const FILE: &str = "backup";
 const MAGIC: &[u8] = b"millrace backup 2\n";
 const MAGIC_1: &[u8] = b"millrace backup 1\n";
 const PAGE_BYTES: usize = MAX_BATCH_BYTES / 8;
 
+/// Keys with their values, or with `None` for a key that was deleted.
 type Page = Vec<(ByteBuf, Option<ByteBuf>)>;
 
 #[derive(Serialize, Deserialize)]
 enum Record {
+    /// Part of the full copy.
     Copied(Page),
     /// Part of a log entry, which counts once its `Logged` follows.
     Changed(Page),
-    Logged {
-        until: Position,
-        barrier: u64,
-        unix_s: u64,
-    },
+    /// The end of a log entry.
+    Logged { until: Position, barrier: u64, unix_s: u64 },
+    /// The copy has ended, and the log reaches past it.
     Whole,
 }
 
+/// Cuts entries into pages, and frames each as a record of this `kind`.
 fn framed_pages(entries: impl Iterator<Item = (Key, Option<Value>)>, kind: fn(Page) -> Record) -> Vec<u8> {
     let mut bytes = Vec::new();
     let mut page = Page::new();
@@ -60,7 +64,7 @@ fn writes_of(page: Page) -> Writes {
 }
 
 /// A backup that is being added to. After an error it is as it was before the call.
-pub struct Writer {
+pub(super) struct Writer {
     pub stamp: Stamp,
     name: String,
     end: u64,
@@ -74,6 +78,7 @@ impl Writer {
         Ok(writer)
     }
 
+    /// Goes on with the backup that `summary` describes. Whatever follows its last whole entry is overwritten.
     pub fn resume(summary: &Summary) -> Self {
         Self { stamp: summary.stamp, name: FILE.into(), end: summary.end }
     }
@@ -88,14 +93,20 @@ impl Writer {
     async fn append_durably(&mut self, files: &dyn Files, bytes: Vec<u8>) -> io::Result<()> {
         let start = self.end;
         self.append(files, bytes).await?;
-        files.flush(&self.name).await.inspect_err(|_| self.end = start)
+        let flushed = files.flush(&self.name).await;
+        if flushed.is_err() {
+            self.end = start;
+        }
+        flushed
     }
 
+    /// Appends a page of the full copy, without flushing it.
     pub async fn copy(&mut self, files: &dyn Files, page: Vec<(Key, Value)>) -> io::Result<()> {
         let entries = page.into_iter().map(|(key, value)| (key, Some(value)));
         self.append(files, framed_pages(entries, Record::Copied)).await
     }
 
+    /// Appends a log entry, durably.
     pub async fn log(&mut self, files: &dyn Files, changes: &Changes, barrier: u64) -> io::Result<()> {
         let entries = changes.writes.iter().map(|(key, value)| (key.clone(), value.clone()));
         let mut bytes = framed_pages(entries, Record::Changed);
@@ -116,6 +127,7 @@ impl Writer {
     }
 }
 
+/// Reads the records of a backup of either format.
 struct Records<'a> {
     reader: Reader<'a>,
     stamp: Stamp,
@@ -137,17 +149,23 @@ impl<'a> Records<'a> {
         if self.has_log {
             return self.reader.record().await;
         }
-        Ok(self.reader.record::<Option<Page>>().await?.map_or(Record::Whole, Record::Copied))
+        match self.reader.record::<Option<Page>>().await? {
+            Some(page) => Ok(Record::Copied(page)),
+            None => Ok(Record::Whole),
+        }
     }
 }
 
-/// What a backup holds, as far as it reads without damage.
+/// What a backup has, as far as it reads without damage.
 pub struct Summary {
     pub stamp: Stamp,
+    /// The instant that it would restore.
     pub cut: Cut,
     /// Where its log ends in the engine's history, if it has one.
     pub position: Option<Position>,
+    /// The latest pool map in it.
     pub map: Option<PoolMap>,
+    /// The offset at which its last whole log entry ends.
     end: u64,
 }
 
@@ -158,11 +176,13 @@ pub async fn verify(files: &dyn Files) -> io::Result<Summary> {
     let cut = Cut { incarnation: stamp.incarnation, barrier: 0, serial: stamp.serial, unix_s: stamp.unix_s };
     let mut summary = Summary { stamp, cut, position: None, map: None, end: 0 };
     let mut is_whole = false;
+
     loop {
         match records.next().await {
             Ok(Record::Copied(page) | Record::Changed(page)) => {
                 let maps = summary.map.into_iter().chain(map_in(&writes_of(page)));
                 summary.map = maps.max_by_key(PoolMap::edition);
+                // A page counts only once the record that ends its entry has been read.
                 continue;
             }
             Ok(Record::Logged { until, barrier, unix_s }) => {
@@ -170,6 +190,7 @@ pub async fn verify(files: &dyn Files) -> io::Result<Summary> {
                 summary.cut = Cut { barrier, unix_s, ..cut };
             }
             Ok(Record::Whole) => is_whole = true,
+            // This is the end of the file, or a torn entry.
             Err(error) if is_whole && error.kind() == io::ErrorKind::InvalidData => return Ok(summary),
             Err(error) => return Err(error),
         }
@@ -177,34 +198,41 @@ pub async fn verify(files: &dyn Files) -> io::Result<Summary> {
     }
 }
 
-/// The writes that make an empty engine hold what `summary` describes, in order.
+/// The writes that put what `summary` describes into an empty engine, in order: the copy, and then the log.
 pub fn pages<'a>(
     files: &'a dyn Files,
     summary: &Summary,
 ) -> impl Stream<Item = io::Result<Writes>> + use<'a> {
-    #[derive(Clone, Copy)]
-    enum Pass {
-        Copy,
-        Log,
-    }
-    let end = summary.end;
-    let read = move |pass: Pass| {
-        stream::try_unfold(None, move |opened: Option<Records<'a>>| async move {
-            let mut records = match opened {
-                Some(records) => records,
-                None => Records::open(files).await?,
-            };
-            while records.reader.offset < end {
-                if let (Pass::Copy, Record::Copied(page)) | (Pass::Log, Record::Changed(page)) =
-                    (pass, records.next().await?)
-                {
+    pages_of(files, Part::Copy, summary.end).chain(pages_of(files, Part::Log, summary.end))
+}
+
+#[derive(Clone, Copy)]
+enum Part {
+    Copy,
+    Log,
+}
+
+/// Reads the file up to `end`, and yields the pages of one of its two interleaved parts.
+fn pages_of<'a>(
+    files: &'a dyn Files,
+    part: Part,
+    end: u64,
+) -> impl Stream<Item = io::Result<Writes>> + use<'a> {
+    stream::try_unfold(None, move |opened: Option<Records<'a>>| async move {
+        let mut records = match opened {
+            Some(records) => records,
+            None => Records::open(files).await?,
+        };
+        while records.reader.offset < end {
+            match (part, records.next().await?) {
+                (Part::Copy, Record::Copied(page)) | (Part::Log, Record::Changed(page)) => {
                     return Ok(Some((writes_of(page), Some(records))));
                 }
+                _ => {}
             }
-            Ok(None)
-        })
-    };
-    read(Pass::Copy).chain(read(Pass::Log))
+        }
+        Ok(None)
+    })
 }
 
 #[cfg(test)]

@@ -3,10 +3,10 @@
 
 use std::{path::Path, time::Duration};
 
-use millrace_target::{drive::Drive, smart};
-use millrace_telemetry::metrics::{Counter, Gauge};
+use millrace_target::{drive::Drive, smart, smart::Health};
+use millrace_telemetry::metrics::{Count, Counter, Gauge, Level, Scoped};
 
-const DRIVE_INTERVAL: Duration = Duration::from_secs(60);
+const READ_INTERVAL: Duration = Duration::from_secs(60);
 
 static WEAR: Gauge<1> =
     Gauge::new("nvme_wear_ratio", "How much of its rated life an NVMe drive has used", ["drive"]);
@@ -23,30 +23,52 @@ static WARNINGS: Gauge<1> =
 static MEDIA_ERRORS: Counter<1> =
     Counter::new("nvme_media_errors", "Errors that an NVMe drive could not correct", ["drive"]);
 
-/// Returns at once if the drive is not on NVMe.
-pub(crate) async fn watch_drive(host_root: &Path, path: &Path, drive: &Drive) {
-    let Some(usage) = drive.root().and_then(|_| drive.backend().usage().ok()) else { return };
+/// One drive's series, which are withdrawn when this is dropped.
+struct Series {
+    wear: Scoped<Level>,
+    spare: Scoped<Level>,
+    temperature: Scoped<Level>,
+    warnings: Scoped<Level>,
+    media_errors: Scoped<Count>,
+}
+
+impl Series {
+    fn of(drive: &str) -> Self {
+        Self {
+            wear: WEAR.scoped([drive]),
+            spare: SPARE.scoped([drive]),
+            temperature: TEMPERATURE.scoped([drive]),
+            warnings: WARNINGS.scoped([drive]),
+            media_errors: MEDIA_ERRORS.scoped([drive]),
+        }
+    }
+
+    fn set(&self, health: &Health) {
+        self.wear.set(f64::from(health.used_percent) / 100.0);
+        self.spare.set(f64::from(health.spare_percent) / 100.0);
+        self.temperature.set(health.celsius);
+        self.warnings.set(health.warnings.into());
+        self.media_errors.inc_by(health.media_errors.saturating_sub(self.media_errors.get()));
+    }
+}
+
+/// Keeps a drive's health metrics up to date. It returns at once if the drive is not on NVMe.
+pub(super) async fn keep_measuring(host_root: &Path, path: &Path, drive: &Drive) {
+    // A simulated drive has no folder.
+    if drive.root().is_none() {
+        return;
+    }
+    let Ok(usage) = drive.backend().usage() else { return };
+
     let name = path.to_string_lossy();
-    let mut held = None;
+    let mut series = None;
     loop {
         let host_root = host_root.to_owned();
         match tokio::task::spawn_blocking(move || smart::read(&host_root, usage.disk)).await {
-            Ok(Ok(Some(health))) => {
-                let ([wear, spare, temperature, warnings], errors) = held.get_or_insert_with(|| {
-                    (
-                        [&WEAR, &SPARE, &TEMPERATURE, &WARNINGS].map(|gauge| gauge.scoped([&name])),
-                        MEDIA_ERRORS.scoped([&name]),
-                    )
-                });
-                wear.set(f64::from(health.used_percent) / 100.0);
-                spare.set(f64::from(health.spare_percent) / 100.0);
-                temperature.set(health.celsius);
-                warnings.set(health.warnings.into());
-                errors.inc_by(health.media_errors.saturating_sub(errors.get()));
-            }
+            Ok(Ok(Some(health))) => series.get_or_insert_with(|| Series::of(&name)).set(&health),
             Ok(Err(error)) => tracing::debug!(drive = %name, %error, "cannot read its health log"),
             Ok(Ok(None)) | Err(_) => return,
         }
-        tokio::time::sleep(DRIVE_INTERVAL).await;
+        tokio::time::sleep(READ_INTERVAL).await;
     }
 }

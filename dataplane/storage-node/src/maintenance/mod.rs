@@ -1,115 +1,65 @@
-//! A drive's upkeep, done by its own node: deleting, repairing, filling, scrubbing and sweeping.
+//! A drive's maintenance, done by its own node.
 //!
-//! One task does them in turns, so none can undo another, and nobody else deletes or overwrites on the
-//! drive. A paused or deposed manager therefore cannot harm it. Every decision rests on records read
-//! within the same turn, and on a map read after them.
+//! | Task | Does |
+//! |---|---|
+//! | [`garbage`] | deletes the blobs on the drive's list of deletions |
+//! | [`repair`] | rewrites the shards that are known to be missing or corrupt |
+//! | [`backfill`] | carries out the moves that lead to the drive |
+//! | [`sweep`] | finds what the drive has and should not have |
+//! | [`orphans`] | deletes what the sweep set aside, after a grace period |
+//! | [`scrub`] | verifies what the drive should have |
+//!
+//! The tasks take short [`turns`], so none can undo another, and nobody else deletes or overwrites on the drive. A
+//! paused or deposed manager therefore cannot harm it. Every decision rests on records that were read within the same
+//! turn, and on a map that was read after them. The cost is that one slow turn delays all of the drive's other tasks.
 
 mod backfill;
+mod garbage;
+mod orphans;
+mod rebuild;
 mod repair;
 mod scrub;
 mod sweep;
+mod turns;
 
 use std::{sync::Arc, time::Duration};
 
-use anyhow::Result;
 use millrace_client::pool::PoolClient;
 use millrace_core::ids::{PoolId, TargetId};
-use millrace_metadata::catalog::{Catalog, queues::List};
+use millrace_metadata::catalog::Catalog;
 use millrace_protocol::view::Activity;
 use millrace_target::drive::Drive;
-use millrace_telemetry::metrics::Counter;
 use parking_lot::Mutex;
-use tokio::time::Instant;
 
 use crate::{backup::files::Files, config::Timing};
 
+/// How long a task with nothing to do waits for its next turn.
 const IDLE_INTERVAL: Duration = Duration::from_secs(1);
-/// A turn that took long because the node was paused or cut off has earned no long rest.
-const MAX_REST: Duration = Duration::from_secs(10);
-const DELETIONS_PER_TURN: usize = 512;
+/// How many blobs one turn looks at, so that the other tasks soon have theirs.
+const BLOBS_PER_TURN: usize = 128;
 
-static DELETED: Counter<0> = Counter::new("storage_deleted_files", "Shard files deleted from drives", []);
-
+/// What the maintenance tasks of one drive share.
 pub(crate) struct Maintenance {
     pub drive: Arc<Drive>,
     pub files: Arc<dyn Files>,
     pub target: TargetId,
-    pub pool_id: PoolId,
+    pub pool: PoolId,
     pub catalog: Catalog,
-    pub pool: Arc<PoolClient>,
+    pub client: Arc<PoolClient>,
     pub timing: Timing,
+    /// What the node reports of the drive's work.
     pub activity: Arc<Mutex<Activity>>,
 }
 
-#[derive(Clone, Copy, Debug)]
-enum Task {
-    Delete,
-    Repair,
-    Fill,
-    Sweep,
-    Expire,
-    Scrub,
+/// Whether a task has more to do after its turn.
+#[derive(Clone, Copy)]
+enum Backlog {
+    More,
+    Empty,
 }
 
-impl Task {
-    /// How long it rests after a turn, as a multiple of that turn.
-    fn rest(self, clients_are_busy: bool) -> u32 {
-        match (self, clients_are_busy) {
-            (Self::Scrub, true) => 19,
-            (Self::Scrub, false) => 1,
-            (Self::Delete, _) | (_, false) => 0,
-            (Self::Sweep | Self::Expire, true) => 9,
-            (Self::Repair | Self::Fill, true) => 3,
-        }
-    }
-}
-
-impl Maintenance {
-    pub async fn run(self) {
-        let (mut repair, mut fill, mut sweep, mut scrub) = Default::default();
-        let mut expiry = sweep::Expiry::default();
-        let mut tasks = [Task::Delete, Task::Repair, Task::Fill, Task::Sweep, Task::Expire, Task::Scrub]
-            .map(|task| (Instant::now(), task));
-        while let Some((due, task)) = tasks.iter_mut().min_by_key(|(due, _)| *due) {
-            tokio::time::sleep_until(*due).await;
-            let began = Instant::now();
-            let view = self.pool.view();
-            // Each says whether it has more to do.
-            let outcome = match task {
-                _ if view.served(self.target).is_none() => Ok(false),
-                Task::Delete => self.delete().await,
-                Task::Repair => self.repair(&mut repair, &view).await,
-                Task::Fill => self.fill(&mut fill, &view).await,
-                Task::Sweep => self.sweep(&mut sweep, &view).await,
-                Task::Expire => self.expire(&mut expiry).await,
-                Task::Scrub => self.scrub(&mut scrub, &view).await,
-            };
-            // The scrub of an old copy is a repair, and as urgent as one.
-            let pace = if self.activity.lock().is_unverified { Task::Repair } else { *task };
-            *due = Instant::now()
-                + match outcome {
-                    Ok(true) => MAX_REST
-                        .min(began.elapsed() * pace.rest(view.activities().any(|activity| activity.is_busy))),
-                    Ok(false) => IDLE_INTERVAL,
-                    Err(error) => {
-                        tracing::info!(target = %self.target, ?task, "will try again: {error:#}");
-                        2 * IDLE_INTERVAL
-                    }
-                };
-        }
-    }
-
-    async fn delete(&self) -> Result<bool> {
-        let list = List::Deletions(self.target);
-        let blobs = self.catalog.page(list, None, DELETIONS_PER_TURN).await?;
-        if blobs.is_empty() {
-            return Ok(false);
-        }
-        // Another pool's blobs could have the same ids.
-        self.catalog.locate(self.pool_id, &[]).await?;
-        self.drive.backend().remove(&blobs).await?;
-        DELETED.with([]).inc_by(blobs.len() as u64);
-        self.catalog.strike(list, &blobs).await?;
-        Ok(true)
+impl Backlog {
+    fn more_if(has_more: bool) -> Self {
+        if has_more { Self::More } else { Self::Empty }
     }
 }

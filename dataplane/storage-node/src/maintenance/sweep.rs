@@ -1,10 +1,23 @@
-//! Finding what the drive has and should not. Copies that a move left behind are deleted. Blobs with no record are
-//! only set aside, as [`millrace_metadata::catalog::orphans`] describes.
+//! Finding what the drive has and should not have, by listing its files.
+//!
+//! A pass runs in each sweep interval, and sooner after a client has crashed or the drive has left a group. It deletes
+//! the copies that a move left behind. It never deletes a blob that has no record: it only sets that aside, for
+//! [`super::orphans`].
+//!
+//! # Before it deletes
+//!
+//! 1. The blob has a record, and a map that was read after the record gives this drive no shard of the stripe. A move
+//!    to the drive that is under way counts as giving it the shard.
+//! 2. That map is no older than the last one that the sweep saved on the drive.
+//! 3. No target has the blob on its list of repairs, as read after the map. Otherwise this may be the last copy.
+//! 4. The drive has saved the map and the backups have logged it, so that a restore looks for the shard where it is
+//!    now.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::{collections::BTreeSet, mem, time::Duration};
 
 use anyhow::{Result, ensure};
 use millrace_core::{
+    blob::Blob,
     ids::{BlobId, GroupId},
     pool_map::{Group, PoolMap},
 };
@@ -14,176 +27,243 @@ use millrace_target::backend::FOLDERS;
 use millrace_telemetry::metrics::Counter;
 use tokio::time::Instant;
 
-use super::{Maintenance, repair::BLOBS_PER_TURN};
+use super::{BLOBS_PER_TURN, Backlog, Maintenance};
 use crate::backup;
-
-const EXPIRY_INTERVAL: Duration = Duration::from_secs(60);
 
 /// Garbage that a pass found with no record may be sorted this much later.
 const SORTED_WITHIN: Duration = Duration::from_secs(30);
+/// However often a sweep is wanted, it rests this many times as long as it worked, and so takes a tenth of the time.
+const REST_FACTOR: u32 = 9;
 
 static SWEPT: Counter<1> =
     Counter::new("storage_swept_blobs", "Blobs with shards that a drive should not have had", ["kind"]);
 
-#[derive(Default)]
-pub struct Sweep {
-    /// The places in groups that the drive had when last seen, and the last crash.
-    places: BTreeSet<(GroupId, usize)>,
+/// What [`PoolMap::edition`] returns.
+type Edition = (u32, u64);
+
+/// A position that the drive has in a group, or is being given.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Position {
+    group: GroupId,
+    index: usize,
+}
+
+/// The facts about the pool of which any change may have made new orphans.
+#[derive(Default, PartialEq)]
+struct OrphanCauses {
     last_crash: u64,
+    sweeps_from: u32,
+}
+
+/// What the sweep remembers between its turns.
+#[derive(Default)]
+pub(super) struct Sweep {
+    /// The drive's positions, and the causes of orphans, at the last turn.
+    positions: BTreeSet<Position>,
+    orphan_causes: OrphanCauses,
+    /// Whether something calls for a pass before the sweep interval is over.
     is_wanted: bool,
     /// Whether the last pass left blobs alone because they await repair.
     has_waiting_copies: bool,
     /// When the last pass ended.
     ended: Option<Instant>,
-    /// During a pass, the next folder to list.
-    pass: Option<u64>,
+    /// The next folder to list, or `None` between passes.
+    next_folder: Option<u64>,
+    /// The blobs of the folder listed last that have not been swept yet.
+    unswept: Vec<BlobId>,
     /// How long the latest pass has taken, without its rests, and how much of that it waited for the backups.
     worked: Duration,
     waited: Duration,
-    files: Vec<BlobId>,
-    saved_edition: (u32, u64),
+    /// The last map that the sweep saved on the drive.
+    saved_edition: Edition,
     /// The last map that the backups are known to have.
-    secured_edition: (u32, u64),
+    backed_up_edition: Edition,
 }
 
-/// Where a pass over the drive's orphans has come to, or when the next begins.
-#[derive(Default)]
-pub struct Expiry {
-    after: Option<BlobId>,
-    resting_until: Option<Instant>,
+impl Sweep {
+    fn is_in_pass(&self) -> bool {
+        self.next_folder.is_some()
+    }
+
+    /// Asks for a pass if the pool has changed in a way that may have left something on the drive.
+    fn notice_changes(&mut self, view: &PoolView, positions: BTreeSet<Position>) {
+        let orphan_causes =
+            OrphanCauses { last_crash: view.notices.last_crash, sweeps_from: view.map.sweeps_from };
+        let has_left_a_position = !self.positions.is_subset(&positions);
+        self.is_wanted |= has_left_a_position || self.orphan_causes != orphan_causes;
+        self.positions = positions;
+        self.orphan_causes = orphan_causes;
+
+        if view.incomplete.is_empty() && !self.is_in_pass() {
+            self.is_wanted |= mem::take(&mut self.has_waiting_copies);
+        }
+    }
+
+    fn begin_pass_if_due(&mut self, interval: Duration) {
+        let rest = if self.is_wanted {
+            interval.min(REST_FACTOR * self.worked.saturating_sub(self.waited))
+        } else {
+            interval
+        };
+        if self.ended.is_none_or(|ended| ended.elapsed() > rest) {
+            debug_assert!(self.unswept.is_empty(), "a pass ends only when it has swept all that it listed");
+            self.next_folder = Some(0);
+            self.is_wanted = false;
+            self.worked = Duration::ZERO;
+            self.waited = Duration::ZERO;
+        }
+    }
+}
+
+/// What becomes of the drive's file of a blob that has a record and awaits no repair.
+enum Verdict {
+    /// The drive should have no shard of the blob.
+    DeleteFile,
+    /// The drive should have shards of the blob, but of none of these stripes. The list is usually empty.
+    ClearStripes(Vec<u32>),
+}
+
+impl Verdict {
+    fn of(blob: &Blob, wanted_stripes: &BTreeSet<u32>) -> Self {
+        if wanted_stripes.is_empty() {
+            return Self::DeleteFile;
+        }
+        Self::ClearStripes(
+            (0..blob.stripe_count()).filter(|stripe| !wanted_stripes.contains(stripe)).collect(),
+        )
+    }
 }
 
 impl Maintenance {
-    /// A restore finds shards by the newest map on any drive, so it is saved before an old copy goes.
+    pub(super) async fn sweep(&self, state: &mut Sweep, view: &PoolView) -> Result<Backlog> {
+        // A full drive cannot save the map, and must still be swept.
+        let saved = self.save_map(state, &view.map).await;
+
+        let positions = self.positions(&view.map);
+        self.report_left_groups(state, view, &positions);
+        state.notice_changes(view, positions);
+
+        if state.is_in_pass() {
+            return self.continue_pass(state).await;
+        }
+        state.begin_pass_if_due(self.timing.sweep_interval);
+        saved?;
+        Ok(Backlog::more_if(state.is_in_pass()))
+    }
+
+    /// Saves the map on the drive if it is a later one. A restore finds shards by the newest map on any drive.
     async fn save_map(&self, state: &mut Sweep, map: &PoolMap) -> Result<()> {
-        if map.pool == self.pool_id && map.edition() > state.saved_edition {
+        if map.pool == self.pool && map.edition() > state.saved_edition {
             backup::save_map(&*self.files, map).await?;
             state.saved_edition = map.edition();
         }
         Ok(())
     }
 
+    fn positions(&self, map: &PoolMap) -> BTreeSet<Position> {
+        let position =
+            |group: &Group| Some(Position { group: group.id, index: group.position_of(self.target)? });
+        map.groups.iter().filter_map(position).collect()
+    }
+
     /// Tells the manager which groups' garbage the drive may have, besides that of the groups that it is in. A blob
     /// that is deleted before its old copy has been swept would otherwise wait here as an orphan.
-    fn report_left_groups(&self, state: &Sweep, view: &PoolView, places: &BTreeSet<(GroupId, usize)>) {
-        let is_source = |group: &&Group| {
+    fn report_left_groups(&self, state: &Sweep, view: &PoolView, positions: &BTreeSet<Position>) {
+        let is_leaving = |group: &&Group| {
             group.moves.iter().any(|step| group.targets[usize::from(step.position)] == self.target)
         };
         let is_swept = !state.is_wanted
-            && state.pass.is_none()
+            && !state.is_in_pass()
             && state.ended.is_some_and(|ended| ended.elapsed() > SORTED_WITHIN);
+
         let left_groups = &mut self.activity.lock().left_groups;
         if is_swept {
             left_groups.clear();
         }
-        left_groups.extend(view.map.groups.iter().filter(is_source).map(|group| group.id));
-        left_groups.extend(state.places.difference(places).map(|(group, _)| *group));
+        left_groups.extend(view.map.groups.iter().filter(is_leaving).map(|group| group.id));
+        left_groups.extend(state.positions.difference(positions).map(|position| position.group));
     }
 
-    pub(super) async fn sweep(&self, state: &mut Sweep, view: &PoolView) -> Result<bool> {
-        let saved = self.save_map(state, &view.map).await;
-        let places = view
-            .map
-            .groups
-            .iter()
-            .filter_map(|group| Some((group.id, group.position_of(self.target)?)))
-            .collect();
-        self.report_left_groups(state, view, &places);
-        let crash = view.notices.last_crash ^ u64::from(view.map.sweeps_from).rotate_right(8);
-        state.is_wanted |= !state.places.is_subset(&places) || state.last_crash != crash;
-        state.places = places;
-        state.last_crash = crash;
-
-        if view.incomplete.is_empty() && state.pass.is_none() {
-            state.is_wanted |= std::mem::take(&mut state.has_waiting_copies);
-        }
-
-        let Some(folder) = &mut state.pass else {
-            // However often it is wanted, it takes at most a tenth of the time.
-            let rest = match state.is_wanted {
-                true => self.timing.sweep_interval.min(9 * state.worked.saturating_sub(state.waited)),
-                false => self.timing.sweep_interval,
-            };
-            if state.ended.is_none_or(|ended| ended.elapsed() > rest) {
-                state.pass = Some(0);
-                state.is_wanted = false;
-                state.worked = Duration::ZERO;
-                state.waited = Duration::ZERO;
-            }
-            return saved.map(|()| state.pass.is_some());
-        };
+    /// Sweeps the next few files, or ends the pass if there are none.
+    async fn continue_pass(&self, state: &mut Sweep) -> Result<Backlog> {
         let began = Instant::now();
-        while state.files.is_empty() {
-            if *folder == FOLDERS {
+        while state.unswept.is_empty() {
+            let Some(folder) = state.next_folder.filter(|folder| *folder < FOLDERS) else {
                 state.ended = Some(Instant::now());
-                state.pass = None;
-                return Ok(false);
-            }
-            state.files = self.drive.backend().list(*folder).await?;
-            *folder += 1;
+                state.next_folder = None;
+                return Ok(Backlog::Empty);
+            };
+            state.unswept = self.drive.backend().list(folder).await?;
+            state.next_folder = Some(folder + 1);
         }
-        let rest = state.files.len().saturating_sub(BLOBS_PER_TURN);
-        let files = state.files[rest..].to_vec();
-        self.sweep_files(state, &files).await?;
-        state.files.truncate(rest);
+
+        // The blobs stay on the list until they have been swept, so that a failed turn is repeated.
+        let remaining = state.unswept.len().saturating_sub(BLOBS_PER_TURN);
+        let blobs = state.unswept[remaining..].to_vec();
+        self.sweep_blobs(state, &blobs).await?;
+        state.unswept.truncate(remaining);
         state.worked += began.elapsed();
-        Ok(true)
+        Ok(Backlog::More)
     }
 
-    async fn sweep_files(&self, state: &mut Sweep, files: &[BlobId]) -> Result<()> {
-        let (standings, map) = self.catalog.standings(self.pool_id, files).await?;
+    async fn sweep_blobs(&self, state: &mut Sweep, blobs: &[BlobId]) -> Result<()> {
+        let (standings, map) = self.catalog.standings(self.pool, blobs).await?;
         ensure!(map.edition() >= state.saved_edition, "the metadata has gone back to an old copy");
-        let mut unwanted = Vec::new();
-        // After the map, since a rebuild lists what it leaves out before it ends.
-        let incomplete = self.catalog.awaiting_repair(files).await?;
+        // This is read after the map, since a rebuild lists what it leaves out before it ends.
+        let awaiting_repair = self.catalog.awaiting_repair(blobs).await?;
+
         let mut orphans = Vec::new();
-        for (id, standing) in files.iter().zip(standings) {
-            let Standing::Recorded(blob) = standing else {
-                orphans.extend(matches!(standing, Standing::Orphan).then_some(*id));
-                continue;
-            };
-            if incomplete.contains(id) {
-                state.is_wanted |= !self.hand_back(&blob, &map).await;
-                state.has_waiting_copies = true;
-                continue;
+        let mut moved = Vec::new();
+        for (&id, standing) in blobs.iter().zip(standings) {
+            match standing {
+                Standing::Unknown => {}
+                Standing::Orphan => orphans.push(id),
+                Standing::Recorded(blob) if awaiting_repair.contains(&id) => {
+                    let is_handed_back = self.hand_back(&blob, &map).await;
+                    state.is_wanted |= !is_handed_back;
+                    state.has_waiting_copies = true;
+                }
+                Standing::Recorded(blob) => {
+                    let had_moved_shards = match self.judge(state, &blob, &map).await? {
+                        Verdict::DeleteFile => {
+                            moved.push(id);
+                            true
+                        }
+                        Verdict::ClearStripes(stripes) => self.clear_stripes(&blob, &stripes).await,
+                    };
+                    SWEPT.with(["moved"]).inc_by(had_moved_shards.into());
+                }
             }
-            let held: BTreeSet<u32> =
-                blob.shards_on(&map, self.target).iter().map(|shard| shard.stripe).collect();
-            if held.len() < blob.stripe_count() as usize && map.edition() > state.secured_edition {
-                self.save_map(state, &map).await?;
-                let began = Instant::now();
-                self.catalog.await_backups(self.pool_id).await?;
-                state.waited += began.elapsed();
-                state.secured_edition = map.edition();
-            }
-            let mut is_stale = held.is_empty();
-            if is_stale {
-                unwanted.push(*id);
-            }
-            for stripe in (0..blob.stripe_count()).filter(|stripe| !held.is_empty() && !held.contains(stripe))
-            {
-                // One bad file must not stop the rest; it is met again on the next pass.
-                is_stale |= self.drive.clear(*id, stripe, blob.layout.cell_bytes).await.unwrap_or(false);
-            }
-            SWEPT.with(["moved"]).inc_by(is_stale.into());
         }
+
         let count = self.catalog.set_aside(Location::Drive(self.target), &orphans).await?;
         SWEPT.with(["orphan"]).inc_by(count as u64);
-        Ok(self.drive.backend().remove(&unwanted).await?)
+        Ok(self.drive.backend().remove(&moved).await?)
     }
 
-    /// Deletes the orphans whose grace period is over.
-    pub(super) async fn expire(&self, state: &mut Expiry) -> Result<bool> {
-        if state.resting_until.is_some_and(|until| until > Instant::now()) {
-            return Ok(false);
+    /// Decides which of a blob's shards go. If any stripe's does, the map is saved and backed up before this returns.
+    async fn judge(&self, state: &mut Sweep, blob: &Blob, map: &PoolMap) -> Result<Verdict> {
+        let wanted_stripes: BTreeSet<u32> =
+            blob.shards_on(map, self.target).iter().map(|shard| shard.stripe).collect();
+
+        let has_unwanted_stripes = wanted_stripes.len() < blob.stripe_count() as usize;
+        if has_unwanted_stripes && map.edition() > state.backed_up_edition {
+            self.save_map(state, map).await?;
+            let began = Instant::now();
+            self.catalog.await_backups(self.pool).await?;
+            state.waited += began.elapsed();
+            state.backed_up_edition = map.edition();
         }
-        let holder = Location::Drive(self.target);
-        let grace = self.timing.trash_retention;
-        let expired = self.catalog.expired_orphans(self.pool_id, holder, grace, state.after).await?;
-        self.drive.backend().remove(&expired.blobs).await?;
-        self.catalog.forget_orphans(holder, &expired.blobs).await?;
-        state.after = expired.last;
-        state.resting_until = state.after.is_none().then(|| Instant::now() + EXPIRY_INTERVAL.min(grace));
-        Ok(state.after.is_some())
+        Ok(Verdict::of(blob, &wanted_stripes))
+    }
+
+    /// Empties the slots of these stripes, and returns whether any had a shard.
+    async fn clear_stripes(&self, blob: &Blob, stripes: &[u32]) -> bool {
+        let mut had_shards = false;
+        for &stripe in stripes {
+            // One bad file must not stop the rest. It is met again on the next pass.
+            had_shards |= self.drive.clear(blob.id, stripe, blob.layout.cell_bytes).await.unwrap_or(false);
+        }
+        had_shards
     }
 }

@@ -28,7 +28,7 @@ static TROUBLED: Gauge<3> = Gauge::new(
     ["drive_node", "drive", "state"],
 );
 static MOVES: Gauge<1> =
-    Gauge::new("pool_moves", "Places in groups that are moving to other drives", ["purpose"]);
+    Gauge::new("pool_moves", "Positions in groups that are moving to other drives", ["purpose"]);
 static COPIED: Gauge<0> =
     Gauge::new("pool_moves_done_ratio", "How much of the moves under way has been copied", []);
 static STALLED: Gauge<0> =
@@ -47,50 +47,77 @@ static USED: Gauge<1> = Gauge::new("volume_used_bytes", "The bytes in a volume's
 static QUOTA: Gauge<1> = Gauge::new("volume_quota_bytes", "A volume's size", ["volume"]);
 static INODES: Gauge<1> = Gauge::new("volume_inodes", "A volume's files and folders", ["volume"]);
 
-/// `None` withdraws them.
-pub fn pool(view: Option<&PoolView>) {
-    let known = view.and_then(|view| Some((view, view.map.groups.first()?.protection)));
-    let view = known.map(|(view, _)| view);
-    let set = |gauge: &Gauge<0>, value: &dyn Fn(&PoolView) -> f64| {
-        gauge.replace(view.map(|view| ([], value(view))))
-    };
-    set(&CAN_LOSE, &|view| view.can_lose().unwrap_or(0).into());
-    set(&WRITABLE, &|view| view.unwritable().is_none().into());
-    set(&STALLED, &|view| view.is_stalled().into());
-    set(&BACKUP, &|view| view.backup().map_or(0, |stamp| stamp.unix_s) as f64);
-    set(&BACKUP_CURRENT, &|view| view.is_backup_current().into());
-    set(&COPIED, &|view| match view.copied() {
-        (_, 0) => 1.0,
-        (done, all) => done.min(all) as f64 / all as f64,
-    });
-    USABLE.replace(known.map(|(view, protection)| ([], protection.usable(view.raw_bytes().0) as f64)));
-    FREE.replace(known.map(|(view, protection)| ([], protection.usable(view.raw_bytes().1) as f64)));
-    TRASH.replace(known.map(|(view, protection)| ([], protection.usable(view.notices.trash_bytes) as f64)));
-    HEALTH.replace(view.map(PoolView::health).into_iter().flat_map(|now| {
-        [Health::Healthy, Health::Degraded, Health::Unavailable]
-            .map(|health| ([health.to_string()], (health == now).into()))
-    }));
-    MOVES.replace(view.into_iter().flat_map(|view| {
-        [Purpose::Rebuild, Purpose::Spread, Purpose::Drain, Purpose::Balance].map(|purpose| {
-            let moves = view.map.groups.iter().flat_map(|group| &group.moves);
-            ([format!("{purpose:?}")], moves.filter(|step| step.purpose == purpose).count() as f64)
-        })
-    }));
-    let drives = view
-        .into_iter()
-        .flat_map(PoolView::drives)
-        .filter(|drive| !matches!(drive.state, Standing::Up | Standing::Refused));
-    TROUBLED.replace(drives.map(|drive| ([drive.node, drive.path, format!("{:?}", drive.state)], 1.0)));
+/// Withdraws every gauge, when this node is no longer the manager.
+pub(super) fn withdraw() {
+    set_pool(None);
+    set_volumes(&[]);
 }
 
-pub fn volumes(volumes: &[VolumeInfo]) {
-    let volumes = volumes.iter().filter(|VolumeInfo { volume, .. }| !volume.is_snapshot());
-    let set = |gauge: &Gauge<1>, value: fn(&Usage) -> Option<u64>| {
-        gauge.replace(volumes.clone().filter_map(|VolumeInfo { volume, usage }| {
-            Some(([volume.spec.name.clone()], value(usage)? as f64))
-        }))
+/// Sets the pool's gauges. They are withdrawn if there is no view, or if the pool has no group yet.
+pub(super) fn set_pool(view: Option<&PoolView>) {
+    let view = view.filter(|view| !view.map.groups.is_empty());
+
+    set(&CAN_LOSE, view, |view| view.can_lose().unwrap_or(0).into());
+    set(&WRITABLE, view, |view| view.unwritable().is_none().into());
+    set(&STALLED, view, |view| view.is_stalled().into());
+    set(&BACKUP, view, |view| view.backup().map_or(0, |stamp| stamp.unix_s) as f64);
+    set(&BACKUP_CURRENT, view, |view| view.is_backup_current().into());
+    set(&COPIED, view, copied_ratio);
+    set(&USABLE, view, |view| after_parity(view, view.raw_bytes().0));
+    set(&FREE, view, |view| after_parity(view, view.raw_bytes().1));
+    set(&TRASH, view, |view| after_parity(view, view.notices.trash_bytes));
+
+    HEALTH.replace(view.map(health_series).unwrap_or_default());
+    MOVES.replace(view.map(move_series).unwrap_or_default());
+    TROUBLED.replace(view.map(troubled_drive_series).unwrap_or_default());
+}
+
+fn set(gauge: &Gauge<0>, view: Option<&PoolView>, value: fn(&PoolView) -> f64) {
+    gauge.replace(view.map(|view| ([], value(view))));
+}
+
+fn copied_ratio(view: &PoolView) -> f64 {
+    let (done, all) = view.copied();
+    if all == 0 { 1.0 } else { done.min(all) as f64 / all as f64 }
+}
+
+/// What `raw_bytes` of drives come to in files, at the protection of the pool's first group.
+fn after_parity(view: &PoolView, raw_bytes: u64) -> f64 {
+    view.map.groups.first().map_or(0, |group| group.protection.usable(raw_bytes)) as f64
+}
+
+/// The labels and the value of each series of a gauge.
+type Series<const LABELS: usize> = Vec<([String; LABELS], f64)>;
+
+fn health_series(view: &PoolView) -> Series<1> {
+    let current = view.health();
+    let all = [Health::Healthy, Health::Degraded, Health::Unavailable];
+    all.into_iter().map(|health| ([health.to_string()], (health == current).into())).collect()
+}
+
+fn move_series(view: &PoolView) -> Series<1> {
+    let count = |purpose: Purpose| {
+        let moves = view.map.groups.iter().flat_map(|group| &group.moves);
+        moves.filter(|step| step.purpose == purpose).count() as f64
     };
-    set(&USED, |usage| Some(usage.stored_bytes));
-    set(&QUOTA, |usage| usage.quota_bytes);
-    set(&INODES, |usage| Some(usage.inodes));
+    let all = [Purpose::Rebuild, Purpose::Spread, Purpose::Drain, Purpose::Balance];
+    all.into_iter().map(|purpose| ([format!("{purpose:?}")], count(purpose))).collect()
+}
+
+fn troubled_drive_series(view: &PoolView) -> Series<3> {
+    let troubled =
+        view.drives().into_iter().filter(|drive| !matches!(drive.state, Standing::Up | Standing::Refused));
+    troubled.map(|drive| ([drive.node, drive.path, format!("{:?}", drive.state)], 1.0)).collect()
+}
+
+/// Sets the gauges of these volumes, apart from snapshots, and withdraws those of all others.
+pub(super) fn set_volumes(volumes: &[VolumeInfo]) {
+    USED.replace(volume_series(volumes, |usage| Some(usage.stored_bytes)));
+    QUOTA.replace(volume_series(volumes, |usage| usage.quota_bytes));
+    INODES.replace(volume_series(volumes, |usage| Some(usage.inodes)));
+}
+
+fn volume_series(volumes: &[VolumeInfo], value: fn(&Usage) -> Option<u64>) -> Series<1> {
+    let volumes = volumes.iter().filter(|info| !info.volume.is_snapshot());
+    volumes.filter_map(|info| Some(([info.volume.spec.name.clone()], value(&info.usage)? as f64))).collect()
 }

@@ -1,3 +1,5 @@
+//! Tests of the shard store, on a real folder.
+
 use std::fs;
 
 use millrace_core::ids::{VolumeId, WriterId};

@@ -1,5 +1,8 @@
-//! Network-attached disks, which several nodes may see. Two mounts of one file system would destroy it, so a node
-//! locks such a disk, by its file system's UUID, before it mounts it. Blank ones have no UUID, and are formatted in turns.
+//! Network-attached disks, which several nodes may see.
+//!
+//! Two mounts of one file system would destroy it, so a node locks such a disk in the metadata, by its file system's
+//! UUID, before it mounts it. A node that finds its lock taken over panics, which ends its mount. Blank disks have no
+//! UUID, so nodes take turns to format them, under one lock for the whole pool.
 #![cfg_attr(not(test), expect(clippy::disallowed_methods, reason = "the simulation uses no real disk"))]
 
 use std::{io, time::Duration};
@@ -13,7 +16,8 @@ use millrace_target::{enrol, probe, select::Device};
 use tokio::{task::spawn_blocking, time::sleep};
 use uuid::Uuid;
 
-const BLANK: &str = "blank";
+/// The name of the lock under which blank disks are formatted.
+const FORMATTING_LOCK: &str = "blank";
 const TURN_INTERVAL: Duration = Duration::from_millis(200);
 const RENEWAL_INTERVAL: Duration = Duration::from_secs(2);
 
@@ -23,12 +27,18 @@ async fn uuid_of(device: &Device) -> io::Result<Option<Uuid>> {
 }
 
 /// Formats a network-attached disk if it is blank and wanted, while no other node formats any.
-pub async fn format_in_turn(catalog: &Catalog, node: &str, device: &Device, pool: PoolId) -> io::Result<()> {
+pub(super) async fn format_in_turn(
+    catalog: &Catalog,
+    node: &str,
+    device: &Device,
+    pool: PoolId,
+) -> io::Result<()> {
     if !device.is_remote || device.unwanted_attachment.is_some() || uuid_of(device).await?.is_some() {
         return Ok(());
     }
+
     let turn = loop {
-        match DeviceLock::take(catalog, BLANK, node).await.map_err(io::Error::other)? {
+        match DeviceLock::take(catalog, FORMATTING_LOCK, node).await.map_err(io::Error::other)? {
             Ok(turn) => break turn,
             Err(_) => sleep(TURN_INTERVAL).await,
         }
@@ -39,21 +49,29 @@ pub async fn format_in_turn(catalog: &Catalog, node: &str, device: &Device, pool
     formatted?
 }
 
-/// Fails if another node uses the disk. Otherwise this one has it, for as long as it is attached and the process runs.
-pub async fn reserve(catalog: &Catalog, node: &str, device: &Device) -> io::Result<()> {
+/// Locks a network-attached disk for this node, for as long as it is attached and the process runs. It fails if
+/// another node uses the disk.
+pub(crate) async fn reserve(catalog: &Catalog, node: &str, device: &Device) -> io::Result<()> {
     if !device.is_remote {
         return Ok(());
     }
     let Some(uuid) = uuid_of(device).await? else { return Ok(()) };
     match DeviceLock::take(catalog, &uuid.to_string(), node).await.map_err(io::Error::other)? {
-        Ok(lock) => drop(tokio::spawn(keep(lock, device.clone(), uuid))),
-        Err(other) => return Err(io::Error::other(format!("the node {other} sees it too, and uses it"))),
+        Ok(lock) => {
+            tokio::spawn(keep_lock(lock, device.clone(), uuid));
+            Ok(())
+        }
+        Err(other) => Err(io::Error::other(format!("the node {other} sees it too, and uses it"))),
     }
-    Ok(())
 }
 
 async fn until_detached(device: &Device, uuid: Uuid) {
-    while device.sysfs.exists() && !uuid_of(device).await.is_ok_and(|found| found != Some(uuid)) {
+    while device.sysfs.exists() {
+        // A disk that cannot be read may still be mounted.
+        let is_replaced = uuid_of(device).await.is_ok_and(|found| found != Some(uuid));
+        if is_replaced {
+            return;
+        }
         sleep(RENEWAL_INTERVAL).await;
     }
 }
@@ -72,8 +90,8 @@ async fn keep_renewing(lock: &mut DeviceLock, device: &Device) {
     }
 }
 
-/// Side by side, since a disk that hangs is still mounted.
-async fn keep(mut lock: DeviceLock, device: Device, uuid: Uuid) {
+/// Renews the lock until the disk is detached. The two run side by side, since a disk that hangs is still mounted.
+async fn keep_lock(mut lock: DeviceLock, device: Device, uuid: Uuid) {
     tokio::select! {
         () = until_detached(&device, uuid) => lock.release().await,
         () = keep_renewing(&mut lock, &device) => {}

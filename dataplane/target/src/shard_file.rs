@@ -1,0 +1,80 @@
+//! One blob's file in a drive's folder.
+
+use std::{
+    fs::File,
+    io,
+    os::unix::fs::MetadataExt,
+    sync::{Arc, OnceLock},
+};
+
+use async_trait::async_trait;
+use millrace_core::buffer::Buffer;
+use rustix::fs::FallocateFlags;
+
+use crate::{
+    backend::BlobFile,
+    direct_io::{DirectIo, blocking},
+    flush::Flusher,
+};
+
+pub(crate) struct ShardFile {
+    io: Arc<DirectIo>,
+    flusher: Flusher,
+    /// The folder that has the file's name.
+    parent: Arc<Flusher>,
+    /// Set once the file's name is known to be durable.
+    named: OnceLock<()>,
+}
+
+impl ShardFile {
+    pub fn new(file: File, parent: Arc<Flusher>, io: Arc<DirectIo>) -> Self {
+        Self { io, flusher: Flusher::new(file), parent, named: OnceLock::new() }
+    }
+
+    pub fn is_removed(&self) -> io::Result<bool> {
+        Ok(self.flusher.file.metadata()?.nlink() == 0)
+    }
+}
+
+#[async_trait]
+impl BlobFile for ShardFile {
+    fn size(&self) -> io::Result<u64> {
+        Ok(self.flusher.file.metadata()?.len())
+    }
+
+    async fn read(&self, offset: u64, len: usize) -> io::Result<Buffer> {
+        self.io.read(&self.flusher.file, offset, len).await
+    }
+
+    async fn read_both(&self, offset: u64, lengths: [usize; 2]) -> io::Result<[Buffer; 2]> {
+        self.io.read_both(&self.flusher.file, offset, lengths).await
+    }
+
+    async fn write(&self, offset: u64, buffers: [Buffer; 2]) -> io::Result<()> {
+        self.io.write(&self.flusher.file, offset, buffers).await
+    }
+
+    async fn punch(&self, offset: u64, len: u64) -> io::Result<()> {
+        let file = self.flusher.file.clone();
+        let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+        blocking(move || Ok(rustix::fs::fallocate(&file, flags, offset, len)?)).await
+    }
+
+    async fn flush(&self) -> io::Result<()> {
+        let name = async {
+            if self.named.get().is_none() {
+                self.parent.flush(&self.io).await?;
+                let _ = self.named.set(());
+            }
+            Ok(())
+        };
+        let (data, name) = tokio::join!(self.flusher.flush(&self.io), name);
+        data.and(name)?;
+
+        // A write to a removed file succeeds, and must not be acknowledged.
+        if self.is_removed()? {
+            return Err(io::Error::new(io::ErrorKind::NotFound, "the shard's file was removed"));
+        }
+        Ok(())
+    }
+}
