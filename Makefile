@@ -8,7 +8,7 @@ DIST ?= dist
 PREFIX ?= /usr/local
 SUITES := unit mount rdma old-kernel kubernetes
 
-.PHONY: build install image dist crds docs demo demo-down chaos bench bench-limits bench-scale bench-operator bench-clones bench-tier bench-datasets lint test test-long test-upgrade $(addprefix test-,$(SUITES) libraries)
+.PHONY: build install image dist crds docs demo demo-down chaos bench bench-limits bench-scale bench-operator bench-clones bench-tier bench-datasets lint test test-long test-upgrade test-install $(addprefix test-,$(SUITES) libraries)
 .NOTPARALLEL:
 
 build:
@@ -35,7 +35,7 @@ crds:
 
 # Writes docs/reference.
 docs: crds
-	WRITE_DOCS=1 ONLY=docs::the_references e2e/test.sh unit
+	WRITE_DOCS=1 ONLY=the_references e2e/test.sh unit
 
 demo:
 	e2e/demo.sh
@@ -88,10 +88,16 @@ test: lint
 
 # Two suites, with their tests that are too long for CI.
 test-long:
-	WHOLE=1 e2e/test.sh old-kernel kubernetes
+	e2e/test.sh old-kernel-long kubernetes-long
 
 test-upgrade:
 	e2e/upgrade.sh
+
+# Builds the last commit as a user with no checkout would.
+test-install:
+	scripts/install.sh build
+	cargo install --locked --force --root $(MILLRACE_CACHE)/installed --git file://$(CURDIR) millrace
+	$(MILLRACE_CACHE)/installed/bin/millrace --version
 
 # ONLY=word runs just the tests whose names have that word.
 $(addprefix test-,$(SUITES) libraries): test-%:

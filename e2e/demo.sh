@@ -14,8 +14,10 @@ else
     ((EUID == 0)) || die "the demo's cluster needs root: run sudo -E env PATH=\"\$PATH\" make demo"
     [[ ! ${DATA:-} || -d $DATA ]] || die "DATA must be a folder: $DATA"
     scripts/install.sh build image cluster
-    cargo build --release --locked --package millrace
-    image/build.sh "${IMAGE:-localhost/millrace:0.1.0}" "$archive" "$CARGO_TARGET_DIR/release/millrace"
+    # The tests' profile builds in a fraction of the release's time.
+    cargo build --locked --package millrace
+    install -D --strip "$CARGO_TARGET_DIR/debug/millrace" "$MILLRACE_CACHE/demo-binary/millrace"
+    image/build.sh "${IMAGE:-localhost/millrace:0.1.0}" "$archive" "$MILLRACE_CACHE/demo-binary/millrace"
     e2e/flow.sh down
 fi
 
@@ -30,4 +32,4 @@ trap finish EXIT
 e2e/flow.sh up "$archive"
 e2e/flow.sh install
 e2e/flow.sh train
-[[ ${CONTEXT:-} ]] || echo "All four nodes shared this machine's $(nproc) cores and one disk, so the rates say little about real hardware."
+[[ ${CONTEXT:-} ]] || echo "All four nodes shared this machine's $(nproc) cores and one disk, and the build was the tests', so the rates say little about real hardware."

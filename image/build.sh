@@ -33,7 +33,7 @@ options=(--build-arg "BUILD_BASE=$BASE" --build-arg "RUNTIME_BASE=$BASE" --build
 sed '/ AS fetch$/,/^COPY --from=fetch/d' "$REPOSITORY/Dockerfile" >"$scratch/Dockerfile"
 if [[ $binary ]]; then
     mkdir "$scratch/binary"
-    strip -o "$scratch/binary/millrace" "$binary"
+    strip --strip-debug -o "$scratch/binary/millrace" "$binary"
     options+=(--build-context "binary=$scratch/binary")
     sed -i '/ AS build$/,/^COPY --from=build/d' "$scratch/Dockerfile"
 else

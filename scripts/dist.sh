@@ -25,6 +25,6 @@ helm package "$chart" >/dev/null
 install -D "$binary" "$scratch/$folder/bin/millrace"
 ln -s millrace "$scratch/$folder/bin/kubectl-millrace"
 install "$REPOSITORY/scripts/kubectl_complete-millrace" "$scratch/$folder/bin"
-(cd "$REPOSITORY" && cp -r --parents README.md CHANGELOG.md LICENSE docs examples e2e/benchmarks/peers.sh charts/millrace/monitoring "$scratch/$folder")
+(cd "$REPOSITORY" && cp -r --parents README.md CHANGELOG.md CONTRIBUTING.md LICENSE docs examples e2e/benchmarks/peers.sh charts/millrace/monitoring "$scratch/$folder")
 tar -C "$scratch" --owner=0 --group=0 -czf "$folder.tar.gz" "$folder"
 sha256sum "$name-image.tar" "$name.tgz" "$name.yaml" "$folder.tar.gz" | tee SHA256SUMS

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Installs what a make target needs and this machine lacks: from Debian, else conda-forge, else crates.io.
 #
-#   install.sh GROUP...    build, lint, unit, mount, libraries, bench, peers, rdma, old-kernel, image, cluster or client
+#   install.sh GROUP...    build, nextest, lint, unit, mount, libraries, bench, peers, rdma, old-kernel, image, cluster or client
 set -euo pipefail
 # shellcheck source=scripts/environment.sh
 source "$(dirname "${BASH_SOURCE[0]}")/environment.sh"
@@ -85,6 +85,7 @@ for group; do
             debian cc=gcc /usr/include/stdio.h=libc6-dev cmake=cmake protoc=protobuf-compiler \
                 '/usr/lib/llvm-*/lib/libclang.so=libclang-dev' /usr/include/google/protobuf/descriptor.proto=libprotobuf-dev
             ;;
+        nextest) conda cargo-nextest cargo-nextest ;;
         lint)
             debian shellcheck=shellcheck
             conda helm kubernetes-helm; conda ruff ruff; conda mypy mypy
