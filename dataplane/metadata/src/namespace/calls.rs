@@ -43,7 +43,7 @@ impl Namespace {
         self.sessions.excuse(self.last_call.elapsed());
         match reply {
             Err(error @ Error::Unavailable(_)) => return Err(error),
-            Err(_) => self.store.roll_back(),
+            Err(_) => self.roll_back(),
             Ok(_) => {}
         }
         self.store.keep().await?;

@@ -32,7 +32,6 @@ use crate::{
 
 /// How many extents one step of an edit may remove or add. Each costs at most five writes.
 const STEP_EXTENTS: usize = 384;
-const COUNTED_AT_ONCE: usize = 4096;
 /// How many extents are fetched first, since most ranges overlap no more.
 const FEW_EXTENTS: usize = 4;
 
@@ -108,46 +107,6 @@ impl Namespace {
         let end = extents.get(PAGE_EXTENTS - 1).map_or(u64::MAX, Extent::end);
         self.check_gaps(&inode, &extents, offset..end.min(inode.attr.size)).await?;
         Ok(Page { attr: inode.attr, extents, blobs: blobs.into_values().collect(), end })
-    }
-
-    /// Fails if the gaps between `extents`, which are all that were found in `range`, cannot be holes.
-    pub(super) async fn check_gaps(
-        &mut self,
-        inode: &Inode,
-        extents: &[Extent],
-        range: Range<u64>,
-    ) -> Result<()> {
-        let mut covered = range.start;
-        for extent in extents {
-            if extent.offset <= covered {
-                covered = extent.end();
-            }
-        }
-        if covered < range.end { self.check_holes(inode).await } else { Ok(()) }
-    }
-
-    /// Fails unless what the file's extents leave out is really holes, and not extents that the engine has lost. A
-    /// long map is counted once for each owner.
-    async fn check_holes(&mut self, inode: &Inode) -> Result<()> {
-        let id = inode.attr.id;
-        let missing = || Error::Damaged(format!("inode {id} lacks some of its extents"));
-        if inode.attr.stored_bytes == inode.attr.size {
-            return Err(missing());
-        }
-        if self.counted_maps.get(&id).is_some() {
-            return Ok(());
-        }
-        let mut count = 0;
-        let mut offset = 0;
-        while count < inode.attr.extents {
-            let page = self.extents(inode, offset, u64::MAX, COUNTED_AT_ONCE).await?;
-            offset = page.last().ok_or_else(missing)?.end();
-            count += page.len() as u64;
-        }
-        if count > PAGE_EXTENTS as u64 {
-            self.counted_maps.put(id, ());
-        }
-        Ok(())
     }
 
     /// Has the manager see whether the file's blobs are worth rewriting.
@@ -243,6 +202,7 @@ impl Namespace {
     /// Unmaps the part of an extent that is within a range, and returns how many bytes that is.
     async fn unmap_within(&mut self, inode: &mut Inode, old: Extent, range: Range<u64>) -> Result<u64> {
         self.store.delete(self.extent_key(inode, &old));
+        self.holes.punch(inode.attr.id, &old);
         inode.attr.extents -= 1;
 
         let mut freed = old.len;
@@ -262,6 +222,7 @@ impl Namespace {
 
     fn map_extent(&mut self, inode: &mut Inode, extent: &Extent) {
         self.store.put(self.extent_key(inode, extent), extent);
+        self.holes.fill(inode.attr.id, extent);
         inode.attr.extents += 1;
     }
 

@@ -24,6 +24,7 @@ mod extents;
 mod files;
 mod grantable;
 mod history;
+mod holes;
 mod local_ownership;
 mod locks;
 mod mutations;
@@ -33,9 +34,8 @@ mod readers;
 mod refusal;
 mod sessions;
 
-use std::{num::NonZeroUsize, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
-use lru::LruCache;
 use millrace_core::{
     ids::{InodeId, PoolId},
     pool_map::PoolMap,
@@ -51,8 +51,8 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use self::{
-    cache_grants::CacheGrants, copies::Copies, history::History, locks::Closing, rate_shares::RateShares,
-    readers::Readers, sessions::Sessions, transaction::Transaction,
+    cache_grants::CacheGrants, copies::Copies, history::History, holes::ProvenHoles, locks::Closing,
+    rate_shares::RateShares, readers::Readers, sessions::Sessions, transaction::Transaction,
 };
 use crate::{
     catalog::Catalog,
@@ -62,7 +62,6 @@ use crate::{
 
 /// An owner with no sessions and no requests for this long frees its memory.
 const IDLE_AFTER: Duration = Duration::from_secs(10);
-const COUNTED_MAPS: NonZeroUsize = NonZeroUsize::new(256).expect("not zero");
 
 /// All that a volume's owner knows of the volume.
 pub struct Namespace {
@@ -84,8 +83,7 @@ pub struct Namespace {
     edited: Option<Edited>,
     /// Whether any inode may have an unfinished edit. It saves a scan on every round of housekeeping.
     has_unfinished: bool,
-    /// Sparse files with long maps that have been found to have all their extents.
-    counted_maps: LruCache<InodeId, ()>,
+    holes: ProvenHoles,
     last_call: Instant,
 }
 
@@ -120,7 +118,7 @@ impl Namespace {
             copies: Copies::default(),
             grants,
             has_unfinished: true,
-            counted_maps: LruCache::new(COUNTED_MAPS),
+            holes: ProvenHoles::new(),
             last_call: Instant::now(),
         })
     }
@@ -145,6 +143,14 @@ impl Namespace {
 
     pub fn is_idle(&self) -> bool {
         self.sessions.count() == 0 && self.last_call.elapsed() > IDLE_AFTER
+    }
+
+    /// Forgets the operation in hand. If that edited a map, the holes that it made were never made.
+    fn roll_back(&mut self) {
+        if self.store.is_writing() {
+            self.holes.forget();
+        }
+        self.store.roll_back();
     }
 
     async fn find_inode(&mut self, id: InodeId) -> Result<Option<Inode>> {

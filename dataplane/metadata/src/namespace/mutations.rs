@@ -61,7 +61,7 @@ impl Namespace {
 
     /// Rolls a refused mutation back, and does with its blobs as the refusal says.
     fn undo(&mut self, mutation: &Mutation, blobs: BlobFate) {
-        self.store.roll_back();
+        self.roll_back();
         if let (BlobFate::Discarded, Mutation::Commit(commit)) = (blobs, mutation) {
             for written in &commit.blobs {
                 self.discard_unused(written);

@@ -287,6 +287,41 @@ async fn an_extent_that_the_engine_has_lost_is_an_error_and_not_a_hole() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn an_extent_that_is_lost_after_its_long_map_was_read_is_an_error_too() {
+    const PIECES: usize = 700;
+    let bed = Bed::new(3, "2+1", None).await;
+    let client = bed.client("a").await;
+    // The lost extent was there at the first read, or has since filled one of that read's holes.
+    for (name, lost_end) in [("old", 40 + 10), ("new", 25_u64)] {
+        let inode = client.create(name).await.unwrap().id;
+        let handle = client.open(name).await.unwrap();
+        let mut expected = vec![0; (PIECES - 1) * 40 + 10];
+        for piece in (0..PIECES).rev() {
+            client.write(handle, piece * 40, &[7; 10]).await.unwrap();
+            expected[piece * 40..][..10].fill(7);
+        }
+        client.0.sync(handle).await.unwrap();
+        assert_eq!(bed.client("first").await.load(name).await.unwrap(), expected);
+
+        client.write(handle, 20, &[8; 5]).await.unwrap();
+        expected[20..25].fill(8);
+        client.0.allocate(&mut cx(), handle, (82, 40), true, true).await.unwrap();
+        expected[82..122].fill(0);
+        client.0.sync(handle).await.unwrap();
+        assert_eq!(bed.client("second").await.load(name).await.unwrap(), expected);
+
+        let file = [b"v", &bed.volume.0.to_be_bytes()[..], b"i", &inode.0.to_be_bytes()].concat();
+        let key = [&file[..], b"e", &lost_end.to_be_bytes()].concat();
+        assert!(bed.engine.get(&key).await.unwrap().is_some());
+        let mut batch = Batch::default();
+        batch.delete(key);
+        bed.engine.commit(batch).await.unwrap();
+        let read = bed.client("third").await.load(name).await;
+        assert_eq!(read.map(drop).map_err(|error| error.errno()), Err(libc::EIO), "{name}");
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn a_drive_that_has_been_rebuilt_leaves_no_list_of_repairs() {
     let mut bed = Bed::new(4, "2+2", None).await;
     bed.stop(3).await;
