@@ -1,4 +1,5 @@
-//! The list of commands, in the order of `--help`, and what runs each.
+//! The list of commands, in the order of `--help`, and what runs each. The daemons are hidden from `--help`, since only
+//! the chart and the operator start them.
 
 use anyhow::Result;
 use clap::{CommandFactory, Parser, Subcommand};
@@ -65,18 +66,25 @@ pub enum Command {
     /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },
     /// In Kubernetes: run the operator and the CSI Controller service
+    #[command(hide = true)]
     Operator(daemons::operator::Operator),
     /// In Kubernetes: run a node's CSI plugin
+    #[command(hide = true)]
     Csi(daemons::csi::Csi),
     /// In Kubernetes: serve a node's drives and metadata
+    #[command(hide = true)]
     Storage(Box<daemons::storage::Storage>),
     /// In Kubernetes: serve a node's mounts and Dataset cache
+    #[command(hide = true)]
     Client(daemons::client::Client),
     /// In Kubernetes: run an etcd member
+    #[command(hide = true)]
     Etcd(daemons::etcd::Member),
     /// In Kubernetes: wait, as the pod whose eviction a node's drain must ask for
+    #[command(hide = true)]
     Guard,
     /// In Kubernetes: import one Dataset
+    #[command(hide = true)]
     Import(daemons::import::ImportJob),
     /// Print the CustomResourceDefinitions
     Crds,

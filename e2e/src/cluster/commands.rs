@@ -6,8 +6,10 @@ use crate::shell::{bash, eventually, must, outcome, repository};
 
 /// A script with `kubectl`, `helm` and `cluster` (the test bed's script) at hand.
 pub fn try_sh(script: &str) -> Result<String, String> {
-    let prelude =
-        "PATH=$CLUSTER_DIR/live/bin:${MILLRACE%/*}:$PATH; cluster() { e2e/testbed/cluster.sh \"$@\"; }";
+    // The API server can be reached only from the cluster's network.
+    let prelude = r#"PATH=$CLUSTER_DIR/live/bin:${MILLRACE%/*}:$PATH
+        cluster() { e2e/testbed/cluster.sh "$@"; }
+        kubectl-millrace() { cluster run kubectl-millrace "$@"; }"#;
     outcome(bash(&format!("{prelude}\n{script}")).current_dir(repository()))
 }
 
