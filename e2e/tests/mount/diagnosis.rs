@@ -47,8 +47,14 @@ fn lists_and_stripes_follow_the_pool() {
     ] {
         fails_with(pool.try_sh(&format!("$MILLRACE {arguments} --state state")), expected);
     }
-    fails_with(pool.try_sh("KUBECONFIG=/absent KUBERNETES_SERVICE_HOST= $MILLRACE fsck --reclaim"), "say where");
-    fails_with(pool.try_sh("KUBECONFIG=/absent KUBERNETES_SERVICE_HOST= $MILLRACE drives"), "give --state DIR");
+    fails_with(
+        pool.try_sh("KUBECONFIG=/absent KUBERNETES_SERVICE_HOST= $MILLRACE fsck --reclaim"),
+        "say where",
+    );
+    fails_with(
+        pool.try_sh("KUBECONFIG=/absent KUBERNETES_SERVICE_HOST= $MILLRACE drives"),
+        "give --state DIR",
+    );
     assert_eq!(
         pool.sh("PATH=${MILLRACE%/*}:$PATH $REPOSITORY/scripts/kubectl_complete-millrace doc"),
         "doctor"

@@ -87,9 +87,8 @@ impl Members {
 
     /// Lets an etcd that was full take writes again. It stays read-only until its alarms are cleared.
     async fn clear_space_alarms(&self) -> Result<()> {
-        let raised = self
-            .call(async |mut client| client.alarm(AlarmAction::Get, AlarmType::None, None).await)
-            .await?;
+        let raised =
+            self.call(async |mut client| client.alarm(AlarmAction::Get, AlarmType::None, None).await).await?;
         for alarm in raised.alarms().iter().filter(|alarm| alarm.alarm() == AlarmType::Nospace) {
             let mut options = AlarmOptions::new();
             options.with_member(alarm.member_id());

@@ -10,8 +10,7 @@ use tokio::{
 };
 
 use super::{
-    CONNECT_TIMEOUT,
-    Outcome,
+    CONNECT_TIMEOUT, Outcome,
     connection::{Connection, Tables},
     failed,
     settings::Settings,

@@ -11,8 +11,7 @@ use std::{
 };
 
 use millrace_engine::{
-    Batch,
-    Engine,
+    Batch, Engine,
     embedded::Embedded,
     etcd::{self, Etcd},
     postgres::{Postgres, Settings},

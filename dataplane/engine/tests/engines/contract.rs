@@ -5,7 +5,9 @@ use std::{
     time::{Duration, Instant},
 };
 
-use millrace_engine::{Batch, EXPORT_PAGE, Key, MAX_BATCH_BYTES, MAX_BATCH_WRITES, Position, Value, Writes, keys};
+use millrace_engine::{
+    Batch, EXPORT_PAGE, Key, MAX_BATCH_BYTES, MAX_BATCH_WRITES, Position, Value, Writes, keys,
+};
 use millrace_protocol::error::Error;
 use tokio::sync::mpsc;
 

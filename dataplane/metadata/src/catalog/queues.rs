@@ -10,9 +10,7 @@ use millrace_core::{
     pool_map::PoolMap,
 };
 use millrace_engine::{Batch, Key, Value, decode, successor};
-use millrace_protocol::{
-    error::{Error, Result},
-};
+use millrace_protocol::error::{Error, Result};
 use serde::{Deserialize, Serialize};
 
 use super::Catalog;
