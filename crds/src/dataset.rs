@@ -1,6 +1,6 @@
 //! The Dataset resource.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, time::Duration};
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
 use kube::{CustomResource, KubeSchema};
@@ -11,6 +11,7 @@ use crate::{Interval, Quantity, source::Source};
 
 const DEFAULT_HISTORY: i32 = 2;
 const MAX_HISTORY: i32 = 16;
+const MIN_BYTES_PER_SECOND: u64 = 1024;
 
 /// Where a Dataset's files come from, and which nodes keep a copy.
 #[derive(CustomResource, KubeSchema, Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -81,24 +82,37 @@ pub struct DatasetSpec {
 
 /// Each error begins with the field at fault. The API server refuses all of these, and a file may not.
 impl DatasetSpec {
+    /// How many old revisions to keep.
     pub fn history(&self) -> Result<u8, String> {
         let limit = self.revision_history_limit.unwrap_or(DEFAULT_HISTORY);
-        (0..=MAX_HISTORY)
-            .contains(&limit)
-            .then_some(limit as u8)
-            .ok_or_else(|| format!("spec.revisionHistoryLimit must be from 0 to {MAX_HISTORY}"))
+        if !(0..=MAX_HISTORY).contains(&limit) {
+            return Err(format!("spec.revisionHistoryLimit must be from 0 to {MAX_HISTORY}"));
+        }
+        Ok(limit as u8)
     }
 
-    pub fn refresh_interval(&self) -> Result<Option<std::time::Duration>, String> {
+    /// How often to import again, if at all.
+    pub fn refresh_interval(&self) -> Result<Option<Duration>, String> {
         let interval = self.refresh.as_ref().and_then(|refresh| refresh.interval.as_ref());
         interval.map(Interval::duration).transpose().map_err(|error| format!("spec.refresh.interval {error}"))
     }
 
+    /// The limit on the rate of staging, if there is one.
     pub fn bytes_per_second(&self) -> Result<Option<u64>, String> {
-        match self.warm.as_ref().and_then(|warm| warm.bandwidth.as_ref()).map(Quantity::bytes).transpose() {
-Ok(Some(..1024)) => Err("spec.warm.bandwidth is in bytes a second, and must be at least 1Ki: write, for example, 500Mi".into()),
-other => other.map_err(|error| format!("spec.warm.bandwidth {error}")),
-}
+        let Some(bandwidth) = self.warm.as_ref().and_then(|warm| warm.bandwidth.as_ref()) else {
+            return Ok(None);
+        };
+        let bytes = bandwidth.bytes().map_err(|error| format!("spec.warm.bandwidth {error}"))?;
+        if bytes < MIN_BYTES_PER_SECOND {
+            let rule = "is in bytes a second, and must be at least 1Ki: write, for example, 500Mi";
+            return Err(format!("spec.warm.bandwidth {rule}"));
+        }
+        Ok(Some(bytes))
+    }
+
+    /// Whether the staged copies are pinned in the nodes' caches.
+    pub fn is_pinned(&self) -> bool {
+        self.warm.as_ref().is_some_and(|warm| warm.pinned)
     }
 
     pub fn skips_invalid_names(&self) -> bool {

@@ -22,7 +22,10 @@ impl Interval {
         let is_huge = text
             .split(|letter: char| !letter.is_ascii_digit() && letter != '.')
             .any(|number| number.parse().is_ok_and(|number: f64| number > 1e13));
-        let parsed = (!is_huge).then(|| text.parse::<kube::core::Duration>().ok())??;
+        if is_huge {
+            return None;
+        }
+        let parsed: kube::core::Duration = text.parse().ok()?;
         Some(Duration::from(parsed)).filter(|duration| !parsed.is_negative() && *duration <= LONGEST)
     }
 

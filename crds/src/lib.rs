@@ -1,5 +1,16 @@
 //! Millrace's Kubernetes API. The doc comments here are what `kubectl explain` shows, and
 //! `charts/millrace/crds` is generated from these types by `make crds`.
+//!
+//! # Invariants
+//!
+//! - The chart's definitions are exactly [`definitions_yaml`], so a change to a doc comment here is a change to the API.
+//! - A Dataset's source is stored as a digest of its JSON. A new optional field must be left out while it is unset, or
+//!   an upgrade would refresh every Dataset.
+//!
+//! # Trade-offs
+//!
+//! The API server checks objects by the rules in their schemas, so there is no webhook to run. A file that is read
+//! without Kubernetes gets no such check, so [`manifest`] repeats the rules that matter there.
 
 pub mod cluster;
 pub mod dataset;

@@ -48,11 +48,24 @@ fn decode(bytes: &[u8]) -> Option<String> {
 fn normalize(value: &mut Value) {
     if let Value::Object(fields) = value {
         fields.retain(|_, field| !field.is_null());
-        fields.values_mut().for_each(normalize);
+        for field in fields.values_mut() {
+            normalize(field);
+        }
     } else if let Value::Array(items) = value {
-        items.iter_mut().for_each(normalize);
+        for item in items {
+            normalize(item);
+        }
     } else if let Some(whole) = value.as_f64().filter(|number| value.is_f64() && number.fract() == 0.0) {
         *value = (whole as i64).into();
+    }
+}
+
+/// The objects in a document: the items of a list, or else the document itself.
+fn items(document: Value) -> Vec<Value> {
+    let is_list = document["kind"].as_str().is_some_and(|kind| kind.ends_with("List"));
+    match document["items"].as_array() {
+        Some(items) if is_list => items.clone(),
+        _ => vec![document],
     }
 }
 
@@ -66,24 +79,15 @@ pub fn datasets(bytes: &[u8]) -> Result<Vec<NamedDataset>, Error> {
     };
     let mut found: Vec<NamedDataset> = Vec::new();
     for (number, document) in (1..).zip(documents) {
-        let items = document["items"]
-            .as_array()
-            .filter(|_| document["kind"].as_str().is_some_and(|kind| kind.ends_with("List")));
-        for mut item in items.cloned().unwrap_or_else(|| vec![document]) {
+        for mut item in items(document) {
             normalize(&mut item);
             let dataset = parse(item).map_err(|reason| Error(format!("document {number}: {reason}")))?;
-            if let Some(dataset) = dataset {
-                if found
-                    .iter()
-                    .any(|other| (&other.namespace, &other.name) == (&dataset.namespace, &dataset.name))
-                {
-                    return Err(Error(format!(
-                        "document {number}: there is already a Dataset named {}",
-                        dataset.name
-                    )));
-                }
-                found.push(dataset);
+            let Some(dataset) = dataset else { continue };
+            let name = &dataset.name;
+            if found.iter().any(|other| other.namespace == dataset.namespace && other.name == *name) {
+                return Err(Error(format!("document {number}: there is already a Dataset named {name}")));
             }
+            found.push(dataset);
         }
     }
     if found.is_empty() {
@@ -94,7 +98,7 @@ pub fn datasets(bytes: &[u8]) -> Result<Vec<NamedDataset>, Error> {
     Ok(found)
 }
 
-/// What the API server would check, and what only a cluster can do.
+/// Checks what the API server would, and refuses the sources that only a Kubernetes cluster can read.
 fn check(spec: &DatasetSpec) -> Result<(), String> {
     let Source { s3, hugging_face, http, pvc, dataset, directory } = &spec.source;
     if pvc.is_some() || dataset.is_some() {
@@ -102,12 +106,8 @@ fn check(spec: &DatasetSpec) -> Result<(), String> {
             "spec.source.pvc and spec.source.dataset need Kubernetes; here a source is {SOURCES}"
         ));
     }
-    if [s3.is_some(), hugging_face.is_some(), http.is_some(), directory.is_some()]
-        .into_iter()
-        .filter(|given| *given)
-        .count()
-        != 1
-    {
+    let given = [s3.is_some(), hugging_face.is_some(), http.is_some(), directory.is_some()];
+    if given.into_iter().filter(|is_given| *is_given).count() != 1 {
         return Err(format!("spec.source must have exactly one of {SOURCES}"));
     }
     let is_digest = |text: &String| {
@@ -116,7 +116,10 @@ fn check(spec: &DatasetSpec) -> Result<(), String> {
     if !spec.revision.iter().all(is_digest) {
         return Err("spec.revision must be the first 6 or more digits of a revision".into());
     }
-    spec.history().and(spec.refresh_interval()).and(spec.bytes_per_second()).map(drop)
+    spec.history()?;
+    spec.refresh_interval()?;
+    spec.bytes_per_second()?;
+    Ok(())
 }
 
 fn parse(item: Value) -> Result<Option<NamedDataset>, String> {

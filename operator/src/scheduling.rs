@@ -1,5 +1,5 @@
-//! What the scheduler is told of nodes: a label for each Dataset that one holds, and the end of the taint
-//! that a new one starts with.
+//! What the scheduler is told of nodes. A node gets a label for each Dataset that it has a whole staged copy of, and
+//! loses its start-up taint once it can mount volumes.
 
 use std::{
     collections::{BTreeSet, HashMap},
@@ -7,138 +7,145 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::Result;
 use futures::{StreamExt, stream};
 use k8s_openapi::api::{core::v1::Node, storage::v1::CSINode};
-use kube::{
-    Api, ResourceExt,
-    api::{Patch, PatchParams},
-};
+use kube::ResourceExt;
 use millrace_crds::cluster::StorageCluster;
-use millrace_protocol::dataset::cache_report::{CacheReport, StagedCopy};
+use millrace_protocol::dataset::cache_report::StagedCopy;
 use serde_json::{Map, Value, json};
 
 use crate::{
-    Context,
-    dataset::objects::{NODE_LABEL_PREFIX, node_label, volume_name},
-    nodes,
-    nodes::STARTUP_TAINT,
-    survey::Survey,
+    context::Context,
+    dataset::names::{NODE_LABEL_PREFIX, node_label, volume_name},
+    kube::{
+        Kubernetes,
+        error::describe,
+        nodes::{self, STARTUP_TAINT},
+    },
+    pool::Survey,
 };
 
 /// How long a pool's last answer is believed, so that a hiccup does not relabel every node.
 const BELIEVED_FOR: Duration = Duration::from_secs(20);
 const CONCURRENT_PATCHES: usize = 16;
 
-/// The nodes that reach a pool's drives, each with the labels that it has earned there.
-type Clients = HashMap<String, BTreeSet<String>>;
+/// What a pool last said of its client nodes.
+struct Answer {
+    at: Instant,
+    /// The nodes that reach the pool's drives, each with the labels that it has earned there.
+    clients: HashMap<String, BTreeSet<String>>,
+}
 
-fn clients(Survey { volumes, reports, .. }: &Survey, labels: &HashMap<String, String>) -> Clients {
-    let mut served: HashMap<_, Vec<&String>> = HashMap::new();
-    for volume in volumes {
-        for claim in volume.dataset.claims.iter().filter(|claim| claim.closed_s.is_none()) {
-            served.entry((volume.id, claim.revision.as_ref())).or_default().extend(labels.get(&claim.name));
+impl Answer {
+    /// `labels` has the node label of each Dataset, by the name of its claim in the pool.
+    fn of(survey: &Survey, labels: &HashMap<String, String>) -> Self {
+        let mut by_revision: HashMap<_, Vec<&String>> = HashMap::new();
+        for volume in &survey.volumes {
+            for claim in volume.dataset.claims.iter().filter(|claim| claim.closed_s.is_none()) {
+                if let Some(label) = labels.get(&claim.name) {
+                    by_revision.entry((volume.id, claim.revision.as_ref())).or_default().push(label);
+                }
+            }
+        }
+
+        let mut clients = HashMap::new();
+        for report in survey.reports.iter().filter(|report| !report.transports.is_empty()) {
+            let whole = report.trees.iter().filter(|(.., copy)| *copy == StagedCopy::Whole);
+            let earned = whole.filter_map(|(volume, digest, _)| by_revision.get(&(*volume, Some(digest))));
+            clients.insert(report.node.clone(), earned.flatten().map(|label| (*label).clone()).collect());
+        }
+        Self { at: Instant::now(), clients }
+    }
+}
+
+/// What the pools' answers mean for one node.
+struct Marks<'a> {
+    labels: BTreeSet<&'a String>,
+    /// Whether the node is a client of some pool, and reaches every pool that it is a client of.
+    reaches_pools: bool,
+}
+
+/// Keeps the nodes' labels and start-up taints in step with what the pools say.
+pub struct NodeMarker {
+    began: Instant,
+    /// By the name of the StorageCluster.
+    answers: HashMap<String, Answer>,
+}
+
+impl NodeMarker {
+    pub fn new() -> Self {
+        Self { began: Instant::now(), answers: HashMap::new() }
+    }
+
+    /// Takes in the surveys of the pools that answered, and updates every node that needs it.
+    pub async fn round(&mut self, context: &Context, clusters: &[Arc<StorageCluster>], surveys: &[Survey]) {
+        self.note(context, surveys);
+        // A new leader has no earlier answers to go by, so it gives each pool time for its first.
+        let is_any_silent = clusters.iter().any(|cluster| !self.answers.contains_key(&cluster.name_any()));
+        if is_any_silent && self.began.elapsed() < BELIEVED_FOR {
+            return;
+        }
+
+        let all = context.nodes.state();
+        let updates: Vec<_> =
+            all.iter().map(|node| mark(&context.kubernetes, node, self.marks(node, clusters))).collect();
+        let mut outcomes = stream::iter(updates).buffer_unordered(CONCURRENT_PATCHES);
+        while let Some(outcome) = outcomes.next().await {
+            if let Err(error) = outcome {
+                tracing::warn!("cannot update a node: {}", describe(&error));
+            }
         }
     }
-    let earned = |report: &CacheReport| {
-        let whole = report.trees.iter().filter(|(.., holding)| *holding == StagedCopy::Whole);
-        let earned = whole.filter_map(|(volume, digest, _)| served.get(&(*volume, Some(digest)))).flatten();
-        (report.node.clone(), earned.map(|label| (*label).clone()).collect())
-    };
-    reports.iter().filter(|report| !report.transports.is_empty()).map(earned).collect()
-}
 
-async fn has_plugin(context: &Context, node: &Node) -> Result<bool> {
-    let registered = Api::<CSINode>::all(context.kubernetes.client.clone()).get_opt(&node.name_any()).await?;
-    Ok(json!(registered)["spec"]["drivers"]
-        .as_array()
-        .into_iter()
-        .flatten()
-        .any(|driver| driver["name"] == millrace_csi::DRIVER_NAME))
-}
-
-/// `can_reach` is whether the node reaches every pool that it is a client of.
-async fn mark(context: &Context, node: &Node, earned: BTreeSet<&String>, can_reach: bool) -> Result<()> {
-    let api = Api::<Node>::all(context.kubernetes.client.clone());
-    let name = node.name_any();
-    let held: BTreeSet<&String> =
-        node.labels().keys().filter(|label| label.starts_with(NODE_LABEL_PREFIX)).collect();
-    let labels: Map<String, Value> = held
-        .symmetric_difference(&earned)
-        .map(|label| ((*label).clone(), json!(earned.contains(label).then_some("true"))))
-        .collect();
-    if !labels.is_empty() {
-        return Ok(api
-            .patch(&name, &PatchParams::default(), &Patch::Merge(json!({"metadata": {"labels": labels}})))
-            .await
-            .map(drop)?);
+    fn note(&mut self, context: &Context, surveys: &[Survey]) {
+        let datasets = context.datasets.state();
+        let labels = datasets.iter().map(|dataset| (volume_name(dataset), node_label(dataset))).collect();
+        for survey in surveys {
+            self.answers.insert(survey.cluster.clone(), Answer::of(survey, &labels));
+        }
+        self.answers.retain(|_, answer| answer.at.elapsed() < BELIEVED_FOR);
     }
-    let (ours, others): (Vec<_>, Vec<_>) = node
-        .spec
-        .iter()
-        .flat_map(|spec| spec.taints.iter().flatten())
-        .partition(|taint| taint.key == STARTUP_TAINT);
-    if !ours.is_empty() && can_reach && has_plugin(context, node).await? {
+
+    fn marks(&self, node: &Node, clusters: &[Arc<StorageCluster>]) -> Marks<'_> {
+        let name = node.name_any();
+        let is_reached = |cluster: &Arc<StorageCluster>| {
+            self.answers.get(&cluster.name_any()).is_some_and(|answer| answer.clients.contains_key(&name))
+        };
+        let mut own = clusters.iter().filter(|cluster| nodes::is_client(node, cluster)).peekable();
+        Marks {
+            labels: self.answers.values().filter_map(|answer| answer.clients.get(&name)).flatten().collect(),
+            reaches_pools: own.peek().is_some() && own.all(is_reached),
+        }
+    }
+}
+
+/// Makes at most one change to the node. The labels come first, and the taint is lifted in a later round.
+async fn mark(kubernetes: &Kubernetes, node: &Node, marks: Marks<'_>) -> kube::Result<()> {
+    let present: BTreeSet<&String> =
+        node.labels().keys().filter(|label| label.starts_with(NODE_LABEL_PREFIX)).collect();
+    let changes: Map<String, Value> = present
+        .symmetric_difference(&marks.labels)
+        .map(|label| ((*label).clone(), json!(marks.labels.contains(label).then_some("true"))))
+        .collect();
+    if !changes.is_empty() {
+        return kubernetes.merge(node, json!({"metadata": {"labels": changes}})).await;
+    }
+
+    let (ours, others): (Vec<_>, Vec<_>) = nodes::taints(node).partition(|taint| taint.key == STARTUP_TAINT);
+    if !ours.is_empty() && marks.reaches_pools && has_plugin(kubernetes, node).await? {
         // The list is replaced whole, so it must be the one that was seen.
         let patch =
             json!({"metadata": {"resourceVersion": node.resource_version()}, "spec": {"taints": others}});
-        api.patch(&name, &PatchParams::default(), &Patch::Merge(patch)).await?;
-        tracing::info!(node = name, "lifted the start-up taint");
+        kubernetes.merge(node, patch).await?;
+        tracing::info!(node = node.name_any(), "lifted the start-up taint");
     }
     Ok(())
 }
 
-pub struct Marker {
-    began: Instant,
-    seen: HashMap<String, (Instant, Clients)>,
-}
-
-impl Marker {
-    pub fn new() -> Self {
-        Self { began: Instant::now(), seen: HashMap::new() }
-    }
-
-    /// `surveys` are of the clusters that answered.
-    pub async fn round(&mut self, context: &Context, clusters: &[Arc<StorageCluster>], surveys: &[Survey]) {
-        let Self { began, seen } = self;
-        let labels = context
-            .datasets
-            .state()
-            .iter()
-            .map(|dataset| (volume_name(dataset), node_label(dataset)))
-            .collect();
-        seen.extend(
-            surveys.iter().map(|survey| (survey.cluster.clone(), (Instant::now(), clients(survey, &labels)))),
-        );
-        seen.retain(|_, (at, _)| at.elapsed() < BELIEVED_FOR);
-        if began.elapsed() < BELIEVED_FOR
-            && clusters.iter().any(|cluster| !seen.contains_key(&cluster.name_any()))
-        {
-            return;
-        }
-        let all = context.nodes.state();
-        let marks = all.iter().map(|node| {
-            let name = node.name_any();
-            let alone = std::slice::from_ref(node);
-            let own = clusters.iter().filter(|cluster| {
-                !nodes::selected(
-                    alone,
-                    &cluster.spec.clients.node_selector,
-                    &cluster.spec.clients.tolerations,
-                )
-                .is_empty()
-            });
-            let reached: Vec<bool> = own
-                .map(|cluster| {
-                    seen.get(&cluster.name_any()).is_some_and(|(_, clients)| clients.contains_key(&name))
-                })
-                .collect();
-            let earned = seen.values().filter_map(|(_, clients)| clients.get(&name)).flatten().collect();
-            mark(context, node, earned, !reached.is_empty() && !reached.contains(&false))
-        });
-        let mut outcomes = stream::iter(marks.collect::<Vec<_>>()).buffer_unordered(CONCURRENT_PATCHES);
-        while let Some(outcome) = outcomes.next().await {
-            let _ = outcome.inspect_err(|error| tracing::warn!("cannot update a node: {error:#}"));
-        }
-    }
+/// Whether the CSI plugin has registered with the node's kubelet.
+async fn has_plugin(kubernetes: &Kubernetes, node: &Node) -> kube::Result<bool> {
+    let Some(registered) = kubernetes.all::<CSINode>().get_opt(&node.name_any()).await? else {
+        return Ok(false);
+    };
+    Ok(registered.spec.drivers.iter().any(|driver| driver.name == millrace_csi::DRIVER_NAME))
 }

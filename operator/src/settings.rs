@@ -4,8 +4,10 @@ use std::{collections::BTreeMap, path::PathBuf};
 
 use k8s_openapi::api::core::v1::{LocalObjectReference, ResourceRequirements};
 use serde::Deserialize;
-use serde_json::{Value, json};
 
+use crate::kube::build::requesting;
+
+/// The operator's flags.
 #[derive(Clone)]
 #[cfg_attr(test, derive(Default))]
 pub struct Settings {
@@ -19,20 +21,21 @@ pub struct Settings {
     pub log_level: String,
     /// The host folder that client daemons share with the CSI plugin.
     pub run_dir: String,
+    /// Where the CSI Controller service listens.
     pub csi_socket: PathBuf,
-    /// Leaves provisioning and resizing to the upstream sidecars.
+    /// Whether provisioning and resizing are left to the upstream sidecars.
     pub sidecars: bool,
     pub pods: PodOptions,
 }
 
-/// For the pods that the operator makes.
+/// Options for the pods that the operator makes.
 #[derive(Clone, Deserialize)]
 #[serde(default, rename_all = "camelCase", deny_unknown_fields)]
 pub struct PodOptions {
     pub image_pull_secrets: Vec<LocalObjectReference>,
-    /// Not for imports.
+    /// The priority class of every pod but those of imports.
     pub priority_class_name: String,
-    /// By component.
+    /// Requests and limits, by the name of the component.
     resources: BTreeMap<String, ResourceRequirements>,
 }
 
@@ -47,9 +50,9 @@ impl Default for PodOptions {
 }
 
 impl PodOptions {
-    /// Unless told otherwise, a pod requests `memory` and has no limit.
-    pub(crate) fn resources(&self, component: &str, memory: &str) -> Value {
+    /// The resources of a component's pods. Unless the chart gives some, a pod requests `memory` and has no limit.
+    pub(crate) fn resources(&self, component: &str, memory: &str) -> ResourceRequirements {
         let given = self.resources.get(component).filter(|given| **given != ResourceRequirements::default());
-        given.map_or(json!({"requests": {"cpu": "100m", "memory": memory}}), |given| json!(given))
+        given.cloned().unwrap_or_else(|| requesting("100m", memory))
     }
 }

@@ -1,31 +1,36 @@
-//! Asking each pool for its Datasets and for what nodes hold, once for everything that needs to know.
+//! Asking each pool for its Datasets and their staged copies, once for everything that needs to know.
 
 use std::{collections::HashSet, time::Duration};
 
-use anyhow::Result;
 use futures::future::join_all;
 use k8s_openapi::api::core::v1::Pod;
-use kube::{ResourceExt, api::ObjectMeta, runtime::events::EventType};
-use millrace_crds::cluster::StorageCluster;
-use millrace_protocol::{
-    dataset::cache_report::{CacheReport, Incident},
-    volume::Volume,
-};
+use kube::{api::ObjectMeta, runtime::events::EventType};
+use millrace_protocol::dataset::cache_report::Incident;
 
-use crate::{Context, dataset::meter::Meter, scheduling::Marker};
+use crate::{
+    context::Context,
+    dataset::{meter::Meter, rest::Rests},
+    pool::Survey,
+    scheduling::NodeMarker,
+};
 
 const INTERVAL: Duration = Duration::from_secs(2);
 
-pub struct Survey {
-    pub cluster: String,
-    pub volumes: Vec<Volume>,
-    pub reports: Vec<CacheReport>,
-}
+pub async fn run(context: &Context, rests: &Rests) {
+    let mut incidents = HashSet::new();
+    let mut marker = NodeMarker::new();
+    let mut meter = Meter::default();
+    loop {
+        tokio::time::sleep(INTERVAL).await;
+        let clusters = context.pools.clusters.state();
+        let answers = join_all(clusters.iter().map(|cluster| Survey::take(&context.pools, cluster))).await;
+        let surveys: Vec<Survey> = answers.into_iter().flatten().collect();
 
-async fn ask(context: &Context, cluster: &StorageCluster) -> Result<Survey> {
-    let (_, metadata) = context.pools.connect(cluster).await?;
-    let (volumes, reports) = tokio::try_join!(metadata.datasets(), metadata.cache_reports())?;
-    Ok(Survey { cluster: cluster.name_any(), volumes, reports })
+        rests.note(&surveys, &context.nodes.state());
+        incidents = announce(context, &surveys, &incidents).await;
+        meter.note(surveys.iter().flat_map(|survey| &survey.volumes));
+        marker.round(context, &clusters, &surveys).await;
+    }
 }
 
 /// Gives pods an event for each incident that is not among those already `known`, and returns the present ones.
@@ -40,23 +45,4 @@ async fn announce(context: &Context, surveys: &[Survey], known: &HashSet<Inciden
         context.kubernetes.event(&pod, EventType::Warning, "SharedMappingConflict", &message).await;
     }
     incidents
-}
-
-pub async fn run(context: &Context) {
-    let mut incidents = HashSet::new();
-    let mut marker = Marker::new();
-    let mut meter = Meter::default();
-    loop {
-        tokio::time::sleep(INTERVAL).await;
-        let clusters = context.pools.clusters.state();
-        let surveys: Vec<Survey> = join_all(clusters.iter().map(|cluster| ask(context, cluster)))
-            .await
-            .into_iter()
-            .flatten()
-            .collect();
-        context.rests.note(&surveys, &context.nodes.state());
-        incidents = announce(context, &surveys, &incidents).await;
-        meter.note(surveys.iter().flat_map(|survey| &survey.volumes));
-        marker.round(context, &clusters, &surveys).await;
-    }
 }

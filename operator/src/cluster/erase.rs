@@ -1,114 +1,136 @@
-//! Destroying a pool with its StorageCluster, where the spec names the pool. Its daemons are
-//! replaced by ones that erase, and are ready when they have.
+//! Destroying a pool with its StorageCluster, where the spec names the pool. A finalizer keeps the object while its
+//! daemons are replaced by ones that erase, and that become ready when they have.
 
-use anyhow::Result;
-use k8s_openapi::api::core::v1::Pod;
-use kube::{
-    Api, ResourceExt,
-    api::{Patch, PatchParams},
-};
+use kube::ResourceExt;
 use millrace_crds::cluster::{DeletionPolicy, MetadataMember, StorageCluster};
 use serde_json::json;
 
 use super::{
-    fleet::{Fleet, component},
-    objects::{CLIENT, ETCD, STORAGE},
+    fleet::Fleet,
+    labels::Component::{self, Client, Etcd, Storage},
 };
 use crate::{
-    api::{self, Kubernetes},
-    conditions::Verdict,
-    nodes, pods,
+    kube::{
+        Kubernetes,
+        conditions::{Reason, Verdict},
+        has_finalizer, is_deleted, nodes, pods,
+    },
+    pool::spec,
 };
 
 const FINALIZER: &str = "millrace.dev/erase";
 
-/// The pool that deleting the object destroys.
-pub fn doomed(cluster: &StorageCluster) -> Option<&str> {
-    let named = cluster
-        .spec
-        .erase_pool_id
-        .as_deref()
-        .filter(|_| cluster.spec.deletion_policy == DeletionPolicy::Erase);
-    named.filter(|_| named == super::pool_id(cluster))
-}
-
-/// Whether the pool's archived objects go with it. A copy of a pool must leave them to the original.
-pub fn includes_archive(cluster: &StorageCluster) -> bool {
-    cluster.status.as_ref().is_some_and(|status| status.owns_archive == Some(true))
+/// The UUID of the pool that deleting the object destroys, if it destroys one.
+pub fn doomed_pool(cluster: &StorageCluster) -> Option<&str> {
+    let named = cluster.spec.erase_pool_id.as_deref()?;
+    let is_doomed =
+        cluster.spec.deletion_policy == DeletionPolicy::Erase && spec::pool_id(cluster) == Some(named);
+    is_doomed.then_some(named)
 }
 
 /// The condition `Erasing` of an object that has not been deleted.
 pub fn outlook(cluster: &StorageCluster) -> Option<Verdict> {
     let named = cluster.spec.erase_pool_id.as_ref()?;
-    let exception = match cluster.spec.archive.is_some() && !includes_archive(cluster) {
-        true => "; its archived objects stay, unless ArchiveReady is true by then",
-        false => "",
-    };
-    Some(Err(match doomed(cluster) {
-        Some(_) => (
-            "Armed",
-            format!(
-                "deleting this object destroys the pool {named}, and waits until the operator has done that{exception}"
-            ),
-        ),
-        None => (
-            "WrongPool",
-            "spec.erasePoolId is not status.poolId, so deleting this object keeps the pool".into(),
-        ),
-    }))
+    if doomed_pool(cluster).is_none() {
+        let message = "spec.erasePoolId is not status.poolId, so deleting this object keeps the pool";
+        return Some(Err(Reason::WrongPool.with(message)));
+    }
+
+    let mut message =
+        format!("deleting this object destroys the pool {named}, and waits until the operator has done that");
+    if cluster.spec.archive.is_some() && !spec::owns_archive(cluster) {
+        message += "; its archived objects stay, unless ArchiveReady is true by then";
+    }
+    Some(Err(Reason::Armed.with(message)))
 }
 
-pub fn is_held(cluster: &StorageCluster) -> bool {
-    cluster.finalizers().iter().any(|name| name == FINALIZER)
+/// Whether the object should have the finalizer. Kubernetes lets none be added to an object that has been deleted.
+pub fn needs_finalizer(cluster: &StorageCluster) -> bool {
+    doomed_pool(cluster).is_some() && (!is_deleted(cluster) || has_finalizer(cluster, FINALIZER))
 }
 
-pub async fn blocked_by(kubernetes: &Kubernetes, cluster: &StorageCluster, wanted: bool) -> Result<()> {
-    if is_held(cluster) != wanted {
-        let others = cluster.finalizers().iter().map(String::as_str).filter(|name| *name != FINALIZER);
-        let finalizers: Vec<&str> = others.chain(wanted.then_some(FINALIZER)).collect();
-        let patch =
-            json!({"metadata": {"resourceVersion": cluster.resource_version(), "finalizers": finalizers}});
-        Api::<StorageCluster>::all(kubernetes.client.clone())
-            .patch(&cluster.name_any(), &PatchParams::default(), &Patch::Merge(patch))
-            .await?;
+/// Adds or removes the finalizer, as the spec requires.
+pub async fn keep_finalizer(kubernetes: &Kubernetes, cluster: &StorageCluster) -> kube::Result<()> {
+    if !needs_finalizer(cluster) {
+        return remove_finalizer(kubernetes, cluster).await;
+    }
+    if !has_finalizer(cluster, FINALIZER) {
+        let mut finalizers = cluster.finalizers().to_vec();
+        finalizers.push(FINALIZER.into());
+        set_finalizers(kubernetes, cluster, finalizers).await?;
     }
     Ok(())
 }
 
-/// Returns what it is waiting for.
-pub async fn advance(
-    cluster: &StorageCluster,
-    api: &Api<Pod>,
-    fleet: &Fleet,
-    members: &[MetadataMember],
-) -> Result<Option<String>> {
-    let is_outdated = |pod: &&Pod| {
-        [STORAGE, ETCD, CLIENT].contains(&component(pod))
-            && pod.metadata.deletion_timestamp.is_none()
-            && fleet.is_stale(pod)
-    };
-    for pod in fleet.pods().filter(is_outdated) {
-        api::delete_pod(api, pod).await?;
+pub async fn remove_finalizer(kubernetes: &Kubernetes, cluster: &StorageCluster) -> kube::Result<()> {
+    if has_finalizer(cluster, FINALIZER) {
+        let mut finalizers = cluster.finalizers().to_vec();
+        finalizers.retain(|name| name != FINALIZER);
+        set_finalizers(kubernetes, cluster, finalizers).await?;
     }
-    let kinds = if members.is_empty() { &[STORAGE][..] } else { &[STORAGE, ETCD] };
-    let members = members.iter().filter(|member| fleet.nodes.contains_key(&member.node));
-    // A client node that is down keeps its cache.
-    let clients = &cluster.spec.clients;
-    let is_client = |node: &&String| {
-        fleet.is_in_reach(node)
-            && nodes::is_selected(&fleet.nodes[*node], &clients.node_selector, &clients.tolerations)
+    Ok(())
+}
+
+async fn set_finalizers(
+    kubernetes: &Kubernetes,
+    cluster: &StorageCluster,
+    finalizers: Vec<String>,
+) -> kube::Result<()> {
+    // The list is replaced whole, so it must be the one that was seen.
+    let patch =
+        json!({"metadata": {"resourceVersion": cluster.resource_version(), "finalizers": finalizers}});
+    kubernetes.merge(cluster, patch).await
+}
+
+/// Deletes, all at once, the daemons' pods that are not yet the ones that erase.
+pub async fn replace_daemons(kubernetes: &Kubernetes, fleet: &Fleet) -> kube::Result<()> {
+    for pod in fleet.pods() {
+        let is_daemon = matches!(Component::of(pod), Some(Storage | Etcd | Client));
+        if is_daemon && !is_deleted(pod) && fleet.is_outdated(pod) {
+            kubernetes.delete_pod(pod).await?;
+        }
+    }
+    Ok(())
+}
+
+/// A pod that must erase its part of the pool.
+struct Eraser<'a> {
+    component: Component,
+    node: &'a str,
+}
+
+fn erasers<'a>(cluster: &StorageCluster, fleet: &'a Fleet, members: &'a [MetadataMember]) -> Vec<Eraser<'a>> {
+    let mut erasers = Vec::new();
+    for node in fleet.domains.keys() {
+        erasers.push(Eraser { component: Storage, node });
+        if spec::uses_etcd(cluster) {
+            erasers.push(Eraser { component: Etcd, node });
+        }
+    }
+    for member in members.iter().filter(|member| fleet.nodes.contains_key(&member.node)) {
+        erasers.push(Eraser { component: Etcd, node: &member.node });
+    }
+    for (name, node) in &fleet.nodes {
+        // A client node that is down keeps its cache.
+        if nodes::is_ready(node) && nodes::is_client(node, cluster) {
+            erasers.push(Eraser { component: Client, node: name });
+        }
+    }
+    erasers
+}
+
+/// What erasing is waiting for, as a message, or `None` once it is done.
+pub fn awaited(cluster: &StorageCluster, fleet: &Fleet, members: &[MetadataMember]) -> Option<String> {
+    let has_erased = |eraser: &Eraser| {
+        let pod = fleet.pod(eraser.component, eraser.node);
+        pod.is_some_and(|pod| pods::is_ready(pod) && !fleet.is_outdated(pod))
     };
-    let mut wanted = fleet
-        .domains
-        .keys()
-        .flat_map(|node| kinds.iter().map(move |kind| (*kind, node)))
-        .chain(members.map(|member| (ETCD, &member.node)))
-        .chain(fleet.nodes.keys().filter(is_client).map(|node| (CLIENT, node)));
-    let late = wanted.find(|(kind, node)| {
-        !fleet.is_ready(kind, node) || fleet.pod(kind, node).is_some_and(|pod| fleet.is_stale(pod))
-    });
-    Ok(late.map(|(kind, node)| {
-        let trouble = fleet.pod(kind, node).and_then(pods::trouble).map(|trouble| format!(" ({trouble})")).unwrap_or_default();
-        format!("waiting for the {kind} pod on {node}{trouble}; deletionPolicy: Retain ends the wait, and leaves what is not yet erased")
-    }))
+    let Eraser { component, node } =
+        erasers(cluster, fleet, members).into_iter().find(|eraser| !has_erased(eraser))?;
+
+    let trouble = fleet.pod(component, node).and_then(pods::trouble);
+    let trouble = trouble.map(|trouble| format!(" ({trouble})")).unwrap_or_default();
+    Some(format!(
+        "waiting for the {component} pod on {node}{trouble}; deletionPolicy: Retain ends the wait, and leaves what is not yet erased"
+    ))
 }

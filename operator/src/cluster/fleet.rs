@@ -2,65 +2,69 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use k8s_openapi::api::core::v1::{Node, Pod};
+use k8s_openapi::api::core::v1::{Node, Pod, PodTemplateSpec};
 use kube::ResourceExt;
-use serde_json::Value;
 
 use super::{
-    objects::{COMPONENT_LABEL, INSTANCE_LABEL, TEMPLATE_ANNOTATION},
+    labels::{Component, INSTANCE_LABEL, TEMPLATE_ANNOTATION},
     placement::Domains,
 };
-use crate::{nodes, pods};
+use crate::kube::{is_deleted, nodes, pods};
 
 #[derive(Default)]
 pub struct Fleet {
+    /// The moment, in seconds since the Unix epoch.
     pub now_s: i64,
+    /// Every node of the Kubernetes cluster, by name.
     pub nodes: BTreeMap<String, Arc<Node>>,
+    /// The storage nodes. It is empty while a mistake in their labels or in the spec hides them.
     pub domains: Domains,
-    /// By node.
+    /// The cluster's pods, by node.
     pods: BTreeMap<String, Vec<Pod>>,
     /// For each workload, the digest of what its pods should be.
     templates: BTreeMap<String, String>,
 }
 
-pub fn component(pod: &Pod) -> &str {
-    pod.labels().get(COMPONENT_LABEL).map_or("", String::as_str)
-}
-
 impl Fleet {
-    pub fn new(now_s: i64, nodes: Vec<Arc<Node>>, domains: Domains, all: Vec<Pod>) -> Self {
-        let mut fleet = Self {
-            now_s,
-            nodes: nodes.into_iter().map(|node| (node.name_any(), node)).collect(),
-            domains,
-            ..Self::default()
-        };
-        for pod in all {
+    pub fn new(now_s: i64, nodes: Vec<Arc<Node>>, domains: Domains, all_pods: Vec<Pod>) -> Self {
+        let nodes = nodes.into_iter().map(|node| (node.name_any(), node)).collect();
+        let mut fleet = Self { now_s, nodes, domains, ..Self::default() };
+        for pod in all_pods {
             fleet.pods.entry(pods::node(&pod).into()).or_default().push(pod);
         }
         fleet
     }
 
-    /// Takes note of a pod template, if that is what it is.
-    pub fn expect(&mut self, template: &Value) {
-        let metadata = &template["metadata"];
-        let pair = metadata["labels"][INSTANCE_LABEL]
-            .as_str()
-            .zip(metadata["annotations"][TEMPLATE_ANNOTATION].as_str());
-        self.templates.extend(pair.map(|(workload, digest)| (workload.into(), digest.into())));
+    /// Notes the template that a workload's pods should have.
+    pub fn expect(&mut self, template: &PodTemplateSpec) {
+        let Some(metadata) = &template.metadata else { return };
+        let workload = metadata.labels.as_ref().and_then(|labels| labels.get(INSTANCE_LABEL));
+        let digest = metadata.annotations.as_ref().and_then(|all| all.get(TEMPLATE_ANNOTATION));
+        if let (Some(workload), Some(digest)) = (workload, digest) {
+            self.templates.insert(workload.clone(), digest.clone());
+        }
     }
 
-    pub fn pods(&self) -> impl Iterator<Item = &Pod> {
-        self.pods.values().flatten()
+    pub fn knows_domains(&self) -> bool {
+        !self.domains.is_empty()
     }
 
-    /// Nothing can be done about the others until their nodes return.
-    pub fn pods_in_reach(&self) -> impl Iterator<Item = &Pod> {
-        self.pods().filter(|pod| self.is_in_reach(pods::node(pod)))
+    pub fn is_storage_node(&self, node: &str) -> bool {
+        self.domains.contains_key(node)
     }
 
+    /// The node's failure domain. A node that is no storage node is a domain of its own.
+    pub fn domain<'a>(&'a self, node: &'a str) -> &'a str {
+        self.domains.get(node).map_or(node, String::as_str)
+    }
+
+    /// Whether the node exists and is ready.
     pub fn is_in_reach(&self, node: &str) -> bool {
         self.nodes.get(node).is_some_and(|node| nodes::is_ready(node))
+    }
+
+    pub fn is_cordoned(&self, node: &str) -> bool {
+        self.nodes.get(node).is_some_and(|node| nodes::is_cordoned(node))
     }
 
     /// Whether the node is going for good, or has gone.
@@ -68,23 +72,36 @@ impl Fleet {
         self.nodes.get(node).is_none_or(|node| nodes::is_leaving(node))
     }
 
+    pub fn pods(&self) -> impl Iterator<Item = &Pod> {
+        self.pods.values().flatten()
+    }
+
+    pub fn pods_of(&self, component: Component) -> impl Iterator<Item = &Pod> {
+        self.pods().filter(move |pod| component.includes(pod))
+    }
+
+    /// The pods on ready nodes. Nothing can be done about the others until their nodes return.
+    pub fn pods_in_reach(&self) -> impl Iterator<Item = &Pod> {
+        self.pods().filter(|pod| self.is_in_reach(pods::node(pod)))
+    }
+
     /// Whether the node has such a pod, even one that is being deleted.
-    pub fn has_pod(&self, kind: &str, node: &str) -> bool {
-        self.pods.get(node).is_some_and(|pods| pods.iter().any(|pod| component(pod) == kind))
+    pub fn has_pod(&self, component: Component, node: &str) -> bool {
+        self.pods.get(node).is_some_and(|pods| pods.iter().any(|pod| component.includes(pod)))
     }
 
-    pub fn pod(&self, kind: &str, node: &str) -> Option<&Pod> {
-        self.pods
-            .get(node)?
-            .iter()
-            .find(|pod| component(pod) == kind && pod.metadata.deletion_timestamp.is_none())
+    /// The node's pod of this component, unless it is being deleted.
+    pub fn pod(&self, component: Component, node: &str) -> Option<&Pod> {
+        self.pods.get(node)?.iter().find(|pod| component.includes(pod) && !is_deleted(*pod))
     }
 
-    pub fn is_ready(&self, kind: &str, node: &str) -> bool {
-        self.pod(kind, node).is_some_and(|pod| pods::readiness(pod).0)
+    pub fn is_ready(&self, component: Component, node: &str) -> bool {
+        self.pod(component, node).is_some_and(pods::is_ready)
     }
 
-    pub fn is_stale(&self, pod: &Pod) -> bool {
+    /// Whether the pod was made from another template than its workload should have. A pod is never outdated while
+    /// that template is unknown.
+    pub fn is_outdated(&self, pod: &Pod) -> bool {
         let wanted = pod.labels().get(INSTANCE_LABEL).and_then(|workload| self.templates.get(workload));
         wanted.is_some() && wanted != pod.annotations().get(TEMPLATE_ANNOTATION)
     }

@@ -1,150 +1,193 @@
-//! Which nodes hold the pool, and which of them run etcd.
+//! Which nodes are a cluster's storage nodes, and which of them first run etcd.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    sync::Arc,
-};
+use std::{collections::BTreeMap, sync::Arc};
 
 use k8s_openapi::api::core::v1::Node;
 use kube::ResourceExt;
-use millrace_crds::cluster::{DRIVE_DOMAIN, MetadataMember, NODE_DOMAIN, StorageCluster, StorageSet};
+use millrace_crds::cluster::{MetadataMember, StorageCluster, StorageSet};
 
-use super::names::PORT_COUNT;
-use crate::nodes;
+use crate::{
+    kube::nodes,
+    pool::{
+        names::PORT_COUNT,
+        spec::{self, FailureDomain},
+    },
+};
 
 /// Each storage node's failure domain, by the node's name.
 pub type Domains = BTreeMap<String, String>;
 
-/// The label of a node that is one of the cluster's storage nodes. A NoSchedule taint keeps a node from becoming one,
-/// and does not make it stop being one.
+/// Why the nodes do not fit the spec.
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum PlacementError {
+    #[error("the storage node {node} has no label {label}, which is spec.protection.failureDomain")]
+    NoDomain { node: String, label: String },
+    #[error("the node {node} is in two sets of spec.storage: make their nodeSelectors disjoint")]
+    InTwoSets { node: String },
+    #[error("no node matches a nodeSelector of spec.storage and has only taints that it tolerates")]
+    NoNodes,
+    #[error(
+        "{count} nodes held this cluster's metadata, and {found} have the label {label}={count}: put it back on the others, or on their replacements"
+    )]
+    EarlierMembersMissing { label: String, count: String, found: usize },
+    #[error(
+        "spec.protection needs ready storage nodes with {needed} different values of {label}, and there are {found}"
+    )]
+    TooFewDomains { label: String, needed: usize, found: usize },
+    #[error(
+        "spec.metadata.members needs {needed} ready storage nodes with IPv4 addresses, and there are {found}"
+    )]
+    TooFewCandidates { needed: usize, found: usize },
+}
+
+/// The label of a node that is one of the cluster's storage nodes.
 pub fn storage_label(cluster: &StorageCluster) -> String {
     format!("storage.millrace.dev/{}", cluster.name_any())
 }
 
+/// Whether the node is a storage node of this set. A NoSchedule taint keeps a node from becoming one, and does not make
+/// it stop being one.
 pub fn is_in_set(cluster: &StorageCluster, set: &StorageSet, node: &Node) -> bool {
-    match node.labels().contains_key(&storage_label(cluster)) {
-        true => nodes::may_stay(node, &set.node_selector, &set.tolerations),
-        false => nodes::is_selected(node, &set.node_selector, &set.tolerations),
+    if node.labels().contains_key(&storage_label(cluster)) {
+        nodes::may_stay(node, &set.node_selector, &set.tolerations)
+    } else {
+        nodes::is_selected(node, &set.node_selector, &set.tolerations)
     }
 }
 
-pub fn storage_nodes(cluster: &StorageCluster, nodes: &[Arc<Node>]) -> Result<Domains, String> {
+fn domain_of(cluster: &StorageCluster, node: &Node) -> Result<String, PlacementError> {
+    let FailureDomain::Label(label) = spec::failure_domain(cluster) else { return Ok(node.name_any()) };
+    let value = node.labels().get(label).cloned();
+    value.ok_or_else(|| PlacementError::NoDomain { node: node.name_any(), label: label.into() })
+}
+
+/// The cluster's storage nodes, of which there is at least one.
+pub fn storage_nodes(cluster: &StorageCluster, nodes: &[Arc<Node>]) -> Result<Domains, PlacementError> {
     let mut domains = Domains::new();
-    let label = &cluster.spec.protection.failure_domain;
     for set in &cluster.spec.storage {
         for node in nodes.iter().filter(|node| is_in_set(cluster, set, node)) {
-            let name = node.name_any();
-            let domain = match label.as_str() {
-                NODE_DOMAIN | DRIVE_DOMAIN => Some(&name),
-                _ => node.labels().get(label),
-            };
-            let domain = domain.ok_or_else(|| {
-                format!(
-                    "the storage node {name} has no label {label}, which is spec.protection.failureDomain"
-                )
-            })?;
-            if domains.insert(name.clone(), domain.clone()).is_some() {
-                return Err(format!(
-                    "the node {name} is in two sets of spec.storage: make their nodeSelectors disjoint"
-                ));
+            if domains.insert(node.name_any(), domain_of(cluster, node)?).is_some() {
+                return Err(PlacementError::InTwoSets { node: node.name_any() });
             }
         }
     }
     if domains.is_empty() {
-        return Err(
-            "no node matches a nodeSelector of spec.storage and has only taints that it tolerates".into()
-        );
+        return Err(PlacementError::NoNodes);
     }
     Ok(domains)
 }
 
+/// An etcd member on the node, provided that the node has an IPv4 address.
 pub fn member_on(node: &Node) -> Option<MetadataMember> {
     Some(MetadataMember { node: node.name_any(), address: nodes::internal_address(node)?.into() })
 }
 
-/// An older cluster that has some of the same ports on some of the same nodes.
+/// Whether the cluster would start a storage or client pod on the node.
+fn runs_on(cluster: &StorageCluster, node: &Node) -> bool {
+    let is_selected = |set: &StorageSet| nodes::is_selected(node, &set.node_selector, &set.tolerations);
+    cluster.spec.storage.iter().any(is_selected) || nodes::is_client(node, cluster)
+}
+
+/// A message that names an older cluster with some of the same ports on some of the same nodes, if there is one.
 pub fn port_clash(
     cluster: &StorageCluster,
     all: &[Arc<StorageCluster>],
     nodes: &[Arc<Node>],
 ) -> Option<String> {
-    let hosts = |cluster: &StorageCluster| -> BTreeSet<String> {
-        let sets = cluster.spec.storage.iter().map(|set| (&set.node_selector, &set.tolerations));
-        let sets = sets.chain([(&cluster.spec.clients.node_selector, &cluster.spec.clients.tolerations)]);
-        sets.flat_map(|(selector, tolerations)| nodes::selected(nodes, selector, tolerations))
-            .map(ResourceExt::name_any)
-            .collect()
-    };
-    let age = |cluster: &StorageCluster| (cluster.creation_timestamp(), cluster.name_any());
-    let overlaps = |other: &&Arc<StorageCluster>| {
-        (other.spec.network.port - cluster.spec.network.port).abs() < PORT_COUNT
-    };
-    let other = all
-        .iter()
-        .filter(overlaps)
-        .find(|other| age(other) < age(cluster) && !hosts(other).is_disjoint(&hosts(cluster)))?;
+    let seniority = |cluster: &StorageCluster| (cluster.creation_timestamp(), cluster.name_any());
+    let other = all.iter().find(|other| {
+        let shares_ports = (other.spec.network.port - cluster.spec.network.port).abs() < PORT_COUNT;
+        let is_older = seniority(other) < seniority(cluster);
+        shares_ports && is_older && nodes.iter().any(|node| runs_on(other, node) && runs_on(cluster, node))
+    })?;
+
     let name = other.name_any();
     let first = other.spec.network.port;
+    let last = first + PORT_COUNT - 1;
     Some(format!(
-        "StorageCluster {name} has ports {first} to {} on the same nodes: delete this object, and apply it with another spec.network.port",
-        first + PORT_COUNT - 1
+        "StorageCluster {name} has ports {first} to {last} on the same nodes: delete this object, and apply it with another spec.network.port"
     ))
 }
 
-/// Nodes that held this cluster's metadata before are chosen again. Otherwise the choice waits until the
-/// pool could work, and spreads over failure domains.
+/// Chooses a cluster's first etcd members. Nodes with `label` had this cluster's metadata before, and are chosen again.
+/// Otherwise the choice waits until the pool could work, and spreads over failure domains.
 pub fn choose_members(
     cluster: &StorageCluster,
     label: &str,
     nodes: &[Arc<Node>],
     domains: &Domains,
-) -> Result<Vec<MetadataMember>, String> {
-    let member = |node: &Arc<Node>| member_on(node);
-    let mut earlier: Vec<_> =
-        nodes.iter().filter(|node| node.labels().contains_key(label)).filter_map(member).collect();
-    earlier.sort_by(|a, b| a.node.cmp(&b.node));
+) -> Result<Vec<MetadataMember>, PlacementError> {
     if let Some(count) = nodes.iter().find_map(|node| node.labels().get(label)) {
-        if *count != earlier.len().to_string() {
-            return Err(format!(
-                "{count} nodes held this cluster's metadata, and {} have the label {label}={count}: put it back on the others, or on their replacements",
-                earlier.len()
-            ));
-        }
-        return Ok(earlier);
+        return earlier_members(nodes, label, count);
     }
 
+    let mut candidates = candidates(cluster, nodes, domains)?;
+    let needed = member_count(cluster, candidates.len());
+    if candidates.len() < needed {
+        return Err(PlacementError::TooFewCandidates { needed, found: candidates.len() });
+    }
+    candidates.truncate(needed);
+    Ok(candidates)
+}
+
+/// The members on the nodes that have the label, whose value `count` says how many they must be.
+fn earlier_members(
+    nodes: &[Arc<Node>],
+    label: &str,
+    count: &str,
+) -> Result<Vec<MetadataMember>, PlacementError> {
+    let labelled = nodes.iter().filter(|node| node.labels().contains_key(label));
+    let mut members: Vec<_> = labelled.filter_map(|node| member_on(node)).collect();
+    members.sort_by(|a, b| a.node.cmp(&b.node));
+
+    let found = members.len();
+    if count != found.to_string() {
+        return Err(PlacementError::EarlierMembersMissing {
+            label: label.into(),
+            count: count.into(),
+            found,
+        });
+    }
+    Ok(members)
+}
+
+/// A member for each ready storage node, best first: one from each failure domain, then a second from each, and so on.
+fn candidates(
+    cluster: &StorageCluster,
+    nodes: &[Arc<Node>],
+    domains: &Domains,
+) -> Result<Vec<MetadataMember>, PlacementError> {
     let mut by_domain: BTreeMap<&String, Vec<MetadataMember>> = BTreeMap::new();
-    for candidate in nodes.iter().filter(|node| nodes::is_ready(node)).filter_map(member) {
-        domains
-            .get(&candidate.node)
-            .into_iter()
-            .for_each(|domain| by_domain.entry(domain).or_default().push(candidate.clone()));
+    for candidate in nodes.iter().filter(|node| nodes::is_ready(node)).filter_map(|node| member_on(node)) {
+        if let Some(domain) = domains.get(&candidate.node) {
+            by_domain.entry(domain).or_default().push(candidate);
+        }
     }
+
     let protection = &cluster.spec.protection;
-    let width = protection.data + protection.parity;
-    if protection.failure_domain != DRIVE_DOMAIN && by_domain.len() < width as usize {
-        let label = &protection.failure_domain;
-        let found = by_domain.len();
-        return Err(format!(
-            "spec.protection needs ready storage nodes with {width} different values of {label}, and there are {found}"
-        ));
+    let needed = (protection.data + protection.parity) as usize;
+    if spec::failure_domain(cluster) != FailureDomain::Drive && by_domain.len() < needed {
+        let label = protection.failure_domain.clone();
+        return Err(PlacementError::TooFewDomains { label, needed, found: by_domain.len() });
     }
-    by_domain.values_mut().for_each(|members| members.sort_by(|a, b| a.node.cmp(&b.node)));
-    let mut ranked: Vec<(usize, MetadataMember)> =
-        by_domain.into_values().flat_map(|members| members.into_iter().enumerate()).collect();
+
+    let mut ranked = Vec::new();
+    for mut members in by_domain.into_values() {
+        members.sort_by(|a, b| a.node.cmp(&b.node));
+        ranked.extend(members.into_iter().enumerate());
+    }
     ranked.sort_by_key(|(rank, _)| *rank);
-    let by_default = [5, 3]
-        .into_iter()
-        .find(|&count| count <= ranked.len() && count <= 2 * protection.parity.max(1) as usize + 1)
-        .unwrap_or(1);
-    let count = cluster.spec.metadata.members.map_or(by_default, |count| count as usize);
-    if ranked.len() < count {
-        return Err(format!(
-            "spec.metadata.members needs {count} ready storage nodes with IPv4 addresses, and there are {}",
-            ranked.len()
-        ));
+    Ok(ranked.into_iter().map(|(_, member)| member).collect())
+}
+
+/// How many etcd members to run. By default they survive as many losses as the parity does, and at least one, as far as
+/// there are candidates.
+fn member_count(cluster: &StorageCluster, candidates: usize) -> usize {
+    if let Some(count) = cluster.spec.metadata.members {
+        return count as usize;
     }
-    Ok(ranked.into_iter().take(count).map(|(_, member)| member).collect())
+    let useful = 2 * cluster.spec.protection.parity.max(1) as usize + 1;
+    [5, 3].into_iter().find(|&count| count <= candidates.min(useful)).unwrap_or(1)
 }
 
 #[cfg(test)]
@@ -168,7 +211,8 @@ mod tests {
 
     fn members(spec: Value, nodes: &[Arc<Node>]) -> Result<Vec<String>, String> {
         let cluster = StorageCluster::new("fast", serde_json::from_value(spec).unwrap());
-        let chosen = choose_members(&cluster, "held", nodes, &storage_nodes(&cluster, nodes)?)?;
+        let domains = storage_nodes(&cluster, nodes).map_err(|error| error.to_string())?;
+        let chosen = choose_members(&cluster, "etcd", nodes, &domains).map_err(|error| error.to_string())?;
         Ok(chosen.into_iter().map(|member| member.node).collect())
     }
 
@@ -197,11 +241,11 @@ mod tests {
     #[test]
     fn earlier_members_are_adopted_and_mistakes_are_named() {
         assert!(
-            members(json!({"storage": [{"name": "s"}]}), &nodes(&[json!({"held": "3"})]))
+            members(json!({"storage": [{"name": "s"}]}), &nodes(&[json!({"etcd": "3"})]))
                 .unwrap_err()
                 .contains("put it back")
         );
-        let nodes = nodes(&[json!({}), json!({"held": "1"})]);
+        let nodes = nodes(&[json!({}), json!({"etcd": "1"})]);
         assert_eq!(members(json!({"storage": [{"name": "s"}]}), &nodes).unwrap(), ["n1"]);
         assert!(
             members(json!({"storage": [{"name": "s"}, {"name": "t"}]}), &nodes)

@@ -1,34 +1,56 @@
 //! Keeping a cluster's daemons on the nodes that it has chosen: their labels, and the storage pods of tainted nodes.
 
-use anyhow::Result;
-use k8s_openapi::api::core::v1::Node;
-use kube::{
-    Api, ResourceExt,
-    api::{Patch, PatchParams},
-};
+use kube::ResourceExt;
 use serde_json::json;
 
-use super::{
-    fleet::Fleet,
-    objects::{Objects, STORAGE},
-    placement,
+use super::{fleet::Fleet, labels::Component::Storage, objects::Objects, placement};
+use crate::{
+    kube::{Kubernetes, error::WriteError, nodes},
+    pool::spec,
 };
-use crate::{Context, nodes};
 
-/// Leaves a label on the chosen nodes alone.
-pub async fn label(
-    context: &Context,
+pub async fn keep(kubernetes: &Kubernetes, objects: &Objects<'_>, fleet: &Fleet) -> Result<(), WriteError> {
+    // Any storage node may have been an etcd member once, and still have data to erase.
+    let is_erasing_etcd = objects.erase.is_some() && spec::uses_etcd(objects.cluster);
+    let member_count = objects.etcd.members.len().to_string();
+    let member_value = |node: &str| {
+        let runs_etcd = objects.etcd.includes(node) || (is_erasing_etcd && fleet.is_storage_node(node));
+        runs_etcd.then_some(&*member_count)
+    };
+    set_label(kubernetes, fleet, &objects.names.member_label(), member_value).await?;
+
+    if fleet.knows_domains() {
+        let storage_value =
+            |node: &str| (fleet.is_storage_node(node) || fleet.has_pod(Storage, node)).then_some("true");
+        set_label(kubernetes, fleet, &placement::storage_label(objects.cluster), storage_value).await?;
+        start_on_tainted(kubernetes, objects, fleet).await?;
+    }
+    Ok(())
+}
+
+/// Takes the cluster's labels off every node, once its pool has been erased.
+pub async fn remove_labels(
+    kubernetes: &Kubernetes,
+    objects: &Objects<'_>,
+    fleet: &Fleet,
+) -> kube::Result<()> {
+    for key in [objects.names.member_label(), placement::storage_label(objects.cluster)] {
+        set_label(kubernetes, fleet, &key, |_| None).await?;
+    }
+    Ok(())
+}
+
+/// Sets a label on each node to what `value_for` gives for its name. `None` removes the label.
+async fn set_label<'a>(
+    kubernetes: &Kubernetes,
     fleet: &Fleet,
     key: &str,
-    value: &str,
-    is_chosen: impl Fn(&str) -> bool,
-) -> Result<()> {
-    let api = Api::<Node>::all(context.kubernetes.client.clone());
+    value_for: impl Fn(&str) -> Option<&'a str>,
+) -> kube::Result<()> {
     for (name, node) in &fleet.nodes {
-        let wanted = is_chosen(name).then_some(value);
+        let wanted = value_for(name);
         if node.labels().get(key).map(String::as_str) != wanted {
-            let patch = Patch::Merge(json!({"metadata": {"labels": {key: wanted}}}));
-            api.patch(name, &PatchParams::default(), &patch).await?;
+            kubernetes.merge(&**node, json!({"metadata": {"labels": {key: wanted}}})).await?;
         }
     }
     Ok(())
@@ -36,22 +58,17 @@ pub async fn label(
 
 /// Starts a storage pod on each storage node where a NoSchedule taint keeps the DaemonSet from doing so. The DaemonSet
 /// then adopts it. Tolerating the taint instead would let in other nodes that have it.
-pub async fn start_on_tainted(context: &Context, objects: &Objects<'_>, fleet: &Fleet) -> Result<()> {
+async fn start_on_tainted(
+    kubernetes: &Kubernetes,
+    objects: &Objects<'_>,
+    fleet: &Fleet,
+) -> Result<(), WriteError> {
     for set in &objects.cluster.spec.storage {
         for (name, node) in &fleet.nodes {
-            if placement::is_in_set(objects.cluster, set, node)
-                && !nodes::is_selected(node, &set.node_selector, &set.tolerations)
-                && nodes::is_ready(node)
-                && !fleet.has_pod(STORAGE, name)
-            {
-                let mut pod = objects.pod_on(name, STORAGE, objects.storage(set)["spec"]["template"].take());
-                // As a DaemonSet's own pods do, it outlasts its node's being down.
-                let lasting = ["not-ready", "unreachable"]
-                    .map(|state| json!({"key": format!("node.kubernetes.io/{state}"), "operator": "Exists"}));
-                if let Some(tolerations) = pod["spec"]["tolerations"].as_array_mut() {
-                    tolerations.extend(lasting);
-                }
-                context.kubernetes.ensure(pod).await?;
+            let is_passed_over = placement::is_in_set(objects.cluster, set, node)
+                && !nodes::is_selected(node, &set.node_selector, &set.tolerations);
+            if is_passed_over && nodes::is_ready(node) && !fleet.has_pod(Storage, name) {
+                kubernetes.ensure(objects.storage_pod(set, name)).await?;
             }
         }
     }

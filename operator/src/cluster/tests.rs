@@ -1,13 +1,18 @@
 //! The plans for restarts, drains, etcd members and status, on made-up pools.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, sync::Arc};
 
-use k8s_openapi::api::core::v1::Node;
+use k8s_openapi::{
+    api::core::v1::{Node, Pod},
+    jiff::Timestamp,
+};
+use kube::ResourceExt;
 use millrace_core::{
     endpoint::Endpoint,
     ids::{DriveId, PoolId},
     pool_map::PoolMap,
 };
+use millrace_crds::cluster::{ClusterStatus, StorageCluster};
 use millrace_protocol::{
     dataset::cache_report::CacheReport,
     view::{DriveReport, DriveState, NodeReport, Notices, PoolView},
@@ -15,8 +20,23 @@ use millrace_protocol::{
 use serde_json::{Value, json};
 
 use super::{
-    objects::{COMPONENT_LABEL, ETCD, INSTANCE_LABEL, STORAGE, TEMPLATE_ANNOTATION},
-    *,
+    disruption,
+    fleet::Fleet,
+    labels::{
+        Component::{self, Etcd, Guard, Storage},
+        INSTANCE_LABEL, TEMPLATE_ANNOTATION, TIER_LABEL,
+    },
+    members::{self, EtcdChoice},
+    observed::Observed,
+    placement, status,
+};
+use crate::{
+    kube::{
+        build::COMPONENT_LABEL,
+        conditions::{self, Reason},
+        pods,
+    },
+    pool::spec::{self, protection},
 };
 
 const NOW_S: i64 = 100_000;
@@ -27,20 +47,47 @@ struct Scene {
     nodes: usize,
     drives: usize,
     members: Vec<usize>,
-    /// With how many seconds ago each went down.
+    /// The nodes that are down, each with how many seconds ago it went.
     down: Vec<(usize, i64)>,
     /// No pod is ready, and the new ones cannot start.
     is_stalled: bool,
     drained: Vec<usize>,
     incomplete: Vec<usize>,
-    stale: BTreeSet<(String, String)>,
+    outdated: BTreeSet<PodId>,
+}
+
+/// A pod's component and node.
+type PodId = (Component, String);
+
+fn id(pod: &Pod) -> PodId {
+    (Component::of(pod).unwrap(), pods::node(pod).into())
+}
+
+/// A disruption plan, in a form that is easy to compare.
+#[derive(Debug, Default, PartialEq)]
+struct Summary {
+    restart: Vec<PodId>,
+    /// The nodes that are free to drain, with spaces between them.
+    exempt: String,
+    blocked_by: String,
+}
+
+fn cache_report(node: &str, is_tier_in_use: bool) -> CacheReport {
+    CacheReport {
+        node: node.into(),
+        transports: Vec::new(),
+        trees: Vec::new(),
+        is_tier_in_use,
+        incidents: Vec::new(),
+    }
 }
 
 fn readiness(is_ready: bool, ago_s: i64) -> Value {
     json!([{"type": "Ready", "status": if is_ready { "True" } else { "False" }, "lastTransitionTime": Timestamp::from_second(NOW_S - ago_s).unwrap().to_string()}])
 }
 
-fn template(kind: &str, version: &str) -> Value {
+fn pod_metadata(component: Component, version: &str) -> Value {
+    let kind = component.name();
     json!({"labels": {COMPONENT_LABEL: kind, INSTANCE_LABEL: kind}, "annotations": {TEMPLATE_ANNOTATION: version}})
 }
 
@@ -59,93 +106,128 @@ impl Scene {
     }
 
     fn outdated(mut self) -> Self {
-        self.stale =
-            self.observe().fleet.pods().map(|pod| (component(pod).into(), pods::node(pod).into())).collect();
+        self.outdated = self.observe().fleet.pods().map(id).collect();
         self
     }
 
-    fn observe(&self) -> Observed {
+    fn down_for_s(&self, n: usize) -> Option<i64> {
+        self.down.iter().find(|(node, _)| *node == n).map(|(_, ago_s)| *ago_s)
+    }
+
+    fn conditions(&self, n: usize) -> Value {
+        let down_for_s = self.down_for_s(n);
+        readiness(down_for_s.is_none(), down_for_s.unwrap_or(9999))
+    }
+
+    fn node(&self, n: usize) -> Arc<Node> {
+        let addresses = json!([{"type": "InternalIP", "address": format!("192.0.2.{n}")}]);
+        let node = json!({
+            "metadata": {"name": format!("n{n}"), "labels": {"rack": format!("r{}", n / 2)}},
+            "spec": {"unschedulable": self.drained.contains(&n)},
+            "status": {"conditions": self.conditions(n), "addresses": addresses},
+        });
+        Arc::new(serde_json::from_value(node).unwrap())
+    }
+
+    fn pod(&self, component: Component, n: usize) -> Pod {
+        let node = format!("n{n}");
+        let is_outdated = self.outdated.contains(&(component, node.clone()));
+        let status = if self.is_stalled {
+            let state = if is_outdated { json!({}) } else { json!({"waiting": {"reason": "ErrImagePull"}}) };
+            json!({"conditions": readiness(false, 60), "containerStatuses": [{"state": state}]})
+        } else {
+            json!({"conditions": self.conditions(n)})
+        };
+        let pod = json!({
+            "metadata": pod_metadata(component, if is_outdated { "old" } else { "new" }),
+            "spec": {"nodeName": node, "containers": []},
+            "status": status,
+        });
+        serde_json::from_value(pod).unwrap()
+    }
+
+    fn fleet(&self) -> Fleet {
+        let mut pods = Vec::new();
+        for n in 0..self.nodes {
+            pods.push(self.pod(Storage, n));
+            if self.members.contains(&n) {
+                pods.push(self.pod(Etcd, n));
+            }
+            if !self.drained.contains(&n) {
+                pods.push(self.pod(Guard, n));
+            }
+        }
+
+        let nodes: Vec<_> = (0..self.nodes).map(|n| self.node(n)).collect();
+        let domains = placement::storage_nodes(&cluster(json!([])), &nodes).unwrap();
+        let mut fleet = Fleet::new(NOW_S, nodes, domains, pods);
+        for component in [Storage, Etcd, Guard] {
+            let template = json!({"metadata": pod_metadata(component, "new")});
+            fleet.expect(&serde_json::from_value(template).unwrap());
+        }
+        fleet
+    }
+
+    fn view(&self) -> PoolView {
         let mut map = PoolMap::new(PoolId::generate());
-        let mut nodes = Vec::new();
-        let mut all = Vec::new();
         let mut serving = Vec::new();
         let mut incomplete = BTreeSet::new();
         for n in 0..self.nodes {
             let name = format!("n{n}");
             let rack = format!("r{}", n / 2);
-            let down = self.down.iter().find(|(node, _)| *node == n);
-            let status = json!({"conditions": readiness(down.is_none(), down.map_or(9999, |(_, ago_s)| *ago_s)), "addresses": [{"type": "InternalIP", "address": format!("192.0.2.{n}")}]});
-            let node = json!({"metadata": {"name": name, "labels": {"rack": rack}}, "spec": {"unschedulable": self.drained.contains(&n)}, "status": status});
-            nodes.push(Arc::new(serde_json::from_value::<Node>(node).unwrap()));
-            for (kind, _) in
-                [(STORAGE, true), (ETCD, self.members.contains(&n)), (GUARD, !self.drained.contains(&n))]
-                    .into_iter()
-                    .filter(|(_, runs)| *runs)
-            {
-                let version = if self.stale.contains(&(kind.into(), name.clone())) { "old" } else { "new" };
-                let mut status = status.clone();
-                if self.is_stalled {
-                    let state = if version == "new" {
-                        json!({"waiting": {"reason": "ErrImagePull"}})
-                    } else {
-                        json!({})
-                    };
-                    status =
-                        json!({"conditions": readiness(false, 60), "containerStatuses": [{"state": state}]});
-                }
-                all.push(serde_json::from_value(json!({"metadata": template(kind, version), "spec": {"nodeName": name, "containers": []}, "status": status})).unwrap());
-            }
-            let drive = |number| {
+            let mut drives = Vec::new();
+            for number in 0..self.drives {
                 let path = format!("/dev/nvme{number}n1");
                 let target = map.admit(DriveId(PoolId::generate().uuid), (&name, &path), &rack, 1 << 40);
-                incomplete.extend(self.incomplete.contains(&n).then_some(target));
-                DriveReport {
-                    path,
-                    state: DriveState::Up {
-                        target,
-                        disk: number as u64,
-                        capacity_bytes: 1 << 40,
-                        free_bytes: 1 << 39,
-                        activity: Default::default(),
-                    },
+                if self.incomplete.contains(&n) {
+                    incomplete.insert(target);
                 }
-            };
-            let drives = (0..self.drives).map(drive).collect();
-            let address = ([192, 0, 2, n as u8], 1).into();
-            serving.extend(down.is_none().then_some(NodeReport {
-                node: name,
-                metadata: address,
-                data: Endpoint { address, rdma: false, tls: false },
-                drives,
-                rails: Vec::new(),
-                archive: None,
-            }));
+                let state = DriveState::Up {
+                    target,
+                    disk: number as u64,
+                    capacity_bytes: 1 << 40,
+                    free_bytes: 1 << 39,
+                    activity: Default::default(),
+                };
+                drives.push(DriveReport { path, state });
+            }
+
+            if self.down_for_s(n).is_none() {
+                let address = ([192, 0, 2, n as u8], 1).into();
+                serving.push(NodeReport {
+                    node: name,
+                    metadata: address,
+                    data: Endpoint { address, rdma: false, tls: false },
+                    drives,
+                    rails: Vec::new(),
+                    archive: None,
+                });
+            }
         }
-        let cluster = cluster(json!([]));
-        let protection = protection(&cluster).unwrap();
+
+        let protection = protection(&cluster(json!([]))).unwrap();
         map.cover(protection, |_| true).unwrap();
-        let members = self.members.iter().map(|n| placement::member_on(&nodes[*n]).unwrap()).collect();
-        let mut fleet =
-            Fleet::new(NOW_S, nodes.clone(), placement::storage_nodes(&cluster, &nodes).unwrap(), all);
-        [STORAGE, ETCD, GUARD]
-            .into_iter()
-            .for_each(|kind| fleet.expect(&json!({"metadata": template(kind, "new")})));
-        let view = PoolView::new(map, serving, incomplete, vec![protection], Notices::default());
+        PoolView::new(map, serving, incomplete, vec![protection], Notices::default())
+    }
+
+    fn observe(&self) -> Observed {
+        let members = self.members.iter().map(|n| placement::member_on(&self.node(*n)).unwrap()).collect();
         Observed {
-            etcd: Choice { members, ..Choice::default() },
-            fleet,
-            view: Some(view),
+            etcd: EtcdChoice { members, ..EtcdChoice::default() },
+            fleet: self.fleet(),
+            view: Some(self.view()),
             ..Observed::default()
         }
     }
 
-    /// The pods to restart, the nodes that are free to drain, and why the others are not.
-    fn plan(&self) -> (Vec<(String, String)>, String, String) {
+    fn plan(&self) -> Summary {
         let observed = self.observe();
         let plan = disruption::plan(&observed.fleet, &observed.etcd.members, observed.view.as_ref(), &[]);
-        let restart =
-            plan.restart.iter().map(|pod| (component(pod).into(), pods::node(pod).into())).collect();
-        (restart, Vec::from_iter(plan.exempt).join(" "), plan.blocked_by.unwrap_or_default())
+        Summary {
+            restart: plan.restart.into_iter().map(id).collect(),
+            exempt: Vec::from_iter(plan.exempt).join(" "),
+            blocked_by: plan.blocked_by.unwrap_or_default(),
+        }
     }
 
     fn next_members(&self, drain: Value) -> String {
@@ -165,15 +247,15 @@ impl Scene {
 fn a_rollout_takes_one_rack_and_one_etcd_member_at_a_time_and_ends() {
     for members in [vec![0, 2, 4], vec![0, 1, 2, 4, 6]] {
         let mut scene = Scene { members, ..Scene::new() }.outdated();
-        while !scene.stale.is_empty() {
-            let (restart, ..) = scene.plan();
+        while !scene.outdated.is_empty() {
+            let restart = scene.plan().restart;
             let racks: BTreeSet<_> =
                 restart.iter().map(|(_, node)| node[1..].parse::<usize>().unwrap() / 2).collect();
             assert!(
-                racks.len() == 1 && restart.iter().filter(|(kind, _)| kind == ETCD).count() <= 1,
+                racks.len() == 1 && restart.iter().filter(|(kind, _)| *kind == Etcd).count() <= 1,
                 "{restart:?}"
             );
-            scene.stale.retain(|pod| !restart.contains(pod));
+            scene.outdated.retain(|pod| !restart.contains(pod));
         }
         assert_eq!(scene.plan(), Default::default());
     }
@@ -188,22 +270,22 @@ fn only_the_rack_that_is_already_out_may_be_disturbed() {
     ];
     for (scene, reason) in scenes {
         let mut scene = scene.outdated();
-        let (restart, exempt, blocked_by) = scene.plan();
+        let Summary { restart, exempt, blocked_by } = scene.plan();
         assert!(
             !restart.is_empty() && restart.iter().all(|(_, node)| node == "n2" || node == "n3"),
             "{restart:?}"
         );
         assert_eq!([exempt, blocked_by], ["n2 n3", reason]);
         scene.incomplete.push(7);
-        let (restart, exempt, _) = scene.plan();
+        let Summary { restart, exempt, .. } = scene.plan();
         assert_eq!((restart, exempt), Default::default());
     }
     let crowded = Scene { members: vec![0, 1, 2], drained: vec![1], ..Scene::new() };
-    assert_eq!(crowded.plan().1, "n1", "the rack's other member is needed for a quorum");
+    assert_eq!(crowded.plan().exempt, "n1", "the rack's other member is needed for a quorum");
 }
 
 #[test]
-fn a_node_that_a_cloud_would_delete_or_whose_tier_is_in_use_is_held_whatever_else_is_allowed() {
+fn a_node_that_a_cloud_would_delete_or_whose_tier_is_in_use_is_undrainable_whatever_else_is_allowed() {
     let mut observed = Scene { drained: vec![3], ..Scene::new() }.observe();
     let mut edit = |name: &str, change: Value| {
         let node = Arc::make_mut(observed.fleet.nodes.get_mut(name).unwrap());
@@ -216,16 +298,9 @@ fn a_node_that_a_cloud_would_delete_or_whose_tier_is_in_use_is_held_whatever_els
         "n6",
         json!({"spec": {"taints": [{"key": "DeletionCandidateOfClusterAutoscaler", "effect": "PreferNoSchedule"}]}}),
     );
-    let report = |node: &str, is_tier_in_use| millrace_protocol::dataset::cache_report::CacheReport {
-        node: node.into(),
-        transports: Vec::new(),
-        trees: Vec::new(),
-        is_tier_in_use,
-        incidents: Vec::new(),
-    };
-    let caches = [report("n0", false), report("n7", true)];
+    let caches = [cache_report("n0", false), cache_report("n7", true)];
     let plan = disruption::plan(&observed.fleet, &observed.etcd.members, observed.view.as_ref(), &caches);
-    assert_eq!(Vec::from_iter(plan.held), ["n2", "n3", "n5", "n7"]);
+    assert_eq!(Vec::from_iter(plan.undrainable), ["n2", "n3", "n5", "n7"]);
     assert!(plan.exempt.is_empty());
     assert_eq!(
         ["n2", "n3", "n5", "n6", "deleted"].map(|node| observed.fleet.is_leaving(node)),
@@ -235,36 +310,30 @@ fn a_node_that_a_cloud_would_delete_or_whose_tier_is_in_use_is_held_whatever_els
 }
 
 #[test]
-fn a_node_whose_tier_was_in_use_stays_held_while_it_has_no_client_pod() {
+fn a_node_whose_tier_was_in_use_stays_undrainable_while_it_has_no_client_pod() {
     let guard = json!({
-        "metadata": {"labels": {COMPONENT_LABEL: GUARD, guards::TIER_LABEL: "true"}},
+        "metadata": {"labels": {COMPONENT_LABEL: Guard.name(), TIER_LABEL: "true"}},
         "spec": {"nodeName": "n7", "containers": []},
     });
     let nodes = Scene::new().observe().fleet.nodes.into_values().collect();
     let fleet = Fleet::new(NOW_S, nodes, Default::default(), vec![serde_json::from_value(guard).unwrap()]);
-    assert_eq!(Vec::from_iter(disruption::plan(&fleet, &[], None, &[]).held), ["n7"]);
+    assert_eq!(Vec::from_iter(disruption::plan(&fleet, &[], None, &[]).undrainable), ["n7"]);
 }
 
 #[test]
-fn nothing_is_disturbed_and_local_tiers_are_still_held_while_the_domains_are_unknown() {
+fn nothing_is_disturbed_and_local_tiers_are_still_undrainable_while_the_domains_are_unknown() {
     let mut observed = Scene::new().outdated().observe();
     observed.fleet.domains.clear();
-    let report = CacheReport {
-        node: "n7".into(),
-        transports: Vec::new(),
-        trees: Vec::new(),
-        is_tier_in_use: true,
-        incidents: Vec::new(),
-    };
+    let report = cache_report("n7", true);
     for view in [observed.view.as_ref(), None] {
         let plan =
             disruption::plan(&observed.fleet, &observed.etcd.members, view, std::slice::from_ref(&report));
         assert!(plan.restart.is_empty() && plan.exempt.is_empty() && plan.blocked_by.is_some());
         assert_eq!(plan.guarded.len(), 8);
-        assert_eq!(Vec::from_iter(plan.held), ["n7"]);
+        assert_eq!(Vec::from_iter(plan.undrainable), ["n7"]);
     }
 
-    let guards = observed.fleet.pods().filter(|pod| component(pod) == GUARD).cloned().collect();
+    let guards = observed.fleet.pods_of(Guard).cloned().collect();
     let fleet = Fleet::new(NOW_S, observed.fleet.nodes.into_values().collect(), Default::default(), guards);
     assert_eq!(disruption::plan(&fleet, &[], None, &[]).guarded.len(), 8);
 }
@@ -276,7 +345,7 @@ fn the_archive_is_erased_only_if_it_passed_its_check_up_to_the_deletion() {
         let mut observed = Scene::new().observe();
         observed.view.as_mut().unwrap().nodes[0].archive = check;
         cluster.status = Some(status::plan(cluster, protection(cluster).unwrap(), observed));
-        erase::includes_archive(cluster)
+        spec::owns_archive(cluster)
     };
     let checks = [Some(Ok(())), None, Some(Err("claimed".to_owned())), Some(Ok(()))];
     assert_eq!(checks.map(|check| erases(&mut cluster, check)), [true, false, false, true]);
@@ -299,7 +368,7 @@ fn a_member_is_replaced_when_it_is_overdue_or_drained_and_the_others_can_spare_i
 fn a_reset_needs_a_lost_quorum_and_the_current_token() {
     let mut cluster = cluster(json!([]));
     let outage = |cluster: &mut StorageCluster, since_s| {
-        let mut ready = conditions::condition("Ready", Err((members::NO_QUORUM, String::new())), None, &[]);
+        let mut ready = conditions::condition("Ready", Err(Reason::NoQuorum.with("")), None, &[]);
         ready.last_transition_time.0 = Timestamp::from_second(since_s).unwrap();
         cluster.status = Some(ClusterStatus { conditions: vec![ready], ..ClusterStatus::default() });
     };
@@ -323,9 +392,9 @@ fn a_reset_needs_a_lost_quorum_and_the_current_token() {
 #[test]
 fn a_lost_quorum_does_not_spread_a_broken_image() {
     let mut scene = Scene { is_stalled: true, ..Scene::new() }.outdated();
-    assert!(scene.plan().0.len() > 8);
-    scene.stale.remove(&(STORAGE.into(), "n0".into()));
-    assert_eq!(scene.plan().0, []);
+    assert!(scene.plan().restart.len() > 8);
+    scene.outdated.remove(&(Storage, "n0".into()));
+    assert_eq!(scene.plan().restart, []);
 }
 
 #[test]

@@ -8,14 +8,12 @@
 //! has only a volume of its own, so its token reaches nothing of the orphan's. A claim's name is no proof of whose it
 //! is, so a claim must also list as it did for the orphan.
 
-use anyhow::Result;
 use k8s_openapi::{
-    api::core::v1::PersistentVolumeClaim,
     apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition,
+    apimachinery::pkg::apis::meta::v1::OwnerReference,
 };
 use kube::{
-    Api, CustomResourceExt, ResourceExt,
-    api::{Patch, PatchParams},
+    CustomResourceExt, ResourceExt,
     runtime::{events::EventType, reflector::ObjectRef},
 };
 use millrace_crds::dataset::Dataset;
@@ -25,14 +23,21 @@ use millrace_protocol::{
 };
 use serde_json::json;
 
-use super::{Obstacle, Record, UID_LABEL, job, objects};
-use crate::{Context, api};
+use super::{
+    error::Error,
+    names::{UID_LABEL, uid, volume_name},
+    record::Record,
+    runs::import_spec,
+};
+use crate::{
+    context::Context,
+    kube::{Kubernetes, build::owned_by, digest, is_deleted},
+};
 
 /// The UID of the Datasets' definition, unless that has gone or is going.
-pub async fn standing_definition(context: &Context) -> Result<Option<String>> {
-    let definitions = Api::<CustomResourceDefinition>::all(context.kubernetes.client.clone());
-    let found = definitions.get_metadata_opt(Dataset::crd_name()).await?;
-    Ok(found.filter(|found| found.metadata.deletion_timestamp.is_none()).and_then(|found| found.uid()))
+pub async fn standing_definition(kubernetes: &Kubernetes) -> kube::Result<Option<String>> {
+    let found = kubernetes.all::<CustomResourceDefinition>().get_metadata_opt(Dataset::crd_name()).await?;
+    Ok(found.filter(|found| !is_deleted(found)).and_then(|found| found.uid()))
 }
 
 fn label_of(dataset: &Dataset, definition: Option<String>) -> Label {
@@ -43,15 +48,19 @@ fn label_of(dataset: &Dataset, definition: Option<String>) -> Label {
     }
     Label {
         owner: Some(format!("{}/{}", dataset.namespace().unwrap_or_default(), dataset.name_any())),
-        source: Some(api::digest(&job::import_spec(&unwaiting))),
+        source: Some(digest(&import_spec(&unwaiting))),
         definition,
     }
 }
 
-async fn keep_label(dataset: &Dataset, context: &Context, record: &mut Record<'_>) -> Result<()> {
+async fn keep_label(
+    dataset: &Dataset,
+    kubernetes: &Kubernetes,
+    record: &mut Record<'_>,
+) -> Result<(), Error> {
     let definition = match &record.volume.label.definition {
         Some(known) => Some(known.clone()),
-        None => standing_definition(context).await?,
+        None => standing_definition(kubernetes).await?,
     };
     let label = label_of(dataset, definition);
     if label != record.volume.label {
@@ -62,12 +71,13 @@ async fn keep_label(dataset: &Dataset, context: &Context, record: &mut Record<'_
 }
 
 /// The orphans that had this Dataset's name and source. One that was deleted from this cluster is none of them.
-async fn namesakes(record: &Record<'_>) -> Result<Vec<Volume>> {
+async fn namesakes(record: &Record<'_>) -> Result<Vec<Volume>, Error> {
     let own = &record.volume.label;
     let mut volumes: Vec<Volume> = record.metadata.datasets().await?;
     volumes.retain(|Volume { id, label, dataset, .. }| {
         *id != record.volume.id
-            && (&label.owner, &label.source) == (&own.owner, &own.source)
+            && label.owner == own.owner
+            && label.source == own.source
             && own.definition.is_some()
             && label.definition != own.definition
             && !dataset.revisions.is_empty()
@@ -76,55 +86,63 @@ async fn namesakes(record: &Record<'_>) -> Result<Vec<Volume>> {
 }
 
 /// Labels the Dataset's volume, and takes the next step of any adoption. That replaces `record`'s volume.
-pub async fn advance(dataset: &Dataset, context: &Context, record: &mut Record<'_>) -> Result<()> {
-    keep_label(dataset, context, record).await?;
+pub async fn advance(
+    dataset: &Dataset,
+    kubernetes: &Kubernetes,
+    record: &mut Record<'_>,
+) -> Result<(), Error> {
+    keep_label(dataset, kubernetes, record).await?;
     let state = &record.volume.dataset;
     let is_new = state.requested.is_none() && state.imported.is_none();
     match state.proof.clone() {
         None if is_new && !namesakes(record).await?.is_empty() => {
-            record.update(DatasetUpdate::WantProof(true)).await
+            record.update(DatasetUpdate::WantProof(true)).await?;
         }
         Some(Proof::Listing(listing)) => {
             let is_listed = |orphan: &Volume| {
                 dataset.spec.source.pvc.is_none()
                     || orphan.dataset.revision(None).is_some_and(|newest| newest.listing == listing)
             };
-            let Some(orphan) = namesakes(record).await?.into_iter().rfind(is_listed) else {
-                return record.update(DatasetUpdate::WantProof(false)).await;
-            };
-            let name = objects::volume_name(dataset);
-            record.metadata.adopt_dataset(orphan.id, name).await?;
-            record.volume = record.metadata.volume(orphan.id).await?.volume;
-            let note = format!("adopted {}, which the pool kept from an earlier object", orphan.spec.name);
-            context.kubernetes.event(dataset, EventType::Normal, "Adopted", &note).await;
-            keep_label(dataset, context, record).await
+            match namesakes(record).await?.into_iter().rfind(is_listed) {
+                Some(orphan) => adopt(dataset, kubernetes, record, &orphan).await?,
+                None => record.update(DatasetUpdate::WantProof(false)).await?,
+            }
         }
-        None | Some(Proof::Wanted) => Ok(()),
+        None | Some(Proof::Wanted) => {}
     }
+    Ok(())
+}
+
+async fn adopt(
+    dataset: &Dataset,
+    kubernetes: &Kubernetes,
+    record: &mut Record<'_>,
+    orphan: &Volume,
+) -> Result<(), Error> {
+    record.metadata.adopt_dataset(orphan.id, volume_name(dataset)).await?;
+    record.volume = record.metadata.volume(orphan.id).await?.volume;
+    let note = format!("adopted {}, which the pool kept from an earlier object", orphan.spec.name);
+    kubernetes.event(dataset, EventType::Normal, "Adopted", &note).await;
+    keep_label(dataset, kubernetes, record).await
 }
 
 /// Has the garbage collector remove a claim that was made for an earlier object of this name, and restored without its
 /// owner. It selects that object's volume, and a selector cannot be changed.
-pub async fn clear_earlier_claim(dataset: &Dataset, context: &Context) -> Result<()> {
+pub async fn clear_earlier_claim(dataset: &Dataset, context: &Context) -> Result<(), Error> {
     let name = dataset.name_any();
-    let namespace = dataset.namespace().unwrap_or_default();
-    let Some(claim) = context.claims.get(&ObjectRef::new(&name).within(&namespace)) else { return Ok(()) };
-    let Some(earlier) = claim.labels().get(UID_LABEL).filter(|uid| **uid != objects::uid(dataset)) else {
+    let key = ObjectRef::new(&name).within(&dataset.namespace().unwrap_or_default());
+    let Some(claim) = context.dataset_claims.get(&key) else { return Ok(()) };
+    let Some(earlier) = claim.labels().get(UID_LABEL).filter(|label| **label != uid(dataset)) else {
         return Ok(());
     };
+
     if claim.owner_references().iter().all(|owner| owner.uid != *earlier) {
-        let mut owners = api::owned_by(dataset);
-        owners[0]["uid"] = earlier.clone().into();
+        let owner = OwnerReference { uid: earlier.clone(), ..owned_by(dataset) };
         let patch =
-            json!({"metadata": {"resourceVersion": claim.resource_version(), "ownerReferences": owners}});
-        let claims = Api::<PersistentVolumeClaim>::namespaced(context.kubernetes.client.clone(), &namespace);
-        claims.patch(&name, &PatchParams::default(), &Patch::Merge(patch)).await?;
+            json!({"metadata": {"resourceVersion": claim.resource_version(), "ownerReferences": [owner]}});
+        context.kubernetes.merge(&*claim, patch).await?;
     }
-    Err(Obstacle(
-        "Binding",
-        format!("the claim {name} of an earlier Dataset is replaced once no pod uses it"),
-    )
-    .into())
+    Err(Error::EarlierClaim { claim: name })
 }
 
 #[cfg(test)]

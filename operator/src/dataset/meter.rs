@@ -22,7 +22,7 @@ struct Series {
     last: Option<Sample>,
 }
 
-/// By the name of the Dataset's volume.
+/// A series for each Dataset that has been seen importing, by the name of its volume.
 #[derive(Default)]
 pub struct Meter(HashMap<String, Series>);
 
@@ -44,7 +44,7 @@ impl Series {
 }
 
 impl Meter {
-    /// The series of any other Dataset ends.
+    /// Takes a sample of each of these Datasets' volumes, and ends the series of any other.
     pub fn note<'a>(&mut self, volumes: impl Iterator<Item = &'a Volume>) {
         let mut earlier = std::mem::take(&mut self.0);
         for volume in volumes {

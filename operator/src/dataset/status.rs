@@ -14,14 +14,20 @@ use millrace_protocol::{
     volume::Volume,
 };
 
-use super::objects;
-use crate::conditions::{Verdict, condition};
+use super::{
+    names::{node_label, volume_name},
+    sharing,
+};
+use crate::kube::conditions::{Finding, Reason, Verdict, condition};
 
 const LISTED_REVISIONS: usize = 32;
 
+/// What one reconciliation has found out. The steps fill this in as they go, so that it is of use however early they
+/// stop.
 #[derive(Default)]
 pub struct Observed {
     pub cluster: Option<String>,
+    /// The Dataset's record in its pool, if every step succeeded.
     pub volume: Option<Volume>,
     pub claim_is_bound: bool,
     /// The nodes that should be warm.
@@ -33,8 +39,8 @@ pub struct Observed {
     pub awaited_writer: Option<String>,
     /// A pod that keeps the claim at its revision.
     pub user: Option<String>,
-    /// What kept the rest from being observed, as a reason and a message.
-    pub obstacle: Option<(&'static str, String)>,
+    /// What kept the rest from being observed.
+    pub obstacle: Option<Finding>,
 }
 
 fn short(revision: &Revision) -> String {
@@ -49,37 +55,41 @@ fn eta(Progress { bytes, done_bytes, bytes_per_second, .. }: Progress) -> Option
     })
 }
 
-fn warmth(dataset: &Dataset, observed: &Observed, volume: &Volume, revision: &Revision) -> (usize, Verdict) {
+/// How far the selected nodes are with staging the revision that pods get.
+struct Warmth {
+    warm_nodes: usize,
+    verdict: Verdict,
+}
+
+fn warmth(dataset: &Dataset, observed: &Observed, volume: &Volume, revision: &Revision) -> Warmth {
     let selected: HashSet<&String> = observed.selected.iter().collect();
     let reports = observed.caches.iter().filter(|cache| selected.contains(&cache.node));
-    let holdings =
+    let copies =
         reports.filter_map(|cache| Some((&cache.node, cache.staged_copy(volume.id, &revision.digest)?)));
-    let (whole, faults): (Vec<_>, Vec<_>) = holdings.partition(|(_, holding)| **holding == StagedCopy::Whole);
-    let warm = whole.len();
+    let (whole, faults): (Vec<_>, Vec<_>) = copies.partition(|(_, copy)| **copy == StagedCopy::Whole);
+    let warm_nodes = whole.len();
     let wanted = selected.len();
     let others =
         if faults.len() > 1 { format!(" (and {} more nodes)", faults.len() - 1) } else { String::new() };
-    let verdict = match faults.first() {
-        _ if dataset.spec.warm.is_none() => Err((
-            "NotRequested",
-            "spec.warm is not set, so a node stages files as pods there read them".into(),
-        )),
-        _ if wanted == 0 => Err(("NoNodes", "no client node matches spec.warm.nodeSelector".into())),
-        Some((node, StagedCopy::Short(bytes))) => {
-            let advice =
-                "raise spec.clients.cache.size of the StorageCluster, free its disk, or raise spec.priority";
-            Err(("CacheFull", format!("{} does not fit on {node}{others}: {advice}", size::display(*bytes))))
-        }
-        Some((node, StagedCopy::Failed(reason))) => Err((
-            "StagingFailed",
-            format!(
-                "on {node}{others}: {reason}; check spec.clients.cache.directory of the StorageCluster, and its health"
-            ),
-        )),
-        _ if warm < wanted => Err(("Staging", format!("{warm} of {wanted} nodes have a copy"))),
-        _ => Ok(("Staged", "every selected node has a verified copy".into())),
+
+    let verdict = if dataset.spec.warm.is_none() {
+        Err(Reason::NotRequested.with("spec.warm is not set, so a node stages files as pods there read them"))
+    } else if wanted == 0 {
+        Err(Reason::NoNodes.with("no client node matches spec.warm.nodeSelector"))
+    } else if let Some((node, StagedCopy::Short(bytes))) = faults.first() {
+        let size = size::display(*bytes);
+        let advice =
+            "raise spec.clients.cache.size of the StorageCluster, free its disk, or raise spec.priority";
+        Err(Reason::CacheFull.with(format!("{size} does not fit on {node}{others}: {advice}")))
+    } else if let Some((node, StagedCopy::Failed(reason))) = faults.first() {
+        let advice = "check spec.clients.cache.directory of the StorageCluster, and its health";
+        Err(Reason::StagingFailed.with(format!("on {node}{others}: {reason}; {advice}")))
+    } else if warm_nodes < wanted {
+        Err(Reason::Staging.with(format!("{warm_nodes} of {wanted} nodes have a copy")))
+    } else {
+        Ok(Reason::Staged.with("every selected node has a verified copy"))
     };
-    (warm, verdict)
+    Warmth { warm_nodes, verdict }
 }
 
 /// Whether pods get what the spec asks for. With no revision yet, this is also why the Dataset is not ready.
@@ -90,63 +100,72 @@ fn currency(
     served: Option<&Revision>,
 ) -> Verdict {
     if let Some(message) = &observed.awaited_writer {
-        return Err(("WaitingForWriters", message.clone()));
+        return Err(Reason::WaitingForWriters.with(message));
     }
-    let (running, failed) = if state.revisions.is_empty() {
-        ("Importing", "ImportFailed")
-    } else {
-        ("Refreshing", "RefreshFailed")
-    };
-    // The owner's source is not a reader's to know of.
-    let hide = |failure: &String| {
-        if dataset.spec.source.dataset.is_some() {
-            "the owner's import is failing".into()
-        } else {
-            failure.clone()
-        }
-    };
-    let failure = state
-        .failure
-        .as_ref()
-        .map(hide)
-        .or(observed.job_trouble.clone())
-        .filter(|_| state.requested.is_some());
-    match (failure, state.revision(dataset.spec.revision.as_deref())) {
-        (_, None) if !state.revisions.is_empty() && state.requested.is_none() => {
-            Err(("NoSuchRevision", "spec.revision is none of status.revisions".into()))
-        }
-        (Some(failure), _) => Err((failed, failure)),
-        (None, Some(wanted)) if state.requested.is_none() && Some(wanted) == served => {
-            match dataset.spec.revision {
-                Some(_) => Ok(("Pinned", format!("pods get {}, as spec.revision asks", short(wanted)))),
-                None => Ok(("Newest", format!("pods get the newest revision, {}", short(wanted)))),
-            }
-        }
-        (None, Some(wanted)) if state.requested.is_none() => {
+    if state.requested.is_some() {
+        return Err(importing(state, import_failure(dataset, observed, state)));
+    }
+
+    match state.revision(dataset.spec.revision.as_deref()) {
+        None if state.revisions.is_empty() => Err(importing(state, None)),
+        None => Err(Reason::NoSuchRevision.with("spec.revision is none of status.revisions")),
+        Some(wanted) if Some(wanted) != served => {
             let user = observed.user.as_ref().map(|pod| format!("; {pod} still does")).unwrap_or_default();
-            Err(("InUse", format!("pods will get {} once none uses the claim{user}", short(wanted))))
+            Err(Reason::InUse.with(format!("pods will get {} once none uses the claim{user}", short(wanted))))
         }
-        (None, _) => Err((running, "copying the source into the pool".into())),
+        Some(wanted) if dataset.spec.revision.is_some() => {
+            Ok(Reason::Pinned.with(format!("pods get {}, as spec.revision asks", short(wanted))))
+        }
+        Some(wanted) => Ok(Reason::Newest.with(format!("pods get the newest revision, {}", short(wanted)))),
     }
 }
 
-fn measure(status: &mut DatasetStatus, state: &DatasetState, served: Option<&Revision>) {
-    let totals = served
-        .map(|revision| (revision.files, revision.bytes))
-        .or(state.progress.map(|progress| (progress.files, progress.bytes)));
-    (status.files, status.bytes) = totals.map(|(files, bytes)| (files as i64, bytes as i64)).unzip();
-    status.size = totals.map(|(_, bytes)| size::display(bytes));
+/// Why the requested import is failing, if it is.
+fn import_failure(dataset: &Dataset, observed: &Observed, state: &DatasetState) -> Option<String> {
+    match &state.failure {
+        // The owner's source is not a reader's to know of.
+        Some(_) if sharing::is_reader(dataset) => Some("the owner's import is failing".into()),
+        Some(failure) => Some(failure.clone()),
+        None => observed.job_trouble.clone(),
+    }
+}
+
+/// Describes an import that has not ended. Any import but the first is a refresh.
+fn importing(state: &DatasetState, failure: Option<String>) -> Finding {
+    const COPYING: &str = "copying the source into the pool";
+    let is_first = state.revisions.is_empty();
+    match failure {
+        Some(failure) if is_first => Reason::ImportFailed.with(failure),
+        Some(failure) => Reason::RefreshFailed.with(failure),
+        None if is_first => Reason::Importing.with(COPYING),
+        None => Reason::Refreshing.with(COPYING),
+    }
+}
+
+/// How far the latest import has come. It is under 100% until the revision has been published.
+fn percentage(state: &DatasetState) -> Option<String> {
+    if let Some(progress) = state.progress {
+        let percent = u128::from(progress.done_bytes) * 100 / u128::from(progress.bytes.max(1));
+        return Some(format!("{}%", percent.min(99)));
+    }
+    state.imported.as_ref()?;
+    Some(if state.requested.is_some() { "0%" } else { "100%" }.into())
+}
+
+/// Fills in the sizes, the import's progress and the revisions.
+fn measure(status: &mut DatasetStatus, observed: &Observed, state: &DatasetState, served: Option<&Revision>) {
+    let files = served.map(|revision| revision.files).or(state.progress.map(|progress| progress.files));
+    let bytes = served.map(|revision| revision.bytes).or(state.progress.map(|progress| progress.bytes));
+    status.files = files.map(|files| files as i64);
+    status.bytes = bytes.map(|bytes| bytes as i64);
+    status.size = bytes.map(size::display);
     status.skipped = served.map(|revision| revision.skipped as i64).filter(|skipped| *skipped > 0);
-    status.progress = match state.progress {
-        Some(progress) => Some(format!(
-            "{}%",
-            (u128::from(progress.done_bytes) * 100 / u128::from(progress.bytes.max(1))).min(99)
-        )),
-        None => state.imported.as_ref().map(|_| if state.requested.is_some() { "0%" } else { "100%" }.into()),
-    };
-    let moving = state.progress.filter(|_| state.failure.is_none());
+
+    status.progress = percentage(state);
+    let moving = state.progress.filter(|_| state.failure.is_none() && observed.job_trouble.is_none());
     status.rate = moving.map(|progress| format!("{}/s", size::display(progress.bytes_per_second)));
     status.eta = moving.and_then(eta);
+
     status.revision = served.map(short);
     let listed = |revision: &Revision| RevisionStatus {
         revision: short(revision),
@@ -159,47 +178,51 @@ fn measure(status: &mut DatasetStatus, state: &DatasetState, served: Option<&Rev
         state.imported.as_ref().and_then(|(_, at_s)| Timestamp::from_second(*at_s as i64).ok()).map(Time);
 }
 
+fn not_ready() -> Verdict {
+    Err(Reason::NotReady.with("the Dataset is not ready"))
+}
+
+fn phase(ready: &Verdict, warm: &Verdict) -> &'static str {
+    match ready {
+        Ok(_) if warm.is_ok() => "Warm",
+        Ok(_) => "Ready",
+        Err(Finding { reason: Reason::Importing | Reason::Binding, .. }) => "Importing",
+        Err(Finding { reason: Reason::ImportFailed, .. }) => "Failed",
+        Err(_) => "Pending",
+    }
+}
+
 pub fn plan(dataset: &Dataset, observed: Observed) -> DatasetStatus {
     let earlier = dataset.status.clone().unwrap_or_default();
     let cluster = observed.cluster.clone().or(earlier.cluster.clone());
-    let node_label = Some(objects::node_label(dataset));
+    let node_label = Some(node_label(dataset));
     let mut status = DatasetStatus { cluster, node_label, rate: None, eta: None, ..earlier.clone() };
-    let not_ready = || Err(("NotReady", "the Dataset is not ready".into()));
-    let mut warm_nodes = 0;
-    let mut warm = not_ready();
-    let mut current = not_ready();
+
+    let mut warm = Warmth { warm_nodes: 0, verdict: not_ready() };
+    let mut up_to_date = not_ready();
     let ready = match &observed.volume {
         None => observed.obstacle.clone().map_or_else(not_ready, Err),
         Some(volume @ Volume { dataset: state, .. }) => {
-            let served = state.claim(&objects::volume_name(dataset)).and_then(|claim| state.served(claim));
-            measure(&mut status, state, served);
-            if observed.job_trouble.is_some() {
-                status.rate = None;
-                status.eta = None;
-            }
+            let served = state.claim(&volume_name(dataset)).and_then(|claim| state.served(claim));
+            measure(&mut status, &observed, state, served);
             match served {
                 None => currency(dataset, &observed, state, served),
                 Some(_) if !observed.claim_is_bound => {
-                    Err(("Binding", "waiting for the claim to bind".into()))
+                    Err(Reason::Binding.with("waiting for the claim to bind"))
                 }
                 Some(revision) => {
-                    (warm_nodes, warm) = warmth(dataset, &observed, volume, revision);
-                    current = currency(dataset, &observed, state, served);
-                    Ok(("Imported", "a verified, protected copy is in the pool".into()))
+                    warm = warmth(dataset, &observed, volume, revision);
+                    up_to_date = currency(dataset, &observed, state, served);
+                    Ok(Reason::Imported.with("a verified, protected copy is in the pool"))
                 }
             }
         }
     };
-    let phase = match (&ready, &warm) {
-        (Ok(_), Ok(_)) => "Warm",
-        (Ok(_), Err(_)) => "Ready",
-        (Err(("Importing" | "Binding", _)), _) => "Importing",
-        (Err(("ImportFailed", _)), _) => "Failed",
-        (Err(_), _) => "Pending",
-    };
-    status.phase = Some(phase.into());
-    status.warm = dataset.spec.warm.as_ref().map(|_| format!("{warm_nodes}/{}", observed.selected.len()));
-    let conditions = [("Ready", ready), ("Warm", warm), ("UpToDate", current)];
+
+    status.phase = Some(phase(&ready, &warm.verdict).into());
+    status.warm =
+        dataset.spec.warm.as_ref().map(|_| format!("{}/{}", warm.warm_nodes, observed.selected.len()));
+    let conditions = [("Ready", ready), ("Warm", warm.verdict), ("UpToDate", up_to_date)];
     status.conditions = conditions
         .map(|(kind, verdict)| condition(kind, verdict, dataset.metadata.generation, &earlier.conditions))
         .into();
@@ -221,11 +244,8 @@ mod tests {
             serde_json::from_value(json!({"source": {"s3": {"url": "s3://b"}}, "warm": {}})).unwrap(),
         );
         let [new, old] = ["a", "b"].map(|digit| Revision { digest: digit.repeat(64), ..Revision::default() });
-        let claim = Claim {
-            name: objects::volume_name(&dataset),
-            revision: Some(old.digest.clone()),
-            ..Claim::default()
-        };
+        let claim =
+            Claim { name: volume_name(&dataset), revision: Some(old.digest.clone()), ..Claim::default() };
         let state = DatasetState {
             revisions: vec![new.clone(), old.clone()],
             claims: vec![claim],
@@ -236,7 +256,7 @@ mod tests {
             ..Volume::new(VolumeId(1), VolumeSpec::new("v", "2+1".parse().unwrap()))
         };
         let report = |number: u32| {
-            let (revision, holding) = [
+            let (revision, copy) = [
                 (&old, StagedCopy::Whole),
                 (&new, StagedCopy::Whole),
                 (&old, StagedCopy::Short(3 << 30)),
@@ -248,7 +268,7 @@ mod tests {
                 transports: Vec::new(),
                 is_tier_in_use: false,
                 incidents: Vec::new(),
-                trees: vec![(volume.id, revision.digest.clone(), holding)],
+                trees: vec![(volume.id, revision.digest.clone(), copy)],
             }
         };
         let selected = (0..1000).map(|number| format!("node-{number}")).collect();

@@ -2,7 +2,6 @@
 
 use std::path::{Component, Path, PathBuf};
 
-use anyhow::Result;
 use k8s_openapi::{
     api::{
         batch::v1::Job,
@@ -10,13 +9,13 @@ use k8s_openapi::{
     },
     apimachinery::pkg::apis::meta::v1::Time,
 };
-use kube::{Api, ResourceExt, api::ListParams};
+use kube::{ResourceExt, api::ListParams};
 use millrace_core::clock::unix_seconds;
 use millrace_crds::{dataset::Dataset, source::ClaimSource};
 use millrace_protocol::dataset::{Clearance, DatasetUpdate};
 
-use super::{Record, job};
-use crate::Context;
+use super::{error::Error, record::Record, runs::new_run};
+use crate::kube::Kubernetes;
 
 /// The folder of a claim that a Dataset reads.
 struct Folder<'a> {
@@ -44,13 +43,13 @@ fn claims(pod: &PodSpec) -> impl Iterator<Item = (&str, &PersistentVolumeClaimVo
 enum Outcome {
     Pending,
     Succeeded,
-    /// When it did, if that is known.
+    /// It failed at this time, if that is known.
     Failed(Option<Time>),
 }
 
 /// A Job or a pod that can, or could, write to the folder.
 struct Writer {
-    /// As in "the Job fill".
+    /// Its kind and name, as in "the Job fill".
     title: String,
     created: Option<Time>,
     outcome: Outcome,
@@ -70,7 +69,7 @@ impl Writer {
         Self { title: format!("the Job {}", job.name_any()), created: job.creation_timestamp(), outcome }
     }
 
-    /// `None` for an ended pod of a Job, which speaks for it.
+    /// The pod as a writer, or `None` for an ended pod of a Job, since the Job speaks for it.
     fn of_pod(pod: &Pod) -> Option<Self> {
         let status = pod.status.clone().unwrap_or_default();
         let containers = status.container_statuses.into_iter().flatten();
@@ -88,7 +87,8 @@ impl Writer {
         })
     }
 
-    /// One that ran beside a failed writer did other work. Only one that was made afterwards can have redone it.
+    /// Whether this writer failed, and no other has redone its work. One that ran beside it did other work, so only one
+    /// that was made afterwards counts.
     fn has_left_work(&self, all: &[Self]) -> bool {
         let Outcome::Failed(ended) = &self.outcome else { return false };
         let is_rerun = |other: &Self| other.created > self.created && other.created >= *ended;
@@ -144,19 +144,20 @@ impl Folder<'_> {
 }
 
 /// Returns what the requested import must wait for, if anything, and otherwise clears it to publish.
-pub async fn check(dataset: &Dataset, context: &Context, record: &mut Record<'_>) -> Result<Option<String>> {
+pub async fn check(
+    dataset: &Dataset,
+    kubernetes: &Kubernetes,
+    record: &mut Record<'_>,
+) -> Result<Option<String>, Error> {
     let state = &record.volume.dataset;
     let source = dataset.spec.source.pvc.as_ref().filter(|source| source.waits_for_writers());
     let Some(source) = source.filter(|_| state.requested.is_some()) else { return Ok(None) };
-    let namespace = dataset.namespace().unwrap_or_default();
     let name = dataset.name_any();
     let folder = Folder { source, awaited_claim: state.revisions.is_empty().then_some(&name) };
 
     // `state` is older than these lists, and so is the question in it.
-    let jobs = Api::<Job>::namespaced(context.kubernetes.client.clone(), &namespace);
-    let jobs = jobs.list(&ListParams::default()).await?.items;
-    let pods = Api::<Pod>::namespaced(context.kubernetes.client.clone(), &namespace);
-    let pods = pods.list(&ListParams::default()).await?.items;
+    let jobs = kubernetes.beside::<Job>(dataset).list(&ListParams::default()).await?.items;
+    let pods = kubernetes.beside::<Pod>(dataset).list(&ListParams::default()).await?.items;
     let obstacle = folder.obstacle(&jobs, &pods);
     match (&obstacle, state.clearance) {
         (None, Some(Clearance::Asked(question))) => {
@@ -164,7 +165,7 @@ pub async fn check(dataset: &Dataset, context: &Context, record: &mut Record<'_>
         }
         // An import that began before the writer appeared is void, and so is its complaint about missing files.
         (Some(_), _) if state.importing.is_some() || state.failure.is_some() => {
-            let run = job::new_run(dataset, state, unix_seconds());
+            let run = new_run(dataset, state, unix_seconds());
             record.update(DatasetUpdate::Request { run }).await?;
         }
         _ => {}

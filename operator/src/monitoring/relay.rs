@@ -23,24 +23,29 @@ use kube::{Api, ResourceExt};
 use millrace_telemetry::access::is_token;
 use tokio::net::TcpListener;
 
+use crate::kube::build::{APP_NAME, NAME_LABEL};
+
 const TIMEOUT: Duration = Duration::from_secs(8);
 const MAX_TOKEN_BYTES: usize = 8 << 10;
 
+/// Where the relay listens, and the file with the token that callers must present.
 pub struct RelaySettings {
     pub address: SocketAddr,
     pub token_file: PathBuf,
 }
 
 struct Relay {
-    /// Those of Millrace's own namespace.
+    /// The pods of Millrace's own namespace.
     pods: Api<Pod>,
     token_file: PathBuf,
     http: reqwest::Client,
 }
 
-/// `None` unless the pod is Millrace's, and has started.
+/// Where the pod serves its metrics, or `None` unless it is Millrace's and has started.
 fn metrics_address(pod: &Pod) -> Option<SocketAddr> {
-    pod.labels().get("app.kubernetes.io/name").filter(|name| *name == "millrace")?;
+    if pod.labels().get(NAME_LABEL)? != APP_NAME {
+        return None;
+    }
     let ip: IpAddr = pod.status.as_ref()?.pod_ip.as_ref()?.parse().ok()?;
     let mut ports =
         pod.spec.as_ref()?.containers.iter().flat_map(|container| container.ports.iter().flatten());
@@ -101,7 +106,7 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::monitoring::tests::client_of;
+    use crate::monitoring::token::tests::client_of;
 
     /// On a loopback address of its own, so that nothing else takes the port meanwhile.
     fn free_address() -> SocketAddr {

@@ -3,9 +3,10 @@
 use kube::ResourceExt;
 use millrace_crds::cluster::StorageCluster;
 
+/// How many consecutive host ports a cluster uses.
 pub const PORT_COUNT: i32 = Port::EtcdMetrics as i32 + 1;
 
-/// Offsets from `spec.network.port`.
+/// A cluster's ports, as offsets from `spec.network.port`.
 #[derive(Clone, Copy)]
 pub enum Port {
     Data,
@@ -19,6 +20,7 @@ pub enum Port {
 
 pub struct Names<'a> {
     pub cluster: String,
+    /// The operator's namespace, in which the cluster's pods run.
     pub namespace: &'a str,
     first_port: i32,
 }
@@ -28,10 +30,12 @@ impl<'a> Names<'a> {
         Self { cluster: cluster.name_any(), namespace, first_port: cluster.spec.network.port }
     }
 
+    /// The name of one of the cluster's objects.
     pub fn object(&self, part: &str) -> String {
         format!("millrace-{}-{part}", self.cluster)
     }
 
+    /// The name of the Secret that has the cluster's keys.
     pub fn keys(&self) -> String {
         self.object("keys")
     }
@@ -40,13 +44,13 @@ impl<'a> Names<'a> {
         self.first_port + port as i32
     }
 
-    /// Resolves to every storage node.
+    /// The address of the metadata servers, whose name resolves to every storage node.
     pub fn seed(&self) -> String {
         format!("{}.{}.svc:{}", self.object("metadata"), self.namespace, self.port(Port::Metadata))
     }
 
-    /// Marks the nodes that hold etcd's data, with their number. It outlives the cluster's object, so that
-    /// applying that again finds the data.
+    /// The label of the nodes that have etcd's data. Its value is how many they are. It outlives the StorageCluster, so
+    /// that applying that again finds the data.
     pub fn member_label(&self) -> String {
         format!("metadata.millrace.dev/{}", self.cluster)
     }

@@ -1,12 +1,15 @@
 //! Which nodes a DaemonSet of ours runs on, and which are on their way out.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::collections::BTreeMap;
 
 use k8s_openapi::api::core::v1::{Node, NodeCondition, Taint, Toleration};
 use kube::ResourceExt;
+use millrace_crds::cluster::StorageCluster;
+
+use super::is_deleted;
 
 const GPU_TAINT: &str = "nvidia.com/gpu";
-/// New nodes may start with this, and lose it once they can mount.
+/// A taint that new nodes may start with. The operator lifts it once they can mount volumes.
 pub const STARTUP_TAINT: &str = "millrace.dev/not-ready";
 
 /// What Karpenter, cluster-autoscaler, AWS's termination handler and GKE put on a node that they are removing.
@@ -26,14 +29,14 @@ const MANAGED_LABELS: [&str; 4] = [
     "kubernetes.azure.com/agentpool",
 ];
 
-/// Adds what every DaemonSet of ours tolerates.
+/// A toleration of every taint that has this key.
+pub fn tolerating(key: &str) -> Toleration {
+    Toleration { key: Some(key.into()), operator: Some("Exists".into()), ..Toleration::default() }
+}
+
+/// These tolerations, and those that every storage and client pod has.
 pub fn with_defaults(tolerations: &[Toleration]) -> Vec<Toleration> {
-    let any = |key: &str| Toleration {
-        key: Some(key.into()),
-        operator: Some("Exists".into()),
-        ..Toleration::default()
-    };
-    [tolerations, &[GPU_TAINT, STARTUP_TAINT].map(any)].concat()
+    [tolerations, &[GPU_TAINT, STARTUP_TAINT].map(tolerating)].concat()
 }
 
 fn tolerates(toleration: &Toleration, taint: &Taint) -> bool {
@@ -49,12 +52,12 @@ pub fn has_labels(node: &Node, selector: &BTreeMap<String, String>) -> bool {
     selector.iter().all(|(key, value)| node.labels().get(key) == Some(value))
 }
 
-fn taints(node: &Node) -> impl Iterator<Item = &Taint> {
+pub fn taints(node: &Node) -> impl Iterator<Item = &Taint> {
     node.spec.iter().flat_map(|spec| spec.taints.iter().flatten())
 }
 
 /// The taints that keep a DaemonSet's new pods off a node.
-fn barriers<'a>(node: &'a Node, tolerations: &[Toleration]) -> Vec<&'a Taint> {
+fn blocking_taints<'a>(node: &'a Node, tolerations: &[Toleration]) -> Vec<&'a Taint> {
     let tolerations = with_defaults(tolerations);
     let is_harmless = |taint: &Taint| {
         taint.effect == "PreferNoSchedule"
@@ -66,26 +69,22 @@ fn barriers<'a>(node: &'a Node, tolerations: &[Toleration]) -> Vec<&'a Taint> {
 
 /// Whether a DaemonSet starts a pod on the node. One that is down or cordoned still counts.
 pub fn is_selected(node: &Node, selector: &BTreeMap<String, String>, tolerations: &[Toleration]) -> bool {
-    has_labels(node, selector) && barriers(node, tolerations).is_empty()
+    has_labels(node, selector) && blocking_taints(node, tolerations).is_empty()
 }
 
 /// Whether a DaemonSet leaves a pod that it has on the node, as it does under a NoSchedule taint.
 pub fn may_stay(node: &Node, selector: &BTreeMap<String, String>, tolerations: &[Toleration]) -> bool {
-    has_labels(node, selector) && barriers(node, tolerations).iter().all(|taint| taint.effect != "NoExecute")
+    has_labels(node, selector)
+        && blocking_taints(node, tolerations).iter().all(|taint| taint.effect != "NoExecute")
 }
 
-/// In order of name.
-pub fn selected<'a>(
-    nodes: &'a [Arc<Node>],
-    selector: &BTreeMap<String, String>,
-    tolerations: &[Toleration],
-) -> Vec<&'a Node> {
-    let mut selected: Vec<&Node> = nodes.iter().map(|node| &**node).collect();
-    selected.retain(|node| is_selected(node, selector, tolerations));
-    selected.sort_by_key(|node| node.name_any());
-    selected
+/// Whether the cluster's client DaemonSet starts a pod on the node.
+pub fn is_client(node: &Node, cluster: &StorageCluster) -> bool {
+    let clients = &cluster.spec.clients;
+    is_selected(node, &clients.node_selector, &clients.tolerations)
 }
 
+/// The node's internal IPv4 address.
 pub fn internal_address(node: &Node) -> Option<&str> {
     let addresses = node.status.iter().flat_map(|status| status.addresses.iter().flatten());
     addresses
@@ -105,24 +104,17 @@ pub fn is_ready(node: &Node) -> bool {
     readiness(node).is_some_and(|condition| condition.status == "True")
 }
 
-/// In seconds since the Unix epoch.
+/// When a node that is not ready became so, in seconds since the Unix epoch.
 pub fn down_since(node: &Node) -> Option<i64> {
-    Some(
-        readiness(node)
-            .filter(|condition| condition.status != "True")?
-            .last_transition_time
-            .as_ref()?
-            .0
-            .as_second(),
-    )
+    let condition = readiness(node).filter(|condition| condition.status != "True")?;
+    Some(condition.last_transition_time.as_ref()?.0.as_second())
 }
 
 fn is_being_removed(node: &Node) -> bool {
-    node.metadata.deletion_timestamp.is_some()
-        || taints(node).any(|taint| REMOVAL_TAINTS.contains(&&*taint.key))
+    is_deleted(node) || taints(node).any(|taint| REMOVAL_TAINTS.contains(&&*taint.key))
 }
 
-/// Autoscalers taint a node in place of cordoning it.
+/// Whether the node takes no new pods. Autoscalers taint a node in place of cordoning it.
 pub fn is_cordoned(node: &Node) -> bool {
     node.spec.as_ref().is_some_and(|spec| spec.unschedulable == Some(true)) || is_being_removed(node)
 }

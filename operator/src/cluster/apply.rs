@@ -1,0 +1,83 @@
+//! Applying a cluster's keys, its DaemonSets and the objects that those depend on.
+
+use k8s_openapi::api::apps::v1::DaemonSet;
+use kube::ResourceExt;
+use millrace_crds::cluster::StorageCluster;
+
+use super::{
+    error::Error,
+    fleet::Fleet,
+    keys::{self, Keyring, KeysPlan},
+    labels,
+    members::EtcdChoice,
+    objects::{self, Objects},
+};
+use crate::{
+    context::Context,
+    kube::{Kubernetes, error::WriteError},
+    pool::{names::Names, spec},
+};
+
+/// Makes the cluster's keys or takes the next step of their rotation, and returns the keys that pods should have.
+pub async fn keyring(
+    cluster: &StorageCluster,
+    context: &Context,
+    names: &Names<'_>,
+    etcd: &EtcdChoice,
+    fleet: &Fleet,
+) -> Result<Keyring, Error> {
+    let stored = context.pools.keys(cluster).await?;
+    let version = stored.as_ref().and_then(|stored| stored.secret.resource_version.clone());
+    match keys::plan(cluster, stored, &etcd.members, fleet)? {
+        KeysPlan::Keep(keyring) => Ok(keyring),
+        KeysPlan::Store(keyring) => {
+            context.kubernetes.ensure(objects::keys_secret(cluster, names, &keyring, version)?).await?;
+            Ok(keyring)
+        }
+    }
+}
+
+/// Applies everything but the keys and the guards, and tells the fleet what its pods should be. While the failure
+/// domains are unknown, it leaves the storage DaemonSets as they are, and deletes nothing.
+pub async fn workloads(
+    kubernetes: &Kubernetes,
+    objects: &Objects<'_>,
+    fleet: &mut Fleet,
+) -> Result<(), WriteError> {
+    fleet.expect(&objects.guard_template());
+    kubernetes.ensure(objects.bootstrap_config()).await?;
+    let mut wanted = vec![daemon_set(kubernetes, fleet, objects.client()).await?];
+    kubernetes.ensure(objects.service()).await?;
+    kubernetes.ensure(objects.storage_class()).await?;
+    if spec::uses_etcd(objects.cluster) {
+        wanted.push(daemon_set(kubernetes, fleet, objects.etcd()).await?);
+    }
+    if fleet.knows_domains() {
+        if objects.has_domain_files() {
+            kubernetes.ensure(objects.domain_files(&fleet.domains)).await?;
+        }
+        for set in &objects.cluster.spec.storage {
+            wanted.push(daemon_set(kubernetes, fleet, objects.storage(set)).await?);
+        }
+    }
+
+    let daemon_sets = kubernetes.within::<DaemonSet>(objects.names.namespace);
+    for found in daemon_sets.list(&labels::of_cluster(objects.names)).await? {
+        if fleet.knows_domains() && !wanted.contains(&found.uid()) {
+            kubernetes.delete(&found).await?;
+        }
+    }
+    Ok(())
+}
+
+/// Applies a DaemonSet, and returns its UID.
+async fn daemon_set(
+    kubernetes: &Kubernetes,
+    fleet: &mut Fleet,
+    daemon_set: DaemonSet,
+) -> Result<Option<String>, WriteError> {
+    if let Some(spec) = &daemon_set.spec {
+        fleet.expect(&spec.template);
+    }
+    Ok(kubernetes.ensure(daemon_set).await?.uid())
+}

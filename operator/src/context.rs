@@ -1,0 +1,22 @@
+//! What all the reconcilers share: the settings, the clients and the caches of objects.
+
+use std::sync::Arc;
+
+use k8s_openapi::api::core::v1::{Node, PersistentVolume, PersistentVolumeClaim};
+use kube::runtime::reflector::Store;
+use millrace_crds::dataset::Dataset;
+
+use crate::{kube::Kubernetes, pool::Pools, settings::Settings};
+
+pub struct Context {
+    pub settings: Settings,
+    pub kubernetes: Kubernetes,
+    pub nodes: Store<Node>,
+    pub datasets: Store<Dataset>,
+    /// The claims that were made for Datasets.
+    pub dataset_claims: Store<PersistentVolumeClaim>,
+    /// The PersistentVolumes that were made for Datasets.
+    pub dataset_volumes: Store<PersistentVolume>,
+    pub pools: Arc<Pools>,
+    pub csi: millrace_csi::controller::Controller,
+}

@@ -1,0 +1,156 @@
+//! Running a Dataset's import Job, watching its pods, and removing it afterwards.
+
+use k8s_openapi::{
+    api::{
+        batch::v1::Job,
+        core::v1::{PersistentVolume, PersistentVolumeClaim, Pod},
+    },
+    apimachinery::pkg::apis::meta::v1::Time,
+};
+use kube::{ResourceExt, api::ListParams};
+use millrace_admin::connection::MetadataClient;
+use millrace_core::{clock::unix_seconds, ids::VolumeId};
+use millrace_crds::{cluster::StorageCluster, dataset::Dataset};
+use millrace_csi::handle::Handle;
+use millrace_protocol::dataset::DatasetState;
+use millrace_transport::{credential::Permissions, keys::Keys};
+
+use super::{
+    error::Error,
+    names::{UID_LABEL, uid},
+    objects,
+    runs::import_spec,
+};
+use crate::{
+    context::Context,
+    kube::{Kubernetes, pods, volumes},
+    pool::names::Names,
+};
+
+/// A token is replaced this often, and lasts from one to two such periods.
+const TOKEN_PERIOD_S: u64 = 1800;
+/// The imports of a namespace share one Secret, which has room for 1 MiB.
+const MAX_SPEC_BYTES: usize = 256 << 10;
+/// How long a Job may have no pod, or stand finished with nothing to show, before that counts.
+const GRACE_S: i64 = 15;
+/// How long a pod may take to start, before that counts. Its source may have failed to mount.
+const START_S: i64 = 120;
+/// How long a Job may go on tidying up after its revision has been published.
+const TIDYING_S: u64 = 5;
+
+/// What a Dataset's import Job is run with.
+pub struct Importer<'a> {
+    pub dataset: &'a Dataset,
+    pub context: &'a Context,
+    pub cluster: &'a StorageCluster,
+    pub keys: &'a Keys,
+}
+
+impl Importer<'_> {
+    /// Keeps the run's Job going, and returns what is wrong with its pods, if anything.
+    pub async fn keep(&self, volume: VolumeId, run: &str) -> Result<Option<String>, Error> {
+        let Self { dataset, context, cluster, keys } = *self;
+        let kubernetes = &context.kubernetes;
+        if import_spec(dataset).len() > MAX_SPEC_BYTES {
+            return Err(Error::SpecTooLarge);
+        }
+
+        let expires_unix_s = (unix_seconds() / TOKEN_PERIOD_S + 2) * TOKEN_PERIOD_S;
+        let token = keys.cluster_key.issue(Permissions::Volume { volume, expires_unix_s });
+        kubernetes.apply_as(&uid(dataset), &objects::token_secret(dataset, &token, &keys.ca_pem)).await?;
+
+        let seed = Names::of(cluster, &context.settings.namespace).seed();
+        let current = kubernetes.ensure(objects::job(dataset, &context.settings, &seed, volume, run)).await?;
+        for job in self.jobs().await? {
+            // One that ended long ago with no revision to show runs again.
+            if job.uid() != current.uid() || has_ended_long_ago(&job) {
+                kubernetes.delete(&job).await?;
+            }
+        }
+
+        let of_job =
+            ListParams::default().labels(&format!("batch.kubernetes.io/job-name={}", current.name_any()));
+        let pods = kubernetes.beside::<Pod>(dataset).list(&of_job).await?.items;
+        Ok(trouble(dataset, &current, &pods))
+    }
+
+    /// Removes the Jobs and the token of a Dataset that has no import to do, or none yet.
+    pub async fn end(&self, state: &DatasetState) -> Result<(), Error> {
+        let may_be_tidying =
+            state.imported.as_ref().is_some_and(|(_, at_s)| at_s + TIDYING_S >= unix_seconds());
+        if may_be_tidying {
+            return Ok(());
+        }
+
+        let kubernetes = &self.context.kubernetes;
+        let jobs = self.jobs().await?;
+        for job in &jobs {
+            kubernetes.delete(job).await?;
+        }
+        if !jobs.is_empty() {
+            kubernetes.apply_as(&uid(self.dataset), &objects::emptied_token_secret(self.dataset)).await?;
+        }
+        Ok(())
+    }
+
+    async fn jobs(&self) -> kube::Result<Vec<Job>> {
+        let of_dataset = ListParams::default().labels(&format!("{UID_LABEL}={}", uid(self.dataset)));
+        Ok(self.context.kubernetes.beside::<Job>(self.dataset).list(&of_dataset).await?.items)
+    }
+}
+
+/// Whether the time is known, and is more than `seconds` ago.
+fn is_older_than(time: Option<&Time>, seconds: i64) -> bool {
+    time.is_some_and(|time| time.0.as_second() + seconds < unix_seconds() as i64)
+}
+
+fn has_ended_long_ago(job: &Job) -> bool {
+    let conditions = job.status.iter().flat_map(|status| status.conditions.iter().flatten());
+    let mut endings = conditions.filter(|condition| matches!(&*condition.type_, "Complete" | "Failed"));
+    is_older_than(endings.find_map(|ending| ending.last_transition_time.as_ref()), GRACE_S)
+}
+
+/// Why the Job's pods are not running, as a message.
+fn trouble(dataset: &Dataset, job: &Job, pods: &[Pod]) -> Option<String> {
+    let (field, _, service_account) = dataset.spec.source.access();
+    if pods.is_empty() && is_older_than(job.metadata.creation_timestamp.as_ref(), GRACE_S) {
+        let suspect = match service_account {
+            Some(_) => format!("spec.source.{field}.serviceAccountName, and "),
+            None => String::new(),
+        };
+        return Some(format!("the Job {} cannot make pods: check {suspect}its events", job.name_any()));
+    }
+
+    let trouble = pods.iter().find_map(|pod| pods::trouble(pod).or_else(|| slow_start(pod)))?;
+    let advice = if dataset.spec.source.pvc.is_some() { "; check spec.source.pvc.claimName" } else { "" };
+    Some(format!("{trouble}{advice}"))
+}
+
+fn slow_start(pod: &Pod) -> Option<String> {
+    let is_old = is_older_than(pod.metadata.creation_timestamp.as_ref(), START_S);
+    let is_stuck = is_old && pods::phase(pod) == Some("Pending");
+    is_stuck.then(|| format!("pod {} does not start: see its events", pod.name_any()))
+}
+
+/// The volume of this pool that the source's claim is bound to. The Job mounts all of it, so it may share its blobs.
+pub async fn lender(
+    dataset: &Dataset,
+    kubernetes: &Kubernetes,
+    cluster: &StorageCluster,
+    metadata: &MetadataClient,
+) -> Result<Option<VolumeId>, Error> {
+    let Some(source) = &dataset.spec.source.pvc else { return Ok(None) };
+    let claims = kubernetes.beside::<PersistentVolumeClaim>(dataset);
+    let Some(claim) = claims.get_opt(&source.claim_name).await? else { return Ok(None) };
+    let Some(name) = claim.spec.as_ref().and_then(|spec| spec.volume_name.as_ref()) else { return Ok(None) };
+    let Some(volume) = kubernetes.all::<PersistentVolume>().get_opt(name).await? else { return Ok(None) };
+
+    // A claim can name any volume, but only the volume says whose it is.
+    if volumes::claim_of(&volume).is_none_or(|bound| bound.uid != claim.uid()) {
+        return Ok(None);
+    }
+    let handle = volumes::handle_of(&volume).and_then(Handle::parse);
+    let Some(handle) = handle.filter(|handle| handle.cluster == cluster.name_any()) else { return Ok(None) };
+    let found = metadata.find_volume(&handle.name).await?;
+    Ok(found.filter(|found| !found.volume.spec.is_dataset).map(|found| found.volume.id))
+}

@@ -1,0 +1,55 @@
+//! The objects of made-up Datasets.
+
+use k8s_openapi::ByteString;
+use millrace_core::ids::VolumeId;
+use millrace_crds::dataset::Dataset;
+use millrace_protocol::dataset::DatasetState;
+use millrace_transport::{credential::Permissions, keys::Keys};
+use serde_json::{Value, json};
+
+use super::*;
+use crate::{dataset::runs::new_run, settings::Settings};
+
+fn dataset(source: Value) -> Dataset {
+    let mut dataset = Dataset::new("d", serde_json::from_value(json!({"source": source})).unwrap());
+    dataset.metadata.namespace = Some("team".into());
+    dataset.metadata.uid = Some("uid".into());
+    dataset
+}
+
+#[test]
+fn a_signed_url_reaches_the_import_only_through_the_secret() {
+    let dataset = dataset(json!({"http": {"files": [{"url": "https://host/f?signature=s3cret"}]}}));
+    let run = new_run(&dataset, &DatasetState::default(), 0);
+    let job = json!(job(&dataset, &Settings::default(), "seed", VolumeId(1), &run));
+    assert!(!job.to_string().contains("s3cret"));
+
+    let keys = Keys::generate(&[]).unwrap();
+    let secret = json!(token_secret(&dataset, &keys.cluster_key.issue(Permissions::Cluster), ""));
+    let mounted = &job["spec"]["template"]["spec"]["volumes"][0]["secret"]["items"][2];
+    let spec: ByteString =
+        serde_json::from_value(secret["data"][mounted["key"].as_str().unwrap()].clone()).unwrap();
+    assert!(mounted["path"] == "spec.json" && String::from_utf8(spec.0).unwrap().contains("s3cret"));
+    assert!(!secret["metadata"].to_string().contains("s3cret"));
+}
+
+/// A change here restarts the imports that are running during an upgrade, even if the image stays the same.
+#[test]
+fn jobs_keep_their_names() {
+    let sources = [
+        json!({"s3": {"url": "s3://b", "secretName": "keys"}}),
+        json!({"s3": {"url": "s3://b", "roleArn": "role", "serviceAccountName": "reader"}}),
+        json!({"pvc": {"claimName": "raw", "runAsUser": 7, "runAsGroup": 8}}),
+    ];
+    let name = |source| {
+        job(&dataset(source), &Settings::default(), "seed", VolumeId(1), "run").metadata.name.unwrap()
+    };
+    assert_eq!(sources.map(name), ["d-import-bba96add", "d-import-513e222b", "d-import-233e89a1"]);
+}
+
+#[test]
+fn a_claim_has_an_empty_class_and_an_emptied_secret_has_empty_data() {
+    let dataset = dataset(json!({"s3": {"url": "s3://b"}}));
+    assert_eq!(json!(claim(&dataset))["spec"]["storageClassName"], "");
+    assert_eq!(json!(emptied_token_secret(&dataset))["data"], json!({}));
+}

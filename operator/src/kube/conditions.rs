@@ -1,0 +1,178 @@
+//! Status conditions, their reasons, and the events that mark their changes.
+
+use std::fmt;
+
+use k8s_openapi::{
+    apimachinery::pkg::apis::meta::v1::{Condition, Time},
+    jiff::Timestamp,
+};
+use kube::{Resource, runtime::events::EventType};
+
+use super::Kubernetes;
+
+/// The reason of a condition. Users and alerts see each variant's name as it is written here.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Reason {
+    // Of both kinds of object.
+    ApplyFailed,
+    NotReady,
+
+    // Of a StorageCluster's Ready.
+    Serving,
+    Starting,
+    DataUnavailable,
+    InvalidNodes,
+    MetadataUnavailable,
+    NoQuorum,
+    PodFailing,
+    PoolReplaced,
+    PoolStopped,
+    PortsInUse,
+    RestoreNeeded,
+    TooFewDrives,
+    TooFewNodes,
+
+    // Of its Healthy, Writable and ArchiveReady.
+    Healthy,
+    Degraded,
+    Writable,
+    WritesFail,
+    Working,
+    Failing,
+
+    // Of its UpToDate.
+    UpToDate,
+    CacheInUse,
+    RollingOut,
+    RotatingKeys,
+
+    // Of its DrainAllowed, Drained and NodesEmptied.
+    Allowed,
+    Waiting,
+    Drained,
+    Draining,
+    NoSuchDrive,
+    OnlyMember,
+    Emptying,
+
+    // Of its Erasing.
+    Armed,
+    Erasing,
+    WrongPool,
+
+    // Of a Dataset's Ready.
+    Imported,
+    Importing,
+    ImportFailed,
+    Binding,
+    ClusterNotReady,
+    InvalidSpec,
+    NotShared,
+    WaitingForWriters,
+
+    // Of its Warm.
+    Staged,
+    Staging,
+    StagingFailed,
+    CacheFull,
+    NoNodes,
+    NotRequested,
+
+    // Of its UpToDate.
+    Newest,
+    Pinned,
+    InUse,
+    NoSuchRevision,
+    Refreshing,
+    RefreshFailed,
+}
+
+/// The reasons for a false condition that are steps on the way, and not faults.
+const EXPECTED: &[Reason] = &[
+    Reason::Armed,
+    Reason::Binding,
+    Reason::Draining,
+    Reason::Importing,
+    Reason::InUse,
+    Reason::Refreshing,
+    Reason::RollingOut,
+    Reason::RotatingKeys,
+    Reason::Staging,
+    Reason::Starting,
+    Reason::Waiting,
+    Reason::WaitingForWriters,
+];
+/// The reasons that get no event, since they say nothing of their own.
+const SILENT: &[Reason] = &[Reason::NotReady, Reason::NotRequested];
+/// The reasons that get a new event whenever their message changes.
+const FAILURES: &[Reason] =
+    &[Reason::ApplyFailed, Reason::ImportFailed, Reason::RefreshFailed, Reason::StagingFailed];
+
+impl Reason {
+    pub fn with(self, message: impl Into<String>) -> Finding {
+        Finding { reason: self, message: message.into() }
+    }
+}
+
+impl fmt::Display for Reason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(self, f)
+    }
+}
+
+/// A condition's reason and message.
+#[derive(Clone, Debug)]
+pub struct Finding {
+    pub reason: Reason,
+    pub message: String,
+}
+
+/// What a condition says: `Ok` if it is true, and `Err` if it is false.
+pub type Verdict = Result<Finding, Finding>;
+
+pub fn is_true(condition: &Condition) -> bool {
+    condition.status == "True"
+}
+
+/// Whether the condition has any of these reasons.
+pub fn has_reason(condition: &Condition, reasons: &[Reason]) -> bool {
+    reasons.iter().any(|reason| condition.reason == reason.to_string())
+}
+
+/// Makes a condition. It keeps the transition time that it had among the `earlier` ones, unless its truth has changed.
+pub fn condition(kind: &str, verdict: Verdict, generation: Option<i64>, earlier: &[Condition]) -> Condition {
+    let status = if verdict.is_ok() { "True" } else { "False" };
+    let (Ok(finding) | Err(finding)) = verdict;
+    let unchanged = earlier.iter().find(|old| old.type_ == kind && old.status == status);
+    Condition {
+        type_: kind.into(),
+        status: status.into(),
+        reason: finding.reason.to_string(),
+        message: finding.message,
+        observed_generation: generation,
+        last_transition_time: unchanged
+            .map_or_else(|| Time(Timestamp::now()), |old| old.last_transition_time.clone()),
+    }
+}
+
+fn is_repeat(new: &Condition, old: &Condition) -> bool {
+    let has_same_reason = old.type_ == new.type_ && old.reason == new.reason;
+    has_same_reason && (old.message == new.message || !has_reason(new, FAILURES))
+}
+
+/// Records an event for each condition that says something new.
+pub async fn announce<K: Resource<DynamicType = ()>>(
+    kubernetes: &Kubernetes,
+    object: &K,
+    earlier: &[Condition],
+    now: &[Condition],
+) {
+    for new in now {
+        if has_reason(new, SILENT) || earlier.iter().any(|old| is_repeat(new, old)) {
+            continue;
+        }
+        let is_normal = is_true(new) || has_reason(new, EXPECTED);
+        let kind = if is_normal { EventType::Normal } else { EventType::Warning };
+        kubernetes.event(object, kind, &new.reason, &new.message).await;
+    }
+}

@@ -1,0 +1,13 @@
+//! The pool of a StorageCluster as every reconciler sees it: its names, what its object says of it, and the connection
+//! to its metadata servers.
+
+pub mod names;
+pub mod spec;
+
+mod connections;
+mod survey;
+
+pub use self::{
+    connections::{ConnectError, LookupError, Pools, StoredKeys},
+    survey::Survey,
+};

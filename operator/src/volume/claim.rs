@@ -1,0 +1,52 @@
+//! The reconciler of claims.
+
+use std::sync::Arc;
+
+use k8s_openapi::api::core::v1::PersistentVolumeClaim;
+use kube::{
+    ResourceExt,
+    runtime::{controller::Action, events::EventType},
+};
+use millrace_csi::DRIVER_NAME;
+
+use super::{error::Error, expand::expand, provision};
+use crate::{
+    context::Context,
+    kube::{error::describe, is_deleted},
+};
+
+/// Kubernetes sets this annotation when the claim is ready to be provisioned, in either binding mode.
+const PROVISIONER: &str = "volume.kubernetes.io/storage-provisioner";
+
+pub async fn reconcile(claim: Arc<PersistentVolumeClaim>, context: Arc<Context>) -> Result<Action, Error> {
+    let spec = claim.spec.clone().unwrap_or_default();
+    let bound_to = spec.volume_name.as_deref().filter(|name| !name.is_empty());
+    if provision::is_under_way(&claim) && (bound_to.is_some() || is_deleted(&*claim)) {
+        provision::end(&claim, &context).await?;
+    }
+    if is_deleted(&*claim) {
+        return Ok(Action::await_change());
+    }
+
+    if let Some(volume) = bound_to {
+        let outcome = expand(&claim, &spec, volume, &context).await;
+        report(&claim, &context, "VolumeResizeFailed", outcome).await?;
+    } else if claim.annotations().get(PROVISIONER).is_some_and(|name| name == DRIVER_NAME) {
+        let outcome = provision::provision(&claim, &spec, &context).await;
+        report(&claim, &context, "ProvisioningFailed", outcome).await?;
+    }
+    Ok(Action::await_change())
+}
+
+/// Records a failure as an event on the claim, and passes the outcome on.
+async fn report(
+    claim: &PersistentVolumeClaim,
+    context: &Context,
+    reason: &str,
+    outcome: Result<(), Error>,
+) -> Result<(), Error> {
+    if let Err(error) = &outcome {
+        context.kubernetes.event(claim, EventType::Warning, reason, &describe(error)).await;
+    }
+    outcome
+}
