@@ -17,7 +17,10 @@ use millrace_client::{
 };
 use millrace_core::ids::InodeId;
 use millrace_engine::etcd;
-use millrace_protocol::volume::VolumeSpec;
+use millrace_protocol::{
+    metadata::{DirectoryName, NewInode},
+    volume::VolumeSpec,
+};
 use millrace_transport::{keys::Keys, peers::Mode};
 
 #[global_allocator]
@@ -74,7 +77,13 @@ async fn mount(keys: &Path, seed: &str, client: String) -> Result<Arc<FileSystem
 
 async fn make(fs: &FileSystem, parent: InodeId, name: impl ToString, mode: u32) -> Result<InodeId> {
     Ok(fs
-        .create(&mut Context::default(), (parent, name.to_string().as_bytes()), (mode, 0, 0), 0, None)
+        .create(
+            &mut Context::default(),
+            DirectoryName { parent, name: name.to_string().as_bytes() },
+            NewInode { mode, uid: 0, gid: 0 },
+            0,
+            None,
+        )
         .await?
         .id)
 }

@@ -70,7 +70,7 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> Result<()> {
         folder: cache_dir.path().into(),
         node: node.clone(),
         limits: Limits { size_bytes: cache_limit_bytes, free_percent: DISK_FREE_PERCENT },
-        loans: Some(run_dir.mount_references()),
+        mount_references: Some(run_dir.mount_references()),
     };
     let cache = open_cache(&pool, settings)
         .with_context(|| format!("cannot use the cache {}", cache_dir.path().display()))?;

@@ -138,7 +138,7 @@ async fn add_mount_reference(
         .context("the Dataset is changing its revision, or is no longer shared: see its conditions")?;
 
     let tree = daemon.cache.tree(volume, revision)?;
-    let is_whole = daemon.cache.lend(&tree, &mount_name(target))?;
+    let is_whole = daemon.cache.add_mount_reference(&tree, &mount_name(target))?;
     daemon.wake_stager.notify_one();
 
     // With no mount of the tree, the plugin mounts FUSE, which serves the same files.

@@ -18,6 +18,13 @@ pub(crate) const GROUPS_PER_TARGET: u64 = 8;
 /// that names one, and so never starts on a pool that has been upgraded.
 pub const FORMAT: u32 = 2;
 
+/// A map's place among the maps of its pool. A later map has a greater edition, and the fields count in this order.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Edition {
+    incarnation: u32,
+    changes: u64,
+}
+
 /// The part of a drive that clients cannot fill, so that a full pool can still be repaired.
 pub fn reserve_bytes(capacity_bytes: u64) -> u64 {
     (capacity_bytes / 100).clamp(8 << 20, 64 << 30)
@@ -151,8 +158,9 @@ impl PoolMap {
     }
 
     /// A key that orders the maps of one pool by where shards are.
-    pub fn edition(&self) -> (u32, u64) {
-        (self.pool.incarnation, self.epoch + self.fence() + (self.groups.len() + self.targets.len()) as u64)
+    pub fn edition(&self) -> Edition {
+        let changes = self.epoch + self.fence() + (self.groups.len() + self.targets.len()) as u64;
+        Edition { incarnation: self.pool.incarnation, changes }
     }
 
     /// Whether this is from an older copy of the metadata that `other` came from.

@@ -86,9 +86,9 @@ mod tests {
                 set.add(start as u64..end as u64);
                 let gaps: Vec<_> = set.gaps(1000).collect();
                 for (byte, was_added) in (0..).zip(added).step_by(3) {
-                    let is_held = set.overlaps(&(byte..byte + 1));
-                    assert!(is_held == was_added || (is_held && count > MAX_RANGES), "seed {seed}");
-                    assert_ne!(is_held, gaps.iter().any(|gap| gap.contains(&byte)), "seed {seed}");
+                    let is_contained = set.overlaps(&(byte..byte + 1));
+                    assert!(is_contained == was_added || (is_contained && count > MAX_RANGES), "seed {seed}");
+                    assert_ne!(is_contained, gaps.iter().any(|gap| gap.contains(&byte)), "seed {seed}");
                 }
                 assert!(set.0.len() <= MAX_RANGES);
             }

@@ -4,7 +4,10 @@ use std::{path::Path, sync::Arc};
 
 use anyhow::{Context, Result, ensure};
 use millrace_admin::volumes;
-use millrace_client::{fs::FileSystem, pool::PoolClient};
+use millrace_client::{
+    fs::{FileSystem, TargetBytes},
+    pool::PoolClient,
+};
 use millrace_protocol::volume::Volume;
 use serde::{Deserialize, Serialize};
 
@@ -47,16 +50,18 @@ async fn layout(pool: &PoolClient, fs: &FileSystem, volume: &Volume, path: &Path
 
     let found = fs.locate(attr.id).await?;
     let view = pool.view();
-    let drives = found.targets.into_iter().filter_map(|(id, [data_bytes, parity_bytes])| {
-        let target = view.map.target(id)?;
-        Some(DriveUsage {
-            node: target.node.clone(),
-            path: target.path.clone(),
-            is_up: view.served(id).is_some(),
-            data_bytes,
-            parity_bytes,
-        })
-    });
+    let drives = found.targets.into_iter().filter_map(
+        |(id, TargetBytes { data: data_bytes, parity: parity_bytes })| {
+            let target = view.map.target(id)?;
+            Some(DriveUsage {
+                node: target.node.clone(),
+                path: target.path.clone(),
+                is_up: view.served(id).is_some(),
+                data_bytes,
+                parity_bytes,
+            })
+        },
+    );
     let (striping, _) = volume.spec.striped(attr.striping);
     Ok(Layout {
         volume: volume.spec.name.clone(),

@@ -91,7 +91,7 @@ impl Datasets {
             folder: std::path::absolute(state.0.join("cache"))?,
             node: LOCAL.into(),
             limits: Limits::default(),
-            loans: None,
+            mount_references: None,
         };
         Ok(Self { state, cache: Cache::open(pool.clone(), settings)?, pool })
     }
@@ -228,7 +228,7 @@ impl Staging<'_> {
         self.update(DatasetUpdate::History(self.settings.history)).await?;
         let state = self.state().await?;
         for tree in &self.cache.trees_of(self.volume) {
-            if state.revision(Some(&tree.key.1)).is_none() {
+            if state.revision(Some(&tree.key.digest)).is_none() {
                 self.cache.remove(tree).context("cannot remove an old revision's tree")?;
             }
         }

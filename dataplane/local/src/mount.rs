@@ -109,7 +109,7 @@ async fn find_or_create(pool: &PoolClient, spec: VolumeSpec) -> Result<VolumeId>
 }
 
 async fn wait_until_drained(tier: &Tier) {
-    let backlog_files = || tier.backlog().0;
+    let backlog_files = || tier.backlog().files;
     let files = backlog_files();
     if files == 0 {
         return;

@@ -15,7 +15,7 @@ use millrace_engine::embedded::Embedded;
 use millrace_metadata::catalog::{Catalog, restore::Cut};
 use millrace_storage_node::{
     config::Sources,
-    restore::{Holdings, decide, find_labelled},
+    restore::{Inventory, decide, find_labelled},
 };
 use millrace_target::folder::Folder;
 use uuid::Uuid;
@@ -36,8 +36,8 @@ fn commonest_pool(mount_root: &Path) -> Option<Uuid> {
 
 /// Loads the best backup into a new engine at `draft`.
 async fn load(sources: &Sources, pool: Uuid, incomplete: bool, draft: &Path) -> Result<Cut> {
-    let holdings = Holdings::of("local", pool, find_labelled(sources, Vec::new(), pool).await?).await;
-    let (choice, _) = decide(std::slice::from_ref(&holdings.offer), incomplete)?;
+    let inventory = Inventory::of("local", pool, find_labelled(sources, Vec::new(), pool).await?).await;
+    let (choice, _) = decide(std::slice::from_ref(&inventory.offer), incomplete)?;
     let cut = choice.backup;
 
     let _ = fs::remove_file(draft);
@@ -45,7 +45,7 @@ async fn load(sources: &Sources, pool: Uuid, incomplete: bool, draft: &Path) -> 
     let catalog = Catalog { engine: engine.clone() };
     fs::set_permissions(draft, Permissions::from_mode(0o600))?;
     catalog.begin_restore(pool).await?;
-    holdings.load(&catalog, &catalog.choose(pool, choice).await?).await?;
+    inventory.load(&catalog, &catalog.choose(pool, choice).await?).await?;
     engine.close()?;
     Ok(cut)
 }

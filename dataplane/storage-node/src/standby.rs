@@ -18,7 +18,7 @@ use tokio::time::sleep;
 use crate::{
     config::{Config, Hardware},
     restore,
-    restore::Holdings,
+    restore::Inventory,
 };
 
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
@@ -77,7 +77,7 @@ async fn look(catalog: &Catalog, hardware: &Hardware, config: &Config) -> Result
 pub(crate) async fn await_pool(catalog: &Catalog, hardware: &Hardware, config: &Config) -> Result<PoolId> {
     let standby = Arc::new(Standby::default());
     let mut listener = None;
-    let mut holdings: Option<Holdings> = None;
+    let mut inventory: Option<Inventory> = None;
     loop {
         let reason = match persist("open the pool", async || look(catalog, hardware, config).await).await? {
             Outlook::Wait(reason) => reason,
@@ -101,7 +101,7 @@ pub(crate) async fn await_pool(catalog: &Catalog, hardware: &Hardware, config: &
         }
 
         persist("restore metadata", async || {
-            restore::take_part(catalog, hardware, config, &mut holdings).await
+            restore::take_part(catalog, hardware, config, &mut inventory).await
         })
         .await?;
         sleep(POLL_INTERVAL).await;

@@ -7,7 +7,10 @@ use millrace_client::{
     fs::{Context, FileSystem, Placement},
 };
 use millrace_core::ids::InodeId;
-use millrace_protocol::inode::Attr;
+use millrace_protocol::{
+    inode::Attr,
+    metadata::{DirectoryName, NewInode},
+};
 
 /// Files of the root directory, by name.
 pub struct Client(pub Arc<FileSystem>);
@@ -18,7 +21,15 @@ pub fn cx() -> Context {
 
 impl Client {
     pub async fn create(&self, name: &str) -> Result<Attr> {
-        self.0.create(&mut cx(), (InodeId::ROOT, name.as_bytes()), (0o100_644, 0, 0), 0, None).await
+        self.0
+            .create(
+                &mut cx(),
+                DirectoryName { parent: InodeId::ROOT, name: name.as_bytes() },
+                NewInode { mode: 0o100_644, uid: 0, gid: 0 },
+                0,
+                None,
+            )
+            .await
     }
 
     pub async fn stat(&self, name: &str) -> Result<Attr> {

@@ -74,12 +74,12 @@ fn a_restore_drains_copies_again_and_none_passes_for_a_later_file() {
         let arguments = ["b", "--local-tier", "tier"];
         pool.await_first_backup();
         let writer = pool.mount(&arguments);
-        let mut held = File::create(pool.path("b/held")).unwrap();
-        held.write_all(b"before").and_then(|()| held.sync_all()).unwrap();
+        let mut file = File::create(pool.path("b/held")).unwrap();
+        file.write_all(b"before").and_then(|()| file.sync_all()).unwrap();
         // The backups that have later changes will be lost too.
         pool.sh("touch a/reused; $MILLRACE backup --state state; tar cf backups state/drives/*/backup");
-        held.write_all(b" and after").unwrap();
-        drop(held);
+        file.write_all(b" and after").unwrap();
+        drop(file);
         pool.sh("echo forgotten | dd of=b/reused conv=notrunc status=none; $MILLRACE wait a; sleep 1");
         let writer = Some(writer).filter(|_| !restarts);
         pool.stop();
@@ -100,11 +100,11 @@ fn a_restore_drains_copies_again_and_none_passes_for_a_later_file() {
 fn a_stop_flushes_although_a_request_waits_for_another_node() {
     let pool = Pool::new(&[]);
     let arguments = ["c", "--local-tier", "disk"];
-    let holder = pool.mount(&["b", "--local-tier", "tier"]);
+    let local_owner = pool.mount(&["b", "--local-tier", "tier"]);
     let stopping = pool.mount(&arguments);
-    let mut held = File::create(pool.path("b/held")).unwrap();
-    held.write_all(b"held").and_then(|()| held.sync_all()).unwrap();
-    drop(holder);
+    let mut file = File::create(pool.path("b/held")).unwrap();
+    file.write_all(b"held").and_then(|()| file.sync_all()).unwrap();
+    drop(local_owner);
     let _reader = Process(pool.command("cat c/held").spawn().unwrap());
     eventually("the reader waits", || stopping.metric(&["fuse_requests", "\"open\""]) > 0);
     let mut file = File::create(pool.path("c/unsynced")).unwrap();

@@ -103,11 +103,11 @@ fn an_open_file_outlives_its_name_and_its_directory() {
     let old = random_bytes(3, 20 << 20);
     let empty = pool.drive_bytes();
     fs::create_dir(pool.path("b/d")).and(fs::write(pool.path("b/d/f"), &old)).unwrap();
-    let held = pool.drive_bytes();
+    let stored = pool.drive_bytes();
     let mut file = File::open(pool.path("a/d/f")).unwrap();
     let mut mapping = Mapping::new(&file, false);
     pool.sh("head -c 9M /dev/zero > b/d/new && mv b/d/new b/d/f && rm -r b/d");
-    eventually("the collector has run", || pool.drive_bytes() <= held);
+    eventually("the collector has run", || pool.drive_bytes() <= stored);
     let mut bytes = Vec::new();
     assert!(
         mapping.bytes()[10 << 20..] == old[10 << 20..]
@@ -206,7 +206,7 @@ fn a_stream_passes_the_page_cache_by_and_still_sees_every_write() {
     for (side, text) in [("a", b"AAAA"), ("b", b"BBBB"), ("a", b"CCCC")] {
         // Long enough for read-ahead to have the old bytes, and for a lease.
         let reused = b.metric(&["client_leased_answers"]);
-        eventually("reads are leased", || {
+        eventually("reads have a cache grant", || {
             stream.read_at(&mut vec![0; 2 << 20], 0).is_ok() && b.metric(&["client_leased_answers"]) > reused
         });
         File::options()
@@ -240,7 +240,9 @@ fn a_stream_passes_the_page_cache_by_and_still_sees_every_write() {
 fn a_frozen_client_holds_up_no_change_for_good_and_then_sees_it() {
     let (b, pool) = pair(&[]);
     fs::write(pool.path("a/f"), "old").unwrap();
-    eventually("it has a lease", || pool.path("b/f").exists() && b.metric(&["client_leased_answers"]) > 3);
+    eventually("it has a cache grant", || {
+        pool.path("b/f").exists() && b.metric(&["client_leased_answers"]) > 3
+    });
     b.process.signal(Signal::STOP);
     fs::remove_file(pool.path("a/f")).unwrap();
     b.process.signal(Signal::CONT);

@@ -27,7 +27,7 @@ pub struct Stage {
     /// The manifest, or - for standard input
     #[arg(short, long, value_name = "FILE")]
     filename: PathBuf,
-    /// Also check the files that are staged already against their digests, and mend them
+    /// Also check the files that are staged already against their digests, and repair them
     #[arg(long)]
     scrub: bool,
 }

@@ -144,7 +144,7 @@ impl Stager {
         let on_disk = self.cache.survey();
         let datasets = self.list_datasets().await?;
 
-        let goals = plan(&datasets, node_key(&self.node), &self.cache.lent());
+        let goals = plan(&datasets, node_key(&self.node), &self.cache.referenced_trees());
         let may_refit = std::mem::take(&mut self.has_room_moved) || goals != self.goals;
         self.goals = goals;
         self.progress.retain(|key, _| self.goals.contains_key(key));
@@ -157,7 +157,7 @@ impl Stager {
                 progress.allow_refit();
             }
             if let Some(copy) = self.advance(tree, goal, wake).await {
-                let (volume, digest) = tree.key.clone();
+                let Key { volume, digest } = tree.key.clone();
                 copies.push((volume, digest, copy));
             }
         }
@@ -191,7 +191,7 @@ impl Stager {
         let mut trees = Vec::new();
         for (key, goal) in &self.goals {
             if goal.needs_tree() || on_disk.iter().any(|tree| tree.key == *key) {
-                let tree = self.cache.tree(key.0, &goal.revision)?;
+                let tree = self.cache.tree(key.volume, &goal.revision)?;
                 trees.push(PlannedTree { tree, goal: goal.clone() });
             }
         }
@@ -251,15 +251,15 @@ impl Stager {
         }
 
         let heirs = trees.iter().filter(|planned| self.has_yet_to_inherit(planned));
-        let inheriting: Vec<VolumeId> = heirs.map(|planned| planned.tree.key.0).collect();
+        let inheriting: Vec<VolumeId> = heirs.map(|planned| planned.tree.key.volume).collect();
         let mut unwanted = on_disk;
-        unwanted.retain(|tree| !self.goals.contains_key(&tree.key) && !inheriting.contains(&tree.key.0));
+        unwanted.retain(|tree| !self.goals.contains_key(&tree.key) && !inheriting.contains(&tree.key.volume));
 
         let cache = self.cache.clone();
         self.clean_up = Some(tokio::task::spawn_blocking(move || {
             for tree in unwanted {
                 if let Err(error) = cache.remove(&tree) {
-                    tracing::warn!(volume = %tree.key.0, %error, "cannot remove an old revision's tree");
+                    tracing::warn!(volume = %tree.key.volume, %error, "cannot remove an old revision's tree");
                 }
             }
             cache.relieve();

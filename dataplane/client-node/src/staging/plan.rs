@@ -43,7 +43,7 @@ pub fn plan(datasets: &[Volume], node: u64, mounted: &HashMap<Key, bool>) -> BTr
     let mut goals = BTreeMap::new();
     for Volume { id, dataset, .. } in datasets {
         for revision in &dataset.revisions {
-            let key = (*id, revision.digest.clone());
+            let key = Key { volume: *id, digest: revision.digest.clone() };
             let usage = match mounted.get(&key) {
                 None => Use::Unmounted,
                 Some(false) => Use::ThroughFuse,

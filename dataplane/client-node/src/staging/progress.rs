@@ -87,7 +87,7 @@ impl TreeProgress {
             Ok(0) => None,
             Ok(lacking_bytes) => Some(StagedCopy::Short(lacking_bytes)),
             Err(error) => {
-                tracing::warn!(volume = %tree.key.0, ?task, "cannot keep a Dataset staged: {error:#}");
+                tracing::warn!(volume = %tree.key.volume, ?task, "cannot keep a Dataset staged: {error:#}");
                 Some(StagedCopy::Failed(format!("{error:#}").chars().take(MAX_REASON_CHARS).collect()))
             }
         };

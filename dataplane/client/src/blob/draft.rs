@@ -53,7 +53,7 @@ impl Draft {
         let map = &self.view.map;
         Written {
             generations: blob.generations(map),
-            holders: blob.targets(map),
+            targets: blob.targets(map),
             missing: self.missing.clone(),
             blob,
         }

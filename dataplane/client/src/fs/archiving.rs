@@ -111,7 +111,7 @@ impl FileSystem {
         let encoding = Encoding::ReedSolomonV1;
         let blob = Blob { id, len, encoding, layout, location: Location::Archive, abandoned: Vec::new() };
         let blobs =
-            vec![Written { blob, missing: Vec::new(), generations: Vec::new(), holders: BTreeSet::new() }];
+            vec![Written { blob, missing: Vec::new(), generations: Vec::new(), targets: BTreeSet::new() }];
         let commit = Commit {
             inode: page.attr.id,
             blobs,

@@ -9,11 +9,18 @@ use millrace_core::ids::InodeId;
 use millrace_protocol::{
     error::Error as MetadataError,
     inode::Attr,
-    metadata::{Advice, CachedFile, Changes, FileVersion, Mutation, Query, SetTime},
+    metadata::{Advice, Allocation, CachedFile, Changes, FileVersion, Mutation, Query, SetTime},
 };
 
 use super::{Context, FileSystem, state::Handle};
 use crate::error::{Error, Result, Unwritable};
+
+/// An offset in an open file.
+#[derive(Clone, Copy)]
+pub struct HandleOffset {
+    pub handle: u64,
+    pub offset: u64,
+}
 
 impl FileSystem {
     /// Orders this client's buffered writes before what follows. Their failure is their handles' to report.
@@ -98,10 +105,9 @@ impl FileSystem {
         self: &Arc<Self>,
         context: &mut Context,
         handle: u64,
-        (offset, len): (u64, u64),
-        punch: bool,
-        keep_size: bool,
+        allocation: Allocation,
     ) -> Result<()> {
+        let Allocation { offset, len, punch, keep_size } = allocation;
         self.sync(handle).await?;
         let file = self.handle(handle)?.file.clone();
         self.spill(file.inode);
@@ -116,8 +122,8 @@ impl FileSystem {
     pub async fn copy(
         self: &Arc<Self>,
         context: &mut Context,
-        (from, source_offset): (u64, u64),
-        (to, offset): (u64, u64),
+        HandleOffset { handle: from, offset: source_offset }: HandleOffset,
+        HandleOffset { handle: to, offset }: HandleOffset,
         len: u64,
     ) -> Result<u64> {
         let source = self.handle(from)?.file.inode;
@@ -145,8 +151,9 @@ impl FileSystem {
     /// Appends a range of another volume's file by sharing its blobs. Returns false if it must be copied instead.
     pub async fn borrow(
         self: &Arc<Self>,
-        (source, source_offset): (FileVersion, u64),
-        (to, offset): (u64, u64),
+        source: FileVersion,
+        source_offset: u64,
+        HandleOffset { handle: to, offset }: HandleOffset,
         len: u64,
     ) -> Result<bool> {
         self.sync(to).await?;

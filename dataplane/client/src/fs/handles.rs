@@ -9,7 +9,7 @@ use millrace_core::ids::InodeId;
 use millrace_protocol::{
     error::Error as MetadataError,
     inode::Attr,
-    metadata::{Mutation, Page, Query},
+    metadata::{Mutation, NewInode, Page, Query},
 };
 use tokio::time::Instant;
 
@@ -199,7 +199,7 @@ impl FileSystem {
         &self,
         context: &mut Context,
         parent: InodeId,
-        (permissions, uid, gid): (u32, u32, u32),
+        NewInode { mode: permissions, uid, gid }: NewInode,
     ) -> Result<Opened> {
         let _creating = self.creating.read().await;
         let attr = self.mutate(context, Mutation::CreateNameless { parent, permissions, uid, gid }).await?;

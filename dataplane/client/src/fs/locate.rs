@@ -14,7 +14,14 @@ pub struct Whereabouts {
     pub stripes: usize,
     pub archived_bytes: u64,
     /// The bytes of data and of parity that each target has of those stripes.
-    pub targets: BTreeMap<TargetId, [u64; 2]>,
+    pub targets: BTreeMap<TargetId, TargetBytes>,
+}
+
+/// How much of a file one target stores.
+#[derive(Default)]
+pub struct TargetBytes {
+    pub data: u64,
+    pub parity: u64,
 }
 
 impl FileSystem {
@@ -39,7 +46,7 @@ impl FileSystem {
                 for stripe in stripes.filter(|stripe| seen.insert((blob.id, *stripe))) {
                     for index in (0..protection.width()).filter(|index| blob.shard_len(stripe, *index) > 0) {
                         let Some(target) = blob.target(&view.map, stripe, index) else { continue };
-                        let [data, parity] = found.targets.entry(target).or_default();
+                        let TargetBytes { data, parity } = found.targets.entry(target).or_default();
                         let bytes = if index < protection.data() { data } else { parity };
                         *bytes += u64::from(blob.shard_len(stripe, index));
                     }

@@ -12,7 +12,7 @@
 //! | `local` | writes and reads that go to the node's local tier |
 //! | `pages` | keeping the kernel's page cache and mappings coherent with other mounts |
 //! | `journal`, `resume` | what a successor must know after a crash, and how it takes over |
-//! | `upkeep`, `throttle` | heartbeats, timers, and the mount's share of the volume's limits |
+//! | `timers`, `throttle` | heartbeats, periodic work on open files, and the mount's share of the volume's limits |
 //! | `compaction`, `archiving`, `check`, `locate` | work on whole files, mostly for storage nodes and commands |
 //!
 //! A mount outlives its sessions, but a handle does not. When a session ends, its locks are gone and its uncommitted
@@ -36,7 +36,7 @@ mod read;
 mod resume;
 mod state;
 mod throttle;
-mod upkeep;
+mod timers;
 mod write;
 mod xattrs;
 
@@ -55,8 +55,9 @@ use parking_lot::{Mutex, RwLock};
 
 pub use self::{
     check::{Checked, Finding},
+    edits::HandleOffset,
     handles::Opened,
-    locate::Whereabouts,
+    locate::{TargetBytes, Whereabouts},
     pages::Kernel,
     state::BaselineFolder,
     throttle::Throttle,
@@ -132,8 +133,8 @@ impl FileSystem {
             fs.renew_share().await?;
             tokio::spawn(throttle::run(Arc::downgrade(&fs)));
         }
-        tokio::spawn(upkeep::send_heartbeats(Arc::downgrade(&fs)));
-        tokio::spawn(upkeep::tend_files(Arc::downgrade(&fs)));
+        tokio::spawn(timers::send_heartbeats(Arc::downgrade(&fs)));
+        tokio::spawn(timers::tend_files(Arc::downgrade(&fs)));
         tokio::spawn(compaction::run(Arc::downgrade(&fs)));
         Ok(fs)
     }

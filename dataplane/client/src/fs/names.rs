@@ -3,7 +3,7 @@
 use millrace_core::ids::InodeId;
 use millrace_protocol::{
     inode::{Attr, Name, cookie},
-    metadata::{Listing, Mutation, Query, RenameMode},
+    metadata::{DirectoryName, Listing, Mutation, NewInode, Query, RenameMode},
 };
 
 use super::{Context, FileSystem};
@@ -75,8 +75,8 @@ impl FileSystem {
     pub async fn create(
         &self,
         context: &mut Context,
-        (parent, name): (InodeId, &[u8]),
-        (mode, uid, gid): (u32, u32, u32),
+        DirectoryName { parent, name }: DirectoryName<'_>,
+        NewInode { mode, uid, gid }: NewInode,
         device: u32,
         target: Option<Name>,
     ) -> Result<Attr> {
@@ -107,14 +107,17 @@ impl FileSystem {
     pub async fn rename(
         &self,
         context: &mut Context,
-        from: (InodeId, &[u8]),
-        to: (InodeId, &[u8]),
+        from: DirectoryName<'_>,
+        to: DirectoryName<'_>,
         mode: RenameMode,
     ) -> Result<()> {
-        let name = Name::from(from.1);
-        let new_name = Name::from(to.1);
-        self.mutate(context, Mutation::Rename { parent: from.0, name, new_parent: to.0, new_name, mode })
-            .await
+        let name = Name::from(from.name);
+        let new_name = Name::from(to.name);
+        self.mutate(
+            context,
+            Mutation::Rename { parent: from.parent, name, new_parent: to.parent, new_name, mode },
+        )
+        .await
     }
 
     /// Calls `visit` for each regular file at or beneath an inode.

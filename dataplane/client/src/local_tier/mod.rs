@@ -50,5 +50,5 @@ pub(crate) use self::{
 pub use self::{
     room::LocalTier,
     spool_folder::{Folder, SpoolFolder},
-    tier::Tier,
+    tier::{Backlog, Tier},
 };

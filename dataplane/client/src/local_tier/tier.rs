@@ -57,6 +57,12 @@ pub struct Tier {
     start_drainer: StartDrainer,
 }
 
+/// What a tier has yet to drain.
+pub struct Backlog {
+    pub files: usize,
+    pub bytes: u64,
+}
+
 /// Finds the spools that an earlier process left, and removes the records that are void.
 async fn recover_spools(
     folder: &Arc<dyn SpoolFolder>,
@@ -123,9 +129,9 @@ impl Tier {
     }
 
     /// How many files have yet to drain, and their bytes.
-    pub fn backlog(&self) -> (usize, u64) {
+    pub fn backlog(&self) -> Backlog {
         let backlog: Vec<_> = self.all().into_iter().filter(|spool| spool.is_backlog()).collect();
-        (backlog.len(), backlog.iter().map(|spool| spool.room_bytes()).sum())
+        Backlog { files: backlog.len(), bytes: backlog.iter().map(|spool| spool.room_bytes()).sum() }
     }
 
     /// Counts a mount as one that may add to the backlog, until the result is dropped.
@@ -314,7 +320,7 @@ async fn tend(tier: Weak<Tier>) {
             }
         }
 
-        let (_, backlog_bytes) = tier.backlog();
+        let backlog_bytes = tier.backlog().bytes;
         BACKLOG.with([]).set(backlog_bytes as f64);
         OLDEST.with([]).set(oldest.as_secs_f64());
         drop(tier);

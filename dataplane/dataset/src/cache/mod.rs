@@ -68,7 +68,7 @@ pub struct Settings {
     pub limits: Limits,
     /// The folder of mount references, which has a file for each mount of a tree. Whoever unmounts the tree removes
     /// the file. `None` is for a cache whose trees are never mounted.
-    pub loans: Option<PathBuf>,
+    pub mount_references: Option<PathBuf>,
 }
 
 /// The contents of one tree, for as long as anyone has them open. It is locked while they are being opened.
@@ -84,7 +84,7 @@ impl Cache {
     pub fn open(pool: Arc<PoolClient>, settings: Settings) -> io::Result<Arc<Self>> {
         let root = settings.folder.join(FOLDER).join(pool.view().map.pool.uuid.to_string());
         fs::create_dir_all(&root)?;
-        let references = MountReferences::open(settings.loans)?;
+        let references = MountReferences::open(settings.mount_references)?;
 
         let state = CacheState::new(pool, settings.node, root, settings.limits, references);
         Ok(Arc::new(Self { state: Arc::new(state), open: Mutex::default() }))
@@ -93,7 +93,7 @@ impl Cache {
     /// The tree of a revision. Nothing of it need be on the disk yet.
     pub fn tree(&self, volume: VolumeId, revision: &Revision) -> Result<Arc<Tree>> {
         ensure!(revision.is_well_formed(), "the revision is malformed");
-        Ok(self.state.trees.get((volume, revision.digest.clone())))
+        Ok(self.state.trees.get(Key { volume, digest: revision.digest.clone() }))
     }
 
     /// The volume's trees that are on the disk.
@@ -147,7 +147,7 @@ impl Cache {
 
     /// Adds the mount reference `name`, which keeps the tree from eviction until that file is removed. Returns whether
     /// the tree is whole.
-    pub fn lend(&self, tree: &Tree, name: &str) -> Result<bool> {
+    pub fn add_mount_reference(&self, tree: &Tree, name: &str) -> Result<bool> {
         let references = self.state.references.lock();
         let is_whole = tree.is_whole();
         references.add(name, &tree.key, is_whole)?;
@@ -157,7 +157,7 @@ impl Cache {
     }
 
     /// The trees that have mount references, each with whether any pod got it whole and so counts on its staying whole.
-    pub fn lent(&self) -> HashMap<Key, bool> {
+    pub fn referenced_trees(&self) -> HashMap<Key, bool> {
         self.state.references.lock().read()
     }
 

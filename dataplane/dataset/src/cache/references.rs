@@ -43,7 +43,7 @@ impl MountReferences {
 }
 
 impl LockedReferences<'_> {
-    pub fn add(&self, name: &str, (volume, digest): &Key, is_whole: bool) -> Result<()> {
+    pub fn add(&self, name: &str, Key { volume, digest }: &Key, is_whole: bool) -> Result<()> {
         let folder = self.folder.context("this cache keeps no mount references")?;
         fs::write(folder.join(name), format!("{volume} {digest} {is_whole}"))?;
         Ok(())
@@ -59,7 +59,8 @@ impl LockedReferences<'_> {
             if let [volume, digest, whole] = text.split(' ').collect::<Vec<_>>()[..]
                 && let Ok(volume) = volume.parse()
             {
-                *referenced.entry((VolumeId(volume), digest.to_owned())).or_default() |= whole == "true";
+                let key = Key { volume: VolumeId(volume), digest: digest.to_owned() };
+                *referenced.entry(key).or_default() |= whole == "true";
             }
         }
         referenced

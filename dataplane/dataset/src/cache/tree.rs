@@ -42,7 +42,11 @@ static THIS_BOOT: LazyLock<String> = LazyLock::new(|| {
 });
 
 /// What identifies a tree: a Dataset's volume, and a revision's digest.
-pub type Key = (VolumeId, String);
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Key {
+    pub volume: VolumeId,
+    pub digest: String,
+}
 
 /// A tree's standing when room is short. A lower rank gives way to a higher, and the fields count in this order.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -105,11 +109,11 @@ impl Tree {
     }
 
     pub(super) fn volume(&self) -> VolumeId {
-        self.key.0
+        self.key.volume
     }
 
     pub(super) fn digest(&self) -> &str {
-        &self.key.1
+        &self.key.digest
     }
 
     /// The folder that pods see.

@@ -38,7 +38,7 @@ impl Trees {
 
     /// The tree with this key, whether or not it is on the disk.
     pub fn get(&self, key: Key) -> Arc<Tree> {
-        let (volume, digest) = &key;
+        let Key { volume, digest } = &key;
         let folder = self.volume_folder(*volume).join(digest);
         self.known.lock().entry(key.clone()).or_insert_with(|| Arc::new(Tree::new(key, folder))).clone()
     }
@@ -47,7 +47,7 @@ impl Trees {
     pub fn of_volume(&self, volume: VolumeId) -> Vec<Arc<Tree>> {
         names_in(&self.volume_folder(volume))
             .filter(|name| name.len() == DIGEST_DIGITS)
-            .map(|digest| self.get((volume, digest)))
+            .map(|digest| self.get(Key { volume, digest }))
             .collect()
     }
 

@@ -12,7 +12,7 @@ use millrace_client::{
 use millrace_core::ids::{InodeId, VolumeId};
 use millrace_protocol::{
     inode::{Attr, cookie},
-    metadata::RenameMode,
+    metadata::{DirectoryName, NewInode, RenameMode},
 };
 
 use super::{
@@ -57,7 +57,15 @@ impl Directory {
     }
 
     async fn make(&self, name: &str, mode: u32) -> Result<Attr, Error> {
-        self.fs().create(&mut Context::default(), (self.inode, name.as_bytes()), (mode, 0, 0), 0, None).await
+        self.fs()
+            .create(
+                &mut Context::default(),
+                DirectoryName { parent: self.inode, name: name.as_bytes() },
+                NewInode { mode, uid: 0, gid: 0 },
+                0,
+                None,
+            )
+            .await
     }
 
     pub async fn make_child(&self, name: &str) -> Result<Self> {
@@ -156,8 +164,8 @@ impl Draft {
     pub async fn finish(self, name: &str) -> Result<()> {
         self.file.sync().await?;
         let directory = &self.directory;
-        let from = (directory.inode, self.name.as_bytes());
-        let to = (directory.inode, name.as_bytes());
+        let from = DirectoryName { parent: directory.inode, name: self.name.as_bytes() };
+        let to = DirectoryName { parent: directory.inode, name: name.as_bytes() };
         Ok(directory.fs().rename(&mut Context::default(), from, to, RenameMode::Replace).await?)
     }
 }

@@ -6,7 +6,7 @@ use anyhow::{Context as _, Result, ensure};
 use bytes::Bytes;
 use millrace_client::{
     error::Error,
-    fs::{Context, Placement},
+    fs::{Context, HandleOffset, Placement},
 };
 use millrace_protocol::metadata::{Lock, LockMode};
 use tokio_util::sync::CancellationToken;
@@ -62,7 +62,8 @@ impl File {
     pub async fn borrow(&mut self, version: &str, offset: u64, len: u64) -> Result<bool> {
         let fs = &self.session.fs;
         let Some(source) = fs.parse_version(version) else { return Ok(false) };
-        let is_borrowed = fs.borrow((source, offset), (self.handle, self.len), len).await?;
+        let is_borrowed =
+            fs.borrow(source, offset, HandleOffset { handle: self.handle, offset: self.len }, len).await?;
         if is_borrowed {
             self.len += len;
         }

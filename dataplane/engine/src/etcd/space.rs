@@ -39,16 +39,18 @@ fn in_step(applied: &[u64]) -> bool {
         .is_some_and(|(last, first)| first - last <= MAX_LAG_ENTRIES)
 }
 
+/// Whether a compaction failed because its revision is compacted already.
+///
+/// Only the message tells: etcd gives the same code, `OutOfRange`, for a revision that it has not reached.
+fn is_already_compacted(error: &etcd_client::Error) -> bool {
+    matches!(error, etcd_client::Error::GRpcStatus(status) if status.message().contains("has been compacted"))
+}
+
 impl Members {
     /// Forgets the history before a revision, and gives back the space.
     pub async fn compact(&self, revision: i64) -> Result<()> {
-        // etcd has no error code of its own for a revision that is compacted already.
         let compact = async |mut client: Client| match client.compact(revision, None).await {
-            Err(etcd_client::Error::GRpcStatus(status))
-                if status.message().contains("has been compacted") =>
-            {
-                Ok(())
-            }
+            Err(error) if is_already_compacted(&error) => Ok(()),
             other => other.map(drop),
         };
         self.call(compact).await?;

@@ -3,8 +3,9 @@
 use bytes::Bytes;
 use millrace_client::{
     error::{Error, Result},
-    fs::{Context, Placement},
+    fs::{Context, HandleOffset, Placement},
 };
+use millrace_protocol::metadata::Allocation;
 
 use super::VolumeHandler;
 use crate::{
@@ -123,7 +124,13 @@ impl VolumeHandler {
 
         let punch = asked.mode & punching != 0;
         let keep_size = asked.mode & libc::FALLOC_FL_KEEP_SIZE != 0;
-        self.fs.allocate(context, asked.handle, (asked.offset, asked.len), punch, keep_size).await
+        self.fs
+            .allocate(
+                context,
+                asked.handle,
+                Allocation { offset: asked.offset, len: asked.len, punch, keep_size },
+            )
+            .await
     }
 
     /// Finds the next data or hole. The kernel handles the other kinds of seek itself.
@@ -133,8 +140,8 @@ impl VolumeHandler {
     }
 
     pub(super) async fn copy(&self, context: &mut Context, asked: abi::CopyIn) -> Result<Reply> {
-        let source = (asked.source_handle, asked.source_offset);
-        let destination = (asked.handle, asked.offset);
+        let source = HandleOffset { handle: asked.source_handle, offset: asked.source_offset };
+        let destination = HandleOffset { handle: asked.handle, offset: asked.offset };
         let copied = self.fs.copy(context, source, destination, asked.len.min(MAX_COPY_BYTES)).await?;
         Ok(Reply::count(copied as usize))
     }

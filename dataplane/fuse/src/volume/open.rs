@@ -7,7 +7,10 @@ use millrace_client::{
     fs::{Context, Opened},
 };
 use millrace_core::ids::InodeId;
-use millrace_protocol::inode::Attr;
+use millrace_protocol::{
+    inode::Attr,
+    metadata::{DirectoryName, NewInode},
+};
 
 use super::{VolumeHandler, attributes::for_kernel};
 use crate::kernel::{
@@ -34,14 +37,23 @@ impl VolumeHandler {
     ) -> Result<Reply> {
         let abi::InHeader { inode: directory, uid, gid, .. } = header;
         let mode = libc::S_IFREG | asked.mode;
-        let created =
-            match self.fs.create(context, (InodeId(directory), name), (mode, uid, gid), 0, None).await {
-                // Another node got there first. The kernel starts again, and checks that file's permissions.
-                Err(error) if error.errno() == libc::EEXIST && asked.flags & libc::O_EXCL == 0 => {
-                    return Err(Error::from_errno(libc::ESTALE));
-                }
-                created => created?,
-            };
+        let created = match self
+            .fs
+            .create(
+                context,
+                DirectoryName { parent: InodeId(directory), name },
+                NewInode { mode, uid, gid },
+                0,
+                None,
+            )
+            .await
+        {
+            // Another node got there first. The kernel starts again, and checks that file's permissions.
+            Err(error) if error.errno() == libc::EEXIST && asked.flags & libc::O_EXCL == 0 => {
+                return Err(Error::from_errno(libc::ESTALE));
+            }
+            created => created?,
+        };
 
         let opened = self.fs.open_created(created, is_writable(asked.flags))?;
         Ok(self.entry(&opened.attr, context).and(&self.finish_open(asked.flags, opened)))
@@ -55,7 +67,10 @@ impl VolumeHandler {
         asked: abi::CreateIn,
     ) -> Result<Reply> {
         let abi::InHeader { inode: directory, uid, gid, .. } = header;
-        let opened = self.fs.open_nameless(context, InodeId(directory), (asked.mode, uid, gid)).await?;
+        let opened = self
+            .fs
+            .open_nameless(context, InodeId(directory), NewInode { mode: asked.mode, uid, gid })
+            .await?;
         // The kernel takes one link off.
         let attr = for_kernel(&Attr { links: 1, ..opened.attr }, self.group);
         Ok(Reply::entry(attr, Duration::ZERO).and(&self.finish_open(asked.flags, opened)))

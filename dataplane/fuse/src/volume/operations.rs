@@ -5,7 +5,10 @@ use millrace_client::{
     fs::Context,
 };
 use millrace_core::ids::InodeId;
-use millrace_protocol::{inode::Name, metadata::RenameMode};
+use millrace_protocol::{
+    inode::Name,
+    metadata::{DirectoryName, NewInode, RenameMode},
+};
 use tokio_util::sync::CancellationToken;
 
 use super::VolumeHandler;
@@ -41,7 +44,15 @@ impl VolumeHandler {
             }
             Make { name, mode, device, target } => {
                 let target = target.map(Name::from);
-                let made = fs.create(context, (inode, name), (mode, uid, gid), device, target).await?;
+                let made = fs
+                    .create(
+                        context,
+                        DirectoryName { parent: inode, name },
+                        NewInode { mode, uid, gid },
+                        device,
+                        target,
+                    )
+                    .await?;
                 Ok(self.entry(&made, context))
             }
             Link { existing, name } => {
@@ -51,7 +62,14 @@ impl VolumeHandler {
             Remove { name, is_directory } => fs.remove(context, inode, name, is_directory).await.map(done),
             Rename { name, new_parent, new_name, flags } => {
                 let mode = rename_mode(flags)?;
-                fs.rename(context, (inode, name), (InodeId(new_parent), new_name), mode).await.map(done)
+                fs.rename(
+                    context,
+                    DirectoryName { parent: inode, name },
+                    DirectoryName { parent: InodeId(new_parent), name: new_name },
+                    mode,
+                )
+                .await
+                .map(done)
             }
             ReadLink => Ok(Reply::of(&fs.read_link(inode).await?[..])),
             ReadDirectory(asked) => self.list(context, inode, asked).await,

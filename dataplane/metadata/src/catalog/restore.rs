@@ -97,12 +97,12 @@ impl Catalog {
         let earlier = self.engine.get(keys::RESTORE).await?;
         let map = self.engine.get(keys::POOL).await?;
         let last_volume = self.engine.get(keys::LAST_VOLUME).await?;
-        if let Some(held) = decode::<PoolMap>(map.as_deref())?
-            .filter(|held| is_same_pool(held.pool.uuid, pool) || last_volume.is_some())
+        if let Some(existing) = decode::<PoolMap>(map.as_deref())?
+            .filter(|existing| is_same_pool(existing.pool.uuid, pool) || last_volume.is_some())
         {
             return Err(Error::Conflict(format!(
                 "the engine holds the pool {}, and a restore would replace it: restore only into metadata that is empty, or that has stopped the pool",
-                held.pool.uuid
+                existing.pool.uuid
             )));
         }
         if let Some(halt) = self.halted().await?.filter(|halt| !is_same_pool(halt.pool, pool)) {

@@ -145,20 +145,20 @@ impl Catalog {
                 return Ok(());
             }
             let mut batch = Batch::default();
-            let holder: Option<VolumeId> = self.engine.record(&keys::volume_name(name)).await?;
-            if let Some(holder) = holder {
-                let mut empty = self.stored(holder).await?.filter(is_dataset).ok_or(Error::NoSuchVolume)?;
+            let namesake: Option<VolumeId> = self.engine.record(&keys::volume_name(name)).await?;
+            if let Some(namesake) = namesake {
+                let mut empty = self.stored(namesake).await?.filter(is_dataset).ok_or(Error::NoSuchVolume)?;
                 if !empty.volume.dataset.revisions.is_empty() {
                     return Err(Error::Conflict("that Dataset has imported a revision of its own".into()));
                 }
                 empty.withdraw(&mut batch);
-                batch.delete(keys::user_of(empty.volume.spec.layout.protection, holder));
+                batch.delete(keys::user_of(empty.volume.spec.layout.protection, namesake));
                 empty.volume.deleting = true;
                 empty.save(&mut batch);
             }
             orphan.withdraw(&mut batch);
             batch
-                .guard(keys::volume_name(name), holder.as_ref().map(record::stored))
+                .guard(keys::volume_name(name), namesake.as_ref().map(record::stored))
                 .put(keys::volume_name(name), &id);
             let volume = &mut orphan.volume;
             volume.spec.name = name.into();

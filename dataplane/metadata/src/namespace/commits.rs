@@ -131,7 +131,7 @@ impl Namespace {
     /// Whether the owner's map has the blob's groups, and every target that the blob was sent to.
     fn is_in_map(&self, written: &Written) -> bool {
         written.blob.fits(&self.map)
-            && written.holders.iter().all(|target| self.map.target(*target).is_some())
+            && written.targets.iter().all(|target| self.map.target(*target).is_some())
     }
 
     /// Whether the blob's writer seems to have had a newer map than the owner's.
@@ -145,11 +145,11 @@ impl Namespace {
         if !self.is_in_map(written) {
             return false;
         }
-        let Written { blob, missing, holders, .. } = written;
+        let Written { blob, missing, targets, .. } = written;
         let protection = blob.layout.protection;
         let width = protection.width();
         protection.parity() == self.volume.spec.layout.protection.parity()
-            && holders.len() <= blob.groups().len() * usize::from(width)
+            && targets.len() <= blob.groups().len() * usize::from(width)
             && missing.len() <= blob.stripe_count() as usize * usize::from(protection.write_slack())
             && missing.iter().all(|shard| {
                 shard.blob == blob.id && shard.stripe < blob.stripe_count() && shard.index < width
@@ -201,7 +201,7 @@ impl Namespace {
 
     /// Queues the deletion of a blob that a commit brought, and that no file will use.
     pub(super) fn discard_unused(&mut self, written: &Written) {
-        self.discard(written.blob.clone(), written.holders.clone());
+        self.discard(written.blob.clone(), written.targets.clone());
     }
 
     /// Maps bytes that the pool has not had before: those of a write, or of a local-tier drain.

@@ -4,7 +4,7 @@ use millrace_core::ids::{InodeId, SessionId};
 use millrace_protocol::{
     error::{Error, Result, errno},
     inode::{Attr, Entry, MAX_LINKS, MAX_NAME_BYTES},
-    metadata::{Listing, RenameMode},
+    metadata::{DirectoryName, Listing, NewInode, RenameMode},
 };
 use serde_bytes::ByteBuf;
 
@@ -23,20 +23,6 @@ const FORMATS: [u32; 7] = [
     libc::S_IFBLK,
     libc::S_IFCHR,
 ];
-
-/// A name in a directory.
-#[derive(Clone, Copy)]
-pub(super) struct DirectoryName<'a> {
-    pub parent: InodeId,
-    pub name: &'a [u8],
-}
-
-/// The type, permissions and owner that a new inode is asked to have.
-pub(super) struct NewInode {
-    pub mode: u32,
-    pub uid: u32,
-    pub gid: u32,
-}
 
 impl Namespace {
     /// A directory that has not been removed. One that has gives ENOENT, as on a local disk.

@@ -5,7 +5,7 @@ use millrace_core::ids::InodeId;
 use millrace_protocol::{
     error::{Error, Result, errno},
     inode::{Attr, Extent, MAX_FILE_BYTES},
-    metadata::{CachedFile, PAGE_EXTENTS},
+    metadata::{Allocation, CachedFile, PAGE_EXTENTS},
 };
 
 use super::{Edited, Namespace, exceeds_quota};
@@ -23,14 +23,6 @@ pub(super) enum Room {
 pub(super) struct FileOffset {
     pub inode: InodeId,
     pub offset: u64,
-}
-
-/// The arguments of `fallocate`.
-pub(super) struct Allocation {
-    pub offset: u64,
-    pub len: u64,
-    pub punch: bool,
-    pub keep_size: bool,
 }
 
 /// Where a range ends. It fails with EFBIG if no file can reach that far.

@@ -7,13 +7,12 @@ use millrace_core::{ids::SessionId, record};
 use millrace_protocol::{
     error::{Error, Result, errno},
     inode::Time,
-    metadata::{Mutation, Reply, SLOTS, Tenure, Ticket},
+    metadata::{Allocation, DirectoryName, Mutation, NewInode, Reply, SLOTS, Tenure, Ticket},
 };
 
 use super::{
     Edited, Namespace,
-    directories::{DirectoryName, NewInode},
-    files::{Allocation, FileOffset},
+    files::FileOffset,
     history::Change,
     refusal::{BlobFate, Refusal},
 };

@@ -43,7 +43,8 @@ pub struct Written {
     /// The generations of the blob's groups when it was written. If one has changed, the commit is refused.
     pub generations: Vec<u32>,
     /// The targets that it was sent to, which may no longer be where the map says.
-    pub holders: BTreeSet<TargetId>,
+    #[serde(rename = "holders")]
+    pub targets: BTreeSet<TargetId>,
 }
 
 /// A range of one of a commit's blobs, and where it goes in the file.

@@ -6,6 +6,7 @@
 //! Messages are encoded by name (see `record::message`), so a variant or a defaulted field can be added without a new
 //! protocol version. A name that has been sent must never change, which is why some have a `serde(rename)`.
 
+mod arguments;
 mod call;
 mod commit;
 mod following;
@@ -16,6 +17,7 @@ mod request;
 mod session;
 
 pub use self::{
+    arguments::{Allocation, DirectoryName, NewInode},
     call::{Call, MAX_TOUCHED, Query},
     commit::{Commit, MAX_BLOBS, MAX_PIECES, Piece, Written},
     following::{CachedFile, MAX_FOLLOWED, Stale, StaleFile},

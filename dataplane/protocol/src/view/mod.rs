@@ -69,7 +69,7 @@ pub struct PoolView {
     in_use: Vec<Protection>,
     served: BTreeMap<TargetId, Served>,
     /// The targets in groups of those protections.
-    holders: BTreeSet<TargetId>,
+    in_groups: BTreeSet<TargetId>,
 }
 
 impl PoolView {
@@ -101,8 +101,8 @@ impl PoolView {
             }
         }
         let groups = map.groups.iter().filter(|group| in_use.contains(&group.protection));
-        let holders = groups.flat_map(|group| &group.targets).copied().collect();
-        Self { map, nodes, incomplete, notices, leaving: BTreeSet::new(), in_use, served, holders }
+        let in_groups = groups.flat_map(|group| &group.targets).copied().collect();
+        Self { map, nodes, incomplete, notices, leaving: BTreeSet::new(), in_use, served, in_groups }
     }
 
     /// How a target is served, or `None` if it is down.
@@ -125,7 +125,7 @@ impl PoolView {
 
     /// Whether anything would be lost with the target.
     pub fn is_needed(&self, target: TargetId) -> bool {
-        self.holders.contains(&target)
+        self.in_groups.contains(&target)
     }
 
     pub fn drives_up(&self) -> usize {
@@ -134,7 +134,7 @@ impl PoolView {
 
     /// Those that are down and have been rebuilt or drained do not count.
     pub fn drives_down(&self) -> usize {
-        self.holders.iter().filter(|target| !self.served.contains_key(target)).count()
+        self.in_groups.iter().filter(|target| !self.served.contains_key(target)).count()
     }
 
     /// The targets that are up and may have shards of these groups, though the map no longer says so.

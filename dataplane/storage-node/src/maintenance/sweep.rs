@@ -19,7 +19,7 @@ use anyhow::{Result, ensure};
 use millrace_core::{
     blob::Blob,
     ids::{BlobId, GroupId},
-    pool_map::{Group, PoolMap},
+    pool_map::{Edition, Group, PoolMap},
 };
 use millrace_metadata::catalog::orphans::{Location, Standing};
 use millrace_protocol::view::PoolView;
@@ -37,9 +37,6 @@ const REST_FACTOR: u32 = 9;
 
 static SWEPT: Counter<1> =
     Counter::new("storage_swept_blobs", "Blobs with shards that a drive should not have had", ["kind"]);
-
-/// What [`PoolMap::edition`] returns.
-type Edition = (u32, u64);
 
 /// A position that the drive has in a group, or is being given.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]

@@ -14,5 +14,5 @@ pub(crate) use self::find::find_drives;
 pub use self::{
     direct::{decide, direct, parse_pool},
     find::{Found, find_labelled},
-    offer::{Holdings, take_part},
+    offer::{Inventory, take_part},
 };

@@ -20,7 +20,7 @@ use crate::{
 };
 
 /// What a node's drives have of a pool: its offer to a restore, and the best of its backups.
-pub struct Holdings {
+pub struct Inventory {
     pool: Uuid,
     pub offer: Offer,
     best: Option<Backup>,
@@ -32,7 +32,7 @@ struct Backup {
     summary: Summary,
 }
 
-impl Holdings {
+impl Inventory {
     /// Reads every backup on these drives through, to see which can be restored.
     pub async fn of(node: &str, pool: Uuid, drives: Vec<Found>) -> Self {
         let mut offer = Offer { node: node.into(), ..Offer::default() };
@@ -84,7 +84,7 @@ pub async fn take_part(
     catalog: &Catalog,
     hardware: &Hardware,
     config: &Config,
-    known: &mut Option<Holdings>,
+    known: &mut Option<Inventory>,
 ) -> Result<()> {
     let Some(restore) = catalog.restore().await? else { return Ok(()) };
     let node = &config.node;
@@ -92,17 +92,17 @@ pub async fn take_part(
     // A restore that starts over has no offers, and drives may have been brought back for it.
     let has_offered =
         restore.choice.is_some() || catalog.offers().await?.iter().any(|offer| offer.node == *node);
-    let holdings = match known.take().filter(|known| known.pool == restore.pool && has_offered) {
+    let inventory = match known.take().filter(|known| known.pool == restore.pool && has_offered) {
         Some(earlier) => known.insert(earlier),
         None => {
             let drives = find_drives(catalog, hardware, config, restore.pool).await?;
-            known.insert(Holdings::of(node, restore.pool, drives).await)
+            known.insert(Inventory::of(node, restore.pool, drives).await)
         }
     };
 
     match &restore.choice {
-        None => Ok(catalog.offer(&restore, &holdings.offer).await?),
-        Some(choice) if choice.node == *node => holdings.load(catalog, &restore).await,
+        None => Ok(catalog.offer(&restore, &inventory.offer).await?),
+        Some(choice) if choice.node == *node => inventory.load(catalog, &restore).await,
         Some(_) => Ok(()),
     }
 }

@@ -14,12 +14,15 @@ use std::{
 };
 
 use async_trait::async_trait;
-use millrace_client::{error::Result, fs::Placement};
+use millrace_client::{
+    error::Result,
+    fs::{HandleOffset, Placement},
+};
 use millrace_core::{endpoint::Endpoint, ids::InodeId};
 use millrace_metadata::{membership::Membership, server::Server};
 use millrace_protocol::{
     inode::Time,
-    metadata::{Changes, RenameMode, SetTime},
+    metadata::{Allocation, Changes, DirectoryName, RenameMode, SetTime},
     view::NodeReport,
 };
 use millrace_transport::{Handler, Message, Service, credential::Permissions, tcp::Tcp};
@@ -89,7 +92,13 @@ async fn change_contents(
                 file.resize(offset, 0);
             }
             (1, _) => {
-                fs.allocate(&mut cx(), handle, (offset as u64, len as u64), true, true).await.unwrap();
+                fs.allocate(
+                    &mut cx(),
+                    handle,
+                    Allocation { offset: offset as u64, len: len as u64, punch: true, keep_size: true },
+                )
+                .await
+                .unwrap();
                 for byte in file.iter_mut().skip(offset).take(len) {
                     *byte = 0;
                 }
@@ -102,7 +111,12 @@ async fn change_contents(
                 let from = client.open(other).await.unwrap();
                 let start = rng.usize(..=source.len());
                 let copied = fs
-                    .copy(&mut cx(), (from, start as u64), (handle, offset as u64), len as u64)
+                    .copy(
+                        &mut cx(),
+                        HandleOffset { handle: from, offset: start as u64 },
+                        HandleOffset { handle, offset: offset as u64 },
+                        len as u64,
+                    )
                     .await
                     .unwrap() as usize;
                 fs.release(from).await.unwrap();
@@ -221,8 +235,8 @@ async fn step(rng: &mut fastrand::Rng, client: &Client, model: &mut Model) {
                 errno(
                     fs.rename(
                         &mut cx(),
-                        (InodeId::ROOT, name.as_bytes()),
-                        (InodeId::ROOT, other.as_bytes()),
+                        DirectoryName { parent: InodeId::ROOT, name: name.as_bytes() },
+                        DirectoryName { parent: InodeId::ROOT, name: other.as_bytes() },
                         mode
                     )
                     .await

@@ -31,7 +31,7 @@ use super::{
     disk::{Attached, Disk},
     engine::RemoteEngine,
     network::Network,
-    tiers::{Bucket, LocalDisk, LocalShelf, blob_of},
+    tiers::{Bucket, LocalDisk, LocalSpoolFolder, blob_of},
     workload::Model,
     world::{Bug, ENGINE_HOST, Process, World},
 };
@@ -162,7 +162,7 @@ impl Cluster {
             if let Some(disk) = disk {
                 let tier = Tier::open(
                     connect(&own).await,
-                    Arc::new(LocalShelf(disk, own.clone())),
+                    Arc::new(LocalSpoolFolder(disk, own.clone())),
                     number.to_string(),
                 )
                 .await
@@ -193,7 +193,7 @@ impl Cluster {
     /// A writer may leave a stripe one shard short, so that much of the parity is not the faults' to spend.
     async fn may_harm(&mut self, node: usize) -> bool {
         if !self.harmed.is_empty()
-            && !self.world.store.lock().has_holds()
+            && !self.world.store.lock().has_local_ownership()
             && self.exposed.iter().all(|era| era.strong_count() == 0)
             && self.flaw().await.is_none()
         {
@@ -360,15 +360,15 @@ impl Cluster {
         for target in &map.targets {
             let disk = self.disks.iter().find(|disk| disk.id == target.drive).unwrap();
             for (id, file) in disk.files.lock().iter().filter(|_| !*disk.is_dead.lock()) {
-                let held = blobs
+                let live_shards = blobs
                     .iter()
                     .find(|blob| blob.id == *id)
                     .map(|blob| blob.shards_on(&map, target.id))
                     .unwrap_or_default();
                 let is_stale = |(stripe, slot): (u32, &[u8])| {
-                    slot[..4] != [0; 4] && held.iter().all(|shard| shard.stripe != stripe)
+                    slot[..4] != [0; 4] && live_shards.iter().all(|shard| shard.stripe != stripe)
                 };
-                if held.is_empty()
+                if live_shards.is_empty()
                     || (0..).zip(file.lock().bytes.chunks(super::disk::SLOT_BYTES)).any(is_stale)
                 {
                     let state = if blobs.iter().any(|blob| blob.id == *id) { "committed" } else { "dead" };

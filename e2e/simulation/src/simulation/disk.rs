@@ -112,14 +112,14 @@ impl Disk {
             return;
         };
         let target = map.targets.iter().find(|target| target.drive == self.id).map(|target| target.id);
-        let held = blob.shards().find(|shard| {
+        let live_shard = blob.shards().find(|shard| {
             stripe.is_none_or(|stripe| stripe == shard.stripe)
                 && blob.target(&map, shard.stripe, shard.index) == target
         });
         // A copy that a move left behind may go at any time.
-        let Some(shard) = held else { return };
+        let Some(shard) = live_shard else { return };
         if blobs.iter().any(|blob| blob.id == id) {
-            world.violate(Checker::NothingLiveIsFreed, format!("shard {shard} was deleted from its holder"));
+            world.violate(Checker::NothingLiveIsFreed, format!("shard {shard} was deleted from its target"));
         } else {
             world.note_freed(id, Some(self.id));
         }
@@ -226,7 +226,7 @@ impl Files for Attached {
 }
 
 impl File {
-    /// Whether the slot has a whole shard that is another drive's now, which even the stripe's holder may empty.
+    /// Whether the slot has a whole shard that is another drive's now, which even the stripe's target may empty.
     async fn has_others_shard(&self, stripe: u32) -> bool {
         let Attached(disk, _) = &self.0;
         let Some(blob) = self.0.world().recorded.lock().get(&self.1).cloned() else { return false };
@@ -235,8 +235,8 @@ impl File {
         for shard in blob.shards().filter(|shard| shard.stripe == stripe).collect::<Vec<_>>() {
             let len = blob.shard_len(stripe, shard.index);
             if drive.check(shard, blob.layout.cell_bytes, len).await.is_ok() {
-                let holder = blob.target(&map, stripe, shard.index).and_then(|holder| map.target(holder));
-                return holder.is_some_and(|holder| holder.drive != disk.id);
+                let target = blob.target(&map, stripe, shard.index).and_then(|target| map.target(target));
+                return target.is_some_and(|target| target.drive != disk.id);
             }
         }
         false

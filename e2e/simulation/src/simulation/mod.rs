@@ -111,7 +111,8 @@ async fn scenario(world: Arc<World>) {
         cluster.strike(calm.min(Instant::now() + seconds(0..20))).await;
     }
     cluster.stop_clients.cancel();
-    let backlog = async || world.store.lock().has_holds().then(|| "a file is still held".into());
+    let backlog =
+        async || world.store.lock().has_local_ownership().then(|| "a file is still locally owned".into());
     settle(&world, Checker::BacklogsDrain, backlog).await;
     settle(&world, Checker::NoErrorWithinTolerance, async || {
         cluster.clients.iter().any(|client| !client.task.is_finished()).then(|| "a client hangs".into())

@@ -45,7 +45,7 @@ impl Store {
             .collect()
     }
 
-    pub fn has_holds(&self) -> bool {
+    pub fn has_local_ownership(&self) -> bool {
         self.keys.keys().any(|key| kind(key) == Some(b'h'))
     }
 

@@ -28,9 +28,9 @@ impl LocalDisk {
     }
 }
 
-pub struct LocalShelf(pub Arc<LocalDisk>, pub Arc<Process>);
+pub struct LocalSpoolFolder(pub Arc<LocalDisk>, pub Arc<Process>);
 
-impl LocalShelf {
+impl LocalSpoolFolder {
     async fn turn(&self) {
         sleep(Duration::from_millis(fastrand::u64(..60))).await;
         self.1.step().await
@@ -43,7 +43,7 @@ impl LocalShelf {
 }
 
 #[async_trait]
-impl SpoolFolder for LocalShelf {
+impl SpoolFolder for LocalSpoolFolder {
     async fn list(&self) -> io::Result<Vec<(String, u64)>> {
         Ok(self.0.0.lock().iter().map(|(name, [bytes, _])| (name.clone(), bytes.len() as u64)).collect())
     }

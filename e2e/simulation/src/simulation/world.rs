@@ -65,7 +65,7 @@ pub struct World {
     pub bug: Option<Bug>,
     pub began: Instant,
     pub store: Mutex<Store>,
-    /// From when the store is emptied or put back until it is restored: what it held.
+    /// From when the store is emptied or put back until it is restored: what it contained.
     pub lost_store: Mutex<Option<Store>>,
     /// The faults are over, and the pool has settled.
     pub is_calm: Mutex<bool>,

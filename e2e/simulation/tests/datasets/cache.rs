@@ -110,12 +110,12 @@ fn warm() -> Policy {
     Policy { warm_nodes: vec![node_key("node")], ..Policy::default() }
 }
 
-fn is_whole(holding: Option<&StagedCopy>) -> bool {
-    holding == Some(&StagedCopy::Whole)
+fn is_whole(copy: Option<&StagedCopy>) -> bool {
+    copy == Some(&StagedCopy::Whole)
 }
 
-fn is_short(holding: Option<&StagedCopy>) -> bool {
-    matches!(holding, Some(StagedCopy::Short(_)))
+fn is_short(copy: Option<&StagedCopy>) -> bool {
+    matches!(copy, Some(StagedCopy::Short(_)))
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -130,17 +130,17 @@ async fn half_a_cache_gives_half_the_hits_and_a_scan_takes_none_of_them() {
     let (cache, _warmer) = start_warmer(&bed, Some(bytes_of(100)), NEVER).await;
     cache.relieve();
     let (tree, contents) = dataset.open(&cache, &revision).await;
-    assert!(!cache.lend(&tree, "pod").unwrap());
+    assert!(!cache.add_mount_reference(&tree, "pod").unwrap());
     assert_eq!(epoch(&contents, &data, 0).await, 0.0);
     let (scan_tree, scan) = scanned.open(&cache, &scanned_revision).await;
-    cache.lend(&scan_tree, "scanner").unwrap();
+    cache.add_mount_reference(&scan_tree, "scanner").unwrap();
     for seed in 1..3 {
         epoch(&scan, &other, seed).await;
         assert!(epoch(&contents, &data, seed).await >= 0.45);
         assert!(cache_bytes(&bed) <= bytes_of(100));
     }
     // Once its pod has gone, it gives way.
-    fs::remove_file(bed.dir.path().join("loans/pod")).unwrap();
+    fs::remove_file(bed.dir.path().join("references/pod")).unwrap();
     eventually("the other Dataset has the cache", async || epoch(&scan, &other, 0).await >= 0.45).await;
     assert!(cache_bytes(&bed) <= bytes_of(100));
 }
@@ -152,7 +152,7 @@ async fn use_alone_makes_a_tree_whole() {
     let (dataset, revision) = imported(&bed, "a", &data).await;
     let (cache, _warmer) = start_warmer(&bed, None, NEVER).await;
     let (tree, contents) = dataset.open(&cache, &revision).await;
-    cache.lend(&tree, "pod").unwrap();
+    cache.add_mount_reference(&tree, "pod").unwrap();
     epoch(&contents, &data, 0).await;
     dataset.expect_report(&revision, is_whole).await;
     assert!(epoch(&contents, &data, 1).await == 1.0 && read_tree(&tree.files()) == data);
@@ -173,16 +173,16 @@ async fn rank_decides_who_fits_and_what_is_pinned_says_what_it_lacks() {
 
     // A tree that is mounted is not touched, whoever asks.
     let tree = cache.tree(low.0.volume, &low.1).unwrap();
-    assert!(cache.lend(&tree, "pod").unwrap());
+    assert!(cache.add_mount_reference(&tree, "pod").unwrap());
     high.0.want(Policy { priority: 1, ..warm() }).await;
     high.0.expect_report(&high.1, is_short).await;
     assert!(read_tree(&tree.files()) == shards(1, 40));
-    fs::remove_file(bed.dir.path().join("loans/pod")).unwrap();
+    fs::remove_file(bed.dir.path().join("references/pod")).unwrap();
     high.0.expect_report(&high.1, is_whole).await;
     low.0.expect_report(&low.1, is_short).await;
 
     pinned.0.want(Policy { pinned: true, priority: -1, ..warm() }).await;
-    pinned.0.expect_report(&pinned.1, |holding| matches!(holding, Some(StagedCopy::Short(lacking)) if (bytes_of(120)..bytes_of(130)).contains(lacking))).await;
+    pinned.0.expect_report(&pinned.1, |copy| matches!(copy, Some(StagedCopy::Short(lacking)) if (bytes_of(120)..bytes_of(130)).contains(lacking))).await;
     assert!(cache_bytes(&bed) <= limit);
     assert!(epoch(&pinned.0.open(&cache, &pinned.1).await.1, &shards(3, 180), 0).await > 0.25);
 
@@ -202,19 +202,19 @@ async fn a_cache_outlives_restarts_rot_and_wipes() {
     let (cache, warmer) = start_warmer(&bed, limit, NEVER).await;
     dataset.expect_report(&revision, is_whole).await;
     let root = cache.tree(dataset.volume, &revision).unwrap().files();
-    let held = fs::File::open(root.join("large")).unwrap();
+    let open_file = fs::File::open(root.join("large")).unwrap();
 
     drop(warmer);
     damage(&root.join("large"), 32 << 20);
     damage(&root.join("1/1"), 9);
     fs::remove_file(root.join("2/2")).unwrap();
     let (_, warmer) = start_warmer(&bed, limit, Duration::ZERO).await;
-    eventually("the scrub has mended it", async || {
+    eventually("the scrub has repaired it", async || {
         root.join("2/2").metadata().is_ok_and(|file| file.mode() & 0o777 == 0o444)
     })
     .await;
     assert!(
-        read_tree(&root) == data && held.metadata().unwrap().nlink() == 1,
+        read_tree(&root) == data && open_file.metadata().unwrap().nlink() == 1,
         "in place, and not staged again"
     );
 
@@ -310,7 +310,7 @@ async fn a_bind_mounted_tree_is_made_whole_again_on_any_node() {
     let (cache, _warmer) = start_warmer(&bed, None, NEVER).await;
     let (tree, contents) = dataset.open(&cache, &revision).await;
     contents.fill(&Pace::default()).await.unwrap();
-    assert!(cache.lend(&tree, "pod").unwrap());
+    assert!(cache.add_mount_reference(&tree, "pod").unwrap());
     fs::rename(tree.files().join("1"), bed.dir.path().join("lost")).unwrap();
     eventually("it is whole", async || tree.is_whole()).await;
     assert!(read_tree(&tree.files()) == data);

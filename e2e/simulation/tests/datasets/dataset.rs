@@ -61,10 +61,10 @@ pub fn cache_folder(bed: &Bed) -> PathBuf {
 /// As a process that has just started would have it.
 pub async fn open_cache(bed: &Bed, size_bytes: Option<u64>) -> Arc<Cache> {
     let limits = Limits { size_bytes, free_percent: 0 };
-    let loans = Some(bed.dir.path().join("loans"));
+    let mount_references = Some(bed.dir.path().join("references"));
     Cache::open(
         bed.pool(Duration::from_secs(60)).await,
-        Settings { folder: cache_folder(bed), node: "node".into(), limits, loans },
+        Settings { folder: cache_folder(bed), node: "node".into(), limits, mount_references },
     )
     .unwrap()
 }

@@ -8,8 +8,9 @@ use std::{
     time::Duration,
 };
 
+use millrace_client::fs::HandleOffset;
 use millrace_core::ids::InodeId;
-use millrace_protocol::metadata::{Changes, Lock, LockMode, RenameMode};
+use millrace_protocol::metadata::{Allocation, Changes, DirectoryName, Lock, LockMode, RenameMode};
 use millrace_simulation::{
     bed::Bed,
     client::{Client, cx},
@@ -32,7 +33,7 @@ async fn a_repeated_stat_or_open_waits_for_nothing_and_sees_every_kind_of_change
     let writer = bed.client("b").await;
     lease(&reader, "f").await;
     writer.save("f", b"one").await.unwrap();
-    eventually("an open is leased", async || {
+    eventually("an open has a cache grant", async || {
         assert_eq!(reader.load("f").await.unwrap(), b"one");
         futures::FutureExt::now_or_never(reader.open("f")).is_some()
     })
@@ -50,12 +51,30 @@ async fn a_repeated_stat_or_open_waits_for_nothing_and_sees_every_kind_of_change
                 .set_attr(&mut cx(), id, None, Changes { uid: Some(7), ..Changes::default() })
                 .await
                 .map(drop),
-            2 => fs.allocate(&mut cx(), handle, (0, 100), false, false).await,
-            3 => fs.copy(&mut cx(), (handle, 0), (handle, 100), 6).await.map(drop),
+            2 => {
+                fs.allocate(
+                    &mut cx(),
+                    handle,
+                    Allocation { offset: 0, len: 100, punch: false, keep_size: false },
+                )
+                .await
+            }
+            3 => fs
+                .copy(&mut cx(), HandleOffset { handle, offset: 0 }, HandleOffset { handle, offset: 100 }, 6)
+                .await
+                .map(drop),
             4 => fs.link(&mut cx(), id, root, b"g").await.map(drop),
             5 => writer.remove("g").await,
             6 => fs.set_xattr(&mut cx(), id, b"user.x", Some(b"y".to_vec().into()), None).await,
-            _ => fs.rename(&mut cx(), (root, b"f"), (root, b"h"), RenameMode::Replace).await,
+            _ => {
+                fs.rename(
+                    &mut cx(),
+                    DirectoryName { parent: root, name: b"f" },
+                    DirectoryName { parent: root, name: b"h" },
+                    RenameMode::Replace,
+                )
+                .await
+            }
         }
         .unwrap();
         assert_ne!(reader.stat("f").await, before, "change {change}");

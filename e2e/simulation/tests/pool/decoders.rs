@@ -116,7 +116,7 @@ fn calls(tenure: Tenure, file: InodeId, blob: &Blob, map: &PoolMap) -> Vec<Call>
     };
     let extent = millrace_protocol::inode::Extent { offset, len, blob: blob.id, blob_offset: 1 };
     let written =
-        Written { missing: Vec::new(), generations: blob.generations(map), holders: blob.targets(map), blob };
+        Written { missing: Vec::new(), generations: blob.generations(map), targets: blob.targets(map), blob };
     let lock = Lock {
         is_flock: false,
         mode: LockMode::Shared,

@@ -18,7 +18,7 @@ use millrace_metadata::membership::Membership;
 use millrace_protocol::{
     dataset::DatasetUpdate,
     error::Error as MetadataError,
-    metadata::{Call, Request},
+    metadata::{Call, DirectoryName, NewInode, Request},
     target::Error as TargetError,
     view::{DriveReport, DriveState, Health, NodeReport},
     volume::VolumeSpec,
@@ -81,7 +81,14 @@ async fn a_successor_keeps_open_files_and_reports_lost_writes_and_repeats_nothin
     let bed = Arc::new(Bed::new(3, "2+1", None).await);
     let journal = Some(bed.dir.path().join("journal"));
     let create = async |fs: &FileSystem, mut context| {
-        fs.create(&mut context, (InodeId::ROOT, b"once"), (0o100_644, 0, 0), 0, None).await
+        fs.create(
+            &mut context,
+            DirectoryName { parent: InodeId::ROOT, name: b"once" },
+            NewInode { mode: 0o100_644, uid: 0, gid: 0 },
+            0,
+            None,
+        )
+        .await
     };
 
     // Ending a runtime stops the client's tasks wherever they are, as a crash would.

@@ -2,10 +2,11 @@
 
 use std::{collections::BTreeSet, fs, os::unix::fs::FileExt, sync::atomic::Ordering, time::Duration};
 
-use millrace_client::fs::Checked;
+use millrace_client::fs::{Checked, HandleOffset};
 use millrace_core::{ids::TargetId, record};
 use millrace_engine::{Batch, Engine};
 use millrace_protocol::{
+    metadata::Allocation,
     report::Standing,
     view::{DriveState, PoolView},
 };
@@ -281,7 +282,15 @@ async fn an_extent_that_the_engine_has_lost_is_an_error_and_not_a_hole() {
         bed.engine.commit(batch).await.unwrap();
         let read = reader.load(name).await;
         assert_eq!(read.map_err(|error| error.errno()), Err(libc::EIO), "{name}");
-        let copied = client.0.copy(&mut cx(), (handle, 0), (copy, 0), 1 << 20).await;
+        let copied = client
+            .0
+            .copy(
+                &mut cx(),
+                HandleOffset { handle, offset: 0 },
+                HandleOffset { handle: copy, offset: 0 },
+                1 << 20,
+            )
+            .await;
         assert_eq!(copied.map_err(|error| error.errno()), Err(libc::EIO), "{name}");
     }
 }
@@ -305,7 +314,11 @@ async fn an_extent_that_is_lost_after_its_long_map_was_read_is_an_error_too() {
 
         client.write(handle, 20, &[8; 5]).await.unwrap();
         expected[20..25].fill(8);
-        client.0.allocate(&mut cx(), handle, (82, 40), true, true).await.unwrap();
+        client
+            .0
+            .allocate(&mut cx(), handle, Allocation { offset: 82, len: 40, punch: true, keep_size: true })
+            .await
+            .unwrap();
         expected[82..122].fill(0);
         client.0.sync(handle).await.unwrap();
         assert_eq!(bed.client("second").await.load(name).await.unwrap(), expected);

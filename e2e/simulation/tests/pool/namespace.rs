@@ -5,7 +5,7 @@ use std::{sync::atomic::Ordering, time::Duration};
 use millrace_client::fs::Placement;
 use millrace_core::ids::InodeId;
 use millrace_engine::Engine;
-use millrace_protocol::metadata::{Changes, Lock, LockMode, RenameMode};
+use millrace_protocol::metadata::{Changes, DirectoryName, Lock, LockMode, NewInode, RenameMode};
 use millrace_simulation::{
     bed::Bed,
     client::{Client, cx},
@@ -110,16 +110,54 @@ async fn deleting_a_volume_removes_all_of_it_and_fences_its_clients() {
 async fn a_directory_cannot_move_beneath_itself() {
     let bed = Bed::new(3, "2+1", None).await;
     let fs = bed.client("a").await.0;
-    let outer = fs.create(&mut cx(), (InodeId::ROOT, b"outer"), (0o40_755, 0, 0), 0, None).await.unwrap().id;
-    let inner = fs.create(&mut cx(), (outer, b"inner"), (0o40_755, 0, 0), 0, None).await.unwrap().id;
+    let outer = fs
+        .create(
+            &mut cx(),
+            DirectoryName { parent: InodeId::ROOT, name: b"outer" },
+            NewInode { mode: 0o40_755, uid: 0, gid: 0 },
+            0,
+            None,
+        )
+        .await
+        .unwrap()
+        .id;
+    let inner = fs
+        .create(
+            &mut cx(),
+            DirectoryName { parent: outer, name: b"inner" },
+            NewInode { mode: 0o40_755, uid: 0, gid: 0 },
+            0,
+            None,
+        )
+        .await
+        .unwrap()
+        .id;
     let refusal = async |from, to, mode| fs.rename(&mut cx(), from, to, mode).await.unwrap_err().errno();
-    assert_eq!(refusal((InodeId::ROOT, b"outer"), (inner, b"x"), RenameMode::Replace).await, libc::EINVAL);
     assert_eq!(
-        refusal((outer, b"inner"), (InodeId::ROOT, b"outer"), RenameMode::Exchange).await,
+        refusal(
+            DirectoryName { parent: InodeId::ROOT, name: b"outer" },
+            DirectoryName { parent: inner, name: b"x" },
+            RenameMode::Replace
+        )
+        .await,
         libc::EINVAL
     );
     assert_eq!(
-        refusal((outer, b"inner"), (InodeId::ROOT, b"outer"), RenameMode::Replace).await,
+        refusal(
+            DirectoryName { parent: outer, name: b"inner" },
+            DirectoryName { parent: InodeId::ROOT, name: b"outer" },
+            RenameMode::Exchange
+        )
+        .await,
+        libc::EINVAL
+    );
+    assert_eq!(
+        refusal(
+            DirectoryName { parent: outer, name: b"inner" },
+            DirectoryName { parent: InodeId::ROOT, name: b"outer" },
+            RenameMode::Replace
+        )
+        .await,
         libc::ENOTEMPTY
     );
     assert_eq!(fs.attr(&mut cx(), outer).await.unwrap().links, 3);

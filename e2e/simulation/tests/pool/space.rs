@@ -3,7 +3,7 @@
 use std::{os::unix::fs::MetadataExt, sync::atomic::Ordering};
 
 use millrace_engine::Engine;
-use millrace_protocol::metadata::Changes;
+use millrace_protocol::metadata::{Allocation, Changes};
 use millrace_simulation::{
     bed::{Bed, CELL_BYTES},
     client::cx,
@@ -71,7 +71,11 @@ async fn truncating_punching_overwriting_and_slow_writing_all_settle_near_the_li
     for start in (0..len).step_by(len / 4) {
         client
             .0
-            .allocate(&mut cx(), handles[1], (start as u64, len as u64 * 3 / 16), true, true)
+            .allocate(
+                &mut cx(),
+                handles[1],
+                Allocation { offset: start as u64, len: len as u64 * 3 / 16, punch: true, keep_size: true },
+            )
             .await
             .unwrap();
         files[1].1[start..][..len * 3 / 16].fill(0);

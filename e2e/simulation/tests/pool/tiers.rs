@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use millrace_client::{
-    fs::{FileSystem, LocalTier, Options},
+    fs::{FileSystem, HandleOffset, LocalTier, Options},
     local_tier::{Folder, Tier},
     pool::PoolClient,
 };
@@ -131,7 +131,7 @@ async fn a_backlog_waits_for_its_volume_to_come_back_from_the_trash() {
     for _ in 0..3 {
         bed.await_backups().await;
     }
-    assert_eq!(tier.backlog().0, 1);
+    assert_eq!(tier.backlog().files, 1);
 
     // Another volume's file, for which the disk has no room, does not wait for it.
     let spec = VolumeSpec::new("other", "2+1".parse().unwrap());
@@ -190,13 +190,13 @@ async fn a_spool_that_has_rotted_is_never_read_and_emptying_its_file_ends_its_lo
     client.0.release(handle).await.unwrap();
     client.save("later", &bytes).await.unwrap();
     assert!(other.load("later").await.unwrap() == bytes);
-    let held = other.stat("held").await.unwrap();
-    assert!(held.ownership.exists() && held.size == 4_000_000);
+    let owned = other.stat("held").await.unwrap();
+    assert!(owned.ownership.exists() && owned.size == 4_000_000);
 
     let handle = other.open("held").await.unwrap();
     other
         .0
-        .set_attr(&mut cx(), held.id, Some(handle), Changes { size: Some(0), ..Changes::default() })
+        .set_attr(&mut cx(), owned.id, Some(handle), Changes { size: Some(0), ..Changes::default() })
         .await
         .unwrap();
     other.write(handle, 0, b"anew").await.and(other.0.release(handle).await).unwrap();
@@ -226,7 +226,7 @@ async fn an_import_borrows_only_the_named_version_from_the_named_volume_and_outl
     let pack = begin(&importer, "pack", b"").await;
     let borrow = async |data_version, offset, len| {
         let version = FileVersion { volume: bed.volume, inode: attr.id, data_version };
-        importer.0.borrow((version, offset), (pack, offset), len).await.unwrap()
+        importer.0.borrow(version, offset, HandleOffset { handle: pack, offset }, len).await.unwrap()
     };
     assert!(!borrow(attr.data_version, 0, 500_000).await);
     bed.catalog.update_dataset(volume, DatasetUpdate::Lender(Some(bed.volume))).await.unwrap();

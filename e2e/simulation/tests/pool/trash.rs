@@ -138,9 +138,12 @@ async fn what_a_crashed_writer_left_is_kept_for_the_grace_period_whatever_is_bac
     eventually("every drive has set it aside", async || entries(&bed, b"A", b"B").await.len() == 3).await;
     bed.back_up().await;
     let pool = bed.catalog.map().await.unwrap().pool;
-    let holder = millrace_metadata::catalog::orphans::Location::Drive(millrace_core::ids::TargetId(0));
+    let location = millrace_metadata::catalog::orphans::Location::Drive(millrace_core::ids::TargetId(0));
     for (grace, count) in [(DAY, 0), (Duration::ZERO, 1)] {
-        assert_eq!(bed.catalog.expired_orphans(pool, holder, grace, None).await.unwrap().blobs.len(), count);
+        assert_eq!(
+            bed.catalog.expired_orphans(pool, location, grace, None).await.unwrap().blobs.len(),
+            count
+        );
     }
     assert_eq!(bed.shard_files(), 3);
 }
