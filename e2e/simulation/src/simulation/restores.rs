@@ -45,7 +45,7 @@ pub async fn check_backup(world: &World, disks: &[Arc<Disk>]) {
     if backup != live(then) {
         return world.violate(Checker::BackupsAreOneInstant, format!("it differs from revision {revision}"));
     }
-    // What a disk freed before it died is no loss: if no disk with a shard is left, the others were away, and freed nothing.
+    // What a disk freed before it died is no loss: if no shard is left, the others were away, and freed nothing.
     let is_dead =
         |id: &Option<DriveId>| disks.iter().any(|disk| Some(disk.id) == *id && *disk.is_dead.lock());
     for (_, value) in backup.iter().filter(|(key, _)| kind(key) == Some(b'b')) {
