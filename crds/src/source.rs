@@ -32,18 +32,34 @@ pub struct Source {
     pub directory: Option<DirectorySource>,
 }
 
+/// What an import needs to reach a source.
+pub struct Access<'a> {
+    /// The source's field in the spec, such as `huggingFace`.
+    pub field: &'static str,
+    pub secret: Option<&'a String>,
+    pub service_account: Option<&'a String>,
+}
+
 impl Source {
-    /// The name of its field, and the Secret and the ServiceAccount that it names.
-    pub fn access(&self) -> (&'static str, Option<&String>, Option<&String>) {
+    pub fn access(&self) -> Access<'_> {
+        let plain = |field| Access { field, secret: None, service_account: None };
         match self {
-            Self { s3: Some(s3), .. } => ("s3", s3.secret_name.as_ref(), s3.service_account_name.as_ref()),
-            Self { hugging_face: Some(hub), .. } => {
-                ("huggingFace", hub.secret_name.as_ref(), hub.service_account_name.as_ref())
+            Self { s3: Some(s3), .. } => Access {
+                field: "s3",
+                secret: s3.secret_name.as_ref(),
+                service_account: s3.service_account_name.as_ref(),
+            },
+            Self { hugging_face: Some(hub), .. } => Access {
+                field: "huggingFace",
+                secret: hub.secret_name.as_ref(),
+                service_account: hub.service_account_name.as_ref(),
+            },
+            Self { http: Some(http), .. } => {
+                Access { service_account: http.service_account_name.as_ref(), ..plain("http") }
             }
-            Self { http: Some(http), .. } => ("http", None, http.service_account_name.as_ref()),
-            Self { pvc: Some(_), .. } => ("pvc", None, None),
-            Self { dataset: Some(_), .. } => ("dataset", None, None),
-            _ => ("directory", None, None),
+            Self { pvc: Some(_), .. } => plain("pvc"),
+            Self { dataset: Some(_), .. } => plain("dataset"),
+            _ => plain("directory"),
         }
     }
 }

@@ -87,7 +87,7 @@ pub fn open(spec: &DatasetSpec, means: &Means) -> Result<(Arc<dyn Source>, Filte
         (Spec { directory: Some(directory), .. }, Means::Environment) => {
             Arc::new(Directory::local(&directory.path)?)
         }
-        _ => bail!("spec.source.{} cannot be read here", spec.source.access().0),
+        _ => bail!("spec.source.{} cannot be read here", spec.source.access().field),
     };
     Ok((source, Filter::new(&spec.include, &spec.exclude, spec.skips_invalid_names())?))
 }

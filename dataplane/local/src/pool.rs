@@ -93,7 +93,7 @@ async fn halted(catalog: &Catalog, state: &StateDir) -> anyhow::Error {
 async fn drive_failures(catalog: &Catalog) -> Result<String> {
     let reports = catalog.view().await?.nodes.into_iter().flat_map(|node| node.drives);
     let lines = reports.filter_map(|drive| match drive.state {
-        DriveState::Failed { reason } | DriveState::Refused { reason } => {
+        DriveState::Failed { reason } | DriveState::Refused { reason, .. } => {
             Some(format!("\n  {}: {reason}", drive.path))
         }
         DriveState::Up { .. } | DriveState::Hung { .. } => None,

@@ -150,7 +150,7 @@ impl PoolView {
                     Some((target, served)) => self.standing(target, served),
                     None => continue,
                 },
-                DriveState::Failed { reason } | DriveState::Refused { reason }
+                DriveState::Failed { reason } | DriveState::Refused { reason, .. }
                     if down.iter().copied().any(is_here) =>
                 {
                     (Standing::Lost, Some(reason.clone()))
@@ -162,7 +162,7 @@ impl PoolView {
                 DriveState::Failed { reason } => {
                     (Standing::Retired, Some(format!("{reason}; the pool no longer needs it")))
                 }
-                DriveState::Refused { reason } => (Standing::Refused, Some(reason.clone())),
+                DriveState::Refused { reason, .. } => (Standing::Refused, Some(reason.clone())),
             };
             let (capacity_bytes, free_bytes) = match report.state {
                 DriveState::Up { capacity_bytes, free_bytes, .. } => (Some(capacity_bytes), Some(free_bytes)),

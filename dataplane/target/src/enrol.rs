@@ -35,9 +35,10 @@ pub fn folder(root: &Path, pool: PoolId) -> Result<Drive, OpenError> {
 }
 
 /// Mounts a device beneath `mount_root`, formatting it first if it is blank, and returns where.
-pub fn device(device: &Device, pool: PoolId, mount_root: &Path) -> io::Result<PathBuf> {
+pub fn device(device: &Device, pool: PoolId, mount_root: &Path) -> Result<PathBuf, OpenError> {
     format_if_blank(device, pool)?;
-    existing_device(device, pool.uuid, mount_root)?.ok_or_else(|| io::Error::other("it is still blank"))
+    existing_device(device, pool.uuid, mount_root)?
+        .ok_or_else(|| io::Error::other("it is still blank").into())
 }
 
 /// Formats a blank device, and leaves alone one that is already some pool's. It fails for any other device, and for
@@ -69,12 +70,10 @@ fn is_of_pool(file_system: Uuid, pool: Uuid) -> bool {
 
 /// Mounts a device if it is this pool's, and returns where. It returns `None` if the device is no pool's, and fails
 /// if it is another's.
-pub fn existing_device(device: &Device, pool: Uuid, mount_root: &Path) -> io::Result<Option<PathBuf>> {
+pub fn existing_device(device: &Device, pool: Uuid, mount_root: &Path) -> Result<Option<PathBuf>, OpenError> {
     match probe::millrace_uuid(device)? {
-        Some(uuid) if is_of_pool(uuid, pool) => attach(device, uuid, mount_root).map(Some),
-        Some(uuid) => {
-            Err(io::Error::other(format!("it belongs to another pool, {}-…", &uuid.to_string()[..18])))
-        }
+        Some(uuid) if is_of_pool(uuid, pool) => Ok(Some(attach(device, uuid, mount_root)?)),
+        Some(uuid) => Err(OpenError::OtherPoolsDevice { uuid_start: uuid.to_string()[..18].into() }),
         None => Ok(None),
     }
 }

@@ -36,7 +36,7 @@ const SHARDS: &str = "shards";
 /// How many blobs' files a drive keeps open.
 const OPEN_FILES: NonZeroUsize = NonZeroUsize::new(64).expect("not zero");
 
-/// Why a folder does not open as one of a pool's drives.
+/// Why a folder or a device does not open as one of a pool's drives.
 #[derive(Debug, thiserror::Error)]
 pub enum OpenError {
     #[error("it is missing")]
@@ -47,6 +47,9 @@ pub enum OpenError {
     Unlabelled,
     #[error("it belongs to another pool, {0}")]
     OtherPool(Uuid),
+    /// A device that is not mounted shows only the start of its pool's UUID.
+    #[error("it belongs to another pool, {uuid_start}-…")]
+    OtherPoolsDevice { uuid_start: String },
     /// The drive has a later incarnation than the metadata, which is therefore an old copy.
     #[error("it has served metadata that was restored later than this")]
     RestoredLater,
@@ -54,6 +57,17 @@ pub enum OpenError {
     Locked,
     #[error(transparent)]
     Io(#[from] io::Error),
+}
+
+impl OpenError {
+    /// The UUID of the pool that the drive belongs to, or its start, if that is why the drive does not open.
+    pub fn other_pool(&self) -> Option<String> {
+        match self {
+            Self::OtherPool(uuid) => Some(uuid.to_string()),
+            Self::OtherPoolsDevice { uuid_start } => Some(uuid_start.clone()),
+            _ => None,
+        }
+    }
 }
 
 /// An open drive's folder.

@@ -6,7 +6,10 @@ use kube::ResourceExt;
 use millrace_admin::connection::MetadataClient;
 use millrace_core::{layout::Protection, pool_map::Target};
 use millrace_crds::cluster::StorageCluster;
-use millrace_protocol::{error::Error, view::PoolView};
+use millrace_protocol::{
+    error::Error,
+    view::{DriveState, PoolView},
+};
 
 use super::{
     fleet::Fleet,
@@ -107,13 +110,11 @@ fn too_small(view: Option<&PoolView>, message: &str) -> Finding {
     }
 }
 
-/// The pool that refused drives belong to, as much of its UUID as they show. Storage nodes report that only as text.
+/// The pool that refused drives belong to, as much of its UUID as they show.
 fn earlier_pool(view: &PoolView) -> Option<String> {
-    view.drives().into_iter().find_map(|drive| {
-        let reason = drive.reason?;
-        let (_, rest) = reason.split_once("another pool, ")?;
-        let id = rest.split(|letter: char| !letter.is_ascii_hexdigit() && letter != '-').next()?;
-        Some(id.trim_end_matches('-').into())
+    view.nodes.iter().flat_map(|node| &node.drives).find_map(|drive| match &drive.state {
+        DriveState::Refused { other_pool, .. } => other_pool.clone(),
+        _ => None,
     })
 }
 

@@ -10,7 +10,7 @@ use k8s_openapi::{
 use kube::{ResourceExt, api::ListParams};
 use millrace_admin::connection::MetadataClient;
 use millrace_core::{clock::unix_seconds, ids::VolumeId};
-use millrace_crds::{cluster::StorageCluster, dataset::Dataset};
+use millrace_crds::{cluster::StorageCluster, dataset::Dataset, source::Access};
 use millrace_csi::handle::Handle;
 use millrace_protocol::dataset::DatasetState;
 use millrace_transport::{credential::Permissions, keys::Keys};
@@ -112,7 +112,7 @@ fn has_ended_long_ago(job: &Job) -> bool {
 
 /// Why the Job's pods are not running, as a message.
 fn trouble(dataset: &Dataset, job: &Job, pods: &[Pod]) -> Option<String> {
-    let (field, _, service_account) = dataset.spec.source.access();
+    let Access { field, service_account, .. } = dataset.spec.source.access();
     if pods.is_empty() && is_older_than(job.metadata.creation_timestamp.as_ref(), GRACE_S) {
         let suspect = match service_account {
             Some(_) => format!("spec.source.{field}.serviceAccountName, and "),

@@ -41,7 +41,6 @@ use millrace_protocol::{
 };
 use tokio::{sync::Notify, task::JoinHandle};
 
-pub use self::Stager as Warmer;
 use self::{
     plan::{Goal, plan},
     progress::{Circumstances, TreeProgress},

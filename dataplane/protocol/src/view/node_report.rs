@@ -49,7 +49,12 @@ pub enum DriveState {
     /// One that has stopped answering, and may yet again.
     Hung { target: TargetId },
     /// Named by the selector, and left untouched.
-    Refused { reason: String },
+    Refused {
+        reason: String,
+        /// The pool that the drive belongs to: its UUID, or as much of that as the drive shows.
+        #[serde(default)]
+        other_pool: Option<String>,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -48,7 +48,7 @@ impl Drives {
         if let Some(twin) = twin.map(|(other, _)| other.clone()) {
             if self.is_up(&twin) {
                 let reason = format!("it is a copy of {}", twin.display());
-                self.publish(&path, DriveState::Refused { reason });
+                self.publish(&path, DriveState::Refused { reason, other_pool: None });
                 return Ok(());
             }
             // The drive has come back under another name.

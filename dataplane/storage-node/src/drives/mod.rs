@@ -97,7 +97,7 @@ impl Drives {
     /// Records a drive's state, in the metrics and in the node's report.
     fn publish(&self, path: &Path, state: DriveState) {
         let mut states = self.states.lock();
-        if let DriveState::Failed { reason } | DriveState::Refused { reason } = &state
+        if let DriveState::Failed { reason } | DriveState::Refused { reason, .. } = &state
             && states.get(path) != Some(&state)
         {
             tracing::warn!(drive = %path.display(), "not in use: {reason}");

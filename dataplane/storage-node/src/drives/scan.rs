@@ -92,7 +92,10 @@ impl Drives {
                 Err(error) if folders.labelled.contains(&path) => {
                     self.publish(&path, DriveState::Failed { reason: error.to_string() });
                 }
-                Err(error) => self.publish(&path, DriveState::Refused { reason: error.to_string() }),
+                Err(error) => {
+                    let other_pool = error.other_pool();
+                    self.publish(&path, DriveState::Refused { reason: error.to_string(), other_pool });
+                }
             }
         }
         Ok(())

@@ -1,4 +1,4 @@
-//! A node's cache, and the warmer that keeps it.
+//! A node's cache, and the stager that keeps it.
 
 use std::{
     fs,
@@ -8,7 +8,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use millrace_client_node::staging::Warmer;
+use millrace_client_node::staging::Stager;
 use millrace_dataset::{
     cache::{Cache, Contents, Pace},
     source::directory::Directory,
@@ -70,14 +70,14 @@ async fn start_warmer(
     scrub_interval: Duration,
 ) -> (Arc<Cache>, AbortOnDropHandle<anyhow::Error>) {
     let cache = open_cache(bed, size_bytes).await;
-    let warmer = Warmer::new(
+    let stager = Stager::new(
         bed.pool(Duration::from_secs(60)).await,
         cache.clone(),
         None,
         "node".into(),
         scrub_interval,
     );
-    (cache, AbortOnDropHandle::new(tokio::spawn(warmer.run(Arc::new(Notify::new())))))
+    (cache, AbortOnDropHandle::new(tokio::spawn(stager.run(Arc::new(Notify::new())))))
 }
 
 fn cache_bytes(bed: &Bed) -> u64 {
@@ -199,16 +199,16 @@ async fn a_cache_outlives_restarts_rot_and_wipes() {
     let (dataset, revision) = imported(&bed, "a", &data).await;
     let limit = Some(40 << 20);
     dataset.want(warm()).await;
-    let (cache, warmer) = start_warmer(&bed, limit, NEVER).await;
+    let (cache, stager) = start_warmer(&bed, limit, NEVER).await;
     dataset.expect_report(&revision, is_whole).await;
     let root = cache.tree(dataset.volume, &revision).unwrap().files();
     let open_file = fs::File::open(root.join("large")).unwrap();
 
-    drop(warmer);
+    drop(stager);
     damage(&root.join("large"), 32 << 20);
     damage(&root.join("1/1"), 9);
     fs::remove_file(root.join("2/2")).unwrap();
-    let (_, warmer) = start_warmer(&bed, limit, Duration::ZERO).await;
+    let (_, stager) = start_warmer(&bed, limit, Duration::ZERO).await;
     eventually("the scrub has repaired it", async || {
         root.join("2/2").metadata().is_ok_and(|file| file.mode() & 0o777 == 0o444)
     })
@@ -218,7 +218,7 @@ async fn a_cache_outlives_restarts_rot_and_wipes() {
         "in place, and not staged again"
     );
 
-    drop(warmer);
+    drop(stager);
     let (cache, _warmer) = start_warmer(&bed, limit, NEVER).await;
     let tree = cache.tree(dataset.volume, &revision).unwrap();
     eventually("it is whole", async || tree.is_whole()).await;

@@ -106,8 +106,7 @@ impl Inputs {
 
     /// Adds what the importer needs to reach the source.
     fn add_source(&mut self, source: &Source) {
-        let (_, secret_name, _) = source.access();
-        if let Some(name) = secret_name {
+        if let Some(name) = source.access().secret {
             // It is optional, so that the importer can say that it is missing.
             let secret = SecretVolumeSource {
                 secret_name: Some(name.clone()),
@@ -180,7 +179,7 @@ fn pod_spec(dataset: &Dataset, settings: &Settings, inputs: Inputs) -> PodSpec {
         label_selector: Some(selecting(labels(dataset))),
         ..TopologySpreadConstraint::default()
     };
-    let (.., service_account) = source.access();
+    let service_account = source.access().service_account;
     let pull_secrets = &settings.pods.image_pull_secrets;
     PodSpec {
         restart_policy: Some("OnFailure".into()),
