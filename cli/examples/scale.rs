@@ -204,7 +204,8 @@ async fn files(fs: Arc<FileSystem>, pool: &PoolClient, pid: u32, counts: &[usize
         let lookup = looking / SAMPLES;
         let create = making / SAMPLES;
         println!(
-            "{count} files: {rate:.0} creates/s together; alone, a lookup {lookup:.0?} and a create {create:.0?}; peak {peak}"
+            "{count} files: {rate:.0} creates/s together; alone, a lookup {lookup:.0?} and a create \
+             {create:.0?}; peak {peak}"
         );
         back_up_under_load(&fs, pool, count).await?;
     }

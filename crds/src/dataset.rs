@@ -25,7 +25,8 @@ const MIN_BYTES_PER_SECOND: u64 = 1024;
 )]
 #[kube(
     status = "DatasetStatus",
-    doc = "Read-only files, imported once and staged on local disks, with a PersistentVolumeClaim of the same name."
+    doc = "Read-only files, imported once and staged on local disks, with a PersistentVolumeClaim of the \
+           same name."
 )]
 #[kube(printcolumn = r#"{"name": "Phase", "type": "string", "jsonPath": ".status.phase"}"#)]
 #[kube(printcolumn = r#"{"name": "Size", "type": "string", "jsonPath": ".status.size"}"#)]

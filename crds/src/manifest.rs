@@ -167,7 +167,8 @@ fn parse(item: Value) -> Result<Option<NamedDataset>, String> {
 mod tests {
     use super::*;
 
-    const PLAIN: &str = "apiVersion: storage.millrace.dev/v1alpha1\nkind: Dataset\nmetadata:\n  name: a\nspec:\n  source:\n    s3: {url: \"s3://b/c\"}\n";
+    const PLAIN: &str = "apiVersion: storage.millrace.dev/v1alpha1\nkind: Dataset\nmetadata:\n  name: \
+                         a\nspec:\n  source:\n    s3: {url: \"s3://b/c\"}\n";
 
     #[test]
     fn every_way_of_saving_it_reads_the_same() {

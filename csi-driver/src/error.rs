@@ -57,7 +57,8 @@ pub enum Error {
     #[error("{0}")]
     Operator(String),
     #[error(
-        "the client daemon of StorageCluster {cluster} does not answer on this node ({source}): check that its pod runs here, and spec.clients"
+        "the client daemon of StorageCluster {cluster} does not answer on this node ({source}): check that \
+         its pod runs here, and spec.clients"
     )]
     NoDaemon { cluster: String, source: io::Error },
     /// Why the client daemon could not do what it was asked.

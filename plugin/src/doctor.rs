@@ -22,7 +22,8 @@ fn propagation(csi_plugin: Option<&DaemonPod>) -> Finding {
         Some(pod) => Finding::error(
             check,
             format!("the CSI plugin {} is not ready: {}", pod.name, pod.trouble),
-            "set the chart's csi.kubeletDir to the kubelet's --root-dir, and on the node run `mount --make-rshared /`",
+            "set the chart's csi.kubeletDir to the kubelet's --root-dir, and on the node run `mount \
+             --make-rshared /`",
         ),
         None => Finding::warning(
             check,

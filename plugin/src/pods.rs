@@ -106,7 +106,8 @@ impl Cluster {
         let mut pods: Vec<DaemonPod> = found.into_iter().map(DaemonPod::new).collect();
         ensure!(
             !pods.is_empty(),
-            "there are no {component} pods in {namespace}: if Millrace is installed elsewhere, give --system-namespace; otherwise `kubectl describe storageclusters` says what they wait for"
+            "there are no {component} pods in {namespace}: if Millrace is installed elsewhere, give \
+             --system-namespace; otherwise `kubectl describe storageclusters` says what they wait for"
         );
 
         if let Some(wanted) = &self.storage_cluster {

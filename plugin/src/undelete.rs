@@ -154,7 +154,8 @@ impl Undelete<'_> {
         self.undelete_in_pool(cluster, &entry).await?;
         if entry.is_dataset {
             return say(&format!(
-                "apply its Dataset again; if that does not adopt it, run `kubectl millrace dataset adopt {name} NAMESPACE/NAME`\n"
+                "apply its Dataset again; if that does not adopt it, run `kubectl millrace dataset adopt \
+                 {name} NAMESPACE/NAME`\n"
             ));
         }
 
@@ -171,7 +172,10 @@ impl Undelete<'_> {
         };
         objects.create(cluster, say).await.with_context(|| {
             let handle = &objects.handle;
-            format!("the volume is back, but has no claim: write a PersistentVolume with the volumeHandle {handle}")
+            format!(
+                "the volume is back, but has no claim: write a PersistentVolume with the volumeHandle \
+                 {handle}"
+            )
         })
     }
 }

@@ -111,7 +111,8 @@ pub async fn profile(cluster: &Cluster, namespace: &str, name: &str) -> Result<R
     let phase = pod.status.as_ref().and_then(|status| status.phase.as_deref());
     ensure!(
         phase == Some("Running"),
-        "the pod {name} is not running, and its mounts' figures last only while it does; Prometheus keeps them"
+        "the pod {name} is not running, and its mounts' figures last only while it does; Prometheus keeps \
+         them"
     );
 
     let namespace = pod.namespace().unwrap_or_default();

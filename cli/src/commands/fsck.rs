@@ -36,7 +36,8 @@ impl Observer for Printer {
         let Checked { files, shards, degraded, unreadable, unreachable, .. } = checked;
         let unchecked = if *unreachable > 0 { format!(", {unreachable} not checked") } else { String::new() };
         print(&format!(
-            "{volume}: {files} files, {shards} shards; {degraded} degraded, {unreadable} unreadable{unchecked}\n"
+            "{volume}: {files} files, {shards} shards; {degraded} degraded, {unreadable} \
+             unreadable{unchecked}\n"
         ))
     }
 }
@@ -57,7 +58,8 @@ impl Fsck {
         if self.reclaim && damage.is_none() {
             pool.metadata.reclaim().await?;
             print(
-                "the drives will set aside what the restored metadata does not know, and delete it after the trash's retention\n",
+                "the drives will set aside what the restored metadata does not know, and delete it after \
+                 the trash's retention\n",
             )?;
         } else if self.reclaim {
             print("nothing is given up while any file cannot be read\n")?;

@@ -54,7 +54,8 @@ impl Restore {
         };
         let age_s = unix_seconds().saturating_sub(cut.unix_s);
         print(&format!(
-            "restored metadata up to its last logged change, {age_s} s ago; once the pool runs, check it with `millrace fsck`\n"
+            "restored metadata up to its last logged change, {age_s} s ago; once the pool runs, check it \
+             with `millrace fsck`\n"
         ))
     }
 }

@@ -56,7 +56,8 @@ fn text(layout: &Layout) -> String {
     };
     let table = if drives.is_empty() { String::new() } else { table(HEADER, drives.iter().map(row)) };
     format!(
-        "{size}B in the volume {volume}: {extents} extents, {stripes} stripes of {protection} cells of {cell}B{archived}\n{table}"
+        "{size}B in the volume {volume}: {extents} extents, {stripes} stripes of {protection} cells of \
+         {cell}B{archived}\n{table}"
     )
 }
 

@@ -65,7 +65,8 @@ impl Parameters {
             _ if is_for_sidecars(key) => {}
             _ => {
                 return Err(format!(
-                    "{key:?} is unknown; there are cluster, protection, stripeCount, stripeSize, maxBandwidth, maxIops, localTier and archiveAfter"
+                    "{key:?} is unknown; there are cluster, protection, stripeCount, stripeSize, \
+                     maxBandwidth, maxIops, localTier and archiveAfter"
                 ));
             }
         }

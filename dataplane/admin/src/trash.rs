@@ -118,7 +118,8 @@ pub async fn revision_hint(
     let Some(namesake) = metadata.trash().await?.into_iter().rfind(has_revision) else { return Ok(None) };
     let name = spec.name.strip_prefix(DATASET_PREFIX).unwrap_or(&spec.name);
     Ok(Some(format!(
-        "its pinned revision is in the trash: run `millrace dataset remove {name}`, and then `millrace volume undelete {name} --id {}`",
+        "its pinned revision is in the trash: run `millrace dataset remove {name}`, and then `millrace \
+         volume undelete {name} --id {}`",
         namesake.volume.id
     )))
 }

@@ -243,8 +243,8 @@ impl Drainer {
                 if self.tier.note_trashed(self.volume) {
                     tracing::warn!(
                         volume = name,
-                        "the local tier keeps files of a volume that is in the trash: `millrace volume undelete` lets them \
-                         drain, and `millrace volume purge` drops them"
+                        "the local tier keeps files of a volume that is in the trash: `millrace volume \
+                         undelete` lets them drain, and `millrace volume purge` drops them"
                     );
                 }
                 sleep(RETRY_INTERVAL).await;

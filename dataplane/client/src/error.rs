@@ -166,16 +166,19 @@ impl From<&'static str> for Unwritable {
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Conflict {
     #[error(
-        "a mapping here and a program on another mount both changed byte {offset}, so the mapping's writes were refused"
+        "a mapping here and a program on another mount both changed byte {offset}, so the mapping's writes \
+         were refused"
     )]
     SameByte { offset: u64 },
     /// The page has no baseline.
     #[error(
-        "a mapping here and a program on another mount both wrote to the page at byte {offset}, and this node had no copy to merge them by, so the mapping's writes were refused"
+        "a mapping here and a program on another mount both wrote to the page at byte {offset}, and this \
+         node had no copy to merge them by, so the mapping's writes were refused"
     )]
     SamePage { offset: u64 },
     #[error(
-        "a program on the mount {client} uses it as shared memory, as SQLite in WAL mode and LMDB do, so its locks are refused here"
+        "a program on the mount {client} uses it as shared memory, as SQLite in WAL mode and LMDB do, so \
+         its locks are refused here"
     )]
     SharedMemory { client: String },
 }

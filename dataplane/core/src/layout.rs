@@ -11,7 +11,8 @@ pub const MAX_CELL_BYTES: u32 = 4 << 20;
 
 #[derive(Debug, thiserror::Error, PartialEq, Eq)]
 #[error(
-    "{0:?} is not a protection: write DATA+PARITY, such as 4+2, with 1 to {MAX_DATA} data and 0 to {MAX_PARITY} parity cells"
+    "{0:?} is not a protection: write DATA+PARITY, such as 4+2, with 1 to {MAX_DATA} data and 0 to \
+     {MAX_PARITY} parity cells"
 )]
 pub struct InvalidProtection(String);
 

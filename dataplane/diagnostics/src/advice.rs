@@ -21,7 +21,8 @@ pub struct Advice {
 }
 
 fn dataset_not_warm(usage: &Usage) -> Option<Advice> {
-    let text = "The Dataset was not warm on this node when the pod started, so reads go through FUSE. Set its spec.warm, and require its status.nodeLabel in the pod's nodeSelector.";
+    let text = "The Dataset was not warm on this node when the pod started, so reads go through FUSE. Set \
+                its spec.warm, and require its status.nodeLabel in the pod's nodeSelector.";
     usage.is_dataset.then(|| Advice { topic: "DatasetNotWarm", text: text.into() })
 }
 
@@ -31,7 +32,8 @@ fn tiny_files(usage: &Usage) -> Option<Advice> {
         return None;
     }
     let text = format!(
-        "Many tiny files: {} were opened, for {}B each. Pack them into shards of 100 MiB or more, such as WebDataset tars or Parquet.",
+        "Many tiny files: {} were opened, for {}B each. Pack them into shards of 100 MiB or more, such as \
+         WebDataset tars or Parquet.",
         usage.files,
         size::display(bytes_per_file)
     );
@@ -56,7 +58,8 @@ fn one_writer(usage: &Usage, job: &[Usage]) -> Option<Advice> {
     }
     let writer = ranks.iter().find(|rank| rank.write.bytes > written / 10 * 9)?;
     let text = format!(
-        "One rank writes the checkpoint: {} wrote {}B, and the other {} next to nothing. Shard it, as torch.distributed.checkpoint does, so that every node's link is used.",
+        "One rank writes the checkpoint: {} wrote {}B, and the other {} next to nothing. Shard it, as \
+         torch.distributed.checkpoint does, so that every node's link is used.",
         writer.pod,
         size::display(writer.write.bytes),
         ranks.len() - 1
@@ -65,7 +68,8 @@ fn one_writer(usage: &Usage, job: &[Usage]) -> Option<Advice> {
 }
 
 fn throttled(usage: &Usage) -> Option<Advice> {
-    let text = "Requests wait for the maxBandwidth or maxIops of the volume's StorageClass. Use a class with higher limits.";
+    let text = "Requests wait for the maxBandwidth or maxIops of the volume's StorageClass. Use a class \
+                with higher limits.";
     let is_throttled = usage.throttled_seconds > 1f64.max(usage.request_seconds / 10.0);
     is_throttled.then(|| Advice { topic: "Throttled", text: text.into() })
 }

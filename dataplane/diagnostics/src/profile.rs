@@ -104,7 +104,8 @@ impl fmt::Display for Report {
         for claim in &self.unseen_claims {
             writeln!(
                 f,
-                "{claim} is not measured: it is a warm Dataset, read from the node's own disk, or not Millrace's"
+                "{claim} is not measured: it is a warm Dataset, read from the node's own disk, or not \
+                 Millrace's"
             )?;
         }
         Ok(())

@@ -39,12 +39,15 @@ impl Damage {
         let mut advice = Vec::new();
         if unreadable > 0 {
             advice.push(format!(
-                "files that cannot be read: {unreadable}. If `millrace status` shows drives that are down, bring them back; otherwise the data is gone, and the files marked UNREADABLE can only be deleted"
+                "files that cannot be read: {unreadable}. If `millrace status` shows drives that are down, \
+                 bring them back; otherwise the data is gone, and the files marked UNREADABLE can only be \
+                 deleted"
             ));
         }
         if unreachable > 0 {
             advice.push(format!(
-                "files that could not be checked, and may be whole: {unreachable}. Do not delete them: bring back the drive or node that is named, or mend the archive's settings, and check again"
+                "files that could not be checked, and may be whole: {unreachable}. Do not delete them: \
+                 bring back the drive or node that is named, or mend the archive's settings, and check again"
             ));
         }
         ensure!(advice.is_empty(), advice.join("\n"));

@@ -86,7 +86,8 @@ impl Kernel for PageCache {
 
     fn report(&self, inode: InodeId, conflict: &Conflict) {
         self.pods.report(&format!(
-            "the file that `find -inum {inode}` shows: {conflict}; programs that share memory through a file must run on one node, with the same fsGroup"
+            "the file that `find -inum {inode}` shows: {conflict}; programs that share memory through a \
+             file must run on one node, with the same fsGroup"
         ));
     }
 }

@@ -247,7 +247,8 @@ impl Staging<'_> {
         let commit = snapshot.map(|commit| format!(" from commit {commit}")).unwrap_or_default();
         let skipped = if skipped > 0 { format!(", {skipped} skipped") } else { String::new() };
         eprintln!(
-            "{}: revision {digest:.12}{commit}, {files} files{skipped}, {}; imported in {imported:.2} s, staged in {staged:.2} s",
+            "{}: revision {digest:.12}{commit}, {files} files{skipped}, {}; imported in {imported:.2} s, \
+             staged in {staged:.2} s",
             self.name,
             size::display(bytes)
         );

@@ -80,7 +80,8 @@ async fn halted(catalog: &Catalog, state: &StateDir) -> anyhow::Error {
     loop {
         if let Ok(Some(halt)) = catalog.halted().await {
             return anyhow!(
-                "{}. Nothing has been deleted. Put the current metadata.redb back, or move it away and run `millrace restore --state {}`",
+                "{}. Nothing has been deleted. Put the current metadata.redb back, or move it away and run \
+                 `millrace restore --state {}`",
                 halt.cause,
                 state.0.display()
             );
@@ -135,7 +136,8 @@ impl Startup<'_> {
         ensure!(
             fs::metadata(&database).is_ok_and(|file| file.len() > 0)
                 || (self.is_new && !fs::read_dir(self.drives()).into_iter().flatten().any(has_data)),
-            "{} is missing, and the drives cannot be read without it; they are untouched. Put it back, or run `millrace restore --state {}`",
+            "{} is missing, and the drives cannot be read without it; they are untouched. Put it back, or \
+             run `millrace restore --state {}`",
             database.display(),
             self.state.0.display()
         );
@@ -162,7 +164,8 @@ impl Startup<'_> {
         let Some(map) = catalog.find_map().await? else { return Ok(()) };
         ensure!(
             !is_old_copy(catalog, &map, &self.drives()).await?,
-            "{} is an old copy: the drives have served later metadata, and are untouched. Put the current file back, or {}",
+            "{} is an old copy: the drives have served later metadata, and are untouched. Put the current \
+             file back, or {}",
             self.database().display(),
             self.how_to_restore()
         );

@@ -39,7 +39,8 @@ impl Shape {
             let width = protection.width();
             ensure!(
                 count >= width.into(),
-                "protection {protection} needs {width} drives, not {count}: raise --drives or choose another --protection"
+                "protection {protection} needs {width} drives, not {count}: raise --drives or choose \
+                 another --protection"
             );
         }
         Ok(Self { format: FORMAT, drives, protection })
@@ -59,7 +60,8 @@ impl Shape {
         ensure!(
             drives.is_none_or(|drives| *drives == self.drives)
                 && protection.is_none_or(|wanted| wanted == self.protection),
-            "this pool has {made_with} and --protection {}, and can only gain folders: leave those options out, or use another --state",
+            "this pool has {made_with} and --protection {}, and can only gain folders: leave those options \
+             out, or use another --state",
             self.protection
         );
         Ok(self)

@@ -238,7 +238,11 @@ impl Server {
             Request::CreateVolume { spec, .. }
                 if spec.tiers.archive_after_s.is_some() && self.archive.get().is_none() =>
             {
-                return Err(Error::Invalid("archiveAfter needs an archive: set the StorageCluster's spec.archive, or give `millrace local` --archive".into()));
+                return Err(Error::Invalid(
+                    "archiveAfter needs an archive: set the StorageCluster's spec.archive, or give \
+                     `millrace local` --archive"
+                        .into(),
+                ));
             }
             Request::CreateVolume { spec, quota_bytes } => {
                 catalog.create_volume(spec, quota_bytes).await?.into()

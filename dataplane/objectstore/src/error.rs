@@ -37,7 +37,8 @@ pub enum Error {
     #[error("cannot read the token {}: {cause}", path.display())]
     NoToken { path: PathBuf, cause: String },
     #[error(
-        "the identity token is not sent, since nothing says which token service has the role {role:?}: set {setting}"
+        "the identity token is not sent, since nothing says which token service has the role {role:?}: set \
+         {setting}"
     )]
     NoTokenService { role: String, setting: &'static str },
     #[error("cannot assume the role ({advice})")]

@@ -21,7 +21,8 @@ pub enum Error {
     TooSmall(String),
     /// The volume cannot be deleted while this client has a session.
     #[error(
-        "the volume is mounted by {0}: unmount it first, or wait for the session of a client that has died to end"
+        "the volume is mounted by {0}: unmount it first, or wait for the session of a client that has died \
+         to end"
     )]
     Mounted(String),
     #[error("the credential does not allow this")]

@@ -42,7 +42,8 @@ async fn look(catalog: &Catalog, hardware: &Hardware, config: &Config) -> Result
     }
     if let Some(Halt { pool, cause }) = catalog.halted().await? {
         return Ok(Outlook::Wait(format!(
-            "{cause}. Nothing has been deleted. Put the current metadata back, or run `millrace restore --pool {pool}`"
+            "{cause}. Nothing has been deleted. Put the current metadata back, or run `millrace restore \
+             --pool {pool}`"
         )));
     }
 
@@ -63,8 +64,9 @@ async fn look(catalog: &Catalog, hardware: &Hardware, config: &Config) -> Result
     };
     if !catalog.admits(config.keys.cluster_key.fingerprints(), has_drive).await? {
         return Ok(Outlook::Wait(format!(
-            "this metadata belongs to the pool {}, which runs with other keys, and this node has none of its drives. \
-             If that is another cluster's pool, give this cluster a database or a name of its own",
+            "this metadata belongs to the pool {}, which runs with other keys, and this node has none of \
+             its drives. If that is another cluster's pool, give this cluster a database or a name of its \
+             own",
             pool.uuid
         )));
     }

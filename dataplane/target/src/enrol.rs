@@ -49,7 +49,8 @@ pub fn format_if_blank(device: &Device, pool: PoolId) -> io::Result<()> {
     }
     if let Some(attachment) = &device.unwanted_attachment {
         return Err(io::Error::other(format!(
-            "it is attached over a network ({attachment}), and may be another tenant's: set drives.networkAttached to use it"
+            "it is attached over a network ({attachment}), and may be another tenant's: set \
+             drives.networkAttached to use it"
         )));
     }
     if let Some(objection) = probe::objection(device)? {

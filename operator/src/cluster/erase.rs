@@ -131,6 +131,7 @@ pub fn awaited(cluster: &StorageCluster, fleet: &Fleet, members: &[MetadataMembe
     let trouble = fleet.pod(component, node).and_then(pods::trouble);
     let trouble = trouble.map(|trouble| format!(" ({trouble})")).unwrap_or_default();
     Some(format!(
-        "waiting for the {component} pod on {node}{trouble}; deletionPolicy: Retain ends the wait, and leaves what is not yet erased"
+        "waiting for the {component} pod on {node}{trouble}; deletionPolicy: Retain ends the wait, and \
+         leaves what is not yet erased"
     ))
 }

@@ -103,10 +103,12 @@ fn diagnose(cluster: &StorageCluster, observed: &Observed, error: Error) -> Find
 fn too_small(view: Option<&PoolView>, message: &str) -> Finding {
     match view.and_then(earlier_pool) {
         Some(pool) => Reason::RestoreNeeded.with(format!(
-            "the drives hold the pool {pool}, and the metadata does not. To bring it back, run `millrace restore --pool {pool}` \
-             in a storage pod, before adding any drive. For a new pool, {message}"
+            "the drives hold the pool {pool}, and the metadata does not. To bring it back, run `millrace \
+             restore --pool {pool}` in a storage pod, before adding any drive. For a new pool, {message}"
         )),
-        None => Reason::TooFewDrives.with(format!("{message}; see spec.storage[].drives and status.unusedDrives")),
+        None => {
+            Reason::TooFewDrives.with(format!("{message}; see spec.storage[].drives and status.unusedDrives"))
+        }
     }
 }
 
@@ -131,7 +133,8 @@ fn no_quorum(cluster: &StorageCluster, Observed { etcd, fleet, .. }: &Observed) 
     }
     if let Some(token) = members::reset_token(cluster, etcd.resets) {
         message += &format!(
-            "; only if most have lost their data for good, annotate this object {RESET_ANNOTATION}={token} and restore a backup"
+            "; only if most have lost their data for good, annotate this object {RESET_ANNOTATION}={token} \
+             and restore a backup"
         );
     }
     Reason::NoQuorum.with(message)

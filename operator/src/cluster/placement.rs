@@ -27,11 +27,13 @@ pub enum PlacementError {
     #[error("no node matches a nodeSelector of spec.storage and has only taints that it tolerates")]
     NoNodes,
     #[error(
-        "{count} nodes held this cluster's metadata, and {found} have the label {label}={count}: put it back on the others, or on their replacements"
+        "{count} nodes held this cluster's metadata, and {found} have the label {label}={count}: put it \
+         back on the others, or on their replacements"
     )]
     EarlierMembersMissing { label: String, count: String, found: usize },
     #[error(
-        "spec.protection needs ready storage nodes with {needed} different values of {label}, and there are {found}"
+        "spec.protection needs ready storage nodes with {needed} different values of {label}, and there are \
+         {found}"
     )]
     TooFewDomains { label: String, needed: usize, found: usize },
     #[error(
@@ -105,7 +107,8 @@ pub fn port_clash(
     let first = other.spec.network.port;
     let last = first + PORT_COUNT - 1;
     Some(format!(
-        "StorageCluster {name} has ports {first} to {last} on the same nodes: delete this object, and apply it with another spec.network.port"
+        "StorageCluster {name} has ports {first} to {last} on the same nodes: delete this object, and apply \
+         it with another spec.network.port"
     ))
 }
 

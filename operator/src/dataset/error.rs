@@ -32,7 +32,8 @@ pub enum Error {
     #[error("{0}")]
     InvalidSpec(String),
     #[error(
-        "spec.source, spec.include and spec.exclude take over 256 KiB: split the files among several Datasets"
+        "spec.source, spec.include and spec.exclude take over 256 KiB: split the files among several \
+         Datasets"
     )]
     SpecTooLarge,
     #[error("the claim {claim} of an earlier Dataset is replaced once no pod uses it")]

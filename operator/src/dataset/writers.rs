@@ -133,7 +133,8 @@ impl Folder<'_> {
                 format!("{title} to finish, since it can write to the claim {claim}")
             }
             None => format!(
-                "{} to be run again or deleted, since it failed and may have left the claim {claim} half written",
+                "{} to be run again or deleted, since it failed and may have left the claim {claim} half \
+                 written",
                 writers.iter().find(|writer| writer.has_left_work(&writers))?.title
             ),
         };

@@ -26,7 +26,8 @@ pub enum Error {
     HasSelector,
 
     #[error(
-        "dataSource must be a claim of this namespace; a VolumeSnapshot needs the chart's sidecars.enabled and sidecars.snapshots"
+        "dataSource must be a claim of this namespace; a VolumeSnapshot needs the chart's sidecars.enabled \
+         and sidecars.snapshots"
     )]
     UnsupportedSource,
     #[error("the dataSource {claim} does not exist")]

@@ -22,7 +22,8 @@ use crate::{
 
 const CONCURRENT_FILES: usize = 8;
 const CONCURRENT_SHARDS: usize = 8;
-const UNUSED_STRIPE_LOST: &str = "a stripe that it no longer uses is lost, and cannot be repaired: replace the file with a copy of its bytes";
+const UNUSED_STRIPE_LOST: &str = "a stripe that it no longer uses is lost, and cannot be repaired: replace \
+                                  the file with a copy of its bytes";
 
 /// The totals of a check.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

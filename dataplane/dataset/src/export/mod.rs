@@ -81,7 +81,8 @@ pub async fn export(path: &str, bucket: &Uploader, stop: &CancellationToken) -> 
         let paths = plan.rounds.values().flatten().map(|file| &*file.path).collect();
         if bucket.abort_leftovers(&paths).await.is_err() {
             tracing::warn!(
-                "cannot look for the parts that earlier exports left: check the right s3:ListBucketMultipartUploads"
+                "cannot look for the parts that earlier exports left: check the right \
+                 s3:ListBucketMultipartUploads"
             );
         }
         anyhow::Ok(plan)

@@ -33,7 +33,8 @@ pub fn check_size(objects: &[Object]) -> Result<()> {
     let pieces = objects.iter().map(|object| piece_count(object.size)).fold(0, u64::saturating_add);
     ensure!(
         nodes.max(pieces) <= MAX_ENTRIES as u64 && names_bytes <= MAX_NAMES_BYTES,
-        "a revision can have {MAX_ENTRIES} files and directories, with 4 GB of names: narrow spec.include, or pack the files in archives"
+        "a revision can have {MAX_ENTRIES} files and directories, with 4 GB of names: narrow spec.include, \
+         or pack the files in archives"
     );
     Ok(())
 }

@@ -70,7 +70,8 @@ impl Filter {
         let named =
             unmatched.iter().take(NAMED_FAULTS).map(|number| format!("{:?}", self.include_patterns[*number]));
         bail!(
-            "no file of {location} matches {} in spec.include: correct or remove that (* does not cross a /, and a folder's files are FOLDER/**)",
+            "no file of {location} matches {} in spec.include: correct or remove that (* does not cross a \
+             /, and a folder's files are FOLDER/**)",
             named.collect::<Vec<_>>().join(" or ")
         )
     }
@@ -84,7 +85,8 @@ impl Filter {
         let has_files = |objects: &[Object]| objects.iter().any(|object| object.kind != Kind::Directory);
         ensure!(
             has_files(objects) || !unusable.is_empty(),
-            "{location} holds no files: check spec.source, which must name a folder; spec.include picks single files"
+            "{location} holds no files: check spec.source, which must name a folder; spec.include picks \
+             single files"
         );
         let files =
             objects.iter().filter(|object| object.kind != Kind::Directory).map(|object| &*object.path);
@@ -117,13 +119,15 @@ impl Filter {
         });
         ensure!(
             unusable.is_empty() || self.skip_invalid,
-            "{} of the names in {location} cannot be files. Rename them, leave them out with spec.exclude, or set spec.import.skipInvalidNames: {}",
+            "{} of the names in {location} cannot be files. Rename them, leave them out with spec.exclude, \
+             or set spec.import.skipInvalidNames: {}",
             unusable.len(),
             named.collect::<Vec<_>>().join("; ")
         );
         ensure!(
             has_files(objects),
-            "spec.include and spec.exclude leave none of the files of {location} (* does not cross a /; ** does)"
+            "spec.include and spec.exclude leave none of the files of {location} (* does not cross a /; ** \
+             does)"
         );
         Ok(unusable.len() as u64)
     }

@@ -123,7 +123,9 @@ impl Wanted {
         let head = &answer.body[..answer.body.len().min(PROBE_BYTES as usize)];
         match error_page::recognise(&String::from_utf8_lossy(path), answer.header(CONTENT_TYPE), head) {
             Some(page) if self.sha256.is_none() => bail!(
-                "the server sent {page} in place of the file, as for a sign-in, a confirmation or an error: give a direct link in spec.source.http.files, or the file's sha256 if those bytes are what you want"
+                "the server sent {page} in place of the file, as for a sign-in, a confirmation or an error: \
+                 give a direct link in spec.source.http.files, or the file's sha256 if those bytes are what \
+                 you want"
             ),
             _ => Ok(()),
         }

@@ -121,10 +121,12 @@ impl Hub {
             (404, _) if range.is_some() => return Err(Changed("the repository's history".into()).into()),
             (_, Some("RevisionNotFound")) => "check spec.source.huggingFace.revision",
             (_, Some("GatedRepo")) => {
-                "accept the repository's terms, and give that account's HF_TOKEN (spec.source.huggingFace.secretName)"
+                "accept the repository's terms, and give that account's HF_TOKEN \
+                 (spec.source.huggingFace.secretName)"
             }
             (401 | 403 | 404, _) => {
-                "check spec.source.huggingFace.repo, type and revision; a private repository needs HF_TOKEN (secretName)"
+                "check spec.source.huggingFace.repo, type and revision; a private repository needs HF_TOKEN \
+                 (secretName)"
             }
             _ => "check spec.source.huggingFace.endpoint",
         };

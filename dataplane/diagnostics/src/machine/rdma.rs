@@ -150,7 +150,8 @@ fn flow_control(interface: &str, shown: &str) -> Finding {
     let lossless: Vec<&str> = line.split_whitespace().filter_map(|entry| entry.strip_suffix(":on")).collect();
     if lossless.is_empty() {
         let fix = format!(
-            "if the fabric is lossless, run `dcb pfc set dev {interface} prio-pfc 3:on`, and set spec.network.dscp to match"
+            "if the fabric is lossless, run `dcb pfc set dev {interface} prio-pfc 3:on`, and set \
+             spec.network.dscp to match"
         );
         Finding::warning("pfc", format!("{interface} has no lossless priority"), fix)
     } else {

@@ -38,7 +38,8 @@ fn check_version(printed: &str) -> Result<()> {
     match version.split(['.', '-', '+']).map_while(|part| part.parse().ok()).collect::<Vec<u32>>()[..] {
         [3, 5, (28..), ..] | [3, 6, (9..), ..] | [3, (7..), ..] | [(4..), ..] => Ok(()),
         _ => Err(Error::Invalid(format!(
-            "etcd {version} is too old to keep metadata safely: install 3.5.28, 3.6.9 or a later patch of either"
+            "etcd {version} is too old to keep metadata safely: install 3.5.28, 3.6.9 or a later patch of \
+             either"
         ))),
     }
 }

@@ -10,7 +10,8 @@ use crate::unavailable;
 const FORMAT: i32 = 2;
 const SESSION: &str = "
     SET default_transaction_isolation = 'read committed';
-    SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') IN ('off', 'local');
+    SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') IN \
+                       ('off', 'local');
     SET enable_bitmapscan = off; SET enable_seqscan = off; SET jit = off; SET statement_timeout = '4s'";
 
 /// What a new connection does if the pool's tables are missing or have an earlier format.
@@ -60,7 +61,8 @@ async fn create_tables(client: &Client, schema: &str) -> Result<()> {
     let create = format!(
         "DO $schema$ BEGIN
             PERFORM pg_advisory_xact_lock(hashtext('millrace'));
-            IF NOT EXISTS (SELECT FROM pg_tables WHERE schemaname = current_schema() AND tablename = 'format') THEN
+            IF NOT EXISTS (SELECT FROM pg_tables WHERE schemaname = current_schema() AND tablename = \
+         'format') THEN
                 IF current_schema() IS NULL THEN CREATE SCHEMA {schema}; END IF;
                 {}
             END IF;

@@ -12,7 +12,7 @@ use super::failed;
 use crate::keys;
 
 const CAUSE: &str = "PostgreSQL has failed over to an asynchronous standby, which may lack synced files \
-    (synchronous replication prevents this)";
+                     (synchronous replication prevents this)";
 
 const TIMELINE: &str = "SELECT substr(pg_walfile_name(pg_current_wal_lsn()), 1, 8)";
 
@@ -27,7 +27,8 @@ const CHECK: &str = "
         WHERE (before.timeline, before.was_synchronous) IS DISTINCT FROM (now.timeline, now.is_synchronous)
     ), halted AS (
         UPDATE entries SET key = $3 FROM now, before
-        WHERE key = $2 AND before.timeline <> now.timeline AND NOT before.was_synchronous AND NOT $1 RETURNING key
+        WHERE key = $2 AND before.timeline <> now.timeline AND NOT before.was_synchronous AND NOT $1 \
+                     RETURNING key
     ), fenced AS (
         DELETE FROM entries WHERE key >= $6 AND key < $7 AND EXISTS (SELECT FROM halted)
     )

@@ -40,14 +40,17 @@ const CHANGES: &str = "
         AND txid_snapshot_xmax($2::text::txid_snapshot) <= txid_snapshot_xmax(txid_current_snapshot())
         AND txid_snapshot_xmin($2::text::txid_snapshot) >= floor FROM history
     UNION ALL
-    SELECT key, (SELECT value FROM entries WHERE entries.key = touched.key AND lease IS NULL), NULL, NULL FROM (
-        SELECT DISTINCT unnest(changed) AS key FROM changes WHERE txid >= txid_snapshot_xmin($2::text::txid_snapshot)
+    SELECT key, (SELECT value FROM entries WHERE entries.key = touched.key AND lease IS NULL), NULL, NULL \
+                       FROM (
+        SELECT DISTINCT unnest(changed) AS key FROM changes WHERE txid >= \
+                       txid_snapshot_xmin($2::text::txid_snapshot)
             AND NOT txid_visible_in_snapshot(txid, $2::text::txid_snapshot)
     ) AS touched";
 
 const TRIM: &str = "
     WITH cut AS (
-        UPDATE history SET floor = next_floor, next_floor = txid_snapshot_xmin(txid_current_snapshot()) RETURNING floor
+        UPDATE history SET floor = next_floor, next_floor = txid_snapshot_xmin(txid_current_snapshot()) \
+                    RETURNING floor
     )
     DELETE FROM changes WHERE txid < (SELECT floor FROM cut)";
 
@@ -81,7 +84,8 @@ impl Postgres {
     pub async fn erase(&self) -> Result<()> {
         let schema = self.connections.settings.quoted_schema();
         let drop = format!(
-            "DROP TABLE IF EXISTS {schema}.entries, {schema}.leases, {schema}.changes, {schema}.history, {schema}.format; DROP FUNCTION IF EXISTS {schema}.millrace_commit"
+            "DROP TABLE IF EXISTS {schema}.entries, {schema}.leases, {schema}.changes, {schema}.history, \
+             {schema}.format; DROP FUNCTION IF EXISTS {schema}.millrace_commit"
         );
         self.connections.call(async |on| on.client.batch_execute(&drop).await).await
     }
@@ -152,7 +156,8 @@ impl Engine for Postgres {
 
     async fn export(&self, pages: mpsc::Sender<Vec<(Key, Value)>>) -> Result<()> {
         const BEGIN: &str = "SET idle_in_transaction_session_timeout = '5min'; BEGIN READ ONLY;
-            DECLARE export NO SCROLL CURSOR FOR SELECT key, value FROM entries WHERE lease IS NULL ORDER BY key";
+            DECLARE export NO SCROLL CURSOR FOR SELECT key, value FROM entries WHERE lease IS NULL ORDER BY \
+                             key";
         let Connection { client, .. } = &self.connections.connect().await?;
         let fetch = format!("FETCH {EXPORT_PAGE} FROM export");
         timeout(CONNECT_TIMEOUT, client.batch_execute(BEGIN)).await.map_err(unavailable)?.map_err(failed)?;

@@ -34,7 +34,8 @@ impl Pair {
         let address = TcpListener::bind((ip, 0)).unwrap().local_addr().unwrap().to_string();
         sh(
             dir.path(),
-            "mkdir standby; cp uri *.crt server.key standby; pg_basebackup -d $(<uri) -D standby/data -R -N -c fast",
+            "mkdir standby; cp uri *.crt server.key standby; pg_basebackup -d $(<uri) -D standby/data -R -N \
+             -c fast",
         );
         let _standby = Server::postgres(&dir.path().join("standby"), &address, &[]);
         sh(
@@ -76,7 +77,8 @@ impl Pair {
 #[ignore = "needs initdb on PATH: make test-unit"]
 async fn a_failover_to_a_synchronous_standby_is_followed() {
     let mut pair = Pair::new().await;
-    pair.sh("psql $(<primary) -c \"ALTER SYSTEM SET synchronous_standby_names = '*'\" -c 'SELECT pg_reload_conf()'");
+    pair.sh("psql $(<primary) -c \"ALTER SYSTEM SET synchronous_standby_names = '*'\" -c 'SELECT \
+             pg_reload_conf()'");
     pair.until("primary", "SELECT bool_or(sync_state = 'sync') FROM pg_stat_replication");
     let catalog = pair.pool("pool", false).await;
     let position = catalog.engine.position().await.unwrap();

@@ -79,7 +79,8 @@ impl Archive {
             Err(_) if !has_archived => None,
             Err(_) => {
                 return Err(io::Error::other(format!(
-                    "it lacks the object {marker}, so this is not where the pool archives: put the earlier URL back, or copy every object here"
+                    "it lacks the object {marker}, so this is not where the pool archives: put the earlier \
+                     URL back, or copy every object here"
                 )));
             }
         };
@@ -87,7 +88,8 @@ impl Archive {
         let known = catalog.archive_tokens().await.map_err(io::Error::other)?;
         if token.as_ref().is_some_and(|token| !known.contains(token)) {
             return Err(io::Error::other(format!(
-                "another copy of this pool has claimed it, so this one only reads it. If no other copy is in use any more, overwrite the object {marker} with any short text"
+                "another copy of this pool has claimed it, so this one only reads it. If no other copy is \
+                 in use any more, overwrite the object {marker} with any short text"
             )));
         }
         Ok(token)

@@ -101,7 +101,8 @@ impl Catalog {
             .filter(|existing| is_same_pool(existing.pool.uuid, pool) || last_volume.is_some())
         {
             return Err(Error::Conflict(format!(
-                "the engine holds the pool {}, and a restore would replace it: restore only into metadata that is empty, or that has stopped the pool",
+                "the engine holds the pool {}, and a restore would replace it: restore only into metadata \
+                 that is empty, or that has stopped the pool",
                 existing.pool.uuid
             )));
         }

@@ -25,7 +25,8 @@ impl Catalog {
                 }
                 Ok(_) => {
                     return Err(Error::Conflict(format!(
-                        "the volume {} exists with another layout, other limits, other tiers or other contents",
+                        "the volume {} exists with another layout, other limits, other tiers or other \
+                         contents",
                         spec.name
                     )));
                 }

@@ -166,7 +166,8 @@ impl Namespace {
     pub(super) async fn open_session(&mut self, client: String, resume: bool) -> Result<Box<Opened>> {
         if client.len() > MAX_CLIENT_NAME_BYTES || self.sessions.live.len() >= MAX_SESSIONS {
             return Err(Error::Invalid(format!(
-                "a volume can have {MAX_SESSIONS} mounts, each with a name of up to {MAX_CLIENT_NAME_BYTES} bytes"
+                "a volume can have {MAX_SESSIONS} mounts, each with a name of up to {MAX_CLIENT_NAME_BYTES} \
+                 bytes"
             )));
         }
 

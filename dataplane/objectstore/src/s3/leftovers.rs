@@ -138,7 +138,8 @@ pub(super) async fn abort(objects: &Objects, path: &str, id: &str) -> anyhow::Re
 async fn abort_or_warn(objects: &Objects, path: &str, Upload { key, id }: &Upload) {
     if abort(objects, path, id).await.is_err() {
         tracing::warn!(
-            "cannot abort an earlier upload of {key:?}, whose parts may be billed: check the right s3:AbortMultipartUpload"
+            "cannot abort an earlier upload of {key:?}, whose parts may be billed: check the right \
+             s3:AbortMultipartUpload"
         );
     }
 }

@@ -26,10 +26,14 @@ pub const DATASET: Wording = Wording {
     path_style: "spec.source.s3.pathStyle",
     ca_bundle: "spec.source.s3.caBundle",
     sts_endpoint: "spec.source.s3.stsEndpoint",
-    no_keys: "give AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY (spec.source.s3.secretName), or set spec.source.s3.serviceAccountName",
-    wrong_keys: "check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY (spec.source.s3.secretName) or the role, and their rights",
-    no_secret: "spec.source.s3.secretName must name a Secret of this namespace that has AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY",
-    wrong_role: "check serviceAccountName, roleArn and stsEndpoint in spec.source.s3, and the role's trust policy",
+    no_keys: "give AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY (spec.source.s3.secretName), or set \
+              spec.source.s3.serviceAccountName",
+    wrong_keys: "check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY (spec.source.s3.secretName) or the role, \
+                 and their rights",
+    no_secret: "spec.source.s3.secretName must name a Secret of this namespace that has AWS_ACCESS_KEY_ID \
+                and AWS_SECRET_ACCESS_KEY",
+    wrong_role: "check serviceAccountName, roleArn and stsEndpoint in spec.source.s3, and the role's trust \
+                 policy",
     cold_object: "restore the object from its archive, or leave it out with spec.exclude",
 };
 
@@ -43,7 +47,8 @@ pub(super) const EXPORT: Wording = Wording {
     no_keys: "give AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY",
     wrong_keys: "check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY or the role, and their rights",
     no_secret: "the Secret must exist, and have AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY",
-    wrong_role: "check AWS_ROLE_ARN, AWS_WEB_IDENTITY_TOKEN_FILE and AWS_ENDPOINT_URL_STS, and the role's trust policy",
+    wrong_role: "check AWS_ROLE_ARN, AWS_WEB_IDENTITY_TOKEN_FILE and AWS_ENDPOINT_URL_STS, and the role's \
+                 trust policy",
     cold_object: "restore the object from its archive",
 };
 

@@ -69,7 +69,8 @@ async fn find_pool(store: &dyn ArchiveStore, wanted: Option<Uuid>) -> Result<Uui
     match pools[..] {
         [only] => Ok(only),
         [] => bail!(
-            "no such pool has archived there: check --archive, which is as spec.archive.url was, and any --pool"
+            "no such pool has archived there: check --archive, which is as spec.archive.url was, and any \
+             --pool"
         ),
         _ => bail!("several pools have archived there: choose with --pool, of {pools:?}"),
     }

@@ -34,7 +34,8 @@ impl Archiver<'_> {
             let count = self.count_damaged(archive, volume.id).await?;
             if count > 0 && damage.is_none() {
                 damage = Some(format!(
-                    "{count} objects of the volume {} are missing or damaged, and `millrace fsck` names files that lack theirs: put the objects back, from the bucket's versions or a replica",
+                    "{count} objects of the volume {} are missing or damaged, and `millrace fsck` names \
+                     files that lack theirs: put the objects back, from the bucket's versions or a replica",
                     volume.spec.name
                 ));
             }

@@ -27,7 +27,10 @@ const GATHERING_TIMEOUT: Duration = Duration::from_secs(120);
 pub fn parse_pool(text: &str) -> Result<Uuid, &'static str> {
     let digits = text.trim().replace('-', "");
     let parsed = Uuid::try_parse(&format!("{digits:0<32}")).ok().filter(|_| digits.len() >= 16);
-    parsed.ok_or("give the pool's UUID, or at least its first 16 digits, as the StorageCluster's Ready condition shows it")
+    parsed.ok_or(
+        "give the pool's UUID, or at least its first 16 digits, as the StorageCluster's Ready condition \
+         shows it",
+    )
 }
 
 /// Chooses the backup to load. It also returns the drives that the pool needs and no node offers, as `node:path`.
@@ -35,8 +38,8 @@ pub fn parse_pool(text: &str) -> Result<Uuid, &'static str> {
 /// With `incomplete`, it fails only if there is no backup at all.
 pub fn decide(offers: &[Offer], incomplete: bool) -> Result<(Choice, Vec<String>)> {
     let choice = Choice::among(offers).context(
-        "none of the drives that are here has a whole backup of metadata, which only `parity + 1` of them keep: \
-         bring back any that are absent",
+        "none of the drives that are here has a whole backup of metadata, which only `parity + 1` of them \
+         keep: bring back any that are absent",
     )?;
 
     let map = &choice.map;
@@ -65,7 +68,8 @@ fn ensure_readable(map: &PoolMap, offers: &[Offer], absent: &[&Target]) -> Resul
     let margin = map.can_lose(&protections, |id| is_offered(map, offers, id));
     ensure!(
         margin.is_some_and(|domains| domains >= 0),
-        "more drives are absent than parity covers ({}): bring them back, or give --incomplete to restore what can be read without them",
+        "more drives are absent than parity covers ({}): bring them back, or give --incomplete to restore \
+         what can be read without them",
         names(absent).join(", ")
     );
     Ok(())
@@ -80,8 +84,9 @@ fn ensure_current(choice: &Choice, offers: &[Offer], absent: &[&Target]) -> Resu
     let parity = choice.map.groups.iter().map(|group| usize::from(group.protection.parity())).min();
     ensure!(
         domains.len() <= parity.unwrap_or(0),
-        "more drives are absent, or have a damaged backup, than parity covers ({}). They may have every current backup, \
-         and the best other one is {} s old: bring them back, or give --incomplete to restore that one without them",
+        "more drives are absent, or have a damaged backup, than parity covers ({}). They may have every \
+         current backup, and the best other one is {} s old: bring them back, or give --incomplete to \
+         restore that one without them",
         names(&unread).join(", "),
         unix_seconds().saturating_sub(choice.backup.unix_s)
     );
