@@ -5,6 +5,7 @@
 
 use std::{
     env,
+    io::{self, IsTerminal},
     net::IpAddr,
     path::{Path, PathBuf},
 };
@@ -12,7 +13,7 @@ use std::{
 use http::Uri;
 use kube::{
     Config,
-    config::{KubeConfigOptions, Kubeconfig, KubeconfigError},
+    config::{ExecInteractiveMode, KubeConfigOptions, Kubeconfig, KubeconfigError},
 };
 
 /// The text of a `KubeconfigError` includes its causes, so it is not given as a source too.
@@ -24,8 +25,15 @@ pub enum Error {
     NoCurrentContext,
     #[error("the kubeconfig has no context {0}: `kubectl config get-contexts` lists them")]
     NoSuchContext(String),
+    /// The parser's own message quotes the file, which has secrets.
+    #[error("the kubeconfig {} is not valid{}: correct it", .file.display(), at_line(*.line))]
+    Malformed { file: PathBuf, line: Option<u64> },
     #[error("{0}")]
     Invalid(KubeconfigError),
+}
+
+fn at_line(line: Option<u64>) -> String {
+    line.map(|line| format!(" at line {line}")).unwrap_or_default()
 }
 
 impl From<KubeconfigError> for Error {
@@ -46,11 +54,21 @@ fn usual_files() -> Vec<PathBuf> {
     }
 }
 
-/// Merges those of the files that exist. The first to set a value wins, and an empty current context sets nothing.
-fn merge(files: &[PathBuf]) -> Result<Kubeconfig, KubeconfigError> {
+fn read(file: &Path) -> Result<Kubeconfig, Error> {
+    Kubeconfig::read_from(file).map_err(|error| match error {
+        KubeconfigError::Parse(error) => {
+            Error::Malformed { file: file.into(), line: error.location().map(|location| location.line()) }
+        }
+        other => other.into(),
+    })
+}
+
+/// Merges those of the files that exist. The first to set a value wins, and an empty current context sets nothing. A
+/// file that may exist but cannot be read is an error, since the next file may name another cluster.
+fn merge(files: &[PathBuf]) -> Result<Kubeconfig, Error> {
     let mut merged = Kubeconfig::default();
-    for file in files.iter().filter(|file| file.exists()) {
-        let mut next = Kubeconfig::read_from(file)?;
+    for file in files.iter().filter(|file| file.try_exists().unwrap_or(true)) {
+        let mut next = read(file)?;
         next.current_context.take_if(|name| name.is_empty());
         merged = merged.merge(next)?;
     }
@@ -93,6 +111,12 @@ async fn from_kubeconfig(kubeconfig: Kubeconfig, context: Option<&str>) -> Resul
     if config.default_namespace.is_empty() {
         config.default_namespace = "default".into();
     }
+    // A credential plugin that prompts would otherwise eat a script's input.
+    if let Some(plugin) = &mut config.auth_info.exec
+        && !io::stdin().is_terminal()
+    {
+        plugin.interactive_mode = Some(ExecInteractiveMode::Never);
+    }
     Ok(config)
 }
 
@@ -112,7 +136,7 @@ fn from_service_account() -> Result<Config, Error> {
 pub async fn load(file: Option<&Path>, context: Option<&str>) -> Result<Config, Error> {
     let context = context.filter(|name| !name.is_empty());
     let kubeconfig = match file {
-        Some(file) => Kubeconfig::read_from(file)?,
+        Some(file) => read(file)?,
         None => merge(&usual_files())?,
     };
     let is_unconfigured = kubeconfig.contexts.is_empty() && kubeconfig.current_context.is_none();
@@ -150,6 +174,20 @@ contexts:
         assert_eq!(config(Some("plain")).await.unwrap().default_namespace, "default");
         assert!(matches!(config(Some("absent")).await, Err(Error::NoSuchContext(_))));
         assert!(matches!(load(Some(&files[0]), None).await, Err(Error::Invalid(_))));
+    }
+
+    #[test]
+    fn a_file_that_cannot_be_read_is_not_passed_over_and_is_never_quoted() {
+        let folder = tempfile::tempdir().unwrap();
+        let files = ["first", "contexts"].map(|name| folder.path().join(name));
+        std::fs::write(&files[1], CONTEXTS).unwrap();
+        // Even root cannot follow this link.
+        std::os::unix::fs::symlink(&files[0], &files[0]).unwrap();
+        assert!(matches!(merge(&files), Err(Error::Invalid(_))));
+
+        std::fs::write(&files[1], "users:\n- name: a\n  user:\n    token: s3cret\n   : [\n").unwrap();
+        let message = merge(&files[1..]).unwrap_err().to_string();
+        assert!(message.contains("at line") && !message.contains("s3cret"), "{message}");
     }
 
     #[test]

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use http::{StatusCode, Uri};
+use kube::client::AuthError;
 
 #[derive(Debug, thiserror::Error)]
 pub enum ApiError {
@@ -37,6 +38,17 @@ fn root_cause(mut error: &dyn std::error::Error) -> String {
 }
 
 impl ApiError {
+    /// The text of some of these errors quotes a credential plugin's output, which may have a token.
+    fn credentials(error: &AuthError) -> Self {
+        Self::Credentials(match error {
+            AuthError::AuthExecRun { cmd, out } => {
+                format!("{cmd} failed with {}. {}", out.status, String::from_utf8_lossy(&out.stderr).trim())
+            }
+            AuthError::AuthExecParse(_) => "its plugin printed no valid ExecCredential".into(),
+            other => other.to_string(),
+        })
+    }
+
     /// Rewords an error of `kube`, whose own text repeats each cause and dumps the server's answer.
     pub(crate) fn new(error: kube::Error, server: &Uri) -> Self {
         match error {
@@ -44,9 +56,9 @@ impl ApiError {
                 Self::Unauthenticated
             }
             kube::Error::Api(status) => Self::Refused { code: status.code, message: status.message },
-            kube::Error::Auth(error) => Self::Credentials(error.to_string()),
-            kube::Error::Service(error) if error.is::<kube::client::AuthError>() => {
-                Self::Credentials(error.to_string())
+            kube::Error::Auth(error) => Self::credentials(&error),
+            kube::Error::Service(ref error) if let Some(error) = error.downcast_ref() => {
+                Self::credentials(error)
             }
             kube::Error::Service(_) | kube::Error::HyperError(_) => {
                 Self::Unreachable { server: server.clone(), cause: root_cause(&error) }

@@ -1,9 +1,11 @@
 //! Running `millrace` in one of Millrace's pods, where it has the pool's keys.
 //!
-//! The command gets no standard input and no terminal. As with `kubectl exec`, ending this process does not stop it.
-//! The request is a WebSocket, and so needs the verb `get` on `pods/exec`; newer API servers ask for `create` too.
+//! The command gets no terminal, and its standard input only keeps the connection busy. As with `kubectl exec`, ending
+//! this process does not stop it. The request is a WebSocket, and so needs the verb `get` on `pods/exec`; newer API
+//! servers ask for `create` too.
 
 use std::{
+    convert::Infallible,
     io::{self, Write},
     time::Duration,
 };
@@ -12,7 +14,7 @@ use anyhow::{Context, Result, anyhow, bail};
 use k8s_openapi::{api::core::v1::Pod, apimachinery::pkg::apis::meta::v1::Status};
 use kube::api::AttachParams;
 use serde::de::DeserializeOwned;
-use tokio::io::{AsyncRead, AsyncReadExt};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 use crate::{
     cluster::Cluster,
@@ -22,6 +24,8 @@ use crate::{
 /// A query is tried in this many pods, since a node may have died unnoticed.
 const QUERY_ATTEMPTS: usize = 3;
 const QUERY_TIMEOUT: Duration = Duration::from_secs(20);
+/// Load balancers cut a connection that is idle for a minute or less, and a restore can be silent for longer.
+const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(5);
 
 /// How a command ended.
 #[derive(Debug, PartialEq)]
@@ -59,6 +63,19 @@ async fn copy(stream: Option<impl AsyncRead + Unpin>, sink: &mut impl Write) -> 
     }
 }
 
+/// Sends a byte every few seconds, for as long as it is polled.
+async fn keep_alive(stdin: Option<impl AsyncWrite + Unpin>) -> Infallible {
+    if let Some(mut stdin) = stdin {
+        loop {
+            tokio::time::sleep(KEEPALIVE_INTERVAL).await;
+            if stdin.write_all(b"\n").await.is_err() {
+                break;
+            }
+        }
+    }
+    std::future::pending().await
+}
+
 impl Cluster {
     /// Runs `millrace` with these arguments until it ends. A connection that ends with no exit status is an error.
     async fn exec(
@@ -70,13 +87,18 @@ impl Cluster {
     ) -> Result<Exit> {
         let pods = self.in_namespace::<Pod>(&self.system_namespace);
         let command = [&["millrace"], arguments].concat();
-        let mut streams = AttachParams::default().stdin(false).stdout(true).stderr(true);
+        let mut streams = AttachParams::default().stdin(true).stdout(true).stderr(true);
         streams.container = pod.container.clone();
         let mut process = self.send(pods.exec(&pod.name, command, &streams)).await?;
 
         // Both at once, since the two share a connection, and either would block the other.
-        tokio::try_join!(copy(process.stdout(), stdout), copy(process.stderr(), stderr))
-            .context("cannot pass on the command's output")?;
+        let output =
+            futures::future::try_join(copy(process.stdout(), stdout), copy(process.stderr(), stderr));
+        let mut keepalive = std::pin::pin!(keep_alive(process.stdin()));
+        tokio::select! {
+            copied = output => copied.context("cannot pass on the command's output")?,
+            never = &mut keepalive => match never {},
+        };
 
         let status = match process.take_status() {
             Some(status) => status.await,
@@ -175,13 +197,16 @@ mod tests {
     const STDERR: char = '\u{2}';
     const STATUS: char = '\u{3}';
 
+    /// Not a message: the pod says nothing more until it has had some input.
+    const AWAIT_INPUT: &str = "";
+
     struct Handshake;
 
     impl Callback for Handshake {
         fn on_request(self, request: &Request, mut response: Response) -> Result<Response, ErrorResponse> {
             assert_eq!(request.uri().path(), "/api/v1/namespaces/system/pods/a/exec");
             let query = request.uri().query().unwrap();
-            assert!(query.contains("container=storage") && !query.contains("stdin"), "{query}");
+            assert!(query.contains("container=storage") && !query.contains("tty"), "{query}");
             assert!(query.contains("command=millrace&command=status&command=--output%3Djson"), "{query}");
             response.headers_mut().insert("sec-websocket-protocol", "v5.channel.k8s.io".parse().unwrap());
             Ok(response)
@@ -196,6 +221,10 @@ mod tests {
             let (stream, _) = listener.accept().await.unwrap();
             let mut socket = tokio_tungstenite::accept_hdr_async(stream, Handshake).await.unwrap();
             for message in messages {
+                if message == AWAIT_INPUT {
+                    while !socket.next().await.unwrap().unwrap().into_data().starts_with(b"\0") {}
+                    continue;
+                }
                 socket.send(Message::binary(message.clone().into_bytes())).await.unwrap();
             }
             let _ = socket.close(None).await;
@@ -211,6 +240,12 @@ mod tests {
             trouble: String::new(),
         };
         tokio::join!(cluster.query_pod(&pod, "status", &[], QUERY_TIMEOUT), serve).0
+    }
+
+    #[tokio::test]
+    async fn the_connection_of_a_silent_command_is_kept_busy() {
+        let success = format!("{STATUS}{}", json!({"status": "Success"}));
+        assert_eq!(query(&[AWAIT_INPUT.into(), format!("{STDOUT}[1]"), success]).await.unwrap(), json!([1]));
     }
 
     #[tokio::test]
