@@ -14,7 +14,7 @@ use base64::{Engine, prelude::BASE64_STANDARD};
 use bytes::Bytes;
 use http::{
     HeaderValue, Method, StatusCode,
-    header::{CONTENT_LENGTH, CONTENT_RANGE, RANGE},
+    header::{CONTENT_LENGTH, CONTENT_RANGE, ETAG, RANGE},
     request::Parts,
 };
 use http_body_util::BodyExt;
@@ -73,6 +73,9 @@ impl Objects {
         own.cloned().unwrap_or_else(|| self.bucket.not_s3(None))
     }
 }
+
+/// The size of an object whose server did not give one.
+pub(super) const UNKNOWN_SIZE: u64 = u64::MAX;
 
 /// The library's name for a path beneath the prefix. It is all one segment, since the library drops empty ones.
 pub(super) fn escaped(path: &str) -> Path {
@@ -157,6 +160,12 @@ impl Sender {
         *response.headers_mut() = answer.headers;
         if head.headers.contains_key(RANGE) {
             describe_range(&mut response, len);
+        }
+        // The library insists on these two, and some gateways leave them out.
+        if head.method == Method::PUT && head.uri.query().is_none_or(str::is_empty) {
+            response.headers_mut().entry(ETAG).or_insert(HeaderValue::from_static(""));
+        } else if head.method == Method::HEAD {
+            response.headers_mut().entry(CONTENT_LENGTH).or_insert(UNKNOWN_SIZE.into());
         }
         Ok(response)
     }

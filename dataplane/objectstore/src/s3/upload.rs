@@ -17,7 +17,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{
     bucket::{Bucket, Settings},
-    client::{Objects, escaped},
+    client::{Objects, UNKNOWN_SIZE, escaped},
     leftovers::{self, marked_part_size},
     wording,
 };
@@ -65,7 +65,7 @@ pub enum Uploaded {
 pub struct Uploader(Objects);
 
 fn is_same_etag(a: Option<&str>, b: Option<&str>) -> bool {
-    a.zip(b).is_some_and(|(a, b)| a.trim_matches('"') == b.trim_matches('"'))
+    a.zip(b).is_some_and(|(a, b)| !a.is_empty() && a.trim_matches('"') == b.trim_matches('"'))
 }
 
 impl Uploader {
@@ -120,7 +120,7 @@ impl Uploader {
                     Some(version) => version.as_ref() == file.version,
                     None => is_same_etag(found.meta.e_tag.as_deref(), etag),
                 };
-                Ok(has_version && found.meta.size == file.size)
+                Ok(has_version && [file.size, UNKNOWN_SIZE].contains(&found.meta.size))
             }
             Err(error) if error.is_not_found() || etag.is_none() => Ok(false),
             Err(_) => {

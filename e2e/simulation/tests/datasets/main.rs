@@ -1,6 +1,7 @@
 //! Imports into a real pool, staging from it, and exports.
 #![cfg(test)]
 
+mod archives;
 mod cache;
 mod changes;
 mod dataset;
