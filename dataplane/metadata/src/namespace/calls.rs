@@ -46,6 +46,7 @@ impl Namespace {
             Err(_) => self.roll_back(),
             Ok(_) => {}
         }
+        self.holes.keep();
         self.store.keep().await?;
 
         let is_cacheable = is_about_files && matches!(reply, Ok(_) | Err(Error::Errno(_)));

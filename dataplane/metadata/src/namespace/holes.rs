@@ -8,7 +8,7 @@
 //! remembered only causes a new count. The cost is about 30 bytes of memory for each hole of the last [`MAX_FILES`]
 //! long sparse files that were read.
 
-use std::{num::NonZeroUsize, ops::Range};
+use std::{collections::BTreeSet, num::NonZeroUsize, ops::Range};
 
 use lru::LruCache;
 use millrace_core::ids::InodeId;
@@ -26,35 +26,47 @@ const MAX_FILES: NonZeroUsize = NonZeroUsize::new(256).expect("not zero");
 const COUNTED_AT_ONCE: usize = 4096;
 
 /// The holes of the files whose maps are longer than a page and have been counted.
-pub(super) struct ProvenHoles(LruCache<InodeId, RangeSet<u64>>);
+pub(super) struct ProvenHoles {
+    files: LruCache<InodeId, RangeSet<u64>>,
+    /// The files in which the call in hand has made holes. Those holes are not real if the call is rolled back.
+    punched: BTreeSet<InodeId>,
+}
 
 impl ProvenHoles {
     pub fn new() -> Self {
-        Self(LruCache::new(MAX_FILES))
+        Self { files: LruCache::new(MAX_FILES), punched: BTreeSet::new() }
     }
 
     /// Notes that an extent now maps its range.
     pub fn fill(&mut self, inode: InodeId, extent: &Extent) {
-        if let Some(holes) = self.0.peek_mut(&inode) {
+        if let Some(holes) = self.files.peek_mut(&inode) {
             remove(holes, extent);
         }
     }
 
     /// Notes that an extent has been taken out of the map.
     pub fn punch(&mut self, inode: InodeId, extent: &Extent) {
-        if let Some(holes) = self.0.peek_mut(&inode)
+        self.punched.insert(inode);
+        if let Some(holes) = self.files.peek_mut(&inode)
             && extent.len > 0
         {
             holes.insert(extent.offset..extent.end());
         }
     }
 
-    pub fn forget(&mut self) {
-        self.0.clear();
+    /// Notes that the edits so far can no longer be rolled back.
+    pub fn keep(&mut self) {
+        self.punched.clear();
+    }
+
+    pub fn roll_back(&mut self) {
+        while let Some(inode) = self.punched.pop_first() {
+            self.files.pop(&inode);
+        }
     }
 
     fn cover(&mut self, inode: InodeId, gaps: &[Range<u64>]) -> bool {
-        self.0.get(&inode).is_some_and(|holes| gaps.iter().all(|gap| holes.gaps(gap).next().is_none()))
+        self.files.get(&inode).is_some_and(|holes| gaps.iter().all(|gap| holes.gaps(gap).next().is_none()))
     }
 }
 
@@ -92,7 +104,7 @@ impl Namespace {
         }
         let holes = self.count_extents(inode).await?;
         if inode.attr.extents > PAGE_EXTENTS as u64 {
-            self.holes.0.put(inode.attr.id, holes);
+            self.holes.files.put(inode.attr.id, holes);
         }
         Ok(())
     }
@@ -116,5 +128,32 @@ impl Namespace {
             }
         }
         Ok(holes)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use millrace_core::ids::{BlobId, VolumeId, WriterId};
+
+    use super::*;
+
+    #[test]
+    fn a_hole_that_is_rolled_back_is_forgotten_and_other_files_keep_theirs() {
+        let blob = BlobId { volume: VolumeId(1), incarnation: 1, writer: WriterId(1), serial: 1 };
+        let extent = Extent { offset: 10, len: 10, blob, blob_offset: 0 };
+        let range = std::slice::from_ref(&(10..20));
+        let mut holes = ProvenHoles::new();
+        for inode in [InodeId(1), InodeId(2)] {
+            holes.files.put(inode, RangeSet::new());
+        }
+        holes.punch(InodeId(1), &extent);
+        holes.keep();
+        holes.punch(InodeId(2), &extent);
+        assert!(holes.cover(InodeId(2), range));
+
+        holes.roll_back();
+        assert!(holes.cover(InodeId(1), range) && !holes.cover(InodeId(2), range));
+        holes.fill(InodeId(1), &extent);
+        assert!(!holes.cover(InodeId(1), range));
     }
 }

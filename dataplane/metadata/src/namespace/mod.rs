@@ -145,11 +145,9 @@ impl Namespace {
         self.sessions.count() == 0 && self.last_call.elapsed() > IDLE_AFTER
     }
 
-    /// Forgets the operation in hand. If that edited a map, the holes that it made were never made.
+    /// Forgets the operation in hand.
     fn roll_back(&mut self) {
-        if self.store.is_writing() {
-            self.holes.forget();
-        }
+        self.holes.roll_back();
         self.store.roll_back();
     }
 

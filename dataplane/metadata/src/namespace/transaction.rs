@@ -144,11 +144,6 @@ impl Transaction {
         Ok(())
     }
 
-    /// Whether the operation in hand has written anything.
-    pub fn is_writing(&self) -> bool {
-        !self.operation.is_empty()
-    }
-
     /// Forgets the operation in hand.
     pub fn roll_back(&mut self) {
         self.operation.clear();
