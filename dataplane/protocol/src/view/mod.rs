@@ -69,6 +69,7 @@ pub struct PoolView {
     in_use: Vec<Protection>,
     served: BTreeMap<TargetId, Served>,
     /// The targets in groups of those protections.
+    #[serde(rename = "holders")]
     in_groups: BTreeSet<TargetId>,
 }
 

@@ -52,7 +52,7 @@ pub enum DriveState {
     Refused {
         reason: String,
         /// The pool that the drive belongs to: its UUID, or as much of that as the drive shows.
-        #[serde(default)]
+        #[serde(default, skip_serializing_if = "Option::is_none")]
         other_pool: Option<String>,
     },
 }
