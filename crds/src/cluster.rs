@@ -108,8 +108,8 @@ pub struct Repair {
 #[derive(JsonSchema, Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Trash {
-    /// How long they can be brought back, unless the pool needs the room. Shards and archived objects that the metadata
-    /// does not know are kept this long too, however full the pool is.
+    /// How long deleted volumes, snapshots and Datasets can be brought back, unless the pool needs the room. Shards and
+    /// archived objects that the metadata does not know are kept this long too, however full the pool is.
     pub retention: Interval,
 }
 
@@ -171,7 +171,7 @@ pub struct Drives {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub min_size: Option<Quantity>,
     /// Also format blank disks that are attached over a network, such as EBS, Persistent Disk, NVMe-oF and iSCSI volumes.
-    /// Those may be other tenants', so by default only a model that names them does. No two nodes may see the same one.
+    /// Those may be other tenants', so by default only a model that names them does. If several nodes see one, only one uses it.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub network_attached: bool,
     /// Empty host folders to use as drives, each best on an XFS or ext4 file system of its own.

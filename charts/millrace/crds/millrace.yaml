@@ -436,7 +436,7 @@ spec:
                         networkAttached:
                           description: |-
                             Also format blank disks that are attached over a network, such as EBS, Persistent Disk, NVMe-oF and iSCSI volumes.
-                            Those may be other tenants', so by default only a model that names them does. No two nodes may see the same one.
+                            Those may be other tenants', so by default only a model that names them does. If several nodes see one, only one uses it.
                           type: boolean
                         paths:
                           description: >-
@@ -517,8 +517,8 @@ spec:
                   retention:
                     default: 24h
                     description: |-
-                      How long they can be brought back, unless the pool needs the room. Shards and archived objects that the metadata
-                      does not know are kept this long too, however full the pool is.
+                      How long deleted volumes, snapshots and Datasets can be brought back, unless the pool needs the room. Shards and
+                      archived objects that the metadata does not know are kept this long too, however full the pool is.
                     maxLength: 32
                     type: string
                     x-kubernetes-validations:

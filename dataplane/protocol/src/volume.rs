@@ -34,7 +34,7 @@ pub struct Rates {
     pub requests_per_second: Option<u64>,
 }
 
-/// Fixed when the volume is created.
+/// A volume's settings. They are fixed when it is created, except that the trash changes its name.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct VolumeSpec {
     pub name: String,
@@ -57,7 +57,7 @@ pub struct Tiers {
     pub archive_after_s: Option<u64>,
 }
 
-/// The error lacks only its subject.
+/// Parses the size of a local tier. The caller puts the setting's name before the error.
 pub fn parse_local_tier(text: &str) -> Result<u64, String> {
     let bytes = size::parse(text.trim()).ok().filter(|bytes| *bytes >= 64 << 20);
     bytes.ok_or_else(|| format!("{text:?} must be a size of at least 64Mi: write, for example, 500Gi"))
@@ -138,7 +138,7 @@ pub struct Origin {
     pub unix_s: u64,
     /// How long changes to the source had to wait.
     pub paused_ms: u64,
-    /// Until the copy is whole: the value of the source's owner key, whose change ends it.
+    /// Until the copy is whole: the value of the source's owner key. The copy fails if that value changes.
     pub fence: Option<ByteBuf>,
 }
 

@@ -204,7 +204,7 @@ fn a_stream_passes_the_page_cache_by_and_still_sees_every_write() {
     let mut found = [0; 4];
     let mut mapping = Mapping::new(&stream, false);
     for (side, text) in [("a", b"AAAA"), ("b", b"BBBB"), ("a", b"CCCC")] {
-        // Long enough for read-ahead to have the old bytes, and for a lease.
+        // Long enough for read-ahead to have the old bytes, and for a cache grant.
         let reused = b.metric(&["client_leased_answers"]);
         eventually("reads have a cache grant", || {
             stream.read_at(&mut vec![0; 2 << 20], 0).is_ok() && b.metric(&["client_leased_answers"]) > reused

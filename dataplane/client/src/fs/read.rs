@@ -35,7 +35,7 @@
 //! - Bytes are taken for a hole only within the range that their map page describes. That a gap between extents is a
 //!   hole, and not a lost extent, is for the owner to check.
 //! - A chunk serves only reads whose map page is of the chunk's data version.
-//! - Read-ahead never fails a read, and never waits for memory. If a chunk failed, or the pool's read-ahead budget had
+//! - Read-ahead never fails a read, and never waits for memory. If a chunk failed, or the client's read-ahead budget had
 //!   no room for it, the read fetches its own bytes.
 //! - A cached map page is not trusted to say that a read begins past the end of the file.
 //!

@@ -1,12 +1,24 @@
 //! One volume's file system logic, written once over the engine.
 //!
 //! A [`Namespace`] is the state of a volume's owner. The other files of this folder add its operations, one subject
-//! to a file, and `calls` is the way in.
+//! to a file.
+//!
+//! | Files | Subject |
+//! |---|---|
+//! | `calls`, `mutations` | The way in: choosing a call's operation, and applying a mutation once. |
+//! | `directories`, `orphans` | Creating files, folders and symlinks; linking, renaming, removing and listing. |
+//! | `attributes`, `locks` | Modes, times, extended attributes and locks. |
+//! | `commits`, `refusal`, `files` | Changing a file's bytes, and the quota. |
+//! | `extents`, `holes`, `history` | A file's map, and who lately changed it. |
+//! | `sessions`, `rate_shares`, `local_ownership` | What each client has. |
+//! | `cache_grants`, `cache_term`, `grantable`, `readers` | Keeping clients' caches right. |
+//! | `copies`, `borrowing` | Snapshots, clones, and Datasets that share a volume's blobs. |
+//! | `transaction` | Reading and writing the engine. |
 //!
 //! Operations run one at a time. Each reads and writes a [`Transaction`], and is rolled back if it fails. What is
 //! kept in memory beside the transaction is not rolled back, so an operation changes that only once it can no
-//! longer be refused. [`Error::Unavailable`] is no refusal: it means that the engine's state is unknown, so it is
-//! never stored or swallowed, and the owner stops.
+//! longer be refused. [`Error::Unavailable`] is different from the other errors. It means that the engine's state is
+//! unknown, so it is never stored as a mutation's result, and the owner stops.
 //!
 //! Permissions are the mounting kernel's to check.
 
