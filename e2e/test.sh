@@ -15,6 +15,13 @@ scratch=$(mktemp -d "$MILLRACE_CACHE/test.XXXXXX")
 trap 'rm -rf "$scratch"' EXIT
 touch "$scratch/results"
 
+# install_groups GROUP...
+install_groups() {
+    scripts/install.sh "$@"
+    # Every layer but the binary's can be made while the binary builds.
+    [[ " $* " != *" image "* ]] || image/build.sh localhost/millrace:layers "$scratch/layers.tar" /usr/bin/true >/dev/null
+}
+
 install_and_build() {
     local suite groups=()
     for suite; do
@@ -26,7 +33,7 @@ install_and_build() {
         esac
     done
     scripts/install.sh build nextest
-    scripts/install.sh "${groups[@]}" &
+    install_groups "${groups[@]}" &
     cargo build --workspace --all-targets --locked
     wait $!
     install -D --strip "$CARGO_TARGET_DIR/debug/millrace" "$MILLRACE"

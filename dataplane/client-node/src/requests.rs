@@ -17,7 +17,10 @@ use millrace_handover::{
     run_dir::mount_name,
     socket::{Listener, Packet, Socket},
 };
-use millrace_protocol::volume::{Usage, VolumeInfo};
+use millrace_protocol::{
+    view::Room,
+    volume::{Usage, VolumeInfo},
+};
 use tokio::runtime::Handle;
 
 use crate::{serving, state::Daemon};
@@ -98,7 +101,7 @@ async fn find_volume(daemon: &Daemon, name: &str) -> Result<Option<VolumeInfo>> 
 /// Describes what was found under `name`. A Dataset's claim shows as full, with the size of the revision that it has.
 fn describe(daemon: &Daemon, name: &str, VolumeInfo { volume, usage }: VolumeInfo) -> Description {
     let view = daemon.pool.view();
-    let (total_bytes, free_bytes) = view.space(volume.spec.layout.protection, usage);
+    let Room { total_bytes, free_bytes } = view.room(volume.spec.layout.protection, usage);
     let description = Description {
         pool: view.map.pool,
         id: volume.id,

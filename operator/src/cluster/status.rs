@@ -4,7 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use millrace_core::{layout::Protection, size};
 use millrace_crds::cluster::{ClusterStatus, DriveStatus, StorageCluster};
-use millrace_protocol::{dataset::cache_report::CacheReport, report::Standing, view::PoolView};
+use millrace_protocol::{
+    dataset::cache_report::CacheReport,
+    report::Standing,
+    view::{PoolView, Room},
+};
 
 use super::{labels::Component::Etcd, members, observed::Observed, verdicts};
 use crate::{
@@ -44,7 +48,7 @@ pub fn plan(cluster: &StorageCluster, protection: Protection, observed: Observed
         status.pool_id = Some(view.map.pool.uuid.to_string());
     }
     let serving = view.nodes.len();
-    let (all_bytes, free_bytes) = view.raw_bytes();
+    let Room { total_bytes: all_bytes, free_bytes } = view.raw_room();
     status.progress = view.progress();
     status.nodes = Some(format!("{serving}/{}", observed.fleet.domains.len().max(serving)));
     status.drives = Some(format!("{}/{}", view.drives_up(), view.drives_up() + view.drives_down()));

@@ -4,7 +4,7 @@ use millrace_core::{clock::unix_seconds, layout::Protection};
 use millrace_protocol::{
     dataset::cache_report::{CacheReport, StagedCopy},
     error::Result,
-    view::{Health, PoolView},
+    view::{Health, PoolView, Room},
     volume::{Volume, VolumeInfo},
 };
 
@@ -54,7 +54,7 @@ impl DatasetStatus {
 
 impl Capacity {
     fn new(protection: Protection, view: &PoolView, volumes: &[VolumeInfo]) -> Self {
-        let (raw_bytes, raw_free_bytes) = view.raw_bytes();
+        let Room { total_bytes: raw_bytes, free_bytes: raw_free_bytes } = view.raw_room();
         Self {
             raw_bytes,
             usable_bytes: protection.usable(raw_bytes),

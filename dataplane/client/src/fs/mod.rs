@@ -49,6 +49,7 @@ use millrace_core::ids::VolumeId;
 use millrace_protocol::{
     error::Error as MetadataError,
     metadata::{Call, Mutation, Query, Reply},
+    view::Room,
     volume::{Rates, Usage},
 };
 use parking_lot::{Mutex, RwLock};
@@ -210,7 +211,7 @@ impl FileSystem {
     pub async fn space(&self) -> Result<Space> {
         let usage: Usage = self.query(&mut Context::default(), Query::Usage).await?;
         let protection = self.session.read().volume.spec.layout.protection;
-        let (total_bytes, free_bytes) = self.pool.view().space(protection, usage);
+        let Room { total_bytes, free_bytes } = self.pool.view().room(protection, usage);
         Ok(Space { total_bytes, free_bytes, inodes: usage.inodes })
     }
 

@@ -30,6 +30,13 @@ impl fmt::Display for Health {
     }
 }
 
+/// The size of a pool or a volume, and how much of that is free.
+#[derive(Clone, Copy, Debug)]
+pub struct Room {
+    pub total_bytes: u64,
+    pub free_bytes: u64,
+}
+
 impl PoolView {
     /// Whether enough failure domains are left, or may yet return, to take a stripe, however narrow.
     pub fn may_become_writable(&self, protection: Protection) -> bool {
@@ -104,19 +111,25 @@ impl PoolView {
 
     /// The size of the drives that are up, and what is free on them, before parity. Folders that share a
     /// disk count once, and the trash counts as free.
-    pub fn raw_bytes(&self) -> (u64, u64) {
+    pub fn raw_room(&self) -> Room {
         let mut disks = HashSet::new();
-        let drives = self.served.values().filter(|drive| disks.insert((drive.endpoint, drive.disk)));
-        let (all, free) =
-            drives.fold((0, 0), |(all, free), drive| (all + drive.capacity_bytes, free + drive.room_bytes()));
-        (all, (free + self.notices.trash_bytes).min(all))
+        let mut total_bytes = 0;
+        let mut free_bytes = self.notices.trash_bytes;
+        for drive in self.served.values().filter(|drive| disks.insert((drive.endpoint, drive.disk))) {
+            total_bytes += drive.capacity_bytes;
+            free_bytes += drive.room_bytes();
+        }
+        Room { total_bytes, free_bytes: free_bytes.min(total_bytes) }
     }
 
     /// A volume's size and free space. A quota counts as the size, and nothing is free that the pool lacks.
-    pub fn space(&self, protection: Protection, usage: Usage) -> (u64, u64) {
-        let (all, free) = self.raw_bytes();
+    pub fn room(&self, protection: Protection, usage: Usage) -> Room {
+        let raw = self.raw_room();
         let left = usage.quota_bytes.map_or(u64::MAX, |quota| quota.saturating_sub(usage.stored_bytes));
-        (usage.quota_bytes.unwrap_or(protection.usable(all)), protection.usable(free).min(left))
+        Room {
+            total_bytes: usage.quota_bytes.unwrap_or(protection.usable(raw.total_bytes)),
+            free_bytes: protection.usable(raw.free_bytes).min(left),
+        }
     }
 
     /// How many more failure domains can go with no loss, or `None` if data is already out of reach or

@@ -17,7 +17,7 @@ use millrace_core::{
 use serde::{Deserialize, Serialize};
 
 pub use self::{
-    health::Health,
+    health::{Health, Room},
     node_report::{Activity, DriveReport, DriveState, NodeReport, Stamp},
 };
 

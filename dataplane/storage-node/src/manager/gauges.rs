@@ -63,8 +63,8 @@ pub(super) fn set_pool(view: Option<&PoolView>) {
     set(&BACKUP, view, |view| view.backup().map_or(0, |stamp| stamp.unix_s) as f64);
     set(&BACKUP_CURRENT, view, |view| view.is_backup_current().into());
     set(&COPIED, view, copied_ratio);
-    set(&USABLE, view, |view| after_parity(view, view.raw_bytes().0));
-    set(&FREE, view, |view| after_parity(view, view.raw_bytes().1));
+    set(&USABLE, view, |view| after_parity(view, view.raw_room().total_bytes));
+    set(&FREE, view, |view| after_parity(view, view.raw_room().free_bytes));
     set(&TRASH, view, |view| after_parity(view, view.notices.trash_bytes));
 
     HEALTH.replace(view.map(health_series).unwrap_or_default());
