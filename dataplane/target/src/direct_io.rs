@@ -9,8 +9,12 @@ use std::{
 };
 
 use millrace_core::buffer::Buffer;
+use millrace_telemetry::metrics::Counter;
 
 use crate::ring::{Done, Ring, Work};
+
+static FLUSHES: Counter<0> =
+    Counter::new("target_flushes", "Flushes of the files and folders in which drives keep shards", []);
 
 /// How one drive does its I/O.
 pub(crate) enum DirectIo {
@@ -74,6 +78,7 @@ impl DirectIo {
     }
 
     pub async fn sync(&self, file: &Arc<File>) -> io::Result<()> {
+        FLUSHES.with([]).inc();
         self.run(file, Work::Sync).await?;
         Ok(())
     }
