@@ -19,7 +19,7 @@ use millrace_core::{
 };
 use millrace_protocol::{
     error::{Error, Result, errno},
-    inode::Extent,
+    inode::{Attr, Extent},
     metadata::{PAGE_EXTENTS, Page},
 };
 
@@ -42,6 +42,19 @@ pub(super) fn regular_file(found: Option<Inode>) -> Result<Inode> {
         Some(inode) if inode.attr.is_file() => Ok(inode),
         Some(inode) if inode.attr.is_directory() => errno(libc::EISDIR),
         Some(_) => errno(libc::EINVAL),
+    }
+}
+
+/// Whether the file's whole map is one extent with no hole beside it. That extent's key follows from the size.
+fn is_one_dense_extent(attr: &Attr) -> bool {
+    attr.is_file() && attr.extents == 1 && attr.stored_bytes == attr.size && !attr.ownership.exists()
+}
+
+/// Passes over what is missing or damaged, which is for a call that asks for it alone to report.
+fn if_sound<T>(found: Result<Option<T>>) -> Result<Option<T>> {
+    match found {
+        Err(error @ Error::Unavailable(_)) => Err(error),
+        found => Ok(found.ok().flatten()),
     }
 }
 
@@ -99,7 +112,10 @@ impl Namespace {
     /// A page of a file's map from an offset on, with the records of its blobs.
     pub(super) async fn page(&mut self, id: InodeId, offset: u64) -> Result<Page> {
         let inode = self.settled(id).await?;
-        let extents = self.extents(&inode, offset, inode.attr.size, PAGE_EXTENTS).await?;
+        let extents = match self.dense_extent(&inode).await? {
+            Some(extent) if offset < extent.end() => vec![extent],
+            _ => self.extents(&inode, offset, inode.attr.size, PAGE_EXTENTS).await?,
+        };
         let mut blobs = BTreeMap::new();
         for extent in &extents {
             blobs.insert(extent.blob, self.blob(extent.blob).await?);
@@ -107,6 +123,48 @@ impl Namespace {
         let end = extents.get(PAGE_EXTENTS - 1).map_or(u64::MAX, Extent::end);
         self.check_gaps(&inode, &extents, offset..end.min(inode.attr.size)).await?;
         Ok(Page { attr: inode.attr, extents, blobs: blobs.into_values().collect(), end })
+    }
+
+    /// The whole maps of those files that are one dense extent each, in order. It skips every other inode and any
+    /// that is damaged, writes nothing, and fails only with `Unavailable`. All share two round trips to the engine.
+    #[allow(dead_code)]
+    pub(super) async fn small_pages(&mut self, attrs: &[Attr]) -> Result<Vec<Page>> {
+        let small: Vec<&Attr> = attrs.iter().filter(|attr| is_one_dense_extent(attr)).collect();
+        let wanted = small.iter().flat_map(|attr| [self.keys.inode(attr.id), self.dense_extent_key(attr)]);
+        if_sound(self.store.prefetch(wanted.collect()).await.map(Some))?;
+
+        let mut mapped = Vec::new();
+        for attr in small {
+            if let Some(inode) = if_sound(self.find_inode(attr.id).await)?
+                && let Some(extent) = if_sound(self.dense_extent(&inode).await)?
+            {
+                mapped.push((inode.attr, extent));
+            }
+        }
+        let wanted = mapped.iter().map(|(_, extent)| self.keys.blob(extent.blob));
+        if_sound(self.store.prefetch(wanted.collect()).await.map(Some))?;
+
+        let mut pages = Vec::new();
+        for (attr, extent) in mapped {
+            if let Some(blob) = if_sound(self.store.get(&self.keys.blob(extent.blob)).await)? {
+                pages.push(Page { attr, extents: vec![extent], blobs: vec![blob], end: u64::MAX });
+            }
+        }
+        Ok(pages)
+    }
+
+    /// The extent that is the file's whole map, found with no scan. It is `None` if the map has another shape, or is
+    /// not what the inode says.
+    async fn dense_extent(&mut self, inode: &Inode) -> Result<Option<Extent>> {
+        if !is_one_dense_extent(&inode.attr) || !inode.pending.is_empty() {
+            return Ok(None);
+        }
+        let found = self.store.get::<Extent>(&self.dense_extent_key(&inode.attr)).await?;
+        Ok(found.filter(|extent| extent.offset == 0 && extent.len == inode.attr.size))
+    }
+
+    fn dense_extent_key(&self, attr: &Attr) -> Vec<u8> {
+        keys::with(&self.keys.extents(attr.id), attr.size)
     }
 
     /// Has the manager see whether the file's blobs are worth rewriting.
