@@ -22,7 +22,7 @@ use crate::{
         reply::{Listing, Outcome, PREFERRED_IO_BYTES, Reply, Space},
         request::{Operation, Request},
     },
-    meter::{Class, IO_ERRORS, Meter, MountKind, REQUESTS},
+    meter::{Class, IO_ERRORS, Meter, MountKind},
 };
 
 /// How long the kernel may keep names and attributes.
@@ -69,7 +69,6 @@ impl DatasetHandler {
     fn lookup(&self, request: Request, name: &[u8]) -> Outcome {
         // Opens never come here, and each file is looked up once, so a lookup is timed as the open.
         let _timer = self.meter.begin(Class::Open);
-        REQUESTS.with(["lookup"]).inc();
 
         let parent = self.id_of(request)?;
         let id = match name {
@@ -81,13 +80,11 @@ impl DatasetHandler {
     }
 
     fn get_attr(&self, request: Request) -> Outcome {
-        REQUESTS.with(["getattr"]).inc();
         Ok(Reply::attr(self.attributes(self.id_of(request)?), FOR_GOOD))
     }
 
     /// Lists a directory. An entry's offset is its number in the listing, from one, and the dots come first.
     fn list(&self, request: Request, after: u64, max_bytes: u32) -> Outcome {
-        REQUESTS.with(["readdir"]).inc();
         let directory = self.id_of(request)?;
         let index = &self.contents.index;
         let dots = [(directory, &b"."[..]), (index.node(directory).parent, b"..")];
@@ -112,7 +109,6 @@ impl DatasetHandler {
     }
 
     async fn read(&self, request: Request<'_>, io: abi::IoIn) -> Outcome {
-        REQUESTS.with(["read"]).inc();
         let id = self.id_of(request)?;
         let _timer = self.meter.begin(Class::Read);
 

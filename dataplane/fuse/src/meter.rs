@@ -40,7 +40,6 @@ static OLDEST: Gauge<3> = Gauge::new(
     "The age of a mount's oldest unanswered request",
     ["volume", "workload_namespace", "workload_pod"],
 );
-pub static REQUESTS: Counter<1> = Counter::new("fuse_requests", "Requests from the kernel", ["operation"]);
 pub static IO_ERRORS: Counter<0> = Counter::new("fuse_io_errors", "Requests that were answered with EIO", []);
 
 /// How often the gauges that change with time alone are brought up to date.

@@ -104,3 +104,23 @@ fn top_profile_and_doctor_see_what_mounts_do() {
     eventually("the unanswered request shows", || second.metric(&["mount_oldest_request_seconds"]) >= 2);
     drop(second);
 }
+
+#[test]
+#[ignore = "needs root and FUSE: make test-mount"]
+fn every_request_and_every_round_trip_is_counted() {
+    let pool = Pool::new(&[]);
+    let mount = pool.mount(&["b"]);
+    let requests = |operation: &str| mount.metric(&["fuse_requests", &format!("\"{operation}\"")]);
+    let trips = |kind: &str| mount.metric(&["client_round_trips", &format!("\"{kind}\"")]);
+
+    pool.sh("mkdir b/one b/two b/three; ! test -e b/absent");
+    assert_eq!([requests("create"), trips("mutation")], [3, 3]);
+    assert!(trips("query") > 0 && trips("session") > 0);
+
+    // This one is refused at once, on the thread that read it.
+    let before = requests("getxattr");
+    for _ in 0..5 {
+        rustix::fs::getxattr(pool.path("b/one"), "security.absent", &mut [0; 8]).unwrap_err();
+    }
+    assert_eq!(requests("getxattr") - before, 5);
+}

@@ -25,6 +25,8 @@ pub struct Context {
     pub(crate) cache_until: Option<Instant>,
     /// What the owner advised with the last answer.
     pub(crate) advice: Advice,
+    /// How many calls have been sent to the owner with this context.
+    pub(super) round_trips: u32,
     /// What must not be reused or forgotten while a crash could still lose the answer, such as a request slot.
     retained: Option<Box<dyn Any + Send + Sync>>,
 }
@@ -38,6 +40,12 @@ impl Context {
     /// How much longer the answer may be cached.
     pub fn cache_time(&self) -> Duration {
         self.cache_until.map_or(Duration::ZERO, |until| until.saturating_duration_since(Instant::now()))
+    }
+
+    /// How many trips to the volume's owner the request has made. Those of other contexts, such as the commit that a
+    /// close waits for, are not among them.
+    pub fn round_trips(&self) -> u32 {
+        self.round_trips
     }
 
     /// Keeps a value alive until the kernel has the answer, in place of any earlier one.

@@ -24,6 +24,7 @@
 
 mod cache_grants;
 mod context;
+mod round_trips;
 mod slots;
 
 use std::{
@@ -100,6 +101,7 @@ impl Session {
         predecessor: Predecessor,
     ) -> Result<Self> {
         let open = Call::Open { client: client.into(), resume: predecessor == Predecessor::Resume };
+        round_trips::count(&open);
         let opened: Box<Opened> = pool.metadata.call(Request::Namespace(volume, open)).await?;
         let Opened { tenure, volume, wait_ms, answered } = *opened;
         tokio::time::sleep(Duration::from_millis(wait_ms)).await;
@@ -155,6 +157,8 @@ impl Session {
 
     /// Makes one call. An error means that no answer came: a refusal is within the answer.
     async fn send(&self, context: &mut Context, call: Call) -> Result<Answer> {
+        round_trips::count(&call);
+        context.round_trips = context.round_trips.saturating_add(1);
         let sent = Instant::now();
         let response = self.pool.metadata.exchange(&Request::Namespace(self.volume.id, call)).await?;
         let cache_until = sent + Duration::from_millis(response.cache_ms);

@@ -103,6 +103,43 @@ pub enum Operation<'a> {
     Unsupported,
 }
 
+impl Operation<'_> {
+    /// The operation's name in metrics and logs.
+    pub fn name(&self) -> &'static str {
+        use Operation::*;
+        match self {
+            Lookup(_) => "lookup",
+            GetAttr | Statx => "getattr",
+            SetAttr(_) => "setattr",
+            ReadLink => "readlink",
+            Make { .. } | Create(..) | CreateNameless(_) => "create",
+            Remove { .. } => "remove",
+            Rename { .. } => "rename",
+            Link { .. } => "link",
+            Open { .. } => "open",
+            Read(_) => "read",
+            Write(..) => "write",
+            Flush(_) => "flush",
+            Release { .. } => "release",
+            Sync { .. } => "fsync",
+            OpenDirectory => "opendir",
+            ReadDirectory(_) => "readdir",
+            SyncDirectory => "fsyncdir",
+            ReleaseDirectory => "releasedir",
+            Statfs => "statfs",
+            GetXattr { .. } => "getxattr",
+            ListXattrs { .. } => "listxattr",
+            SetXattr { .. } => "setxattr",
+            TestLock(_) => "getlk",
+            SetLock { .. } => "lock",
+            Allocate(_) => "fallocate",
+            Seek(_) => "lseek",
+            Copy(_) => "copy",
+            Interrupt { .. } | Echo | Forget | Unsupported => "other",
+        }
+    }
+}
+
 /// Asks for a page of a directory's entries.
 #[derive(Clone, Copy)]
 pub struct ListingRequest {

@@ -1,4 +1,4 @@
-//! What every request to a volume goes through: it is traced to its pod, counted, throttled, and its error reported.
+//! What every request to a volume goes through: it is traced to its pod, timed, throttled, and its error reported.
 
 use std::time::Instant;
 
@@ -15,7 +15,7 @@ use crate::{
         reply::{Outcome, Reply},
         request::{Operation, Request},
     },
-    meter::{Class, IO_ERRORS, REQUESTS},
+    meter::{Class, IO_ERRORS},
     pods::Pod,
 };
 
@@ -53,8 +53,7 @@ impl Handler for VolumeHandler {
         context: &mut Context,
         interrupted: Option<&CancellationToken>,
     ) -> Outcome {
-        let Accounting { name, class, charge } = Accounting::of(request.operation);
-        REQUESTS.with([name]).inc();
+        let Accounting { class, charge } = Accounting::of(request.operation);
         let pod = self.pods.of(request);
         let _timer = class.map(|class| pod.meter.begin(class));
 
@@ -105,7 +104,6 @@ impl VolumeHandler {
             return None;
         };
 
-        REQUESTS.with(["write"]).inc();
         Some(outcome.map_err(|error| self.note_failure(request, &error)))
     }
 
@@ -123,7 +121,7 @@ impl VolumeHandler {
     /// Logs an I/O error, tells the file system of a failed write, and returns what to tell the kernel.
     fn note_failure(&self, request: Request, error: &Error) -> Errno {
         if error.errno() == libc::EIO {
-            let operation = Accounting::of(request.operation).name;
+            let operation = request.operation.name();
             tracing::warn!(operation, %error, "answered with an I/O error");
             IO_ERRORS.with([]).inc();
         }

@@ -1,6 +1,6 @@
 //! The handler for a volume: FUSE requests in, file system calls out.
 //!
-//! `handler` takes each request from the server, counts it, and applies the volume's limits. `operations` then makes the
+//! `handler` takes each request from the server, times it, and applies the volume's limits. `operations` then makes the
 //! call, with the help of a file for each family of operations. What is decided here is only what the kernel's ways
 //! make necessary, such as which opens use its page cache. The rest is left to [`FileSystem`], so that tests of it need
 //! no kernel.

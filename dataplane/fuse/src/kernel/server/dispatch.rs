@@ -11,6 +11,7 @@ use bytes::Bytes;
 use futures::FutureExt;
 use millrace_client::fs::Context;
 use millrace_core::buffer::Buffer;
+use millrace_telemetry::metrics::Counter;
 use rustix::io::Errno;
 use tokio_util::sync::CancellationToken;
 
@@ -23,6 +24,10 @@ use crate::kernel::{
     request::{Operation, Request},
 };
 
+/// A request is counted when it arrives, so that one that is still waiting shows.
+static REQUESTS: Counter<1> =
+    Counter::new("fuse_requests", "Requests from the kernel that need an answer", ["operation"]);
+
 /// The room that a reader leaves for what comes before a write's bytes.
 const HEADERS_BYTES: usize = 4096;
 
@@ -32,6 +37,7 @@ impl Server {
         if let Succession::RequestsLeft(messages) = succession {
             for message in messages {
                 if let Some(request) = Request::parse(&message) {
+                    REQUESTS.with([request.operation.name()]).inc();
                     self.begin(&handler, Request { is_resent: true, ..request }, &message);
                 }
             }
@@ -81,6 +87,7 @@ impl Server {
             Operation::Echo => self.note_echo(unique),
             Operation::Interrupt { target } => self.interrupt(unique, target),
             _ => {
+                REQUESTS.with([request.operation.name()]).inc();
                 self.note_for_successor(unique);
                 self.count_background(request);
                 match handler.answer_at_once(request) {
