@@ -1,55 +1,174 @@
-"""Runs the same workloads on each mount in turn, starting with a different one in each round.
+"""Runs the same workloads on each system, and reports. run.sh starts it.
 
-CPU time is the whole machine's, so keep it quiet. A failure or wrong data makes the exit status 1.
+These variables shape a run:
+
+    SYSTEMS   the systems to run, of those in systems.py; by default all
+    ROWS      the steps or groups to run, of those in rows.py; by default all
+    RESULTS   the file to add the results to; by default a new one
+    MINUTES   when the run should end; peers leave out later rounds to keep to it
+    QUICK     if set, one round at small sizes
+
+Only one system runs at a time, so no system's idle servers or deferred work are charged
+to another. The price is that rounds are not interleaved, so a machine whose speed drifts
+favours some systems. Deleting the systems' data can take minutes, so that is left until
+the report is out, unless the disk runs short.
+
+CPU time is the whole machine's, so keep it quiet. A failure or wrong data is recorded,
+the run goes on, and the exit status is 1.
 """
 
-import argparse
 import os
+import shutil
 import sys
+import time
+from dataclasses import dataclass
 from pathlib import Path
 
-from machine import busy_cores
-from report import chart, table
-from workloads import FULL, QUICK, Target
+import report
+from inputs import Inputs
+from machine import GIB, Failure, Timeout, busy_cores, empty_folder, run
+from results import Outcome, Results, Run, Started, append
+from rows import NEEDS, STEPS, Group, with_needs
+from systems import SYSTEMS, Instance, Kind, System
+from workloads import FULL, QUICK, Plan, Round
+
+DEFAULT_MINUTES = 22
+# More than any one system stores.
+ROOM_BYTES = 12 * GIB
+BEGAN = time.monotonic()
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--worker", type=Path, required=True, help="worker.c, compiled")
-    parser.add_argument(
-        "--chart", type=Path, required=True, help="the SVG file to write"
+def log(message: str) -> None:
+    minutes, seconds = divmod(round(time.monotonic() - BEGAN), 60)
+    print(f"{minutes:2}:{seconds:02} {message}", file=sys.stderr)
+
+
+def chosen(variable: str, known: list[str]) -> list[str]:
+    """The names that a variable gives, or else all of them."""
+    names = os.environ.get(variable, "").replace(",", " ").split()
+    if unknown := [name for name in names if name not in known]:
+        sys.exit(f"{variable} cannot have {unknown[0]}; choose from: {' '.join(known)}")
+    return [name for name in known if name in names or not names]
+
+
+@dataclass(frozen=True)
+class Bench:
+    plan: Plan
+    inputs: Inputs
+    # The folders for the state of the system that is up, and of those that have stopped.
+    states: Path
+    spent: Path
+    results: Path
+
+    def record(self, outcome: Outcome) -> None:
+        append(self.results, outcome)
+        figures = ", ".join(f"{value:.4g}" for value in outcome.values.values())
+        log(f"{outcome.system} {outcome.step}: {outcome.error or figures or 'done'}")
+
+    def start(self, instance: Instance) -> None:
+        """Start it with no data, in place of any earlier instance."""
+        self.stop(instance)
+        if shutil.disk_usage(self.spent).free < ROOM_BYTES:
+            empty_folder(self.spent)
+        instance.start(self.plan.settle_seconds)
+        system = instance.system
+        label = system.versioned_label()
+        append(self.results, Started(system.name, label, instance.idle_cores))
+        log(f"{label} is up")
+
+    def stop(self, instance: Instance) -> None:
+        logs = self.results.with_suffix(".logs") / instance.system.name
+        instance.stop(logs, self.spent)
+
+    def run_round(self, instance: Instance, number: int, steps: list[str]) -> float:
+        """Return the seconds that it took, less those of the real work.
+
+        A step that hangs is removed from `steps`, and the system is started afresh.
+        """
+        current = Round(instance, self.plan, self.inputs, number)
+        seconds = 0.0
+        for step in list(steps):
+            if step in NEEDS and NEEDS[step] not in current.usable:
+                continue
+            start = time.monotonic()
+            try:
+                self.record(current.run_step(step))
+            except (Failure, ArithmeticError, LookupError, ValueError) as error:
+                message = str(error) if isinstance(error, Failure) else repr(error)
+                self.record(Outcome(instance.system.name, step, error=message))
+                if isinstance(error, Timeout) or not instance.answers():
+                    steps.remove(step)
+                    self.start(instance)
+                    current = Round(instance, self.plan, self.inputs, number)
+                    continue
+            if STEPS[step] != Group.REAL_WORK:
+                seconds += time.monotonic() - start
+        return seconds
+
+    def run_system(self, system: System, steps: list[str], deadline: float) -> None:
+        """A peer does the real work once, and begins no later round that would end late."""
+        if not system.runs_big_files:
+            steps = [step for step in steps if STEPS[step] != Group.BIG_FILES]
+        if not steps:
+            return
+        instance = Instance(system, self.states / system.name)
+        try:
+            self.start(instance)
+            remaining = list(steps)
+            for number in range(self.plan.rounds):
+                seconds = self.run_round(instance, number, remaining)
+                if system.kind == Kind.PEER:
+                    remaining = [s for s in remaining if STEPS[s] != Group.REAL_WORK]
+                    if time.monotonic() + seconds > deadline:
+                        break
+            # This replaces an earlier run's failure to start.
+            self.record(Outcome(system.name, "setup"))
+        except (Failure, OSError) as error:
+            self.record(Outcome(system.name, "setup", error=str(error)))
+        try:
+            self.stop(instance)
+        except (Failure, OSError) as error:
+            self.record(Outcome(system.name, "setup", error=str(error)))
+
+
+def describe_run(plan: Plan) -> Run:
+    version = run([os.environ["MILLRACE"], "--version"]).split()[-1]
+    sizes = " at small sizes" if plan == QUICK else ""
+    description = (
+        f"Millrace {version} ran{sizes} on Linux {os.uname().release}, "
+        f"where {busy_cores(1):.2f} of {os.cpu_count()} cores were busy beforehand."
     )
-    parser.add_argument(
-        "--quick", action="store_true", help="use small sizes and short caps"
+    return Run(description, plan.rounds)
+
+
+def main(work: Path) -> int:
+    systems = [SYSTEMS[name] for name in chosen("SYSTEMS", list(SYSTEMS))]
+    groups = [group.name.lower() for group in Group]
+    steps = with_needs(chosen("ROWS", [*groups, *STEPS]))
+    end = BEGAN + 60 * float(os.environ.get("MINUTES") or DEFAULT_MINUTES)
+    plan = QUICK if os.environ.get("QUICK") else FULL
+    default = time.strftime("bench/%Y%m%d-%H%M%S.jsonl")
+    results = Path(
+        os.environ.get("RESULTS") or Path(os.environ["MILLRACE_CACHE"], default)
     )
-    parser.add_argument(
-        "mounts", type=Path, nargs="+", help="each is named for its file system"
+
+    results.parent.mkdir(parents=True, exist_ok=True)
+    append(results, describe_run(plan))
+    log(f"the results go to {results}")
+    bench = Bench(
+        plan, Inputs(work / "inputs"), work / "systems", work / "spent", results
     )
-    arguments = parser.parse_args()
-    plan = QUICK if arguments.quick else FULL
-    targets = [
-        Target(mount.name, mount, plan, arguments.worker) for mount in arguments.mounts
-    ]
-    busy = busy_cores(1)
-    for number in range(plan.rounds):
-        first = number % len(targets)
-        for target in targets[first:] + targets[:first]:
-            print(f"round {number + 1}: {target.name}", file=sys.stderr)
-            target.run_round(number)
-    print(table(targets))
-    print(f"\nMedians of {plan.rounds} rounds; † was cut short by a time cap.")
-    print(
-        f"Linux {os.uname().release}; {busy:.2f} of {os.cpu_count()} cores were busy beforehand."
-    )
-    arguments.chart.write_text(chart(targets))
-    errors = [
-        f"FAILED {target.name}: {error}"
-        for target in targets
-        for error in target.errors
-    ]
-    print(*errors, sep="\n")
-    return 1 if errors else 0
+    if any(STEPS[step] == Group.REAL_WORK for step in steps):
+        bench.inputs.make(plan.real_files)
+    for number, system in enumerate(systems):
+        now = time.monotonic()
+        bench.run_system(system, steps, now + (end - now) / (len(systems) - number))
+
+    report.publish(results)
+    log("deleting the systems' data")
+    empty_folder(bench.spent)
+    return 1 if Results(results).errors() else 0
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(Path(sys.argv[1])))

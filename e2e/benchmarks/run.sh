@@ -1,26 +1,26 @@
 #!/usr/bin/env bash
-# `make bench`: Millrace beside its peers, in one run. PEERS names fewer of them; QUICK=1 uses small sizes.
+# `make bench`: Millrace beside its peers, in one run. compare.py describes the variables that shape the run.
 set -euo pipefail
 # shellcheck source=scripts/environment.sh
 source "$(dirname "${BASH_SOURCE[0]}")/../../scripts/environment.sh"
-cd "$REPOSITORY/e2e/benchmarks"
-export MILLRACE=${MILLRACE:-$CARGO_TARGET_DIR/release/millrace} PYTHONDONTWRITEBYTECODE=1
-read -ra names <<<"millrace ${PEERS-juicefs glusterfs moosefs seaweedfs local}"
+export MILLRACE=${MILLRACE:-$CARGO_TARGET_DIR/release/millrace}
 ((EUID == 0)) || die "mounting the peers and dropping caches need root"
-../../scripts/install.sh peers
+# A mount that another namespace has copied would outlive its unmounting here.
+[[ ${1:-} == inside ]] || exec unshare --mount "$0" inside
+"$REPOSITORY/scripts/install.sh" peers real-work
 work=$(mktemp -d /var/tmp/millrace-bench.XXXXXX)
 
 finish() {
-    for name in "${names[@]}"; do
-        [[ ! -e $work/$name/peer ]] || ./peers.sh down "$name" "$work/$name" "$work/mounts/$name"
+    for state in "$work"/systems/*; do
+        [[ ! -e $state/pids ]] || "$REPOSITORY/e2e/benchmarks/peers.sh" down "${state##*/}" "$state"
     done
+    ! mountpoint -q "$work/inputs" || umount --lazy "$work/inputs"
     rm -rf --one-file-system "$work"
 }
 trap finish EXIT
 
-cc -O2 -o "$work/worker" worker.c
-for name in "${names[@]}"; do
-    ./peers.sh up "$name" "$work/$name" "$work/mounts/$name" >&2 || { tail "$work/$name"/logs/* >&2; exit 1; }
-done
-python3 compare.py ${QUICK:+--quick} --worker "$work/worker" --chart "$MILLRACE_CACHE/performance.svg" "${names[@]/#/$work/mounts/}"
-log "the chart is in $MILLRACE_CACHE/performance.svg"
+# Tools and inputs are in memory, where dropping the kernel's caches does not reach them.
+mkdir "$work"/{inputs,systems,spent}
+mount -t tmpfs inputs "$work/inputs"
+cc -O2 -o "$work/inputs/worker" "$REPOSITORY/e2e/benchmarks/worker.c"
+python3 -B "$REPOSITORY/e2e/benchmarks/compare.py" "$work"

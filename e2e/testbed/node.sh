@@ -5,15 +5,18 @@
 #
 # It runs $MILLRACE on what the current folder holds, and starts empty where that is absent:
 #
-#   state/drives/     four folders
+#   state/drives/     a folder for each drive
 #   member/           the data of the one etcd member
 #   metadata.sql      a dump, which a new PostgreSQL server loads
 #
 # The rest of state/ is laid out as by `millrace local`, so commands reach the pool with `--state state`.
+# DRIVES (4) and PROTECTION (2+1) give the pool's shape. The metrics on IP:7402 ask for the token in state/metrics-token.
 set -euo pipefail
-engine=$1 ip=$2
-mkdir -p state/drives/{0..3} state/keys
-echo '{"format":1,"drives":{"folders":4},"protection":[2,1]}' >state/pool.json
+engine=$1 ip=$2 protection=${PROTECTION:-2+1}
+mapfile -t drives < <(seq -f /drives/%g 0 $((${DRIVES:-4} - 1)))
+mkdir -p "${drives[@]/#/state}" state/keys
+printf '{"format":1,"drives":{"folders":%d},"protection":[%s]}\n' ${#drives[@]} "${protection/+/,}" >state/pool.json
+openssl rand -hex 16 >state/metrics-token
 printf %s "$ip:7401" >state/endpoint
 (
     cd state/keys
@@ -52,5 +55,5 @@ else
 fi
 # The lock is how those commands tell that the pool is running.
 RUST_LOG=${RUST_LOG:-warn} exec flock --no-fork state "$MILLRACE" storage "$choice" --node one --keys state/keys --domain-per-drive \
-    --host-root "$PWD/state" --drive-directory=/drives/{0..3} --mount-root state/devices \
-    --data-address "$ip:7400" --metadata-address "$ip:7401" --metrics-address "$ip:7402"
+    --host-root "$PWD/state" "${drives[@]/#/--drive-directory=}" --mount-root state/devices \
+    --data-address "$ip:7400" --metadata-address "$ip:7401" --metrics-address "$ip:7402" --metrics-token-file state/metrics-token
