@@ -1,7 +1,8 @@
-//! Dropping cached pages for the client daemons.
+//! Dropping cached pages and names for the client daemons.
 //!
-//! That waits, and cannot be killed, until the connection's server has answered the reads of those pages. A daemon that
-//! crashed while it was waiting on itself could never exit, so it asks the plugin.
+//! That waits, and cannot be killed, until the connection's server has answered the reads of those pages, or the calls
+//! that have the names' directories locked. A daemon that crashed while it was waiting on itself could never exit, so
+//! it asks the plugin.
 
 use std::{collections::HashSet, io, sync::Arc};
 
@@ -54,8 +55,8 @@ impl InvalidationListeners {
 
 /// Answers one invalidation. A daemon can name only its own cluster's connections.
 fn answer(connections: &Connections, cluster: &str, caller: &Socket) -> io::Result<()> {
-    let Invalidation { connection, inode, ranges, least_size } = caller.receive()?.message;
+    let Invalidation { connection, stale } = caller.receive()?.message;
     let Some(kept) = connections.get(cluster, connection) else { return caller.send(&Reply::NotFound, None) };
-    invalidate(&kept.connection.device, inode, &ranges, least_size)?;
+    invalidate(&kept.connection.device, &stale)?;
     caller.send(&Reply::Done, None)
 }

@@ -5,7 +5,7 @@
 //! | `kernel` | the protocol, and a server that can stop and be succeeded |
 //! | `volume`, `dataset` | the two handlers, which turn requests into calls |
 //! | `served` | a connection's server and handler together, from their start to the hand-over |
-//! | `page_cache` | having the kernel drop pages that another mount has changed |
+//! | `page_cache` | having the kernel drop the pages and names that another mount has changed |
 //! | `pods`, `meter`, `incidents` | which pod a request is from, and what is counted and reported for it |
 //! | [`foreground`], `watchdog` | a mount outside Kubernetes, which has no CSI plugin and no successor |
 //!

@@ -1,17 +1,17 @@
-//! Having the kernel drop cached pages.
+//! Having the kernel drop cached pages and names.
 //!
-//! That waits, and cannot be killed, for reads and write-backs of those pages. A server that crashed in the middle of
-//! it would wait on itself and never exit, and so would have no successor. The CSI plugin therefore does it for a
-//! client daemon, which does it itself only while the plugin is away.
+//! That waits, and cannot be killed, for requests that have the pages or directories locked. A server that crashed in
+//! the middle of it would wait on itself and never exit, and so would have no successor. The CSI plugin therefore does
+//! it for a client daemon, which does it itself only while the plugin is away.
 
 use std::{io, path::PathBuf, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
-use millrace_client::fs::{Conflict, Kernel};
+use millrace_client::fs::{Conflict, InKernel, Kernel, KernelNames, StaleName};
 use millrace_core::{ids::InodeId, ranges::Ranges};
 use millrace_handover::{
-    invalidate::invalidate,
-    messages::{Invalidation, Reply},
+    invalidate::{forget_attributes, invalidate},
+    messages::{self, Invalidation, MAX_STALE_NAMES, Reply, Stale},
     socket::{self, Packet},
 };
 use tokio::sync::{RwLock, oneshot};
@@ -44,9 +44,9 @@ enum PluginAnswer {
 }
 
 impl PageCache {
-    async fn ask_plugin(&self, inode: InodeId, ranges: Ranges, least_size: u64) -> io::Result<PluginAnswer> {
+    async fn ask_plugin(&self, stale: Stale) -> io::Result<PluginAnswer> {
         let Some(plugin) = self.plugin.clone() else { return Ok(PluginAnswer::NotDone) };
-        let request = Invalidation { connection: plugin.connection, inode, ranges, least_size };
+        let request = Invalidation { connection: plugin.connection, stale };
 
         // A process that is leaving would wait for one of the runtime's threads, so this has its own.
         let (sender, answer) = oneshot::channel();
@@ -61,25 +61,44 @@ impl PageCache {
         }
     }
 
-    async fn invalidate_here(&self, inode: InodeId, ranges: &Ranges, least_size: u64) -> io::Result<()> {
+    async fn invalidate_here(&self, stale: Stale) -> io::Result<()> {
         let invalidating = self.invalidating.clone().read_owned().await;
         let server = self.server.clone();
-        let ranges = ranges.clone();
         tokio::task::spawn_blocking(move || {
             let _invalidating = invalidating;
-            invalidate(server.device(), inode, &ranges, least_size)
+            invalidate(server.device(), &stale)
         })
         .await?
+    }
+
+    async fn drop_stale(&self, stale: Stale) -> io::Result<()> {
+        match self.ask_plugin(stale.clone()).await? {
+            PluginAnswer::Done => Ok(()),
+            PluginAnswer::NotDone => self.invalidate_here(stale).await,
+        }
+    }
+}
+
+#[async_trait]
+impl KernelNames for PageCache {
+    fn forget_attr(&self, inode: InodeId) -> io::Result<InKernel> {
+        Ok(if forget_attributes(self.server.device(), inode)? { InKernel::Present } else { InKernel::Absent })
+    }
+
+    async fn forget_names(&self, names: Vec<StaleName>) -> io::Result<()> {
+        let as_message =
+            |StaleName { parent, name, is_missing }| messages::StaleName { parent, name, is_missing };
+        for names in names.chunks(MAX_STALE_NAMES) {
+            self.drop_stale(Stale::Names(names.iter().cloned().map(as_message).collect())).await?;
+        }
+        Ok(())
     }
 }
 
 #[async_trait]
 impl Kernel for PageCache {
     async fn invalidate(&self, inode: InodeId, ranges: &Ranges, least_size: u64) -> io::Result<()> {
-        match self.ask_plugin(inode, ranges.clone(), least_size).await? {
-            PluginAnswer::Done => {}
-            PluginAnswer::NotDone => self.invalidate_here(inode, ranges, least_size).await?,
-        }
+        self.drop_stale(Stale::Pages { inode, ranges: ranges.clone(), least_size }).await?;
         // The kernel does not wait for the write-backs that it had already begun.
         self.server.await_write_backs(inode.0).await
     }

@@ -1,5 +1,5 @@
-//! Telling the kernel that a file's cached pages are stale, and that the file has grown. The CSI plugin sends these
-//! two FUSE notifications on the daemon's behalf, and needs nothing else of the protocol.
+//! Telling the kernel that what it has cached is stale: a file's pages, its size, its attributes, or a name. The CSI
+//! plugin sends the notifications that can wait on the daemon's behalf, and needs nothing else of the FUSE protocol.
 #![allow(unsafe_code)]
 
 use std::{
@@ -11,8 +11,13 @@ use millrace_core::{ids::InodeId, ranges::Ranges};
 use rustix::io::Errno;
 use zerocopy::{Immutable, IntoBytes};
 
+use crate::messages::{Stale, StaleName};
+
 const NOTIFY_INVALIDATE: i32 = 2;
+const NOTIFY_INVALIDATE_ENTRY: i32 = 3;
 const NOTIFY_STORE: i32 = 4;
+/// Has a name looked up again, but leaves it in place. Kernels before 6.2 ignore the flag.
+const EXPIRE_ONLY: u32 = 1;
 
 /// `fuse_out_header`, which begins every answer and notification.
 #[derive(Immutable, IntoBytes)]
@@ -35,6 +40,15 @@ struct InvalidateOut {
     len: i64,
 }
 
+/// `fuse_notify_inval_entry_out`. The name follows it, and then a zero.
+#[derive(Immutable, IntoBytes)]
+#[repr(C)]
+struct InvalidateEntryOut {
+    parent: u64,
+    name_bytes: u32,
+    flags: u32,
+}
+
 /// `fuse_notify_store_out`. The bytes to store follow it.
 #[derive(Immutable, IntoBytes)]
 #[repr(C)]
@@ -52,9 +66,43 @@ fn notification(code: i32, body: &[u8], trailing_bytes: usize) -> Vec<u8> {
     [header.as_bytes(), body].concat()
 }
 
+/// Has the kernel drop something. It may block until the connection's server has answered other requests.
+pub fn invalidate(device: impl AsFd, stale: &Stale) -> io::Result<()> {
+    match stale {
+        Stale::Pages { inode, ranges, least_size } => drop_pages(device, *inode, ranges, *least_size),
+        Stale::Names(names) => names.iter().try_for_each(|name| forget_name(&device, name)),
+    }
+}
+
+/// Has the kernel ask again for an inode's attributes, and returns whether it had the inode. It touches no page, and so
+/// never blocks.
+pub fn forget_attributes(device: impl AsFd, inode: InodeId) -> io::Result<bool> {
+    let body = InvalidateOut { inode: inode.0, offset: -1, len: 0 };
+    match rustix::io::write(&device, &notification(NOTIFY_INVALIDATE, body.as_bytes(), 0)) {
+        Ok(_) => Ok(true),
+        Err(Errno::NOENT) => Ok(false),
+        Err(error) => Err(error.into()),
+    }
+}
+
+/// Has the kernel look a name up again. It blocks while the name's directory is locked.
+///
+/// A name that exists is dropped, not just expired: a lookup that checks it holds no lock, and its answer could come
+/// afterwards and renew it. A missing name is never renewed, and may by now be one that this kernel has made.
+fn forget_name(device: impl AsFd, StaleName { parent, name, is_missing }: &StaleName) -> io::Result<()> {
+    let flags = if *is_missing { EXPIRE_ONLY } else { 0 };
+    let head = InvalidateEntryOut { parent: parent.0, name_bytes: name.len() as u32, flags };
+    let body = [head.as_bytes(), name, &[0]].concat();
+    match rustix::io::write(&device, &notification(NOTIFY_INVALIDATE_ENTRY, &body, 0)) {
+        // The kernel has forgotten the name, or the whole mount.
+        Ok(_) | Err(Errno::NOENT | Errno::NODEV) => Ok(()),
+        Err(error) => Err(error.into()),
+    }
+}
+
 /// Has the kernel write back and drop a file's cached pages, and then raise its size to `least_size`. It blocks until
 /// the connection's server has answered the reads and writes of those pages, and of the file's last page.
-pub fn invalidate(device: impl AsFd, inode: InodeId, ranges: &Ranges, least_size: u64) -> io::Result<()> {
+fn drop_pages(device: impl AsFd, inode: InodeId, ranges: &Ranges, least_size: u64) -> io::Result<()> {
     for range in ranges.iter() {
         let Ok(offset) = i64::try_from(range.start) else { break };
         let len = i64::try_from(range.end).map_or(0, |end| end - offset);

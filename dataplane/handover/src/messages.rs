@@ -13,7 +13,7 @@ use millrace_core::{
     ids::{InodeId, PoolId, VolumeId},
     ranges::Ranges,
 };
-use millrace_protocol::dataset::Revision;
+use millrace_protocol::{dataset::Revision, inode::Name};
 use serde::{Deserialize, Serialize};
 
 use crate::pod_mounts::Subject;
@@ -51,14 +51,37 @@ pub enum Request {
     },
 }
 
-/// What the daemon asks of the plugin: to have the kernel drop cached pages. The reply is [`Reply::Done`].
+/// What the daemon asks of the plugin: to have the kernel drop something that it has cached. The reply is
+/// [`Reply::Done`].
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Invalidation {
     pub connection: u64,
-    pub inode: InodeId,
-    pub ranges: Ranges,
-    /// The kernel raises the file's size to this, if it has a smaller one.
-    pub least_size: u64,
+    pub stale: Stale,
+}
+
+/// What a kernel must drop.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Stale {
+    Pages {
+        inode: InodeId,
+        ranges: Ranges,
+        /// The kernel raises the file's size to this, if it has a smaller one.
+        least_size: u64,
+    },
+    /// At most [`MAX_STALE_NAMES`].
+    Names(Vec<StaleName>),
+}
+
+/// So many of the longest names fit one packet.
+pub const MAX_STALE_NAMES: usize = 256;
+
+/// A name in a directory.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct StaleName {
+    pub parent: InodeId,
+    pub name: Name,
+    /// Whether the kernel has it as missing.
+    pub is_missing: bool,
 }
 
 /// The answer to a [`Request`] or an [`Invalidation`].

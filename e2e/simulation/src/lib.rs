@@ -12,5 +12,6 @@ pub mod bed;
 pub mod client;
 pub mod helpers;
 pub mod model;
+pub mod name_cache;
 pub mod page_cache;
 pub mod simulation;

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, io, path::PathBuf, sync::Arc};
 use async_trait::async_trait;
 use millrace_client::{
     error::Result,
-    fs::{BaselineFolder, Conflict, FileSystem, Kernel, Placement},
+    fs::{BaselineFolder, Conflict, FileSystem, InKernel, Kernel, KernelNames, Placement, StaleName},
 };
 use millrace_core::{ids::InodeId, ranges::Ranges};
 
@@ -49,6 +49,18 @@ impl Mapped {
 pub struct PageCache {
     mapped: tokio::sync::Mutex<Option<Mapped>>,
     pub conflicts: parking_lot::Mutex<Vec<Conflict>>,
+}
+
+/// It is promised no names or attributes.
+#[async_trait]
+impl KernelNames for PageCache {
+    fn forget_attr(&self, _: InodeId) -> io::Result<InKernel> {
+        Ok(InKernel::Absent)
+    }
+
+    async fn forget_names(&self, _: Vec<StaleName>) -> io::Result<()> {
+        Ok(())
+    }
 }
 
 #[async_trait]

@@ -62,6 +62,7 @@ fn each_checker_catches_its_bug() {
         (Bug::ChangesLackDeletions, Checker::BackupsAreOneInstant),
         (Bug::ChangesAreLate, Checker::BackupsKeepUp),
         (Bug::HaltsAreDropped, Checker::OldMetadataHalts),
+        (Bug::RecallsAreEmpty, Checker::ReadsAreRight),
     ] {
         let caught =
             |seed| run(seed, Some(bug)).violation.lock().as_ref().is_some_and(|(found, _)| *found == checker);

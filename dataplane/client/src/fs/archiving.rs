@@ -1,7 +1,7 @@
 //! Moving a file's bytes to the archive and back. As in compaction, they become a new blob, and the commit applies
 //! only if the range has not changed meanwhile. A crash therefore leaves at worst a blob with no record.
 
-use std::{collections::BTreeSet, ops::Range};
+use std::{collections::BTreeSet, ops::Range, sync::Arc};
 
 use bytes::Bytes;
 use millrace_admin::backoff::Backoff;
@@ -77,7 +77,7 @@ impl FileSystem {
     /// Stores extents as one object, reads it back, and only then commits it in their place.
     async fn upload(
         &self,
-        session: &Session,
+        session: &Arc<Session>,
         page: &Page,
         old: Vec<Extent>,
         store: &dyn ArchiveStore,

@@ -6,6 +6,8 @@
 //!
 //! A blob that could not be stored is committed too, with no pieces, so that the owner has its shards deleted.
 
+use std::sync::Arc;
+
 use millrace_admin::backoff::Backoff;
 use millrace_core::ids::InodeId;
 use millrace_protocol::{
@@ -76,7 +78,7 @@ fn unused(inode: InodeId, blobs: &[Draft]) -> Commit {
 
 /// Has blobs that no file uses deleted. If this fails, the shards are left for the sweep that follows the session's
 /// end.
-pub(super) async fn discard(session: &Session, inode: InodeId, blobs: &[Draft]) {
+pub(super) async fn discard(session: &Arc<Session>, inode: InodeId, blobs: &[Draft]) {
     let _ = session.mutate::<Attr>(&mut Context::default(), Mutation::Commit(unused(inode, blobs))).await;
 }
 
@@ -125,7 +127,7 @@ impl FileSystem {
     /// Copies the pieces of blobs that were fenced off into a new blob.
     async fn rewrite(
         &self,
-        session: &Session,
+        session: &Arc<Session>,
         blobs: &[Draft],
         pieces: &[Piece],
         group_count: u8,

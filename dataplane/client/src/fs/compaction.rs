@@ -153,7 +153,12 @@ impl FileSystem {
     }
 
     /// Writes some extents of a page again, as one blob of the pool. Returns false if it could not be stored whole.
-    pub(super) async fn restripe(&self, session: &Session, page: &Page, old: Vec<Extent>) -> Result<bool> {
+    pub(super) async fn restripe(
+        &self,
+        session: &Arc<Session>,
+        page: &Page,
+        old: Vec<Extent>,
+    ) -> Result<bool> {
         let (layout, group_count) = session.volume.spec.striped(page.attr.striping);
         if self.pool.narrowed(layout).is_some() {
             return Ok(false);

@@ -167,6 +167,10 @@ impl FileSystem {
     /// node's local ownership to end, since it may be about to empty the file.
     async fn fetch_for_open(&self, file: &OpenFile, writable: bool) -> Result<Attr> {
         let inode = file.inode;
+        // A writer may never read, and a file that is appended to again and again has a long map.
+        if writable && let Some(attr) = file.session.granted_attr(inode) {
+            return Ok(attr);
+        }
         let context = &mut Context::default();
         let map = Query::Map { inode, offset: 0 };
         let page: Page = match file.session.query_now(context, map.clone()).await {

@@ -10,6 +10,7 @@
 //! | `read`, `extents` | reads, and read-ahead |
 //! | `write`, `commit` | buffered writes, and their commits |
 //! | `local` | writes and reads that go to the node's local tier |
+//! | `kernel_times` | how long the kernel may keep names and attributes |
 //! | `pages` | keeping the kernel's page cache and mappings coherent with other mounts |
 //! | `journal`, `resume` | what a successor must know after a crash, and how it takes over |
 //! | `timers`, `throttle` | heartbeats, periodic work on open files, and the mount's share of the volume's limits |
@@ -27,6 +28,7 @@ mod edits;
 mod extents;
 mod handles;
 mod journal;
+mod kernel_times;
 mod local;
 mod locate;
 mod locks;
@@ -48,7 +50,7 @@ use std::{
 use millrace_core::ids::VolumeId;
 use millrace_protocol::{
     error::Error as MetadataError,
-    metadata::{Call, Mutation, Query, Reply},
+    metadata::{Mutation, Query, Reply},
     view::Room,
     volume::{Rates, Usage},
 };
@@ -70,7 +72,11 @@ use self::{
     pages::PageCache,
     state::{OpenFile, Table},
 };
-pub use crate::{error::Conflict, local_tier::LocalTier, session::Context};
+pub use crate::{
+    error::Conflict,
+    local_tier::LocalTier,
+    session::{Context, InKernel, KernelNames, StaleName},
+};
 use crate::{
     error::{Error, Result},
     pool::PoolClient,
@@ -147,7 +153,7 @@ impl FileSystem {
         let _ = self.report_use().await;
         *self.closed.lock().await = true;
         let session = self.session.read().clone();
-        match session.call(&mut Context::default(), Call::Close(session.tenure)).await {
+        match session.close().await {
             Err(Error::Metadata(MetadataError::SessionEnded | MetadataError::NoSuchVolume)) => flushed,
             closed => flushed.and(closed),
         }
@@ -175,12 +181,16 @@ impl FileSystem {
             for file in self.open_files() {
                 self.forget_pages(&mut file.pages.lock(), file.inode);
             }
+            let fresh = Arc::new(fresh);
+            if let Some(cache) = self.page_cache.get() {
+                fresh.use_kernel(cache.kernel.clone());
+            }
             let mut table = self.table.lock();
             table.handles.clear();
             table.files.clear();
             table.kernel_versions.clear();
             table.committed.clear();
-            *self.session.write() = Arc::new(fresh);
+            *self.session.write() = fresh;
         }
         Ok(self.session.read().clone())
     }

@@ -113,11 +113,10 @@ impl FileSystem {
     ) -> Result<()> {
         let name = Name::from(from.name);
         let new_name = Name::from(to.name);
-        self.mutate(
-            context,
-            Mutation::Rename { parent: from.parent, name, new_parent: to.parent, new_name, mode },
-        )
-        .await
+        let rename = Mutation::Rename { parent: from.parent, name, new_parent: to.parent, new_name, mode };
+        let session = self.session().await?;
+        let _renaming = session.begin_rename(from, to);
+        session.mutate(context, rename).await
     }
 
     /// Calls `visit` for each regular file at or beneath an inode.

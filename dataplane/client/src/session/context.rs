@@ -21,7 +21,7 @@ pub struct Context {
     pub is_accepted: bool,
     /// When the change was made, if not now.
     pub(crate) time: Option<Time>,
-    /// Until when no other client can change what the last answer said.
+    /// Until when nothing can change what the last answer said.
     pub(crate) cache_until: Option<Instant>,
     /// What the owner advised with the last answer.
     pub(crate) advice: Advice,
@@ -37,7 +37,7 @@ impl Context {
         Self { origin: Some(origin), is_resent, ..Self::default() }
     }
 
-    /// How much longer the answer may be cached.
+    /// How much longer the answer may be cached with no cache grant.
     pub fn cache_time(&self) -> Duration {
         self.cache_until.map_or(Duration::ZERO, |until| until.saturating_duration_since(Instant::now()))
     }
@@ -46,6 +46,11 @@ impl Context {
     /// close waits for, are not among them.
     pub fn round_trips(&self) -> u32 {
         self.round_trips
+    }
+
+    /// Runs a part of the request that takes no context, and counts its round trips as the request's.
+    pub async fn including<T>(&mut self, work: impl Future<Output = T>) -> T {
+        super::round_trips::count_during(&mut self.round_trips, work).await
     }
 
     /// Keeps a value alive until the kernel has the answer, in place of any earlier one.

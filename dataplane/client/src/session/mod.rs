@@ -14,23 +14,25 @@
 //!
 //! # Queries
 //!
-//! Queries need no slot. One that is repeated may be answered from memory: see [`cache_grants`]. Times are counted
-//! from when a request was sent, so an answer expires here no later than the owner expects.
+//! Queries need no slot, and many are answered from memory: see [`cache`]. Times are counted from when a request was
+//! sent, so an answer expires here no later than the owner expects.
 //!
 //! # How a session ends
 //!
 //! A session that the owner has ended stays ended, and it is for the file system to open another. A session is
 //! *outdated*, and read-only, if its mount is older than a restore of the metadata.
 
-mod cache_grants;
+mod cache;
 mod context;
+mod queries;
+mod recalls;
 mod round_trips;
 mod slots;
 
 use std::{
     collections::HashMap,
     sync::{
-        Arc,
+        Arc, OnceLock,
         atomic::{AtomicBool, Ordering},
     },
     time::Duration,
@@ -41,26 +43,26 @@ use millrace_core::ids::{BlobId, VolumeId};
 use millrace_protocol::{
     error::{Error as MetadataError, Result as MetadataResult},
     inode::Time,
-    metadata::{Call, Mutation, Opened, Query, Reply, Request, Tenure, Ticket},
+    metadata::{Call, Mutation, Opened, Reply, Request, Response, Tenure, Ticket, is_background},
     volume::Volume,
 };
-use millrace_telemetry::metrics::Counter;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-pub use self::context::Context;
 use self::{
-    cache_grants::{Answer, CacheGrants, Found, Question, Watched},
+    cache::Cache,
     slots::{RequestSlot, RequestSlots, Sending},
+};
+pub use self::{
+    cache::StaleName,
+    context::Context,
+    recalls::{InKernel, KernelNames},
 };
 use crate::{
     blob::draft::BlobIds,
     error::{Error, Result},
     pool::PoolClient,
 };
-
-static REUSED: Counter<0> =
-    Counter::new("client_leased_answers", "Queries answered under a cache grant, with no request", []);
 
 /// What to do about a session that the same client already has.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -79,7 +81,11 @@ pub struct Session {
     /// The results of the last process's mutations, by the kernel's request number.
     inherited_replies: HashMap<u64, MetadataResult<Reply>>,
     slots: RequestSlots,
-    grants: Mutex<CacheGrants>,
+    /// Work in the background reads each file once, so grants would only make others wait for their recall.
+    wants_grants: bool,
+    cache: Mutex<Cache>,
+    /// The kernel that is promised names and attributes, if there is one.
+    kernel: OnceLock<Arc<dyn KernelNames>>,
     has_ended: AtomicBool,
     is_outdated: AtomicBool,
 }
@@ -93,7 +99,7 @@ fn is_final(reply: &MetadataResult<Reply>) -> bool {
 }
 
 impl Session {
-    /// Opens a session. It may have to wait for another client's kernel to stop caching.
+    /// Opens a session.
     pub async fn open(
         pool: Arc<PoolClient>,
         volume: VolumeId,
@@ -116,7 +122,9 @@ impl Session {
             blob_ids: Arc::new(BlobIds::new(first_blob)),
             inherited_replies: answered.into_iter().filter(|(_, reply)| is_final(reply)).collect(),
             slots: RequestSlots::new(),
-            grants: Mutex::default(),
+            wants_grants: !is_background(client),
+            cache: Cache::new().into(),
+            kernel: OnceLock::new(),
             has_ended: false.into(),
             is_outdated: false.into(),
         })
@@ -155,21 +163,30 @@ impl Session {
         self.has_ended.load(Ordering::Relaxed)
     }
 
-    /// Makes one call. An error means that no answer came: a refusal is within the answer.
-    async fn send(&self, context: &mut Context, call: Call) -> Result<Answer> {
+    /// Lets a kernel be promised names and attributes.
+    pub fn use_kernel(self: &Arc<Self>, kernel: Arc<dyn KernelNames>) {
+        let _ = self.kernel.set(kernel);
+        self.watch();
+    }
+
+    /// Ends the session, and with it its cache grants.
+    pub async fn close(&self) -> Result<()> {
+        self.has_ended.store(true, Ordering::Relaxed);
+        self.call(&mut Context::default(), Call::Close(self.tenure)).await
+    }
+
+    /// Makes one call. An error means that no answer came: a refusal is within the response.
+    async fn send(&self, context: &mut Context, call: Call) -> Result<Response> {
         round_trips::count(&call);
         context.round_trips = context.round_trips.saturating_add(1);
         let sent = Instant::now();
         let response = self.pool.metadata.exchange(&Request::Namespace(self.volume.id, call)).await?;
-        let cache_until = sent + Duration::from_millis(response.cache_ms);
-        let granted_until = sent + Duration::from_millis(response.grant_ms);
-
-        context.cache_until = Some(cache_until);
+        context.cache_until = Some(sent + Duration::from_millis(response.cache_ms));
         context.advice = response.advice;
         if matches!(response.reply, Err(MetadataError::SessionEnded)) {
             self.has_ended.store(true, Ordering::Relaxed);
         }
-        Ok(Answer { reply: response.reply, granted_until, cache_until })
+        Ok(response)
     }
 
     /// Makes a call that is neither a query nor a mutation.
@@ -181,81 +198,9 @@ impl Session {
         Ok(self.send(context, call).await?.reply?.try_into()?)
     }
 
-    /// Answers a query. If its file is locally owned, it waits for the local-tier drain.
-    pub async fn query<T: TryFrom<Reply, Error = MetadataError>>(
-        self: &Arc<Self>,
-        context: &mut Context,
-        query: Query,
-    ) -> Result<T> {
-        let mut drain = DrainWait::new(self.pool.metadata.io_timeout);
-        loop {
-            let refusal = match self.query_now(context, query.clone()).await {
-                Err(Error::Metadata(refusal @ MetadataError::LocallyOwned { .. })) => refusal,
-                outcome => return outcome,
-            };
-            if !drain.after(Some(&refusal)).await {
-                return Err(refusal.into());
-            }
-        }
-    }
-
-    /// Answers a query, from a cache grant if there is one. It fails at once for a file that is locally owned.
-    pub async fn query_now<T: TryFrom<Reply, Error = MetadataError>>(
-        self: &Arc<Self>,
-        context: &mut Context,
-        query: Query,
-    ) -> Result<T> {
-        let answer = match Question::of(&query) {
-            Some(question) if !self.has_ended() => self.ask_with_grants(context, question, query).await?,
-            _ => self.send(context, Call::Query(self.tenure, query)).await?,
-        };
-        Ok(answer.reply?.try_into()?)
-    }
-
-    async fn ask_with_grants(
-        self: &Arc<Self>,
-        context: &mut Context,
-        question: Question,
-        query: Query,
-    ) -> Result<Answer> {
-        let found = self.grants.lock().find(&question);
-        match found {
-            Found::Answer(answer) => {
-                REUSED.with([]).inc();
-                context.cache_until = Some(answer.cache_until);
-                Ok(*answer)
-            }
-            Found::Repeated { grant_epoch } => {
-                let call = Call::QueryWithGrant { tenure: self.tenure, epoch: grant_epoch, query };
-                let answer = self.send(context, call).await?;
-                let is_granted = answer.granted_until > Instant::now();
-                if is_granted && self.grants.lock().keep(grant_epoch, question, answer.clone()) {
-                    tokio::spawn(self.clone().watch_for_recalls());
-                }
-                Ok(answer)
-            }
-            Found::New => self.send(context, Call::Query(self.tenure, query)).await,
-        }
-    }
-
-    /// Runs while the session has cache grants. It only makes recalls quick, since a grant expires by itself.
-    async fn watch_for_recalls(self: Arc<Self>) {
-        loop {
-            let watch = Call::Watch { tenure: self.tenure, epoch: self.grants.lock().grant_epoch };
-            let watched = match self.call(&mut Context::default(), watch).await {
-                Ok(true) => Watched::Recalled,
-                Ok(false) => Watched::NotRecalled,
-                Err(_) => Watched::Failed,
-            };
-            if !self.grants.lock().note_watched(watched) {
-                return;
-            }
-        }
-    }
-
     /// Applies a mutation once. If a context carries several, only the last one's result outlives a crash.
     pub async fn mutate<T: TryFrom<Reply, Error = MetadataError>>(
-        &self,
+        self: &Arc<Self>,
         context: &mut Context,
         mutation: Mutation,
     ) -> Result<T> {
@@ -282,6 +227,7 @@ impl Session {
         let mut sending = Sending::new(&self.slots);
         let reply = self.send_through(sending.guard(slot), context, mutation).await?;
         context.retain(sending.answered());
+        self.watch();
         Ok(reply?.try_into()?)
     }
 
@@ -297,9 +243,11 @@ impl Session {
             slot.sequence += 1;
             let time = Some(context.time.unwrap_or_else(Time::now));
             let ticket = Ticket { slot: slot.number, sequence: slot.sequence, origin: context.origin, time };
-            let reply = self.send(context, Call::Mutate(self.tenure, ticket, mutation.clone())).await?.reply;
-            if !drain.after(reply.as_ref().err()).await {
-                return Ok(reply);
+            let sent = self.cache.lock().sending();
+            let response = self.send(context, Call::Mutate(self.tenure, ticket, mutation.clone())).await?;
+            self.cache.lock().apply(sent, &response);
+            if !drain.after(response.reply.as_ref().err()).await {
+                return Ok(response.reply);
             }
         }
     }
@@ -311,7 +259,9 @@ impl Session {
         while let Some(slot) = doubtful.last_mut() {
             // Any answer will do: a session that has ended applies nothing more either.
             let _ = self.send_through(slot, &mut Context::default(), Mutation::Barrier).await?;
+            self.cache.lock().forget_everything();
             doubtful.pop();
+            self.slots.note_settled();
         }
         Ok(())
     }

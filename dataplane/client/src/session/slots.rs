@@ -1,6 +1,9 @@
 //! A session's request slots. Each is free, carries one mutation, or is in doubt.
 
-use std::sync::Arc;
+use std::sync::{
+    Arc,
+    atomic::{AtomicUsize, Ordering},
+};
 
 use millrace_protocol::metadata::SLOTS;
 use parking_lot::Mutex;
@@ -36,6 +39,8 @@ pub struct RequestSlots {
     pub unanswered: Mutex<Vec<RequestSlot>>,
     /// Those of them that are being settled. Mutations wait for this lock, so that none overtakes the settling.
     pub settling: tokio::sync::Mutex<Vec<RequestSlot>>,
+    /// How many slots are in either list.
+    doubts: AtomicUsize,
 }
 
 impl RequestSlots {
@@ -46,7 +51,16 @@ impl RequestSlots {
             permits: Arc::new(Semaphore::new(SLOTS.into())),
             unanswered: Mutex::default(),
             settling: tokio::sync::Mutex::default(),
+            doubts: 0.into(),
         }
+    }
+
+    pub fn has_doubts(&self) -> bool {
+        self.doubts.load(Ordering::SeqCst) > 0
+    }
+
+    pub fn note_settled(&self) {
+        self.doubts.fetch_sub(1, Ordering::SeqCst);
     }
 
     /// Waits for a free slot.
@@ -81,6 +95,7 @@ impl<'a> Sending<'a> {
 impl Drop for Sending<'_> {
     fn drop(&mut self) {
         if let Some(slot) = self.slot.take() {
+            self.slots.doubts.fetch_add(1, Ordering::SeqCst);
             self.slots.unanswered.lock().push(slot);
         }
     }

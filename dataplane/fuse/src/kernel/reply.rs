@@ -42,15 +42,29 @@ fn validity(time: Duration) -> abi::Validity {
     abi::Validity { seconds: time.as_secs(), nanos: time.subsec_nanos(), ..Default::default() }
 }
 
+/// For how long the kernel may keep a name, and the attributes of its inode.
+#[derive(Clone, Copy, Default)]
+pub struct CacheTimes {
+    pub name: Duration,
+    pub attr: Duration,
+}
+
+impl From<Duration> for CacheTimes {
+    fn from(time: Duration) -> Self {
+        Self { name: time, attr: time }
+    }
+}
+
 /// Inode numbers are never reused, so they need no generation.
-fn entry_out(attr: Attr, time: Duration) -> EntryOut {
+fn entry_out(attr: Attr, times: impl Into<CacheTimes>) -> EntryOut {
+    let times = times.into();
     EntryOut {
         inode: attr.inode,
         generation: 0,
-        entry_seconds: time.as_secs(),
-        attr_seconds: time.as_secs(),
-        entry_nanos: time.subsec_nanos(),
-        attr_nanos: time.subsec_nanos(),
+        entry_seconds: times.name.as_secs(),
+        attr_seconds: times.attr.as_secs(),
+        entry_nanos: times.name.subsec_nanos(),
+        attr_nanos: times.attr.subsec_nanos(),
         attr,
     }
 }
@@ -81,9 +95,14 @@ impl Reply {
         Self::of(&[count as u32, 0])
     }
 
-    /// The inode that a name leads to. The kernel may keep both the name and the attributes for `time`.
-    pub fn entry(attr: Attr, time: Duration) -> Self {
-        Self::of(&entry_out(attr, time))
+    /// The inode that a name leads to.
+    pub fn entry(attr: Attr, times: impl Into<CacheTimes>) -> Self {
+        Self::of(&entry_out(attr, times))
+    }
+
+    /// That a name is missing, which the kernel may keep for `time`.
+    pub fn missing(time: Duration) -> Self {
+        Self::entry(Attr::default(), time)
     }
 
     /// An inode's attributes, which the kernel may keep for `time`.
@@ -162,9 +181,28 @@ impl Listing {
     /// Adds an entry if it fits, and returns whether it did. `offset` is where a listing goes on after this entry.
     #[must_use]
     pub fn try_add(&mut self, attr: Attr, name: &[u8], offset: u64) -> bool {
-        let before = self.bytes.len();
-        if let Some(time) = self.attr_time {
-            self.bytes.extend_from_slice(entry_out(attr, time).as_bytes());
+        let time = self.attr_time.unwrap_or_default();
+        self.try_add_for(attr, name, offset, || time.into())
+    }
+
+    /// Does what `try_add` does, with times of the entry's own. They are asked for only if the kernel will get them.
+    #[must_use]
+    pub fn try_add_for(
+        &mut self,
+        attr: Attr,
+        name: &[u8],
+        offset: u64,
+        times: impl FnOnce() -> CacheTimes,
+    ) -> bool {
+        let attr_bytes = self.attr_time.map_or(0, |_| size_of::<EntryOut>());
+        let end = self.bytes.len() + attr_bytes + size_of::<Dirent>() + name.len();
+        let padded = end.next_multiple_of(size_of::<u64>());
+        if padded > self.max_bytes {
+            return false;
+        }
+
+        if self.attr_time.is_some() {
+            self.bytes.extend_from_slice(entry_out(attr, times()).as_bytes());
         }
         // A `DT_*` value is a mode's type bits, shifted down.
         let kind = (attr.mode & libc::S_IFMT) >> 12;
@@ -172,11 +210,6 @@ impl Listing {
         self.bytes.extend_from_slice(entry.as_bytes());
         self.bytes.extend_from_slice(name);
 
-        let padded = self.bytes.len().next_multiple_of(size_of::<u64>());
-        if padded > self.max_bytes {
-            self.bytes.truncate(before);
-            return false;
-        }
         self.bytes.resize(padded, 0);
         true
     }

@@ -1,32 +1,57 @@
 //! Getting and setting attributes, and converting between Millrace's and the kernel's.
 
+use std::time::Duration;
+
 use millrace_client::{error::Result, fs::Context};
 use millrace_core::ids::InodeId;
 use millrace_protocol::{
     inode::{Attr, Time},
-    metadata::{Changes, SetTime},
+    metadata::{Changes, DirectoryName, SetTime},
 };
 
 use super::VolumeHandler;
 use crate::kernel::{
     abi::{self, set},
-    reply::{PREFERRED_IO_BYTES, Reply},
+    reply::{CacheTimes, PREFERRED_IO_BYTES, Reply},
 };
 
 impl VolumeHandler {
-    /// The reply that gives the kernel a name's inode, for as long as the call in `context` allows it to be cached.
-    pub(super) fn entry(&self, attr: &Attr, context: &Context) -> Reply {
-        Reply::entry(for_kernel(attr, self.group), context.cache_time())
+    /// For how long the kernel may keep a name that a query has found, and its attributes.
+    pub(super) fn times(&self, context: &Context, at: DirectoryName<'_>, attr: &Attr) -> CacheTimes {
+        CacheTimes {
+            name: self.fs.name_time(context, at, Some(attr.id)),
+            attr: self.fs.attr_time(context, attr),
+        }
+    }
+
+    pub(super) async fn lookup(&self, context: &mut Context, at: DirectoryName<'_>) -> Result<Reply> {
+        match self.fs.lookup(context, at.parent, at.name).await {
+            Ok(attr) => Ok(Reply::entry(for_kernel(&attr, self.group), self.times(context, at, &attr))),
+            // The dots are asked for only to open a file by its handle, and the kernel takes no missing name there.
+            Err(error) if error.errno() == libc::ENOENT && !matches!(at.name, b"." | b"..") => {
+                match self.fs.name_time(context, at, None) {
+                    Duration::ZERO => Err(error),
+                    time => Ok(Reply::missing(time)),
+                }
+            }
+            Err(error) => Err(error),
+        }
+    }
+
+    /// The reply that gives the kernel a name that has just been made.
+    pub(super) fn new_entry(&self, context: &Context, at: DirectoryName<'_>, attr: &Attr) -> Reply {
+        let times = CacheTimes { name: self.fs.name_time(context, at, Some(attr.id)), attr: Duration::ZERO };
+        Reply::entry(for_kernel(attr, self.group), times)
     }
 
     pub(super) async fn get_attr(&self, context: &mut Context, inode: InodeId) -> Result<Reply> {
         let attr = self.fs.attr(context, inode).await?;
-        Ok(Reply::attr(for_kernel(&attr, self.group), context.cache_time()))
+        Ok(Reply::attr(for_kernel(&attr, self.group), self.fs.attr_time(context, &attr)))
     }
 
     pub(super) async fn statx(&self, context: &mut Context, inode: InodeId) -> Result<Reply> {
         let attr = self.fs.attr(context, inode).await?;
-        Ok(Reply::statx(for_kernel(&attr, self.group), attr.born, context.cache_time()))
+        Ok(Reply::statx(for_kernel(&attr, self.group), attr.born, self.fs.attr_time(context, &attr)))
     }
 
     pub(super) async fn set_attr(
@@ -37,7 +62,7 @@ impl VolumeHandler {
     ) -> Result<Reply> {
         let handle = (asked.valid & set::HANDLE != 0).then_some(asked.handle);
         let attr = self.fs.set_attr(context, inode, handle, changes(&asked)).await?;
-        Ok(Reply::attr(for_kernel(&attr, self.group), context.cache_time()))
+        Ok(Reply::attr(for_kernel(&attr, self.group), Duration::ZERO))
     }
 }
 

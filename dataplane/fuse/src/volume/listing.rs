@@ -2,9 +2,11 @@
 //!
 //! The dots have the offsets 1 and 2, and any other entry's offset is the hash of its name. So a listing needs no state.
 
+use std::time::Duration;
+
 use millrace_client::{error::Result, fs::Context};
 use millrace_core::ids::InodeId;
-use millrace_protocol::inode::cookie;
+use millrace_protocol::{inode::cookie, metadata::DirectoryName};
 
 use super::{VolumeHandler, attributes::for_kernel};
 use crate::kernel::{
@@ -34,7 +36,7 @@ impl VolumeHandler {
             self.fs.list(directory, after, max_entries).await?
         };
 
-        let mut listing = Listing::new(max_bytes, with_attrs.then(|| context.cache_time()));
+        let mut listing = Listing::new(max_bytes, with_attrs.then_some(Duration::ZERO));
         // The kernel takes only the number and the type from the dots.
         if after < 1 && !listing.try_add(number_and_type(directory, libc::S_IFDIR), b".", 1) {
             return Ok(listing.into());
@@ -44,11 +46,16 @@ impl VolumeHandler {
         }
 
         for (position, entry) in page.entries.iter().enumerate() {
-            let attr = match page.attrs.get(position) {
-                Some(attr) => for_kernel(attr, self.group),
-                None => number_and_type(entry.inode, entry.format),
+            let offset = cookie(&entry.name);
+            let is_added = match page.attrs.get(position) {
+                Some(attr) => {
+                    let times =
+                        || self.times(context, DirectoryName { parent: directory, name: &entry.name }, attr);
+                    listing.try_add_for(for_kernel(attr, self.group), &entry.name, offset, times)
+                }
+                None => listing.try_add(number_and_type(entry.inode, entry.format), &entry.name, offset),
             };
-            if !listing.try_add(attr, &entry.name, cookie(&entry.name)) {
+            if !is_added {
                 break;
             }
         }

@@ -56,7 +56,9 @@ impl VolumeHandler {
         };
 
         let opened = self.fs.open_created(created, is_writable(asked.flags))?;
-        Ok(self.entry(&opened.attr, context).and(&self.finish_open(asked.flags, opened)))
+        Ok(self
+            .new_entry(context, DirectoryName { parent: InodeId(directory), name }, &opened.attr)
+            .and(&self.finish_open(asked.flags, opened)))
     }
 
     /// Makes and opens a file with no name, for O_TMPFILE.

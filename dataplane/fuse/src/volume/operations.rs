@@ -38,10 +38,7 @@ impl VolumeHandler {
         let fs = &self.fs;
         match request.operation {
             // Names.
-            Lookup(name) => {
-                let found = fs.lookup(context, inode, name).await?;
-                Ok(self.entry(&found, context))
-            }
+            Lookup(name) => self.lookup(context, DirectoryName { parent: inode, name }).await,
             Make { name, mode, device, target } => {
                 let target = target.map(Name::from);
                 let made = fs
@@ -53,11 +50,11 @@ impl VolumeHandler {
                         target,
                     )
                     .await?;
-                Ok(self.entry(&made, context))
+                Ok(self.new_entry(context, DirectoryName { parent: inode, name }, &made))
             }
             Link { existing, name } => {
                 let linked = fs.link(context, InodeId(existing), inode, name).await?;
-                Ok(self.entry(&linked, context))
+                Ok(self.new_entry(context, DirectoryName { parent: inode, name }, &linked))
             }
             Remove { name, is_directory } => fs.remove(context, inode, name, is_directory).await.map(done),
             Rename { name, new_parent, new_name, flags } => {

@@ -35,7 +35,7 @@ impl Namespace {
     /// owner must stop.
     pub async fn call(&mut self, call: Call) -> Result<Response> {
         self.last_call = Instant::now();
-        let is_about_files = matches!(call, Call::Query(..) | Call::QueryWithGrant { .. } | Call::Mutate(..));
+        let is_query = matches!(call, Call::Query(..) | Call::QueryWithGrant { .. });
         let grant_request = GrantRequest::of(&call);
         let activity = Activity::of(&call);
 
@@ -49,12 +49,15 @@ impl Namespace {
         self.holes.keep();
         self.store.keep().await?;
 
-        let is_cacheable = is_about_files && matches!(reply, Ok(_) | Err(Error::Errno(_)));
-        let cache_ms = if is_cacheable { self.sessions.allow_kernel_caching_ms() } else { 0 };
-        let is_granted = grant_request.is_some_and(|request| self.grant(request, &reply));
-        let grant_ms = if is_granted { cache_term::TERM_MS } else { 0 };
+        let is_fixed = is_query && self.volume.is_snapshot() && matches!(reply, Ok(_) | Err(Error::Errno(_)));
+        let cache_ms = if is_fixed { cache_term::FOR_GOOD_MS } else { 0 };
+        let grant = match grant_request {
+            Some(request) => self.grant(request, &reply).await?,
+            None => None,
+        };
+        let grant_ms = if grant.is_some() { cache_term::TERM_MS } else { 0 };
         let advice = self.advice(activity, &reply).await?;
-        Ok(Response { reply, cache_ms, grant_ms, advice })
+        Ok(Response { reply, cache_ms, grant_ms, grant, advice })
     }
 
     async fn advice(&mut self, activity: Activity, reply: &Result<Reply>) -> Result<Advice> {
@@ -73,6 +76,7 @@ impl Namespace {
     pub async fn anticipate(&mut self, calls: impl Iterator<Item = &Call>) -> Result<()> {
         let entry_key = |call: &Call| match call {
             Call::Query(_, Query::Lookup { parent, name })
+            | Call::QueryWithGrant { query: Query::Lookup { parent, name }, .. }
             | Call::Mutate(
                 ..,
                 Mutation::Create { parent, name, .. }

@@ -4,15 +4,15 @@ use millrace_core::ids::{InodeId, SessionId};
 use millrace_protocol::{
     error::{Error, Result, errno},
     inode::{Attr, Entry, MAX_LINKS, MAX_NAME_BYTES},
-    metadata::{DirectoryName, Listing, NewInode, RenameMode},
+    metadata::{
+        Binding, Child, DirectoryName, Listing, MAX_LISTED_ATTRS, MAX_LISTED_NAMES, NewInode, RenameMode,
+    },
 };
 use serde_bytes::ByteBuf;
 
 use super::{Namespace, attributes::FEW_XATTRS};
 use crate::{keys, records::Inode};
 
-const MAX_LISTING: u32 = 4096;
-const MAX_LISTED_ATTRS: u32 = 256;
 const MAX_TARGET_BYTES: usize = 4095;
 const FORMATS: [u32; 7] = [
     libc::S_IFREG,
@@ -23,6 +23,12 @@ const FORMATS: [u32; 7] = [
     libc::S_IFBLK,
     libc::S_IFCHR,
 ];
+
+/// The inodes that have a rename's two names.
+pub(super) struct Renaming {
+    pub moved: Inode,
+    pub other: Option<Inode>,
+}
 
 impl Namespace {
     /// A directory that has not been removed. One that has gives ENOENT, as on a local disk.
@@ -53,8 +59,19 @@ impl Namespace {
         self.find(at).await?.ok_or(Error::Errno(libc::ENOENT))
     }
 
+    pub(super) async fn check_absent(&mut self, at: DirectoryName<'_>) -> Result<()> {
+        if self.find(at).await?.is_some() { errno(libc::EEXIST) } else { Ok(()) }
+    }
+
     async fn check_free(&mut self, at: DirectoryName<'_>) -> Result<()> {
-        if self.find(at).await?.is_some() { errno(libc::EEXIST) } else { self.check_room() }
+        self.check_absent(at).await?;
+        self.check_room()
+    }
+
+    fn note_binding(&mut self, DirectoryName { parent, name }: DirectoryName<'_>, child: Option<Child>) {
+        if let Some(effects) = &mut self.effects {
+            effects.bindings.push(Binding { parent, name: ByteBuf::from(name), child });
+        }
     }
 
     /// Gives `child` the name, and saves both it and the directory.
@@ -77,6 +94,7 @@ impl Namespace {
 
         let entry = Entry { name: ByteBuf::from(name), inode: child.attr.id, format: child.attr.format() };
         self.store.put(self.keys.entry(parent, name), &entry);
+        self.note_binding(DirectoryName { parent, name }, Some(Child::from(&child.attr)));
         Ok(())
     }
 
@@ -92,6 +110,7 @@ impl Namespace {
         directory.attr.touch(self.now);
         self.save(&directory);
         self.store.delete(self.keys.entry(parent, name));
+        self.note_binding(DirectoryName { parent, name }, None);
         Ok(())
     }
 
@@ -124,7 +143,7 @@ impl Namespace {
     ) -> Result<Listing> {
         let parent = self.directory(id).await?.parent.unwrap_or(id);
         let range = keys::from(&self.keys.entries(id), after.saturating_add(1));
-        let limit = limit.min(if with_attrs { MAX_LISTED_ATTRS } else { MAX_LISTING });
+        let limit = limit.min(if with_attrs { MAX_LISTED_ATTRS } else { MAX_LISTED_NAMES });
         let entries: Vec<Entry> =
             self.store.scan(range, limit as usize).await?.into_iter().map(|(_, entry)| entry).collect();
 
@@ -224,11 +243,42 @@ impl Namespace {
         Ok(inode.attr)
     }
 
-    pub(super) async fn remove(&mut self, at: DirectoryName<'_>, as_directory: bool) -> Result<()> {
+    /// The inode that has a name, provided that the name can be removed.
+    pub(super) async fn removable(&mut self, at: DirectoryName<'_>, as_directory: bool) -> Result<Inode> {
         let inode = self.existing(at).await?;
         check_removable(&inode.attr, as_directory)?;
+        Ok(inode)
+    }
+
+    pub(super) async fn remove(&mut self, at: DirectoryName<'_>, as_directory: bool) -> Result<()> {
+        let inode = self.removable(at, as_directory).await?;
         self.detach(at, &inode).await?;
         self.unlinked(inode).await
+    }
+
+    /// The inodes that a rename would move, provided that it can be done. It is `None` if both names are of one inode.
+    pub(super) async fn check_rename(
+        &mut self,
+        from: DirectoryName<'_>,
+        to: DirectoryName<'_>,
+        mode: RenameMode,
+    ) -> Result<Option<Renaming>> {
+        let moved = self.existing(from).await?;
+        let other = self.find(to).await?;
+        match (&other, mode) {
+            (Some(_), RenameMode::NoReplace) => return errno(libc::EEXIST),
+            (None, RenameMode::Exchange) => return errno(libc::ENOENT),
+            (Some(other), _) if other.attr.id == moved.attr.id => return Ok(None),
+            _ => self.check_outside(&moved.attr, to.parent).await?,
+        }
+        match &other {
+            Some(other) if mode == RenameMode::Exchange => {
+                self.check_outside(&other.attr, from.parent).await?
+            }
+            Some(other) => check_removable(&other.attr, moved.attr.is_directory())?,
+            None => {}
+        }
+        Ok(Some(Renaming { moved, other }))
     }
 
     pub(super) async fn rename(
@@ -237,22 +287,12 @@ impl Namespace {
         to: DirectoryName<'_>,
         mode: RenameMode,
     ) -> Result<()> {
-        let mut moved = self.existing(from).await?;
-        let other = self.find(to).await?;
-        match (&other, mode) {
-            (Some(_), RenameMode::NoReplace) => return errno(libc::EEXIST),
-            (None, RenameMode::Exchange) => return errno(libc::ENOENT),
-            (Some(other), _) if other.attr.id == moved.attr.id => return Ok(()),
-            _ => self.check_outside(&moved.attr, to.parent).await?,
-        }
-
+        let Some(Renaming { mut moved, other }) = self.check_rename(from, to, mode).await? else {
+            return Ok(());
+        };
         self.detach(from, &moved).await?;
         let Some(mut other) = other else { return self.attach(to, &mut moved).await };
-        if mode == RenameMode::Exchange {
-            self.check_outside(&other.attr, from.parent).await?;
-        } else {
-            check_removable(&other.attr, moved.attr.is_directory())?;
-        }
+
         self.detach(to, &other).await?;
         self.attach(to, &mut moved).await?;
         if mode == RenameMode::Exchange {

@@ -127,7 +127,6 @@ impl Namespace {
 
     /// The whole maps of those files that are one dense extent each, in order. It skips every other inode and any
     /// that is damaged, writes nothing, and fails only with `Unavailable`. All share two round trips to the engine.
-    #[allow(dead_code)]
     pub(super) async fn small_pages(&mut self, attrs: &[Attr]) -> Result<Vec<Page>> {
         let small: Vec<&Attr> = attrs.iter().filter(|attr| is_one_dense_extent(attr)).collect();
         let wanted = small.iter().flat_map(|attr| [self.keys.inode(attr.id), self.dense_extent_key(attr)]);

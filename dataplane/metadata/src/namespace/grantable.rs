@@ -1,112 +1,139 @@
-//! Which inodes an answer rests on and which a mutation changes, and so which cache grants to give and to recall.
+//! Which inodes an answer rests on, and so which cache grants go with it.
 
-use millrace_core::ids::InodeId;
+use millrace_core::ids::{InodeId, WriterId};
 use millrace_protocol::{
     error::{Error, Result},
-    inode::{Entry, MAX_NAME_BYTES},
-    metadata::{Call, Mutation, Query, Reply, Response, Tenure},
+    inode::Attr,
+    metadata::{Binding, Call, Grant, GranteeId, Mutation, Page, Query, Reply, WholeMap},
 };
-use tokio::sync::oneshot;
 
 use super::Namespace;
 
-/// A file with more is too much for a client to keep.
-const MAX_GRANTED_EXTENTS: usize = 32;
+/// What the mutation in hand has changed, for its client's cache.
+#[derive(Default)]
+pub(super) struct Effects {
+    pub inodes: Vec<InodeId>,
+    pub bindings: Vec<Binding>,
+}
 
-/// A query's request for a cache grant on its answer.
-pub(super) struct GrantRequest {
-    tenure: Tenure,
-    grant_epoch: u64,
-    inode: InodeId,
+/// What a grant depends on, noted before the call is consumed.
+pub(super) enum GrantRequest {
+    Query { writer: WriterId, grantee: GranteeId, inode: InodeId, with_maps: bool },
+    Mutation { writer: WriterId, is_rename: bool },
 }
 
 impl GrantRequest {
     pub(super) fn of(call: &Call) -> Option<Self> {
-        let &Call::QueryWithGrant { tenure, epoch: grant_epoch, ref query } = call else { return None };
-        let (&Query::Lookup { parent: inode, .. } | &Query::GetAttr(inode) | &Query::Map { inode, .. }) =
-            query
-        else {
-            return None;
-        };
-        Some(Self { tenure, grant_epoch, inode })
+        match *call {
+            Call::QueryWithGrant { tenure, grantee, ref query, with_maps } => {
+                let (&Query::Lookup { parent: inode, .. }
+                | &Query::GetAttr(inode)
+                | &Query::Map { inode, .. }
+                | &Query::List { directory: inode, .. }) = query
+                else {
+                    return None;
+                };
+                Some(Self::Query { writer: tenure.writer, grantee, inode, with_maps })
+            }
+            Call::Mutate(tenure, _, ref mutation) => Some(Self::Mutation {
+                writer: tenure.writer,
+                is_rename: matches!(mutation, Mutation::Rename { .. }),
+            }),
+            _ => None,
+        }
     }
 }
 
 impl Namespace {
-    /// Gives a grant on the inode that was asked about and the one that was found, and returns whether it did.
-    pub(super) fn grant(
+    /// The grant that goes with a reply, if the caller is a grantee.
+    pub(super) async fn grant(
         &mut self,
-        GrantRequest { tenure, grant_epoch, inode }: GrantRequest,
+        request: GrantRequest,
         reply: &Result<Reply>,
-    ) -> bool {
+    ) -> Result<Option<Grant>> {
+        match request {
+            GrantRequest::Query { writer, grantee, inode, with_maps } => {
+                if self.grants.lock().grantee(writer) != Some(grantee) {
+                    return Ok(None);
+                }
+                self.grant_answer(writer, inode, with_maps, reply).await
+            }
+            // A repeat has a stored result and no effects. Its client then cannot tell what to keep, and keeps nothing.
+            GrantRequest::Mutation { writer, is_rename } => match self.effects.take() {
+                Some(effects) => self.grant_effects(writer, effects, is_rename).await,
+                None => Ok(None),
+            },
+        }
+    }
+
+    /// Grants the inode that was asked about, and those that were found.
+    async fn grant_answer(
+        &mut self,
+        writer: WriterId,
+        asked: InodeId,
+        with_maps: bool,
+        reply: &Result<Reply>,
+    ) -> Result<Option<Grant>> {
         let found = match reply {
-            Ok(Reply::Attr(attr)) => attr.id,
-            Ok(Reply::Page(page)) if page.extents.len() <= MAX_GRANTED_EXTENTS => inode,
-            Err(Error::Errno(libc::ENOENT)) => inode,
-            _ => return false,
+            Ok(Reply::Attr(attr) | Reply::Page(Page { attr, .. })) => std::slice::from_ref(attr),
+            Ok(Reply::Listing(listing)) => &listing.attrs,
+            Err(Error::Errno(libc::ENOENT)) => &[],
+            _ => return Ok(None),
         };
-        self.grants.lock().grant(tenure.writer, grant_epoch, &[inode, found])
-    }
+        let Some(mut grant) = self.grants.lock().renew(writer) else { return Ok(None) };
+        if found.iter().all(|attr| attr.id != asked) && !self.grants.lock().grant(writer, asked) {
+            grant.withheld.push(asked);
+        }
 
-    pub fn watch(&mut self, tenure: Tenure, grant_epoch: u64, caller: oneshot::Sender<Response>) {
-        match self.sessions.check(tenure) {
-            Ok(()) => self.grants.lock().watch(tenure.writer, grant_epoch, caller),
-            Err(error) => {
-                let _ = caller.send(Err(error).into());
+        let mut granted = Vec::new();
+        for attr in found {
+            if self.is_steady(attr).await? && self.grants.lock().grant(writer, attr.id) {
+                granted.push(*attr);
+            } else {
+                grant.withheld.push(attr.id);
             }
         }
+        if with_maps {
+            let whole = |Page { attr, extents, blobs, .. }| WholeMap { inode: attr.id, extents, blobs };
+            grant.maps = self.small_pages(&granted).await?.into_iter().map(whole).collect();
+        }
+        Ok(Some(grant))
     }
 
-    /// Recalls the cache grants that stand in a mutation's way, and returns whether it can go ahead now. Changes to
-    /// files also wait for a volume copy. A mutation whose session has ended goes ahead, to be refused.
-    pub async fn make_way(&mut self, tenure: Tenure, mutation: &Mutation) -> Result<bool> {
-        if self.sessions.check(tenure).is_err() {
-            return Ok(true);
-        }
-        if self.is_copying() {
-            return Ok(!mutation.changes_files());
-        }
+    /// Tells a client what its mutation has changed, and grants it those inodes.
+    async fn grant_effects(
+        &mut self,
+        writer: WriterId,
+        Effects { mut inodes, bindings }: Effects,
+        is_rename: bool,
+    ) -> Result<Option<Grant>> {
+        let Some(mut grant) = self.grants.lock().renew(writer) else { return Ok(None) };
+        inodes.sort();
+        inodes.dedup();
+        for id in inodes {
+            if let Some(inode) = self.find_inode(id).await?
+                && self.is_steady(&inode.attr).await?
+                && self.grants.lock().grant(writer, id)
+            {
+                grant.changed.push(inode.attr);
+                continue;
+            }
 
-        let inodes = match mutation {
-            Mutation::Create { parent, .. } => vec![*parent],
-            Mutation::Link { inode, parent, .. } => vec![*inode, *parent],
-            Mutation::Remove { parent, name, .. } => {
-                let mut inodes = vec![*parent];
-                inodes.extend(self.named_inode(*parent, name).await?);
-                inodes
+            grant.withheld.push(id);
+            // A kernel moves a name that it has cached, and so comes to have one in a directory that is not granted.
+            if is_rename && bindings.iter().any(|binding| binding.parent == id) {
+                self.grants.lock().fade(writer, id);
             }
-            Mutation::Rename { parent, name, new_parent, new_name, .. } => {
-                let mut inodes = vec![*parent];
-                inodes.extend(self.named_inode(*parent, name).await?);
-                inodes.push(*new_parent);
-                inodes.extend(self.named_inode(*new_parent, new_name).await?);
-                inodes
-            }
-            Mutation::Commit(commit) => vec![commit.inode],
-            Mutation::SetAttr(inode, _)
-            | Mutation::Allocate { inode, .. }
-            | Mutation::Copy { inode, .. }
-            | Mutation::Borrow { inode, .. }
-            | Mutation::Own(inode, _)
-            | Mutation::SetXattr { inode, .. } => vec![*inode],
-            Mutation::CreateNameless { .. }
-            | Mutation::SetLock { .. }
-            | Mutation::DropLocks { .. }
-            | Mutation::Barrier => return Ok(true),
-        };
-        Ok(self.grants.lock().recall(&inodes))
+        }
+        grant.bindings = bindings;
+        Ok(Some(grant))
     }
 
-    /// The inode that has a name. A name that is too long, or whose entry is damaged, is for the mutation itself to
-    /// refuse.
-    async fn named_inode(&mut self, parent: InodeId, name: &[u8]) -> Result<Option<InodeId>> {
-        if name.len() > MAX_NAME_BYTES {
-            return Ok(None);
+    /// Whether only a mutation can change an inode. Housekeeping empties orphans and finishes edits, and recalls nothing.
+    async fn is_steady(&mut self, attr: &Attr) -> Result<bool> {
+        if attr.links == 0 {
+            return Ok(false);
         }
-        match self.store.get::<Entry>(&self.keys.entry(parent, name)).await {
-            Ok(entry) => Ok(entry.map(|entry| entry.inode)),
-            Err(error @ Error::Unavailable(_)) => Err(error),
-            Err(_) => Ok(None),
-        }
+        Ok(!self.has_unfinished || !attr.is_file() || self.inode(attr.id).await?.pending.is_empty())
     }
 }

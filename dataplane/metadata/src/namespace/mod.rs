@@ -11,7 +11,7 @@
 //! | `commits`, `refusal`, `files` | Changing a file's bytes, and the quota. |
 //! | `extents`, `holes`, `history` | A file's map, and who lately changed it. |
 //! | `sessions`, `rate_shares`, `local_ownership` | What each client has. |
-//! | `cache_grants`, `cache_term`, `grantable`, `readers` | Keeping clients' caches right. |
+//! | `cache_grants`, `cache_term`, `grantable`, `recalls`, `readers` | Keeping clients' caches right. |
 //! | `copies`, `borrowing` | Snapshots, clones, and Datasets that share a volume's blobs. |
 //! | `transaction` | Reading and writing the engine. |
 //!
@@ -43,6 +43,7 @@ mod mutations;
 mod orphans;
 mod rate_shares;
 mod readers;
+mod recalls;
 mod refusal;
 mod sessions;
 
@@ -63,8 +64,8 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use self::{
-    cache_grants::CacheGrants, copies::Copies, history::History, holes::ProvenHoles, locks::Closing,
-    rate_shares::RateShares, readers::Readers, sessions::Sessions, transaction::Transaction,
+    cache_grants::CacheGrants, copies::Copies, grantable::Effects, history::History, holes::ProvenHoles,
+    locks::Closing, rate_shares::RateShares, readers::Readers, sessions::Sessions, transaction::Transaction,
 };
 use crate::{
     catalog::Catalog,
@@ -93,6 +94,8 @@ pub struct Namespace {
     now: Time,
     /// The bytes that the mutation in hand changes.
     edited: Option<Edited>,
+    /// The inodes and names that the mutation in hand has changed. It is `None` between mutations.
+    effects: Option<Effects>,
     /// Whether any inode may have an unfinished edit. It saves a scan on every round of housekeeping.
     has_unfinished: bool,
     holes: ProvenHoles,
@@ -125,6 +128,7 @@ impl Namespace {
             closing: Closing::default(),
             now: Time::now(),
             edited: None,
+            effects: None,
             sessions,
             shares: RateShares::default(),
             copies: Copies::default(),
@@ -178,6 +182,13 @@ impl Namespace {
 
     fn save(&mut self, inode: &Inode) {
         self.store.put(self.keys.inode(inode.attr.id), inode);
+        self.note_changed(inode.attr.id);
+    }
+
+    fn note_changed(&mut self, id: InodeId) {
+        if let Some(effects) = &mut self.effects {
+            effects.inodes.push(id);
+        }
     }
 
     async fn totals(&mut self) -> Result<Totals> {

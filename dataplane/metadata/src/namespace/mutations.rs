@@ -13,6 +13,7 @@ use millrace_protocol::{
 use super::{
     Edited, Namespace,
     files::FileOffset,
+    grantable::Effects,
     history::Change,
     refusal::{BlobFate, Refusal},
 };
@@ -39,6 +40,7 @@ impl Namespace {
 
         self.now = ticket.time.unwrap_or_else(Time::now);
         self.edited = None;
+        self.effects = Some(Effects::default());
         let reply = match self.mutate(tenure, &mutation).await {
             Ok(reply) => {
                 self.note_success(tenure.session, &mutation, &reply);
@@ -61,6 +63,7 @@ impl Namespace {
     /// Rolls a refused mutation back, and does with its blobs as the refusal says.
     fn undo(&mut self, mutation: &Mutation, blobs: BlobFate) {
         self.roll_back();
+        self.effects = Some(Effects::default());
         if let (BlobFate::Discarded, Mutation::Commit(commit)) = (blobs, mutation) {
             for written in &commit.blobs {
                 self.discard_unused(written);

@@ -40,6 +40,7 @@ impl Namespace {
         self.erase_xattrs(inode).await?;
         self.store.delete(self.keys.locks(id));
         self.store.delete(self.keys.inode(id));
+        self.note_changed(id);
         self.update_totals(|totals| totals.usage.inodes -= 1).await?;
         Ok(())
     }
@@ -62,6 +63,7 @@ impl Namespace {
                 self.erase(&mut inode).await?;
                 self.store.delete(self.keys.orphan(id));
                 self.sessions.forget_released(id);
+                self.grants.lock().remove(id);
             } else {
                 // Its data is partly gone, so no reader may take the rest for the file.
                 inode.attr.size = 0;

@@ -1,7 +1,4 @@
-//! Sessions, and what depends on them: a kernel's right to cache, and which files with no name are still open.
-//!
-//! A volume's only client may let its kernel cache answers. A second client waits for those to run out as it
-//! mounts.
+//! Sessions, and what depends on them: which files with no name are still open.
 //!
 //! Opens are not recorded, since each would cost a commit. Instead a file with no name becomes an *orphan*.
 //! Heartbeats tell each session of it, and it is released once every session has answered that it does not have it
@@ -20,10 +17,7 @@ use millrace_protocol::{
 };
 use tokio::time::Instant;
 
-use super::{
-    Namespace,
-    cache_term::{MARGIN, TERM, TERM_MS},
-};
+use super::Namespace;
 use crate::{
     keys,
     records::{RequestSlot, Session},
@@ -47,8 +41,6 @@ struct LiveSession {
 pub struct Sessions {
     live: BTreeMap<SessionId, LiveSession>,
     timeout: Duration,
-    /// Until when a lone client's kernel may be caching. A new owner assumes that the last one just allowed it.
-    cached_until: Instant,
     /// For each orphan, the sessions that may have it open.
     orphans: BTreeMap<InodeId, BTreeSet<SessionId>>,
     /// Orphans that no session has open.
@@ -64,13 +56,7 @@ impl Sessions {
             .into_iter()
             .map(|record| (record.tenure.session, LiveSession { record, heard: now }))
             .collect();
-        let mut sessions = Self {
-            live,
-            timeout,
-            cached_until: now + TERM,
-            orphans: BTreeMap::new(),
-            released: BTreeSet::new(),
-        };
+        let mut sessions = Self { live, timeout, orphans: BTreeMap::new(), released: BTreeSet::new() };
         for inode in orphans {
             sessions.add_orphan(inode);
         }
@@ -112,15 +98,6 @@ impl Sessions {
                 live.heard += busy;
             }
         }
-    }
-
-    /// For how long the caller's kernel may cache an answer. It is zero unless the caller has the only session.
-    pub fn allow_kernel_caching_ms(&mut self) -> u64 {
-        if self.live.len() != 1 {
-            return 0;
-        }
-        self.cached_until = Instant::now() + TERM;
-        TERM_MS
     }
 
     pub fn add_orphan(&mut self, inode: InodeId) {
@@ -198,9 +175,7 @@ impl Namespace {
         self.store.put(self.keys.session(tenure.session), &session);
         self.sessions.live.insert(tenure.session, LiveSession { record: session, heard: Instant::now() });
 
-        let wait = (self.sessions.cached_until + MARGIN).saturating_duration_since(Instant::now());
-        let wait_ms = if self.sessions.live.len() > 1 { wait.as_millis() as u64 } else { 0 };
-        Ok(Box::new(Opened { tenure, volume: self.volume.clone(), wait_ms, answered }))
+        Ok(Box::new(Opened { tenure, volume: self.volume.clone(), wait_ms: 0, answered }))
     }
 
     /// Keeps a session alive, and returns the orphans that it has yet to release.

@@ -127,7 +127,7 @@ impl<'a> Rounds<'a> {
     }
 
     /// Runs the calls that have arrived. Parked mutations are tried again with each round of housekeeping, and after
-    /// each `Watch`, by which a client gives up its cache grants.
+    /// each `Watch`, by which a client says that it has carried out its recalls.
     async fn run_calls(&mut self) -> Result<()> {
         let mut due = VecDeque::new();
         if self.is_housekeeping_due {
@@ -138,8 +138,8 @@ impl<'a> Rounds<'a> {
 
         while let Some(job) = due.pop_front() {
             match &job.call {
-                &Call::Watch { tenure, epoch } => {
-                    self.namespace.watch(tenure, epoch, job.caller);
+                &Call::Watch { tenure, grantee, done } => {
+                    self.namespace.watch(tenure, grantee, done, job.caller);
                     due.extend(self.parked.drain(..));
                 }
                 Call::Follow { tenure, heard, files } => {

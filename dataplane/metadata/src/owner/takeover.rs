@@ -46,6 +46,9 @@ impl Owner {
                 return Err(Error::NotOwner(alive.metadata));
             }
             self.grants.lock().inherit();
+        } else if previous.is_none() && !self.grants.lock().is_empty() {
+            // The volume has been restored or undeleted, so what this server granted may no longer be true.
+            self.grants.lock().inherit();
         }
 
         let owner_epoch = previous.map_or(1, |previous| previous.owner_epoch + 1);

@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     following::CachedFile,
+    grant::{GranteeId, Stamp},
     lock::Lock,
     mutation::Mutation,
     session::{Tenure, Ticket},
@@ -43,17 +44,23 @@ pub enum Call {
     Touch(Tenure, Vec<InodeId>),
     Close(Tenure),
     Query(Tenure, Query),
-    /// A query that also asks for a cache grant on its answer, in the client's current grant epoch.
+    /// A query that also asks for cache grants on its answer. It gets none unless the owner knows the caller as
+    /// `grantee`.
     #[serde(rename = "Lease")]
     QueryWithGrant {
         tenure: Tenure,
-        epoch: u64,
+        #[serde(rename = "epoch")]
+        grantee: GranteeId,
         query: Query,
+        /// Whether a lookup or a listing is to bring the maps of the small files that it finds.
+        #[serde(default)]
+        with_maps: bool,
     },
-    /// Gives up the cache grants of earlier grant epochs, and waits a while for this one's to be recalled.
+    /// Makes the caller a grantee, says that it has carried out the recalls up to `done`, and waits a while for more.
     Watch {
         tenure: Tenure,
-        epoch: u64,
+        grantee: GranteeId,
+        done: Stamp,
     },
     /// Waits a while for other sessions to change these files. `heard` is the serial of the last answer.
     Follow {

@@ -10,6 +10,7 @@ mod arguments;
 mod call;
 mod commit;
 mod following;
+mod grant;
 mod lock;
 mod mutation;
 mod reply;
@@ -21,9 +22,12 @@ pub use self::{
     call::{Call, MAX_TOUCHED, Query},
     commit::{Commit, MAX_BLOBS, MAX_PIECES, Piece, Written},
     following::{CachedFile, MAX_FOLLOWED, Stale, StaleFile},
+    grant::{Binding, Child, Grant, GranteeId, MAX_GRANTED_EXTENTS, Recall, Recalls, Stamp, WholeMap},
     lock::{Lock, LockMode, MappedPages, RELEASE_DELAY},
     mutation::{Changes, FileVersion, Mutation, OwnershipStep, RenameMode, SetTime},
-    reply::{Advice, Listing, Opened, PAGE_EXTENTS, Page, Reply, Response},
+    reply::{
+        Advice, Listing, MAX_LISTED_ATTRS, MAX_LISTED_NAMES, Opened, PAGE_EXTENTS, Page, Reply, Response,
+    },
     request::Request,
-    session::{ARCHIVER, COMPACTOR, SLOTS, Tenure, Ticket, drainer},
+    session::{ARCHIVER, COMPACTOR, SLOTS, Tenure, Ticket, drainer, is_background},
 };

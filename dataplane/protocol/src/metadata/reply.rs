@@ -4,7 +4,12 @@ use millrace_core::{blob::Blob, ids::InodeId};
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
-use super::{following::Stale, lock::Lock, session::Tenure};
+use super::{
+    following::Stale,
+    grant::{Grant, Recalls},
+    lock::Lock,
+    session::Tenure,
+};
 use crate::{
     dataset::cache_report::CacheReport,
     error::{Error, Result},
@@ -16,13 +21,16 @@ use crate::{
 
 /// The most extents in a page, a copy or a compaction.
 pub const PAGE_EXTENTS: usize = 256;
+/// The most entries in a listing with attributes, and in one without.
+pub const MAX_LISTED_ATTRS: u32 = 256;
+pub const MAX_LISTED_NAMES: u32 = 4096;
 
 /// A session that has been started or resumed.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Opened {
     pub tenure: Tenure,
     pub volume: Volume,
-    /// How long to wait before the first mutation, for another client's cached answers to run out.
+    /// How long to wait before the first mutation. Only an owner of version 0.1.0 asks for that, during an upgrade.
     pub wait_ms: u64,
     /// What the session's earlier processes were last told, by origin.
     pub answered: Vec<(u64, Result<Reply>)>,
@@ -52,11 +60,13 @@ pub struct Page {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Response {
     pub reply: Result<Reply>,
-    /// For how long, from when the request was sent, no other client can change the volume.
+    /// For how long, from when the request was sent, no client can change the volume.
     pub cache_ms: u64,
-    /// For how long, from then, the reply's cache grant lasts unless it is recalled.
+    /// For how long, from then, the caller's cache grants last unless they are recalled.
     #[serde(rename = "lease_ms")]
     pub grant_ms: u64,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub grant: Option<Grant>,
     #[serde(default, skip_serializing_if = "millrace_core::record::is_default")]
     pub advice: Advice,
 }
@@ -74,7 +84,7 @@ pub enum Advice {
 
 impl From<Result<Reply>> for Response {
     fn from(reply: Result<Reply>) -> Self {
-        Self { reply, cache_ms: 0, grant_ms: 0, advice: Advice::None }
+        Self { reply, cache_ms: 0, grant_ms: 0, grant: None, advice: Advice::None }
     }
 }
 
@@ -124,7 +134,7 @@ replies! {
     Lock(Option<Lock>),
     Usage(Usage),
     Serial(u64),
-    Recalled(bool),
+    Recalls(Recalls),
     Stale(Stale),
     Kept(Option<InodeId>),
     Share(Rates),

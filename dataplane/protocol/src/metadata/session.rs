@@ -36,3 +36,8 @@ pub const COMPACTOR: &str = "compactor";
 pub fn drainer(node: &str) -> String {
     format!("tier:{node}")
 }
+
+/// Whether a session of this name is the manager's or a drainer's, and so serves no program.
+pub fn is_background(client: &str) -> bool {
+    [ARCHIVER, COMPACTOR].contains(&client) || client.starts_with(&drainer(""))
+}

@@ -4,7 +4,11 @@ use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 use millrace_core::{buffer::Buffer, checksum::Checksums, endpoint::TransportKind, record};
-use millrace_protocol::{target, target::Operation};
+use millrace_protocol::{
+    metadata::{Reply, Response},
+    target,
+    target::Operation,
+};
 use millrace_transport::{
     Connection, Error, Listener, Message, Request, Service, Transport,
     admission::Gate,
@@ -70,6 +74,15 @@ fn forge(request: &[u8], reply: &mut Message) {
     }
 }
 
+fn drop_recalls(reply: &mut Message) {
+    if let Ok(mut response) = record::decode::<Response>(&reply.head)
+        && let Ok(Reply::Recalls(answer)) = &mut response.reply
+    {
+        answer.recalls.clear();
+        reply.head = record::message(&response);
+    }
+}
+
 #[async_trait]
 impl Connection for Link {
     async fn call(&self, request: Request) -> Result<Message, Error> {
@@ -101,6 +114,9 @@ impl Connection for Link {
                 .await;
             if world.bug == Some(Bug::ChecksumsFollowTheBytes) {
                 forge(&head, &mut reply);
+            }
+            if world.bug == Some(Bug::RecallsAreEmpty) {
+                drop_recalls(&mut reply);
             }
             server.step().await;
             if pass.transfer(world.carry(server.host, from)).await { Some(reply) } else { lost() }

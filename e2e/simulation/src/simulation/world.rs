@@ -59,6 +59,7 @@ pub enum Bug {
     ChangesLackDeletions,
     ChangesAreLate,
     HaltsAreDropped,
+    RecallsAreEmpty,
 }
 
 pub struct World {

@@ -5,16 +5,19 @@ use std::{
         Arc,
         atomic::{AtomicU64, Ordering},
     },
-    time::Duration,
+    time::{Duration, Instant},
 };
 
-use millrace_client::fs::HandleOffset;
+use millrace_client::fs::{Context, FileSystem, HandleOffset};
 use millrace_core::ids::InodeId;
-use millrace_protocol::metadata::{Allocation, Changes, DirectoryName, Lock, LockMode, RenameMode};
+use millrace_protocol::metadata::{
+    Allocation, Changes, DirectoryName, Lock, LockMode, NewInode, RenameMode, drainer,
+};
 use millrace_simulation::{
     bed::Bed,
     client::{Client, cx},
     helpers::eventually,
+    name_cache::NameCache,
 };
 
 /// Until the client answers for itself.
@@ -137,4 +140,175 @@ async fn no_answer_is_older_than_one_already_given_whatever_becomes_of_the_owner
         assert_eq!(writer.stat("f").await.unwrap().size, size);
     }
     assert!(readers.try_join_next().is_none(), "a reader saw an old size");
+}
+
+const FILE: NewInode = NewInode { mode: 0o100_644, uid: 0, gid: 0 };
+const FOLDER: NewInode = NewInode { mode: 0o040_755, uid: 0, gid: 0 };
+
+fn at(parent: InodeId, name: &str) -> DirectoryName<'_> {
+    DirectoryName { parent, name: name.as_bytes() }
+}
+
+async fn make(fs: &FileSystem, at: DirectoryName<'_>, new: NewInode) -> InodeId {
+    fs.create(&mut cx(), at, new, 0, None).await.unwrap().id
+}
+
+async fn trips(work: impl Future<Output = ()>) -> u32 {
+    let mut context = Context::default();
+    context.including(work).await;
+    context.round_trips()
+}
+
+/// The trips that renew a term, at one a second, however slow the machine is.
+fn renewals(since: Instant) -> u32 {
+    since.elapsed().as_secs() as u32 + 1
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_create_in_a_folder_of_ones_own_is_one_trip_beside_another_client() {
+    let bed = Bed::new(3, "2+1", None).await;
+    let other = bed.client("other").await;
+    let client = bed.client("a").await;
+    lease(&other, "f").await;
+    lease(&client, "f").await;
+    let fs = &client.0;
+    let folder = make(fs, at(InodeId::ROOT, "d"), FOLDER).await;
+
+    let began = Instant::now();
+    let used = trips(async {
+        for name in (0..200).map(|number| number.to_string()) {
+            // What a kernel asks before a create, and before an unlink.
+            fs.attr(&mut cx(), folder).await.unwrap();
+            assert!(fs.lookup(&mut cx(), folder, name.as_bytes()).await.is_err());
+            make(fs, at(folder, &name), FILE).await;
+            fs.lookup(&mut cx(), folder, name.as_bytes()).await.unwrap();
+        }
+        assert_eq!(fs.list_with_attrs(&mut cx(), folder, 0, 256).await.unwrap().attrs.len(), 200);
+        for name in (0..200).map(|number| number.to_string()) {
+            fs.attr(&mut cx(), folder).await.unwrap();
+            fs.remove(&mut cx(), folder, name.as_bytes(), false).await.unwrap();
+        }
+    })
+    .await;
+    assert!((400..=400 + renewals(began)).contains(&used), "{used} trips");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn cold_reads_of_a_folder_of_small_files_share_a_few_trips() {
+    let bed = Bed::new(3, "2+1", None).await;
+    let writer = bed.client("w").await;
+    let names: Vec<_> = (0..300).map(|number| number.to_string()).collect();
+    for names in names.chunks(30) {
+        futures::future::try_join_all(names.iter().map(|name| writer.save(name, name.as_bytes())))
+            .await
+            .unwrap();
+    }
+    // A rewrite in the background can recall some of the files, so any of several new clients will do.
+    eventually("a new client reads them all with few trips", async || {
+        let reader = bed.client(&format!("r{}", fastrand::u64(..))).await;
+        lease(&reader, "missing").await;
+        reader.0.attr(&mut cx(), InodeId::ROOT).await.unwrap();
+        let used = trips(async {
+            for name in &names {
+                assert_eq!(reader.load(name).await.unwrap(), name.as_bytes());
+            }
+        })
+        .await;
+        reader.0.unmount().await.unwrap();
+        used < 30
+    })
+    .await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_kernel_that_cannot_forget_a_name_is_waited_out_and_then_promised_none() {
+    let bed = Bed::new(3, "2+1", None).await;
+    let scratch = tempfile::tempdir().unwrap();
+    let writer = bed.client("w").await;
+    let reader = bed.client("r").await;
+    let kernel = NameCache::of(&reader.0, scratch.path().into());
+    let name = at(InodeId::ROOT, "f");
+    eventually("the kernel keeps the name", async || {
+        let _ = writer.create("f").await;
+        kernel.stat(&reader.0, name).await.unwrap();
+        kernel.cached(name).flatten().is_some()
+    })
+    .await;
+
+    let _locked = kernel.directory_lock.lock().await;
+    writer.remove("f").await.unwrap();
+    assert_eq!(kernel.stat(&reader.0, name).await.unwrap(), None);
+}
+
+/// One change to a random name of the folders, which may well be refused.
+async fn change_something(fs: &Arc<FileSystem>, folders: &[InodeId], random: &mut fastrand::Rng) {
+    let mut pick = || at(folders[random.usize(..folders.len())], NAMES[random.usize(..NAMES.len())]);
+    let from = pick();
+    let to = pick();
+    let context = &mut cx();
+    let Ok(found) = fs.lookup(context, from.parent, from.name).await else {
+        let _ = fs.create(context, from, if random.bool() { FILE } else { FOLDER }, 0, None).await;
+        return;
+    };
+    let size = Some(random.u64(..100)).filter(|_| found.is_file());
+    let changes = Changes { uid: Some(random.u32(..)), size, ..Changes::default() };
+    let _ = match random.u8(..5) {
+        0 => fs.remove(context, from.parent, from.name, found.is_directory()).await,
+        1 => fs.rename(context, from, to, RenameMode::Replace).await,
+        2 => fs.rename(context, from, to, RenameMode::Exchange).await,
+        3 => fs.link(context, found.id, to.parent, to.name).await.map(drop),
+        _ => fs.set_attr(context, found.id, None, changes).await.map(drop),
+    };
+}
+
+const NAMES: [&str; 4] = ["a", "b", "c", "d"];
+
+#[tokio::test(flavor = "multi_thread")]
+async fn after_any_changes_the_writer_and_a_caching_kernel_see_what_a_client_with_no_cache_sees() {
+    let bed = Bed::new(3, "2+1", None).await;
+    let scratch = tempfile::tempdir().unwrap();
+    let truth = bed.client(&drainer("truth")).await.0;
+    let writer = bed.client("w").await.0;
+    let reader = bed.client("r").await.0;
+    let kernel = NameCache::of(&reader, scratch.path().into());
+    let mut folders = Vec::new();
+    for number in 0..24 {
+        folders.push(make(&writer, at(InodeId::ROOT, &number.to_string()), FOLDER).await);
+    }
+
+    let compare = async |folders: &[InodeId]| {
+        for &folder in folders {
+            let wanted = truth.list_with_attrs(&mut cx(), folder, 0, 99).await.unwrap();
+            for fs in [&writer, &reader] {
+                assert_eq!(fs.list(folder, 0, 99).await.unwrap().entries, wanted.entries);
+                assert_eq!(fs.attr(&mut cx(), folder).await, truth.attr(&mut cx(), folder).await);
+            }
+            // A missing name is promised only after several misses.
+            for name in [NAMES; 3].concat() {
+                let position = wanted.entries.iter().position(|entry| entry.name == name.as_bytes());
+                let attr = position.map(|position| wanted.attrs[position]);
+                assert_eq!(writer.lookup(&mut cx(), folder, name.as_bytes()).await.ok(), attr);
+                assert_eq!(kernel.stat(&reader, at(folder, name)).await.unwrap(), attr);
+            }
+        }
+    };
+    for round in 0..3 {
+        for (seed, pair) in (100 * round..).zip(folders.chunks(2)) {
+            eventually("the kernel keeps the folders' names", async || {
+                compare(pair).await;
+                pair.iter().all(|folder| kernel.cached(at(*folder, "a")).is_some())
+            })
+            .await;
+            let mut random = fastrand::Rng::with_seed(seed);
+            for _ in 0..4 {
+                // Three at once, so that their answers can arrive in any order.
+                let mut randoms = [(); 3].map(|()| random.fork());
+                futures::future::join_all(
+                    randoms.iter_mut().map(|random| change_something(&writer, pair, random)),
+                )
+                .await;
+                compare(pair).await;
+            }
+        }
+    }
 }

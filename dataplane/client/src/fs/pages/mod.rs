@@ -27,7 +27,7 @@ use millrace_core::{
 };
 
 use super::{
-    FileSystem, Opened,
+    FileSystem, KernelNames, Opened,
     journal::Fact,
     state::{BLOCK_BYTES, BaselineFolder, Baselines, Copying, Dirty, OpenFile, Original, Pages},
 };
@@ -38,7 +38,7 @@ const DIRTY_BUDGET_BYTES: u32 = 64 << 20;
 
 /// The kernel that a file system is mounted in.
 #[async_trait]
-pub trait Kernel: Send + Sync {
+pub trait Kernel: KernelNames {
     /// Has it drop a file's cached pages. Returns once the changed ones have been written back to the file system.
     ///
     /// It must then take the file to have at least `least_size` bytes. A page fault, a write-back and `sendfile` all
@@ -51,7 +51,7 @@ pub trait Kernel: Send + Sync {
 
 /// A mount's link to its kernel's page cache.
 pub(super) struct PageCache {
-    kernel: Arc<dyn Kernel>,
+    pub kernel: Arc<dyn Kernel>,
     baselines: Baselines,
     dirty_budget: Budget,
 }
@@ -69,6 +69,7 @@ impl FileSystem {
             // Nothing says how much room the baseline takes, or that it is whole.
             pages.wants_purge = true;
         }
+        self.session.read().use_kernel(kernel.clone());
         let dirty_budget = Budget::new(DIRTY_BUDGET_BYTES);
         let _ = self.page_cache.set(PageCache { kernel, baselines: Baselines::new(folder), dirty_budget });
         tokio::spawn(follow::run(Arc::downgrade(self)));

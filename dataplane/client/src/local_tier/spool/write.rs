@@ -1,6 +1,6 @@
 //! Appending to a spool, and making it durable. A segment is written in the background as soon as it is full.
 
-use std::io;
+use std::{io, sync::Arc};
 
 use futures::{FutureExt, future::try_join_all};
 use millrace_core::ids::InodeId;
@@ -53,7 +53,7 @@ impl Spool {
     /// attributes from the last sync, if this process has made one.
     ///
     /// A failure of any kind is final: what was not synced before is lost, and every later sync fails alike.
-    pub async fn sync(&self, session: &Session) -> Result<Option<Attr>> {
+    pub async fn sync(&self, session: &Arc<Session>) -> Result<Option<Attr>> {
         let _turn = self.turn.lock().await;
         let mut context = Context::default();
         let writes;

@@ -1,0 +1,93 @@
+//! Watching for the owner's recalls, and having the kernel forget what they name.
+//!
+//! None of this is needed for a right answer: a recall that is not carried out only makes its mutation wait until the
+//! term ends. So nothing here waits for a kernel beyond that, which is why two nodes that recall from each other cannot
+//! deadlock on their kernels' directory locks.
+
+use std::{io, sync::Arc, time::Duration};
+
+use async_trait::async_trait;
+use millrace_core::ids::InodeId;
+use millrace_protocol::metadata::{Call, Recalls};
+use tokio::time::{Instant, sleep, sleep_until, timeout_at};
+
+use super::{
+    Context, Session,
+    cache::{Revoked, StaleName},
+};
+
+/// A kernel counts a time from when it takes the answer in, which can be this much later than the answer.
+const KERNEL_DELAY: Duration = Duration::from_millis(100);
+const RETRY_INTERVAL: Duration = Duration::from_millis(2);
+
+/// Whether a kernel had an inode.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum InKernel {
+    Present,
+    Absent,
+}
+
+/// A kernel's cache of names and attributes.
+#[async_trait]
+pub trait KernelNames: Send + Sync {
+    /// Has it ask again for an inode's attributes. That takes no lock for which a request could be waiting.
+    fn forget_attr(&self, inode: InodeId) -> io::Result<InKernel>;
+
+    /// Has it look the names up again. That waits for the locks of their directories.
+    async fn forget_names(&self, names: Vec<StaleName>) -> io::Result<()>;
+}
+
+impl Session {
+    /// Starts watching for recalls, unless a task already is. The first watch also makes the session a grantee.
+    pub(super) fn watch(self: &Arc<Self>) {
+        if self.wants_grants && !self.has_ended() && self.cache.lock().start_watching() {
+            tokio::spawn(self.clone().watch_for_recalls());
+        }
+    }
+
+    /// Runs while the owner takes the session's term to be running.
+    async fn watch_for_recalls(self: Arc<Self>) {
+        loop {
+            let (grantee, done) = self.cache.lock().position();
+            let watch = Call::Watch { tenure: self.tenure, grantee, done };
+            let Ok(recalls) = self.call::<Recalls>(&mut Context::default(), watch).await else {
+                return self.cache.lock().note_failed_watch();
+            };
+
+            let must_report = !recalls.recalls.is_empty();
+            let revoked = self.cache.lock().hear(recalls);
+            if let Some(kernel) = self.kernel.get() {
+                self.revoke(&**kernel, revoked).await;
+            }
+            if !must_report && !self.cache.lock().keep_watching() {
+                return;
+            }
+        }
+    }
+
+    /// Returns once the kernel has forgotten all of it, or the promises have run out.
+    async fn revoke(&self, kernel: &dyn KernelNames, Revoked { attrs, names, names_until }: Revoked) {
+        // First, since a kernel drops an inode with its last name.
+        for (inode, until) in attrs {
+            // A kernel that does not have the inode may be about to take in the answer that has it.
+            while kernel.forget_attr(inode).ok() != Some(InKernel::Present)
+                && Instant::now() < until + KERNEL_DELAY
+            {
+                sleep(RETRY_INTERVAL).await;
+            }
+        }
+
+        let Some(until) = names_until else { return };
+        let deadline = until + KERNEL_DELAY;
+        let could_wait = deadline > Instant::now() + KERNEL_DELAY;
+        match timeout_at(deadline, kernel.forget_names(names)).await {
+            Ok(Ok(())) => {}
+            Ok(Err(error)) => {
+                tracing::debug!(%error, "cannot have the kernel forget names");
+                sleep_until(deadline).await;
+            }
+            Err(_) if could_wait => self.cache.lock().promises.become_wary(),
+            Err(_) => {}
+        }
+    }
+}
