@@ -20,6 +20,7 @@
 pub mod archive;
 pub mod blob;
 pub mod buffer;
+pub mod bundle;
 pub mod checksum;
 pub mod clock;
 pub mod codec;

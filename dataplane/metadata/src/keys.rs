@@ -37,6 +37,7 @@
 //! | `B` group blob | that the blob has stripes in the group |
 //! | `A` target blob, `E` blob | an orphan: that the target, or the archive, has a blob with no record, and since when |
 //! | `Y` volume inode | a file whose blobs may be worth rewriting |
+//! | `Z` volume blob count | consecutive blobs whose small files may be worth moving into a bundle |
 //! | `S` target | how far its scrub has come |
 //! | `X` lease | an export under way, whose revision must be kept (leased; etcd only) |
 //! | `W` | the split keys, at which long scans are cut (leased; etcd only) |
@@ -105,6 +106,7 @@ const SCRUBS: &[u8] = b"S";
 const PROTECTION_USERS: u8 = b'U';
 pub const VOLUMES: &[u8] = b"V";
 pub const COMPACTIONS: &[u8] = b"Y";
+pub const BUNDLINGS: &[u8] = b"Z";
 const NAMESPACES: &[u8] = b"v";
 
 /// The letters that follow the volume in the keys of its namespace.
@@ -158,6 +160,10 @@ pub fn narrow(blob: &Blob) -> Key {
 
 pub fn compaction(volume: VolumeId, inode: InodeId) -> Key {
     with(&with(COMPACTIONS, volume.0), inode.0)
+}
+
+pub fn bundling(volume: VolumeId, first: BlobId, count: u64) -> Key {
+    with(&with_blob(&with(BUNDLINGS, volume.0), first), count)
 }
 
 pub fn owner(volume: VolumeId) -> Key {

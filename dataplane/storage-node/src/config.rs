@@ -27,12 +27,14 @@ pub struct Timing {
     pub rebuild_delay: Duration,
     /// The time from the end of one scrub of a drive to the start of the next.
     pub scrub_interval: Duration,
-    /// The time between sweeps that no crash or move has called for.
+    /// The time between sweeps that no crash or move has called for, and between surveys for small files.
     pub sweep_interval: Duration,
     /// The least time between full backups of metadata.
     pub backup_interval: Duration,
     /// How long deleted volumes, and blobs that have no record, are kept.
     pub trash_retention: Duration,
+    /// How long small files and their bundles are left alone after a change. It must be over a second.
+    pub bundling_delay: Duration,
 }
 
 impl Default for Timing {
@@ -44,6 +46,7 @@ impl Default for Timing {
             sweep_interval: Duration::from_hours(24),
             backup_interval: Duration::from_mins(5),
             trash_retention: Duration::from_hours(24),
+            bundling_delay: Duration::from_secs(30),
         }
     }
 }

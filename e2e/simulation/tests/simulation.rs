@@ -39,6 +39,15 @@ fn no_seed_breaks_a_promise() {
 }
 
 #[test]
+fn the_runs_have_bundles_of_both_kinds() {
+    let has_both = |seed| {
+        let bundles = *run(seed, None).bundles.lock();
+        bundles.synced > 0 && bundles.settled > 0
+    };
+    assert!((0..5).any(has_both));
+}
+
+#[test]
 fn a_seed_replays_exactly() {
     let prints = [1, 2, 3, 1, 2, 3].map(|seed| run(seed, None).fingerprint());
     assert!(prints[..3] == prints[3..] && prints[0] != prints[1]);

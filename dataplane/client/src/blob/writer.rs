@@ -90,6 +90,14 @@ impl BlobWriter {
         self.cells.is_empty()
     }
 
+    /// All of the blob's bytes, if they are within its first cell and have not been sent.
+    pub fn unsent(&self) -> Option<&[u8]> {
+        match &self.cells[..] {
+            [only] if self.stripes.is_empty() => Some(only),
+            _ => None,
+        }
+    }
+
     /// Adds bytes, which must fit, and says where they are for a file that has them at `offset`. Their
     /// part of `share` is kept until they are stored.
     pub fn append(&mut self, offset: u64, mut bytes: &[u8], share: &mut Share) -> Extent {

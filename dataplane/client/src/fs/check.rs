@@ -1,18 +1,20 @@
 //! Checking a volume's metadata against the drives, while it is in use. Each shard is verified where it
 //! lies, and its drive repairs what it can.
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::{collections::BTreeSet, num::NonZeroUsize, sync::Arc};
 
 use futures::{StreamExt, stream};
+use lru::LruCache;
 use millrace_core::{
     blob::Blob,
-    ids::{InodeId, ShardId},
+    ids::{BlobId, InodeId, ShardId},
 };
 use millrace_protocol::{
     error::Error as MetadataError,
     inode::cookie,
     metadata::{Page, Query},
 };
+use parking_lot::Mutex;
 
 use super::{Context, FileSystem};
 use crate::{
@@ -22,6 +24,10 @@ use crate::{
 
 const CONCURRENT_FILES: usize = 8;
 const CONCURRENT_SHARDS: usize = 8;
+/// Enough for the bundles of 16 million files.
+const REMEMBERED_BUNDLES: NonZeroUsize = NonZeroUsize::new(65_536).expect("not zero");
+const NEIGHBOURS_LOST: &str = "its bytes are whole, but their stripe is lost, and cannot be repaired: replace the \
+                               file with a copy of its bytes";
 const UNUSED_STRIPE_LOST: &str = "a stripe that it no longer uses is lost, and cannot be repaired: replace \
                                   the file with a copy of its bytes";
 
@@ -61,6 +67,7 @@ impl FileSystem {
     /// Checks the whole volume. `found` is given the path of each file or directory that is not whole.
     pub async fn check(self: &Arc<Self>, mut found: impl FnMut(&str, &Finding)) -> Result<Checked> {
         let mut checked = Checked::default();
+        let sound_bundles = Mutex::new(LruCache::new(REMEMBERED_BUNDLES));
         let mut directories = vec![(InodeId::ROOT, String::new(), 0)];
         let mut note = |checked: &mut Checked, path: &str, finding: Finding| {
             match finding {
@@ -92,7 +99,8 @@ impl FileSystem {
                     _ => {}
                 }
             }
-            let checks = stream::iter(files).map(async |(inode, path)| (path, self.check_file(inode).await));
+            let checks = stream::iter(files)
+                .map(async |(inode, path)| (path, self.check_file(inode, &sound_bundles).await));
             for (path, outcome) in checks.buffered(CONCURRENT_FILES).collect::<Vec<_>>().await {
                 let (shards, finding) = match outcome {
                     Ok(outcome) => outcome,
@@ -114,8 +122,13 @@ impl FileSystem {
         Ok(checked)
     }
 
-    /// Returns how many shards were looked at, and the worst that was found.
-    async fn check_file(&self, inode: InodeId) -> Result<(u64, Option<Finding>)> {
+    /// Returns how many shards were looked at, and the worst that was found. A bundle that has been found sound for
+    /// another file is not read again.
+    async fn check_file(
+        &self,
+        inode: InodeId,
+        sound_bundles: &Mutex<LruCache<BlobId, ()>>,
+    ) -> Result<(u64, Option<Finding>)> {
         let session = self.session().await?;
         let map = async |offset| {
             session.query_now::<Page>(&mut Context::default(), Query::Map { inode, offset }).await
@@ -128,11 +141,16 @@ impl FileSystem {
             let page = map(offset).await?;
             for blob in &page.blobs {
                 // A flawed blob is looked at again, since this page may use other stripes of it.
-                if !seen.insert(blob.id) {
+                if !seen.insert(blob.id) || sound_bundles.lock().get(&blob.id).is_some() {
                     continue;
                 }
                 shards += blob.shards().count() as u64;
-                let Some(flaw) = self.check_blob(blob, &page).await? else { continue };
+                let Some(flaw) = self.check_blob(blob, &page).await? else {
+                    if blob.len > page.attr.stored_bytes {
+                        sound_bundles.lock().put(blob.id, ());
+                    }
+                    continue;
+                };
                 seen.remove(&blob.id);
                 // An overwrite may have deleted it meanwhile.
                 if map(offset).await?.blobs.contains(blob) {
@@ -173,11 +191,15 @@ impl FileSystem {
             self.pool.refresh().await?;
             let Err((_, reason)) = check(shard).await else { continue };
             let start = u64::from(shard.stripe) * blob.layout.stripe_bytes();
-            let mut extents = page.extents.iter().filter(|extent| extent.blob == blob.id);
-            let is_used = extents.any(|extent| {
-                extent.blob_offset < start + blob.layout.stripe_bytes()
-                    && start < extent.blob_offset + extent.len
-            });
+            let uses = |start: u64, len: u64| {
+                let mut extents = page.extents.iter().filter(|extent| extent.blob == blob.id);
+                extents
+                    .any(|extent| extent.blob_offset < start + len && start < extent.blob_offset + extent.len)
+            };
+            let cell_bytes = u64::from(blob.layout.cell_bytes);
+            let is_used = shard.index < blob.layout.protection.data()
+                && uses(start + u64::from(shard.index) * cell_bytes, cell_bytes);
+            let is_stripe_used = uses(start, blob.layout.stripe_bytes());
             let mut recovered = repair::recover(&self.pool, blob, shard).await;
             // A connection may have closed, or the map may have been out of date.
             if recovered.is_err() {
@@ -188,6 +210,7 @@ impl FileSystem {
                 Err(error) if is_used || matches!(error, Error::OutOfReach(_)) => {
                     return Ok(Some(error.into()));
                 }
+                Err(_) if is_stripe_used => finding = Some(Finding::Degraded(NEIGHBOURS_LOST.into())),
                 Err(_) => finding = Some(Finding::Degraded(UNUSED_STRIPE_LOST.into())),
                 Ok(_) if finding.is_none() => {
                     finding = Some(Finding::Degraded(format!("shard {shard}: {reason}")))

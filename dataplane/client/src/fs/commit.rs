@@ -104,9 +104,7 @@ impl FileSystem {
             let pieces = pieces?;
             if BlobFate::after(&committed) == BlobFate::Leave {
                 let attr = committed?;
-                self.changed(attr);
-                self.note_readers(file, &context, &attr);
-                self.note_fragments(&attr, &pieces);
+                self.note_commit(file, &context, &attr, &pieces);
                 return Ok(attr);
             }
 
@@ -122,6 +120,13 @@ impl FileSystem {
             discard(&file.session, file.inode, &blobs).await;
             sealed = again?;
         }
+    }
+
+    /// Takes in the answer to a commit of these pieces.
+    pub(super) fn note_commit(&self, file: &OpenFile, context: &Context, attr: &Attr, pieces: &[Piece]) {
+        self.changed(*attr);
+        self.note_readers(file, context, attr);
+        self.note_fragments(attr, pieces);
     }
 
     /// Copies the pieces of blobs that were fenced off into a new blob.

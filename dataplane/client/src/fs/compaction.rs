@@ -1,5 +1,10 @@
 //! Rewriting the parts of a file that were written in many small pieces, so that they stay fast to read
 //! and the blobs that they pinned can go. The commit applies only if the range has not changed meanwhile.
+//!
+//! What a mount rewrites by itself is in proportion to what it wrote. It merges only runs of small extents, and leaves
+//! the larger extents between them in place. It leaves a window alone while whole blocks of it are being overwritten,
+//! since the rewrite would soon be dead too. Appends are never overwritten, so they are merged as they come, which
+//! keeps short the map that each `open` of a log fetches.
 
 use std::{
     collections::BTreeSet,
@@ -10,6 +15,7 @@ use std::{
 
 use millrace_core::{
     blob::MAX_STRIPES,
+    checksum::BLOCK_BYTES,
     ids::{BlobId, InodeId},
 };
 use millrace_protocol::{
@@ -17,12 +23,13 @@ use millrace_protocol::{
     metadata::{Commit, Mutation, PAGE_EXTENTS, Page, Piece, Query},
 };
 use millrace_telemetry::metrics::Counter;
+use tokio::time::Instant;
 
 use super::{
     Context, FileSystem,
     commit::{BlobFate, MOVED, discard},
     extents::{extents_within, fetch, runs},
-    state::FileWindow,
+    state::{FileWindow, Fragments},
 };
 use crate::{
     blob::{
@@ -40,31 +47,62 @@ const WORTHWHILE_EXTENTS: usize = 16;
 /// The most that is kept in memory to be rewritten as one blob.
 const RELOCATED_BYTES: u64 = 32 << 20;
 const MAX_NOTED_WINDOWS: usize = 65_536;
-const INTERVAL: Duration = Duration::from_secs(2);
+/// A longer extent is not merged, so this is about the most that is written to save one.
+const FRAGMENT_BYTES: u64 = 32 << 10;
+/// A shorter run of fragments is not merged.
+const MIN_RUN_EXTENTS: usize = 4;
+/// A window is looked at when it has not been written for this long, or has reached this urgency.
+const QUIET: Duration = Duration::from_secs(2);
+const URGENT: u32 = 1024;
+/// What a piece at the end of its file adds to the urgency. Any other adds one, if it is less than a block.
+const APPEND_URGENCY: u32 = 32;
+const INTERVAL: Duration = Duration::from_millis(250);
 
 static COMPACTED: Counter<0> = Counter::new("client_compacted_bytes", "Bytes rewritten by compaction", []);
+
+/// The extents that are worth merging with their neighbours.
+fn fragments(extents: &[Extent]) -> Vec<Extent> {
+    let merge = |a: &Extent, b: &Extent| a.end() == b.offset && a.len.max(b.len) <= FRAGMENT_BYTES;
+    extents.chunk_by(merge).filter(|run| run.len() >= MIN_RUN_EXTENTS).flatten().copied().collect()
+}
 
 impl FileSystem {
     /// Notes the windows into which a commit has put small pieces.
     pub(super) fn note_fragments(&self, attr: &Attr, pieces: &[Piece]) {
+        if attr.extents <= WORTHWHILE_EXTENTS as u64 || attr.ownership.exists() {
+            return;
+        }
+        let written = Instant::now();
         let mut table = self.table.lock();
-        if attr.extents > WORTHWHILE_EXTENTS as u64
-            && !attr.ownership.exists()
-            && table.fragmented.len() < MAX_NOTED_WINDOWS
-        {
-            let small = pieces.iter().filter(|piece| piece.extent.len < WINDOW_BYTES);
-            let start = |piece: &Piece| {
-                if piece.append { attr.size.saturating_sub(piece.extent.len) } else { piece.extent.offset }
-            };
-            table
-                .fragmented
-                .extend(small.map(|piece| FileWindow { inode: attr.id, index: start(piece) / WINDOW_BYTES }));
+        for Piece { extent, append } in pieces.iter().filter(|piece| piece.extent.len <= FRAGMENT_BYTES) {
+            let start = if *append { attr.size.saturating_sub(extent.len) } else { extent.offset };
+            let window = FileWindow { inode: attr.id, index: start / WINDOW_BYTES };
+            if table.fragmented.len() >= MAX_NOTED_WINDOWS && !table.fragmented.contains_key(&window) {
+                continue;
+            }
+            let is_last = start + extent.len == attr.size;
+            let urgency = if is_last { APPEND_URGENCY } else { u32::from(extent.len < BLOCK_BYTES.into()) };
+            let noted = table.fragmented.entry(window).or_insert(Fragments { written, urgency: 0 });
+            *noted = Fragments { written, urgency: noted.urgency.saturating_add(urgency) };
         }
     }
 
     /// Compacts every window noted so far.
     pub async fn compact(self: &Arc<Self>) {
         let windows = std::mem::take(&mut self.table.lock().fragmented);
+        self.compact_windows(windows.into_keys().collect()).await;
+    }
+
+    /// Compacts the windows that have gone quiet, or that cannot wait for that.
+    async fn compact_due(&self) {
+        let is_due = |_: &FileWindow, noted: &mut Fragments| {
+            noted.written.elapsed() >= QUIET || noted.urgency >= URGENT
+        };
+        let due = self.table.lock().fragmented.extract_if(.., is_due).map(|(window, _)| window).collect();
+        self.compact_windows(due).await;
+    }
+
+    async fn compact_windows(&self, windows: Vec<FileWindow>) {
         for FileWindow { inode, index } in windows {
             let mut start = index * WINDOW_BYTES;
             let end = (index + 1) * WINDOW_BYTES;
@@ -82,7 +120,7 @@ impl FileSystem {
         let session = self.session().await?;
         let page: Page =
             session.query_now(&mut Context::default(), Query::Map { inode, offset: start }).await?;
-        let old: Vec<Extent> = extents_within(&page, start, end).collect();
+        let old = fragments(&Vec::from_iter(extents_within(&page, start, end)));
         let runs = runs(&old);
         if old.len() - runs.len() < WORTHWHILE_EXTENTS || page.attr.links == 0 {
             return Ok(page.end);
@@ -205,6 +243,6 @@ pub async fn run(fs: Weak<FileSystem>) {
     loop {
         tokio::time::sleep(INTERVAL).await;
         let Some(fs) = fs.upgrade() else { return };
-        fs.compact().await;
+        fs.compact_due().await;
     }
 }

@@ -8,7 +8,7 @@
 //! | `names`, `edits`, `xattrs`, `locks` | operations that the volume's owner carries out |
 //! | `handles`, `attributes` | opening and releasing files, and what the mount knows of them |
 //! | `read`, `extents` | reads, and read-ahead |
-//! | `write`, `commit` | buffered writes, and their commits |
+//! | `write`, `commit`, `bundles` | buffered writes, and their commits |
 //! | `local` | writes and reads that go to the node's local tier |
 //! | `kernel_times` | how long the kernel may keep names and attributes |
 //! | `pages` | keeping the kernel's page cache and mappings coherent with other mounts |
@@ -21,6 +21,7 @@
 
 mod archiving;
 mod attributes;
+mod bundles;
 mod check;
 mod commit;
 mod compaction;
@@ -70,7 +71,7 @@ pub use self::{
 use self::{
     journal::Journal,
     pages::PageCache,
-    state::{OpenFile, Table},
+    state::{Lanes, OpenFile, Table},
 };
 pub use crate::{
     error::Conflict,
@@ -107,6 +108,7 @@ pub struct FileSystem {
     closed: tokio::sync::Mutex<bool>,
     journal: Arc<Journal>,
     table: Mutex<Table>,
+    lanes: Lanes,
     throttle: Option<Throttle>,
     local: OnceLock<LocalTier>,
     page_cache: OnceLock<PageCache>,
@@ -129,6 +131,7 @@ impl FileSystem {
             closed: false.into(),
             journal: Arc::new(Journal::new(options.journal)),
             table: Table::new().into(),
+            lanes: Lanes::new(),
             local: OnceLock::new(),
             page_cache: OnceLock::new(),
             follow_answers: 0.into(),

@@ -2,7 +2,8 @@
 //!
 //! A file's writes, wherever in it they fall, go back to back into one blob, with a list of the pieces. That *batch* is
 //! sealed when it is full, old or synced. Its stripes leave for the drives as they fill, and once all are stored, one
-//! commit maps the pieces into the file.
+//! commit maps the pieces into the file. The batches of small files may share a blob and a commit: see
+//! [`bundles`](super::bundles).
 //!
 //! # Invariants
 //!
@@ -25,7 +26,7 @@ use std::{
 };
 
 use futures::{FutureExt, future::join_all};
-use millrace_core::buffer::Share;
+use millrace_core::{blob::MAX_STRIPES, buffer::Share};
 use millrace_protocol::inode::{MAX_FILE_BYTES, Time};
 use tokio::time::Instant;
 
@@ -33,7 +34,7 @@ use super::{
     Context, FileSystem,
     commit::{Terms, add_piece},
     journal::Fact,
-    state::{Batch, Dirty, Handle, OpenFile, Unsynced, Writes},
+    state::{Batch, Dirty, Handle, OpenFile, SmallBatch, Unsynced, Writes},
 };
 use crate::{
     blob::writer::{BlobWriter, Sealed},
@@ -41,8 +42,9 @@ use crate::{
     pending::PendingWrites,
 };
 
-/// Half of what a commit takes, since detours can split pieces.
-const BATCH_PIECES: usize = millrace_protocol::metadata::MAX_PIECES / 2;
+/// Less than a commit takes, since a detour can split a piece at the end of each stripe. Fewer would leave a batch of
+/// random 4 KiB writes further short of a full stripe.
+const BATCH_PIECES: usize = millrace_protocol::metadata::MAX_PIECES - MAX_STRIPES as usize;
 /// So that a merge, which may have a piece for every other block, fits one commit.
 const MAPPED_BATCH_BYTES: usize = 3 << 20;
 /// With this many sealed batches, a write waits for them to commit.
@@ -251,18 +253,36 @@ impl FileSystem {
         let fs = self.clone();
         let file = file.clone();
         let earlier = writes.last.take();
-        let sealed = writer.seal(pieces);
+        let size = writes.pending.map_or(0, |pending| pending.size);
 
-        let commit = tokio::spawn(async move {
-            let mut sealed = sealed.await;
-            // Committing past a lost batch would leave a file of the right size with zeros in it.
-            if let Some(earlier) = earlier {
-                sealed.pieces = earlier.await.and(sealed.pieces);
-            }
-            let outcome = fs.commit_batch(&file, sealed, dirty, written).await;
-            fs.finish_batch(&file, &outcome, &unsynced);
-            outcome
-        });
+        let commit =
+            if earlier.is_none() && dirty.is_empty() && Self::may_share(&file, &writer, &pieces, size) {
+                tokio::spawn(async move {
+                    let has_appends = pieces.iter().any(|piece| piece.append);
+                    let committed =
+                        fs.commit_small(SmallBatch { file: file.clone(), writer, pieces, written }).await;
+                    if let Ok(attr) = &committed
+                        && !has_appends
+                    {
+                        file.pages.lock().advance(attr);
+                    }
+                    let outcome = committed.map(drop);
+                    fs.finish_batch(&file, &outcome, &unsynced);
+                    outcome
+                })
+            } else {
+                let sealed = writer.seal(pieces);
+                tokio::spawn(async move {
+                    let mut sealed = sealed.await;
+                    // Committing past a lost batch would leave a file of the right size with zeros in it.
+                    if let Some(earlier) = earlier {
+                        sealed.pieces = earlier.await.and(sealed.pieces);
+                    }
+                    let outcome = fs.commit_batch(&file, sealed, dirty, written).await;
+                    fs.finish_batch(&file, &outcome, &unsynced);
+                    outcome
+                })
+            };
 
         writes.queued += 1;
         let commit = commit.map(|joined| joined.unwrap_or_else(|error| Err(Error::writer_crashed(error))));

@@ -222,14 +222,16 @@ impl Catalog {
         after: Option<BlobId>,
     ) -> Result<(Vec<InodeId>, Option<BlobId>)> {
         let keys = keys::namespace(volume);
+        let spec = self.volume(volume).await?.volume.spec;
         let mut cold = Vec::new();
         let blobs = self.blobs_of(volume, after).await?;
         for blob in blobs.iter().filter(|blob| !blob.is_archived()) {
             for (key, _) in self.engine.scan(keys::under(&keys.references(blob.id)), PAGE).await? {
                 let id = InodeId(key.last_chunk().map_or(0, |bytes| u64::from_be_bytes(*bytes)));
                 let is_cold = |inode: Inode| {
-                    // A smaller file would cost more in requests than it saves.
-                    let is_large = inode.attr.stored_bytes >= u64::from(blob.layout.cell_bytes);
+                    // A smaller file would cost more in requests than it saves. A bundle's cells say nothing of that.
+                    let cell_bytes = spec.striped(inode.attr.striping).0.cell_bytes;
+                    let is_large = inode.attr.stored_bytes >= u64::from(cell_bytes);
                     is_large
                         && inode.attr.links > 0
                         && !inode.attr.ownership.exists()

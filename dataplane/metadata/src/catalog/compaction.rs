@@ -9,6 +9,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use millrace_core::{
     blob::Blob,
+    bundle::{self, SHARD_HEADER_BYTES},
     ids::{BlobId, InodeId, VolumeId},
     layout::Layout,
 };
@@ -19,7 +20,7 @@ use millrace_protocol::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::Catalog;
+use super::{Catalog, bundling};
 use crate::{keys, records::Inode};
 
 const PAGE: usize = 512;
@@ -28,6 +29,8 @@ const PAGE: usize = 512;
 const FILE_PERCENT: u64 = 120;
 /// The blobs that are then rewritten are those above this.
 const BLOB_PERCENT: u64 = 110;
+/// A blob is rewritten only if that saves a byte for every so many that it writes.
+const WRITTEN_PER_SAVED: u64 = 5;
 
 /// A file that is to be looked at. A later change to its bytes makes a different note.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -47,6 +50,8 @@ impl Note {
 pub struct Plan {
     /// The blobs whose extents are to be rewritten.
     pub blobs: BTreeSet<BlobId>,
+    /// The blobs that something else has too, and that may be bundles with little left in them.
+    pub shared: BTreeSet<BlobId>,
     /// What the file's own blobs take on the drives.
     pub stored_bytes: u64,
     /// Whether the file cannot be rewritten yet, or not wholly.
@@ -56,6 +61,30 @@ pub struct Plan {
 /// Whether a blob takes much more than `live_bytes` would as part of a large one.
 pub(crate) fn is_wasteful(blob: &Blob, live_bytes: u64) -> bool {
     100 * blob.layout.protection.usable(blob.layout.stored_bytes(blob.len)) > BLOB_PERCENT * live_bytes
+}
+
+/// A blob that takes much more than its live bytes need.
+struct Wasteful {
+    id: BlobId,
+    live_bytes: u64,
+    cost_bytes: u64,
+}
+
+/// Leaves out the largest blobs for as long as rewriting them with the rest would save little. Otherwise, each look at
+/// a log would write the log's last, short stripe again for the sake of a few new bytes.
+fn worth_rewriting(layout: Layout, mut blobs: Vec<Wasteful>) -> Vec<Wasteful> {
+    blobs.sort_by_key(|blob| (blob.live_bytes, blob.id));
+    let cost = |len| bundle::cost(layout, len, SHARD_HEADER_BYTES);
+    let mut total: u64 = blobs.iter().map(|blob| blob.live_bytes).sum();
+    while let Some(&Wasteful { live_bytes, cost_bytes, .. }) = blobs.last() {
+        let saved = cost_bytes.saturating_sub(cost(total) - cost(total - live_bytes));
+        if WRITTEN_PER_SAVED * saved >= live_bytes {
+            break;
+        }
+        total -= live_bytes;
+        blobs.pop();
+    }
+    blobs
 }
 
 impl Catalog {
@@ -72,6 +101,19 @@ impl Catalog {
         let mut batch = Batch::default();
         batch.guard(note.key(), Some(millrace_core::record::stored(&note))).delete(note.key());
         self.engine.commit(batch).await.map(drop)
+    }
+
+    /// Has the bundler look at blobs that the file shares, since the file's change may have left them wasteful.
+    pub async fn pass_on(&self, note: Note, shared: &BTreeSet<BlobId>) -> Result<()> {
+        for page in Vec::from_iter(shared).chunks(PAGE) {
+            let mut batch = Batch::default();
+            for &&blob in page {
+                let passed = bundling::Note::of_blob(note.volume, blob, note.data_version);
+                batch.put(passed.key(), &passed);
+            }
+            self.engine.commit(batch).await?;
+        }
+        Ok(())
     }
 
     /// `can_write` says whether the pool can take whole stripes of a layout.
@@ -101,6 +143,7 @@ impl Catalog {
                 let is_narrow = blob.layout.protection != layout.protection;
                 // A second copy of a blob that something else keeps would only take more space.
                 if (is_narrow || is_wasteful(&blob, live)) && self.is_shared(namespace, id).await? {
+                    plan.shared.insert(id);
                     continue;
                 }
                 plan.stored_bytes += blob.layout.stored_bytes(blob.len);
@@ -108,12 +151,13 @@ impl Catalog {
                 if is_narrow {
                     plan.blobs.insert(id);
                 } else if is_wasteful(&blob, live) {
-                    wasteful.push(id);
+                    let cost_bytes = bundle::cost(blob.layout, blob.len, SHARD_HEADER_BYTES);
+                    wasteful.push(Wasteful { id, live_bytes: live, cost_bytes });
                 }
             }
         }
         if 100 * plan.stored_bytes > FILE_PERCENT * layout.stored_bytes(live_bytes) {
-            plan.blobs.extend(wasteful);
+            plan.blobs.extend(worth_rewriting(layout, wasteful).iter().map(|blob| blob.id));
         }
         Ok(plan)
     }
@@ -148,5 +192,30 @@ impl Catalog {
         }
         // One of the borrowers is this volume.
         Ok(users > 2 || self.engine.get(&keys::namespace(blob.volume).blob(blob)).await?.is_some())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use millrace_core::ids::WriterId;
+
+    use super::*;
+
+    /// How many bytes are rewritten of blobs with these lengths, in which nothing is dead.
+    fn rewritten(lens: &[u64]) -> u64 {
+        let layout = Layout::new("4+2".parse().unwrap());
+        let blob = |(serial, &len)| Wasteful {
+            id: BlobId { volume: VolumeId(1), incarnation: 1, writer: WriterId(1), serial },
+            live_bytes: len,
+            cost_bytes: bundle::cost(layout, len, SHARD_HEADER_BYTES),
+        };
+        worth_rewriting(layout, (0..).zip(lens).map(blob).collect()).iter().map(|blob| blob.live_bytes).sum()
+    }
+
+    #[test]
+    fn the_short_stripe_of_a_log_is_rewritten_only_with_enough_new_bytes() {
+        assert_eq!(rewritten(&[2 << 20, 100, 100, 100]), 300);
+        assert_eq!(rewritten(&[2 << 20, 100]), 0);
+        assert_eq!(rewritten(&[2 << 20, 1 << 20, 1 << 20]), 4 << 20);
     }
 }

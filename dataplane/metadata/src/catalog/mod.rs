@@ -5,6 +5,7 @@
 //! fence in the same batch. That is slower than a volume's owner, and needs no election.
 
 pub mod barrier;
+pub mod bundling;
 pub mod compaction;
 pub mod device_lock;
 pub mod orphans;

@@ -9,7 +9,7 @@ use millrace_core::{clock::unix_seconds, ids::VolumeId, record};
 use millrace_engine::{Batch, Value};
 use millrace_protocol::{
     error::{Error, Result},
-    metadata::{ARCHIVER, COMPACTOR},
+    metadata::{ARCHIVER, BUNDLER, COMPACTOR},
     view::PoolView,
     volume::{Label, Trashed, Volume, VolumeInfo, VolumeSpec},
 };
@@ -60,7 +60,9 @@ impl Catalog {
                 batch.guard(namespace.sequence(), self.engine.get(&namespace.sequence()).await?);
                 let sessions = self.engine.all::<Session>(keys::under(&namespace.sessions())).await?;
                 let mut clients = sessions.into_iter().map(|session| session.client);
-                if let Some(client) = clients.find(|client| ![ARCHIVER, COMPACTOR].contains(&&**client)) {
+                if let Some(client) =
+                    clients.find(|client| ![ARCHIVER, BUNDLER, COMPACTOR].contains(&&**client))
+                {
                     return Err(Error::Mounted(client));
                 }
             }

@@ -5,7 +5,7 @@ use millrace_core::ids::SessionId;
 use millrace_protocol::{
     error::{Error, Result},
     inode::{Entry, MAX_NAME_BYTES},
-    metadata::{Advice, CachedFile, Call, Mutation, Query, Reply, Response},
+    metadata::{Advice, CachedFile, Call, Mutation, Query, Reply, Response, Verdict},
 };
 use tokio::time::Instant;
 
@@ -61,6 +61,14 @@ impl Namespace {
     }
 
     async fn advice(&mut self, activity: Activity, reply: &Result<Reply>) -> Result<Advice> {
+        if let (Activity::Mutating(session), Ok(Reply::Verdicts(verdicts))) = (activity, reply) {
+            let are_behind = verdicts.iter().any(|verdict| {
+                let Verdict::Written(attr) = verdict else { return false };
+                self.readers
+                    .are_behind(session, CachedFile { inode: attr.id, data_version: attr.data_version })
+            });
+            return Ok(if are_behind { Advice::AwaitReaders } else { Advice::None });
+        }
         let Ok(Reply::Attr(attr) | Reply::Copied((_, attr))) = reply else { return Ok(Advice::None) };
         let file = CachedFile { inode: attr.id, data_version: attr.data_version };
         Ok(match activity {

@@ -27,7 +27,7 @@ use crate::{
 };
 
 /// The keys that a commit may add to groups' lists and repair lists. Its other writes take the rest of a batch.
-const MAX_LIST_ENTRIES: usize = 768;
+pub(super) const MAX_LIST_ENTRIES: usize = 768;
 
 type Verdict<T> = std::result::Result<T, Refusal>;
 
@@ -40,14 +40,14 @@ fn refuse_and_discard<T>(errno: i32) -> Verdict<T> {
 }
 
 /// Where a commit's pieces go in a file, and the size that the file then has.
-struct Placement {
-    replacements: Vec<Replacement>,
-    size: u64,
+pub(super) struct Placement {
+    pub replacements: Vec<Replacement>,
+    pub size: u64,
 }
 
 impl Placement {
     /// Fails only with EFBIG.
-    fn of(pieces: &[Piece], mut size: u64) -> Result<Self> {
+    pub fn of(pieces: &[Piece], mut size: u64) -> Result<Self> {
         let mut replacements = Vec::new();
         for piece in pieces {
             let offset = if piece.append { size } else { piece.extent.offset };
@@ -55,6 +55,13 @@ impl Placement {
             replacements.push(Extent { offset, ..piece.extent }.into());
         }
         Ok(Self { replacements, size })
+    }
+
+    /// Whether a piece overwrites part of another.
+    pub fn has_overlaps(&self) -> bool {
+        let mut sorted = self.replacements.clone();
+        sorted.sort_by_key(|replacement| replacement.start);
+        sorted.windows(2).any(|pair| pair[0].end > pair[1].start)
     }
 }
 
@@ -83,6 +90,7 @@ impl Namespace {
             None => self.map_new_bytes(&mut inode, commit, placement).await?,
             Some(read) => self.map_same_bytes(&mut inode, commit, placement, read).await?,
         }
+        self.note_if_small(&inode, &commit.blobs);
         Ok(inode.attr)
     }
 
@@ -92,15 +100,25 @@ impl Namespace {
         if self.volume.is_snapshot() && commit.replaces.is_none() {
             return Err(Error::Invalid("a snapshot cannot change".into()));
         }
-        if commit.pieces.len() > MAX_PIECES || commit.blobs.len() > MAX_BLOBS {
+        self.check_blobs(writer, &commit.blobs, &commit.pieces).await
+    }
+
+    /// Checks that blobs are new ones of this writer's, that the pieces are within them, and that all fit a commit.
+    pub(super) async fn check_blobs(
+        &mut self,
+        writer: WriterId,
+        blobs: &[Written],
+        pieces: &[Piece],
+    ) -> Result<()> {
+        if pieces.len() > MAX_PIECES || blobs.len() > MAX_BLOBS {
             return invalid("is too large");
         }
         let list_entries = |Written { blob, missing, .. }: &Written| blob.groups().len() + missing.len();
-        if commit.blobs.iter().map(list_entries).sum::<usize>() > MAX_LIST_ENTRIES {
+        if blobs.iter().map(list_entries).sum::<usize>() > MAX_LIST_ENTRIES {
             return invalid("is too large");
         }
 
-        for (index, written) in commit.blobs.iter().enumerate() {
+        for (index, written) in blobs.iter().enumerate() {
             if self.has_newer_map(written) {
                 self.map = self.catalog().map().await?;
             }
@@ -108,7 +126,7 @@ impl Namespace {
             let is_own = id.volume == self.volume.id
                 && id.incarnation == self.map.pool.incarnation
                 && id.writer == writer;
-            let is_repeated = commit.blobs[..index].iter().any(|other| other.blob.id == id);
+            let is_repeated = blobs[..index].iter().any(|other| other.blob.id == id);
             if !is_own || is_repeated || self.store.get::<Blob>(&self.keys.blob(id)).await?.is_some() {
                 return invalid("names a blob that is not a new one of this session");
             }
@@ -119,10 +137,10 @@ impl Namespace {
 
         let is_within_blob = |extent: &Extent| {
             let end = extent.blob_offset.saturating_add(extent.len);
-            let written = commit.blobs.iter().find(|written| written.blob.id == extent.blob);
+            let written = blobs.iter().find(|written| written.blob.id == extent.blob);
             extent.len > 0 && written.is_some_and(|written| end <= written.blob.len)
         };
-        if !commit.pieces.iter().all(|piece| is_within_blob(&piece.extent)) {
+        if !pieces.iter().all(|piece| is_within_blob(&piece.extent)) {
             return invalid("has a piece outside its blobs");
         }
         Ok(())
@@ -181,7 +199,10 @@ impl Namespace {
     /// Stores a blob's record, and lists the blob under its groups and under the targets that lack shards of it.
     ///
     /// A move copies only the blobs that its group had when it began, so none may be added after that.
-    async fn record_blob(&mut self, Written { blob, missing, generations, .. }: &Written) -> Result<()> {
+    pub(super) async fn record_blob(
+        &mut self,
+        Written { blob, missing, generations, .. }: &Written,
+    ) -> Result<()> {
         let is_open = |id: &GroupId| self.map.group(*id).is_some_and(Group::is_open);
         if *generations != blob.generations(&self.map) || !blob.groups().iter().all(is_open) {
             return Err(Error::Moved);
@@ -255,12 +276,17 @@ impl Namespace {
         self.edit(inode, replacements).await.map_err(Refusal::keeping_blobs)
     }
 
-    fn is_narrow(&self, blob: &Blob) -> bool {
+    pub(super) fn is_narrow(&self, blob: &Blob) -> bool {
         blob.layout.protection != self.volume.spec.layout.protection
     }
 
     /// Whether the ranges that a rewrite covers still have exactly the extents that it read.
-    async fn is_in_place(&mut self, inode: &Inode, rewrite: &[Replacement], read: &[Extent]) -> Result<bool> {
+    pub(super) async fn is_in_place(
+        &mut self,
+        inode: &Inode,
+        rewrite: &[Replacement],
+        read: &[Extent],
+    ) -> Result<bool> {
         let mut current = Vec::new();
         for run in rewrite.chunk_by(|a, b| a.end == b.start) {
             let start = run[0].start;

@@ -246,9 +246,12 @@ impl Namespace {
             }
         }
 
+        // A file that is now one new extent has left no blob partly used.
+        let is_replaced =
+            inode.attr.extents == 1 && matches!(inode.pending[..done], [only] if only.with.is_some());
         inode.pending.drain(..done);
         inode.attr.stored_bytes -= freed;
-        if freed > 0 && inode.attr.extents > 0 && inode.attr.links > 0 {
+        if freed > 0 && inode.attr.extents > 0 && inode.attr.links > 0 && !is_replaced {
             self.note_for_compaction(inode);
         }
         self.save(inode);
@@ -305,6 +308,8 @@ impl Namespace {
             // A move that ends before the garbage is sorted leaves the blob on its old target.
             let targets = record.targets(&self.map);
             self.discard(record, targets);
+        } else {
+            self.note_thinned_blob(blob);
         }
         Ok(())
     }

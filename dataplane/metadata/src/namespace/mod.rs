@@ -8,7 +8,7 @@
 //! | `calls`, `mutations` | The way in: choosing a call's operation, and applying a mutation once. |
 //! | `directories`, `orphans` | Creating files, folders and symlinks; linking, renaming, removing and listing. |
 //! | `attributes`, `locks` | Modes, times, extended attributes and locks. |
-//! | `commits`, `refusal`, `files` | Changing a file's bytes, and the quota. |
+//! | `commits`, `bundles`, `refusal`, `files` | Changing a file's bytes, and the quota. |
 //! | `extents`, `holes`, `history` | A file's map, and who lately changed it. |
 //! | `sessions`, `rate_shares`, `local_ownership` | What each client has. |
 //! | `cache_grants`, `cache_term`, `grantable`, `recalls`, `readers` | Keeping clients' caches right. |
@@ -27,6 +27,7 @@ pub mod transaction;
 
 mod attributes;
 mod borrowing;
+mod bundles;
 mod cache_term;
 mod calls;
 mod commits;
@@ -64,8 +65,9 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use self::{
-    cache_grants::CacheGrants, copies::Copies, grantable::Effects, history::History, holes::ProvenHoles,
-    locks::Closing, rate_shares::RateShares, readers::Readers, sessions::Sessions, transaction::Transaction,
+    bundles::LatelyNoted, cache_grants::CacheGrants, copies::Copies, grantable::Effects, history::History,
+    holes::ProvenHoles, locks::Closing, rate_shares::RateShares, readers::Readers, sessions::Sessions,
+    transaction::Transaction,
 };
 use crate::{
     catalog::Catalog,
@@ -99,6 +101,7 @@ pub struct Namespace {
     /// Whether any inode may have an unfinished edit. It saves a scan on every round of housekeeping.
     has_unfinished: bool,
     holes: ProvenHoles,
+    lately_noted: LatelyNoted,
     last_call: Instant,
 }
 
@@ -135,6 +138,7 @@ impl Namespace {
             grants,
             has_unfinished: true,
             holes: ProvenHoles::new(),
+            lately_noted: LatelyNoted::new(),
             last_call: Instant::now(),
         })
     }

@@ -7,7 +7,7 @@ use millrace_core::{ids::SessionId, record};
 use millrace_protocol::{
     error::{Error, Result, errno},
     inode::Time,
-    metadata::{Allocation, DirectoryName, Mutation, NewInode, Reply, SLOTS, Tenure, Ticket},
+    metadata::{Allocation, DirectoryName, Mutation, NewInode, Piece, Reply, SLOTS, Tenure, Ticket},
 };
 
 use super::{
@@ -64,10 +64,13 @@ impl Namespace {
     fn undo(&mut self, mutation: &Mutation, blobs: BlobFate) {
         self.roll_back();
         self.effects = Some(Effects::default());
-        if let (BlobFate::Discarded, Mutation::Commit(commit)) = (blobs, mutation) {
-            for written in &commit.blobs {
-                self.discard_unused(written);
-            }
+        let discarded = match (blobs, mutation) {
+            (BlobFate::Discarded, Mutation::Commit(commit)) => &commit.blobs[..],
+            (BlobFate::Discarded, Mutation::CommitBundle(bundle)) => &bundle.blobs,
+            _ => &[],
+        };
+        for written in discarded {
+            self.discard_unused(written);
         }
     }
 
@@ -80,12 +83,22 @@ impl Namespace {
             return;
         }
 
-        let Some(Edited { file, ranges }) = self.edited.take() else { return };
+        let Some(edited) = self.edited.take() else { return };
+        let pieces = if let Mutation::Commit(commit) = mutation { &commit.pieces[..] } else { &[] };
+        self.note_edit(session, edited, pieces);
+    }
+
+    /// Remembers which bytes of a file a session has changed, with these pieces if it committed any.
+    pub(super) fn note_edit(
+        &mut self,
+        session: SessionId,
+        Edited { file, ranges }: Edited,
+        pieces: &[Piece],
+    ) {
         if !ranges.is_empty() {
             self.readers.note_change(session, file);
         }
-        let is_append =
-            matches!(mutation, Mutation::Commit(commit) if commit.pieces.iter().any(|piece| piece.append));
+        let is_append = pieces.iter().any(|piece| piece.append);
         let author = (!is_append).then_some(session);
         self.history.record(file.inode, Change { data_version: file.data_version, author, ranges });
     }
@@ -94,6 +107,9 @@ impl Namespace {
         let session = tenure.session;
         let reply = match *mutation {
             Mutation::Commit(ref commit) => return self.commit(tenure, commit).await.map(Reply::from),
+            Mutation::CommitBundle(ref bundle) => {
+                return self.commit_bundle(tenure, bundle).await.map(Reply::from);
+            }
             _ if self.volume.is_snapshot() && mutation.changes_files() => errno(libc::EROFS),
             Mutation::Create { parent, ref name, mode, uid, gid, device, ref target } => {
                 let new = NewInode { mode, uid, gid };
@@ -138,7 +154,7 @@ impl Namespace {
             }
             Mutation::Barrier => Ok(Reply::Done(())),
         };
-        // Only a commit brings blobs.
+        // Only commits bring blobs.
         reply.map_err(Refusal::keeping_blobs)
     }
 }

@@ -83,6 +83,9 @@ impl Namespace {
                 changes
             }
             Mutation::Commit(ref commit) => vec![commit.inode.into()],
+            Mutation::CommitBundle(ref bundle) => {
+                bundle.members.iter().map(|member| member.inode.into()).collect()
+            }
             Mutation::SetAttr(inode, _)
             | Mutation::Allocate { inode, .. }
             | Mutation::Copy { inode, .. }

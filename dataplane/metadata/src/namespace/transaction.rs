@@ -144,6 +144,11 @@ impl Transaction {
         Ok(())
     }
 
+    /// How many keys the operation in hand writes.
+    pub fn operation_writes(&self) -> usize {
+        self.operation.len()
+    }
+
     /// Forgets the operation in hand.
     pub fn roll_back(&mut self) {
         self.operation.clear();

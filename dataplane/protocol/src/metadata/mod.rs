@@ -7,6 +7,7 @@
 //! protocol version. A name that has been sent must never change, which is why some have a `serde(rename)`.
 
 mod arguments;
+mod bundle;
 mod call;
 mod commit;
 mod following;
@@ -19,6 +20,7 @@ mod session;
 
 pub use self::{
     arguments::{Allocation, DirectoryName, NewInode},
+    bundle::{Bundle, Member, MemberSource, Verdict},
     call::{Call, MAX_TOUCHED, Query},
     commit::{Commit, MAX_BLOBS, MAX_PIECES, Piece, Written},
     following::{CachedFile, MAX_FOLLOWED, Stale, StaleFile},
@@ -29,5 +31,5 @@ pub use self::{
         Advice, Listing, MAX_LISTED_ATTRS, MAX_LISTED_NAMES, Opened, PAGE_EXTENTS, Page, Reply, Response,
     },
     request::Request,
-    session::{ARCHIVER, COMPACTOR, SLOTS, Tenure, Ticket, drainer, is_background},
+    session::{ARCHIVER, BUNDLER, COMPACTOR, SLOTS, Tenure, Ticket, drainer, is_background},
 };

@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
 use super::{
+    bundle::Bundle,
     commit::Commit,
     lock::{Lock, MappedPages},
 };
@@ -99,6 +100,7 @@ pub enum Mutation {
     },
     /// Changes nothing, but ensures that the request slot's last mutation, if not applied yet, never will be.
     Barrier,
+    CommitBundle(Bundle),
 }
 
 impl Mutation {

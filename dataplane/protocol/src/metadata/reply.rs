@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
 use super::{
+    bundle::Verdict,
     following::Stale,
     grant::{Grant, Recalls},
     lock::Lock,
@@ -140,4 +141,5 @@ replies! {
     Share(Rates),
     #[serde(rename = "Forked")]
     VolumeCopy(Option<VolumeInfo>),
+    Verdicts(Vec<Verdict>),
 }

@@ -30,6 +30,7 @@ pub struct Ticket {
 
 /// The names of the manager's sessions.
 pub const ARCHIVER: &str = "archiver";
+pub const BUNDLER: &str = "bundler";
 pub const COMPACTOR: &str = "compactor";
 
 /// The name of the session in which a node drains its local tier.
@@ -39,5 +40,5 @@ pub fn drainer(node: &str) -> String {
 
 /// Whether a session of this name is the manager's or a drainer's, and so serves no program.
 pub fn is_background(client: &str) -> bool {
-    [ARCHIVER, COMPACTOR].contains(&client) || client.starts_with(&drainer(""))
+    [ARCHIVER, BUNDLER, COMPACTOR].contains(&client) || client.starts_with(&drainer(""))
 }

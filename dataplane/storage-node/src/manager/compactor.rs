@@ -69,6 +69,7 @@ impl Compactor<'_> {
             let can_write = |layout: Layout| self.client.view().has_whole_group(layout.protection);
             let plan = self.catalog.plan_compaction(note, can_write).await?;
             if plan.blobs.is_empty() || plan.stored_bytes >= stored_bytes {
+                self.catalog.pass_on(note, &plan.shared).await?;
                 return Ok(if plan.must_wait { Visit::TryLater } else { Visit::Done });
             }
             stored_bytes = plan.stored_bytes;

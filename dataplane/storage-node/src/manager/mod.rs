@@ -1,12 +1,13 @@
 //! The manager: the one elected storage node that does the pool's background work.
 //!
-//! It plans moves, sorts garbage, empties the trash, compacts and archives files, and asks for backups. It touches no
-//! drive itself: it edits the metadata, or reads and writes files as any client would. A manager learns that it has
-//! been deposed only at its next check, so two may overlap for a while, and every task must be safe in spite of that.
+//! It plans moves, sorts garbage, empties the trash, compacts, bundles and archives files, and asks for backups. It
+//! touches no drive itself: it edits the metadata, or reads and writes files as any client would. A manager learns that
+//! it has been deposed only at its next check, so two may overlap for a while, and every task must be safe all the same.
 //!
 //! A task's state is only in memory, and starts afresh with each term of office.
 
 mod backups;
+mod bundler;
 mod compactor;
 mod gauges;
 mod planner;
@@ -20,7 +21,7 @@ use millrace_core::ids::PoolId;
 use millrace_metadata::{catalog::Catalog, membership::Membership, server::Server};
 use tokio::time::{Instant, sleep};
 
-use self::{compactor::Compactor, planner::Planner};
+use self::{bundler::Bundler, compactor::Compactor, planner::Planner};
 use crate::{
     archive::{Archiver, DueVolumes},
     config::Timing,
@@ -89,6 +90,7 @@ impl Manager {
         let timing = self.timing;
         let mut planner = Planner::new(timing.rebuild_delay);
         let compactor = Compactor { catalog: &self.catalog, client: &self.client };
+        let mut bundler = Bundler::new(&self.catalog, &self.client, timing);
         let archiver = Archiver::new(&self.catalog, &self.client, self.server.archive.get(), timing);
         let mut short_since = None;
         let mut due_volumes = DueVolumes::new();
@@ -104,6 +106,7 @@ impl Manager {
             repeat!("sort garbage", POLL_INTERVAL, self.sort_garbage()),
             repeat!("empty the trash", POLL_INTERVAL, self.empty_trash(&mut short_since)),
             repeat!("compact files", COMPACTION_INTERVAL, compactor.pass()),
+            repeat!("bundle small files", timing.bundling_delay / 3, bundler.pass()),
             repeat!("remove old revisions", POLL_INTERVAL, self.remove_old_revisions()),
             repeat!("maintain metadata", MAINTENANCE_INTERVAL, self.maintain_metadata()),
             repeat!("back up metadata", POLL_INTERVAL, self.back_up()),

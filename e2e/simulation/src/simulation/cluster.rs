@@ -360,18 +360,15 @@ impl Cluster {
         for target in &map.targets {
             let disk = self.disks.iter().find(|disk| disk.id == target.drive).unwrap();
             for (id, file) in disk.files.lock().iter().filter(|_| !*disk.is_dead.lock()) {
-                let live_shards = blobs
-                    .iter()
-                    .find(|blob| blob.id == *id)
-                    .map(|blob| blob.shards_on(&map, target.id))
-                    .unwrap_or_default();
+                let blob = blobs.iter().find(|blob| blob.id == *id);
+                let live_shards = blob.map(|blob| blob.shards_on(&map, target.id)).unwrap_or_default();
                 let is_stale = |(stripe, slot): (u32, &[u8])| {
                     slot[..4] != [0; 4] && live_shards.iter().all(|shard| shard.stripe != stripe)
                 };
-                if live_shards.is_empty()
-                    || (0..).zip(file.lock().bytes.chunks(super::disk::SLOT_BYTES)).any(is_stale)
-                {
-                    let state = if blobs.iter().any(|blob| blob.id == *id) { "committed" } else { "dead" };
+                let has_stale_slot =
+                    |blob| (0..).zip(file.lock().bytes.chunks(super::disk::slot_bytes(blob))).any(is_stale);
+                if live_shards.is_empty() || blob.is_some_and(has_stale_slot) {
+                    let state = if blob.is_some() { "committed" } else { "dead" };
                     return Some(format!("target {} has shards of the {state} blob {id}", target.id));
                 }
             }

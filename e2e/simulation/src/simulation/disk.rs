@@ -4,7 +4,8 @@ use std::{collections::BTreeMap, io, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 use millrace_core::{
-    buffer::Buffer,
+    blob::Blob,
+    buffer::{Buffer, PAGE_BYTES},
     ids::{BlobId, DriveId},
 };
 use millrace_storage_node::backup::files::Files;
@@ -18,8 +19,11 @@ use tokio::time::Instant;
 use super::world::{Bug, Checker, Process, World};
 
 const SECTOR_BYTES: usize = 512;
-/// A header and a cell, of a page each.
-pub const SLOT_BYTES: usize = 8192;
+
+/// The size of a blob's shard slots: a page of header, and a cell. A bundle's cells may be larger than its volume's.
+pub fn slot_bytes(blob: &Blob) -> usize {
+    PAGE_BYTES + blob.layout.cell_bytes as usize
+}
 
 #[derive(Clone, Default)]
 pub struct Contents {
@@ -271,7 +275,9 @@ impl BlobFile for File {
 
     async fn punch(&self, offset: u64, len: u64) -> io::Result<()> {
         self.0.access().await?;
-        let stripe = (offset as usize / SLOT_BYTES) as u32;
+        // Of a blob that has never had a record, no stripe is live.
+        let slot_bytes = self.0.world().recorded.lock().get(&self.1).map(slot_bytes);
+        let stripe = slot_bytes.map_or(0, |slot_bytes| offset as usize / slot_bytes) as u32;
         if !self.has_others_shard(stripe).await {
             self.0.0.check_freeing(self.0.world(), self.1, Some(stripe));
         }

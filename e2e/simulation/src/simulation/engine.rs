@@ -19,6 +19,22 @@ use super::{
 
 const TIMEOUT: Duration = Duration::from_secs(3);
 
+/// Counts the new blobs that a batch gives to several files. In a move, each of those files leaves another blob.
+fn count_bundles(world: &World, writes: &Writes) {
+    let references = Vec::from_iter(writes.iter().filter(|(key, _)| kind(key) == Some(b'r')));
+    let leaves_a_blob =
+        |inode: &[u8]| references.iter().any(|(key, count)| count.is_none() && key.ends_with(inode));
+    for (key, record) in writes.iter().filter(|(key, _)| kind(key) == Some(b'b')) {
+        let blob = &key[10..];
+        let is_own = blob.starts_with(&key[1..9]);
+        let files = Vec::from_iter(references.iter().filter_map(|(key, _)| key[10..].strip_prefix(blob)));
+        if record.is_some() && is_own && files.len() > 1 {
+            let mut bundles = world.bundles.lock();
+            if files.into_iter().all(leaves_a_blob) { bundles.settled += 1 } else { bundles.synced += 1 }
+        }
+    }
+}
+
 /// Applies a batch if its guards pass, with any planted bug, and checks that it commits no blob that was freed.
 fn commit(store: &mut Store, world: &World, batch: Batch) -> Result<bool> {
     if batch.lease.is_some_and(|lease| !store.terms.contains_key(&lease.0)) {
@@ -32,6 +48,9 @@ fn commit(store: &mut Store, world: &World, batch: Batch) -> Result<bool> {
     }
     let written: Vec<Key> = batch.writes.keys().cloned().collect();
     let is_restoring = store.keys.contains_key(&b"restore"[..]);
+    if !is_restoring {
+        count_bundles(world, &batch.writes);
+    }
     for (key, value) in batch.writes {
         store.leased.remove(&key);
         let Some(mut value) = value else {

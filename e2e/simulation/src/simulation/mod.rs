@@ -64,6 +64,7 @@ async fn scenario(world: Arc<World>) {
         sweep_interval: seconds(10..30),
         backup_interval: seconds(1..3),
         trash_retention: Duration::ZERO,
+        bundling_delay: seconds(2..5),
     };
     let catalog = Catalog { engine: Arc::new(RemoteEngine(outsider.clone())) };
     let model = Model::new(world.clone(), is_strict);
@@ -123,7 +124,7 @@ async fn scenario(world: Arc<World>) {
     settle(&world, Checker::BacklogsDrain, backlog).await;
     // Sessions that crashes left behind may outlast the run, unless they are replaced.
     for VolumeInfo { volume, .. } in catalog.volumes().await.unwrap() {
-        for name in ["archiver", "compactor", "tier:0", "tier:1"] {
+        for name in ["archiver", "bundler", "compactor", "tier:0", "tier:1"] {
             let _ = mount_as(&outsider, volume.id, name).await.0.unmount().await;
         }
     }
@@ -158,7 +159,7 @@ async fn scenario(world: Arc<World>) {
     }
     settle(&world, Checker::NothingDeadIsLeft, async || {
         let is_dead = |key: &&Vec<u8>| {
-            b"AEBGHPY".contains(&key[0]) || store::kind(key).is_some_and(|kind| b"bhrow".contains(&kind))
+            b"AEBGHPYZ".contains(&key[0]) || store::kind(key).is_some_and(|kind| b"bhrow".contains(&kind))
         };
         let key =
             world.store.lock().keys.keys().find(is_dead).map(|key| format!("the key {}", key.escape_ascii()));

@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
+use futures::future::join_all;
 use millrace_client::{
     error::{Error, Result},
     fs::Placement,
@@ -16,6 +17,9 @@ use crate::{
 
 pub const LOG: &str = "log";
 const MAX_WRITE_BYTES: usize = 40_000;
+/// More files than a mount has lanes for, so that some share a bundle.
+const BURST_FILES: usize = 8;
+const MAX_SMALL_BYTES: usize = 3000;
 
 #[derive(Clone, Default)]
 struct File {
@@ -26,6 +30,12 @@ struct File {
     /// Its creation or its removal has not been acknowledged.
     may_be_absent: bool,
     readers: u32,
+}
+
+impl File {
+    fn is_settled(&self) -> bool {
+        self.doubt.is_none() && !self.may_be_absent && self.readers == 0
+    }
 }
 
 pub struct Model {
@@ -66,17 +76,20 @@ impl Model {
     }
 
     pub async fn step(&self, client: &Client) {
-        let is_settled = |file: &File| file.doubt.is_none() && !file.may_be_absent && file.readers == 0;
         let _era = self.era.lock().clone();
         let fresh = format!("f{:x}", fastrand::u32(..));
-        let (what, name, outcome) =
-            match (fastrand::u8(..10), self.choose(is_settled), self.choose(|file| !file.may_be_absent)) {
-                (0 | 1, Some(name), _) => ("overwrite", name.clone(), self.overwrite(client, &name).await),
-                (2, Some(name), _) => ("remove", name.clone(), self.remove(client, &name).await),
-                (3..6, _, Some(name)) => ("read", name.clone(), self.read(client, &name).await),
-                (6 | 7, ..) => ("append to", LOG.into(), self.append(client).await),
-                _ => ("save", fresh.clone(), self.save(client, &fresh).await),
-            };
+        let (what, name, outcome) = match (
+            fastrand::u8(..11),
+            self.choose(File::is_settled),
+            self.choose(|file| !file.may_be_absent),
+        ) {
+            (0 | 1, Some(name), _) => ("overwrite", name.clone(), self.overwrite(client, &name).await),
+            (2, Some(name), _) => ("remove", name.clone(), self.remove(client, &name).await),
+            (3..6, _, Some(name)) => ("read", name.clone(), self.read(client, &name).await),
+            (6 | 7, ..) => ("append to", LOG.into(), self.append(client).await),
+            (8, ..) => ("save a burst", fresh.clone(), self.save_burst(client, &fresh).await),
+            _ => ("save", fresh.clone(), self.save(client, &fresh).await),
+        };
         self.world.note(format!("{what} {name}: {outcome:?}"));
         match outcome.map_err(|error| (error.errno(), error)) {
             Err((libc::EEXIST | libc::ENOENT, error)) => {
@@ -94,6 +107,40 @@ impl Model {
         client.create(name).await?;
         self.with(name, |file| file.may_be_absent = false);
         self.overwrite(client, name).await
+    }
+
+    /// Closes many small files and the log at once, and then removes some of the files, which thins their bundles.
+    async fn save_burst(&self, client: &Client, prefix: &str) -> Result<()> {
+        let names = Vec::from_iter((0..BURST_FILES).map(|number| format!("{prefix}-{number}")));
+        let log = client.open(LOG).await?;
+        let opened = join_all(names.iter().map(|name| self.create_and_open(client, name))).await;
+        let saves =
+            names.iter().zip(opened).map(async |(name, handle)| self.fill(client, name, handle?).await);
+        let (saved, appended) = tokio::join!(biased; join_all(saves), self.append_through(client, log));
+        saved.into_iter().collect::<Result<()>>().and(appended)?;
+
+        for name in names.iter().filter(|_| fastrand::bool()) {
+            if self.files.lock().get(name).is_some_and(File::is_settled) {
+                self.remove(client, name).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Makes a file that is in doubt from the start, so that no other step changes it before it is filled.
+    async fn create_and_open(&self, client: &Client, name: &str) -> Result<u64> {
+        let bytes = random_bytes(fastrand::u64(..), fastrand::usize(1..MAX_SMALL_BYTES));
+        self.with(name, |file| *file = File { doubt: Some(bytes), may_be_absent: true, ..File::default() });
+        client.create(name).await?;
+        self.with(name, |file| file.may_be_absent = false);
+        client.open(name).await
+    }
+
+    async fn fill(&self, client: &Client, name: &str, handle: u64) -> Result<()> {
+        let bytes = self.with(name, |file| file.doubt.clone().unwrap());
+        client.write(handle, 0, &bytes).await.and(client.0.release(handle).await)?;
+        self.with(name, |file| file.bytes = file.doubt.take().unwrap());
+        Ok(())
     }
 
     async fn overwrite(&self, client: &Client, name: &str) -> Result<()> {
@@ -126,9 +173,12 @@ impl Model {
     }
 
     async fn append(&self, client: &Client) -> Result<()> {
+        self.append_through(client, client.open(LOG).await?).await
+    }
+
+    async fn append_through(&self, client: &Client, handle: u64) -> Result<()> {
         let number = self.records.lock().len();
         self.records.lock().push(false);
-        let handle = client.open(LOG).await?;
         client
             .0
             .write(&mut cx(), handle, Placement::End, &(number as u64).to_le_bytes())

@@ -62,6 +62,15 @@ pub enum Bug {
     RecallsAreEmpty,
 }
 
+/// How many blobs have been committed into several files at once.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Bundles {
+    /// Those of files that were synced together.
+    pub synced: u32,
+    /// Those into which the manager moved files.
+    pub settled: u32,
+}
+
 pub struct World {
     pub bug: Option<Bug>,
     pub began: Instant,
@@ -82,6 +91,7 @@ pub struct World {
     pub freed: Mutex<BTreeMap<BlobId, Vec<Option<DriveId>>>>,
     /// The last record of every blob that has had one.
     pub recorded: Mutex<BTreeMap<BlobId, Blob>>,
+    pub bundles: Mutex<Bundles>,
     pub violation: Mutex<Option<(Checker, String)>>,
     pub violated: CancellationToken,
     pub history: Mutex<(Vec<String>, DefaultHasher)>,
@@ -102,6 +112,7 @@ impl World {
             lossy_until: began.into(),
             freed: Mutex::default(),
             recorded: Mutex::default(),
+            bundles: Mutex::default(),
             violation: Mutex::default(),
             violated: CancellationToken::new(),
             history: Mutex::default(),

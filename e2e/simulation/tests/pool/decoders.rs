@@ -20,8 +20,8 @@ use millrace_protocol::{
     error::Error as MetadataError,
     inode::Attr,
     metadata::{
-        Call, Changes, Commit, Lock, LockMode, Mutation, Opened, Query, Reply, Request, Response, Tenure,
-        Ticket, Written,
+        Bundle, Call, Changes, Commit, Lock, LockMode, Member, MemberSource, Mutation, Opened, Query, Reply,
+        Request, Response, Tenure, Ticket, Written,
     },
     target,
     volume::Volume,
@@ -127,7 +127,13 @@ fn calls(tenure: Tenure, file: InodeId, blob: &Blob, map: &PoolMap) -> Vec<Call>
         end: 9,
         guards_memory: false,
     };
+    let member = Member {
+        inode,
+        pieces: vec![millrace_protocol::metadata::Piece { extent, append: true }],
+        source: MemberSource::Writes(millrace_protocol::inode::Time(1, 1)),
+    };
     let mutations = [
+        Mutation::CommitBundle(Bundle { blobs: vec![written.clone()], members: vec![member] }),
         Mutation::Commit(Commit {
             ownership: None,
             inode,
@@ -242,6 +248,10 @@ async fn servers_answer_forged_requests_and_keep_serving() {
                 if let Mutation::Commit(commit) = mutation {
                     commit.blobs[0].blob.id.serial = round;
                     commit.pieces[0].extent.blob.serial = round;
+                }
+                if let Mutation::CommitBundle(bundle) = mutation {
+                    bundle.blobs[0].blob.id.serial = 1000 + round;
+                    bundle.members[0].pieces[0].extent.blob.serial = 1000 + round;
                 }
             }
             // By position, so that more of the changes fall on values.

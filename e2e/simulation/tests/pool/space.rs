@@ -2,6 +2,7 @@
 
 use std::{os::unix::fs::MetadataExt, sync::atomic::Ordering};
 
+use millrace_client::fs::Placement;
 use millrace_engine::Engine;
 use millrace_protocol::metadata::{Allocation, Changes};
 use millrace_simulation::{
@@ -103,10 +104,40 @@ async fn truncating_punching_overwriting_and_slow_writing_all_settle_near_the_li
     })
     .await;
     let slow = client.stat("slow").await.unwrap();
-    assert!(slow.extents < 3 && client.stat("punched").await.unwrap().stored_bytes == len as u64 / 4);
+    assert!(slow.extents < 4 && client.stat("punched").await.unwrap().stored_bytes == len as u64 / 4);
     for ((name, bytes), handle) in files.iter().zip(handles) {
         assert!(client.read(handle).await.unwrap() == *bytes, "{name}");
     }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn appends_and_overwrites_do_not_have_the_bytes_around_them_written_again() {
+    let bed = Bed::new(3, "2+1", None).await;
+    let client = bed.client("a").await;
+    let mut bytes = random_bytes(1, 48 * CELL_BYTES);
+    client.save("log", &bytes).await.unwrap();
+    let first = bed.catalog.blobs_of(bed.volume, None).await.unwrap();
+
+    let handle = client.open("log").await.unwrap();
+    for at in (0..bytes.len()).step_by(2 * CELL_BYTES) {
+        client.write(handle, at, &[7; 4096]).await.unwrap();
+        bytes[at..][..4096].fill(7);
+    }
+    client.0.release(handle).await.unwrap();
+    for event in 0..64 {
+        let handle = client.open("log").await.unwrap();
+        client.0.write(&mut cx(), handle, Placement::End, &[event; 100]).await.unwrap();
+        client.0.release(handle).await.unwrap();
+        bytes.extend([event; 100]);
+    }
+
+    // Two for each overwrite, and what is left of the appends.
+    eventually("the appends are merged", async || client.stat("log").await.unwrap().extents <= 48 + 17).await;
+    client.0.compact().await;
+    let blobs = bed.catalog.blobs_of(bed.volume, None).await.unwrap();
+    let new_bytes: u64 = blobs.iter().filter(|blob| !first.contains(blob)).map(|blob| blob.len).sum();
+    assert!(new_bytes <= 2 * (24 * 4096 + 64 * 100), "{new_bytes}");
+    assert!(client.load("log").await.unwrap() == bytes);
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -7,6 +7,7 @@
 //! `pages`, and both come before the mount's [`Table`].
 
 mod baseline;
+mod lanes;
 mod pages;
 mod reads;
 mod table;
@@ -24,9 +25,10 @@ use tokio::time::Instant;
 
 pub use self::{
     baseline::{BLOCK_BYTES, Folder as BaselineFolder, Original},
+    lanes::{Gathering, Lanes, Outcome, SmallBatch, Waiting},
     pages::{Baselines, Copying, Dirty, LockReport, Pages},
     reads::{CHUNK_BYTES, Chunk, Reads},
-    table::{FileWindow, Table},
+    table::{FileWindow, Fragments, Table},
     writes::{Batch, DirtySpool, Spooling, Unsynced, Writes},
 };
 use crate::{

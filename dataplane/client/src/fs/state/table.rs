@@ -9,6 +9,7 @@ use std::{
 use lru::LruCache;
 use millrace_core::ids::InodeId;
 use millrace_protocol::inode::Attr;
+use tokio::time::Instant;
 
 use super::{Handle, OpenFile};
 
@@ -16,10 +17,18 @@ const REMEMBERED_INODES: NonZeroUsize = NonZeroUsize::new(16_384).expect("not ze
 const REMEMBERED_COMMITS: NonZeroUsize = NonZeroUsize::new(4096).expect("not zero");
 
 /// One of the equal ranges into which compaction cuts a file.
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct FileWindow {
     pub inode: InodeId,
     pub index: u64,
+}
+
+/// The small pieces that a window has been given since compaction last looked at it.
+pub struct Fragments {
+    /// When the last was committed.
+    pub written: Instant,
+    /// How much they call for a look while the window is still being written.
+    pub urgency: u32,
 }
 
 /// The state that a whole mount shares. No lock of a file is taken while this is locked.
@@ -32,7 +41,7 @@ pub struct Table {
     /// The data version of each file that the kernel may have cached pages of.
     pub kernel_versions: LruCache<InodeId, u64>,
     /// Windows of files that were written in small pieces, for compaction to look at.
-    pub fragmented: BTreeSet<FileWindow>,
+    pub fragmented: BTreeMap<FileWindow, Fragments>,
     /// If the volume is archived: the files opened since the owner was last told.
     pub opened: BTreeSet<InodeId>,
     /// Nameless files that the owner may have been told this client does not have open.
@@ -49,7 +58,7 @@ impl Table {
             last_handle: 0,
             committed: LruCache::new(REMEMBERED_COMMITS),
             kernel_versions: LruCache::new(REMEMBERED_INODES),
-            fragmented: BTreeSet::new(),
+            fragmented: BTreeMap::new(),
             opened: BTreeSet::new(),
             releasing: BTreeSet::new(),
             directories: LruCache::new(REMEMBERED_INODES),

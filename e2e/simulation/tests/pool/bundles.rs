@@ -1,0 +1,298 @@
+//! Small files that share blobs: as they are synced together, and as the manager moves them later.
+//!
+//! `SMALL_FILES=1000000` runs the test of their space at full size.
+
+use std::{os::unix::fs::MetadataExt, sync::atomic::Ordering, time::Duration};
+
+use futures::{StreamExt, future::join_all, stream};
+use millrace_client::fs::{HandleOffset, Placement};
+use millrace_core::{blob::Blob, ids::InodeId};
+use millrace_engine::Engine;
+use millrace_protocol::{
+    error::Error as MetadataError,
+    inode::{Extent, Time},
+    metadata::{
+        Bundle, Call, Changes, Member, MemberSource, Mutation, Opened, Page, Piece, Request, Ticket, Verdict,
+        Written,
+    },
+    volume::{VolumeCopy, VolumeSpec},
+};
+use millrace_simulation::{
+    bed::Bed,
+    client::{Client, cx},
+    helpers::{eventually, random_bytes},
+};
+use millrace_storage_node::config::Timing;
+
+const FILE_BYTES: usize = 4096;
+
+/// A pool whose manager moves small files within seconds.
+async fn eager_bed(nodes: usize, protection: &str) -> Bed {
+    let timing = Timing { bundling_delay: Duration::from_millis(1500), ..Timing::default() };
+    Bed::timed(nodes, protection, None, timing).await
+}
+
+/// A pool whose manager leaves small files as they were written.
+async fn idle_bed(quota_bytes: Option<u64>) -> Bed {
+    let timing = Timing { bundling_delay: Duration::from_hours(1), ..Timing::default() };
+    Bed::timed(3, "2+1", quota_bytes, timing).await
+}
+
+fn contents(number: usize) -> Vec<u8> {
+    random_bytes(number as u64, FILE_BYTES)
+}
+
+fn shard_bytes(bed: &Bed) -> u64 {
+    let files = (0..bed.nodes.len()).flat_map(|node| bed.files_on(node));
+    files.flat_map(|path| path.metadata()).map(|file| 512 * file.blocks()).sum()
+}
+
+async fn blobs(bed: &Bed) -> Vec<Blob> {
+    bed.catalog.blobs_of(bed.volume, None).await.unwrap()
+}
+
+/// Saves files one after another, so that each has a blob of its own.
+async fn save_apart(client: &Client, count: usize) {
+    for number in 0..count {
+        client.save(&number.to_string(), &contents(number)).await.unwrap();
+    }
+}
+
+async fn open_new(client: &Client, count: usize) -> Vec<u64> {
+    let open = async |number: usize| {
+        let attr = client.create(&number.to_string()).await.unwrap();
+        client.0.open_created(attr, true).unwrap().handle
+    };
+    join_all((0..count).map(open)).await
+}
+
+async fn expect_contents(client: &Client, numbers: impl Iterator<Item = usize>) {
+    let check = async |number: usize| {
+        assert!(client.load(&number.to_string()).await.unwrap() == contents(number), "file {number}");
+    };
+    stream::iter(numbers).for_each_concurrent(16, check).await;
+}
+
+/// Waits for the drives to have at most twice the bytes of so many files, for as long as they keep shrinking.
+async fn expect_at_most_twice(bed: &Bed, files: usize) {
+    let mut bytes = shard_bytes(bed);
+    while bytes > (2 * files * FILE_BYTES) as u64 {
+        eventually("the drives have less", async || shard_bytes(bed) < bytes).await;
+        bytes = shard_bytes(bed);
+    }
+    println!(
+        "measured: {files} files take {:.2} times their bytes",
+        bytes as f64 / (files * FILE_BYTES) as f64
+    );
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn small_files_take_at_most_twice_their_bytes_and_give_the_space_back() {
+    let count = std::env::var("SMALL_FILES").map_or(768, |count| count.parse().unwrap());
+    let bed = eager_bed(6, "4+2").await;
+    let client = bed.client("a").await;
+    let save = async |number: usize| client.save(&number.to_string(), &contents(number)).await.unwrap();
+    stream::iter(0..count).for_each_concurrent(16, save).await;
+    expect_at_most_twice(&bed, count).await;
+
+    // Its map is of a bundle that is about to go.
+    let early = client.open("0").await.unwrap();
+    let remove = async |number: usize| client.remove(&number.to_string()).await.unwrap();
+    stream::iter((0..count).filter(|number| number % 8 != 0)).for_each_concurrent(16, remove).await;
+    expect_at_most_twice(&bed, count.div_ceil(8)).await;
+    assert!(client.read(early).await.unwrap() == contents(0));
+    client.0.release(early).await.unwrap();
+
+    let checked = client.0.check(|path, finding| panic!("{path}: {finding:?}")).await.unwrap();
+    assert_eq!(checked.files, count.div_ceil(8) as u64);
+    assert!(
+        checked.shards < 2 * checked.files,
+        "a bundle is checked once, and not for each file: {checked:?}"
+    );
+    expect_contents(&client, (0..count).step_by(8)).await;
+
+    stream::iter((0..count).step_by(8)).for_each_concurrent(16, remove).await;
+    bed.expect_no_shards().await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn files_that_are_synced_together_share_blobs_and_append_once_through_doubt() {
+    let bed = idle_bed(None).await;
+    let client = bed.client("a").await;
+    let handles = open_new(&client, 64).await;
+    for half in [0..FILE_BYTES / 2, FILE_BYTES / 2..FILE_BYTES] {
+        for (number, handle) in handles.iter().enumerate() {
+            client
+                .0
+                .write(&mut cx(), *handle, Placement::End, &contents(number)[half.clone()])
+                .await
+                .unwrap();
+        }
+        client.0.flush_all().await.unwrap();
+        if half.start == 0 {
+            let count = blobs(&bed).await.len();
+            println!("measured: 64 files that were synced together took {count} blobs");
+            assert!(count <= 16, "{count}");
+            // The next commit is applied, and its owner stops before it can say so.
+            bed.engine.commits.store(0, Ordering::Relaxed);
+            bed.engine.one_in.store(1 << 20, Ordering::Relaxed);
+        }
+    }
+    expect_contents(&bed.client("b").await, 0..64).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_file_that_is_over_the_quota_fails_alone() {
+    let bed = idle_bed(Some(20 * FILE_BYTES as u64)).await;
+    let client = bed.client("a").await;
+    let handles = open_new(&client, 32).await;
+    for (number, handle) in handles.iter().enumerate() {
+        client.write(*handle, 0, &contents(number)).await.unwrap();
+    }
+    let closed = join_all(handles.iter().map(|handle| client.0.release(*handle))).await;
+    let saved = Vec::from_iter((0..32).filter(|&number| closed[number].is_ok()));
+    assert_eq!(saved.len(), 20);
+    assert!(
+        closed.iter().filter_map(|closed| closed.as_ref().err()).all(|error| error.errno() == libc::ENOSPC)
+    );
+    expect_contents(&client, saved.into_iter()).await;
+
+    for number in 0..32 {
+        client.remove(&number.to_string()).await.unwrap();
+    }
+    bed.expect_no_shards().await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_move_passes_over_files_that_have_changed_and_costs_the_others_no_time_or_version() {
+    let bed = idle_bed(None).await;
+    let client = bed.client("a").await;
+    save_apart(&client, 8).await;
+    let volume = bed.catalog.volume(bed.volume).await.unwrap().volume;
+    let candidates = bed.catalog.bundling_candidates(&volume, &blobs(&bed).await).await.unwrap();
+    let pages = candidates.into_iter().map(|found| Page {
+        attr: found.attr,
+        extents: found.extents,
+        blobs: vec![found.blob],
+        end: u64::MAX,
+    });
+
+    let handle = client.open("0").await.unwrap();
+    client.write(handle, 9, b"newer").await.unwrap();
+    client.0.release(handle).await.unwrap();
+    let shorter = Changes { size: Some(10), ..Changes::default() };
+    client.0.set_attr(&mut cx(), client.stat("1").await.unwrap().id, None, shorter).await.unwrap();
+    let before = client.stat("2").await.unwrap();
+
+    assert_eq!(client.0.rebundle(pages.collect()).await.unwrap(), 6);
+    assert_eq!(client.stat("2").await.unwrap(), before);
+    assert_eq!(&client.load("0").await.unwrap()[9..14], b"newer");
+    assert!(client.load("1").await.unwrap() == contents(1)[..10]);
+    expect_contents(&client, 2..8).await;
+    let notes = bed.catalog.compaction_notes(None).await.unwrap();
+    assert!(notes.iter().all(|note| note.inode != before.id), "a moved file needs no compaction");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_owner_judges_each_member_and_answers_a_repeat_from_its_slot() {
+    let bed = idle_bed(None).await;
+    let client = bed.client("a").await;
+    client.save("model", &contents(0)).await.unwrap();
+    let good = client.create("good").await.unwrap().id;
+    let overlapping = client.create("overlapping").await.unwrap().id;
+    let pool = bed.pool(Duration::from_secs(60)).await;
+    let open = Call::Open { client: "raw".into(), resume: false };
+    let opened: Box<Opened> = pool.metadata.call(Request::Namespace(bed.volume, open)).await.unwrap();
+
+    let mut blob = blobs(&bed).await.remove(0);
+    blob.id.writer = opened.tenure.writer;
+    let map = bed.catalog.view().await.unwrap().map;
+    let piece =
+        |append| Piece { extent: Extent { offset: 0, len: 7, blob: blob.id, blob_offset: 0 }, append };
+    let member = |inode, pieces| Member { inode, pieces, source: MemberSource::Writes(Time(5, 0)) };
+    let send = async |sequence, members: &[Member]| {
+        let generations = blob.generations(&map);
+        let written =
+            Written { blob: blob.clone(), missing: Vec::new(), generations, targets: blob.targets(&map) };
+        let bundle = Mutation::CommitBundle(Bundle { blobs: vec![written], members: members.to_vec() });
+        let call =
+            Call::Mutate(opened.tenure, Ticket { slot: 0, sequence, origin: None, time: None }, bundle);
+        pool.metadata.call::<Vec<Verdict>>(Request::Namespace(bed.volume, call)).await
+    };
+
+    let twice = [member(good, vec![piece(true)]), member(good, vec![piece(false)])];
+    assert!(matches!(send(1, &twice).await, Err(MetadataError::Invalid(_))));
+    let members = [
+        member(InodeId(999), vec![piece(false)]),
+        member(InodeId::ROOT, vec![piece(false)]),
+        member(overlapping, vec![piece(true), piece(false)]),
+        member(good, vec![piece(true)]),
+    ];
+    for _ in 0..2 {
+        let verdicts = send(2, &members).await.unwrap();
+        let [Verdict::Declined, Verdict::Declined, Verdict::Declined, Verdict::Written(attr)] = verdicts[..]
+        else {
+            panic!("{verdicts:?}");
+        };
+        assert_eq!((attr.size, attr.modified), (7, Time(5, 0)));
+    }
+    assert_eq!(client.stat("good").await.unwrap().size, 7);
+    assert_eq!(client.stat("overlapping").await.unwrap().size, 0);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn files_that_a_snapshot_shares_stay_until_a_survey_finds_that_it_has_gone() {
+    let mut bed = idle_bed(None).await;
+    let client = bed.client("a").await;
+    save_apart(&client, 16).await;
+    client.create("copy").await.unwrap();
+    let [from, to] = [client.open("0").await.unwrap(), client.open("copy").await.unwrap()];
+    let start = |handle| HandleOffset { handle, offset: 0 };
+    client.0.copy(&mut cx(), start(from), start(to), FILE_BYTES as u64).await.unwrap();
+
+    let volume = bed.catalog.volume(bed.volume).await.unwrap().volume;
+    let spec = VolumeSpec { name: "snapshot".into(), ..volume.spec.clone() };
+    let pool = bed.pool(Duration::from_secs(60)).await;
+    let request = VolumeCopy { spec, quota_bytes: None, is_snapshot: true };
+    let snapshot = pool.metadata.copy_volume(bed.volume, request).await.unwrap().volume;
+    for volume in [&volume, &snapshot] {
+        assert!(bed.catalog.bundling_candidates(volume, &blobs(&bed).await).await.unwrap().is_empty());
+    }
+
+    // With no notes, the files are as an earlier release would have left them.
+    for note in bed.catalog.bundling_notes().await.unwrap() {
+        bed.catalog.strike_bundling_note(note).await.unwrap();
+    }
+    bed.delete(snapshot.id).await;
+    bed.timing.bundling_delay = Duration::from_millis(100);
+    bed.timing.sweep_interval = Duration::from_secs(1);
+    for node in 0..3 {
+        bed.stop(node).await;
+        bed.start(node).await;
+    }
+    eventually("the files share one blob", async || blobs(&bed).await.len() == 1).await;
+    bed.stop((bed.owner().await + 1) % 3).await;
+    expect_contents(&client, 0..16).await;
+    assert!(client.load("copy").await.unwrap() == contents(0));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_bundle_whose_files_are_all_cut_short_gives_its_space_back() {
+    let bed = eager_bed(3, "2+1").await;
+    let client = bed.client("a").await;
+    save_apart(&client, 32).await;
+    let stored = async || blobs(&bed).await.iter().map(|blob| blob.len).collect::<Vec<_>>();
+    eventually("the files are in few blobs", async || stored().await.len() < 8).await;
+
+    let shorter = Changes { size: Some(100), ..Changes::default() };
+    for number in 0..32 {
+        let inode = client.stat(&number.to_string()).await.unwrap().id;
+        client.0.set_attr(&mut cx(), inode, None, shorter).await.unwrap();
+    }
+    eventually("only the live bytes are stored", async || stored().await.iter().sum::<u64>() < 8192).await;
+    eventually("every note is struck", async || {
+        bed.engine.scan(b"Y".to_vec()..b"[".to_vec(), 1).await.unwrap().is_empty()
+    })
+    .await;
+    assert!(client.load("31").await.unwrap() == contents(31)[..100]);
+}
