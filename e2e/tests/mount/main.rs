@@ -11,6 +11,7 @@ mod exports;
 mod formats;
 mod healing;
 mod posix;
+mod request_counts;
 mod s3;
 mod staging;
 mod tiers;

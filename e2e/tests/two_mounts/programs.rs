@@ -151,7 +151,7 @@ fn a_killed_process_leaves_its_wait_and_loses_nobody_their_writes() {
     let (_b, pool) = pair(&[]);
     let survivor = read_write(&pool, "b/shared");
     let waits = [
-        "os.stat('b/absent')",
+        "os.statvfs('b')",
         "os.mkdir('b/made')",
         "os.fsync(file)",
         // Nothing waits until the process has been killed, and closes its file.
