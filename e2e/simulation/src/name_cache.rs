@@ -1,6 +1,14 @@
 //! A model of a kernel's cache of names and attributes.
 
-use std::{collections::BTreeMap, io, path::PathBuf, sync::Arc};
+use std::{
+    collections::BTreeMap,
+    io,
+    path::PathBuf,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering},
+    },
+};
 
 use async_trait::async_trait;
 use millrace_client::{
@@ -27,6 +35,8 @@ pub struct NameCache {
     asking: tokio::sync::Mutex<()>,
     /// While this is locked, no name can be forgotten.
     pub directory_lock: tokio::sync::Mutex<()>,
+    /// How many names it has been told to forget.
+    pub forgotten_names: AtomicUsize,
 }
 
 fn unexpired<T: Copy>(kept: Option<&Kept<T>>) -> Option<T> {
@@ -42,6 +52,7 @@ impl KernelNames for NameCache {
     }
 
     async fn forget_names(&self, names: Vec<StaleName>) -> io::Result<()> {
+        self.forgotten_names.fetch_add(names.len(), Ordering::SeqCst);
         let _locks = (self.directory_lock.lock().await, self.asking.lock().await);
         for StaleName { parent, name, .. } in names {
             self.names.lock().remove(&(parent, name.into_vec()));

@@ -23,6 +23,7 @@ pub async fn send_heartbeats(fs: Weak<FileSystem>) {
             let session = fs.session().await?;
             let call = Call::Heartbeat { tenure: session.tenure, released: std::mem::take(&mut released) };
             let nameless: Vec<InodeId> = session.call(&mut Context::default(), call).await?;
+            session.forget_nameless(&nameless);
             session.tidy_cache();
             fs.report_use().await?;
             session.settle_doubts().await.map(|()| nameless)

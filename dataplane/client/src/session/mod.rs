@@ -245,7 +245,8 @@ impl Session {
             let ticket = Ticket { slot: slot.number, sequence: slot.sequence, origin: context.origin, time };
             let sent = self.cache.lock().sending();
             let response = self.send(context, Call::Mutate(self.tenure, ticket, mutation.clone())).await?;
-            self.cache.lock().apply(sent, &response);
+            let outdated = self.cache.lock().apply(sent, &response);
+            self.revoke_own(outdated);
             if !drain.after(response.reply.as_ref().err()).await {
                 return Ok(response.reply);
             }
@@ -259,7 +260,7 @@ impl Session {
         while let Some(slot) = doubtful.last_mut() {
             // Any answer will do: a session that has ended applies nothing more either.
             let _ = self.send_through(slot, &mut Context::default(), Mutation::Barrier).await?;
-            self.cache.lock().forget_everything();
+            self.forget_after_doubt().await;
             doubtful.pop();
             self.slots.note_settled();
         }

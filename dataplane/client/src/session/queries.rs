@@ -145,11 +145,18 @@ impl Session {
     /// Must be called before a rename is sent, and the result kept until it is answered.
     pub fn begin_rename<'a>(&'a self, from: DirectoryName<'a>, to: DirectoryName<'a>) -> Renaming<'a> {
         let names = [from, to];
-        let mut cache = self.cache.lock();
-        for DirectoryName { parent, name } in names {
-            cache.begin_rename(parent, name);
-        }
+        self.cache.lock().promises.begin_rename(names);
         Renaming { session: self, names }
+    }
+
+    /// Must be called before the owner is told that these nameless files are not open.
+    pub fn forget_nameless(&self, inodes: &[InodeId]) {
+        self.cache.lock().forget_nameless(inodes);
+    }
+
+    /// Has every query go to the owner once more.
+    pub fn forget_answers(&self) {
+        self.cache.lock().forget_everything();
     }
 
     /// Frees the parts of the cache that are no longer of use.

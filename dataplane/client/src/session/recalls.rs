@@ -65,13 +65,33 @@ impl Session {
         }
     }
 
+    /// Has the kernel forget attributes that the session's own mutation has outdated.
+    pub(super) fn revoke_own(&self, revoked: Revoked) {
+        let Some(kernel) = self.kernel.get() else { return };
+        for (inode, _) in revoked.attrs {
+            let _ = kernel.forget_attr(inode);
+        }
+    }
+
+    /// Returns once nothing is cached that a mutation in doubt could have changed. A kernel drops a name whose removal was
+    /// abandoned, but keeps a name as missing although its creation was.
+    pub(super) async fn forget_after_doubt(&self) {
+        self.forget_answers();
+        let mut revoked = Revoked::default();
+        let missing_until = self.cache.lock().promises.revoke_after_doubt(&mut revoked);
+        self.revoke_own(revoked);
+        if let Some(until) = missing_until {
+            sleep_until(until + KERNEL_DELAY).await;
+        }
+    }
+
     /// Returns once the kernel has forgotten all of it, or the promises have run out.
     async fn revoke(&self, kernel: &dyn KernelNames, Revoked { attrs, names, names_until }: Revoked) {
         // First, since a kernel drops an inode with its last name.
-        for (inode, until) in attrs {
+        for (inode, promised) in attrs {
             // A kernel that does not have the inode may be about to take in the answer that has it.
             while kernel.forget_attr(inode).ok() != Some(InKernel::Present)
-                && Instant::now() < until + KERNEL_DELAY
+                && promised.elapsed() < 2 * KERNEL_DELAY
             {
                 sleep(RETRY_INTERVAL).await;
             }

@@ -116,14 +116,12 @@ impl Namespace {
                 && self.grants.lock().grant(writer, id)
             {
                 grant.changed.push(inode.attr);
-                continue;
+            } else {
+                grant.withheld.push(id);
             }
-
-            grant.withheld.push(id);
-            // A kernel moves a name that it has cached, and so comes to have one in a directory that is not granted.
-            if is_rename && bindings.iter().any(|binding| binding.parent == id) {
-                self.grants.lock().fade(writer, id);
-            }
+        }
+        if is_rename {
+            self.grants.lock().note_rename(writer, &bindings, &grant.withheld);
         }
         grant.bindings = bindings;
         Ok(Some(grant))

@@ -221,7 +221,7 @@ async fn cold_reads_of_a_folder_of_small_files_share_a_few_trips() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn a_kernel_that_cannot_forget_a_name_is_waited_out_and_then_promised_none() {
+async fn a_kernel_that_cannot_forget_a_name_is_waited_out() {
     let bed = Bed::new(3, "2+1", None).await;
     let scratch = tempfile::tempdir().unwrap();
     let writer = bed.client("w").await;
@@ -238,6 +238,20 @@ async fn a_kernel_that_cannot_forget_a_name_is_waited_out_and_then_promised_none
     let _locked = kernel.directory_lock.lock().await;
     writer.remove("f").await.unwrap();
     assert_eq!(kernel.stat(&reader.0, name).await.unwrap(), None);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn renames_in_a_contended_folder_ask_nothing_of_a_kernel_that_was_promised_nothing() {
+    let bed = Bed::new(3, "2+1", None).await;
+    let scratch = tempfile::tempdir().unwrap();
+    let clients = [bed.client("a").await, bed.client("b").await];
+    let kernels = clients.each_ref().map(|client| NameCache::of(&client.0, scratch.path().into()));
+    for client in [&clients[0], &clients[1]].repeat(10) {
+        client.create("draft").await.unwrap();
+        let root = InodeId::ROOT;
+        client.0.rename(&mut cx(), at(root, "draft"), at(root, "status"), RenameMode::Replace).await.unwrap();
+    }
+    assert_eq!(kernels.map(|kernel| kernel.forgotten_names.load(Ordering::SeqCst)), [0, 0]);
 }
 
 /// One change to a random name of the folders, which may well be refused.

@@ -135,6 +135,10 @@ async fn round(fs: &Weak<FileSystem>, heard: &mut u64) -> Option<Result<()>> {
         let session = session?;
         let call = Call::Follow { tenure: session.tenure, heard: *heard, files };
         let Stale { serial, files } = session.call(&mut Context::default(), call).await?;
+        if *heard != 0 && serial != heard.wrapping_add(1) {
+            // A new owner takes the next list to be whole, so no more files may be opened under the last one's grants.
+            session.forget_answers();
+        }
         *heard = serial;
         let Some(fs) = fs.upgrade() else { return Ok(()) };
         fs.follow_answers.fetch_add(1, Ordering::SeqCst);

@@ -327,6 +327,12 @@ impl Known {
         self.names -= old.directory.map_or(0, |directory| directory.len());
     }
 
+    pub fn forget_attr(&mut self, inode: InodeId) {
+        if self.attr(inode).is_some() {
+            self.forget(inode, Stamp::default());
+        }
+    }
+
     fn make_room(&mut self) {
         while self.nodes.len() > MAX_INODES || self.names > MAX_NAMES {
             let mut stamps: Vec<_> = self.nodes.values().map(|node| node.latest).collect();

@@ -150,13 +150,24 @@ impl Cache {
         }
     }
 
-    /// Takes in the response to one of the session's own mutations.
-    pub fn apply(&mut self, sent: Sent, response: &Response) {
-        match self.renew(sent, response) {
-            Some(grant) if sent.generation == self.generation => self.known.apply(grant),
-            Some(grant) => self.known.forget_changed(grant),
-            None => self.forget_everything(),
+    /// Takes in the response to one of the session's own mutations, and returns the attributes that it has outdated.
+    ///
+    /// The kernel drops those itself. But unless it is told to, it then takes in an older answer that was on its way.
+    pub fn apply(&mut self, sent: Sent, response: &Response) -> Revoked {
+        let mut revoked = Revoked::default();
+        let Some(grant) = self.renew(sent, response) else {
+            self.forget_everything();
+            return revoked;
+        };
+        if sent.generation == self.generation {
+            self.known.apply(grant);
+        } else {
+            self.known.forget_changed(grant);
         }
+        for inode in grant.changed.iter().map(|attr| attr.id).chain(grant.withheld.iter().copied()) {
+            self.promises.revoke_attr(inode, &mut revoked);
+        }
+        revoked
     }
 
     /// Takes in the answer to a `Watch`, and returns what the kernel must be made to forget.
@@ -205,7 +216,7 @@ impl Cache {
     /// Until when a kernel may keep these attributes. It is `None` unless they are exactly those that are known.
     pub fn promise_attr(&mut self, attr: &Attr) -> Option<Instant> {
         let until = self.term().filter(|_| self.known.attr(attr.id) == Some(attr))?;
-        self.promises.promise_attr(attr.id, until);
+        self.promises.promise_attr(attr.id);
         Some(until)
     }
 
@@ -215,9 +226,11 @@ impl Cache {
         self.promises.promise_name(parent, name, found.is_none(), until).then_some(until)
     }
 
-    /// Notes that a rename is about to be sent. The kernel moves the names that it has, with their times.
-    pub fn begin_rename(&mut self, parent: InodeId, name: &[u8]) {
-        self.promises.begin_rename(parent, name, self.term_end);
+    /// Forgets files that the owner says have no name, since the answer to the session's own unlink can come later.
+    pub fn forget_nameless(&mut self, inodes: &[InodeId]) {
+        for inode in inodes {
+            self.known.forget_attr(*inode);
+        }
     }
 
     /// Frees what is no longer of use.

@@ -3,10 +3,10 @@
 use std::{collections::HashMap, time::Duration};
 
 use millrace_core::ids::InodeId;
-use millrace_protocol::inode::Name;
+use millrace_protocol::{inode::Name, metadata::DirectoryName};
 use tokio::time::Instant;
 
-/// A kernel counts a time from when it takes the answer in, so a promise is remembered for this long after its end.
+/// A kernel counts a time from when it takes the answer in, so a promise is remembered for a term after its end.
 const REMEMBERED_FOR: Duration = Duration::from_secs(1);
 /// A kernel may keep a name as missing once it has missed this often. Making a file or a folder misses once or twice,
 /// and two nodes that then raced to make one name would each wait out the other's kernel.
@@ -26,7 +26,7 @@ pub struct StaleName {
 /// What a kernel must forget before a recall has been carried out.
 #[derive(Default)]
 pub struct Revoked {
-    /// Each with the end of its promise.
+    /// Each with the time at which it was promised.
     pub attrs: Vec<(InodeId, Instant)>,
     pub names: Vec<StaleName>,
     /// When the last of the names runs out by itself.
@@ -43,6 +43,7 @@ struct NamePromise {
 
 #[derive(Default)]
 pub struct Promises {
+    /// When each was last promised. That was for no more than a term.
     attrs: HashMap<InodeId, Instant>,
     names: HashMap<(InodeId, Name), NamePromise>,
     /// The names of the renames that have no answer yet.
@@ -55,8 +56,8 @@ fn is_remembered(until: Instant) -> bool {
 }
 
 impl Promises {
-    pub fn promise_attr(&mut self, inode: InodeId, until: Instant) {
-        self.attrs.insert(inode, until);
+    pub fn promise_attr(&mut self, inode: InodeId) {
+        self.attrs.insert(inode, Instant::now());
     }
 
     fn name(&mut self, key: (InodeId, Name)) -> &mut NamePromise {
@@ -87,13 +88,22 @@ impl Promises {
         true
     }
 
-    /// Takes one of a rename's names to be promised for the present term, and promises no more of it until the answer.
-    pub fn begin_rename(&mut self, parent: InodeId, name: &[u8], term_end: Instant) {
-        let key = (parent, Name::from(name));
-        self.renaming.push(key.clone());
-        let promise = self.name(key);
-        promise.until = promise.until.max(Some(term_end));
-        promise.is_missing = false;
+    /// Gives both of a rename's names the later of their promises, since the kernel moves a name with its time. No more
+    /// is promised of either until the answer.
+    pub fn begin_rename(&mut self, names: [DirectoryName<'_>; 2]) {
+        let keys = names.map(|at| (at.parent, Name::from(at.name)));
+        let until = keys
+            .iter()
+            .filter_map(|key| self.names.get(key).filter(|promise| !promise.is_missing)?.until)
+            .max();
+        for key in keys {
+            self.renaming.push(key.clone());
+            if until.is_some() {
+                let promise = self.name(key);
+                promise.until = promise.until.max(until);
+                promise.is_missing = false;
+            }
+        }
     }
 
     pub fn end_rename(&mut self, parent: InodeId, name: &[u8]) {
@@ -103,9 +113,13 @@ impl Promises {
     }
 
     pub fn revoke_attr(&mut self, inode: InodeId, revoked: &mut Revoked) {
-        if let Some(until) = self.attrs.remove(&inode).filter(|until| is_remembered(*until)) {
-            revoked.attrs.push((inode, until));
-        }
+        revoked.attrs.extend(self.attrs.remove_entry(&inode));
+    }
+
+    /// Revokes all attributes, and returns when the last of the missing names runs out.
+    pub fn revoke_after_doubt(&mut self, revoked: &mut Revoked) -> Option<Instant> {
+        revoked.attrs.extend(self.attrs.drain());
+        self.names.values().filter(|promise| promise.is_missing).filter_map(|promise| promise.until).max()
     }
 
     pub fn revoke_name(&mut self, parent: InodeId, name: Name, revoked: &mut Revoked) {
@@ -130,7 +144,7 @@ impl Promises {
     }
 
     pub fn prune(&mut self) {
-        self.attrs.retain(|_, until| is_remembered(*until));
+        self.attrs.retain(|_, promised| promised.elapsed() < 2 * REMEMBERED_FOR);
         self.names.retain(|_, promise| {
             is_remembered(promise.until.unwrap_or(promise.touched).max(promise.touched))
         });

@@ -91,8 +91,21 @@ impl Grantee {
         earlier.is_none()
     }
 
-    /// Makes a grant fade until the end of the present term, whether or not there was one.
-    pub fn fade(&mut self, inode: InodeId) {
+    /// Until when its kernel may have answers about an inode.
+    pub fn cached_until(&self, inode: InodeId) -> Option<Instant> {
+        Some(self.grants.get(&inode)?.as_ref().map_or(self.until, |fading| fading.until))
+    }
+
+    /// Notes that its kernel may have a name, even if that name has been recalled or its directory was never granted.
+    pub fn note_cached_name(&mut self, directory: InodeId, name: &Name, until: Instant) {
+        if let Some(fading) = self.grants.entry(directory).or_insert_with(|| Some(Fading::until(until))) {
+            fading.until = fading.until.max(until);
+            fading.names.remove(name);
+        }
+    }
+
+    /// Makes a grant fade until the end of the present term.
+    fn fade(&mut self, inode: InodeId) {
         let earlier = self.grants.insert(inode, Some(Fading::until(self.until)));
         self.held -= usize::from(matches!(earlier, Some(None)));
     }

@@ -32,7 +32,7 @@ use std::{
 use millrace_core::ids::{InodeId, SessionId, WriterId};
 use millrace_protocol::{
     inode::Name,
-    metadata::{Grant, GranteeId, Response, Stamp, Tenure},
+    metadata::{Binding, Grant, GranteeId, Response, Stamp, Tenure},
 };
 use tokio::{sync::oneshot, time::Instant};
 
@@ -133,12 +133,18 @@ impl CacheGrants {
         true
     }
 
-    /// Notes that a client's kernel may have names of a directory that is withheld from it, for the present term.
-    pub fn fade(&mut self, writer: WriterId, inode: InodeId) {
-        if let Some(grantee) = self.grantees.get_mut(&writer) {
-            grantee.fade(inode);
-            self.index.insert((inode, writer));
-            self.schedule_expiry(writer, inode);
+    /// Notes that a client's kernel has moved names. One that it had cached keeps its time, and so is cached in its new
+    /// directory even if that is withheld.
+    pub fn note_rename(&mut self, writer: WriterId, names: &[Binding], withheld: &[InodeId]) {
+        let Some(grantee) = self.grantees.get(&writer) else { return };
+        let cached_until = names.iter().filter_map(|binding| grantee.cached_until(binding.parent)).max();
+        let Some(until) = cached_until.filter(|until| *until > Instant::now()) else { return };
+        for binding in names.iter().filter(|binding| withheld.contains(&binding.parent)) {
+            if let Some(grantee) = self.grantees.get_mut(&writer) {
+                grantee.note_cached_name(binding.parent, &binding.name, until);
+            }
+            self.index.insert((binding.parent, writer));
+            self.schedule_expiry(writer, binding.parent);
         }
     }
 
