@@ -8,6 +8,7 @@ use std::{
     process::{Child, Command, Stdio},
 };
 
+use millrace_target::log_folder::logged_shards;
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 
@@ -217,9 +218,13 @@ impl Pool {
         eventually("there is a backup", || self.sh("$MILLRACE status --state state").contains("backup"));
     }
 
-    /// What shard files take of the disk.
+    /// What shards take of the disk, in their files and in the drives' logs. The logs' free room does not count.
     pub fn drive_bytes(&self) -> u64 {
-        self.sh("find state/drives -path '*/shards/*' -type f -printf '%b\\n' 2>/dev/null | awk '{ sum += $1 } END { printf \"%.0f\", sum * 512 }' || true").parse().unwrap()
+        let drives = std::fs::read_dir(self.path("state/drives")).into_iter().flatten().flatten();
+        let logged = drives.flat_map(|drive| logged_shards(&drive.path()).unwrap());
+        let logged_bytes: u64 = logged.map(|shard| shard.stored_bytes).sum();
+        let file_bytes: u64 = self.sh("find state/drives -path '*/shards/[0-9]*' -type f -printf '%b\\n' 2>/dev/null | awk '{ sum += $1 } END { printf \"%.0f\", sum * 512 }' || true").parse().unwrap();
+        logged_bytes + file_bytes
     }
 }
 

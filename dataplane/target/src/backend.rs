@@ -22,6 +22,10 @@ pub struct Usage {
 pub trait Backend: Send + Sync {
     /// Opens a blob's file. Without `create`, a missing file is `NotFound`.
     async fn file(&self, blob: BlobId, create: bool) -> io::Result<Arc<dyn BlobFile>>;
+    /// Whether the blob may have a file. It does no I/O, so a backend that cannot tell says that it may.
+    fn may_have_file(&self, _blob: BlobId) -> bool {
+        true
+    }
     /// Deletes these blobs' files, durably. A file that is not there is no error.
     async fn remove(&self, blobs: &[BlobId]) -> io::Result<()>;
     /// The blobs that have a file in one of the [`FOLDERS`].
@@ -31,10 +35,12 @@ pub trait Backend: Send + Sync {
     fn usage(&self) -> io::Result<Usage>;
 }
 
-/// One blob's file. Offsets and lengths are whole pages.
+/// One blob's file, or a segment of the shard log. Offsets and lengths are whole pages.
 #[async_trait]
 pub trait BlobFile: Send + Sync {
     fn size(&self) -> io::Result<u64>;
+    /// Whether the file has lost its name since it was opened.
+    fn is_removed(&self) -> io::Result<bool>;
     /// Reads `len` bytes, or fewer where the file ends.
     async fn read(&self, offset: u64, len: usize) -> io::Result<Buffer>;
     /// Reads two ranges that lie back to back.

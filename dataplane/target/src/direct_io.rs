@@ -29,6 +29,12 @@ pub(crate) async fn blocking<T: Send + 'static>(
     tokio::task::spawn_blocking(work).await?
 }
 
+/// Flushes a file or a folder on the calling thread.
+pub(crate) fn sync_blocking(file: &File) -> io::Result<()> {
+    FLUSHES.with([]).inc();
+    file.sync_all()
+}
+
 impl DirectIo {
     /// io_uring if this process may use it, and otherwise threads.
     pub fn best() -> Self {

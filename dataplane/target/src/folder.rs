@@ -1,12 +1,13 @@
 //! A labelled folder, normally the root of a file system on one drive: the backend outside the simulation.
 //!
-//! `shards/NN/BLOB` has the drive's shards of one blob. The label is written last when a folder is formatted, and
-//! removed last when it is erased, so either can be interrupted and run again.
+//! `shards/NN/BLOB` has the drive's shards of one blob, unless they are in the shard log, which is beneath `shards`
+//! too. The label is written last when a folder is formatted, and removed last when it is erased, so either can be
+//! interrupted and run again.
 #![cfg_attr(not(test), expect(clippy::disallowed_methods, reason = "the simulation uses no real disk"))]
 
 use std::{
     fs,
-    fs::File,
+    fs::{File, OpenOptions},
     io,
     num::NonZeroUsize,
     os::unix::fs::{MetadataExt, OpenOptionsExt},
@@ -26,13 +27,14 @@ use uuid::Uuid;
 use crate::{
     backend::{Backend, BlobFile, FOLDERS, Usage},
     direct_io::{DirectIo, blocking},
+    file_filter::FileFilter,
     flush::Flusher,
     label,
     label::Label,
     shard_file::ShardFile,
 };
 
-const SHARDS: &str = "shards";
+pub(crate) const SHARDS: &str = "shards";
 /// How many blobs' files a drive keeps open.
 const OPEN_FILES: NonZeroUsize = NonZeroUsize::new(64).expect("not zero");
 
@@ -70,17 +72,38 @@ impl OpenError {
     }
 }
 
+/// What tells a folder from another at the same path.
+#[derive(Clone, Copy, PartialEq)]
+struct Identity {
+    device: u64,
+    inode: u64,
+}
+
+impl Identity {
+    fn of(folder: &fs::Metadata) -> Self {
+        Self { device: folder.dev(), inode: folder.ino() }
+    }
+
+    /// `NotFound` unless the path leads to this folder.
+    fn check(self, path: &Path) -> io::Result<()> {
+        if Self::of(&fs::metadata(path)?) == self { Ok(()) } else { Err(io::ErrorKind::NotFound.into()) }
+    }
+}
+
 /// An open drive's folder.
 pub struct Folder {
-    root: PathBuf,
+    pub(crate) root: PathBuf,
     pub(crate) label: Label,
-    io: Arc<DirectIo>,
+    pub(crate) io: Arc<DirectIo>,
     open_flags: i32,
     /// The [`FOLDERS`], in order.
     parents: Vec<Arc<Flusher>>,
+    /// What each of the [`FOLDERS`] may have in it.
+    filters: Vec<Arc<FileFilter>>,
     files: Mutex<LruCache<BlobId, Arc<ShardFile>>>,
     /// The root, locked to keep a second daemon off the drive.
     lock: File,
+    identity: Identity,
 }
 
 impl Folder {
@@ -156,7 +179,9 @@ impl Folder {
             io: Arc::new(io()),
             open_flags: if direct { libc::O_DIRECT } else { 0 },
             parents: parents.collect::<io::Result<_>>()?,
+            filters: (0..FOLDERS).map(|_| Arc::default()).collect(),
             files: Mutex::new(LruCache::new(OPEN_FILES)),
+            identity: Identity::of(&lock.metadata()?),
             lock,
         })
     }
@@ -170,6 +195,19 @@ impl Folder {
         }
     }
 
+    /// Fails if the drive's path now leads to another folder, even to a copy. The log's files stay open, so they would
+    /// go on being written where no later start looks. It blocks.
+    pub(crate) fn check_in_place(&self) -> io::Result<()> {
+        self.identity.check(&self.root)
+    }
+
+    /// How the files that have shards are opened.
+    pub(crate) fn file_options(&self) -> OpenOptions {
+        let mut options = File::options();
+        options.read(true).write(true).mode(0o600).custom_flags(self.open_flags);
+        options
+    }
+
     fn path(&self, blob: BlobId) -> PathBuf {
         parent(&self.root, parent_number(blob)).join(blob.to_string())
     }
@@ -180,11 +218,14 @@ fn parent_number(blob: BlobId) -> u64 {
     blob.spread() % FOLDERS
 }
 
-fn remove_if_present(path: &Path) -> io::Result<()> {
-    match fs::remove_file(path) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
-        other => other,
+fn blobs_in(parent: &Path) -> io::Result<Vec<BlobId>> {
+    let mut blobs = Vec::new();
+    for entry in fs::read_dir(parent)? {
+        if let Some(blob) = entry?.file_name().to_str().and_then(BlobId::parse) {
+            blobs.push(blob);
+        }
     }
+    Ok(blobs)
 }
 
 fn parent(root: &Path, number: u64) -> PathBuf {
@@ -202,10 +243,11 @@ impl Backend for Folder {
             self.files.lock().pop(&blob);
         }
 
-        let mut options = File::options();
-        options.read(true).write(true).create(create).mode(0o600).custom_flags(self.open_flags);
+        let mut options = self.file_options();
+        options.create(create);
         let path = self.path(blob);
         let file = blocking(move || options.open(path)).await?;
+        self.filters[parent_number(blob) as usize].insert(blob);
         let file = ShardFile::new(file, self.parents[parent_number(blob) as usize].clone(), self.io.clone());
 
         let mut files = self.files.lock();
@@ -216,9 +258,24 @@ impl Backend for Folder {
         Ok(files.get_or_insert(blob, || Arc::new(file)).clone())
     }
 
+    fn may_have_file(&self, blob: BlobId) -> bool {
+        self.filters[parent_number(blob) as usize].may_have(blob)
+    }
+
     async fn remove(&self, blobs: &[BlobId]) -> io::Result<()> {
-        let paths: Vec<PathBuf> = blobs.iter().map(|blob| self.path(*blob)).collect();
-        blocking(move || paths.iter().try_for_each(|path| remove_if_present(path))).await?;
+        let parent_of = |blob: BlobId| self.parents[parent_number(blob) as usize].clone();
+        let names: Vec<_> = blobs.iter().map(|blob| (self.path(*blob), parent_of(*blob))).collect();
+        blocking(move || {
+            for (path, parent) in names {
+                match fs::remove_file(path) {
+                    Ok(()) => parent.note_change(),
+                    Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+                    Err(error) => return Err(error),
+                }
+            }
+            Ok(())
+        })
+        .await?;
 
         let closing: Vec<_> = blobs.iter().filter_map(|blob| self.files.lock().pop(blob)).collect();
         // Closing the last descriptor of a large deleted file takes a while.
@@ -227,7 +284,7 @@ impl Backend for Folder {
         // Unflushed, a deletion could be undone by a power cut after its record has gone.
         for (number, parent) in (0..).zip(&self.parents) {
             if blobs.iter().any(|blob| parent_number(*blob) == number) {
-                parent.flush(&self.io).await?;
+                parent.flush_changes(&self.io).await?;
             }
         }
         Ok(())
@@ -235,22 +292,16 @@ impl Backend for Folder {
 
     async fn list(&self, folder: u64) -> io::Result<Vec<BlobId>> {
         let path = parent(&self.root, folder);
-        blocking(move || {
-            let mut blobs = Vec::new();
-            for entry in fs::read_dir(path)? {
-                if let Some(blob) = entry?.file_name().to_str().and_then(BlobId::parse) {
-                    blobs.push(blob);
-                }
-            }
-            Ok(blobs)
-        })
-        .await
+        let filter = self.filters[folder as usize].clone();
+        blocking(move || filter.refresh(|| blobs_in(&path))).await
     }
 
     async fn probe(&self) -> io::Result<()> {
         let root = self.root.clone();
         let flags = self.open_flags;
+        let identity = self.identity;
         let open = move || {
+            identity.check(&root)?;
             fs::metadata(root.join(SHARDS))?;
             File::options().read(true).custom_flags(flags).open(root.join(label::FILE))
         };
@@ -261,13 +312,13 @@ impl Backend for Folder {
         };
 
         let label = Label::decode(&self.io.read(&Arc::new(file), 0, PAGE_BYTES).await?)?;
-        if label == self.label { Ok(()) } else { Err(gone()) }
+        if label.with_log() == self.label.with_log() { Ok(()) } else { Err(gone()) }
     }
 
     fn usage(&self) -> io::Result<Usage> {
         let stats = rustix::fs::fstatvfs(&self.lock)?;
         Ok(Usage {
-            disk: self.lock.metadata()?.dev(),
+            disk: self.identity.device,
             capacity_bytes: stats.f_blocks * stats.f_frsize,
             free_bytes: stats.f_bavail * stats.f_frsize,
         })

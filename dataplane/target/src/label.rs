@@ -13,12 +13,16 @@ use millrace_core::{
 };
 use serde::{Deserialize, Serialize};
 
+use crate::direct_io::sync_blocking;
+
 pub(crate) const FILE: &str = "label";
 /// The label while it is being written. It is renamed when the drive is ready.
 pub(crate) const DRAFT_FILE: &str = "label.new";
 const MAGIC: &[u8] = b"millrace drive\n";
-/// The version of the drive's whole layout: folders, file names and shard headers.
-const FORMAT: u32 = 1;
+/// The version of the drive's whole layout: folders, file names, shard headers and the shard log.
+const FORMAT: u32 = 2;
+/// The same layout with no shard log. A drive has this format until it first needs a log.
+const FORMAT_WITHOUT_LOG: u32 = 1;
 const MAX_BYTES: u64 = 4096;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -30,7 +34,15 @@ pub(crate) struct Label {
 
 impl Label {
     pub fn generate(pool: PoolId) -> Self {
-        Self { format: FORMAT, pool, drive: DriveId(uuid::Uuid::new_v4()) }
+        Self { format: FORMAT_WITHOUT_LOG, pool, drive: DriveId(uuid::Uuid::new_v4()) }
+    }
+
+    pub fn has_log(&self) -> bool {
+        self.format != FORMAT_WITHOUT_LOG
+    }
+
+    pub fn with_log(self) -> Self {
+        Self { format: FORMAT, ..self }
     }
 
     /// The folder's label, or `None` if it has none.
@@ -48,7 +60,7 @@ impl Label {
             bytes.strip_prefix(MAGIC).ok_or_else(|| io::Error::other("its label is not Millrace's"))?;
         let label: Self =
             record::decode(body).map_err(|error| io::Error::other(format!("its label: {error}")))?;
-        if label.format != FORMAT {
+        if !(FORMAT_WITHOUT_LOG..=FORMAT).contains(&label.format) {
             let format = label.format;
             return Err(io::Error::other(format!(
                 "it has format {format}, and this build reads {FORMAT}: upgrade Millrace"
@@ -61,9 +73,9 @@ impl Label {
     pub fn write(&self, root: &Path, prepare: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
         let mut draft = File::create(root.join(DRAFT_FILE))?;
         draft.write_all(&[MAGIC, &record::stored(self)].concat())?;
-        draft.sync_all()?;
+        sync_blocking(&draft)?;
         prepare()?;
         fs::rename(root.join(DRAFT_FILE), root.join(FILE))?;
-        File::open(root)?.sync_all()
+        sync_blocking(&File::open(root)?)
     }
 }

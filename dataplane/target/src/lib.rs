@@ -2,7 +2,8 @@
 //! A target knows nothing of files, groups or the metadata. It stores what it is given, durably.
 //!
 //! [`select`] finds devices, [`probe`] says what is on them, and [`enrol`] makes them drives. A [`drive::Drive`] keeps
-//! shards on a [`backend::Backend`], which is a [`folder::Folder`] outside the simulation. [`server`] answers clients.
+//! shards on a [`backend::Backend`], which is a [`folder::Folder`] outside the simulation, and puts small ones in its
+//! shard log first. [`server`] answers clients.
 //!
 //! # Invariants
 //!
@@ -12,27 +13,33 @@
 //!
 //! # Trade-offs
 //!
-//! The drive's file system is the only index, so a drive has no database to corrupt, and deleting a blob is an
-//! `unlink`. The cost is an inode and a flush for each shard of a small file.
+//! The drive's file system is the only stored index, so a drive has no database to corrupt, and deleting a blob is an
+//! `unlink`. A file costs an inode and two flushes, which is too much for a small shard. The log spares it those, at the
+//! price of being read whole when the drive is opened.
 #![cfg_attr(not(test), deny(clippy::disallowed_methods))]
 
 pub mod backend;
 pub mod drive;
 pub mod enrol;
 pub mod folder;
+pub mod log_folder;
 pub mod probe;
 pub mod select;
 pub mod server;
 pub mod smart;
 
 mod direct_io;
+mod failure;
+mod file_filter;
 mod flush;
 mod label;
+mod log;
 mod queue;
 mod remote;
 mod ring;
 mod shard_file;
 mod slot;
+mod slot_table;
 mod sysfs;
 
 /// Fails if this process may not use io_uring.

@@ -1,4 +1,4 @@
-//! One blob's file in a drive's folder.
+//! One blob's file in a drive's folder, or one segment of the drive's log.
 
 use std::{
     fs::File,
@@ -30,16 +30,16 @@ impl ShardFile {
     pub fn new(file: File, parent: Arc<Flusher>, io: Arc<DirectIo>) -> Self {
         Self { io, flusher: Flusher::new(file), parent, named: OnceLock::new() }
     }
-
-    pub fn is_removed(&self) -> io::Result<bool> {
-        Ok(self.flusher.file.metadata()?.nlink() == 0)
-    }
 }
 
 #[async_trait]
 impl BlobFile for ShardFile {
     fn size(&self) -> io::Result<u64> {
         Ok(self.flusher.file.metadata()?.len())
+    }
+
+    fn is_removed(&self) -> io::Result<bool> {
+        Ok(self.flusher.file.metadata()?.nlink() == 0)
     }
 
     async fn read(&self, offset: u64, len: usize) -> io::Result<Buffer> {

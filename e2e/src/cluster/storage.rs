@@ -51,10 +51,9 @@ pub fn purge_trash() {
     }
 }
 
-/// What the drives of all nodes hold in shard files, seen from inside each storage pod.
+/// How many shard files and logged shards the drives of all nodes have, seen from inside each storage pod.
 pub fn shard_files() -> u64 {
-    let count =
-        "find /proc/$(pgrep -f \"^millrace storage \")/root/drives/ -path \"*/shards/*\" -type f | wc -l";
+    let count = r#"find /proc/$(pgrep -f "^millrace storage ")/root/drives/ -type f \( -path "*/shards/log/*" -exec grep -aoh "millrace logged shard" {} + -o -path "*/shards/*" -print \) | wc -l"#;
     (1..=4).map(|node| sh(&format!("cluster on node-{node} sh -c '{count}'")).parse::<u64>().unwrap()).sum()
 }
 

@@ -31,9 +31,9 @@ impl Drop for Blockade {
     }
 }
 
-/// What the pool's drives have been given since each node's `/run/mark` was touched.
+/// What the pool's drives have been given in shard files since each node's `/run/mark` was touched.
 fn new_bytes() -> u64 {
-    let sizes = "find /proc/$(pgrep -f \"^millrace storage \")/root/drives/ -path \"*/shards/*\" -type f -newer /run/mark -printf \"%b\\n\"";
+    let sizes = "find /proc/$(pgrep -f \"^millrace storage \")/root/drives/ -path \"*/shards/[0-9]*\" -type f -newer /run/mark -printf \"%b\\n\"";
     sh(&format!("for node in 1 2 3 4; do cluster on node-$node sh -c '{sizes}'; done | awk '{{ sum += $1 }} END {{ printf \"%.0f\", sum * 512 }}'")).parse().unwrap()
 }
 

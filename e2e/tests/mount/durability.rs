@@ -1,24 +1,35 @@
 //! Never a lost or wrong byte.
 
-use std::{fs, fs::File, io::Write, os::unix::fs::FileExt};
+use std::{fs, fs::File, io::Write, os::unix::fs::FileExt, path::Path};
 
 use millrace_e2e::{
     pool::Pool,
     shell::{eventually, fails_with, random_bytes},
 };
+use millrace_target::log_folder::logged_shards;
 
-/// Flips bytes in every shard file of a drive, in headers and data alike.
+/// Flips bytes in every shard file of a drive and in every record of its log, in headers and data alike.
 fn rot(pool: &Pool, drive: u64) {
     let mut rng = fastrand::Rng::with_seed(drive);
-    for entry in walkdir::WalkDir::new(pool.path(&format!("state/drives/{drive}/shards"))).min_depth(2) {
-        let file = File::options().read(true).write(true).open(entry.unwrap().path()).unwrap();
-        let len = file.metadata().unwrap().len();
+    let mut flip = |path: &Path, start: u64, len: u64| {
+        let file = File::options().read(true).write(true).open(path).unwrap();
         for _ in 0..2 + len / 500_000 {
-            let offset = rng.u64(..len);
+            let offset = start + rng.u64(..len);
             let mut byte = [0];
             file.read_exact_at(&mut byte, offset).unwrap();
             file.write_all_at(&[byte[0] ^ rng.u8(1..)], offset).unwrap();
         }
+    };
+    let root = pool.path(&format!("state/drives/{drive}"));
+    for entry in walkdir::WalkDir::new(root.join("shards")).min_depth(2) {
+        let path = entry.unwrap().into_path();
+        let len = path.metadata().unwrap().len();
+        if len > 0 && !path.starts_with(root.join("shards/log")) {
+            flip(&path, 0, len);
+        }
+    }
+    for shard in logged_shards(&root).unwrap() {
+        flip(&shard.segment, shard.offset, shard.stored_bytes);
     }
 }
 

@@ -13,6 +13,7 @@ mod healing;
 mod posix;
 mod request_counts;
 mod s3;
+mod small_shards;
 mod staging;
 mod tiers;
 mod volumes;

@@ -58,7 +58,7 @@ pub(super) async fn keep_measuring(host_root: &Path, path: &Path, drive: &Drive)
     if drive.root().is_none() {
         return;
     }
-    let Ok(usage) = drive.backend().usage() else { return };
+    let Ok(usage) = drive.usage() else { return };
 
     let name = path.to_string_lossy();
     let mut series = None;

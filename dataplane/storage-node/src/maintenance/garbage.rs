@@ -28,7 +28,7 @@ impl Maintenance {
         // This fails if the engine now has another pool, whose blobs could have the same ids.
         self.catalog.locate(self.pool, &[]).await?;
 
-        self.drive.backend().remove(&blobs).await?;
+        self.drive.remove(&blobs).await?;
         DELETED.with([]).inc_by(blobs.len() as u64);
         self.catalog.strike(list, &blobs).await?;
         Ok(Backlog::More)

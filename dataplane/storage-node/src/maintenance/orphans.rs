@@ -38,7 +38,7 @@ impl Maintenance {
         let location = Location::Drive(self.target);
         let grace = self.timing.trash_retention;
         let expired = self.catalog.expired_orphans(self.pool, location, grace, state.after).await?;
-        self.drive.backend().remove(&expired.blobs).await?;
+        self.drive.remove(&expired.blobs).await?;
         self.catalog.forget_orphans(location, &expired.blobs).await?;
 
         let has_ended = expired.last.is_none();

@@ -190,7 +190,7 @@ impl Maintenance {
                 state.next_folder = None;
                 return Ok(Backlog::Empty);
             };
-            state.unswept = self.drive.backend().list(folder).await?;
+            state.unswept = self.drive.list(folder).await?;
             state.next_folder = Some(folder + 1);
         }
 
@@ -235,7 +235,7 @@ impl Maintenance {
 
         let count = self.catalog.set_aside(Location::Drive(self.target), &orphans).await?;
         SWEPT.with(["orphan"]).inc_by(count as u64);
-        Ok(self.drive.backend().remove(&moved).await?)
+        Ok(self.drive.remove(&moved).await?)
     }
 
     /// Decides which of a blob's shards go. If any stripe's does, the map is saved and backed up before this returns.

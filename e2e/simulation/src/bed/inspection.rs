@@ -1,11 +1,12 @@
 //! Saving a known set of files, and looking at what the drives and the engine have.
 
-use std::{ops::Range, path::PathBuf};
+use std::{ops::Range, os::unix::fs::MetadataExt, path::PathBuf};
 
 use millrace_client::fs::Checked;
 use millrace_core::ids::VolumeId;
 use millrace_engine::Engine;
 use millrace_protocol::view::Health;
+use millrace_target::log_folder::{LoggedShard, logged_shards};
 
 use super::{Bed, CELL_BYTES};
 use crate::{
@@ -14,23 +15,40 @@ use crate::{
 };
 
 impl Bed {
+    /// How many blobs the drives have shards of, counting each blob once for each drive.
     pub fn shard_files(&self) -> usize {
-        let count = |node| {
-            walkdir::WalkDir::new(self.drive(node).join("shards")).min_depth(2).into_iter().flatten().count()
-        };
-        (0..self.nodes.len()).map(count).sum()
+        (0..self.nodes.len()).map(|node| self.blobs_on(node)).sum()
+    }
+
+    /// How many blobs a drive has shards of, in files or in its log.
+    pub fn blobs_on(&self, node: usize) -> usize {
+        self.logged_on(node).len() + self.files_on(node).len()
+    }
+
+    pub fn logged_on(&self, node: usize) -> Vec<LoggedShard> {
+        logged_shards(&self.drive(node)).unwrap()
+    }
+
+    /// What shards take of the drives, in files and in the logs. The logs' free room does not count.
+    pub fn shard_bytes(&self) -> u64 {
+        let nodes = 0..self.nodes.len();
+        let logged = nodes.clone().flat_map(|node| self.logged_on(node)).map(|shard| shard.stored_bytes);
+        let files = nodes.flat_map(|node| self.files_on(node)).flat_map(|path| path.metadata());
+        logged.chain(files.map(|file| 512 * file.blocks())).sum()
     }
 
     pub async fn expect_no_shards(&self) {
         eventually("every shard is deleted", async || self.shard_files() == 0).await;
     }
 
+    /// The files of a drive's blobs. A shard that is smaller than a cell may be in the drive's log instead.
     pub fn files_on(&self, node: usize) -> Vec<PathBuf> {
         walkdir::WalkDir::new(self.drive(node).join("shards"))
             .min_depth(2)
             .into_iter()
             .flatten()
             .map(|entry| entry.into_path())
+            .filter(|path| !path.starts_with(self.drive(node).join("shards/log")))
             .collect()
     }
 

@@ -261,6 +261,10 @@ impl BlobFile for File {
         Ok(self.2.lock().bytes.len() as u64)
     }
 
+    fn is_removed(&self) -> io::Result<bool> {
+        Ok(self.2.lock().is_removed)
+    }
+
     async fn read(&self, offset: u64, len: usize) -> io::Result<Buffer> {
         self.0.access().await?;
         let bytes = &self.2.lock().bytes;

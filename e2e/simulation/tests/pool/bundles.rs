@@ -2,7 +2,7 @@
 //!
 //! `SMALL_FILES=1000000` runs the test of their space at full size.
 
-use std::{os::unix::fs::MetadataExt, sync::atomic::Ordering, time::Duration};
+use std::{sync::atomic::Ordering, time::Duration};
 
 use futures::{StreamExt, future::join_all, stream};
 use millrace_client::fs::{HandleOffset, Placement};
@@ -42,11 +42,6 @@ fn contents(number: usize) -> Vec<u8> {
     random_bytes(number as u64, FILE_BYTES)
 }
 
-fn shard_bytes(bed: &Bed) -> u64 {
-    let files = (0..bed.nodes.len()).flat_map(|node| bed.files_on(node));
-    files.flat_map(|path| path.metadata()).map(|file| 512 * file.blocks()).sum()
-}
-
 async fn blobs(bed: &Bed) -> Vec<Blob> {
     bed.catalog.blobs_of(bed.volume, None).await.unwrap()
 }
@@ -75,10 +70,10 @@ async fn expect_contents(client: &Client, numbers: impl Iterator<Item = usize>) 
 
 /// Waits for the drives to have at most twice the bytes of so many files, for as long as they keep shrinking.
 async fn expect_at_most_twice(bed: &Bed, files: usize) {
-    let mut bytes = shard_bytes(bed);
+    let mut bytes = bed.shard_bytes();
     while bytes > (2 * files * FILE_BYTES) as u64 {
-        eventually("the drives have less", async || shard_bytes(bed) < bytes).await;
-        bytes = shard_bytes(bed);
+        eventually("the drives have less", async || bed.shard_bytes() < bytes).await;
+        bytes = bed.shard_bytes();
     }
     println!(
         "measured: {files} files take {:.2} times their bytes",

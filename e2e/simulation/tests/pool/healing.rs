@@ -51,7 +51,7 @@ async fn a_new_drive_takes_a_share_and_a_drained_one_ends_empty_while_a_client_w
     bed.nodes.push(None);
     fs::create_dir(bed.drive(4)).unwrap();
     bed.start(4).await;
-    eventually("it has a share of the old data", async || bed.files_on(4).len() > 15).await;
+    eventually("it has a share of the old data", async || bed.blobs_on(4) > 15).await;
 
     // Written before the drain begins, and committed after.
     let long = random_bytes(1, 16 * CELL_BYTES);
@@ -76,7 +76,7 @@ async fn a_new_drive_takes_a_share_and_a_drained_one_ends_empty_while_a_client_w
     client.0.release(handle).await.unwrap();
     eventually("it is drained and empty", async || {
         client.save("more", &long).await.and(client.remove("more").await).unwrap();
-        bed.catalog.view().await.unwrap().drives()[0].state == Standing::Drained && bed.files_on(0).is_empty()
+        bed.catalog.view().await.unwrap().drives()[0].state == Standing::Drained && bed.blobs_on(0) == 0
     })
     .await;
     bed.stop(0).await;
@@ -105,6 +105,36 @@ async fn a_scrub_repairs_rot_and_missing_files_that_nobody_reads() {
         files.iter().zip(&before).all(|(path, bytes)| fs::read(path).is_ok_and(|now| now == *bytes))
     })
     .await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_scrub_repairs_rot_in_the_shard_log() {
+    let mut bed = Bed::new(3, "1+2", None).await;
+    let client = bed.client("a").await;
+    for number in 0..6 {
+        client.save(&number.to_string(), &random_bytes(number, 9000)).await.unwrap();
+    }
+    bed.stop(0).await;
+    // Two records lose their descriptions, two lose data, and two stay sound.
+    let logged = bed.logged_on(0);
+    assert_eq!(logged.len(), 6);
+    for (shard, at) in logged.iter().zip([30, 5000, 0, 9000]) {
+        rot(&shard.segment, shard.offset + at);
+    }
+    bed.timing.scrub_interval = Duration::from_secs(1);
+    bed.start(0).await;
+    eventually("the four are in files", async || {
+        bed.files_on(0).len() == 4 && bed.logged_on(0) == logged[4..]
+    })
+    .await;
+
+    bed.settle().await;
+    let reader = bed.client("b").await;
+    bed.stop(1).await;
+    bed.stop(2).await;
+    for number in 0..6 {
+        assert!(reader.load(&number.to_string()).await.unwrap() == random_bytes(number, 9000));
+    }
 }
 
 #[tokio::test(flavor = "multi_thread")]

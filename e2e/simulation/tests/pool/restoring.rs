@@ -79,7 +79,7 @@ async fn a_restore_has_what_followed_the_full_backup_and_finds_shards_that_have_
     client.remove("deleted").await.unwrap();
     bed.fill(&client, 12).await;
     bed.catalog.set_draining(&BTreeSet::from([TargetId(0)])).await.unwrap();
-    eventually("it is drained", async || bed.files_on(0).is_empty()).await;
+    eventually("it is drained", async || bed.blobs_on(0) == 0).await;
     bed.await_backups().await;
     assert!(matches!(
         bed.catalog.begin_restore(bed.pool_id().await.uuid).await,

@@ -1,6 +1,6 @@
 //! Narrow stripes, and how much of the drives a file takes.
 
-use std::{os::unix::fs::MetadataExt, sync::atomic::Ordering};
+use std::sync::atomic::Ordering;
 
 use millrace_client::fs::Placement;
 use millrace_engine::Engine;
@@ -14,11 +14,8 @@ use millrace_simulation::{
 async fn expect_compact(bed: &Bed, live_bytes: usize) {
     // With 2+1, and a page of header for each cell.
     let needed = live_bytes as u64 * 3 / 2 * (CELL_BYTES as u64 + 4096) / CELL_BYTES as u64;
-    eventually("the drives hold little more than the file", async || {
-        let files = (0..bed.nodes.len()).flat_map(|node| bed.files_on(node));
-        files.flat_map(|path| path.metadata()).map(|file| 512 * file.blocks()).sum::<u64>() <= needed * 5 / 4
-    })
-    .await;
+    eventually("the drives hold little more than the file", async || bed.shard_bytes() <= needed * 5 / 4)
+        .await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
