@@ -22,6 +22,7 @@ use millrace_core::{
     ids::{BlobId, DriveId, PoolId},
 };
 use parking_lot::Mutex;
+use rustix::process::{Resource, getrlimit};
 use uuid::Uuid;
 
 use crate::{
@@ -35,8 +36,6 @@ use crate::{
 };
 
 pub(crate) const SHARDS: &str = "shards";
-/// How many blobs' files a drive keeps open.
-const OPEN_FILES: NonZeroUsize = NonZeroUsize::new(64).expect("not zero");
 
 /// Why a folder or a device does not open as one of a pool's drives.
 #[derive(Debug, thiserror::Error)]
@@ -180,7 +179,7 @@ impl Folder {
             open_flags: if direct { libc::O_DIRECT } else { 0 },
             parents: parents.collect::<io::Result<_>>()?,
             filters: (0..FOLDERS).map(|_| Arc::default()).collect(),
-            files: Mutex::new(LruCache::new(OPEN_FILES)),
+            files: Mutex::new(LruCache::new(open_files_limit())),
             identity: Identity::of(&lock.metadata()?),
             lock,
         })
@@ -211,6 +210,13 @@ impl Folder {
     fn path(&self, blob: BlobId) -> PathBuf {
         parent(&self.root, parent_number(blob)).join(blob.to_string())
     }
+}
+
+/// How many blobs' files a drive keeps open. Opening one takes a thread, which costs a small read more than the read
+/// does. The share of the process's descriptors leaves room for dozens of drives and for the connections.
+fn open_files_limit() -> NonZeroUsize {
+    let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+    NonZeroUsize::new((descriptors / 128).clamp(64, 4096) as usize).expect("not zero")
 }
 
 /// Which of the [`FOLDERS`] has a blob's file.

@@ -81,6 +81,14 @@ struct State {
 }
 
 impl State {
+    /// Submits what is queued, and hands out what has completed. A runtime whose workers are all busy polls for the
+    /// reaper's event only now and then, so under load most completions are found here first.
+    fn submit(&mut self) -> io::Result<()> {
+        self.ring.submit()?;
+        self.reap();
+        Ok(())
+    }
+
     fn reap(&mut self) {
         for done in self.ring.completion() {
             if let Some(request) = self.in_flight.remove(&done.user_data()) {
@@ -139,7 +147,7 @@ impl Ring {
         let mut receiver = self.queue(file, work, permit)?;
         let Completion { result, work } = loop {
             // A submission fails only for want of kernel memory. Its entry stays queued, so try again.
-            if self.shared.state.lock().ring.submit().is_ok() {
+            if self.shared.state.lock().submit().is_ok() {
                 break (&mut receiver).await.map_err(io::Error::other)?;
             }
             tokio::time::sleep(RESUBMIT_INTERVAL).await;
