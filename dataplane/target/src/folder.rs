@@ -252,7 +252,16 @@ impl Backend for Folder {
         let mut options = self.file_options();
         options.create(create);
         let path = self.path(blob);
-        let file = blocking(move || options.open(path)).await?;
+        let identity = self.identity;
+        let root = self.root.clone();
+        let open = move || {
+            // A shard that leaves the log must not land in a folder that has taken this one's place.
+            if create {
+                identity.check(&root)?;
+            }
+            options.open(path)
+        };
+        let file = blocking(open).await?;
         self.filters[parent_number(blob) as usize].insert(blob);
         let file = ShardFile::new(file, self.parents[parent_number(blob) as usize].clone(), self.io.clone());
 

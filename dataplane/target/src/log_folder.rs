@@ -19,6 +19,7 @@ use crate::{
     direct_io::{blocking, sync_blocking},
     flush::Flusher,
     folder::{Folder, SHARDS},
+    label::Label,
     log::{Limits, Parts, Recovered, Segment, SegmentStore, record},
     shard_file::ShardFile,
 };
@@ -108,6 +109,10 @@ struct LogFolder {
 /// Marks the drive as having a log, and makes the log's folder.
 fn prepare(folder: &Folder) -> io::Result<Arc<Flusher>> {
     folder.check_in_place()?;
+    // A folder that has been emptied or formatted again is no longer this drive, and must not get its label back.
+    if Label::read(&folder.root)?.map(|label| label.with_log()) != Some(folder.label.with_log()) {
+        return Err(io::ErrorKind::NotFound.into());
+    }
     if !folder.label.has_log() {
         folder.label.with_log().write(&folder.root, || folder.check_in_place())?;
     }

@@ -104,11 +104,26 @@ async fn a_drive_whose_folder_is_swapped_for_a_copy_fails_its_probe_and_leaves_t
     Folder::format(&root, pool).unwrap();
     let drive = Drive::open(&root, pool).unwrap();
     fs::rename(&root, &away).unwrap();
-    fs::create_dir_all(root.join("shards")).unwrap();
+    for number in 0..crate::backend::FOLDERS {
+        fs::create_dir_all(root.join(format!("shards/{number:02}"))).unwrap();
+    }
     fs::copy(away.join(label::FILE), root.join(label::FILE)).unwrap();
 
     assert!(drive.probe().await.is_err() && put_small(&drive, 1, b"small").await.is_err());
     assert!(!Label::read(&root).unwrap().unwrap().has_log() && !root.join("shards/log").exists());
+}
+
+#[tokio::test]
+async fn a_drive_whose_folder_is_emptied_leaves_it_blank() {
+    let dir = tempfile::tempdir().unwrap();
+    let pool = PoolId::generate();
+    Folder::format(dir.path(), pool).unwrap();
+    let drive = Drive::open(dir.path(), pool).unwrap();
+    fs::remove_dir_all(dir.path().join("shards")).unwrap();
+    fs::remove_file(dir.path().join(label::FILE)).unwrap();
+
+    assert!(put_small(&drive, 1, b"small").await.is_err());
+    assert!(Folder::is_blank(dir.path()).unwrap());
 }
 
 #[tokio::test]

@@ -112,19 +112,34 @@ impl Log {
 
         let file = &*head.segment.file;
         let is_written = file.write(head.offset, [pages, Buffer::new(0)]).await.is_ok();
-        if !is_written || self.failure.flush(file).await.is_err() {
-            self.index.lock().retire(&head.segment);
-            // A record that did land would come back at the next start, in place of whatever its slot had by then. If
-            // it cannot be erased, the drive has failed, and `append` says so.
-            let _ = self.erase_at(&head.segment, offsets).await;
-            return decline(batch);
+        let is_durable = is_written && self.failure.flush(file).await.is_ok();
+        let Err(batch) = self.acknowledge(is_durable, &head, &offsets, batch) else { return };
+
+        self.index.lock().retire(&head.segment);
+        // A record that did land would come back at the next start, in place of whatever its slot had by then. If it
+        // cannot be erased, the drive has failed, and `append` says so.
+        let _ = self.erase_at(&head.segment, offsets).await;
+        decline(batch);
+    }
+
+    /// Indexes a batch's records and tells their writers, or gives the batch back. Its segment can have been retired
+    /// during the write, and then deleted for being empty.
+    fn acknowledge(
+        &self,
+        is_durable: bool,
+        head: &Head,
+        offsets: &[u64],
+        batch: Vec<Waiting>,
+    ) -> Result<(), Vec<Waiting>> {
+        let mut index = self.index.lock();
+        if !is_durable || !index.has_segment(&head.segment) {
+            return Err(batch);
         }
 
         SHARDS.with(["appended"]).inc_by(batch.len() as u64);
-        let mut index = self.index.lock();
-        index.advance_head(batch_bytes);
+        index.advance_head(batch.iter().map(|waiting| waiting.shard.record.stored_bytes()).sum());
         let mut replies = Vec::with_capacity(batch.len());
-        for (offset, Waiting { shard, reply }) in offsets.into_iter().zip(batch) {
+        for (&offset, Waiting { shard, reply }) in offsets.iter().zip(batch) {
             index.insert(&head.segment, Placed { offset, record: shard.record });
             drop(shard.lock);
             replies.push(reply);
@@ -136,6 +151,7 @@ impl Log {
         for reply in replies {
             let _ = reply.send(Appended::Durable);
         }
+        Ok(())
     }
 }
 

@@ -93,6 +93,10 @@ impl Index {
         self.head.take_if(|head| head.segment.number == segment.number);
     }
 
+    pub fn has_segment(&self, segment: &Segment) -> bool {
+        self.segments.iter().any(|used| used.segment.number == segment.number)
+    }
+
     fn use_of(&mut self, segment: &Segment) -> Option<&mut Use> {
         self.segments.iter_mut().rfind(|used| used.segment.number == segment.number)
     }

@@ -122,10 +122,12 @@ impl Log {
         let next_number = recovered.last().map_or(0, |found| found.segment.number + 1);
 
         let mut index = Index::default();
+        let mut superseded = Vec::new();
         for found in recovered {
             let segment = Arc::new(found.segment);
             index.add_segment(segment.clone(), Reuse::Never);
             for placed in found.records {
+                superseded.extend(index.get(placed.record.header.shard.blob));
                 index.insert(&segment, placed);
             }
         }
@@ -142,6 +144,11 @@ impl Log {
             next_number: next_number.into(),
             upkeep_wanted: Arc::default(),
         });
+        if let Ok(guard) = log.exclusive.clone().try_lock_owned()
+            && !superseded.is_empty()
+        {
+            tokio::spawn(Exclusive { log: log.clone(), _guard: guard }.erase_superseded(superseded));
+        }
         tokio::spawn(upkeep::run(Arc::downgrade(&log), log.upkeep_wanted.clone()));
         log
     }
@@ -204,6 +211,12 @@ impl Log {
 }
 
 impl Exclusive {
+    /// Erases the records that lost to others of their blobs, which would count again once those were erased.
+    async fn erase_superseded(self, entries: Vec<Arc<Entry>>) {
+        // An error fails the drive, which then erases nothing else either.
+        let _ = self.log.erase_entries(entries).await;
+    }
+
     /// Durably erases the records that these blobs have. The right is given up only when that has ended.
     pub async fn erase(self, blobs: &[BlobId]) -> Result<(), Error> {
         let entries: Vec<_> = blobs.iter().filter_map(|blob| self.log.find(*blob)).collect();

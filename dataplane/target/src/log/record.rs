@@ -87,7 +87,11 @@ pub(crate) fn scan(
         buffer.set_len(SCAN_BYTES.min((end - start) as usize));
         let is_read = read(&mut buffer, start).is_ok();
         for (offset, page) in (start..).step_by(PAGE_BYTES).zip(buffer.chunks_mut(PAGE_BYTES)) {
-            if !is_read && let Err(error) = read(page, offset) {
+            // A record that is skipped is lost to this drive, so a passing error must not be enough.
+            if !is_read
+                && let Err(error) =
+                    read(page, offset).or_else(|_| read(page, offset)).or_else(|_| read(page, offset))
+            {
                 unreadable_pages += 1;
                 if error.raw_os_error() != Some(libc::EIO) || unreadable_pages > MAX_UNREADABLE_PAGES {
                     return Err(error);

@@ -190,3 +190,17 @@ fn the_layout_of_a_record_is_pinned() {
     assert_eq!(pages[..description.len()], *description);
     assert!(pages.len() == 2 * PAGE_BYTES && pages[PAGE_BYTES..].starts_with(b"123456789\0"));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_record_that_lost_to_a_later_one_does_not_come_back() {
+    let disk = Disk::new(0);
+    let segments =
+        [[&encoded(1, b"late")[..], &encoded(2, b"neighbour")].concat(), encoded(1, b"right").to_vec()];
+    for (number, bytes) in (0..).zip(segments) {
+        disk.state().files.entry(Name::Segment(number)).or_default().lock().bytes = bytes;
+    }
+    let drive = disk.open();
+    assert_eq!(get(&drive, 1, 5).await.unwrap(), b"right");
+    drive.remove(&[blob(1)]).await.unwrap();
+    assert_eq!(get(&disk.open(), 1, 4).await, Err(Error::NotFound));
+}
