@@ -44,7 +44,7 @@ pub enum Command {
     Stripe(commands::stripe::Stripe),
     /// Show I/O as it happens, by pod and volume
     Top(commands::top::Top),
-    /// Show how a pod uses its storage, with advice
+    /// Show how a pod or a Job has used its storage lately, with advice
     Profile(commands::profile::Profile),
     /// Check kernels, devices and networks, and say how to fix what is wrong
     ///

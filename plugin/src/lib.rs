@@ -11,6 +11,7 @@
 //! answer with, are an interface.
 
 pub mod doctor;
+pub mod profile;
 pub mod status;
 pub mod usage;
 pub mod volumes;

@@ -1,16 +1,15 @@
-//! Reading what pods' mounts have done, from the metrics of the client daemons.
+//! Reading what pods' mounts have done, from the client daemons' metrics and records of activity.
 //!
-//! The metrics come through the operator's relay, which is the only place that the Role `millrace-observer` may proxy
-//! to. The API server removes the `Authorization` header, so the metrics' token goes as the request's body.
+//! Both come through the operator's relay, which is the only place that the Role `millrace-observer` may proxy to. The
+//! API server removes the `Authorization` header, so the metrics' token goes in the request's body.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use futures::{StreamExt, stream};
-use k8s_openapi::api::core::v1::{Pod, Secret};
-use kube::ResourceExt;
+use k8s_openapi::api::core::v1::Secret;
 use millrace_diagnostics::{
-    profile::Report,
+    profile::{Activity, Question, RelayedQuestion},
     usage::{self, Reading},
 };
 use tokio::sync::OnceCell;
@@ -46,87 +45,67 @@ impl<'a> ClientDaemons<'a> {
         Ok(token.context("the Secret millrace-metrics has no key named token")?.0)
     }
 
-    async fn read_pod(&self, pod: &DaemonPod) -> Result<Vec<Reading>> {
-        let cluster = self.cluster;
-        let token = self.token.get_or_try_init(|| self.read_token()).await?;
-        let path = format!(
-            "/api/v1/namespaces/{}/services/millrace-relay:http/proxy/pods/{}/metrics",
-            cluster.system_namespace, pod.name
-        );
-        let request = http::Request::post(path).body(token.clone())?;
-        let metrics =
-            cluster.send_within(RELAY_TIMEOUT, cluster.client.request_text(request)).await.with_context(
-                || format!("cannot read the metrics of {} on {} through the operator", pod.name, pod.node),
-            )?;
-        Ok(usage::readings(&metrics))
+    /// Leaves out the daemons of other nodes.
+    pub(crate) fn keep_nodes(&mut self, is_wanted: impl Fn(&str) -> bool) {
+        self.pods.retain(|pod| is_wanted(&pod.node));
     }
 
-    /// Reads every mount's usage. A node that does not answer is mentioned and left out, unless none does.
-    pub async fn read(&self) -> Result<Vec<Reading>> {
-        let reads = stream::iter(&self.pods).map(|pod| self.read_pod(pod));
+    async fn token(&self) -> Result<&Vec<u8>> {
+        self.token.get_or_try_init(|| self.read_token()).await
+    }
+
+    /// Fetches `what`, which is `metrics` or `activity`, from one daemon.
+    async fn relay(&self, pod: &DaemonPod, what: &str, body: Vec<u8>) -> Result<String> {
+        let cluster = self.cluster;
+        let path = format!(
+            "/api/v1/namespaces/{}/services/millrace-relay:http/proxy/pods/{}/{what}",
+            cluster.system_namespace, pod.name
+        );
+        let request = http::Request::post(path).body(body)?;
+        let answer = cluster.send_within(RELAY_TIMEOUT, cluster.client.request_text(request)).await;
+        answer.with_context(|| {
+            format!("cannot read the {what} of {} on {} through the operator", pod.name, pod.node)
+        })
+    }
+
+    /// Joins what `read` gets from each daemon. One that does not answer is mentioned and left out, unless none does.
+    async fn read_each<T>(&self, read: impl AsyncFn(&DaemonPod) -> Result<Vec<T>>) -> Result<Vec<T>> {
+        let reads = stream::iter(&self.pods).map(|pod| read(pod));
         let mut outcomes: Vec<_> = reads.buffered(CONCURRENT_NODES).collect().await;
         if outcomes.iter().all(Result::is_err) {
             return outcomes.pop().unwrap_or(Ok(Vec::new()));
         }
 
-        let mut readings = Vec::new();
+        let mut joined = Vec::new();
         for outcome in outcomes {
             match outcome {
-                Ok(own) => readings.extend(own),
+                Ok(own) => joined.extend(own),
                 Err(error) => eprintln!("{error:#}"),
             }
         }
-        Ok(readings)
+        Ok(joined)
     }
-}
 
-fn owner_uid(pod: &Pod) -> Option<&str> {
-    pod.owner_references().first().map(|owner| &*owner.uid)
-}
+    /// Reads every mount's usage.
+    pub async fn read(&self) -> Result<Vec<Reading>> {
+        let read = async |pod: &DaemonPod| -> Result<Vec<Reading>> {
+            let token = self.token().await?.clone();
+            Ok(usage::readings(&self.relay(pod, "metrics", token).await?))
+        };
+        self.read_each(read).await
+    }
 
-fn node_of(pod: &Pod) -> Option<&str> {
-    pod.spec.as_ref()?.node_name.as_deref()
-}
-
-/// The claims that a pod mounts, as NAMESPACE/NAME.
-fn claims_of(pod: &Pod) -> BTreeSet<String> {
-    let namespace = pod.namespace().unwrap_or_default();
-    let volumes = pod.spec.iter().flat_map(|spec| spec.volumes.iter().flatten());
-    let claims = volumes.filter_map(|volume| volume.persistent_volume_claim.as_ref());
-    claims.map(|claim| format!("{namespace}/{}", claim.claim_name)).collect()
-}
-
-/// The pods that work with this one, itself among them: those with the same owner, such as a Job.
-async fn job_of(cluster: &Cluster, namespace: &str, pod: &Pod) -> Result<Vec<Pod>> {
-    let Some(owner) = owner_uid(pod) else { return Ok(vec![pod.clone()]) };
-    let mut pods = cluster.list(cluster.in_namespace(namespace)).await?;
-    pods.retain(|other| owner_uid(other) == Some(owner));
-    Ok(pods)
-}
-
-/// Reports on a running pod. An empty `namespace` is the context's.
-pub async fn profile(cluster: &Cluster, namespace: &str, name: &str) -> Result<Report> {
-    let mut daemons = ClientDaemons::find(cluster).await?;
-    let pod: Pod = cluster.get(cluster.in_namespace(namespace), name).await?;
-    let phase = pod.status.as_ref().and_then(|status| status.phase.as_deref());
-    ensure!(
-        phase == Some("Running"),
-        "the pod {name} is not running, and its mounts' figures last only while it does; Prometheus keeps \
-         them"
-    );
-
-    let namespace = pod.namespace().unwrap_or_default();
-    let job = job_of(cluster, &namespace, &pod).await?;
-    daemons.pods.retain(|daemon| job.iter().any(|pod| node_of(pod) == Some(&daemon.node)));
-    let mut readings = daemons.read().await?;
-    readings.retain(|Reading { usage, .. }| {
-        usage.namespace == namespace && job.iter().any(|pod| pod.name_any() == usage.pod)
-    });
-
-    let claims = cluster.claim_names(Some(&namespace)).await.unwrap_or_default();
-    let report = Report::new(name, readings, &claims, claims_of(&pod));
-    ensure!(!report.is_empty(), "the pod {name} mounts no claim");
-    Ok(report)
+    /// Asks each daemon the question that `question_for` makes for its node.
+    pub(crate) async fn ask(&self, question_for: impl Fn(&str) -> Question) -> Result<Vec<Activity>> {
+        let ask = async |pod: &DaemonPod| -> Result<Vec<Activity>> {
+            let token = String::from_utf8_lossy(self.token().await?).into_owned();
+            let body = serde_json::to_vec(&RelayedQuestion { token, question: question_for(&pod.node) })?;
+            let answer = self.relay(pod, "activity", body).await?;
+            serde_json::from_str(&answer)
+                .with_context(|| format!("cannot understand the answer of {}", pod.name))
+        };
+        self.read_each(ask).await
+    }
 }
 
 #[cfg(test)]

@@ -3,11 +3,13 @@
 //! | Command | Modules |
 //! |---|---|
 //! | `millrace doctor` | [`machine`] and [`network`], which give [`Finding`]s |
-//! | `millrace top` and `profile` | [`top`] and [`profile`], from the [`usage`] of mounts |
+//! | `millrace top` | [`top`], from the [`usage`] of mounts |
+//! | `millrace profile` | [`profile`] and `advice`, from the activity that mounts record |
 //! | every daemon | [`hardware`], which exports the node's own counters |
 //!
 //! Nothing here changes a node or a pool. Usage is read back from the metrics that mounts export anyway, so it costs
-//! them nothing more, and agrees with Prometheus. It lasts only as long as the mount does.
+//! them nothing more, and agrees with Prometheus. Activity has more detail, and covers at most an hour.
+//! Both last only as long as the mount does.
 //!
 //! The JSON field names are an interface.
 
@@ -19,6 +21,7 @@ pub mod top;
 pub mod usage;
 
 mod advice;
+mod escape;
 mod finding;
 #[cfg(test)]
 mod fixture;

@@ -85,8 +85,8 @@ struct Rates {
 impl Rates {
     fn add(&mut self, old: &Usage, new: &Usage, seconds: f64) {
         let rate = |counter: fn(&Usage) -> f64| (counter(new) - counter(old)) / seconds;
-        self.read_bytes += rate(|usage| usage.read.bytes as f64);
-        self.write_bytes += rate(|usage| usage.write.bytes as f64);
+        self.read_bytes += rate(|usage| usage.read_bytes as f64);
+        self.write_bytes += rate(|usage| usage.written_bytes as f64);
         self.requests += rate(|usage| usage.requests as f64);
         self.request_seconds += rate(|usage| usage.request_seconds);
         self.waiting_seconds = self.waiting_seconds.max(rate(|usage| usage.waiting_seconds).min(1.0));

@@ -4,47 +4,29 @@ use std::{collections::BTreeMap, io, time::UNIX_EPOCH};
 
 use millrace_telemetry::socket;
 use nom_openmetrics::Sample;
-use serde::Serialize;
 
 use crate::samples::{self, label};
 
 const METRIC_PREFIX: &str = "millrace_mount_";
 
-/// A mount's reads, or its writes.
-#[derive(Clone, Debug, Default, Serialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Flow {
-    pub bytes: u64,
-    pub requests: u64,
-    /// How many of the requests had at most so many bytes.
-    pub up_to_bytes: BTreeMap<u64, u64>,
-}
-
 /// What one pod has done on one volume, since `start_time_seconds`.
-#[derive(Clone, Debug, Default, Serialize)]
-#[serde(rename_all = "camelCase")]
+#[derive(Clone, Debug, Default)]
 pub struct Usage {
     /// Empty for a local pool.
     pub namespace: String,
     /// For a local pool, the mount's folder.
     pub pod: String,
     pub volume: String,
-    /// Whether this is a Dataset, which comes through a mount only until it is warm.
-    pub is_dataset: bool,
     /// When counting began, since the Unix epoch. A daemon that restarts counts afresh.
     pub start_time_seconds: f64,
-    pub read: Flow,
-    pub write: Flow,
-    /// How many files were opened or created.
-    pub files: u64,
+    pub read_bytes: u64,
+    pub written_bytes: u64,
     /// How many requests there were, of every kind.
     pub requests: u64,
     /// The sum of those requests' times.
     pub request_seconds: f64,
     /// The time in which any request was unanswered.
     pub waiting_seconds: f64,
-    /// The time that requests waited for the volume's limits.
-    pub throttled_seconds: f64,
 }
 
 /// A mount's usage at one instant.
@@ -67,32 +49,15 @@ impl Usage {
     fn add(&mut self, sample: &Sample) {
         let value = sample.number();
         let count = value as u64;
-        let operation = label(sample, "operation");
-        let flow = if operation == "read" { &mut self.read } else { &mut self.write };
+        let is_read = label(sample, "operation") == "read";
 
         match sample.name().trim_start_matches(METRIC_PREFIX) {
-            "start_time_seconds" => {
-                self.start_time_seconds = value;
-                self.is_dataset = label(sample, "kind") == "dataset";
-            }
-            "request_bytes_sum" => flow.bytes = count,
-            "request_bytes_count" => flow.requests = count,
-            "request_bytes_bucket" => {
-                if let Ok(bound) = label(sample, "le").parse::<f64>()
-                    && bound.is_finite()
-                {
-                    flow.up_to_bytes.insert(bound as u64, count);
-                }
-            }
+            "start_time_seconds" => self.start_time_seconds = value,
+            "request_bytes_sum" if is_read => self.read_bytes = count,
+            "request_bytes_sum" => self.written_bytes = count,
             "request_seconds_sum" => self.request_seconds += value,
-            "request_seconds_count" => {
-                self.requests += count;
-                if matches!(operation, "open" | "create") {
-                    self.files += count;
-                }
-            }
+            "request_seconds_count" => self.requests += count,
             "waiting_seconds_total" => self.waiting_seconds = value,
-            "throttled_seconds_total" => self.throttled_seconds = value,
             _ => {}
         }
     }
@@ -142,7 +107,6 @@ mod tests {
         let readings = readings(&metrics::render());
         let [Reading { usage, .. }] = &readings[..] else { panic!("{} mounts", readings.len()) };
         assert_eq!([&*usage.namespace, &*usage.pod, &*usage.volume], ["", FOLDER, "v"]);
-        assert_eq!([usage.read.bytes, usage.read.requests, usage.write.requests], [2_000_100, 2, 0]);
-        assert_eq!(usage.read.up_to_bytes.last_key_value(), Some((&(1 << 20), &1)));
+        assert_eq!([usage.read_bytes, usage.written_bytes], [2_000_100, 0]);
     }
 }

@@ -18,11 +18,12 @@ use tokio_util::sync::CancellationToken;
 use crate::{
     kernel::{
         abi::{self, capability},
-        handler::Handler,
+        handler::{Answered, Handler},
         reply::{Listing, Outcome, PREFERRED_IO_BYTES, Reply, Space},
         request::{Operation, Request},
     },
-    meter::{Class, IO_ERRORS, Meter, MountKind},
+    meter::{Class, IO_ERRORS, Meter},
+    recorder::{MountKind, Places},
 };
 
 /// How long the kernel may keep names and attributes.
@@ -35,7 +36,7 @@ pub struct DatasetHandler {
 
 impl DatasetHandler {
     pub fn new(contents: Arc<Contents>, subject: &Subject) -> Self {
-        Self { contents, meter: Meter::new(subject, MountKind::Dataset) }
+        Self { contents, meter: Meter::new(subject, MountKind::Dataset, Places::new()) }
     }
 
     /// The id, in the index, of the inode that a request is about.
@@ -144,6 +145,10 @@ impl Handler for DatasetHandler {
             // After this answer to an open or a flush the kernel stops asking, and keeps its pages.
             _ => Err(Errno::NOSYS),
         })
+    }
+
+    fn note_answer(&self, answered: Answered) {
+        self.meter.recorder.note_answer(answered);
     }
 
     async fn answer(&self, request: Request<'_>, _: &mut Context, _: Option<&CancellationToken>) -> Outcome {

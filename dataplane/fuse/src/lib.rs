@@ -7,6 +7,7 @@
 //! | `served` | a connection's server and handler together, from their start to the hand-over |
 //! | `page_cache` | having the kernel drop the pages and names that another mount has changed |
 //! | `pods`, `meter`, `incidents` | which pod a request is from, and what is counted and reported for it |
+//! | `recorder` | what each pod has asked for lately, and in which folders, for `millrace profile` |
 //! | [`foreground`], `watchdog` | a mount outside Kubernetes, which has no CSI plugin and no successor |
 //!
 //! # Invariants
@@ -29,6 +30,7 @@ mod kernel;
 mod meter;
 mod page_cache;
 mod pods;
+mod recorder;
 mod served;
 mod volume;
 mod watchdog;

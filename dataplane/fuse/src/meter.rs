@@ -10,6 +10,8 @@ use millrace_handover::pod_mounts::Subject;
 use millrace_telemetry::metrics::{Buckets, Counter, Gauge, Histogram, Level, Scoped, Sum, Total};
 use parking_lot::Mutex;
 
+use crate::recorder::{MountKind, Places, Recorder};
+
 static STARTED: Gauge<4> = Gauge::new(
     "mount_start_time_seconds",
     "Since when a mount has been counted; its kind is volume, or dataset for one that is not warm",
@@ -45,21 +47,6 @@ pub static IO_ERRORS: Counter<0> = Counter::new("fuse_io_errors", "Requests that
 /// How often the gauges that change with time alone are brought up to date.
 const UPDATE_INTERVAL: Duration = Duration::from_secs(1);
 
-#[derive(Clone, Copy)]
-pub enum MountKind {
-    Volume,
-    Dataset,
-}
-
-impl MountKind {
-    fn label(self) -> &'static str {
-        match self {
-            Self::Volume => "volume",
-            Self::Dataset => "dataset",
-        }
-    }
-}
-
 /// The kinds of request that are timed apart.
 #[derive(Clone, Copy)]
 pub enum Class {
@@ -89,6 +76,8 @@ impl Class {
 
 /// The series of one pod's mount.
 pub struct Meter {
+    /// The detail that is too much for metrics.
+    pub recorder: Arc<Recorder>,
     /// By class.
     seconds: [Scoped<Buckets>; Class::ALL.len()],
     read_bytes: Scoped<Buckets>,
@@ -110,16 +99,22 @@ struct Timers {
 }
 
 impl Meter {
-    pub fn new(Subject { volume, namespace, pod, .. }: &Subject, kind: MountKind) -> Arc<Self> {
+    /// `places` are those of the pod's connection.
+    pub fn new(subject: &Subject, kind: MountKind, places: Arc<Places>) -> Arc<Self> {
+        let Subject { volume, namespace, pod, .. } = subject;
         let labels = [volume.as_str(), namespace, pod];
         let labels_and = |last| [volume.as_str(), namespace, pod, last];
 
-        let started = STARTED.scoped(labels_and(kind.label()));
+        let started = STARTED.scoped(labels_and(match kind {
+            MountKind::Volume => "volume",
+            MountKind::Dataset => "dataset",
+        }));
         started.set(UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64());
         // The series must exist before the first error, for that to show as an increase.
         IO_ERRORS.with([]).inc_by(0);
 
         let meter = Arc::new(Self {
+            recorder: Recorder::new(subject, kind, places),
             seconds: Class::ALL.map(|class| SECONDS.scoped(labels_and(class.label()))),
             read_bytes: BYTES.scoped(labels_and(Class::Read.label())),
             written_bytes: BYTES.scoped(labels_and(Class::Write.label())),
@@ -156,6 +151,7 @@ impl Meter {
 
     pub fn count_throttled(&self, waited: Duration) {
         self.throttled.inc_by(waited.as_secs_f64());
+        self.recorder.note_throttled(waited);
     }
 
     /// Counts the mount's waiting up to now, and then calls `work` with the timers and that instant.
@@ -165,6 +161,7 @@ impl Meter {
         let since = std::mem::replace(&mut timers.counted_until, now);
         if !timers.running.is_empty() {
             self.waiting.inc_by((now - since).as_secs_f64());
+            self.recorder.note_waiting(now, now - since);
         }
         work(&mut timers, now)
     }

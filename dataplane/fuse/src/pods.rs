@@ -24,7 +24,8 @@ use crate::{
         caller,
         request::{Operation, Request},
     },
-    meter::{Meter, MountKind},
+    meter::Meter,
+    recorder::{MountKind, Places},
 };
 
 const REMEMBERED_THREADS: NonZeroUsize = NonZeroUsize::new(4096).expect("not zero");
@@ -40,8 +41,8 @@ pub(crate) struct Pod {
 }
 
 impl Pod {
-    fn new(mount: PodMount) -> Arc<Self> {
-        let meter = Meter::new(&mount.subject, MountKind::Volume);
+    fn new(mount: PodMount, places: &Arc<Places>) -> Arc<Self> {
+        let meter = Meter::new(&mount.subject, MountKind::Volume, places.clone());
         Arc::new(Self { mount_name: mount_name(&mount.target).into(), meter, mount })
     }
 
@@ -68,6 +69,7 @@ struct KnownPods {
     /// The pod that is charged with what cannot be traced. That is mostly the write-back of mappings, so it is the last
     /// pod that opened a file for both reading and writing.
     fallback: Arc<Pod>,
+    places: Arc<Places>,
 }
 
 struct TracedThread {
@@ -79,11 +81,13 @@ struct TracedThread {
 impl Pods {
     /// `first` is the mount that the connection was made for. It stands for the connection until `listed` has any.
     pub fn new(first: PodMount, listed: Option<PodMounts>, incidents: Incidents) -> Arc<Self> {
-        let first = Pod::new(first);
+        let places = Places::new();
+        let first = Pod::new(first, &places);
         let known = KnownPods {
             pods: vec![first.clone()],
             threads: LruCache::new(REMEMBERED_THREADS),
             fallback: first,
+            places,
         };
         let pods = Arc::new(Self { listed, incidents, known: known.into() });
         if pods.listed.is_some() {
@@ -141,7 +145,7 @@ impl KnownPods {
     /// Changes to the pods of `mounts`. Those that stay keep their meters.
     fn replace(&mut self, mounts: Vec<PodMount>) {
         debug_assert!(!mounts.is_empty(), "some pod must be charged");
-        let keep_or_add = |mount| self.find(&mount).cloned().unwrap_or_else(|| Pod::new(mount));
+        let keep_or_add = |mount| self.find(&mount).cloned().unwrap_or_else(|| Pod::new(mount, &self.places));
         let pods: Vec<_> = mounts.into_iter().map(keep_or_add).collect();
         self.fallback = pods[0].clone();
         self.pods = pods;

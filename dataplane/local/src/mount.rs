@@ -188,7 +188,7 @@ impl MountPoint {
         };
         let pool_name = pool_name(&pool);
         if let Err(error) = millrace_telemetry::socket::offer(&pool_name) {
-            tracing::warn!(%error, "`millrace top` will not see this mount");
+            tracing::warn!(%error, "`millrace top` and `profile` will not see this mount");
         }
         let source = format!("{pool_name}/{volume}");
         foreground::serve(fs, &source, volume, target, state.0.clone(), announce, stop.cancelled())

@@ -1,4 +1,4 @@
-//! The HTTP server for the probes and the metrics.
+//! The HTTP server for the probes, the metrics and the mounts' activity.
 
 use std::{
     io,
@@ -8,13 +8,18 @@ use std::{
 
 use axum::{
     Router,
-    extract::State,
+    body::Bytes,
+    extract::{DefaultBodyLimit, State},
     http::{HeaderMap, StatusCode, header::CONTENT_TYPE},
     response::{IntoResponse, Response},
-    routing::get,
+    routing::{get, post},
 };
 
-use crate::{access::Access, metrics};
+use crate::{
+    access::Access,
+    activity::{self, Asker, MAX_QUESTION_BYTES},
+    metrics,
+};
 
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
@@ -40,12 +45,24 @@ async fn answer_metrics(State(access): State<Access>, headers: HeaderMap) -> Res
     }
 }
 
+async fn answer_activity(State(access): State<Access>, headers: HeaderMap, question: Bytes) -> Response {
+    if let Err(refusal) = access.check(&headers) {
+        return refusal.into_response();
+    }
+    match activity::answer(&question, Asker::Observer) {
+        Ok(answer) => ([(CONTENT_TYPE, "application/json")], answer).into_response(),
+        Err(error) => (StatusCode::BAD_REQUEST, format!("that is no question: {error}\n")).into_response(),
+    }
+}
+
 /// Serves the probes and metrics in the background. Anyone may read the probes.
 pub async fn serve(address: SocketAddr, access: Access) -> io::Result<()> {
     let routes = Router::new()
         .route("/healthz", get(async || "ok\n"))
         .route("/readyz", get(answer_readiness))
         .route("/metrics", get(answer_metrics))
+        .route("/activity", post(answer_activity))
+        .layer(DefaultBodyLimit::max(MAX_QUESTION_BYTES))
         .with_state(access);
     let listener = tokio::net::TcpListener::bind(address).await?;
     tokio::spawn(axum::serve(listener, routes).into_future());

@@ -27,7 +27,7 @@ fn a_volumes_limit_holds_across_nodes_and_the_plugin_explains_it() {
     );
     assert!(began.elapsed() > Duration::from_secs(6), "{:?}", began.elapsed());
 
-    assert!(sh("kubectl-millrace profile a -n limits").contains("maxBandwidth"));
+    assert!(sh("kubectl-millrace profile a -n limits --window 3600").contains("maxBandwidth"));
     assert_eq!(
         kubectl_millrace("top -n limits --interval 1")
             .as_array()
@@ -71,6 +71,11 @@ fn a_volumes_limit_holds_across_nodes_and_the_plugin_explains_it() {
         ))
     };
     assert!(must(as_user("observer", "top -n limits --interval 1")).contains("limits/a"));
+    // The names of a pod's folders take the right to view the pod too.
+    let profile = "profile a -n limits --window 3600 -o json";
+    fails_with(as_user("observer", profile), "forbidden");
+    here.kubectl("create rolebinding observer --clusterrole=view --user=observer");
+    assert!(must(as_user("observer", profile)).contains(r#""path": "/""#));
     fails_with(as_user("viewer", "top -n limits --interval 1"), "forbidden");
     for what in [
         "get pods --subresource=proxy",

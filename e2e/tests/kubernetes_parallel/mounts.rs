@@ -49,8 +49,10 @@ fn pods_of_one_node_share_memory_and_pods_of_two_lose_nothing() {
 
     here.exec("two", "head -c 9000000 /dev/zero > /v/large");
     let written = |pod: &str| {
-        let report: Value =
-            serde_json::from_str(&sh(&format!("kubectl millrace profile -n mapped {pod} -o json"))).unwrap();
+        let report: Value = serde_json::from_str(&sh(&format!(
+            "kubectl millrace profile -n mapped {pod} --window 3600 -o json"
+        )))
+        .unwrap();
         report["mounts"][0]["write"]["bytes"].as_u64().unwrap()
     };
     assert!(written("two") >= 9_000_000 && written("one") < 9_000_000);

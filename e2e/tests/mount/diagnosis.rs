@@ -67,7 +67,7 @@ fn top_profile_and_doctor_see_what_mounts_do() {
     let mut pool = Pool::new(&[]);
     let second = pool.mount(&["b"]);
     let topics = |mount: &str| {
-        let advice = json(&pool, &format!("profile {mount}"))["mounts"][0]["advice"].clone();
+        let advice = json(&pool, &format!("profile {mount} --window 119"))["mounts"][0]["advice"].clone();
         advice
             .as_array()
             .unwrap()
@@ -80,7 +80,7 @@ fn top_profile_and_doctor_see_what_mounts_do() {
     pool.sh("dd if=/dev/zero of=a/checkpoint bs=1M count=70 status=none; dd if=/dev/zero of=a/log bs=100 count=1500 status=none");
     pool.sh("for n in $(seq 200); do echo $n > b/$n; done");
     assert_eq!([topics("a"), topics("b")], ["SmallRequests OneWriter", "TinyFiles OneWriter"]);
-    assert_eq!(json(&pool, "profile a")["mounts"][0]["write"]["bytes"], (70 << 20) + 150_000);
+    assert_eq!(json(&pool, "profile a --window 3600")["mounts"][0]["write"]["bytes"], (70 << 20) + 150_000);
 
     let reader = Process(pool.command("while :; do read -r line < b/1; done").spawn().unwrap());
     eventually("the reader leads", || {

@@ -11,6 +11,7 @@ mod exports;
 mod formats;
 mod healing;
 mod posix;
+mod profile;
 mod request_counts;
 mod s3;
 mod small_shards;

@@ -1,8 +1,8 @@
-//! Passing the metrics of Millrace's pods to `kubectl millrace top` and `profile`.
+//! Passing the metrics and the mounts' activity of Millrace's pods to `kubectl millrace top` and `profile`.
 //!
 //! The right to proxy to a pod covers all of its ports, and for a pod on the host's network those are the node's. An
-//! observer may therefore proxy only to this relay, which fetches one path from one port. The API server removes the
-//! `Authorization` header and may log the URL, so the token comes as the request's body.
+//! observer may therefore proxy only to this relay, which fetches two paths from one port. The API server removes the
+//! `Authorization` header and may log the URL, so the token comes in the request's body.
 
 use std::{
     net::{IpAddr, SocketAddr},
@@ -20,7 +20,10 @@ use axum::{
 };
 use k8s_openapi::api::core::v1::Pod;
 use kube::{Api, ResourceExt};
-use millrace_telemetry::access::is_token;
+use millrace_telemetry::{
+    access::is_token,
+    activity::{MAX_QUESTION_BYTES, Question, RelayedQuestion},
+};
 use tokio::net::TcpListener;
 
 use crate::kube::build::{APP_NAME, NAME_LABEL};
@@ -32,6 +35,12 @@ const MAX_TOKEN_BYTES: usize = 8 << 10;
 pub struct RelaySettings {
     pub address: SocketAddr,
     pub token_file: PathBuf,
+}
+
+/// What to fetch from a pod.
+enum Wanted {
+    Metrics,
+    Activity(Question),
 }
 
 struct Relay {
@@ -54,7 +63,7 @@ fn metrics_address(pod: &Pod) -> Option<SocketAddr> {
 }
 
 impl Relay {
-    async fn fetch(&self, name: &str, token: &str) -> Result<String> {
+    async fn fetch(&self, name: &str, token: &str, wanted: Wanted) -> Result<String> {
         ensure!(
             name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-.".contains(&byte)),
             "that is no pod's name"
@@ -62,36 +71,62 @@ impl Relay {
         let pod = self.pods.get_opt(name).await?;
         let address =
             pod.as_ref().and_then(metrics_address).context("no running pod of Millrace has that name")?;
-        let answer =
-            self.http.get(format!("http://{address}/metrics")).bearer_auth(token.trim()).send().await?;
+        let request = match wanted {
+            Wanted::Metrics => self.http.get(format!("http://{address}/metrics")),
+            Wanted::Activity(question) => {
+                self.http.post(format!("http://{address}/activity")).body(serde_json::to_vec(&question)?)
+            }
+        };
+        let answer = request.bearer_auth(token.trim()).send().await?;
+        ensure!(
+            answer.status() != StatusCode::NOT_FOUND,
+            "the pod does not serve that; is it still to be upgraded?"
+        );
         Ok(answer.error_for_status()?.text().await?)
+    }
+
+    async fn answer(&self, name: &str, token: &str, wanted: Wanted) -> (StatusCode, String) {
+        if !is_token(&self.token_file, token) {
+            let reason = "the token is refused; a new Secret millrace-metrics takes up to two minutes to reach the pods";
+            return (StatusCode::FORBIDDEN, reason.into());
+        }
+        match self.fetch(name, token, wanted).await {
+            Ok(text) => (StatusCode::OK, text),
+            // kubectl would hide the text of a 400 or a 404.
+            Err(error) => (StatusCode::BAD_GATEWAY, format!("{error:#}")),
+        }
     }
 }
 
-async fn answer(
+async fn answer_metrics(
     State(relay): State<Arc<Relay>>,
     Path(name): Path<String>,
     token: String,
 ) -> (StatusCode, String) {
-    if !is_token(&relay.token_file, &token) {
-        let reason =
-            "the token is refused; a new Secret millrace-metrics takes up to two minutes to reach the pods";
-        return (StatusCode::FORBIDDEN, reason.into());
-    }
-    match relay.fetch(&name, &token).await {
-        Ok(metrics) => (StatusCode::OK, metrics),
-        // kubectl would hide the text of a 400 or a 404.
-        Err(error) => (StatusCode::BAD_GATEWAY, format!("{error:#}")),
+    relay.answer(&name, &token, Wanted::Metrics).await
+}
+
+async fn answer_activity(
+    State(relay): State<Arc<Relay>>,
+    Path(name): Path<String>,
+    body: String,
+) -> (StatusCode, String) {
+    match serde_json::from_str(&body) {
+        Ok(RelayedQuestion { token, question }) => {
+            relay.answer(&name, &token, Wanted::Activity(question)).await
+        }
+        Err(_) => (StatusCode::UNPROCESSABLE_ENTITY, "send a token and a question, in JSON".into()),
     }
 }
 
-/// Serves `POST /pods/NAME/metrics` in the background.
+/// Serves `POST /pods/NAME/metrics` and `POST /pods/NAME/activity` in the background.
 pub async fn serve(RelaySettings { address, token_file }: RelaySettings, pods: Api<Pod>) -> Result<()> {
     let http = reqwest::Client::builder().no_proxy().redirect(reqwest::redirect::Policy::none());
     let http = http.tls_certs_only([]).timeout(TIMEOUT).build()?;
     let routes = Router::new()
-        .route("/pods/{name}/metrics", post(answer))
-        .layer(DefaultBodyLimit::max(MAX_TOKEN_BYTES))
+        .route("/pods/{name}/metrics", post(answer_metrics))
+        .route("/pods/{name}/activity", post(answer_activity))
+        .layer(DefaultBodyLimit::max(MAX_TOKEN_BYTES + MAX_QUESTION_BYTES))
         .with_state(Arc::new(Relay { pods, token_file, http }));
     let listener =
         TcpListener::bind(address).await.with_context(|| format!("cannot relay metrics on {address}"))?;
@@ -146,6 +181,10 @@ mod tests {
         let relayed = |pod: &str, token: &str| {
             http.post(format!("http://{relay}/pods/{pod}/metrics")).body(token.to_owned())
         };
+        let activity = |token: &str| {
+            let body = json!({"token": token, "question": {"windowSeconds": 60, "namespace": "team"}});
+            http.post(format!("http://{relay}/pods/millrace/activity")).body(body.to_string())
+        };
 
         assert_eq!(ask(relayed("millrace", "")).await, (403, false), "there is no token yet");
         std::fs::write(&token_file, "right\n").unwrap();
@@ -158,11 +197,16 @@ mod tests {
             (relayed("millrace", "wrong"), 403),
             (relayed("another-program", "right"), 502),
             (relayed("..%2Fpods%2Fmillrace", "right"), 502),
+            (http.post(format!("http://{daemon}/activity")).body("{}"), 401),
+            (http.post(format!("http://{daemon}/activity")).bearer_auth("right").body("{"), 400),
+            (activity("wrong"), 403),
+            (activity("right").body("right"), 422),
         ];
         for (number, (request, status)) in cases.into_iter().enumerate() {
             assert_eq!(ask(request).await, (status, false), "case {number}");
         }
         assert_eq!(ask(direct(daemon, "metrics").bearer_auth("right")).await, (200, true));
         assert_eq!(ask(relayed("millrace", "right")).await, (200, true));
+        assert_eq!(activity("right").send().await.unwrap().text().await.unwrap(), "[]");
     }
 }

@@ -1,10 +1,22 @@
 //! What a server asks of the file system that it serves.
 
+use std::time::Duration;
+
 use millrace_client::fs::Context;
 use rustix::io::Errno;
 use tokio_util::sync::CancellationToken;
 
 use super::{reply::Outcome, request::Request};
+
+/// A request, and how it was answered.
+#[derive(Clone, Copy)]
+pub struct Answered<'a> {
+    pub request: Request<'a>,
+    pub outcome: &'a Outcome,
+    pub took: Duration,
+    /// How many trips it made to the volume's owner.
+    pub round_trips: u32,
+}
 
 /// A file system, as its server sees it.
 pub trait Handler: Send + Sync + 'static {
@@ -23,6 +35,9 @@ pub trait Handler: Send + Sync + 'static {
         context: &mut Context,
         interrupted: Option<&CancellationToken>,
     ) -> impl Future<Output = Outcome> + Send;
+
+    /// Takes note of an answer of its own, before the kernel gets it and can ask about the inodes in it.
+    fn note_answer(&self, answered: Answered);
 
     /// Answers a request whose caller has been killed, and whose `answer` has been dropped.
     fn abandon(&self, _: Request, _: &mut Context) -> Outcome {

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use millrace_handover::invalidate::OutHeader;
 use millrace_protocol::inode::{MAX_NAME_BYTES, Time};
 use rustix::io::Errno;
-use zerocopy::{Immutable, IntoBytes};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::{
     abi,
@@ -28,6 +28,12 @@ pub struct Reply {
     head: Vec<u8>,
     /// A file's data, which follows them and is not copied.
     parts: Vec<Bytes>,
+}
+
+/// One entry of the reply to READDIRPLUS.
+pub struct Listed<'a> {
+    pub name: &'a [u8],
+    pub attr: Attr,
 }
 
 /// What `statfs` reports.
@@ -150,8 +156,31 @@ impl Reply {
         })
     }
 
+    /// How many bytes of a file it carries.
+    pub fn data_bytes(&self) -> usize {
+        self.parts.iter().map(Bytes::len).sum()
+    }
+
+    /// Reads back a reply that begins with an entry. It is `None` for an entry that says that the name is missing.
+    pub fn as_entry(&self) -> Option<Attr> {
+        let (entry, _) = EntryOut::read_from_prefix(&self.head).ok()?;
+        (entry.inode != 0).then_some(entry.attr)
+    }
+
+    /// Reads back the reply to READDIRPLUS.
+    pub fn as_listing_with_attrs(&self) -> impl Iterator<Item = Listed<'_>> {
+        let mut rest = &self.head[..];
+        std::iter::from_fn(move || {
+            let (entry, after_entry) = EntryOut::read_from_prefix(rest).ok()?;
+            let (dirent, after_dirent) = Dirent::read_from_prefix(after_entry).ok()?;
+            let name = after_dirent.get(..dirent.name_bytes as usize)?;
+            rest = after_dirent.get(name.len().next_multiple_of(size_of::<u64>())..)?;
+            Some(Listed { name, attr: entry.attr })
+        })
+    }
+
     fn write(&self, device: impl AsFd, error: i32, unique: u64) -> Result<(), Errno> {
-        let len = size_of::<OutHeader>() + self.head.len() + self.parts.iter().map(Bytes::len).sum::<usize>();
+        let len = size_of::<OutHeader>() + self.head.len() + self.data_bytes();
         let header = OutHeader { len: len as u32, error, unique };
         let mut slices = vec![IoSlice::new(header.as_bytes()), IoSlice::new(&self.head)];
         slices.extend(self.parts.iter().map(|part| IoSlice::new(part)));

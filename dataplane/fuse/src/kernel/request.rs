@@ -2,6 +2,7 @@
 
 use std::ffi::CStr;
 
+use millrace_telemetry::activity::Kind;
 use zerocopy::FromBytes;
 
 use super::{
@@ -104,38 +105,38 @@ pub enum Operation<'a> {
 }
 
 impl Operation<'_> {
-    /// The operation's name in metrics and logs.
-    pub fn name(&self) -> &'static str {
+    /// What the operation is counted as.
+    pub fn kind(&self) -> Kind {
         use Operation::*;
         match self {
-            Lookup(_) => "lookup",
-            GetAttr | Statx => "getattr",
-            SetAttr(_) => "setattr",
-            ReadLink => "readlink",
-            Make { .. } | Create(..) | CreateNameless(_) => "create",
-            Remove { .. } => "remove",
-            Rename { .. } => "rename",
-            Link { .. } => "link",
-            Open { .. } => "open",
-            Read(_) => "read",
-            Write(..) => "write",
-            Flush(_) => "flush",
-            Release { .. } => "release",
-            Sync { .. } => "fsync",
-            OpenDirectory => "opendir",
-            ReadDirectory(_) => "readdir",
-            SyncDirectory => "fsyncdir",
-            ReleaseDirectory => "releasedir",
-            Statfs => "statfs",
-            GetXattr { .. } => "getxattr",
-            ListXattrs { .. } => "listxattr",
-            SetXattr { .. } => "setxattr",
-            TestLock(_) => "getlk",
-            SetLock { .. } => "lock",
-            Allocate(_) => "fallocate",
-            Seek(_) => "lseek",
-            Copy(_) => "copy",
-            Interrupt { .. } | Echo | Forget | Unsupported => "other",
+            Lookup(_) => Kind::Lookup,
+            GetAttr | Statx => Kind::Getattr,
+            SetAttr(_) => Kind::Setattr,
+            ReadLink => Kind::Readlink,
+            Make { .. } | Create(..) | CreateNameless(_) => Kind::Create,
+            Remove { .. } => Kind::Remove,
+            Rename { .. } => Kind::Rename,
+            Link { .. } => Kind::Link,
+            Open { .. } => Kind::Open,
+            Read(_) => Kind::Read,
+            Write(..) => Kind::Write,
+            Flush(_) => Kind::Flush,
+            Release { .. } => Kind::Release,
+            Sync { .. } => Kind::Fsync,
+            OpenDirectory => Kind::Opendir,
+            ReadDirectory(_) => Kind::Readdir,
+            SyncDirectory => Kind::Fsyncdir,
+            ReleaseDirectory => Kind::Releasedir,
+            Statfs => Kind::Statfs,
+            GetXattr { .. } => Kind::Getxattr,
+            ListXattrs { .. } => Kind::Listxattr,
+            SetXattr { .. } => Kind::Setxattr,
+            TestLock(_) => Kind::Getlk,
+            SetLock { .. } => Kind::Lock,
+            Allocate(_) => Kind::Fallocate,
+            Seek(_) => Kind::Lseek,
+            Copy(_) => Kind::Copy,
+            Interrupt { .. } | Echo | Forget | Unsupported => Kind::Other,
         }
     }
 }

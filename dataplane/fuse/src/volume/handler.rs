@@ -11,7 +11,7 @@ use super::{VolumeHandler, accounting::Accounting, xattrs::is_stored_xattr};
 use crate::{
     kernel::{
         abi::{self, capability},
-        handler::Handler,
+        handler::{Answered, Handler},
         reply::{Outcome, Reply},
         request::{Operation, Request},
     },
@@ -65,6 +65,10 @@ impl Handler for VolumeHandler {
             self.perform(request, context, interrupted, &pod).await
         };
         work.await.map_err(|error| self.note_failure(request, &error))
+    }
+
+    fn note_answer(&self, answered: Answered) {
+        self.pods.of(answered.request).meter.recorder.note_answer(answered);
     }
 
     /// After a write that fails, the kernel forgets the pages that it touched, with whatever other processes have put
@@ -121,7 +125,7 @@ impl VolumeHandler {
     /// Logs an I/O error, tells the file system of a failed write, and returns what to tell the kernel.
     fn note_failure(&self, request: Request, error: &Error) -> Errno {
         if error.errno() == libc::EIO {
-            let operation = request.operation.name();
+            let operation = request.operation.kind().name();
             tracing::warn!(operation, %error, "answered with an I/O error");
             IO_ERRORS.with([]).inc();
         }

@@ -33,7 +33,7 @@ impl VolumeHandler {
             self.fs.list_with_attrs(context, directory, after, max_entries).await?
         } else {
             let max_entries = (max_bytes / LEAST_ENTRY_BYTES).max(1);
-            self.fs.list(directory, after, max_entries).await?
+            context.including(self.fs.list(directory, after, max_entries)).await?
         };
 
         let mut listing = Listing::new(max_bytes, with_attrs.then_some(Duration::ZERO));

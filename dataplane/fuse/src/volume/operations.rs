@@ -83,7 +83,7 @@ impl VolumeHandler {
             Statfs => self.statfs().await,
 
             // Opening and closing.
-            Open { flags } => self.open(inode, flags).await,
+            Open { flags } => context.including(self.open(inode, flags)).await,
             Create(asked, name) => self.create(context, request.header, asked, name).await,
             CreateNameless(asked) => self.create_nameless(context, request.header, asked).await,
             Flush(asked) => fs.close(asked.handle, asked.lock_owner).await.map(done),

@@ -5,6 +5,7 @@ use std::{
     pin::{Pin, pin},
     sync::{Arc, atomic::Ordering},
     task::{self, Poll},
+    time::Instant,
 };
 
 use bytes::Bytes;
@@ -19,7 +20,7 @@ use super::{InProgress, MAX_WRITE_BYTES, READERS, Server, succession::Succession
 use crate::kernel::{
     abi::{self, capability},
     caller,
-    handler::Handler,
+    handler::{Answered, Handler},
     reply::{self, Outcome},
     request::{Operation, Request},
 };
@@ -37,7 +38,7 @@ impl Server {
         if let Succession::RequestsLeft(messages) = succession {
             for message in messages {
                 if let Some(request) = Request::parse(&message) {
-                    REQUESTS.with([request.operation.name()]).inc();
+                    REQUESTS.with([request.operation.kind().name()]).inc();
                     self.begin(&handler, Request { is_resent: true, ..request }, &message);
                 }
             }
@@ -87,11 +88,16 @@ impl Server {
             Operation::Echo => self.note_echo(unique),
             Operation::Interrupt { target } => self.interrupt(unique, target),
             _ => {
-                REQUESTS.with([request.operation.name()]).inc();
+                REQUESTS.with([request.operation.kind().name()]).inc();
                 self.note_for_successor(unique);
                 self.count_background(request);
+                let began = Instant::now();
                 match handler.answer_at_once(request) {
-                    Some(outcome) => self.send(unique, &outcome),
+                    Some(outcome) => {
+                        let took = began.elapsed();
+                        handler.note_answer(Answered { request, outcome: &outcome, took, round_trips: 0 });
+                        self.send(unique, &outcome);
+                    }
                     None => self.begin(handler, request, message),
                 }
             }
@@ -158,7 +164,14 @@ impl Server {
         let request = Request { is_resent, ..request };
         let mut context = Context::new(request.origin(), is_resent);
         {
-            let mut work = pin!(handler.answer(request, &mut context, interrupted.as_ref()));
+            let mut work = pin!(async {
+                let began = Instant::now();
+                let outcome = handler.answer(request, &mut context, interrupted.as_ref()).await;
+                let took = began.elapsed();
+                let round_trips = context.round_trips();
+                handler.note_answer(Answered { request, outcome: &outcome, took, round_trips });
+                outcome
+            });
             tokio::select! {
                 biased;
                 outcome = &mut work => return self.finish(request, outcome),
