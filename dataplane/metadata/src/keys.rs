@@ -225,8 +225,13 @@ impl NamespaceKeys {
         [&self.all()[..], &[kind]].concat()
     }
 
+    /// The prefix of the inode's record and of all its other parts.
+    pub fn of(self, inode: InodeId) -> Key {
+        with(&self.kind(kind::INODE), inode.0)
+    }
+
     fn of_inode(self, inode: InodeId, part: u8) -> Key {
-        [&with(&self.kind(kind::INODE), inode.0)[..], &[part]].concat()
+        [&self.of(inode)[..], &[part]].concat()
     }
 
     pub fn totals(self) -> Key {

@@ -105,12 +105,22 @@ pub(crate) struct Session {
 pub(crate) struct RequestSlot {
     pub sequence: u64,
     pub origin: Option<u64>,
-    /// The result, encoded as a message so that it can be read whatever fields a later version gives to replies.
+    /// The result, from [`RequestSlot::encode`].
     #[serde(with = "serde_bytes")]
     pub reply: Vec<u8>,
 }
 
 impl RequestSlot {
+    /// Encodes a result as a message, so that it can be read whatever fields a later version gives to replies.
+    /// Attributes are the commonest result and are a stored record anyway, so they go by position, in under half the
+    /// bytes.
+    pub fn encode(reply: &Result<Reply>) -> Vec<u8> {
+        match reply {
+            Ok(Reply::Attr(_)) => record::stored(reply),
+            _ => record::message(reply),
+        }
+    }
+
     pub fn reply(&self) -> Result<Reply> {
         record::decode(&self.reply)?
     }

@@ -40,6 +40,17 @@ impl Namespace {
         }
     }
 
+    /// Fails as `directory` does. A directory that exists both before and after the batch passes whatever else the
+    /// batch does to it, so a lookup need not wait for the commit of another name in its directory.
+    async fn check_directory(&mut self, id: InodeId) -> Result<()> {
+        let had_read_batch = self.store.has_read_batch;
+        self.directory(id).await?;
+        if self.store.has_read_batch && self.store.is_committed(&self.keys.inode(id)) {
+            self.store.has_read_batch = had_read_batch;
+        }
+        Ok(())
+    }
+
     /// The inode that has a name, if any has. It fails if no inode could have that name.
     async fn find(&mut self, DirectoryName { parent, name }: DirectoryName<'_>) -> Result<Option<Inode>> {
         if name.len() > MAX_NAME_BYTES {
@@ -48,7 +59,7 @@ impl Namespace {
         if matches!(name, b"" | b"." | b"..") || name.contains(&b'/') || name.contains(&0) {
             return errno(libc::EINVAL);
         }
-        self.directory(parent).await?;
+        self.check_directory(parent).await?;
         match self.store.get::<Entry>(&self.keys.entry(parent, name)).await? {
             Some(entry) => self.inode(entry.inode).await.map(Some),
             None => Ok(None),
@@ -203,6 +214,7 @@ impl Namespace {
                 totals.usage.inodes += 1;
             })
             .await?;
+        self.store.note_unused(&self.keys.of(InodeId(totals.last_inode)));
 
         let mut attr =
             Attr::new(InodeId(totals.last_inode), mode & (libc::S_IFMT | 0o7777), uid, gid, self.now);

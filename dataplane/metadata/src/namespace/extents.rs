@@ -17,6 +17,7 @@ use millrace_core::{
     blob::Blob,
     ids::{BlobId, InodeId, TargetId},
 };
+use millrace_engine::Key;
 use millrace_protocol::{
     error::{Error, Result, errno},
     inode::{Attr, Extent},
@@ -72,9 +73,9 @@ impl Namespace {
             return Ok(Vec::new());
         }
         let range = keys::from(&self.keys.extents(inode.attr.id), start + 1);
-        let mut found = self.store.scan::<Extent>(range.clone(), limit.min(FEW_EXTENTS)).await?;
+        let mut found = self.scan_map(inode, range.clone(), limit.min(FEW_EXTENTS)).await?;
         if limit > FEW_EXTENTS && found.get(FEW_EXTENTS - 1).is_some_and(|(_, last)| last.end() < end) {
-            found = self.store.scan(range, limit).await?;
+            found = self.scan_map(inode, range, limit).await?;
         }
         if found.iter().any(|(key, extent)| *key != self.extent_key(inode, extent)) {
             return Err(Error::Damaged(format!(
@@ -83,6 +84,21 @@ impl Namespace {
             )));
         }
         Ok(found.into_iter().map(|(_, extent)| extent).take_while(|extent| extent.offset < end).collect())
+    }
+
+    /// Scans a file's map. The pages of a long map come from the engine, since to keep them would push out the keys of
+    /// many small files. The few extents that an edit displaces need not.
+    async fn scan_map(
+        &mut self,
+        inode: &Inode,
+        range: Range<Key>,
+        limit: usize,
+    ) -> Result<Vec<(Key, Extent)>> {
+        if limit > FEW_EXTENTS && inode.attr.extents > PAGE_EXTENTS as u64 {
+            self.store.scan_afresh(range, limit).await
+        } else {
+            self.store.scan(range, limit).await
+        }
     }
 
     /// A regular file with no edit pending. See `finish_edit` for when this may be called.
@@ -116,6 +132,7 @@ impl Namespace {
             Some(extent) if offset < extent.end() => vec![extent],
             _ => self.extents(&inode, offset, inode.attr.size, PAGE_EXTENTS).await?,
         };
+        self.store.prefetch(extents.iter().map(|extent| self.keys.blob(extent.blob)).collect()).await?;
         let mut blobs = BTreeMap::new();
         for extent in &extents {
             blobs.insert(extent.blob, self.blob(extent.blob).await?);
@@ -126,7 +143,7 @@ impl Namespace {
     }
 
     /// The whole maps of those files that are one dense extent each, in order. It skips every other inode and any
-    /// that is damaged, writes nothing, and fails only with `Unavailable`. All share two round trips to the engine.
+    /// that is damaged, writes nothing, and fails only with `Unavailable`. They share their reads of the engine.
     pub(super) async fn small_pages(&mut self, attrs: &[Attr]) -> Result<Vec<Page>> {
         let small: Vec<&Attr> = attrs.iter().filter(|attr| is_one_dense_extent(attr)).collect();
         let wanted = small.iter().flat_map(|attr| [self.keys.inode(attr.id), self.dense_extent_key(attr)]);

@@ -13,7 +13,7 @@
 //! | `sessions`, `rate_shares`, `local_ownership` | What each client has. |
 //! | `cache_grants`, `cache_term`, `grantable`, `recalls`, `readers` | Keeping clients' caches right. |
 //! | `copies`, `borrowing` | Snapshots, clones, and Datasets that share a volume's blobs. |
-//! | `transaction` | Reading and writing the engine. |
+//! | `transaction`, `known`, `neighbours` | Reading and writing the engine, and sparing it reads. |
 //!
 //! Operations run one at a time. Each reads and writes a [`Transaction`], and is rolled back if it fails. What is
 //! kept in memory beside the transaction is not rolled back, so an operation changes that only once it can no
@@ -38,9 +38,11 @@ mod files;
 mod grantable;
 mod history;
 mod holes;
+mod known;
 mod local_ownership;
 mod locks;
 mod mutations;
+mod neighbours;
 mod orphans;
 mod rate_shares;
 mod readers;

@@ -3,7 +3,7 @@
 //! A mutation travels in one of its session's request slots. Its result is stored under that slot in the same batch
 //! as its changes, so a repeat gets the stored result. The slot's next mutation overwrites that result.
 
-use millrace_core::{ids::SessionId, record};
+use millrace_core::ids::SessionId;
 use millrace_protocol::{
     error::{Error, Result, errno},
     inode::Time,
@@ -53,8 +53,11 @@ impl Namespace {
             }
         };
 
-        let slot =
-            RequestSlot { sequence: ticket.sequence, origin: ticket.origin, reply: record::message(&reply) };
+        let slot = RequestSlot {
+            sequence: ticket.sequence,
+            origin: ticket.origin,
+            reply: RequestSlot::encode(&reply),
+        };
         self.store.put(key, &slot);
         self.store.keep().await?;
         reply

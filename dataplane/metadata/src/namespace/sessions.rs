@@ -182,7 +182,7 @@ impl Namespace {
     pub(super) async fn heartbeat(&mut self, tenure: Tenure, released: Vec<InodeId>) -> Result<Vec<InodeId>> {
         self.sessions.check(tenure)?;
         // Deleting a volume only fences its batches, which a client that just reads would never notice.
-        if self.store.engine.get(&keys::owner(self.volume.id)).await?.is_none() {
+        if !self.store.has_owner().await? {
             return Err(Error::Unavailable("the volume is being deleted".into()));
         }
         self.sessions.release(tenure.session, released);

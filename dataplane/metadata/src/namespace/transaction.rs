@@ -1,25 +1,39 @@
 //! An owner's picture of its volume, in four layers.
 //!
-//! A read sees the writes of the operation in hand, over those of the batch being built, over a cache of committed
-//! values, over the engine. An operation is either kept, which moves it into the batch whole, or rolled back. The
-//! cache is never out of date, since only the owner writes the volume's keys.
+//! A read sees the writes of the operation in hand, over those of the batch being built, over what is [`Known`] of the
+//! committed keys, over the engine. An operation is either kept, which moves it into the batch whole, or rolled back.
+//!
+//! What is known is never out of date, since only the owner writes the volume's keys. For the same reason, no other
+//! keys may be read here. A read during a commit may learn that commit's writes early, which does no harm, because
+//! the batch hides those keys until the commit has ended.
 
-use std::{collections::BTreeMap, ops::Range, sync::Arc};
+use std::{collections::BTreeMap, ops::Range, sync::Arc, time::Duration};
 
-use lru::LruCache;
 use millrace_core::record;
 use millrace_engine::{
-    Batch, Engine, Key, MAX_BATCH_BYTES, MAX_BATCH_WRITES, Value, Writes, decode, decode_all,
+    Batch, Engine, Key, MAX_BATCH_BYTES, MAX_BATCH_WRITES, Value, Writes, decode, decode_all, successor,
 };
 use millrace_protocol::error::{Error, Result};
 use serde::{Serialize, de::DeserializeOwned};
+use tokio::time::Instant;
 
-const CACHE_BYTES: usize = 16 << 20;
-const CACHE_ENTRY_OVERHEAD_BYTES: usize = 96;
+use super::{
+    known::Known,
+    neighbours::{self, Neighbours, Scan},
+};
+use crate::keys;
 
-/// About how much memory an entry takes.
+/// A small file takes about 1 KiB, with its name, its map and its blob's record.
+const KNOWN_BYTES: usize = 64 << 20;
+const WRITE_OVERHEAD_BYTES: usize = 96;
+/// A scan asks the engine for this many keys more than it needs, so that a short range becomes wholly known.
+const SCAN_AHEAD: usize = 32;
+/// How long it is enough to have seen the owner key, for `has_owner`.
+const OWNER_SEEN_FOR: Duration = Duration::from_millis(500);
+
+/// About how much of a batch a write takes.
 fn weight(key: &Key, value: &Option<Value>) -> usize {
-    key.len() + value.as_ref().map_or(0, Vec::len) + CACHE_ENTRY_OVERHEAD_BYTES
+    key.len() + value.as_ref().map_or(0, Vec::len) + WRITE_OVERHEAD_BYTES
 }
 
 /// How many batches a volume's owners have committed. Each is guarded on the count before it, so an owner never builds,
@@ -63,8 +77,10 @@ pub struct Transaction {
     batch_bytes: usize,
     /// Whether a read has seen something that is not committed yet. The owner clears it before each call.
     pub has_read_batch: bool,
-    cache: LruCache<Key, Option<Value>>,
-    cache_bytes: usize,
+    known: Known,
+    neighbours: Neighbours,
+    /// When the engine last showed that the volume has an owner key.
+    owner_seen: Instant,
 }
 
 impl Transaction {
@@ -78,32 +94,92 @@ impl Transaction {
             batch: Writes::new(),
             batch_bytes: 0,
             has_read_batch: false,
-            cache: LruCache::unbounded(),
-            cache_bytes: 0,
+            known: Known::new(KNOWN_BYTES),
+            neighbours: Neighbours::new(),
+            owner_seen: Instant::now(),
         }
     }
 
     pub async fn get<T: DeserializeOwned>(&mut self, key: &Key) -> Result<Option<T>> {
+        debug_assert!(keys::namespace_kind(key).is_some(), "others write this key");
         self.has_read_batch |= self.batch.contains_key(key);
-        if let Some(value) = self.operation.get(key).or(self.batch.get(key)).or_else(|| self.cache.get(key)) {
+        if let Some(value) = self.operation.get(key).or(self.batch.get(key)) {
             return decode(value.as_deref());
         }
-        let value = self.engine.get(key).await?;
-        let decoded = decode(value.as_deref());
-        self.remember(key.clone(), value);
-        decoded
+        match self.known.get(key) {
+            Some(value) => decode(value),
+            None => decode(self.fetch(key).await?.as_deref()),
+        }
     }
 
-    /// Brings keys into the cache together, where one at a time would each cost a round trip.
+    /// Reads a key that is not known, and those near it that are likely to be wanted next.
+    async fn fetch(&mut self, key: &Key) -> Result<Option<Value>> {
+        if let Some(scan) = self.neighbours.around(key, &self.known) {
+            self.load(scan).await?;
+        }
+        let value = match self.known.get(key) {
+            Some(value) => value.map(<[u8]>::to_vec),
+            None => {
+                let value = self.engine.get(key).await?;
+                self.known.learn(key, value.as_deref());
+                value
+            }
+        };
+        if value.is_none()
+            && let Some(scan) = neighbours::after_absent(key)
+        {
+            self.load(scan).await?;
+        }
+        Ok(value)
+    }
+
+    /// Scans the engine, and learns as much of the range as the answer covers.
+    async fn load(&mut self, Scan { mut range, limit }: Scan) -> Result<Vec<(Key, Value)>> {
+        let found = self.engine.scan(range.clone(), limit).await?;
+        if let Some((last, _)) = found.get(limit - 1) {
+            range.end = successor(last);
+        }
+        self.known.learn_range(&range, &found);
+        Ok(found)
+    }
+
+    /// Learns keys together, where one at a time would each cost a round trip.
     pub async fn prefetch(&mut self, mut keys: Vec<Key>) -> Result<()> {
-        keys.retain(|key| !self.cache.contains(key));
+        keys.retain(|key| !self.batch.contains_key(key) && self.known.get(key).is_none());
+        keys.sort_unstable();
+        keys.dedup();
+        if let [key] = &keys[..] {
+            return self.fetch(key).await.map(drop);
+        }
+        if let Some(scan) = keys.iter().find_map(|key| self.neighbours.around_entry(key, &self.known)) {
+            self.load(scan).await?;
+            keys.retain(|key| self.known.get(key).is_none());
+        }
+        let mut beyond = None;
         for keys in keys.chunks(MAX_BATCH_WRITES) {
             let values = self.engine.get_many(keys).await?;
             for (key, value) in keys.iter().zip(values) {
-                self.remember(key.clone(), value);
+                self.known.learn(key, value.as_deref());
+                if beyond.is_none() && value.is_none() {
+                    beyond = neighbours::after_absent(key);
+                }
             }
         }
+        if let Some(scan) = beyond {
+            self.load(scan).await?;
+        }
         Ok(())
+    }
+
+    /// Notes that no committed key has this prefix, because it has a number that was never given out before. That
+    /// stays true if the operation is rolled back.
+    pub fn note_unused(&mut self, prefix: &[u8]) {
+        self.known.learn_range(&keys::under(prefix), &[]);
+    }
+
+    /// Whether the key is known to have a committed value, whatever the batch does to it.
+    pub fn is_committed(&self, key: &Key) -> bool {
+        self.known.get(key).flatten().is_some()
     }
 
     pub async fn scan<T: DeserializeOwned>(
@@ -111,19 +187,61 @@ impl Transaction {
         range: Range<Key>,
         limit: usize,
     ) -> Result<Vec<(Key, T)>> {
+        let wanted = limit + self.deletions(&range);
+        let committed = match self.known.scan(&range, wanted) {
+            Some(found) => found,
+            None => self.load(Scan { range: range.clone(), limit: wanted + SCAN_AHEAD }).await?,
+        };
+        self.overlay(committed, range, limit)
+    }
+
+    /// A scan that goes to the engine, and of which nothing is kept. It is for ranges that would crowd out the rest.
+    pub async fn scan_afresh<T: DeserializeOwned>(
+        &mut self,
+        range: Range<Key>,
+        limit: usize,
+    ) -> Result<Vec<(Key, T)>> {
+        let committed = self.engine.scan(range.clone(), limit + self.deletions(&range)).await?;
+        self.overlay(committed, range, limit)
+    }
+
+    /// The writes within a range that are not committed, with those that count last.
+    fn changes(&self, range: &Range<Key>) -> impl Iterator<Item = (&Key, &Option<Value>)> {
+        self.batch.range(range.clone()).chain(self.operation.range(range.clone()))
+    }
+
+    /// At most how many committed keys of the range are hidden. A scan needs that many more, to be sure of its limit.
+    fn deletions(&self, range: &Range<Key>) -> usize {
+        self.changes(range).filter(|(_, value)| value.is_none()).count()
+    }
+
+    /// The first entries of a range, given enough of its first committed ones.
+    fn overlay<T: DeserializeOwned>(
+        &mut self,
+        committed: Vec<(Key, Value)>,
+        range: Range<Key>,
+        limit: usize,
+    ) -> Result<Vec<(Key, T)>> {
         self.has_read_batch |= self.is_changing(range.clone());
-        let changes: BTreeMap<&Key, &Option<Value>> =
-            self.batch.range(range.clone()).chain(self.operation.range(range.clone())).collect();
-        // Enough that `limit` remain even if every deletion falls among them.
-        let wanted = limit + changes.values().filter(|value| value.is_none()).count();
-        let mut merged: BTreeMap<Key, Value> = self.engine.scan(range, wanted).await?.into_iter().collect();
-        for (key, value) in changes {
+        let mut merged: BTreeMap<Key, Value> = committed.into_iter().collect();
+        for (key, value) in self.changes(&range) {
             match value {
                 Some(value) => merged.insert(key.clone(), value.clone()),
                 None => merged.remove(key),
             };
         }
         decode_all(merged.into_iter().take(limit).collect())
+    }
+
+    /// Whether the volume had an owner key a moment ago. Each commit shows that, so a busy volume needs no read.
+    pub async fn has_owner(&mut self) -> Result<bool> {
+        if self.owner_seen.elapsed() >= OWNER_SEEN_FOR {
+            if self.engine.get(&self.fence.key).await?.is_none() {
+                return Ok(false);
+            }
+            self.owner_seen = Instant::now();
+        }
+        Ok(true)
     }
 
     pub fn put<T: Serialize>(&mut self, key: Key, value: &T) {
@@ -193,7 +311,9 @@ impl Transaction {
         let engine = self.engine.clone();
         let mut batch = self.fence.batch();
         batch.guards.extend(self.premises.clone());
-        batch.writes = self.batch.clone();
+        // An engine charges as much for a write that changes nothing.
+        let changes = self.batch.iter().filter(|(key, value)| self.known.get(key) != Some(value.as_deref()));
+        batch.writes = changes.map(|(key, value)| (key.clone(), value.clone())).collect();
         batch.guard(self.sequence.key.clone(), self.sequence.committed.as_ref().map(record::stored));
         batch.put(self.sequence.key.clone(), &self.sequence.next());
         async move { engine.commit(batch).await }
@@ -217,21 +337,154 @@ impl Transaction {
             self.premises.clear();
         }
         self.batch_bytes = 0;
+        self.owner_seen = Instant::now();
         for (key, value) in std::mem::take(&mut self.batch) {
-            self.remember(key, value);
+            if keys::namespace_kind(&key).is_some() {
+                self.known.learn(&key, value.as_deref());
+            }
         }
         Ok(())
     }
+}
 
-    fn remember(&mut self, key: Key, value: Option<Value>) {
-        self.cache_bytes += weight(&key, &value);
-        let mut evicted = self.cache.push(key, value);
-        loop {
-            self.cache_bytes -= evicted.map_or(0, |(key, value)| weight(&key, &value));
-            if self.cache_bytes <= CACHE_BYTES {
-                return;
+#[cfg(test)]
+mod tests {
+    use fastrand::Rng;
+    use millrace_core::ids::{BlobId, InodeId, VolumeId, WriterId};
+    use millrace_engine::embedded::Embedded;
+
+    use super::*;
+
+    type Plain = BTreeMap<Key, u64>;
+
+    /// A transaction, and a plain map for each of its layers.
+    struct Model {
+        store: Transaction,
+        keys: keys::NamespaceKeys,
+        random: Rng,
+        committed: Plain,
+        kept: Plain,
+        current: Plain,
+        last_inode: u64,
+    }
+
+    impl Model {
+        fn any_key(&mut self) -> Key {
+            let inode = InodeId(self.random.u64(..=self.last_inode));
+            let writer = WriterId(self.random.u64(..2));
+            let blob =
+                BlobId { volume: self.keys.volume, incarnation: 1, writer, serial: 9 * self.random.u64(..9) };
+            match self.random.u8(..5) {
+                0 => self.keys.blob(blob),
+                1 => keys::with(&self.keys.references(blob), self.random.u64(..2)),
+                2 => self.keys.inode(inode),
+                // Enough to cut a block or a scan short.
+                3 => keys::with(&self.keys.extents(InodeId(1)), self.random.u64(..400)),
+                _ => self.keys.entry(inode, &[self.random.u8(..3)]),
             }
-            evicted = self.cache.pop_lru();
+        }
+
+        /// Makes one read, which must be right. With no operation in hand, it must also be right of the committed keys
+        /// unless it is said to have read the batch.
+        async fn read(&mut self) {
+            let key = self.any_key();
+            self.store.has_read_batch = false;
+            let mut range = key.clone()..self.any_key().max(key.clone());
+            let limit = self.random.usize(1..60);
+            let found = match self.random.u8(..8) {
+                0 => {
+                    let wanted = vec![key, self.any_key()];
+                    return self.store.prefetch(wanted).await.unwrap();
+                }
+                1 => self.store.scan_afresh(range.clone(), limit).await.unwrap(),
+                2..5 => self.store.scan(range.clone(), limit).await.unwrap(),
+                _ => {
+                    range.end = successor(&key);
+                    Vec::from_iter(self.store.get(&key).await.unwrap().map(|value| (key, value)))
+                }
+            };
+            let expected = |plain: &Plain| -> Vec<(Key, u64)> {
+                plain.range(range.clone()).take(limit).map(|(key, value)| (key.clone(), *value)).collect()
+            };
+            assert_eq!(found, expected(&self.current));
+            if self.store.operation.is_empty() && !self.store.has_read_batch {
+                assert_eq!(found, expected(&self.committed));
+            }
+        }
+
+        async fn operate(&mut self) {
+            if self.random.u8(..4) == 0 {
+                self.last_inode += 1;
+                self.store.note_unused(&self.keys.of(InodeId(self.last_inode)));
+            }
+            for _ in 0..self.random.usize(..12) {
+                let key = self.any_key();
+                if self.random.u8(..3) == 0 {
+                    self.store.delete(key.clone());
+                    self.current.remove(&key);
+                } else {
+                    // Few values, so that some writes change nothing.
+                    let value = self.random.u64(..3);
+                    self.store.put(key.clone(), &value);
+                    self.current.insert(key, value);
+                }
+                self.read().await;
+            }
+            if self.random.u8(..4) == 0 {
+                self.store.roll_back();
+                self.current = self.kept.clone();
+            } else {
+                self.store.keep().await.unwrap();
+                self.kept = self.current.clone();
+            }
+        }
+
+        /// Commits, with reads both before and after the engine has applied the batch.
+        async fn commit(&mut self) {
+            let sending = self.store.send();
+            self.read().await;
+            let outcome = sending.await;
+            for _ in 0..4 {
+                self.read().await;
+            }
+            self.store.finish(outcome).unwrap();
+            self.committed = self.kept.clone();
+        }
+    }
+
+    #[tokio::test]
+    async fn a_transaction_reads_as_a_plain_map_however_little_it_may_know() {
+        let folder = tempfile::tempdir().unwrap();
+        let engine: Arc<dyn Engine> = Arc::new(Embedded::open(&folder.path().join("db")).unwrap());
+        for (seed, known_bytes) in (1..=8).zip([0, 3000, 30_000, KNOWN_BYTES].into_iter().cycle()) {
+            let keys = keys::namespace(VolumeId(seed));
+            let fence = Fence { key: keys::owner(keys.volume), value: record::stored(&seed) };
+            let mut batch = Batch::default();
+            batch.put(fence.key.clone(), &seed);
+            engine.commit(batch).await.unwrap();
+
+            let sequence = Sequence { key: keys::with(b"sequence", seed), committed: None };
+            let mut model = Model {
+                store: Transaction::new(engine.clone(), fence, sequence),
+                keys,
+                random: Rng::with_seed(seed),
+                committed: Plain::new(),
+                kept: Plain::new(),
+                current: Plain::new(),
+                last_inode: 1,
+            };
+            for round in 0..40 {
+                if round % 10 == 0 {
+                    model.store.known = Known::new(known_bytes);
+                }
+                for _ in 0..5 {
+                    model.operate().await;
+                    model.read().await;
+                }
+                model.commit().await;
+            }
+            let stored = engine.records::<u64>(keys::under(&keys.all()), 10_000).await.unwrap();
+            assert_eq!(Plain::from_iter(stored), model.committed, "seed {seed}");
         }
     }
 }

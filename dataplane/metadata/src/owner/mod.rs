@@ -1,12 +1,13 @@
 //! Owning a volume: the one task that runs the volume's operations.
 //!
 //! An owner takes the volume over (`takeover`), and then serves its calls one at a time, many to a batch
-//! (`rounds`). An answer waits until the batch that it may rest on has committed, and is given only while the
+//! (`rounds`, `gathering`). An answer waits until the batch that it may rest on has committed, and is given only while the
 //! node's membership is valid. Queries that the batch does not bear on are answered meanwhile.
 //!
 //! After any doubt about a commit, the owner stops. The next request starts another with a new owner epoch, which
 //! fences the doubtful batch, and reads the truth from the engine.
 
+mod gathering;
 mod rounds;
 mod takeover;
 

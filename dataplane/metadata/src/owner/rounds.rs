@@ -1,7 +1,7 @@
 //! An owner's main loop.
 //!
-//! Each round takes the calls that have arrived, runs them in order, does some housekeeping, commits the batch that
-//! all of this made, and only then sends the responses that rest on that batch.
+//! Each round takes the calls that have arrived, runs them in order, may wait a moment for more, does some
+//! housekeeping, commits the batch that all of this made, and only then sends the responses that rest on that batch.
 
 use std::{collections::VecDeque, ops::ControlFlow, time::Duration};
 
@@ -16,7 +16,7 @@ use tokio::{
 };
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{Job, QUEUE_DEPTH, Uncommitted};
+use super::{Job, QUEUE_DEPTH, Uncommitted, gathering::Gathering};
 use crate::{
     membership::{Membership, MembershipId},
     namespace::Namespace,
@@ -46,6 +46,9 @@ pub(super) struct Rounds<'a> {
     parked: Vec<Job>,
     /// The calls that have left the queue, and will run in the next round.
     arrived: Vec<Job>,
+    /// How many of the waiting responses are to mutations.
+    mutations: usize,
+    gathering: Gathering,
     is_housekeeping_due: bool,
     housekeeping: Interval,
 }
@@ -68,6 +71,8 @@ impl<'a> Rounds<'a> {
             waiting,
             parked: Vec::new(),
             arrived: Vec::new(),
+            mutations: 0,
+            gathering: Gathering::new(),
             is_housekeeping_due: false,
             housekeeping,
         }
@@ -78,6 +83,7 @@ impl<'a> Rounds<'a> {
         while self.await_work().await.is_continue() {
             self.check_membership()?;
             self.run_calls().await?;
+            self.gather().await?;
             if self.is_housekeeping_due || self.namespace.is_copying() {
                 self.is_housekeeping_due = self.namespace.keep_house(!self.parked.is_empty()).await?;
             }
@@ -90,6 +96,7 @@ impl<'a> Rounds<'a> {
             for Uncommitted { caller, response } in self.waiting.drain(..) {
                 let _ = caller.send(response);
             }
+            self.mutations = 0;
             self.namespace.readers.answer();
 
             if !self.is_housekeeping_due && self.arrived.is_empty() && self.namespace.is_idle() {
@@ -160,12 +167,28 @@ impl<'a> Rounds<'a> {
         Ok(())
     }
 
+    /// Runs the calls that arrive while the batch waits for the mutations that are expected, if it does.
+    async fn gather(&mut self) -> Result<()> {
+        let Some(patience) = self.gathering.patience(self.waiting.len()) else { return Ok(()) };
+        let began = Instant::now();
+        while self.gathering.is_short(self.waiting.len()) && began.elapsed() < patience {
+            let arrival = self.queue.recv_many(&mut self.arrived, QUEUE_DEPTH);
+            let Ok(1..) = tokio::time::timeout_at(began + patience, arrival).await else { break };
+            self.check_membership()?;
+            self.run_calls().await?;
+        }
+        self.gathering.note_wait(began.elapsed(), self.waiting.len());
+        Ok(())
+    }
+
     /// Runs one call, and sends its response unless that must wait for the batch.
     async fn answer(&mut self, Job { call, caller }: Job, turn: Turn) -> Result<()> {
         self.namespace.store.has_read_batch = false;
+        let is_mutation = matches!(call, Call::Mutate(..));
         let response = self.namespace.call(call).await?;
         let store = &self.namespace.store;
         if store.is_dirty() && (turn == Turn::AfterBatch || store.has_read_batch) {
+            self.mutations += usize::from(is_mutation);
             self.waiting.push(Uncommitted { caller, response });
         } else {
             self.check_membership()?;
@@ -195,6 +218,8 @@ impl<'a> Rounds<'a> {
         let outcome = outcome.unwrap_or_else(|error| Err(Error::Unavailable(error.to_string())));
         self.namespace.store.finish(outcome)?;
         COMMITS.with([]).observe(began.elapsed().as_secs_f64());
+        let arrivals = self.arrived.iter().filter(|job| matches!(job.call, Call::Mutate(..))).count();
+        self.gathering.note_commit(began.elapsed(), self.mutations + arrivals);
         Ok(())
     }
 }

@@ -1,4 +1,4 @@
-//! An engine whose commits a test can stall, fail or leave in doubt.
+//! An engine whose commits a test can stall, fail or leave in doubt, and which counts what it is asked.
 
 use std::{
     ops::Range,
@@ -13,6 +13,7 @@ use millrace_protocol::{
     error::{Error as MetadataError, Result as MetadataResult},
     lease::Lease,
 };
+use parking_lot::Mutex;
 
 /// The name of the one node whose reports [`Doubtful`] fails, as it does changes to volumes.
 pub const DOUBTED: &str = "doubted";
@@ -27,6 +28,31 @@ pub struct Doubtful {
     pub is_unvouched: AtomicBool,
     /// While this is locked, commits of a volume stall.
     pub stall: tokio::sync::RwLock<()>,
+    /// How long each commit of a volume takes, beyond what the engine needs.
+    pub delay: Mutex<Duration>,
+    pub counts: Mutex<Counts>,
+}
+
+/// What has been asked about volumes' namespaces.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Counts {
+    /// Round trips that read, other than the scans of sessions and lists that background work makes.
+    pub reads: usize,
+    pub commits: usize,
+    /// The keys that those commits wrote or deleted.
+    pub writes: usize,
+}
+
+impl Doubtful {
+    /// The counts since the last call.
+    pub fn take_counts(&self) -> Counts {
+        std::mem::take(&mut self.counts.lock())
+    }
+
+    fn count_read(&self, key: &[u8]) {
+        let is_counted = key.starts_with(b"v") && key.get(9).is_some_and(|kind| b"biqr".contains(kind));
+        self.counts.lock().reads += usize::from(is_counted);
+    }
 }
 
 #[async_trait]
@@ -45,6 +71,15 @@ impl Engine for Doubtful {
             return self.engine.commit(batch).await;
         }
         let _going = self.stall.read().await;
+        if batch.writes.keys().any(|key| key[0] == b'v') {
+            let mut counts = self.counts.lock();
+            counts.commits += 1;
+            counts.writes += batch.writes.len();
+        }
+        let delay = *self.delay.lock();
+        if !delay.is_zero() {
+            tokio::time::sleep(delay).await;
+        }
         let one_in = self.one_in.load(Ordering::Relaxed);
         if one_in == 0 {
             return self.engine.commit(batch).await;
@@ -60,9 +95,17 @@ impl Engine for Doubtful {
         }
     }
     async fn get(&self, key: &[u8]) -> MetadataResult<Option<Value>> {
+        self.count_read(key);
         self.engine.get(key).await
     }
+    async fn get_many(&self, keys: &[Key]) -> MetadataResult<Vec<Option<Value>>> {
+        if let Some(key) = keys.first() {
+            self.count_read(key);
+        }
+        self.engine.get_many(keys).await
+    }
     async fn scan(&self, range: Range<Key>, limit: usize) -> MetadataResult<Vec<(Key, Value)>> {
+        self.count_read(&range.start);
         self.engine.scan(range, limit).await
     }
     async fn grant(&self, ttl: Duration) -> MetadataResult<Lease> {

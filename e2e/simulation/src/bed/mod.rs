@@ -4,7 +4,11 @@ mod backups;
 mod doubtful;
 mod inspection;
 
-use std::{path::PathBuf, sync::Arc, time::Duration};
+use std::{
+    path::PathBuf,
+    sync::{Arc, atomic::Ordering},
+    time::Duration,
+};
 
 use millrace_admin::connection::Seed;
 use millrace_client::{
@@ -13,14 +17,14 @@ use millrace_client::{
 };
 use millrace_core::{
     endpoint::Endpoint,
-    ids::{SessionId, VolumeId, WriterId},
+    ids::{InodeId, SessionId, VolumeId, WriterId},
     record,
 };
 use millrace_engine::embedded::Embedded;
 use millrace_metadata::catalog::Catalog;
 use millrace_protocol::{
     error::Error as MetadataError,
-    metadata::{Call, Request, Response, Tenure},
+    metadata::{Call, Changes, Request, Response, Tenure},
     volume::VolumeSpec,
 };
 use millrace_storage_node::{
@@ -33,8 +37,11 @@ use millrace_transport::{
     tcp::Tcp,
 };
 
-pub use self::doubtful::{DOUBTED, Doubtful};
-use crate::{client::Client, helpers::eventually};
+pub use self::doubtful::{Counts, DOUBTED, Doubtful};
+use crate::{
+    client::{Client, cx},
+    helpers::eventually,
+};
 
 pub const CELL_BYTES: usize = 64 << 10;
 
@@ -63,6 +70,8 @@ impl Bed {
             is_full: false.into(),
             is_unvouched: false.into(),
             stall: Default::default(),
+            delay: Default::default(),
+            counts: Default::default(),
         });
         let catalog = Catalog { engine: engine.clone() };
         let keys = Keys::generate(&[]).unwrap();
@@ -154,6 +163,14 @@ impl Bed {
             .await
             .unwrap(),
         )
+    }
+
+    /// Has the volume's owner stop, so that the next knows only what the engine has. It leaves a commit in doubt.
+    pub async fn restart_owner(&self, client: &Client) {
+        self.engine.commits.store(0, Ordering::Relaxed);
+        self.engine.one_in.store(1 << 20, Ordering::Relaxed);
+        client.0.set_attr(&mut cx(), InodeId::ROOT, None, Changes::default()).await.unwrap();
+        self.engine.one_in.store(0, Ordering::Relaxed);
     }
 
     /// The node that owns the volume, as the others say.

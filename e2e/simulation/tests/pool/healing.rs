@@ -310,6 +310,8 @@ async fn an_extent_that_the_engine_has_lost_is_an_error_and_not_a_hole() {
         let mut batch = Batch::default();
         batch.delete(bed.engine.scan(extents(b'e')..extents(b'f'), 2).await.unwrap().remove(1).0);
         bed.engine.commit(batch).await.unwrap();
+        // An owner that remembers the extent still gives the right bytes.
+        bed.restart_owner(&client).await;
         let read = reader.load(name).await;
         assert_eq!(read.map_err(|error| error.errno()), Err(libc::EIO), "{name}");
         let copied = client

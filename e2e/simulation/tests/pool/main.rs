@@ -5,6 +5,7 @@ mod bundles;
 mod cache_grants;
 mod copies;
 mod decoders;
+mod engine_costs;
 mod failures;
 mod healing;
 mod mappings;
