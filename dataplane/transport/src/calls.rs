@@ -46,6 +46,11 @@ impl<T> Calls<T> {
         (id, async { reply.await.and_then(Result::ok).ok_or_else(Error::closed) })
     }
 
+    /// How many calls have had no reply yet.
+    pub fn in_flight(&self) -> usize {
+        self.state.lock().waiting.len()
+    }
+
     /// Takes the call that a reply has come for.
     pub fn finish(&self, id: u64) -> Result<Pending<T>, Error> {
         self.state.lock().waiting.remove(&id).ok_or_else(|| Error::Protocol("a reply to no request".into()))

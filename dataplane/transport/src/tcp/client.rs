@@ -1,42 +1,65 @@
 //! A client's end of a TCP connection. One task writes its requests and reads its replies.
+//!
+//! On a quiet connection, a caller writes a small request itself, which saves waking that task. On a busy one every
+//! request is queued, so that many share a system call.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use async_trait::async_trait;
 use millrace_core::endpoint::TransportKind;
-use tokio::sync::mpsc;
+use tokio::sync::{Mutex, mpsc};
 
 use super::{
     MAX_HEAD_BYTES,
-    stream::{MAX_QUEUED_FRAMES, Queued, Reader, Stream},
+    stream::{MAX_QUEUED_FRAMES, Queued, Reader, Sent, Stream, Writer},
 };
 use crate::{
     Connection, Error, Message, Request,
     calls::{Calls, Pending},
 };
 
+/// A connection with more calls in flight than this is busy.
+const QUIET_CALLS: usize = 8;
+
 pub struct Client {
     /// The calls in flight, each with the reply capacity that it asked for.
     calls: Arc<Calls<usize>>,
     queue: mpsc::Sender<Queued<()>>,
+    /// It belongs to the task, so that the socket closes when the task ends.
+    writer: Weak<Mutex<Writer>>,
 }
 
 impl Client {
     /// Takes over a stream whose handshake is done.
     pub fn start(Stream { mut reader, writer }: Stream) -> Self {
         let (queue, queued) = mpsc::channel(MAX_QUEUED_FRAMES);
-        let client = Self { calls: Arc::new(Calls::new()), queue };
+        let writer = Arc::new(Mutex::new(writer));
+        let client = Self { calls: Arc::new(Calls::new()), queue, writer: Arc::downgrade(&writer) };
         let calls = client.calls.clone();
         tokio::spawn(async move {
             let outcome = tokio::select! {
                 outcome = receive_replies(&mut reader, &calls) => outcome,
-                outcome = writer.send_all(queued) => outcome,
+                outcome = Writer::send_all(&writer, queued) => outcome,
                 () = calls.closed.cancelled() => Ok(()),
             };
             tracing::debug!(?outcome, "TCP connection ended");
             calls.closed.cancel();
         });
         client
+    }
+
+    /// Writes a request from the caller's thread, if the connection is quiet. The caller must have a place in the queue.
+    fn send_if_quiet(&self, id: u64, request: &Request) -> Sent {
+        let is_first = self.queue.capacity() == MAX_QUEUED_FRAMES - 1;
+        if is_first
+            && self.calls.in_flight() <= QUIET_CALLS
+            && !self.is_closed()
+            && let Some(writer) = self.writer.upgrade()
+            && let Ok(mut writer) = writer.try_lock()
+        {
+            return writer.send_now(id, request);
+        }
+        Sent::Nothing
     }
 }
 
@@ -58,7 +81,11 @@ impl Connection for Client {
         request.check(MAX_HEAD_BYTES)?;
         let permit = self.queue.reserve().await.map_err(|_| Error::closed())?;
         let (id, reply) = self.calls.begin(request.reply_capacity);
-        permit.send(Queued { id, frame: request, until_sent: () });
+        match self.send_if_quiet(id, &request) {
+            Sent::Nothing => permit.send(Queued { id, frame: Some(request), until_sent: () }),
+            Sent::Buffered => permit.send(Queued { id, frame: None, until_sent: () }),
+            Sent::All => drop(permit),
+        }
         reply.await
     }
 

@@ -10,7 +10,7 @@ use tokio::{
 };
 use tokio_rustls::TlsAcceptor;
 
-use super::stream::{MAX_QUEUED_FRAMES, Queued, Reader, STALL_TIMEOUT, Stream, tune};
+use super::stream::{MAX_QUEUED_FRAMES, Queued, Reader, STALL_TIMEOUT, Stream, Writer, tune};
 use crate::{
     Error, Message, Request, Service, connection::CONNECT_TIMEOUT, credential::Permissions, error::log_end,
     handshake,
@@ -54,9 +54,10 @@ async fn serve(socket: TcpStream, acceptor: Option<TlsAcceptor>, service: Servic
         timeout(CONNECT_TIMEOUT, authenticate).await.map_err(|_| Error::timed_out())??;
 
     let (replies, queued) = mpsc::channel(MAX_QUEUED_FRAMES);
+    let writer = writer.into();
     tokio::select! {
         outcome = receive_requests(&mut reader, peer, &service, &replies) => outcome,
-        outcome = writer.send_all(queued) => outcome,
+        outcome = Writer::send_all(&writer, queued) => outcome,
     }
 }
 
@@ -91,6 +92,6 @@ async fn receive_requests(
 async fn send_reply(replies: &Replies, id: u64, Message { head, payload }: Message) {
     let frame = Request { head, payload: payload.map(Arc::new), reply_capacity: 0 };
     let (until_sent, sent) = oneshot::channel();
-    let _ = replies.send(Queued { id, frame, until_sent }).await;
+    let _ = replies.send(Queued { id, frame: Some(frame), until_sent }).await;
     let _ = sent.await;
 }

@@ -7,11 +7,12 @@ use std::{io, time::Duration};
 
 use async_trait::async_trait;
 use bytes::Buf;
+use futures::FutureExt;
 use millrace_core::buffer::Buffer;
 use tokio::{
     io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader, BufWriter},
     net::TcpStream,
-    sync::mpsc,
+    sync::{Mutex, mpsc},
     time::timeout,
 };
 
@@ -26,6 +27,9 @@ use crate::{
 pub const MAX_QUEUED_FRAMES: usize = 256;
 /// How long a peer may stall in the middle of a frame. It is then cut off, so that it cannot pin the server's buffers.
 pub const STALL_TIMEOUT: Duration = Duration::from_secs(20);
+/// The longest head that is sent without queueing. It must fit in the writer's buffer, with a header.
+const MAX_UNQUEUED_BYTES: usize = 4096;
+const WRITE_BUFFER_BYTES: usize = 2 * MAX_UNQUEUED_BYTES;
 
 pub struct Reader(BufReader<Box<dyn AsyncRead + Send + Unpin>>);
 pub struct Writer(BufWriter<Box<dyn AsyncWrite + Send + Unpin>>);
@@ -43,7 +47,7 @@ impl Stream {
     ) -> Self {
         Self {
             reader: Reader(BufReader::new(Box::new(reader))),
-            writer: Writer(BufWriter::new(Box::new(writer))),
+            writer: Writer(BufWriter::with_capacity(WRITE_BUFFER_BYTES, Box::new(writer))),
         }
     }
 
@@ -65,6 +69,14 @@ pub fn tune(socket: &TcpStream) -> io::Result<()> {
     socket.set_nodelay(true)
 }
 
+/// How far [`Writer::send_now`] got.
+pub enum Sent {
+    Nothing,
+    /// The frame is whole in the writer's buffer, and still needs a flush.
+    Buffered,
+    All,
+}
+
 pub struct Header {
     pub id: u64,
     pub head_len: usize,
@@ -75,8 +87,8 @@ pub struct Header {
 /// A request or a reply that is waiting for the writer.
 pub struct Queued<T> {
     pub id: u64,
-    /// What to send. A reply has no `reply_capacity`.
-    pub frame: Request,
+    /// What to send, or `None` if it is in the writer's buffer already. A reply has no `reply_capacity`.
+    pub frame: Option<Request>,
     /// Dropped once the frame has been written, or never will be.
     pub until_sent: T,
 }
@@ -110,13 +122,34 @@ impl Writer {
         self.0.write_all_buf(&mut Buf::chain(header, Buf::chain(head, payload))).await
     }
 
+    /// Sends a small request with no wait. It never leaves part of a frame behind, since the whole is first copied into
+    /// the empty buffer. An error is left for the next flush to find.
+    pub fn send_now(&mut self, id: u64, request: &Request) -> Sent {
+        if request.payload.is_some() || request.head.len() > MAX_UNQUEUED_BYTES || !self.0.buffer().is_empty()
+        {
+            return Sent::Nothing;
+        }
+        let buffered = self.frame(id, &request.head, &[], request.reply_capacity).now_or_never();
+        assert!(matches!(buffered, Some(Ok(()))), "a frame that fits in the buffer needs no I/O");
+        match self.0.flush().now_or_never() {
+            Some(Ok(())) => Sent::All,
+            Some(Err(_)) | None => Sent::Buffered,
+        }
+    }
+
     /// Sends queued requests or replies, flushing whenever the queue runs dry.
-    pub async fn send_all<T>(mut self, mut queue: mpsc::Receiver<Queued<T>>) -> Result<(), Error> {
+    pub async fn send_all<T>(
+        writer: &Mutex<Self>,
+        mut queue: mpsc::Receiver<Queued<T>>,
+    ) -> Result<(), Error> {
         while let Some(Queued { id, frame, until_sent: _until_sent }) = queue.recv().await {
-            let payload = frame.payload.as_deref().map_or(&[][..], |payload| payload);
+            let mut writer = writer.lock().await;
             let write = async {
-                self.frame(id, &frame.head, payload, frame.reply_capacity).await?;
-                if queue.is_empty() { self.0.flush().await } else { Ok(()) }
+                if let Some(frame) = &frame {
+                    let payload = frame.payload.as_deref().map_or(&[][..], |payload| payload);
+                    writer.frame(id, &frame.head, payload, frame.reply_capacity).await?;
+                }
+                if queue.is_empty() { writer.0.flush().await } else { Ok(()) }
             };
             timeout(STALL_TIMEOUT, write).await.map_err(|_| Error::timed_out())??;
         }
@@ -137,5 +170,30 @@ impl Channel for Stream {
             return Err(Error::Protocol("the peer did not begin with a handshake".into()));
         }
         Ok(self.reader.body(&header).await?.head)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_frame_that_is_sent_at_once_arrives_whole_even_if_the_socket_takes_only_part() {
+        let (near, far) = tokio::io::duplex(100);
+        let mut writer = Stream::tls(near).writer;
+        let mut reader = Stream::tls(far).reader;
+        let request = |len| Request { head: vec![7; len], ..Request::default() };
+        assert!(matches!(writer.send_now(1, &request(MAX_UNQUEUED_BYTES + 1)), Sent::Nothing));
+        assert!(matches!(writer.send_now(2, &request(10)), Sent::All));
+        assert!(matches!(writer.send_now(3, &request(MAX_UNQUEUED_BYTES)), Sent::Buffered));
+        assert!(matches!(writer.send_now(4, &request(10)), Sent::Nothing));
+
+        let (queue, queued) = mpsc::channel(2);
+        queue.try_send(Queued { id: 3, frame: None, until_sent: () }).unwrap();
+        tokio::spawn(async move { Writer::send_all(&writer.into(), queued).await });
+        for (id, len) in [(2, 10), (3, MAX_UNQUEUED_BYTES)] {
+            let header = reader.header().await.unwrap();
+            assert_eq!((header.id, reader.body(&header).await.unwrap().head), (id, vec![7; len]));
+        }
     }
 }

@@ -9,14 +9,13 @@ use std::{
 };
 
 use bytes::Bytes;
-use futures::FutureExt;
 use millrace_client::fs::Context;
 use millrace_core::buffer::Buffer;
 use millrace_telemetry::metrics::Counter;
 use rustix::io::Errno;
 use tokio_util::sync::CancellationToken;
 
-use super::{InProgress, MAX_WRITE_BYTES, READERS, Server, succession::Succession};
+use super::{InProgress, MAX_WRITE_BYTES, READERS, Server, late_spawn, succession::Succession};
 use crate::kernel::{
     abi::{self, capability},
     caller,
@@ -134,7 +133,7 @@ impl Server {
         }
     }
 
-    /// Copies a request out of the reader's buffer, and works on it here until it first waits. It then becomes a task.
+    /// Copies a request out of the reader's buffer, and works on it here until it first waits. A task does the rest.
     fn begin<H: Handler>(self: &Arc<Self>, handler: &Arc<H>, request: Request, message: &[u8]) {
         let message: Bytes = if message.len() > HEADERS_BYTES {
             Buffer::copy_of(message).into()
@@ -146,10 +145,7 @@ impl Server {
         self.in_progress.lock().insert(request.origin(), in_progress);
 
         let work = self.clone().serve(handler.clone(), message, request.is_resent, interrupted);
-        let mut task = Freezable { server: self.clone(), work: Some(Box::pin(work)) };
-        if (&mut task).now_or_never().is_none() {
-            self.runtime.spawn(task);
-        }
+        late_spawn::begin(&self.runtime, Freezable { server: self.clone(), work: Some(Box::pin(work)) });
     }
 
     /// Answers a request when its handler has, or as soon as its caller has been killed.

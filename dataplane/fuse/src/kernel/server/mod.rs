@@ -1,11 +1,12 @@
 //! A FUSE server that can stop and be succeeded.
 //!
-//! A few threads read the device. Each request begins on the thread that read it, and becomes a task when it first has
-//! to wait, so a quick one costs no switch of threads and a slow one delays no other.
+//! A few threads read the device. Each request begins on the thread that read it, and becomes a task when its first
+//! wait ends, so a quick one costs no switch of threads and a slow one delays no other.
 //!
 //! | File | Job |
 //! |---|---|
 //! | `dispatch` | a request's life, from its read to its answer |
+//! | `late_spawn` | making a task of a request, with no thread woken for that |
 //! | `ordering` | waiting for requests that the kernel made earlier |
 //! | `succession` | taking a connection over, and leaving it |
 //! | `readers`, `unanswered` | the state of the threads, and what is kept for a successor |
@@ -16,6 +17,7 @@
 //! - A server is frozen only once its readers have ended. From then on it neither advances nor drops any request.
 
 mod dispatch;
+mod late_spawn;
 mod ordering;
 mod readers;
 mod succession;
