@@ -99,6 +99,11 @@ impl<'a> Node<'a> {
     }
 
     pub fn publish(&self, pod: Pod) {
+        self.publish_volume("default", pod);
+    }
+
+    /// `name` is that of a volume, or of a Dataset's claim.
+    pub fn publish_volume(&self, name: &str, pod: Pod) {
         let mount = MountVolume { volume_mount_group: pod.group.into(), ..MountVolume::default() };
         let capability = VolumeCapability {
             access_mode: Some(AccessMode { mode: Mode::MultiNodeMultiWriter.into() }),
@@ -106,7 +111,7 @@ impl<'a> Node<'a> {
         };
         let about = [("namespace", pod.namespace), ("name", pod.name)];
         let request = NodePublishVolumeRequest {
-            volume_id: "fast/default".into(),
+            volume_id: format!("fast/{name}"),
             target_path: self.pool.path(pod.name).display().to_string(),
             volume_capability: Some(capability),
             readonly: pod.is_read_only,

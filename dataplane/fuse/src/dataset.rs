@@ -1,7 +1,8 @@
 //! The handler for a Dataset's revision that is not wholly staged.
 //!
-//! Nothing in a revision ever changes, so the kernel may keep all that it is told. An inode's number follows from its
-//! id in the revision's index, and opens never come here, so the handler has no state for a successor to restore.
+//! Nothing in a revision ever changes, so the kernel may keep all that it is told: names, missing names, attributes,
+//! listings and pages. A listing brings its entries' attributes, so it is followed by no lookups. An inode's number follows
+//! from its id in the revision's index, and opens never come here, so the handler has no state for a successor to restore.
 
 use std::{
     sync::Arc,
@@ -20,7 +21,7 @@ use crate::{
         abi::{self, capability},
         handler::{Answered, Handler},
         reply::{Listing, Outcome, PREFERRED_IO_BYTES, Reply, Space},
-        request::{Operation, Request},
+        request::{ListingRequest, Operation, Request},
     },
     meter::{Class, IO_ERRORS, Meter},
     recorder::{MountKind, Places},
@@ -68,16 +69,15 @@ impl DatasetHandler {
     }
 
     fn lookup(&self, request: Request, name: &[u8]) -> Outcome {
-        // Opens never come here, and each file is looked up once, so a lookup is timed as the open.
-        let _timer = self.meter.begin(Class::Open);
+        let _timer = self.meter.begin(Class::Other);
 
         let parent = self.id_of(request)?;
-        let id = match name {
-            b"." => parent,
-            b".." => self.contents.index.node(parent).parent,
-            _ => self.contents.index.child(parent, name).ok_or(Errno::NOENT)?,
+        let found = match name {
+            b"." => Some(parent),
+            b".." => Some(self.contents.index.node(parent).parent),
+            _ => self.contents.index.child(parent, name),
         };
-        Ok(Reply::entry(self.attributes(id), FOR_GOOD))
+        Ok(found.map_or_else(|| Reply::missing(FOR_GOOD), |id| Reply::entry(self.attributes(id), FOR_GOOD)))
     }
 
     fn get_attr(&self, request: Request) -> Outcome {
@@ -85,13 +85,14 @@ impl DatasetHandler {
     }
 
     /// Lists a directory. An entry's offset is its number in the listing, from one, and the dots come first.
-    fn list(&self, request: Request, after: u64, max_bytes: u32) -> Outcome {
+    fn list(&self, request: Request, asked: ListingRequest) -> Outcome {
+        let ListingRequest { after, max_bytes, with_attrs } = asked;
         let directory = self.id_of(request)?;
         let index = &self.contents.index;
         let dots = [(directory, &b"."[..]), (index.node(directory).parent, b"..")];
         let children = index.children(directory);
 
-        let mut listing = Listing::new(max_bytes, None);
+        let mut listing = Listing::new(max_bytes, with_attrs.then_some(FOR_GOOD));
         for position in after as usize..dots.len() + children.len() {
             let (id, name) = match position.checked_sub(dots.len()) {
                 Some(child) => (children[child], index.name(children[child])),
@@ -111,6 +112,10 @@ impl DatasetHandler {
 
     async fn read(&self, request: Request<'_>, io: abi::IoIn) -> Outcome {
         let id = self.id_of(request)?;
+        // Opens never come here, so the read of a file's first page is counted as one.
+        if io.offset == 0 {
+            drop(self.meter.begin(Class::Open));
+        }
         let _timer = self.meter.begin(Class::Read);
 
         // The read is a task of its own, which outlives this request, since it may be staging the file for others too.
@@ -131,15 +136,17 @@ impl DatasetHandler {
 }
 
 impl Handler for DatasetHandler {
-    const CAPABILITIES: u64 =
-        capability::PARALLEL_DIROPS | capability::ASYNC_DIO | capability::EXPORT_SUPPORT;
+    const CAPABILITIES: u64 = capability::PARALLEL_DIROPS
+        | capability::ASYNC_DIO
+        | capability::DO_READDIRPLUS
+        | capability::EXPORT_SUPPORT;
 
     fn answer_at_once(&self, request: Request) -> Option<Outcome> {
         Some(match request.operation {
             Operation::Read(_) => return None,
             Operation::Lookup(name) => self.lookup(request, name),
             Operation::GetAttr => self.get_attr(request),
-            Operation::ReadDirectory(asked) => self.list(request, asked.after, asked.max_bytes),
+            Operation::ReadDirectory(asked) => self.list(request, asked),
             Operation::Statfs => Ok(Reply::statfs(self.space())),
             Operation::Release { .. } | Operation::ReleaseDirectory => Ok(Reply::empty()),
             // After this answer to an open or a flush the kernel stops asking, and keeps its pages.
