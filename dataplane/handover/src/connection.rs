@@ -20,7 +20,9 @@ use rustix::{
 
 use crate::{bind::Restrictions, mount_table};
 
-const KERNEL_READ_AHEAD_KIB: &str = "4096";
+/// The size of the largest read. A page fault reads this much around its page, so more would be wasted on each random
+/// fault. It is the client that reads further ahead, once it has seen a pattern.
+const KERNEL_READ_AHEAD_KIB: &str = "1024";
 /// The kernel refuses to be read with less than 8 KiB.
 const INIT_BUFFER_BYTES: usize = 1 << 16;
 

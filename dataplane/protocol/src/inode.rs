@@ -112,6 +112,13 @@ impl Attr {
         self.format() == libc::S_IFREG
     }
 
+    /// The mode after a change of owner or an unprivileged write. A set-group-id bit stays if the group may not execute
+    /// the file, and a directory keeps both bits.
+    pub fn mode_without_set_id(&self) -> u32 {
+        let group_bit = if self.mode & libc::S_IXGRP == 0 { 0 } else { libc::S_ISGID };
+        if self.is_directory() { self.mode } else { self.mode & !(libc::S_ISUID | group_bit) }
+    }
+
     /// Notes a write. One that was buffered can be older than the last change to the inode.
     pub fn touch(&mut self, written: Time) {
         self.modified = written;

@@ -2,6 +2,7 @@
 #![cfg(test)]
 
 mod bench;
+mod cold_datasets;
 mod commands;
 mod datasets;
 mod diagnosis;
@@ -12,8 +13,10 @@ mod formats;
 mod healing;
 mod posix;
 mod profile;
+mod reads;
 mod request_counts;
 mod s3;
+mod set_id;
 mod small_shards;
 mod staging;
 mod tiers;

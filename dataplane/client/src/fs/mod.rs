@@ -5,9 +5,9 @@
 //!
 //! | Modules | Job |
 //! |---|---|
-//! | `names`, `edits`, `xattrs`, `locks` | operations that the volume's owner carries out |
+//! | `names`, `edits`, `set_id`, `xattrs`, `locks` | operations that the volume's owner carries out |
 //! | `handles`, `attributes` | opening and releasing files, and what the mount knows of them |
-//! | `read`, `extents` | reads, and read-ahead |
+//! | `read`, `read_ahead`, `extents` | reads, and fetching ahead of them |
 //! | `write`, `commit`, `bundles` | buffered writes, and their commits |
 //! | `local` | writes and reads that go to the node's local tier |
 //! | `kernel_times` | how long the kernel may keep names and attributes |
@@ -36,7 +36,9 @@ mod locks;
 mod names;
 mod pages;
 mod read;
+mod read_ahead;
 mod resume;
+mod set_id;
 mod state;
 mod throttle;
 mod timers;
@@ -129,7 +131,7 @@ impl FileSystem {
             throttle: (session.volume.spec.limits != Rates::default()).then(Throttle::new),
             session: Arc::new(session).into(),
             closed: false.into(),
-            journal: Arc::new(Journal::new(options.journal)),
+            journal: Arc::new(Journal::open(options.journal)?),
             table: Table::new().into(),
             lanes: Lanes::new(),
             local: OnceLock::new(),

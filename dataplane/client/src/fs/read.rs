@@ -13,51 +13,38 @@
 //! Blobs never change, so a stale map page gives either the bytes of its own version or, once its blobs have been
 //! deleted, an error. After an error, the read asks for the page again, and goes on only if the extents are different.
 //!
-//! # Read-ahead
+//! # Caches
 //!
-//! The kernel's read-ahead is too short to keep a stripe's drives busy, and direct I/O has none. Reads are therefore
-//! sorted into *streams*, so that several readers of one file do not disturb each other:
-//!
-//! ```text
-//!            read           fetched, or on its way
-//! ──────────────────────┬───┬───────┬───────┬───────┬────────
-//!                       │   │ chunk │ chunk │ chunk │
-//! ──────────────────────┴───┴───────┴───────┴───────┴────────
-//!                      next                     fetched_to
-//! ```
-//!
-//! Once a stream has read 512 KiB, it is fetched ahead by twice what it has read, up to 32 MiB. Each chunk of 1 MiB has
-//! a task of its own. A read takes slices of a chunk's buffers, with no copy. The chunk is dropped when all of it has
-//! been read, or after 3 s without a read.
+//! A read takes what it can from the chunks that [read-ahead](super::read_ahead) has fetched, and fetches the rest
+//! itself. Bytes that are read again are the business of the kernel's page cache. A handle that passes that cache by
+//! cannot change its mind, so for such handles the file has a *reread cache*, which keeps what is read a second time.
 //!
 //! # Invariants
 //!
 //! - Bytes are taken for a hole only within the range that their map page describes. That a gap between extents is a
 //!   hole, and not a lost extent, is for the owner to check.
-//! - A chunk serves only reads whose map page is of the chunk's data version.
-//! - Read-ahead never fails a read, and never waits for memory. If a chunk failed, or the client's read-ahead budget had
-//!   no room for it, the read fetches its own bytes.
+//! - A chunk serves only reads whose map page is of the chunk's data version, and the reread cache takes only bytes
+//!   whose map pages are of its own.
 //! - A cached map page is not trusted to say that a read begins past the end of the file.
 //!
 //! # Trade-offs
 //!
-//! There is no cache of data here, since the kernel has one: a range that is read twice is fetched twice. A reader that
-//! stops early has wasted up to twice what it read. Read-ahead stops at the end of a map page, so a stream through a
-//! file of many small extents pauses at each page. A long read that meets another mount's commit may return bytes
-//! from both before and after it.
+//! A long read that meets another mount's commit may return bytes from both before and after it.
 
-use std::{collections::btree_map::Entry, ops::Range, sync::Arc};
+use std::{ops::Range, sync::Arc};
 
 use bytes::Bytes;
-use futures::FutureExt;
-use millrace_core::buffer::Share;
-use millrace_protocol::metadata::{Page, Query};
+use millrace_core::buffer::PAGE_BYTES;
+use millrace_protocol::{
+    inode::Attr,
+    metadata::{Page, Query},
+};
 use tokio::time::Instant;
 
 use super::{
     Context, FileSystem,
     extents::{extents_within, fetch},
-    state::{CHUNK_BYTES, Chunk, Handle, OpenFile, Reads},
+    state::{Handle, OpenFile, Step},
 };
 use crate::{
     error::{Error, Result},
@@ -68,6 +55,13 @@ use crate::{
 const HOLE_BYTES: u64 = 4096;
 /// How often a read follows a file that keeps being rewritten under it.
 const MAX_REFRESHES: usize = 16;
+
+/// The bytes of a read from the pool.
+struct FromPool {
+    parts: Vec<Bytes>,
+    /// The data version that all of them are of, unless the file changed meanwhile.
+    data_version: Option<u64>,
+}
 
 impl FileSystem {
     /// Asks for the map page that begins at `offset`, and caches it.
@@ -88,17 +82,37 @@ impl FileSystem {
 
     /// Reads a range of a file. The result is short only where the file ends.
     pub async fn read(self: &Arc<Self>, handle: u64, offset: u64, len: u32) -> Result<Vec<Bytes>> {
+        let file = self.begin_read(handle).await?;
+        match self.read_locally(&file, offset, len).await? {
+            Some(parts) => Ok(parts),
+            None => {
+                Ok(self.read_from_pool(&file, handle, offset..offset.saturating_add(len.into())).await?.parts)
+            }
+        }
+    }
+
+    /// Does what [`read`](Self::read) does, for a reader that has no cache of its own and has not asked to go without.
+    pub async fn read_and_keep(self: &Arc<Self>, handle: u64, offset: u64, len: u32) -> Result<Vec<Bytes>> {
+        let file = self.begin_read(handle).await?;
+        if let Some(parts) = self.read_locally(&file, offset, len).await? {
+            return Ok(parts);
+        }
+        let range = offset..offset.saturating_add(len.into());
+        match self.reread(&file, handle, range.clone()).await? {
+            Some(parts) => Ok(parts),
+            None => Ok(self.read_from_pool(&file, handle, range).await?.parts),
+        }
+    }
+
+    /// Brings what is known of a handle's file up to date, for a read.
+    async fn begin_read(self: &Arc<Self>, handle: u64) -> Result<Arc<OpenFile>> {
         let handle = self.handle(handle)?;
         self.note_read(&handle);
         let file = handle.file.clone();
         // A failure is for the writers' handles to report.
         let _ = self.flush_batches(&file).await;
         self.check_attributes(&handle).await?;
-
-        match self.read_locally(&file, offset, len).await? {
-            Some(parts) => Ok(parts),
-            None => self.read_from_pool(&file, offset, len).await,
-        }
+        Ok(file)
     }
 
     /// Fetches the file's attributes, if the kernel does not do so for this handle and the last ones have expired.
@@ -112,27 +126,84 @@ impl FileSystem {
         Ok(())
     }
 
-    /// Reads a range in steps, each of which is within one map page and one chunk.
-    async fn read_from_pool(&self, file: &OpenFile, offset: u64, len: u32) -> Result<Vec<Bytes>> {
-        let mut parts = Vec::new();
-        let mut at = offset;
-        let end = offset.saturating_add(len.into());
+    /// Serves a range that has been read before, from the reread cache or by way of it. Returns `None` for any other.
+    async fn reread(
+        &self,
+        file: &Arc<OpenFile>,
+        handle: u64,
+        range: Range<u64>,
+    ) -> Result<Option<Vec<Bytes>>> {
+        let rereads;
+        let size;
+        let data_version;
+        {
+            let mut reads = file.reads.lock();
+            rereads = reads.rereads.get_or_insert_default().clone();
+            size = reads.size;
+            data_version = reads.data_version;
+        }
+        let range = range.start..range.end.min(size);
+        if range.is_empty() {
+            return Ok(None);
+        }
+        if let Some(bytes) = rereads.get(&range) {
+            return Ok(Some(vec![bytes]));
+        }
+        if !rereads.note_read(&range) {
+            return Ok(None);
+        }
+
+        let start = range.start - range.start % PAGE_BYTES as u64;
+        let end = range.end.next_multiple_of(PAGE_BYTES as u64).min(size);
+        let read = self.read_from_pool(file, handle, start..end).await?;
+        let len: usize = read.parts.iter().map(Bytes::len).sum();
+        if read.data_version != Some(data_version) || len as u64 != end - start {
+            return Ok(None);
+        }
+        rereads.put(start, &read.parts);
+        Ok(Some(slice(&read.parts, (range.start - start) as usize, (range.end - range.start) as usize)))
+    }
+
+    /// Whether the file is still as a cached map page describes it. A cache grant answers that with no request.
+    async fn is_current(&self, file: &OpenFile, page: &Page) -> Result<bool> {
+        let attr: Attr = file.session.query(&mut Context::default(), Query::GetAttr(file.inode)).await?;
+        Ok(attr.data_version == page.attr.data_version)
+    }
+
+    /// Reads a range in steps, each of which is within one map page, and within one chunk or none.
+    async fn read_from_pool(&self, file: &Arc<OpenFile>, handle: u64, range: Range<u64>) -> Result<FromPool> {
+        let mut read = FromPool { parts: Vec::new(), data_version: None };
+        let mut at = range.start;
         let mut refreshes = 0;
-        while at < end {
-            // Before saying that nothing is there, ask: another client may have appended.
-            let cached = file.reads.lock().page(at).filter(|page| offset < page.attr.size);
+        while at < range.end {
+            let cached = file.reads.lock().page(at);
             let page = match cached {
-                Some(page) => page,
-                None => self.load_page(file, at).await?,
+                // Before saying that nothing is there, ask: another client may have appended.
+                Some(page) if range.start < page.attr.size || self.is_current(file, &page).await? => page,
+                _ => self.load_page(file, at).await?,
             };
-            let stop = end.min(page.end).min(page.attr.size).min((at + 1).next_multiple_of(CHUNK_BYTES));
-            if stop <= at {
+            let is_uniform = at == range.start || read.data_version == Some(page.attr.data_version);
+            read.data_version = is_uniform.then_some(page.attr.data_version);
+            let end = range.end.min(page.attr.size);
+            if end <= at {
                 break;
             }
 
-            match self.read_within_chunk(file, &page, at, stop).await {
+            let mut step = Step { end: end.min(page.end), fetched: None };
+            {
+                let mut reads = file.reads.lock();
+                if reads.data_version == page.attr.data_version {
+                    if at == range.start && refreshes == 0 {
+                        self.read_ahead(file, &mut reads, handle, at..end);
+                    }
+                    step = reads.take(at..step.end);
+                }
+            }
+
+            let stop = step.end;
+            match self.read_step(&page, at, step).await {
                 Ok(bytes) => {
-                    parts.extend(bytes);
+                    read.parts.extend(bytes);
                     at = stop;
                 }
                 // The blob may have been deleted since, by an overwrite or by compaction.
@@ -148,7 +219,17 @@ impl FileSystem {
                 }
             }
         }
-        Ok(parts)
+        Ok(read)
+    }
+
+    /// Takes a step's bytes from their chunk, or fetches them if they have none or it has failed.
+    async fn read_step(&self, page: &Page, start: u64, step: Step) -> Result<Vec<Bytes>> {
+        if let Some((parts, skipped)) = step.fetched
+            && let Ok(parts) = parts.await
+        {
+            return Ok(slice(&parts, skipped as usize, (step.end - start) as usize));
+        }
+        fetch(&self.pool, page, start, step.end).await
     }
 
     /// Reads a file that never changes, for a caller that plans its own reads. The whole range is fetched at once, with
@@ -167,67 +248,6 @@ impl FileSystem {
             offset = stop;
         }
         Ok(parts)
-    }
-
-    /// Takes a range from its chunk if that has been fetched ahead, and otherwise fetches only the range.
-    async fn read_within_chunk(
-        &self,
-        file: &OpenFile,
-        page: &Arc<Page>,
-        start: u64,
-        end: u64,
-    ) -> Result<Vec<Bytes>> {
-        let base = start - start % CHUNK_BYTES;
-        debug_assert!(start < end && end - base <= CHUNK_BYTES);
-        let fetched_ahead = {
-            let mut reads = file.reads.lock();
-            if reads.data_version == page.attr.data_version {
-                self.read_ahead(&mut reads, page, start, end - start);
-                reads.consume(base, end - start)
-            } else {
-                None
-            }
-        };
-
-        if let Some(parts) = fetched_ahead
-            && let Ok(parts) = parts.await
-        {
-            return Ok(slice(&parts, (start - base) as usize, (end - start) as usize));
-        }
-        fetch(&self.pool, page, start, end).await
-    }
-
-    /// Notes a read, and starts to fetch the chunks ahead of it, as far as `page` and the read-ahead budget reach.
-    fn read_ahead(&self, reads: &mut Reads, page: &Arc<Page>, offset: u64, len: u64) {
-        let Range { mut start, end: until } = reads.follow(offset, len);
-        while start < until {
-            let end = (start + CHUNK_BYTES).min(page.attr.size);
-            if let Entry::Vacant(vacant) = reads.chunks.entry(start) {
-                if end > page.end {
-                    break;
-                }
-                let Some(share) = self.pool.read_ahead_budget.try_take((end - start) as usize) else { break };
-                vacant.insert(self.fetch_chunk(page, start, end, share));
-            }
-            start += CHUNK_BYTES;
-        }
-        reads.note_fetched_to(start);
-    }
-
-    /// Starts a chunk's task. The share is given back only when the task has ended and the chunk has been dropped.
-    fn fetch_chunk(&self, page: &Arc<Page>, start: u64, end: u64, share: Share) -> Chunk {
-        let pool = self.pool.clone();
-        let page = page.clone();
-        let share = Arc::new(share);
-        let while_fetching = share.clone();
-        let task = tokio::spawn(async move {
-            let parts = fetch(&pool, &page, start, end).await;
-            drop(while_fetching);
-            parts
-        });
-
-        let parts = task.map(|joined| joined.unwrap_or_else(|error| Err(Error::reader_crashed(error))));
-        Chunk { parts: parts.boxed().shared(), unread: end - start, touched: Instant::now(), _share: share }
     }
 
     /// Where the next data, or the next hole, begins. The end of the file counts as a hole. Holes are whole blocks,

@@ -76,6 +76,7 @@ fn changes(asked: &abi::SetattrIn) -> Changes {
         size: has(set::SIZE).then_some(asked.size),
         accessed: has(set::ATIME).then(|| time(set::ATIME_NOW, Time(asked.atime, asked.atime_nanos))),
         modified: has(set::MTIME).then(|| time(set::MTIME_NOW, Time(asked.mtime, asked.mtime_nanos))),
+        clears_set_id: has(set::CLEAR_SET_ID),
     }
 }
 

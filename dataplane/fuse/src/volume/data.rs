@@ -31,6 +31,9 @@ impl VolumeHandler {
     pub(super) async fn read(&self, io: IoIn, pod: &Pod) -> Result<Reply> {
         let parts = if io.uses_page_cache() {
             self.fs.read_pages(io.handle, io.offset, io.len).await?
+        } else if io.flags & libc::O_DIRECT == 0 {
+            // It was not the program that chose to pass the page cache by.
+            self.fs.read_and_keep(io.handle, io.offset, io.len).await?
         } else {
             self.fs.read(io.handle, io.offset, io.len).await?
         };
@@ -103,6 +106,10 @@ impl VolumeHandler {
         bytes: &[u8],
         pod: &Pod,
     ) -> Result<Reply> {
+        if self.must_clear_set_id(&io) {
+            self.fs.clear_set_id(io.handle).await?;
+        }
+
         let accepting = self.accept_write(context, io, bytes, pod);
         let Some(reply) = self.leaving.run_until_cancelled(accepting).await else {
             // The request stays unanswered, and so goes to the successor.

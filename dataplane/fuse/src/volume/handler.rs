@@ -27,6 +27,7 @@ impl Handler for VolumeHandler {
         | capability::PARALLEL_DIROPS
         | capability::ASYNC_DIO
         | capability::CACHE_SYMLINKS
+        | capability::HANDLE_KILLPRIV_V2
         | capability::DO_READDIRPLUS
         | capability::READDIRPLUS_AUTO
         | capability::DIRECT_IO_ALLOW_MMAP
@@ -92,7 +93,7 @@ impl VolumeHandler {
     /// Accepts a write straight from the reader's buffer, which saves a copy, unless it has to wait.
     fn write_at_once(&self, request: Request, io: abi::IoIn, bytes: &[u8]) -> Option<Outcome> {
         let syncs_or_appends = io.write_flags() & (libc::O_DSYNC | libc::O_APPEND) != 0;
-        if syncs_or_appends || self.fs.throttle().is_some() {
+        if syncs_or_appends || self.fs.throttle().is_some() || self.must_clear_set_id(&io) {
             return None;
         }
 

@@ -13,6 +13,7 @@ mod listing;
 mod locks;
 mod open;
 mod operations;
+mod set_id;
 mod xattrs;
 
 use std::sync::Arc;

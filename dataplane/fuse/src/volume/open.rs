@@ -111,10 +111,10 @@ fn is_writable(flags: i32) -> bool {
 }
 
 /// Whether an open looks like one pass over the file, and should bypass the page cache. That cache costs a stream more
-/// than all the rest of its way, and earns nothing unless a page is read twice.
+/// than all the rest of its way, and earns nothing unless a page is read twice. If one is, the reread cache has it.
 fn is_stream(flags: i32, opened: &Opened) -> bool {
     match flags & libc::O_ACCMODE {
-        // Only a write through the cache makes the kernel clear these bits.
+        // Only a write through the cache makes the kernel fetch the mode in which these bits have been cleared.
         libc::O_WRONLY => opened.attr.mode & (libc::S_ISUID | libc::S_ISGID) == 0,
         // It is past the cache already, and the kernel would end its asynchronous reads at a size that it never checks.
         libc::O_RDONLY if flags & libc::O_DIRECT != 0 => false,

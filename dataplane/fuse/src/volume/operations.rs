@@ -74,7 +74,10 @@ impl VolumeHandler {
             // Attributes.
             GetAttr => self.get_attr(context, inode).await,
             Statx => self.statx(context, inode).await,
-            SetAttr(asked) => self.set_attr(context, inode, asked).await,
+            SetAttr(asked) => {
+                let asked = self.interpret_empty(request.header, asked).await?;
+                self.set_attr(context, inode, asked).await
+            }
             GetXattr { name, max_bytes } => self.get_xattr(inode, name, max_bytes).await,
             ListXattrs { max_bytes } => self.list_xattrs(inode, uid, max_bytes).await,
             SetXattr { name, value, flags } => {

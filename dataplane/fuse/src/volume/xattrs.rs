@@ -11,7 +11,7 @@ use super::VolumeHandler;
 use crate::kernel::reply::Reply;
 
 /// Whether a volume can have an attribute of this name. Others are refused at once: the kernel asks for
-/// `security.capability` before every write, and that must cost no round trip.
+/// `security.capability` before writes, and that must cost no round trip.
 pub fn is_stored_xattr(name: &[u8]) -> bool {
     name.starts_with(b"user.") || name.starts_with(b"trusted.")
 }

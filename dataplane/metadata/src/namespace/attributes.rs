@@ -54,6 +54,9 @@ impl Namespace {
             SetTime::To(time) => time,
             SetTime::Now => now,
         };
+        if changes.clears_set_id {
+            attr.mode = attr.mode_without_set_id();
+        }
         attr.mode = changes.permissions.map_or(attr.mode, |bits| attr.format() | (bits & 0o7777));
         attr.uid = changes.uid.unwrap_or(attr.uid);
         attr.gid = changes.gid.unwrap_or(attr.gid);

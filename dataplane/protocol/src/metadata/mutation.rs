@@ -159,4 +159,7 @@ pub struct Changes {
     pub size: Option<u64>,
     pub accessed: Option<SetTime>,
     pub modified: Option<SetTime>,
+    /// Whether to clear the set-id bits, as a change of owner does.
+    #[serde(default)]
+    pub clears_set_id: bool,
 }

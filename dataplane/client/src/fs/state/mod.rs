@@ -7,9 +7,12 @@
 //! `pages`, and both come before the mount's [`Table`].
 
 mod baseline;
+mod discardable;
 mod lanes;
 mod pages;
 mod reads;
+mod rereads;
+mod streams;
 mod table;
 mod writes;
 
@@ -27,7 +30,8 @@ pub use self::{
     baseline::{BLOCK_BYTES, Folder as BaselineFolder, Original},
     lanes::{Gathering, Lanes, Outcome, SmallBatch, Waiting},
     pages::{Baselines, Copying, Dirty, LockReport, Pages},
-    reads::{CHUNK_BYTES, Chunk, Reads},
+    reads::{Chunk, Reads, Step},
+    streams::Ahead,
     table::{FileWindow, Fragments, Table},
     writes::{Batch, DirtySpool, Spooling, Unsynced, Writes},
 };
@@ -44,6 +48,8 @@ pub struct OpenFile {
     /// Handles, and opens under way. Changed only under the table's lock.
     pub users: AtomicUsize,
     pub striping: Mutex<Striping>,
+    /// Whether it was last seen with a set-id bit that a write clears.
+    pub has_set_id: AtomicBool,
     pub reads: Mutex<Reads>,
     pub writes: Mutex<Writes>,
     /// How many things keep the journal saying that the file is unsynced.
@@ -75,6 +81,7 @@ impl OpenFile {
             session,
             users: 0.into(),
             striping: Mutex::default(),
+            has_set_id: false.into(),
             reads: Mutex::default(),
             writes: Mutex::default(),
             unsynced: Arc::default(),

@@ -1,56 +1,39 @@
 //! What is cached for the reads of one open file. [`crate::fs::read`] has the design.
 
-use std::{
-    collections::{BTreeMap, VecDeque},
-    ops::Range,
-    sync::Arc,
-    time::Duration,
-};
+use std::{collections::BTreeMap, ops::Range, sync::Arc};
 
 use bytes::Bytes;
 use futures::future::{BoxFuture, Shared};
-use millrace_core::{buffer::Share, layout::DEFAULT_CELL_BYTES};
+use millrace_core::buffer::Share;
 use millrace_protocol::{
     inode::{Attr, LocalOwnership},
     metadata::Page,
 };
-use tokio::time::Instant;
 
+use super::{rereads::Rereads, streams::Streams};
 use crate::error::Result;
 
-/// The unit of read-ahead. In a file that was written in sequence, a chunk is one request to one drive.
-pub const CHUNK_BYTES: u64 = DEFAULT_CELL_BYTES as u64;
-/// The furthest that one stream is read ahead.
-const MAX_AHEAD_BYTES: u64 = 32 << 20;
-/// Read-ahead starts once this much has been read in sequence.
-const SEQUENTIAL_BYTES: u64 = 512 << 10;
-/// How many streams are followed in one file. The least recently read is forgotten.
-const MAX_STREAMS: usize = 16;
 /// How many map pages are cached for one file. One more empties the cache.
 const MAX_PAGES: usize = 64;
-/// A chunk that has not been read for this long gives its memory back.
-const UNUSED_AFTER: Duration = Duration::from_secs(3);
 
 /// A chunk's bytes, which may still be on their way.
 type ChunkFetch = Shared<BoxFuture<'static, Result<Vec<Bytes>>>>;
 
-/// An aligned range of the file that has been fetched ahead.
+/// A range of the file that has been fetched ahead.
 pub struct Chunk {
+    pub range: Range<u64>,
     pub parts: ChunkFetch,
     /// How many of its bytes no read has asked for yet.
     pub unread: u64,
-    pub touched: Instant,
     /// Its part of the read-ahead budget, which the task that fetches it shares.
     pub _share: Arc<Share>,
 }
 
-/// A run of reads, each of which began about where the last one ended.
-struct Stream {
-    /// Where the next read is expected.
-    next: u64,
-    bytes_read: u64,
-    /// Where read-ahead has got to.
-    fetched_to: u64,
+/// The first part of a read, which is either all in one chunk or in none.
+pub struct Step {
+    pub end: u64,
+    /// The chunk's bytes, and how many of them come before the read.
+    pub fetched: Option<(ChunkFetch, u64)>,
 }
 
 /// A file's cached map pages and chunks. All of them are of one data version.
@@ -62,10 +45,13 @@ pub struct Reads {
     pub ownership: LocalOwnership,
     /// By the offset from which each describes the file.
     pages: BTreeMap<u64, Arc<Page>>,
-    /// By their offsets.
-    pub chunks: BTreeMap<u64, Chunk>,
-    /// The most recently read comes first.
-    streams: VecDeque<Stream>,
+    /// Whether a map page is being loaded for read-ahead.
+    pub is_loading_ahead: bool,
+    /// By their starts. They do not overlap.
+    chunks: BTreeMap<u64, Chunk>,
+    pub streams: Streams,
+    /// Made by the first read that passes the page cache by.
+    pub rereads: Option<Arc<Rereads>>,
 }
 
 impl Reads {
@@ -103,49 +89,51 @@ impl Reads {
         self.pages.clear();
     }
 
-    /// Counts `len` bytes of the chunk at `base` as read, if there is one. A chunk is dropped once all of it is read.
-    pub fn consume(&mut self, base: u64, len: u64) -> Option<ChunkFetch> {
-        let chunk = self.chunks.get_mut(&base)?;
-        chunk.unread = chunk.unread.saturating_sub(len);
-        chunk.touched = Instant::now();
-        let parts = chunk.parts.clone();
-        if chunk.unread == 0 {
-            self.chunks.remove(&base);
-        }
-        Some(parts)
+    /// Where the chunk that has the byte at `offset` ends, if there is one.
+    pub fn chunk_end(&self, offset: u64) -> Option<u64> {
+        let (_, chunk) = self.chunks.range(..=offset).next_back()?;
+        (offset < chunk.range.end).then_some(chunk.range.end)
     }
 
-    pub fn drop_unused(&mut self) {
-        self.chunks.retain(|_, chunk| chunk.touched.elapsed() < UNUSED_AFTER);
+    /// Where the first chunk from `offset` on begins, or `u64::MAX` if there is none.
+    pub fn next_chunk(&self, offset: u64) -> u64 {
+        self.chunks.range(offset..).next().map_or(u64::MAX, |(start, _)| *start)
     }
 
-    /// Notes a read, and returns the range to fetch ahead of it. The kernel sends several reads of a
-    /// sequence at once, so they may come a little out of order.
-    pub fn follow(&mut self, offset: u64, len: u64) -> Range<u64> {
-        let known = self.streams.iter().position(|stream| stream.next.abs_diff(offset) <= 4 * len);
-        let mut stream = known.and_then(|at| self.streams.remove(at)).unwrap_or(Stream {
-            next: offset,
-            bytes_read: 0,
-            fetched_to: 0,
-        });
-        stream.next = stream.next.max(offset + len);
-        stream.fetched_to = stream.fetched_to.max(stream.next.next_multiple_of(CHUNK_BYTES));
+    pub fn add_chunk(&mut self, chunk: Chunk) {
+        let Range { start, end } = chunk.range;
+        debug_assert!(self.chunk_end(start).is_none() && end <= self.next_chunk(start));
+        self.chunks.insert(start, chunk);
+    }
 
-        let ahead = if stream.bytes_read >= SEQUENTIAL_BYTES {
-            (2 * stream.bytes_read).min(MAX_AHEAD_BYTES)
-        } else {
-            0
+    /// Finds the first step of reading a range, and counts its bytes as read.
+    pub fn take(&mut self, Range { start, end }: Range<u64>) -> Step {
+        let found = self.chunks.range_mut(..=start).next_back().map(|(_, chunk)| chunk);
+        let Some(chunk) = found.filter(|chunk| start < chunk.range.end) else {
+            return Step { end: end.min(self.next_chunk(start)), fetched: None };
         };
-        let wanted = stream.fetched_to..(stream.next + ahead).min(self.size);
-        stream.bytes_read += len;
 
-        self.streams.truncate(MAX_STREAMS - 1);
-        self.streams.push_front(stream);
-        wanted
+        let end = end.min(chunk.range.end);
+        chunk.unread = chunk.unread.saturating_sub(end - start);
+        let fetched = Some((chunk.parts.clone(), start - chunk.range.start));
+        if chunk.unread == 0 {
+            self.drop_passed();
+        }
+        Step { end, fetched }
     }
 
-    /// Notes how far read-ahead got for the stream that was last passed to [`follow`](Self::follow).
-    pub fn note_fetched_to(&mut self, offset: u64) {
-        self.streams[0].fetched_to = offset;
+    /// Drops the chunks that no stream is going to read.
+    pub fn drop_passed(&mut self) {
+        let streams = &self.streams;
+        self.chunks.retain(|_, chunk| match chunk.unread {
+            0 => streams.will_reach(&chunk.range),
+            _ => streams.may_want(&chunk.range),
+        });
+    }
+
+    /// Gives back the read-ahead of the streams that have stopped. It is for a timer to call.
+    pub fn drop_unused(&mut self) {
+        self.streams.age();
+        self.drop_passed();
     }
 }

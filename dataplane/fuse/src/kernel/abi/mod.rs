@@ -74,6 +74,7 @@ pub mod capability {
     pub const PARALLEL_DIROPS: u64 = 1 << 18;
     pub const MAX_PAGES: u64 = 1 << 22;
     pub const CACHE_SYMLINKS: u64 = 1 << 23;
+    pub const HANDLE_KILLPRIV_V2: u64 = 1 << 28;
     pub const INIT_EXT: u64 = 1 << 30;
     pub const DIRECT_IO_ALLOW_MMAP: u64 = 1 << 36;
     pub const HAS_RESEND: u64 = 1 << 39;
@@ -90,6 +91,8 @@ pub mod set {
     pub const HANDLE: u32 = 1 << 6;
     pub const ATIME_NOW: u32 = 1 << 7;
     pub const MTIME_NOW: u32 = 1 << 8;
+    /// `FATTR_KILL_SUIDGID`.
+    pub const CLEAR_SET_ID: u32 = 1 << 11;
 }
 
 // The bits of `OpenOut::flags`.
@@ -100,6 +103,8 @@ pub const OPEN_KEEP_CACHE: u32 = 1 << 1;
 pub const IO_WRITE_BACK: u32 = 1 << 0;
 /// The kernel names a lock owner exactly when the bytes pass its page cache by.
 pub const IO_LOCK_OWNER: u32 = 1 << 1;
+/// `FUSE_WRITE_KILL_SUIDGID`: the writer lacks the privilege to keep set-id bits.
+pub const IO_CLEAR_SET_ID: u32 = 1 << 2;
 
 // The bits of `LockIn::flags`.
 pub const LOCK_FLOCK: u32 = 1 << 0;

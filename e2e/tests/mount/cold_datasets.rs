@@ -1,0 +1,54 @@
+//! A Dataset that a node has not staged, and so serves through FUSE.
+
+use std::time::Duration;
+
+use millrace_admin::connection::{MetadataClient, Seed};
+use millrace_e2e::{
+    node::{Node, Pod},
+    pool::Pool,
+    shell::must,
+};
+use millrace_protocol::dataset::{DatasetUpdate, Policy};
+use millrace_transport::keys::{Keys, install_crypto};
+
+use crate::staging::stage;
+
+/// Gives the pool's only Dataset a claim, as the operator would.
+#[tokio::main(flavor = "current_thread")]
+async fn add_claim(pool: &Pool, claim: &str) {
+    install_crypto();
+    let identity = Keys::load(&pool.path("state/keys")).unwrap().identity();
+    let seed = Seed::File(pool.path("state/endpoint"));
+    let metadata = MetadataClient::new(seed, &identity, Duration::from_secs(60)).unwrap();
+    let volume = metadata.datasets().await.unwrap().remove(0);
+    let digest = Some(volume.dataset.revisions[0].digest.clone());
+    for update in [
+        DatasetUpdate::Policy { claim: claim.into(), policy: Policy::default() },
+        DatasetUpdate::Serve { claim: claim.into(), digest },
+    ] {
+        metadata.update_dataset(volume.id, update).await.unwrap();
+    }
+}
+
+#[test]
+#[ignore = "needs root and FUSE: make test-mount"]
+fn a_listing_saves_the_lookups_and_nothing_is_asked_twice() {
+    let pool = Pool::new(&[]);
+    pool.sh("mkdir -p source/sub; for n in $(seq 200); do echo $n > source/sub/$n; done");
+    must(stage(&pool, "", "{source: {directory: {path: source}}}"));
+    add_claim(&pool, "claim");
+    let node = Node::new(&pool);
+    node.publish_volume("claim", Pod::named("pod"));
+    let requests =
+        |words: &[&str]| node.client.as_ref().unwrap().metric(&[&["fuse_requests"], words].concat());
+
+    let work = "ls -l pod/sub; diff -r source pod; test ! -e pod/absent; test ! -e pod/sub/absent";
+    pool.sh(work);
+    let lookups = requests(&["\"lookup\""]);
+    assert!((2..10).contains(&lookups) && requests(&["\"read\""]) == 200, "{lookups}");
+
+    let before = requests(&[]);
+    pool.sh(work);
+    assert_eq!(requests(&[]), before);
+    node.unpublish("pod");
+}
