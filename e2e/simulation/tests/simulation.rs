@@ -44,7 +44,7 @@ fn the_runs_have_bundles_of_both_kinds() {
         let bundles = *run(seed, None).bundles.lock();
         bundles.synced > 0 && bundles.settled > 0
     };
-    assert!((0..5).any(has_both));
+    assert!((0..30).any(has_both));
 }
 
 #[test]

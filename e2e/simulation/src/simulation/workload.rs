@@ -42,6 +42,8 @@ pub struct Model {
     pub world: Arc<World>,
     /// Whether sessions outlast every fault, so that no call may fail.
     pub is_strict: bool,
+    /// Whether clients save bursts of small files. Few runs do, since the many files make a run slow.
+    has_bursts: bool,
     files: Mutex<BTreeMap<String, File>>,
     /// For each record sent to the log, whether it was acknowledged.
     records: Mutex<Vec<bool>>,
@@ -54,6 +56,7 @@ impl Model {
         Arc::new(Self {
             world,
             is_strict,
+            has_bursts: fastrand::u8(..4) == 0,
             files: Default::default(),
             records: Default::default(),
             era: Default::default(),
@@ -87,7 +90,9 @@ impl Model {
             (2, Some(name), _) => ("remove", name.clone(), self.remove(client, &name).await),
             (3..6, _, Some(name)) => ("read", name.clone(), self.read(client, &name).await),
             (6 | 7, ..) => ("append to", LOG.into(), self.append(client).await),
-            (8, ..) => ("save a burst", fresh.clone(), self.save_burst(client, &fresh).await),
+            (8, ..) if self.has_bursts => {
+                ("save a burst", fresh.clone(), self.save_burst(client, &fresh).await)
+            }
             _ => ("save", fresh.clone(), self.save(client, &fresh).await),
         };
         self.world.note(format!("{what} {name}: {outcome:?}"));
