@@ -95,9 +95,9 @@ impl Mount {
         let mut calls: Vec<Calls> = tally.calls.iter().map(Calls::new).collect();
         calls.sort_by(|one, other| other.seconds.total_cmp(&one.seconds));
 
-        // Opens of a Dataset's files never reach the mount, but each file is looked up once.
+        // Opens of a Dataset's files never reach the mount, so the reads of their first pages are counted.
         let files = if activity.is_dataset {
-            tally.count(|kind| kind == Kind::Lookup).saturating_sub(tally.signs.missing_names)
+            tally.signs.first_reads
         } else {
             tally.count(|kind| kind == Kind::Open) + tally.signs.files_created
         };

@@ -58,6 +58,7 @@ impl Habits {
                     self.streams.put(Stream { inode, handle: io.handle }, io.offset.saturating_add(len));
                 let is_near = last_end.is_some_and(|end| end.abs_diff(io.offset) <= NEARBY_LENGTHS * len);
                 signs.scattered_reads += u64::from(io.offset != 0 && !is_near);
+                signs.first_reads += u64::from(io.offset == 0);
                 tally.read.record(reply.data_bytes() as u64);
             }
             (Operation::Write(_, bytes), Ok(_)) => tally.write.record(bytes.len() as u64),

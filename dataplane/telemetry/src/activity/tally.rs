@@ -64,6 +64,8 @@ pub struct Signs {
     pub appending_opens: u64,
     /// Reads that began neither at a file's start nor near the end of the last read.
     pub scattered_reads: u64,
+    /// Reads that began at a file's start.
+    pub first_reads: u64,
 }
 
 /// The metadata requests about one folder, or about the files that are directly in it.
@@ -186,6 +188,7 @@ impl Signs {
         self.missing_names += other.missing_names;
         self.files_read += other.files_read;
         self.files_created += other.files_created;
+        self.first_reads += other.first_reads;
         self.code_files += other.code_files;
         self.appending_opens += other.appending_opens;
         self.scattered_reads += other.scattered_reads;
