@@ -99,6 +99,7 @@ pub struct Server {
     catalog: Catalog,
     membership: Arc<Membership>,
     session_timeout: Duration,
+    longest_copy_pause: Duration,
     trash_retention: Duration,
     owners: Mutex<HashMap<VolumeId, OwnerHandle>>,
     /// The pool's archive, if it has one. It is set before the server listens.
@@ -110,12 +111,14 @@ impl Server {
         catalog: Catalog,
         membership: Arc<Membership>,
         session_timeout: Duration,
+        longest_copy_pause: Duration,
         trash_retention: Duration,
     ) -> Arc<Self> {
         Arc::new(Self {
             catalog,
             membership,
             session_timeout,
+            longest_copy_pause,
             trash_retention,
             owners: Mutex::default(),
             archive: OnceLock::new(),
@@ -151,6 +154,7 @@ impl Server {
             volume,
             grants,
             session_timeout: self.session_timeout,
+            longest_copy_pause: self.longest_copy_pause,
         };
         tokio::spawn(owner.run(jobs));
         queue

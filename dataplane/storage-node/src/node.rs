@@ -162,6 +162,7 @@ impl Startup<'_> {
             self.catalog.clone(),
             membership.clone(),
             timing.session_timeout,
+            timing.longest_copy_pause,
             timing.trash_retention,
         );
         if let Some(store) = self.config.archive.clone() {

@@ -54,6 +54,7 @@ static BUNDLED: Counter<1> =
     Counter::new("client_bundled_files", "Small files that were written into bundles", ["when"]);
 
 /// Whether a bundle that got this answer has certainly not been applied, and still has its blobs on the drives.
+/// `Damaged` is no such answer: it may be about the record of whether the bundle was applied.
 fn is_turned_away(answer: &Result<Vec<Verdict>>) -> bool {
     matches!(answer, Err(Error::Metadata(MetadataError::Moved | MetadataError::Invalid(_))))
 }

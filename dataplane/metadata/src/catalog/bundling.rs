@@ -5,6 +5,8 @@
 //! engine next to no keys for it, or a single blob that a file has left. The manager weighs the blobs here, reading the
 //! engine directly. A note is only a hint, and a finding that is out of date does no harm, since a file moves only if
 //! its extents are still in place.
+//!
+//! A blob or a file whose records are damaged is passed over, so that it holds up no other. It is for `fsck` to report.
 
 use std::collections::{BTreeMap, BTreeSet, btree_map::Entry};
 
@@ -12,12 +14,12 @@ use millrace_core::{
     blob::Blob,
     bundle::{self, SHARD_HEADER_BYTES, is_small},
     ids::{BlobId, InodeId, VolumeId},
-    layout::Layout,
+    layout::{DEFAULT_CELL_BYTES, Layout},
     record,
 };
-use millrace_engine::{Batch, Key, decode};
+use millrace_engine::{Batch, Key, Value, decode, successor};
 use millrace_protocol::{
-    error::Result,
+    error::{Error, Result},
     inode::{Attr, Extent},
     metadata::PAGE_EXTENTS,
     volume::Volume,
@@ -29,6 +31,8 @@ use crate::{keys, records::Inode};
 
 /// How many blobs one note of new blobs covers.
 const RUN_BLOBS: u64 = 256;
+/// How many blobs one page of a survey has.
+const SURVEY_PAGE: usize = 512;
 /// A blob's files move out when the blob takes this much of what their bytes would take in full stripes.
 const WASTEFUL_PERCENT: u64 = 120;
 /// A blob that so many files use has been copied many times over, and is left as it is.
@@ -54,7 +58,13 @@ impl Note {
         Self { volume, first: blob, count: 1, version }
     }
 
-    pub(crate) fn key(&self) -> Key {
+    /// Whether the note is of new blobs, and not of one that a file has left.
+    pub fn is_of_run(&self) -> bool {
+        self.count > 1
+    }
+
+    /// What all versions of the note have in common.
+    pub fn key(&self) -> Key {
         keys::bundling(self.volume, self.first, self.count)
     }
 }
@@ -63,10 +73,42 @@ impl Note {
 pub struct Candidate {
     pub attr: Attr,
     pub blob: Blob,
-    /// In the file's order. They are few, and their bytes are together [small](is_small).
+    /// In the file's order. They are few, and their bytes are together [small](is_small), unless the volume is a clone
+    /// with smaller cells than the volume in which they were bundled.
     pub extents: Vec<Extent>,
     /// The file's share of what the blob takes on the drives.
     pub cost_bytes: u64,
+}
+
+impl Candidate {
+    /// Whether the extents can go into a bundle of a volume with this layout. If not, they need a blob of their own.
+    pub fn is_small(&self, volume: Layout) -> bool {
+        is_small(volume, total_len(&self.extents))
+    }
+
+    /// How much of the volume's usable space the extents need once they have moved.
+    fn needed_bytes(&self, volume: Layout) -> u64 {
+        let len = total_len(&self.extents);
+        if self.is_small(volume) {
+            return len;
+        }
+        volume.protection.usable(bundle::cost(volume, len, SHARD_HEADER_BYTES))
+    }
+}
+
+/// What should become of the files of some blobs.
+pub struct Findings {
+    /// The files that should move out.
+    pub candidates: Vec<Candidate>,
+    /// The large files that have one of the blobs to themselves, and may use little of it. They are for compaction.
+    pub large_files: Vec<Attr>,
+}
+
+/// Some of a volume's blobs, in the order of their ids.
+pub struct SurveyPage {
+    pub blobs: Vec<Blob>,
+    /// Where the next page begins, unless this is the last.
+    pub next: Option<Key>,
 }
 
 /// A blob, and the files that refer to it.
@@ -85,6 +127,10 @@ fn total_len(extents: &[Extent]) -> u64 {
     extents.iter().map(|extent| extent.len).sum()
 }
 
+fn sound_blobs(records: &[(Key, Value)]) -> Vec<Blob> {
+    records.iter().filter_map(|(_, value)| record::decode(value).ok()).collect()
+}
+
 /// A candidate for each of a blob's files, if the blob is wasteful and all of them can move. Bytes that two files share
 /// count twice, since they would be stored twice.
 fn weigh(
@@ -96,7 +142,8 @@ fn weigh(
     for file in files {
         let FileMap { attr, extents } = maps.get(file)?;
         let extents = Vec::from_iter(extents.iter().filter(|extent| extent.blob == blob.id).copied());
-        if extents.is_empty() || extents.len() > PAGE_EXTENTS || !is_small(volume, total_len(&extents)) {
+        let is_small_anywhere = total_len(&extents) < DEFAULT_CELL_BYTES.into();
+        if extents.is_empty() || extents.len() > PAGE_EXTENTS || !is_small_anywhere {
             return None;
         }
         candidates.push(Candidate { attr: *attr, blob: (*blob).clone(), extents, cost_bytes: 0 });
@@ -107,7 +154,8 @@ fn weigh(
     for candidate in &mut candidates {
         candidate.cost_bytes = cost_bytes * total_len(&candidate.extents) / live_bytes.max(1);
     }
-    (100 * volume.protection.usable(cost_bytes) > WASTEFUL_PERCENT * live_bytes).then_some(candidates)
+    let needed_bytes: u64 = candidates.iter().map(|candidate| candidate.needed_bytes(volume)).sum();
+    (100 * volume.protection.usable(cost_bytes) > WASTEFUL_PERCENT * needed_bytes).then_some(candidates)
 }
 
 impl Catalog {
@@ -126,11 +174,21 @@ impl Catalog {
     pub async fn noted_blobs(&self, Note { volume, first, count, .. }: Note) -> Result<Vec<Blob>> {
         let namespace = keys::namespace(volume);
         let end = BlobId { serial: first.serial.saturating_add(count), ..first };
-        self.engine.all(namespace.blob(first)..namespace.blob(end)).await
+        let records =
+            self.engine.scan(namespace.blob(first)..namespace.blob(end), RUN_BLOBS as usize).await?;
+        Ok(sound_blobs(&records))
     }
 
-    /// The files that should move out of these blobs. It takes a few round trips, so give it some dozens at a time.
-    pub async fn bundling_candidates(&self, volume: &Volume, blobs: &[Blob]) -> Result<Vec<Candidate>> {
+    /// The page of a volume's blobs that begins at `start`, or else the first.
+    pub async fn survey_page(&self, volume: VolumeId, start: Option<Key>) -> Result<SurveyPage> {
+        let all = keys::under(&keys::namespace(volume).blobs());
+        let records = self.engine.scan(start.unwrap_or(all.start)..all.end, SURVEY_PAGE).await?;
+        let next = records.get(SURVEY_PAGE - 1).map(|(key, _)| successor(key));
+        Ok(SurveyPage { blobs: sound_blobs(&records), next })
+    }
+
+    /// Finds the files that should move out of these blobs. It takes a few round trips, so give it some dozens at a time.
+    pub async fn weigh_blobs(&self, volume: &Volume, blobs: &[Blob]) -> Result<Findings> {
         let namespace = keys::namespace(volume.id);
         let layout = volume.spec.layout;
         // Narrow blobs are for compaction. Padding never doubles a bundle.
@@ -144,15 +202,23 @@ impl Catalog {
 
         let files = BTreeSet::from_iter(used.iter().flat_map(|used| &used.files).copied());
         let attrs = self.movable_files(namespace, files).await?;
-        // A large file's own blobs are for compaction too.
-        used.retain(|Used { files, .. }| match files[..] {
-            [only] => attrs.get(&only).is_some_and(|attr| is_small(layout, attr.stored_bytes)),
+        let mut large_files = Vec::new();
+        used.retain(|Used { blob, files }| match files[..] {
+            [only] => match attrs.get(&only) {
+                Some(attr) if !is_small(layout, attr.stored_bytes) => {
+                    let is_whole_blob = attr.extents == 1 && attr.stored_bytes == blob.len;
+                    large_files.extend((!is_whole_blob).then_some(*attr));
+                    false
+                }
+                found => found.is_some(),
+            },
             _ => files.iter().all(|file| attrs.contains_key(file)),
         });
 
         let wanted = used.iter().flat_map(|used| &used.files).filter_map(|file| attrs.get(file));
         let maps = self.file_maps(namespace, wanted.copied().collect()).await?;
-        Ok(used.iter().filter_map(|used| weigh(layout, used, &maps)).flatten().collect())
+        let candidates = used.iter().filter_map(|used| weigh(layout, used, &maps)).flatten().collect();
+        Ok(Findings { candidates, large_files })
     }
 
     /// The files of each blob that no other volume has. A second copy of any other blob would only take more space.
@@ -187,7 +253,7 @@ impl Catalog {
         Ok(used)
     }
 
-    /// The attributes of those files whose extents can move now. One that is damaged is for `fsck` to report.
+    /// The attributes of those files whose extents can move now.
     async fn movable_files(
         &self,
         namespace: keys::NamespaceKeys,
@@ -227,8 +293,11 @@ impl Catalog {
         }
         for attr in files {
             if let Entry::Vacant(vacant) = maps.entry(attr.id) {
-                let extents = self.engine.all(keys::under(&namespace.extents(attr.id))).await?;
-                vacant.insert(FileMap { attr, extents });
+                match self.engine.all(keys::under(&namespace.extents(attr.id))).await {
+                    Ok(extents) => _ = vacant.insert(FileMap { attr, extents }),
+                    Err(error @ Error::Unavailable(_)) => return Err(error),
+                    Err(error) => tracing::debug!(inode = %attr.id, %error, "cannot bundle a file"),
+                }
             }
         }
         Ok(maps)

@@ -16,7 +16,7 @@ use millrace_core::{
 use millrace_engine::{Batch, Key, decode, successor};
 use millrace_protocol::{
     error::{Error, Result},
-    inode::Extent,
+    inode::{Attr, Extent},
 };
 use serde::{Deserialize, Serialize};
 
@@ -114,6 +114,22 @@ impl Catalog {
             self.engine.commit(batch).await?;
         }
         Ok(())
+    }
+
+    /// Notes a file if it has blobs that are worth rewriting. A blob can become so with no change to the file, as when
+    /// the file is the last one left in a bundle. A damaged file is passed over.
+    pub async fn note_if_wasteful(&self, volume: VolumeId, file: &Attr) -> Result<()> {
+        let note = Note { volume, inode: file.id, data_version: file.data_version };
+        match self.plan_compaction(note, |_| true).await {
+            Ok(plan) if !plan.blobs.is_empty() => {
+                // A note that is there already may be of a later change.
+                let mut batch = Batch::default();
+                batch.guard(note.key(), None).put(note.key(), &note);
+                self.engine.commit(batch).await.map(drop)
+            }
+            Err(error @ Error::Unavailable(_)) => Err(error),
+            Ok(_) | Err(_) => Ok(()),
+        }
     }
 
     /// `can_write` says whether the pool can take whole stripes of a layout.

@@ -5,6 +5,10 @@
 //! refuse it later. A member that is not admitted is declined, and its writer can send it in an ordinary commit, which
 //! knows how to wait for a drain, finish an edit and count the quota exactly.
 //!
+//! Damage to a file's map may show only as the map is edited. The operation is then rolled back and every member is
+//! declined, so that the damaged file fails alone. The error would not do as an answer, since a damaged request slot
+//! gives the same one, and then the client cannot know whether the bundle was applied.
+//!
 //! # Invariants
 //!
 //! - No file is in a bundle twice, and no member's pieces overlap. The operation therefore never drops a reference to
@@ -29,6 +33,7 @@ use super::{
     commits::{MAX_LIST_ENTRIES, Placement},
     exceeds_quota,
     files::Room,
+    grantable::Effects,
     refusal::Refusal,
 };
 use crate::{catalog::bundling::Note, keys, records::Inode};
@@ -73,6 +78,28 @@ impl Namespace {
         bundle: &Bundle,
     ) -> std::result::Result<Vec<Verdict>, Refusal> {
         self.check_bundle(tenure, bundle).await.map_err(Refusal::keeping_blobs)?;
+        match self.map_members(tenure, bundle).await {
+            Err(Refusal { error: Error::Damaged(_), .. }) => Ok(self.decline_all(bundle)),
+            outcome => outcome,
+        }
+    }
+
+    /// Undoes what has been written for a bundle whose blobs are known to be the caller's new ones, and discards them.
+    fn decline_all(&mut self, bundle: &Bundle) -> Vec<Verdict> {
+        self.roll_back();
+        self.edited = None;
+        self.effects = Some(Effects::default());
+        for written in &bundle.blobs {
+            self.discard_unused(written);
+        }
+        bundle.members.iter().map(|_| Verdict::Declined).collect()
+    }
+
+    async fn map_members(
+        &mut self,
+        tenure: Tenure,
+        bundle: &Bundle,
+    ) -> std::result::Result<Vec<Verdict>, Refusal> {
         self.prefetch_members(bundle).await.map_err(Refusal::keeping_blobs)?;
 
         let mut unused = Vec::from_iter(&bundle.blobs);

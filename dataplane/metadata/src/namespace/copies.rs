@@ -20,9 +20,6 @@ use super::{Namespace, transaction::Transaction};
 use crate::keys::{self, kind, part};
 
 const KEYS_PER_STEP: usize = 1024;
-/// The longest that changes wait for a copy. It is half of what a client waits before it gives an application an
-/// error.
-const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 
 /// Kubernetes asks again without end, and copies that fail must take no more than a tenth of the writers' time.
 const REST_FACTOR: u32 = 9;
@@ -45,14 +42,21 @@ struct Rest {
     until: Instant,
 }
 
-#[derive(Default)]
 pub struct Copies {
+    /// The longest that programs' changes wait for a copy.
+    longest_pause: Duration,
     unfinished: Option<UnfinishedCopy>,
     /// Since when changes have been waiting for a copy. No other begins until they have all been made.
     blocking: Option<Instant>,
     /// When a copy last had to wait for local tiers to drain.
     awaiting_drains: Option<Instant>,
     rest: Option<Rest>,
+}
+
+impl Copies {
+    pub fn new(longest_pause: Duration) -> Self {
+        Self { longest_pause, unfinished: None, blocking: None, awaiting_drains: None, rest: None }
+    }
 }
 
 enum Progress {
@@ -207,8 +211,8 @@ impl Namespace {
         Ok(())
     }
 
-    /// Copies some more, and returns whether there was a copy to advance. `is_blocking` is whether any change is
-    /// waiting.
+    /// Copies some more, and returns whether there was a copy to advance. `is_blocking` is whether any program's
+    /// change is waiting.
     pub(super) async fn advance_copy(&mut self, is_blocking: bool) -> Result<bool> {
         if !is_blocking {
             self.copies.blocking = None;
@@ -236,7 +240,7 @@ impl Namespace {
 
     /// Commits one batch of the copy.
     async fn copy_step(&mut self, copy: &mut UnfinishedCopy) -> std::result::Result<Progress, Setback> {
-        if self.copies.blocking.is_some_and(|since| since.elapsed() > LONGEST_PAUSE) {
+        if self.copies.blocking.is_some_and(|since| since.elapsed() > self.copies.longest_pause) {
             let reason =
                 "the volume has too many files to copy while it is being changed: stop its writers first";
             return Err(Setback::DeleteCopyAndRest(Error::Invalid(reason.into())));

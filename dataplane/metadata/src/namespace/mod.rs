@@ -120,6 +120,7 @@ impl Namespace {
         map: PoolMap,
         grants: Arc<Mutex<CacheGrants>>,
         session_timeout: Duration,
+        longest_copy_pause: Duration,
     ) -> Result<Self> {
         let keys = keys::namespace(volume.id);
         let sessions = Sessions::load(&*store.engine, keys, session_timeout).await?;
@@ -136,7 +137,7 @@ impl Namespace {
             effects: None,
             sessions,
             shares: RateShares::default(),
-            copies: Copies::default(),
+            copies: Copies::new(longest_copy_pause),
             grants,
             has_unfinished: true,
             holes: ProvenHoles::new(),
@@ -146,7 +147,7 @@ impl Namespace {
     }
 
     /// Does a bounded piece of background work, and returns whether more is waiting. `is_blocking` is whether any
-    /// mutation is waiting for its turn.
+    /// program's mutation is waiting for its turn.
     pub async fn keep_house(&mut self, is_blocking: bool) -> Result<bool> {
         self.grants.lock().expire();
         self.closing.retain(|_, closed| closed.elapsed() < RELEASE_DELAY);

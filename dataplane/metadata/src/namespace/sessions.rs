@@ -13,7 +13,7 @@ use millrace_core::ids::{InodeId, SessionId, WriterId};
 use millrace_engine::Engine;
 use millrace_protocol::{
     error::{Error, Result},
-    metadata::{Opened, SLOTS, Tenure},
+    metadata::{Opened, SLOTS, Tenure, is_background},
 };
 use tokio::time::Instant;
 
@@ -139,6 +139,11 @@ impl Sessions {
 }
 
 impl Namespace {
+    /// Whether the session is the manager's or a drainer's, and so serves no program.
+    pub fn is_background(&self, session: SessionId) -> bool {
+        self.sessions.live.get(&session).is_some_and(|live| is_background(&live.record.client))
+    }
+
     /// Starts or resumes the client's session, under a new writer id that shuts out any earlier process.
     pub(super) async fn open_session(&mut self, client: String, resume: bool) -> Result<Box<Opened>> {
         if client.len() > MAX_CLIENT_NAME_BYTES || self.sessions.live.len() >= MAX_SESSIONS {

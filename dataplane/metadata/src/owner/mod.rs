@@ -48,6 +48,7 @@ pub struct Owner {
     pub volume: VolumeId,
     pub grants: Arc<Mutex<CacheGrants>>,
     pub session_timeout: Duration,
+    pub longest_copy_pause: Duration,
 }
 
 impl Owner {

@@ -85,7 +85,8 @@ impl<'a> Rounds<'a> {
             self.run_calls().await?;
             self.gather().await?;
             if self.is_housekeeping_due || self.namespace.is_copying() {
-                self.is_housekeeping_due = self.namespace.keep_house(!self.parked.is_empty()).await?;
+                let is_blocking = self.is_program_waiting();
+                self.is_housekeeping_due = self.namespace.keep_house(is_blocking).await?;
             }
             if self.namespace.store.is_dirty() {
                 self.commit().await?;
@@ -124,6 +125,13 @@ impl<'a> Rounds<'a> {
             self.arrived.push(job);
         }
         ControlFlow::Continue(())
+    }
+
+    /// Whether a program waits for a parked mutation. Background work can wait for as long as a copy takes.
+    fn is_program_waiting(&self) -> bool {
+        self.parked.iter().any(|job| {
+            matches!(job.call, Call::Mutate(tenure, ..) if !self.namespace.is_background(tenure.session))
+        })
     }
 
     fn check_membership(&self) -> Result<()> {

@@ -69,7 +69,15 @@ impl Owner {
         let fence = Fence { key, value: record::stored(&ownership) };
         let transaction = Transaction::new(engine.clone(), fence, sequence);
         let map = self.catalog.map().await?;
-        Namespace::load(transaction, volume, map, self.grants.clone(), self.session_timeout).await
+        Namespace::load(
+            transaction,
+            volume,
+            map,
+            self.grants.clone(),
+            self.session_timeout,
+            self.longest_copy_pause,
+        )
+        .await
     }
 
     /// Halts the pool if the engine has fewer of the volume's batches than it has acknowledged to this owner.

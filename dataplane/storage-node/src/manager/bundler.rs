@@ -1,26 +1,34 @@
 //! Bundling: moving the small files that [`millrace_metadata::catalog::bundling`] finds into full stripes.
 //!
 //! The bundler acts on a note once the note has stayed the same for a while. Files that are soon deleted or rewritten
-//! are therefore never moved, and neither are the survivors of a bundle whose files are still being deleted.
+//! are therefore never moved, and neither are the survivors of a bundle whose files are still being deleted. A steady
+//! writer's note never stays the same, so the bundler also acts on a note of new blobs that has waited twice as long.
 //!
 //! Now and then it also *surveys* every blob of every volume. That finds what no note names: the files that an earlier
 //! release stored, those that a deleted snapshot kept in place, and those that were too few to be worth a bundle.
+//! Each pass does a bounded part of a survey, so that notes do not wait for it. The volumes take turns, and one whose
+//! turn fails repeats that turn later.
 //!
 //! It mounts a volume and rewrites files as a client would, so a crash leaves at worst a blob with no record.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet, VecDeque},
+    sync::Arc,
+    time::Duration,
+};
 
 use anyhow::Result;
 use millrace_client::pool::PoolClient;
 use millrace_core::{
     blob::Blob,
     bundle::{self, Arrangement, SHARD_HEADER_BYTES},
-    ids::InodeId,
+    ids::{InodeId, VolumeId},
     layout::Layout,
 };
+use millrace_engine::Key;
 use millrace_metadata::catalog::{
     Catalog,
-    bundling::{Candidate, Note},
+    bundling::{Candidate, Findings, Note, SurveyPage},
 };
 use millrace_protocol::{
     error::Error as MetadataError,
@@ -43,14 +51,55 @@ const REST_FACTOR: u32 = 4;
 const MAX_REST: Duration = Duration::from_secs(10);
 /// A new manager's first survey comes after this many times the delay of a note.
 const FIRST_SURVEY_DELAYS: u32 = 10;
+/// A note of new blobs that keeps changing is acted on after this many times the delay.
+const OVERDUE_DELAYS: u32 = 2;
+/// The most pages of blobs that one pass surveys. It begins no page once it has surveyed for the delay of a note.
+const SURVEY_PAGES: usize = 32;
 
 pub(super) struct Bundler<'a> {
     catalog: &'a Catalog,
     client: &'a Arc<PoolClient>,
     timing: Timing,
-    /// The notes that the last pass found, and when each was first seen.
-    seen: BTreeMap<Note, Instant>,
+    /// The notes that the last pass found, by their keys.
+    seen: BTreeMap<Key, Seen>,
     survey_due: Instant,
+    /// The volumes whose survey is not finished, in the order of their turns.
+    unsurveyed: VecDeque<Cursor>,
+}
+
+struct Seen {
+    note: Note,
+    /// When this version of the note was first seen.
+    unchanged_since: Instant,
+    /// When any version was first seen, or was last overdue.
+    waiting_since: Instant,
+}
+
+/// A note that is to be acted on.
+#[derive(Clone, Copy)]
+struct Due {
+    note: Note,
+    /// Only a settled note is struck. A fresh one stands also for the blobs that are committed just after it.
+    is_settled: bool,
+}
+
+/// How far the survey of a volume has come.
+struct Cursor {
+    volume: VolumeId,
+    /// Where the next page begins, unless it is the first.
+    start: Option<Key>,
+}
+
+/// What one pass may still spend on surveys.
+struct Allowance {
+    pages: usize,
+    until: Instant,
+}
+
+impl Allowance {
+    fn is_spent(&self) -> bool {
+        self.pages == 0 || self.until < Instant::now()
+    }
 }
 
 /// The files that are to share the next bundle.
@@ -107,6 +156,8 @@ struct Visit<'a> {
     mount: &'a mut LazyMount,
     volume: Volume,
     gathered: Gathered,
+    /// The large files that have been weighed for compaction. Each may have many blobs.
+    weighed: BTreeSet<InodeId>,
     /// When the last rest ended.
     working_since: Instant,
 }
@@ -119,13 +170,33 @@ impl Visit<'_> {
             return Ok(());
         }
         for blobs in blobs.chunks(BLOBS_AT_ONCE) {
-            for candidate in self.catalog.bundling_candidates(&self.volume, blobs).await? {
+            let Findings { candidates, large_files } = self.catalog.weigh_blobs(&self.volume, blobs).await?;
+            for file in large_files {
+                if self.weighed.insert(file.id) {
+                    self.catalog.note_if_wasteful(self.volume.id, &file).await?;
+                }
+            }
+            for candidate in candidates {
+                if !candidate.is_small(self.volume.spec.layout) {
+                    self.move_alone(&candidate).await?;
+                    continue;
+                }
                 if !self.gathered.has_room_for(self.volume.spec.layout, &candidate) {
                     self.write_bundle().await?;
                 }
                 self.gathered.add(candidate);
             }
             self.rest_if_busy().await;
+        }
+        Ok(())
+    }
+
+    /// Moves extents that are too long for this volume's bundles into a blob of their own. Like a bundle, it passes over
+    /// a file that has changed or cannot be read.
+    async fn move_alone(&mut self, Candidate { attr, blob, .. }: &Candidate) -> Result<()> {
+        let fs = self.mount.mount(self.volume.id).await?;
+        if let Err(error) = fs.relocate(attr.id, &BTreeSet::from([blob.id])).await {
+            tracing::debug!(volume = %self.volume.id, inode = %attr.id, %error, "left a file in its bundle");
         }
         Ok(())
     }
@@ -152,33 +223,45 @@ impl Visit<'_> {
 impl<'a> Bundler<'a> {
     pub fn new(catalog: &'a Catalog, client: &'a Arc<PoolClient>, timing: Timing) -> Self {
         let survey_due = Instant::now() + FIRST_SURVEY_DELAYS * timing.bundling_delay;
-        Self { catalog, client, timing, seen: BTreeMap::new(), survey_due }
+        Self { catalog, client, timing, seen: BTreeMap::new(), survey_due, unsurveyed: VecDeque::new() }
     }
 
-    /// Acts on the notes that have settled, and surveys the volumes if that is due.
+    /// Acts on the notes that are due, and does a part of any survey.
     pub async fn pass(&mut self) -> Result<()> {
-        let settled = self.settled_notes().await?;
+        let due = self.due_notes().await?;
         let mut mount = LazyMount::new(self.client, BUNDLER);
-        let by_volume = settled.chunk_by(|a, b| a.volume == b.volume);
+        let by_volume = due.chunk_by(|a, b| a.note.volume == b.note.volume);
         let rounds = Vec::from_iter(by_volume.flat_map(|notes| notes.chunks(NOTES_AT_ONCE)));
         for notes in rounds {
             if let Err(error) = self.follow_notes(notes, &mut mount).await {
-                tracing::debug!(volume = %notes[0].volume, "cannot bundle small files yet: {error:#}");
+                tracing::debug!(volume = %notes[0].note.volume, "cannot bundle small files yet: {error:#}");
                 mount.unmount().await;
             }
         }
-        let outcome = if self.survey_due <= Instant::now() { self.survey(&mut mount).await } else { Ok(()) };
+        let outcome = self.survey(&mut mount).await;
         mount.unmount().await;
         outcome
     }
 
-    /// The notes that have stayed the same for the whole delay, in the order of their volumes.
-    async fn settled_notes(&mut self) -> Result<Vec<Note>> {
+    /// The notes that have stayed the same for the whole delay or are overdue, in the order of their volumes.
+    async fn due_notes(&mut self) -> Result<Vec<Due>> {
         let notes = self.catalog.bundling_notes().await?;
         let now = Instant::now();
-        self.seen = notes.into_iter().map(|note| (note, *self.seen.get(&note).unwrap_or(&now))).collect();
-        let settled = self.seen.iter().filter(|(_, since)| now - **since >= self.timing.bundling_delay);
-        Ok(settled.map(|(note, _)| *note).collect())
+        let delay = self.timing.bundling_delay;
+        let earlier = std::mem::take(&mut self.seen);
+        let mut due = Vec::new();
+        for note in notes {
+            let old = earlier.get(&note.key());
+            let unchanged_since = old.filter(|old| old.note == note).map_or(now, |old| old.unchanged_since);
+            let mut waiting_since = old.map_or(now, |old| old.waiting_since);
+            let is_settled = now - unchanged_since >= delay;
+            if is_settled || (note.is_of_run() && now - waiting_since >= OVERDUE_DELAYS * delay) {
+                due.push(Due { note, is_settled });
+                waiting_since = now;
+            }
+            self.seen.insert(note.key(), Seen { note, unchanged_since, waiting_since });
+        }
+        Ok(due)
     }
 
     fn visit<'b>(&'b self, volume: Volume, mount: &'b mut LazyMount) -> Result<Visit<'b>> {
@@ -194,19 +277,20 @@ impl<'a> Bundler<'a> {
             mount,
             volume,
             gathered,
+            weighed: BTreeSet::new(),
             working_since: Instant::now(),
         })
     }
 
-    /// Bundles the files of notes of one volume, and strikes the notes.
-    async fn follow_notes(&self, notes: &[Note], mount: &mut LazyMount) -> Result<()> {
-        match self.catalog.volume(notes[0].volume).await {
+    /// Bundles the files of notes of one volume, and strikes those that have settled.
+    async fn follow_notes(&self, notes: &[Due], mount: &mut LazyMount) -> Result<()> {
+        match self.catalog.volume(notes[0].note.volume).await {
             Ok(VolumeInfo { volume, .. }) => {
                 let mut visit = self.visit(volume, mount)?;
                 // Two notes may cover the same blob.
                 let mut blobs = Vec::new();
-                for &note in notes {
-                    blobs.extend(self.catalog.noted_blobs(note).await?);
+                for due in notes {
+                    blobs.extend(self.catalog.noted_blobs(due.note).await?);
                 }
                 blobs.sort_by_key(|blob| blob.id);
                 blobs.dedup_by_key(|blob| blob.id);
@@ -216,33 +300,71 @@ impl<'a> Bundler<'a> {
             Err(MetadataError::NoSuchVolume) => {}
             Err(error) => return Err(error.into()),
         }
-        for &note in notes {
-            self.catalog.strike_bundling_note(note).await?;
+        for due in notes.iter().filter(|due| due.is_settled) {
+            self.catalog.strike_bundling_note(due.note).await?;
         }
         Ok(())
     }
 
-    /// Looks at every blob. A volume that cannot be surveyed now waits for the next survey.
+    /// Begins a survey if one is due, and gives each unfinished volume at most one turn, while the allowance lasts.
     async fn survey(&mut self, mount: &mut LazyMount) -> Result<()> {
+        if self.survey_due <= Instant::now() {
+            self.begin_survey().await?;
+        }
+        let mut allowance =
+            Allowance { pages: SURVEY_PAGES, until: Instant::now() + self.timing.bundling_delay };
+        let mut turns = self.unsurveyed.len();
+        while turns > 0
+            && !allowance.is_spent()
+            && let Some(cursor) = self.unsurveyed.pop_front()
+        {
+            turns -= 1;
+            match self.take_turn(&cursor, &mut allowance, mount).await {
+                Ok(rest) => self.unsurveyed.extend(rest),
+                Err(error) => {
+                    tracing::debug!(volume = %cursor.volume, "cannot bundle small files yet: {error:#}");
+                    mount.unmount().await;
+                    self.unsurveyed.push_back(cursor);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Queues every volume that may have bundles. One that the last survey has not finished keeps its cursor.
+    async fn begin_survey(&mut self) -> Result<()> {
+        let unfinished = BTreeSet::from_iter(self.unsurveyed.iter().map(|cursor| cursor.volume));
         for VolumeInfo { volume, .. } in self.catalog.volumes().await? {
-            let id = volume.id;
-            if let Err(error) = self.survey_volume(volume, mount).await {
-                tracing::debug!(volume = %id, "cannot bundle small files yet: {error:#}");
-                mount.unmount().await;
+            if !volume.spec.is_dataset && !unfinished.contains(&volume.id) {
+                self.unsurveyed.push_back(Cursor { volume: volume.id, start: None });
             }
         }
         self.survey_due = Instant::now() + self.timing.sweep_interval;
         Ok(())
     }
 
-    async fn survey_volume(&self, volume: Volume, mount: &mut LazyMount) -> Result<()> {
-        let id = volume.id;
+    /// Surveys at least one page of a volume, and returns where to go on from unless the volume is finished.
+    async fn take_turn(
+        &self,
+        cursor: &Cursor,
+        allowance: &mut Allowance,
+        mount: &mut LazyMount,
+    ) -> Result<Option<Cursor>> {
+        let volume = match self.catalog.volume(cursor.volume).await {
+            Err(MetadataError::NoSuchVolume) => return Ok(None),
+            found => found?.volume,
+        };
         let mut visit = self.visit(volume, mount)?;
-        let mut after = None;
-        while let blobs @ [.., last] = &self.catalog.blobs_of(id, after).await?[..] {
-            visit.gather(blobs).await?;
-            after = Some(last.id);
+        let mut start = cursor.start.clone();
+        loop {
+            allowance.pages -= 1;
+            let SurveyPage { blobs, next } = self.catalog.survey_page(cursor.volume, start).await?;
+            visit.gather(&blobs).await?;
+            if next.is_none() || allowance.is_spent() {
+                visit.write_bundle().await?;
+                return Ok(next.map(|next| Cursor { volume: cursor.volume, start: Some(next) }));
+            }
+            start = next;
         }
-        visit.write_bundle().await
     }
 }

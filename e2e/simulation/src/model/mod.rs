@@ -297,8 +297,13 @@ async fn run_seed(seed: u64) {
         archive: None,
     };
     let membership = Arc::new(Membership::new(bed.engine.clone(), member));
-    let server =
-        Server::new(bed.catalog.clone(), membership.clone(), Duration::from_secs(600), Duration::ZERO);
+    let server = Server::new(
+        bed.catalog.clone(),
+        membership.clone(),
+        Duration::from_secs(600),
+        Duration::from_secs(60),
+        Duration::ZERO,
+    );
     let lossy = Arc::new(Lossy(server.clone(), 0.into()));
     let tls = Tcp::tls_server(&bed.keys).unwrap();
     let service = Service::new(bed.keys.cluster_key.clone(), lossy.clone());

@@ -65,6 +65,7 @@ async fn scenario(world: Arc<World>) {
         backup_interval: seconds(1..3),
         trash_retention: Duration::ZERO,
         bundling_delay: seconds(2..5),
+        ..Timing::default()
     };
     let catalog = Catalog { engine: Arc::new(RemoteEngine(outsider.clone())) };
     let model = Model::new(world.clone(), is_strict);

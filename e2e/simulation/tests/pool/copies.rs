@@ -11,6 +11,7 @@ use millrace_core::ids::{InodeId, VolumeId};
 use millrace_engine::Engine;
 use millrace_protocol::{
     error::{Error as MetadataError, Result as MetadataResult},
+    metadata::{ARCHIVER, BUNDLER, COMPACTOR},
     volume::{VolumeCopy, VolumeSpec},
 };
 use millrace_simulation::{
@@ -18,6 +19,7 @@ use millrace_simulation::{
     client::{Client, cx},
     helpers::{eventually, random_bytes},
 };
+use millrace_storage_node::config::Timing;
 
 async fn copy_volume_as(
     bed: &Bed,
@@ -152,4 +154,40 @@ async fn a_copy_that_does_not_fit_is_given_up_and_not_tried_again_at_once() {
     eventually("it is tried again", async || copy_volume_as(&bed, bed.volume, "first", true).await.is_ok())
         .await;
     assert!(bed.catalog.find_volume("second").await.is_err());
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn only_a_program_that_waits_too_long_has_a_copy_given_up() {
+    let timing = Timing { longest_copy_pause: Duration::ZERO, ..Timing::default() };
+    let bed = Bed::timed(3, "2+1", None, timing).await;
+    let client = bed.client("a").await;
+    try_join_all((0..1000).map(async |number| client.create(&format!("old{number}")).await)).await.unwrap();
+    client.0.unmount().await.unwrap();
+
+    let made = AtomicU32::new(0);
+    let copy_beside = async |name: &str| {
+        let writer = bed.client(name).await;
+        let next = || made.fetch_add(1, Ordering::SeqCst).to_string();
+        let stop = tokio_util::sync::CancellationToken::new();
+        let write = async || {
+            while !stop.is_cancelled() {
+                writer.create(&next()).await.unwrap();
+            }
+        };
+        let copy = async {
+            let copied = copy_volume_as(&bed, bed.volume, &format!("copy{}", next()), true).await;
+            stop.cancel();
+            copied
+        };
+        let copied = tokio::join!(copy, write(), write()).0;
+        writer.0.unmount().await.unwrap();
+        copied
+    };
+    for name in [ARCHIVER, BUNDLER, COMPACTOR] {
+        copy_beside(name).await.unwrap();
+    }
+    eventually("a program's change meets a copy", async || {
+        copy_beside("program").await.is_err_and(|error| error.to_string().contains("stop its writers"))
+    })
+    .await;
 }
