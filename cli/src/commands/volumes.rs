@@ -3,13 +3,14 @@
 use anyhow::{Context, Result};
 use clap::Args;
 use millrace_admin::status::VolumeStatus;
+use millrace_protocol::volume::Durability;
 
 use crate::{
     options::listing::NamespacedListing,
     output::{bytes, table, time},
 };
 
-const HEADER: [&str; 11] = [
+const HEADER: [&str; 12] = [
     "VOLUME",
     "CLAIM",
     "LAYOUT",
@@ -18,6 +19,7 @@ const HEADER: [&str; 11] = [
     "INODES",
     "MAX-BANDWIDTH",
     "MAX-IOPS",
+    "DURABILITY",
     "SNAPSHOT-OF",
     "IN-TRASH-UNTIL",
     "ID",
@@ -39,6 +41,7 @@ fn row(volume: &VolumeStatus) -> [String; HEADER.len()] {
         volume.inodes.to_string(),
         bytes(volume.max_bandwidth),
         volume.max_iops.map(|most| most.to_string()).unwrap_or_default(),
+        if volume.durability == Durability::Strict { String::new() } else { volume.durability.to_string() },
         volume.snapshot_of.clone().unwrap_or_default(),
         volume.trash.as_ref().map(|trash| time(trash.kept_until)).unwrap_or_default(),
         volume.trash.as_ref().map(|trash| trash.id.to_string()).unwrap_or_default(),

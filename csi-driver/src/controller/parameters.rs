@@ -6,7 +6,9 @@ use millrace_core::{layout::Protection, size};
 use millrace_crds::Interval;
 use millrace_protocol::{
     inode::Striping,
-    volume::{Rates, Tiers, VolumeSpec, parse_local_tier, parse_stripe_count, parse_stripe_size},
+    volume::{
+        Rates, Tiers, VolumeSpec, parse_durability, parse_local_tier, parse_stripe_count, parse_stripe_size,
+    },
 };
 
 use crate::error::Error;
@@ -53,6 +55,7 @@ impl Parameters {
             "stripeSize" => self.striping.1 = Some(parse_stripe_size(value)?),
             "maxBandwidth" => self.limits.bytes_per_second = Some(parse_max_bandwidth(value)?),
             "maxIops" => self.limits.requests_per_second = Some(parse_max_iops(value)?),
+            "durability" => self.tiers.durability = parse_durability(value)?,
             "localTier" => {
                 let bytes = parse_local_tier(value).map_err(|reason| format!("localTier {reason}"))?;
                 self.tiers.local_bytes = Some(bytes);
@@ -66,7 +69,7 @@ impl Parameters {
             _ => {
                 return Err(format!(
                     "{key:?} is unknown; there are cluster, protection, stripeCount, stripeSize, \
-                     maxBandwidth, maxIops, localTier and archiveAfter"
+                     maxBandwidth, maxIops, durability, localTier and archiveAfter"
                 ));
             }
         }
@@ -97,6 +100,8 @@ fn parse_max_iops(value: &str) -> Result<u64, String> {
 
 #[cfg(test)]
 mod tests {
+    use millrace_protocol::volume::Durability;
+
     use super::*;
 
     fn parse(pairs: &[(&str, &str)]) -> Result<Parameters, String> {
@@ -112,6 +117,7 @@ mod tests {
             ("stripeSize", "256Ki"),
             ("maxBandwidth", "2Mi"),
             ("maxIops", "50"),
+            ("durability", "relaxed"),
             ("localTier", "1Gi"),
             ("archiveAfter", "2h"),
             ("csi.storage.k8s.io/fstype", ""),
@@ -123,7 +129,11 @@ mod tests {
                 protection: "8+2".parse().ok(),
                 striping: Striping(Some(4), Some(1 << 18)),
                 limits: Rates { bytes_per_second: Some(2 << 20), requests_per_second: Some(50) },
-                tiers: Tiers { local_bytes: Some(1 << 30), archive_after_s: Some(7200) },
+                tiers: Tiers {
+                    local_bytes: Some(1 << 30),
+                    archive_after_s: Some(7200),
+                    durability: Durability::Relaxed
+                },
             })
         );
         for (key, value) in [
@@ -134,6 +144,7 @@ mod tests {
             ("maxBandwidth", "500"),
             ("maxBandwidth", "1 GB/s"),
             ("maxIops", "0"),
+            ("durability", "ext4"),
             ("localTier", "true"),
             ("archiveAfter", "30d"),
         ] {

@@ -138,6 +138,8 @@ pub enum Unwritable {
     Journal { cause: String },
     #[error("what was buffered when the client stopped")]
     LostInCrash,
+    #[error("changes that had not been synced: the mount has lost them, and is read-only")]
+    LostChanges,
     /// A truncation that may be the kernel's own, to undo a failed write, would cut off other mounts' bytes.
     #[error("a size that may be from before another mount's writes")]
     StaleSize { inode: InodeId },

@@ -52,6 +52,7 @@
 //! | `v` volume `r` blob inode | how many of that inode's extents refer to the blob |
 //! | `v` volume `s` session | a session, with its client's name and its live writer id |
 //! | `v` volume `q` session writer-id slot | the last mutation made through that request slot, and its result |
+//! | `v` volume `d` | the session to which a relaxed volume is delegated, and how far its change log has been applied |
 //! | `v` volume `o` inode | a file with no name, kept until no session has it open |
 //! | `v` volume `h` inode | a locally owned file, whose bytes are in a node's local tier |
 //! | `v` volume `w` inode | an inode with an unfinished edit |
@@ -112,6 +113,7 @@ const NAMESPACES: &[u8] = b"v";
 /// The letters that follow the volume in the keys of its namespace.
 pub mod kind {
     pub const BLOB: u8 = b'b';
+    pub const DELEGATION: u8 = b'd';
     pub const LOCALLY_OWNED: u8 = b'h';
     pub const INODE: u8 = b'i';
     pub const SEQUENCE: u8 = b'n';
@@ -281,6 +283,10 @@ impl NamespaceKeys {
 
     pub fn slot(self, session: SessionId, writer: WriterId, slot: u16) -> Key {
         with(&with(&self.slots(session), writer.0), slot.into())
+    }
+
+    pub fn delegation(self) -> Key {
+        self.kind(kind::DELEGATION)
     }
 
     pub fn orphans(self) -> Key {

@@ -1,5 +1,7 @@
 //! Volumes as the catalog describes them. A Dataset's copy in the pool is a volume too.
 
+use std::fmt;
+
 use millrace_core::{
     ids::VolumeId,
     layout::{DEFAULT_CELL_BYTES, Layout, MAX_CELL_BYTES, Protection, is_valid_cell_size},
@@ -55,6 +57,37 @@ pub struct Tiers {
     pub local_bytes: Option<u64>,
     /// How long a file must go unused to be archived.
     pub archive_after_s: Option<u64>,
+    /// Whether changes may be only in a mount's memory for a while.
+    #[serde(default, skip_serializing_if = "millrace_core::record::is_default")]
+    pub durability: Durability,
+}
+
+/// When a volume's changes become durable.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Durability {
+    /// Before `close`, or a change of names or attributes, returns.
+    #[default]
+    Strict,
+    /// At `fsync`, or by themselves within seconds, in the order in which they were made.
+    Relaxed,
+}
+
+impl fmt::Display for Durability {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Strict => "strict",
+            Self::Relaxed => "relaxed",
+        })
+    }
+}
+
+pub fn parse_durability(text: &str) -> Result<Durability, String> {
+    match text.trim() {
+        "strict" => Ok(Durability::Strict),
+        "relaxed" => Ok(Durability::Relaxed),
+        _ => Err(format!("durability {text:?} must be strict or relaxed")),
+    }
 }
 
 /// Parses the size of a local tier. The caller puts the setting's name before the error.
@@ -83,6 +116,11 @@ impl VolumeSpec {
         if !is_valid_cell_size(self.layout.cell_bytes) || !(1..=MAX_STRIPE_COUNT).contains(&self.stripe_count)
         {
             return Err(Error::Invalid("the stripe size or count is out of range".into()));
+        }
+        if self.tiers.durability == Durability::Relaxed && self.tiers.local_bytes.is_some() {
+            return Err(Error::Invalid(
+                "durability relaxed cannot be combined with localTier: use a class for each".into(),
+            ));
         }
         Ok(())
     }
@@ -201,5 +239,25 @@ impl From<(Volume, Usage)> for VolumeInfo {
 impl From<VolumeInfo> for (Volume, Usage) {
     fn from(info: VolumeInfo) -> Self {
         (info.volume, info.usage)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use millrace_core::record;
+
+    use super::*;
+
+    #[test]
+    fn durability_is_stored_only_when_it_is_relaxed_and_excludes_a_local_tier() {
+        let mut spec = VolumeSpec::new("environments", "2+1".parse().unwrap());
+        spec.tiers.archive_after_s = Some(60);
+        assert_eq!(record::stored(&spec.tiers), record::stored(&(None::<u64>, 60)));
+
+        spec.tiers = Tiers { durability: Durability::Relaxed, ..Tiers::default() };
+        assert_eq!(record::decode::<VolumeSpec>(&record::stored(&spec)).unwrap(), spec);
+        assert_eq!(spec.check(), Ok(()));
+        spec.tiers.local_bytes = Some(1 << 30);
+        assert!(spec.check().unwrap_err().to_string().contains("localTier"));
     }
 }

@@ -14,6 +14,7 @@ mod healing;
 mod posix;
 mod profile;
 mod reads;
+mod relaxed;
 mod request_counts;
 mod s3;
 mod set_id;

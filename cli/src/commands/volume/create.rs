@@ -6,7 +6,7 @@ use anyhow::Result;
 use clap::Args;
 use millrace_client::pool::DEFAULT_IO_TIMEOUT;
 use millrace_local::StateDir;
-use millrace_protocol::volume::VolumeSpec;
+use millrace_protocol::volume::{Durability, VolumeSpec, parse_durability};
 use millrace_transport::peers::Mode;
 
 use crate::options::values;
@@ -21,6 +21,9 @@ pub struct Create {
     /// Move files that go unused for this long to the pool's archive
     #[arg(long, value_name = "DURATION", value_parser = values::interval)]
     archive_after: Option<Duration>,
+    /// `strict`, or `relaxed` to let `close` and changes of names return before they are durable
+    #[arg(long, value_name = "CLASS", default_value = "strict", value_parser = parse_durability)]
+    durability: Durability,
 }
 
 impl Create {
@@ -29,6 +32,7 @@ impl Create {
         let pool = state.connect(Mode::Tcp, DEFAULT_IO_TIMEOUT).await?;
         let mut spec = VolumeSpec::new(self.name, state.protection()?);
         spec.tiers.archive_after_s = self.archive_after.map(|after| after.as_secs());
+        spec.tiers.durability = self.durability;
         pool.metadata.create_volume(spec, None).await?;
         Ok(())
     }

@@ -26,6 +26,7 @@ impl VolumeStatus {
             quota_bytes: usage.quota_bytes,
             max_bandwidth: volume.spec.limits.bytes_per_second,
             max_iops: volume.spec.limits.requests_per_second,
+            durability: volume.spec.tiers.durability,
             used_bytes: usage.stored_bytes,
             inodes: usage.inodes,
             trash,

@@ -3,7 +3,7 @@
 //! Their JSON names are an interface. The plugin also reads them from a storage pod, which may run another release, so
 //! a new field needs a default.
 
-use millrace_protocol::{report::DriveStatus, view::Health};
+use millrace_protocol::{report::DriveStatus, view::Health, volume::Durability};
 use serde::{Deserialize, Serialize};
 
 /// What the name of a local Dataset's volume begins with, before NAMESPACE/NAME.
@@ -71,6 +71,8 @@ pub struct VolumeStatus {
     pub max_bandwidth: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub max_iops: Option<u64>,
+    #[serde(default)]
+    pub durability: Durability,
     /// Present only for a volume in the trash.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub trash: Option<TrashStatus>,

@@ -114,6 +114,13 @@ impl FileSystem {
             return self.commit_alone(batch).await;
         }
 
+        if batch.file.session.is_delegated() {
+            return match self.log_batch(&batch).await? {
+                Some(attr) => Ok(attr),
+                None => self.commit_alone(batch).await,
+            };
+        }
+
         let (reply, outcome) = oneshot::channel();
         let lane = match self.lanes.join(Waiting { batch, reply }) {
             Some(gathering) => self.lead(gathering).await,

@@ -168,7 +168,7 @@ impl FileSystem {
     async fn fetch_for_open(&self, file: &OpenFile, writable: bool) -> Result<Attr> {
         let inode = file.inode;
         // A writer may never read, and a file that is appended to again and again has a long map.
-        if writable && let Some(attr) = file.session.granted_attr(inode) {
+        if writable && let Some(attr) = file.session.known_attr(inode) {
             return Ok(attr);
         }
         let context = &mut Context::default();
@@ -215,7 +215,7 @@ impl FileSystem {
         let Some(handle) = self.table.lock().handles.get(&id).cloned() else { return Ok(()) };
         let file = &handle.file;
         let inode = handle.file.inode;
-        let mut outcome = if handle.writable { self.sync(id).await } else { Ok(()) };
+        let mut outcome = if handle.writable { self.finish_writes(id).await } else { Ok(()) };
         if file.may_be_locked.load(Ordering::Relaxed) {
             let _ = self.publish(file, file.expects_write_back.load(Ordering::Relaxed)).await;
             outcome = outcome.and(

@@ -177,7 +177,7 @@ impl FileSystem {
     pub async fn close(self: &Arc<Self>, handle: u64, owner: u64) -> Result<()> {
         let opened = self.handle(handle)?;
         let _closing = opened.file.closing.read().await;
-        let synced = if opened.writable { self.sync(handle).await } else { Ok(()) };
+        let synced = if opened.writable { self.finish_writes(handle).await } else { Ok(()) };
         if !opened.file.may_be_locked.load(Ordering::Relaxed) {
             return synced;
         }

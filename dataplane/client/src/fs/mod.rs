@@ -9,6 +9,7 @@
 //! | `handles`, `attributes` | opening and releasing files, and what the mount knows of them |
 //! | `read`, `read_ahead`, `extents` | reads, and fetching ahead of them |
 //! | `write`, `commit`, `bundles` | buffered writes, and their commits |
+//! | `relaxed` | writes and syncs that go through a relaxed volume's change log |
 //! | `local` | writes and reads that go to the node's local tier |
 //! | `kernel_times` | how long the kernel may keep names and attributes |
 //! | `pages` | keeping the kernel's page cache and mappings coherent with other mounts |
@@ -37,6 +38,7 @@ mod names;
 mod pages;
 mod read;
 mod read_ahead;
+mod relaxed;
 mod resume;
 mod set_id;
 mod state;
@@ -109,6 +111,8 @@ pub struct FileSystem {
     /// Whether it has been unmounted. It is locked while an ended session is being replaced.
     closed: tokio::sync::Mutex<bool>,
     journal: Arc<Journal>,
+    /// Where the journal is. Each session keeps its change log there too.
+    journal_folder: Option<PathBuf>,
     table: Mutex<Table>,
     lanes: Lanes,
     throttle: Option<Throttle>,
@@ -125,11 +129,16 @@ impl FileSystem {
     pub async fn mount(pool: Arc<PoolClient>, volume: VolumeId, options: Options) -> Result<Arc<Self>> {
         let predecessor = if options.journal.is_some() { Predecessor::Resume } else { Predecessor::Replace };
         let session = Session::open(pool.clone(), volume, &options.client, predecessor).await?;
+        let session = Arc::new(session);
+        if let Some(folder) = &options.journal {
+            session.use_journal(folder).await?;
+        }
         let fs = Arc::new(Self {
             pool,
             client: options.client,
             throttle: (session.volume.spec.limits != Rates::default()).then(Throttle::new),
-            session: Arc::new(session).into(),
+            session: session.into(),
+            journal_folder: options.journal.clone(),
             closed: false.into(),
             journal: Arc::new(Journal::open(options.journal)?),
             table: Table::new().into(),
@@ -180,13 +189,18 @@ impl FileSystem {
                 Session::open(self.pool.clone(), session.volume.id, &self.client, Predecessor::Replace)
                     .await?;
             self.journal.begin(fresh.tenure.session, fresh.incarnation())?;
-            if session.is_outdated() || session.incarnation() != fresh.incarnation() {
+            if session.has_lost_changes() {
+                fresh.note_lost_changes();
+            } else if session.is_outdated() || session.incarnation() != fresh.incarnation() {
                 fresh.outdate();
             }
             for file in self.open_files() {
                 self.forget_pages(&mut file.pages.lock(), file.inode);
             }
             let fresh = Arc::new(fresh);
+            if let Some(folder) = &self.journal_folder {
+                fresh.use_journal(folder).await?;
+            }
             if let Some(cache) = self.page_cache.get() {
                 fresh.use_kernel(cache.kernel.clone());
             }

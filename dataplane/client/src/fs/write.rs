@@ -359,6 +359,12 @@ impl FileSystem {
 
     /// Returns once every write to the file that this client has accepted is durable and visible.
     pub async fn sync(self: &Arc<Self>, handle: u64) -> Result<()> {
+        let session = self.handle(handle)?.file.session.clone();
+        self.finish_writes(handle).await.and(session.flush_log().await)
+    }
+
+    /// Does what a sync does, except that on a relaxed volume the writes may only have reached the change log.
+    pub(super) async fn finish_writes(self: &Arc<Self>, handle: u64) -> Result<()> {
         let handle = self.handle(handle)?;
         let flushed = self.flush(&handle.file).await;
         self.await_readers(&handle.file).await;
@@ -385,8 +391,11 @@ impl FileSystem {
         }
     }
 
-    /// Makes durable what has been written to every open file.
+    /// Makes durable what has been written to every open file, and what is in a relaxed volume's change log.
     pub async fn flush_all(self: &Arc<Self>) -> Result<()> {
-        join_all(self.open_files().iter().map(|file| self.flush(file))).await.into_iter().collect()
+        let flushed: Result<()> =
+            join_all(self.open_files().iter().map(|file| self.flush(file))).await.into_iter().collect();
+        let session = self.session.read().clone();
+        flushed.and(session.flush_log().await)
     }
 }

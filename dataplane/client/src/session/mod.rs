@@ -20,12 +20,14 @@
 //! # How a session ends
 //!
 //! A session that the owner has ended stays ended, and it is for the file system to open another. A session is
-//! *outdated*, and read-only, if its mount is older than a restore of the metadata.
+//! *outdated*, and read-only, if its mount is older than a restore of the metadata, or has lost changes that a
+//! [`relaxed`] volume had let return.
 
 mod cache;
 mod context;
 mod queries;
 mod recalls;
+mod relaxed;
 mod round_trips;
 mod slots;
 
@@ -44,19 +46,21 @@ use millrace_protocol::{
     error::{Error as MetadataError, Result as MetadataResult},
     inode::Time,
     metadata::{Call, Mutation, Opened, Reply, Request, Response, Tenure, Ticket, is_background},
-    volume::Volume,
+    volume::{Durability, Volume},
 };
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use self::{
     cache::Cache,
+    relaxed::Relaxed,
     slots::{RequestSlot, RequestSlots, Sending},
 };
 pub use self::{
     cache::StaleName,
     context::Context,
     recalls::{InKernel, KernelNames},
+    relaxed::Extension,
 };
 use crate::{
     blob::draft::BlobIds,
@@ -79,13 +83,15 @@ pub struct Session {
     pub tenure: Tenure,
     pub blob_ids: Arc<BlobIds>,
     /// The results of the last process's mutations, by the kernel's request number.
-    inherited_replies: HashMap<u64, MetadataResult<Reply>>,
+    inherited_replies: Mutex<HashMap<u64, MetadataResult<Reply>>>,
     slots: RequestSlots,
     /// Work in the background reads each file once, so grants would only make others wait for their recall.
     wants_grants: bool,
     cache: Mutex<Cache>,
     /// The kernel that is promised names and attributes, if there is one.
     kernel: OnceLock<Arc<dyn KernelNames>>,
+    /// `None` if every change is durable when it returns.
+    relaxed: Option<Relaxed>,
     has_ended: AtomicBool,
     is_outdated: AtomicBool,
 }
@@ -115,12 +121,16 @@ impl Session {
         // The volume's groups may be newer than this client's map.
         let incarnation = pool.refresh().await?.map.pool.incarnation;
         let first_blob = BlobId { volume: volume.id, incarnation, writer: tenure.writer, serial: 0 };
+        let is_relaxed = volume.spec.tiers.durability == Durability::Relaxed && !volume.is_snapshot();
         Ok(Self {
             pool,
             volume,
             tenure,
             blob_ids: Arc::new(BlobIds::new(first_blob)),
-            inherited_replies: answered.into_iter().filter(|(_, reply)| is_final(reply)).collect(),
+            inherited_replies: Mutex::new(
+                answered.into_iter().filter(|(_, reply)| is_final(reply)).collect(),
+            ),
+            relaxed: is_relaxed.then(|| Relaxed::new(tenure.session)),
             slots: RequestSlots::new(),
             wants_grants: !is_background(client),
             cache: Cache::new().into(),
@@ -205,9 +215,11 @@ impl Session {
         mutation: Mutation,
     ) -> Result<T> {
         if context.is_resent {
-            if let Some(reply) = context.origin.and_then(|origin| self.inherited_replies.get(&origin)) {
+            if let Some(reply) =
+                context.origin.and_then(|origin| self.inherited_replies.lock().get(&origin).cloned())
+            {
                 context.is_resent = false;
-                return Ok(reply.clone()?.try_into()?);
+                return Ok(reply?.try_into()?);
             }
             // A session that was not resumed has lost the record of whether this was done.
             if !self.was_resumed() {
@@ -220,6 +232,15 @@ impl Session {
             return Err(Error::from_errno(libc::EROFS));
         }
 
+        let reply = match &self.relaxed {
+            Some(relaxed) => Box::pin(self.mutate_relaxed(relaxed, context, mutation)).await?,
+            None => self.mutate_durably(context, mutation).await?,
+        };
+        Ok(reply.try_into()?)
+    }
+
+    /// Has the owner apply a mutation, and waits until it has.
+    async fn mutate_durably(self: &Arc<Self>, context: &mut Context, mutation: Mutation) -> Result<Reply> {
         context.release_retained();
         self.settle_doubts().await?;
         let slot = self.pool.in_time(self.slots.acquire()).await?;
@@ -228,7 +249,7 @@ impl Session {
         let reply = self.send_through(sending.guard(slot), context, mutation).await?;
         context.retain(sending.answered());
         self.watch();
-        Ok(reply?.try_into()?)
+        Ok(reply?)
     }
 
     /// Sends a mutation, and sends it anew while its file is locally owned. The outer error means that no answer came.

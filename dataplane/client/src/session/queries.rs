@@ -67,13 +67,22 @@ impl Session {
         context: &mut Context,
         query: Query,
     ) -> Result<T> {
+        let reply = match &self.relaxed {
+            Some(relaxed) => Box::pin(self.query_relaxed(relaxed, context, query)).await?,
+            None => self.query_owner(context, query).await?,
+        };
+        Ok(reply.try_into()?)
+    }
+
+    /// Answers a query as the owner would, who knows nothing of what is still in a change log.
+    pub(super) async fn query_owner(self: &Arc<Self>, context: &mut Context, query: Query) -> Result<Reply> {
         let reply = match query {
             Query::Lookup { .. } | Query::GetAttr(_) | Query::Map { .. } | Query::List { .. } => {
                 self.reuse_or_ask(context, query).await?
             }
             _ => self.send(context, Call::Query(self.tenure, query)).await?.reply,
         };
-        Ok(reply?.try_into()?)
+        Ok(reply?)
     }
 
     fn reuse(&self, context: &mut Context, query: &Query) -> Option<MetadataResult<Reply>> {
@@ -127,8 +136,8 @@ impl Session {
         Ok(response.reply)
     }
 
-    /// A file's attributes, if they can be had with no request.
-    pub fn granted_attr(&self, inode: InodeId) -> Option<Attr> {
+    /// A file's attributes, if they are under a cache grant.
+    pub(super) fn granted_attr(&self, inode: InodeId) -> Option<Attr> {
         self.usable_cache()?.attr(inode)
     }
 

@@ -22,7 +22,7 @@ impl Accounting {
             Make { .. } | Create(..) | CreateNameless(_) => charged(Class::Create, 0),
             Remove { .. } | Rename { .. } | Link { .. } | ReadDirectory(_) => charged(Class::Other, 0),
             SetAttr(_) | SetXattr { .. } | Allocate(_) | Copy(_) => charged(Class::Other, 0),
-            Flush(_) | Sync { .. } => free(Class::Sync),
+            Flush(_) | Sync { .. } | SyncDirectory => free(Class::Sync),
             SetLock { .. } => Self { class: None, charge: None },
             _ => free(Class::Other),
         }

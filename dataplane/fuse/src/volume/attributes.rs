@@ -40,7 +40,8 @@ impl VolumeHandler {
 
     /// The reply that gives the kernel a name that has just been made.
     pub(super) fn new_entry(&self, context: &Context, at: DirectoryName<'_>, attr: &Attr) -> Reply {
-        let times = CacheTimes { name: self.fs.name_time(context, at, Some(attr.id)), attr: Duration::ZERO };
+        let times =
+            CacheTimes { name: self.fs.name_time(context, at, Some(attr.id)), attr: context.cache_time() };
         Reply::entry(for_kernel(attr, self.group), times)
     }
 

@@ -41,8 +41,9 @@ impl Handler for VolumeHandler {
                 Some(Err(Errno::NOTSUP))
             }
             OpenDirectory => Some(Ok(Reply::of(&abi::OpenOut::default()))),
-            // A change to a directory is durable before it is answered.
-            SyncDirectory | ReleaseDirectory => Some(Ok(Reply::empty())),
+            // A change to a strict volume's directory is durable before it is answered.
+            SyncDirectory if !self.fs.is_relaxed() => Some(Ok(Reply::empty())),
+            ReleaseDirectory => Some(Ok(Reply::empty())),
             Unsupported => Some(Err(Errno::NOSYS)),
             _ => None,
         }

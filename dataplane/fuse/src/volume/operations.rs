@@ -68,6 +68,7 @@ impl VolumeHandler {
                 .await
                 .map(done)
             }
+            SyncDirectory => fs.sync_names().await.map(done),
             ReadLink => Ok(Reply::of(&fs.read_link(inode).await?[..])),
             ReadDirectory(asked) => self.list(context, inode, asked).await,
 

@@ -198,7 +198,7 @@ impl Catalog {
 
 /// Owners, sessions and witnesses end with the metadata that they belonged to.
 fn is_restored(key: &[u8]) -> bool {
-    !matches!(keys::namespace_kind(key), Some(kind::SESSION | kind::REQUEST_SLOT))
+    !matches!(keys::namespace_kind(key), Some(kind::SESSION | kind::REQUEST_SLOT | kind::DELEGATION))
         && ![keys::POOL, keys::RESTORE, keys::HALT, keys::HALTED_POOL].contains(&key)
         && ![keys::OWNERS, keys::WITNESSES].iter().any(|prefix| key.starts_with(prefix))
 }

@@ -4,7 +4,7 @@ use millrace_core::ids::InodeId;
 use millrace_protocol::{
     error::{Error, Result, errno},
     inode::{Attr, MAX_FILE_BYTES, MAX_NAME_BYTES, Name},
-    metadata::{Changes, MAX_TOUCHED, SetTime},
+    metadata::{Changes, MAX_TOUCHED},
     volume::{parse_stripe_count, parse_stripe_size},
 };
 use serde_bytes::ByteBuf;
@@ -48,21 +48,7 @@ impl Namespace {
             }
         };
 
-        let attr = &mut inode.attr;
-        let now = self.now;
-        let resolve = |time| match time {
-            SetTime::To(time) => time,
-            SetTime::Now => now,
-        };
-        if changes.clears_set_id {
-            attr.mode = attr.mode_without_set_id();
-        }
-        attr.mode = changes.permissions.map_or(attr.mode, |bits| attr.format() | (bits & 0o7777));
-        attr.uid = changes.uid.unwrap_or(attr.uid);
-        attr.gid = changes.gid.unwrap_or(attr.gid);
-        attr.accessed = changes.accessed.map_or(attr.accessed, resolve);
-        attr.modified = changes.modified.map_or(attr.modified, resolve);
-        attr.changed = now;
+        changes.apply_to(&mut inode.attr, self.now);
         self.save(&inode);
         Ok(inode.attr)
     }

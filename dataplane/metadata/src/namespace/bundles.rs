@@ -247,7 +247,7 @@ impl Namespace {
         }
     }
 
-    fn note_new_blob(&mut self, blob: BlobId) {
+    pub(super) fn note_new_blob(&mut self, blob: BlobId) {
         let note = Note::of_run(self.volume.id, blob, self.store.sequence.committed.unwrap_or(0));
         if self.lately_noted.insert(note.first) {
             self.store.put(note.key(), &note);

@@ -111,7 +111,12 @@ impl Namespace {
 
     /// Whether the call only reads, so that it can run while the batch commits.
     pub async fn can_overtake(&mut self, call: &Call) -> bool {
-        let (Call::Query(_, query) | Call::QueryWithGrant { query, .. }) = call else { return false };
+        let (Call::Query(tenure, query) | Call::QueryWithGrant { tenure, query, .. }) = call else {
+            return false;
+        };
+        if self.delegation.excludes(tenure.session) {
+            return false;
+        }
         // Sessions are kept in memory too, where a read of an uncommitted change would not show.
         if self.store.is_changing(keys::under(&self.keys.sessions())) {
             return false;
@@ -149,7 +154,7 @@ impl Namespace {
                 self.grants.lock().release(tenure.writer);
                 self.end_session(tenure.session).await?.into()
             }
-            Call::Watch { .. } | Call::Follow { .. } | Call::AwaitReaders(..) => {
+            Call::Watch { .. } | Call::AwaitRecall(_) | Call::Follow { .. } | Call::AwaitReaders(..) => {
                 unreachable!("the owner keeps these calls open, and never dispatches them")
             }
             Call::Query(tenure, query) | Call::QueryWithGrant { tenure, query, .. } => {

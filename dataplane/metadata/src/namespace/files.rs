@@ -68,7 +68,7 @@ impl Namespace {
         let usage = self.usage().await?;
         let grew = inode.attr.stored_bytes - unfreed > before.stored_bytes;
         let stored_bytes = usage.stored_bytes.saturating_sub(unfreed);
-        if grew && (exceeds_quota(usage, stored_bytes) || self.store.engine.nearly_full()) {
+        if grew && (exceeds_quota(usage, stored_bytes) || self.check_room().is_err()) {
             return Ok(Room::Lacking);
         }
         Ok(Room::Enough)

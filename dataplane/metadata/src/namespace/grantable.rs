@@ -37,7 +37,7 @@ impl GrantRequest {
             }
             Call::Mutate(tenure, _, ref mutation) => Some(Self::Mutation {
                 writer: tenure.writer,
-                is_rename: matches!(mutation, Mutation::Rename { .. }),
+                is_rename: matches!(mutation, Mutation::Rename { .. } | Mutation::Delegation(_)),
             }),
             _ => None,
         }

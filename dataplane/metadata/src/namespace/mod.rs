@@ -12,6 +12,7 @@
 //! | `extents`, `holes`, `history` | A file's map, and who lately changed it. |
 //! | `sessions`, `rate_shares`, `local_ownership` | What each client has. |
 //! | `cache_grants`, `cache_term`, `grantable`, `recalls`, `readers` | Keeping clients' caches right. |
+//! | `delegation`, `change_log` | Letting one mount of a relaxed volume make its changes first, and send them later. |
 //! | `copies`, `borrowing` | Snapshots, clones, and Datasets that share a volume's blobs. |
 //! | `transaction`, `known`, `neighbours` | Reading and writing the engine, and sparing it reads. |
 //!
@@ -30,8 +31,10 @@ mod borrowing;
 mod bundles;
 mod cache_term;
 mod calls;
+mod change_log;
 mod commits;
 mod copies;
+mod delegation;
 mod directories;
 mod extents;
 mod files;
@@ -67,9 +70,9 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use self::{
-    bundles::LatelyNoted, cache_grants::CacheGrants, copies::Copies, grantable::Effects, history::History,
-    holes::ProvenHoles, locks::Closing, rate_shares::RateShares, readers::Readers, sessions::Sessions,
-    transaction::Transaction,
+    bundles::LatelyNoted, cache_grants::CacheGrants, copies::Copies, delegation::Delegation,
+    grantable::Effects, history::History, holes::ProvenHoles, locks::Closing, rate_shares::RateShares,
+    readers::Readers, sessions::Sessions, transaction::Transaction,
 };
 use crate::{
     catalog::Catalog,
@@ -91,6 +94,7 @@ pub struct Namespace {
     shares: RateShares,
     copies: Copies,
     grants: Arc<Mutex<CacheGrants>>,
+    pub delegation: Delegation,
     pub readers: Readers,
     history: History,
     closing: Closing,
@@ -124,6 +128,7 @@ impl Namespace {
     ) -> Result<Self> {
         let keys = keys::namespace(volume.id);
         let sessions = Sessions::load(&*store.engine, keys, session_timeout).await?;
+        let delegation = Delegation::load(&*store.engine, &volume, session_timeout).await?;
         Ok(Self {
             store,
             volume,
@@ -136,6 +141,7 @@ impl Namespace {
             edited: None,
             effects: None,
             sessions,
+            delegation,
             shares: RateShares::default(),
             copies: Copies::new(longest_copy_pause),
             grants,
@@ -152,6 +158,7 @@ impl Namespace {
         self.grants.lock().expire();
         self.closing.retain(|_, closed| closed.elapsed() < RELEASE_DELAY);
         self.expire_sessions().await?;
+        self.tend_delegation().await?;
 
         if self.advance_copy(is_blocking).await? {
             return Ok(true);
@@ -215,7 +222,12 @@ impl Namespace {
 
     /// Refuses to add to an engine that is nearly full.
     fn check_room(&self) -> Result<()> {
-        if self.store.engine.nearly_full() { errno(libc::ENOSPC) } else { Ok(()) }
+        // A change log is bounded, and its changes have returned already.
+        if self.store.engine.nearly_full() && !self.delegation.is_applying {
+            errno(libc::ENOSPC)
+        } else {
+            Ok(())
+        }
     }
 }
 

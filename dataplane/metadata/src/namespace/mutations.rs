@@ -106,7 +106,11 @@ impl Namespace {
         self.history.record(file.inode, Change { data_version: file.data_version, author, ranges });
     }
 
-    async fn mutate(&mut self, tenure: Tenure, mutation: &Mutation) -> std::result::Result<Reply, Refusal> {
+    pub(super) async fn mutate(
+        &mut self,
+        tenure: Tenure,
+        mutation: &Mutation,
+    ) -> std::result::Result<Reply, Refusal> {
         let session = tenure.session;
         let reply = match *mutation {
             Mutation::Commit(ref commit) => return self.commit(tenure, commit).await.map(Reply::from),
@@ -155,9 +159,10 @@ impl Namespace {
             Mutation::DropLocks { inode, handle } => {
                 self.drop_locks(session, inode, handle).await.map(Reply::from)
             }
+            Mutation::Delegation(ref step) => self.delegate(tenure, step).await.map(Reply::from),
             Mutation::Barrier => Ok(Reply::Done(())),
         };
-        // Only commits bring blobs.
+        // Only commits and change logs bring blobs, and a log that is refused keeps them.
         reply.map_err(Refusal::keeping_blobs)
     }
 }

@@ -273,6 +273,10 @@ impl Namespace {
                 Err(error @ Error::Unavailable(_)) => return Err(error),
                 Err(_) => continue,
             };
+            // The holder of a delegation has versions that are still in its log.
+            if file.data_version > attr.data_version && self.delegation.held_by(session).is_some() {
+                continue;
+            }
             let ranges = self.history.by_others(&attr, file.data_version, session);
             if !ranges.is_empty() {
                 files.push(StaleFile {

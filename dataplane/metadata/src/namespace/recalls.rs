@@ -92,7 +92,9 @@ impl Namespace {
             | Mutation::Borrow { inode, .. }
             | Mutation::Own(inode, _)
             | Mutation::SetXattr { inode, .. } => vec![inode.into()],
-            Mutation::CreateNameless { .. }
+            // No other client can use a grant while the volume is delegated.
+            Mutation::Delegation(_)
+            | Mutation::CreateNameless { .. }
             | Mutation::SetLock { .. }
             | Mutation::DropLocks { .. }
             | Mutation::Barrier => Vec::new(),

@@ -42,7 +42,7 @@ pub(super) struct Rounds<'a> {
     namespace: &'a mut Namespace,
     queue: &'a mut mpsc::Receiver<Job>,
     waiting: &'a mut Vec<Uncommitted>,
-    /// The mutations that wait for cache grants to be given up, or for a copy of the volume to be made.
+    /// The calls that wait for cache grants or a delegation to be given up, or for a copy of the volume to be made.
     parked: Vec<Job>,
     /// The calls that have left the queue, and will run in the next round.
     arrived: Vec<Job>,
@@ -99,6 +99,10 @@ impl<'a> Rounds<'a> {
             }
             self.mutations = 0;
             self.namespace.readers.answer();
+            self.namespace.delegation.answer();
+            if self.namespace.delegation.take_ended() {
+                self.arrived.splice(..0, self.parked.drain(..));
+            }
 
             if !self.is_housekeeping_due && self.arrived.is_empty() && self.namespace.is_idle() {
                 break;
@@ -153,6 +157,8 @@ impl<'a> Rounds<'a> {
 
         while let Some(job) = due.pop_front() {
             match &job.call {
+                call if !self.namespace.admits(call).await? => self.parked.push(job),
+                &Call::AwaitRecall(tenure) => self.namespace.await_recall(tenure, job.caller),
                 &Call::Watch { tenure, grantee, done } => {
                     self.namespace.watch(tenure, grantee, done, job.caller);
                     due.extend(self.parked.drain(..));

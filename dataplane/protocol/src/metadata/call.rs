@@ -62,6 +62,8 @@ pub enum Call {
         grantee: GranteeId,
         done: Stamp,
     },
+    /// Waits a while for the session's delegation to be recalled.
+    AwaitRecall(Tenure),
     /// Waits a while for other sessions to change these files. `heard` is the serial of the last answer.
     Follow {
         tenure: Tenure,

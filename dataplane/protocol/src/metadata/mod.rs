@@ -10,6 +10,7 @@ mod arguments;
 mod bundle;
 mod call;
 mod commit;
+mod delegation;
 mod following;
 mod grant;
 mod lock;
@@ -23,10 +24,14 @@ pub use self::{
     bundle::{Bundle, Member, MemberSource, Verdict},
     call::{Call, MAX_TOUCHED, Query},
     commit::{Commit, MAX_BLOBS, MAX_PIECES, Piece, Written},
+    delegation::{Delegated, MAX_BATCH_CHANGES, MAX_LOG_BATCHES},
     following::{CachedFile, MAX_FOLLOWED, Stale, StaleFile},
     grant::{Binding, Child, Grant, GranteeId, MAX_GRANTED_EXTENTS, Recall, Recalls, Stamp, WholeMap},
     lock::{Lock, LockMode, MappedPages, RELEASE_DELAY},
-    mutation::{Changes, FileVersion, Mutation, OwnershipStep, RenameMode, SetTime},
+    mutation::{
+        Changes, DelegationStep, FileVersion, LogBatch, LoggedChange, Mutation, OwnershipStep, RenameMode,
+        SetTime,
+    },
     reply::{
         Advice, Listing, MAX_LISTED_ATTRS, MAX_LISTED_NAMES, Opened, PAGE_EXTENTS, Page, Reply, Response,
     },

@@ -6,10 +6,10 @@ use serde_bytes::ByteBuf;
 
 use super::{
     bundle::Bundle,
-    commit::Commit,
+    commit::{Commit, Piece, Written},
     lock::{Lock, MappedPages},
 };
-use crate::inode::{LocalOwnership, Name, Time};
+use crate::inode::{Attr, LocalOwnership, Name, Time};
 
 /// A change that applies whole or not at all, and only once.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -98,6 +98,8 @@ pub enum Mutation {
         inode: InodeId,
         handle: u64,
     },
+    /// Answers with the session's delegation of a relaxed volume, if the session then has one.
+    Delegation(DelegationStep),
     /// Changes nothing, but ensures that the request slot's last mutation, if not applied yet, never will be.
     Barrier,
     CommitBundle(Bundle),
@@ -108,6 +110,37 @@ impl Mutation {
     pub fn changes_files(&self) -> bool {
         !matches!(self, Self::SetLock { .. } | Self::DropLocks { .. } | Self::Barrier)
     }
+}
+
+/// A step in a session's delegation of a relaxed volume. The metadata crate's `namespace::delegation` has the rules.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum DelegationStep {
+    /// Asks for the delegation, for a change log that goes on from the sequence number `applied`.
+    Take {
+        applied: u64,
+    },
+    Apply(LogBatch),
+    /// Ends the delegation. All of its log must have been applied.
+    GiveBack,
+}
+
+/// Consecutive changes of a change log. A prefix of them is applied, all at once, and the blobs that this prefix does
+/// not use are deleted.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct LogBatch {
+    /// The sequence number of the change before these. Nothing is applied unless that was the last to be applied.
+    pub follows: u64,
+    pub changes: Vec<LoggedChange>,
+    pub blobs: Vec<Written>,
+}
+
+/// A change that has already returned to its program, at `time`.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum LoggedChange {
+    /// A change of names or attributes. `created` is the number that the program was given for a new inode.
+    Mutate { time: Time, mutation: Box<Mutation>, created: Option<InodeId> },
+    /// Pieces of the batch's blobs that carry a file on from its end.
+    Extend { time: Time, inode: InodeId, pieces: Vec<Piece> },
 }
 
 /// A file of the pool, with one content.
@@ -162,4 +195,23 @@ pub struct Changes {
     /// Whether to clear the set-id bits, as a change of owner does.
     #[serde(default)]
     pub clears_set_id: bool,
+}
+
+impl Changes {
+    /// Makes all of the changes but that of the size.
+    pub fn apply_to(self, attr: &mut Attr, now: Time) {
+        let resolve = |time| match time {
+            SetTime::To(time) => time,
+            SetTime::Now => now,
+        };
+        if self.clears_set_id {
+            attr.mode = attr.mode_without_set_id();
+        }
+        attr.mode = self.permissions.map_or(attr.mode, |bits| attr.format() | (bits & 0o7777));
+        attr.uid = self.uid.unwrap_or(attr.uid);
+        attr.gid = self.gid.unwrap_or(attr.gid);
+        attr.accessed = self.accessed.map_or(attr.accessed, resolve);
+        attr.modified = self.modified.map_or(attr.modified, resolve);
+        attr.changed = now;
+    }
 }

@@ -6,6 +6,7 @@ use serde_bytes::ByteBuf;
 
 use super::{
     bundle::Verdict,
+    delegation::Delegated,
     following::Stale,
     grant::{Grant, Recalls},
     lock::Lock,
@@ -136,6 +137,8 @@ replies! {
     Usage(Usage),
     Serial(u64),
     Recalls(Recalls),
+    Delegated(Option<Delegated>),
+    DelegationRecalled(bool),
     Stale(Stale),
     Kept(Option<InodeId>),
     Share(Rates),

@@ -10,6 +10,7 @@ mod failures;
 mod healing;
 mod mappings;
 mod namespace;
+mod relaxed;
 mod restoring;
 mod scale;
 mod space;

@@ -202,6 +202,25 @@ impl CacheGrants {
         is_clear
     }
 
+    /// Recalls all grants of every other client, provided that none of them has a term running. Returns whether it did.
+    pub fn void_others(&mut self, writer: WriterId) -> bool {
+        let now = Instant::now();
+        let others = Vec::from_iter(self.grantees.keys().copied().filter(|other| *other != writer));
+        let is_running = |other: &WriterId| self.grantees[other].until > now;
+        if self.inherited.is_some_and(|until| until > now) || others.iter().any(is_running) {
+            return false;
+        }
+
+        let stamp = self.stamp();
+        for other in others {
+            let holder = self.grantees.get_mut(&other).filter(|grantee| grantee.is_over(0));
+            for inode in holder.map(|grantee| grantee.recall_everything(stamp)).unwrap_or_default() {
+                self.schedule_expiry(other, inode);
+            }
+        }
+        true
+    }
+
     /// Takes a `Watch` call, which makes its caller a grantee if it is not one yet.
     pub fn watch(&mut self, tenure: Tenure, id: GranteeId, done: Stamp, caller: oneshot::Sender<Response>) {
         let grantee = self.grantees.entry(tenure.writer).or_insert_with(|| Grantee::new(tenure.session));
