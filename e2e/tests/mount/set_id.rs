@@ -5,7 +5,11 @@ use std::{
     os::unix::fs::{FileExt, MetadataExt},
 };
 
-use millrace_e2e::{mounts::read_write, pool::Pool};
+use millrace_e2e::{
+    mounts::read_write,
+    node::{Node, Pod},
+    pool::Pool,
+};
 
 #[test]
 #[ignore = "needs root and FUSE: make test-mount"]
@@ -52,4 +56,20 @@ fn a_write_through_the_page_cache_is_one_request() {
     }
     let made = requests() - before;
     assert!((100..105).contains(&made), "{made}");
+}
+
+#[test]
+#[ignore = "needs root and FUSE: make test-mount"]
+fn a_file_that_was_opened_before_a_restart_of_the_client_still_loses_its_bits() {
+    let pool = Pool::new(&[]);
+    let mut node = Node::new(&pool);
+    node.publish(Pod::named("pod"));
+    pool.sh("echo old > pod/f; chmod 6777 pod/f");
+    let user = ["setpriv", "--reuid=2000", "--regid=2000", "--clear-groups"];
+    let script = "exec 3>> pod/f; echo; read -r _; echo new >&3";
+    let writer = pool.prepared_program(&[&user[..], &["/bin/sh", "-ec", script]].concat());
+    node.client.take().unwrap().process.terminate();
+    node.start_client();
+    writer.run();
+    assert_eq!(pool.sh("stat -c %a a/f"), "777");
 }

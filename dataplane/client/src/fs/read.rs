@@ -53,6 +53,8 @@ use crate::{
 
 /// The size of the blocks in which `seek` finds holes.
 const HOLE_BYTES: u64 = 4096;
+/// A smaller file passes the page cache by only while it is appended to, and is not worth its share of memory.
+const LEAST_REREAD_BYTES: u64 = 32 << 20;
 /// How often a read follows a file that keeps being rewritten under it.
 const MAX_REFRESHES: usize = 16;
 
@@ -143,7 +145,7 @@ impl FileSystem {
             data_version = reads.data_version;
         }
         let range = range.start..range.end.min(size);
-        if range.is_empty() {
+        if range.is_empty() || size < LEAST_REREAD_BYTES {
             return Ok(None);
         }
         if let Some(bytes) = rereads.get(&range) {

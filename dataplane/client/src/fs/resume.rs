@@ -24,6 +24,7 @@ impl FileSystem {
             if let Fact::Open { handle, inode, writable } = *fact {
                 let file = self.acquire_file(inode);
                 file.may_be_locked.store(true, Ordering::Relaxed);
+                file.has_set_id.store(true, Ordering::Relaxed);
                 file.pages.lock().agreed = Some(0);
                 let restored =
                     Handle { checked_until: Some(Instant::now()).into(), ..Handle::new(file, writable) };

@@ -81,6 +81,10 @@ impl Handler for VolumeHandler {
             Operation::Write(_, bytes) if context.is_accepted => Ok(Reply::count(bytes.len())),
             Operation::Write(io, bytes) if io.uses_page_cache() => {
                 context.is_urgent = true;
+                if self.must_clear_set_id(&io) {
+                    let fs = self.fs.clone();
+                    tokio::spawn(async move { fs.clear_set_id(io.handle).await });
+                }
                 let pod = self.pods.of(request);
                 self.accept_write(context, io, bytes, &pod).now_or_never().unwrap_or(Err(interrupted))
             }

@@ -97,9 +97,15 @@ impl VolumeHandler {
             Read(io) => self.read(io, pod).await,
             Write(io, bytes) => self.write(context, io, bytes, pod).await,
             Sync { handle } => fs.sync(handle).await.map(done),
-            Allocate(asked) => self.allocate(context, asked).await.map(done),
+            Allocate(asked) => {
+                self.clear_set_id_for(uid, asked.handle).await?;
+                self.allocate(context, asked).await.map(done)
+            }
             Seek(asked) => self.seek(asked).await,
-            Copy(asked) => self.copy(context, asked).await,
+            Copy(asked) => {
+                self.clear_set_id_for(uid, asked.handle).await?;
+                self.copy(context, asked).await
+            }
 
             // Locks.
             TestLock(asked) => self.test_lock(asked).await,

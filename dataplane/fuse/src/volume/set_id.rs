@@ -26,6 +26,15 @@ impl VolumeHandler {
         io.io_flags & abi::IO_CLEAR_SET_ID != 0 && self.fs.has_set_id(io.handle)
     }
 
+    /// Clears the bits before an unprivileged `fallocate` or `copy_file_range`. The kernel does not ask for that if it has
+    /// not been shown them, as on a mount with a group.
+    pub(super) async fn clear_set_id_for(&self, uid: u32, handle: u64) -> Result<()> {
+        if uid != 0 && self.fs.has_set_id(handle) {
+            self.fs.clear_set_id(handle).await?;
+        }
+        Ok(())
+    }
+
     /// Turns a SETATTR that sets nothing into one that clears set-id bits, or refuses it. Others pass as they are.
     pub(super) async fn interpret_empty(
         &self,

@@ -32,7 +32,11 @@ const MAX_UNQUEUED_BYTES: usize = 4096;
 const WRITE_BUFFER_BYTES: usize = 2 * MAX_UNQUEUED_BYTES;
 
 pub struct Reader(BufReader<Box<dyn AsyncRead + Send + Unpin>>);
-pub struct Writer(BufWriter<Box<dyn AsyncWrite + Send + Unpin>>);
+pub struct Writer {
+    buffered: BufWriter<Box<dyn AsyncWrite + Send + Unpin>>,
+    /// It stays set if a frame is given up part of the way through. Whatever followed would be read as its payload.
+    is_within_frame: bool,
+}
 
 /// Both directions of a connection, plain or inside TLS.
 pub struct Stream {
@@ -47,7 +51,10 @@ impl Stream {
     ) -> Self {
         Self {
             reader: Reader(BufReader::new(Box::new(reader))),
-            writer: Writer(BufWriter::with_capacity(WRITE_BUFFER_BYTES, Box::new(writer))),
+            writer: Writer {
+                buffered: BufWriter::with_capacity(WRITE_BUFFER_BYTES, Box::new(writer)),
+                is_within_frame: false,
+            },
         }
     }
 
@@ -119,19 +126,22 @@ impl Writer {
         let lengths = [head.len(), payload.len(), reply_capacity].map(|len| (len as u32).to_le_bytes());
         let id = id.to_le_bytes();
         let header = Buf::chain(&id[..], lengths.as_flattened());
-        self.0.write_all_buf(&mut Buf::chain(header, Buf::chain(head, payload))).await
+        self.is_within_frame = true;
+        self.buffered.write_all_buf(&mut Buf::chain(header, Buf::chain(head, payload))).await?;
+        self.is_within_frame = false;
+        Ok(())
     }
 
     /// Sends a small request with no wait. It never leaves part of a frame behind, since the whole is first copied into
     /// the empty buffer. An error is left for the next flush to find.
     pub fn send_now(&mut self, id: u64, request: &Request) -> Sent {
-        if request.payload.is_some() || request.head.len() > MAX_UNQUEUED_BYTES || !self.0.buffer().is_empty()
-        {
+        let is_busy = self.is_within_frame || !self.buffered.buffer().is_empty();
+        if is_busy || request.payload.is_some() || request.head.len() > MAX_UNQUEUED_BYTES {
             return Sent::Nothing;
         }
         let buffered = self.frame(id, &request.head, &[], request.reply_capacity).now_or_never();
         assert!(matches!(buffered, Some(Ok(()))), "a frame that fits in the buffer needs no I/O");
-        match self.0.flush().now_or_never() {
+        match self.buffered.flush().now_or_never() {
             Some(Ok(())) => Sent::All,
             Some(Err(_)) | None => Sent::Buffered,
         }
@@ -149,7 +159,7 @@ impl Writer {
                     let payload = frame.payload.as_deref().map_or(&[][..], |payload| payload);
                     writer.frame(id, &frame.head, payload, frame.reply_capacity).await?;
                 }
-                if queue.is_empty() { writer.0.flush().await } else { Ok(()) }
+                if queue.is_empty() { writer.buffered.flush().await } else { Ok(()) }
             };
             timeout(STALL_TIMEOUT, write).await.map_err(|_| Error::timed_out())??;
         }
@@ -161,7 +171,7 @@ impl Writer {
 impl Channel for Stream {
     async fn send(&mut self, bytes: Vec<u8>) -> Result<(), Error> {
         self.writer.frame(0, &bytes, &[], 0).await?;
-        Ok(self.writer.0.flush().await?)
+        Ok(self.writer.buffered.flush().await?)
     }
 
     async fn receive(&mut self) -> Result<Vec<u8>, Error> {
@@ -195,5 +205,13 @@ mod tests {
             let header = reader.header().await.unwrap();
             assert_eq!((header.id, reader.body(&header).await.unwrap().head), (id, vec![7; len]));
         }
+    }
+
+    #[tokio::test]
+    async fn nothing_is_sent_at_once_after_a_frame_that_was_given_up() {
+        let (near, _far) = tokio::io::duplex(100);
+        let mut writer = Stream::tls(near).writer;
+        assert!(writer.frame(1, &[], &[7; 2 * WRITE_BUFFER_BYTES], 0).now_or_never().is_none());
+        assert!(matches!(writer.send_now(2, &Request::default()), Sent::Nothing));
     }
 }
