@@ -162,7 +162,7 @@ impl FileSystem {
 
     /// Flushes everything and ends the session.
     pub async fn unmount(self: &Arc<Self>) -> Result<()> {
-        let flushed = self.flush_all().await;
+        let flushed = self.flush_all().await.and(self.check_nothing_is_lost());
         // Forgetting a use loses nothing.
         let _ = self.report_use().await;
         *self.closed.lock().await = true;

@@ -35,9 +35,15 @@ impl FileSystem {
     /// closed. It fails for good once a relaxed mount has lost such changes.
     pub async fn sync_names(&self) -> Result<()> {
         let session = self.session().await?;
-        if self.is_relaxed() && session.is_outdated() {
+        self.check_nothing_is_lost()?;
+        session.flush_log().await
+    }
+
+    /// Fails for good once a relaxed mount has lost changes that had returned.
+    pub(super) fn check_nothing_is_lost(&self) -> Result<()> {
+        if self.is_relaxed() && self.session.read().is_outdated() {
             return Err(Error::Unwritable(Unwritable::LostChanges));
         }
-        session.flush_log().await
+        Ok(())
     }
 }

@@ -360,7 +360,7 @@ impl FileSystem {
     /// Returns once every write to the file that this client has accepted is durable and visible.
     pub async fn sync(self: &Arc<Self>, handle: u64) -> Result<()> {
         let session = self.handle(handle)?.file.session.clone();
-        self.finish_writes(handle).await.and(session.flush_log().await)
+        self.finish_writes(handle).await.and(session.flush_log().await).and(self.check_nothing_is_lost())
     }
 
     /// Does what a sync does, except that on a relaxed volume the writes may only have reached the change log.

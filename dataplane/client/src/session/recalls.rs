@@ -17,7 +17,7 @@ use super::{
 };
 
 /// A kernel counts a time from when it takes the answer in, which can be this much later than the answer.
-const KERNEL_DELAY: Duration = Duration::from_millis(100);
+pub(super) const KERNEL_DELAY: Duration = Duration::from_millis(100);
 const RETRY_INTERVAL: Duration = Duration::from_millis(2);
 
 /// Whether a kernel had an inode.

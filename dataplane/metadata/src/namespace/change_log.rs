@@ -21,7 +21,7 @@ use millrace_protocol::{
 };
 
 use super::{Edited, Namespace, extents::regular_file, files::end_of, grantable::Effects};
-use crate::keys;
+use crate::{keys, records::Inode};
 
 /// No change is begun once the operation has this many writes. The rest are for that change and its blobs.
 const ENOUGH_WRITES: usize = MAX_BATCH_WRITES - 896;
@@ -59,25 +59,27 @@ fn names_of(mutation: &Mutation) -> Vec<(InodeId, &[u8])> {
 impl Namespace {
     /// Applies as much of a batch as it can, if that follows the change `applied`. Returns the new last change.
     pub(super) async fn apply_log(&mut self, tenure: Tenure, applied: u64, batch: &LogBatch) -> Result<u64> {
+        // It is a batch that was applied and not answered, so its blobs may be in use. A sweep finds any that are not.
+        if batch.follows != applied {
+            return Ok(applied);
+        }
         self.check_log(tenure, batch).await?;
+        self.prepare_log(batch).await?;
 
         let mut progress = Progress::default();
-        if batch.follows == applied {
-            self.prepare_log(batch).await?;
-            self.delegation.is_applying = true;
-            let outcome = self.apply_changes(tenure, batch, &mut progress).await;
-            self.delegation.is_applying = false;
-            self.edited = None;
-            if let Err(error) = outcome {
-                for inode in std::mem::take(&mut progress).unnamed {
-                    self.sessions.remove_orphan(inode);
-                }
-                if error != Error::Moved {
-                    return Err(error);
-                }
-                self.roll_back();
-                self.effects = Some(Effects::default());
+        self.delegation.is_applying = true;
+        let outcome = self.apply_changes(tenure, batch, &mut progress).await;
+        self.delegation.is_applying = false;
+        self.edited = None;
+        if let Err(error) = outcome {
+            for inode in std::mem::take(&mut progress).unnamed {
+                self.sessions.remove_orphan(inode);
             }
+            if error != Error::Moved {
+                return Err(error);
+            }
+            self.roll_back();
+            self.effects = Some(Effects::default());
         }
 
         for written in &batch.blobs {
@@ -175,7 +177,11 @@ impl Namespace {
                             self.record_blob(written).await?;
                         }
                     }
-                    self.extend_file(*inode, pieces).await?;
+                    let is_narrow = batch.blobs.iter().any(|written| self.is_narrow(&written.blob));
+                    let extended = self.extend_file(*inode, pieces).await?;
+                    if is_narrow || extended.attr.extents > 1 {
+                        self.note_for_compaction(&extended);
+                    }
                     progress.edits.extend(self.edited.take().map(|edited| (edited, &pieces[..])));
                 }
             }
@@ -218,7 +224,7 @@ impl Namespace {
     }
 
     /// Maps pieces that carry a file on from its end. They displace nothing, so they take few writes and free no blob.
-    async fn extend_file(&mut self, id: InodeId, pieces: &[Piece]) -> Result<()> {
+    async fn extend_file(&mut self, id: InodeId, pieces: &[Piece]) -> Result<Inode> {
         let mut inode = regular_file(self.find_inode(id).await?)?;
         self.check_in_pool(&inode)?;
         let mut size = inode.attr.size;
@@ -229,9 +235,6 @@ impl Namespace {
             size = end_of(size, extent.len)?;
         }
         self.change_bytes(&mut inode, size, pieces.iter().map(|piece| piece.extent.into()).collect()).await?;
-        if inode.attr.extents > 1 {
-            self.note_for_compaction(&inode);
-        }
-        Ok(())
+        Ok(inode)
     }
 }

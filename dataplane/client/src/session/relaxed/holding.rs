@@ -30,7 +30,7 @@ use crate::{
         writer::{BlobWriter, Sealed},
     },
     error::{Error, Result, Unwritable},
-    session::{Context, Session},
+    session::{Context, Session, recalls::KERNEL_DELAY},
 };
 
 /// A delegation under which nothing has changed for this long is given back. A mount that dies idle then keeps nobody
@@ -137,6 +137,8 @@ impl Session {
         // A delegation is given back only with all of its log applied.
         let applied = delegated.map_or(state.log.last, |delegated| delegated.applied);
         state.log.note_applied(applied);
+        // The rest counts as settled when it is applied, and so must count as claimed.
+        state.allowance.claimed += state.log.records().map(|record| record.written_bytes()).sum::<u64>();
         if let Some(delegated) = delegated {
             state.hold(&delegated, sent).is_ending = true;
             tokio::spawn(self.clone().hold());
@@ -227,7 +229,7 @@ impl Session {
                 }
                 Next::GiveBack(kernel_until) => {
                     relaxed.progress.notify_waiters();
-                    sleep_until(kernel_until).await;
+                    sleep_until(kernel_until + KERNEL_DELAY).await;
                     return self.give_back(relaxed).await;
                 }
             }
@@ -261,9 +263,15 @@ impl Session {
 
     /// Has the owner apply at least the first of these changes. An error means that the log is lost.
     async fn send_batch(self: &Arc<Self>, relaxed: &Relaxed, outgoing: Outgoing) -> Result<()> {
-        let Outgoing { follows, records } = outgoing;
+        let Outgoing { follows, mut records } = outgoing;
         let mut backoff = Backoff::new(self.pool.metadata.io_timeout);
         loop {
+            // Compaction widens only the narrow blobs that one file has to itself.
+            if self.pool.narrowed(self.volume.spec.layout).is_some()
+                && let Some(first_write) = records.iter().position(|record| record.written_bytes() > 0)
+            {
+                records.truncate(first_write + 1);
+            }
             let Sealed { blobs, pieces } = self.store(&records).await;
             // A batch with no changes has the owner delete the blobs that could not be stored.
             let changes = pieces.as_ref().map_or(Vec::new(), |pieces| locate(&records, pieces));

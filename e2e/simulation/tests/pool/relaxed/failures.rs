@@ -116,6 +116,23 @@ async fn a_mount_whose_log_was_lost_in_a_crash_is_read_only_and_fails_syncs() {
     assert_eq!(successor.create("new").await.unwrap_err().errno(), libc::EROFS);
     assert_eq!(successor.0.sync_names().await.unwrap_err().errno(), libc::EIO);
     assert!(published(&successor).await >= 10);
+    let reader = successor.0.open(successor.stat(&name(0)).await.unwrap().id, false).await.unwrap();
+    assert_eq!(successor.0.sync(reader.handle).await.unwrap_err().errno(), libc::EIO);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_batch_that_was_applied_after_its_call_timed_out_loses_nothing() {
+    let bed = relaxed_bed(None).await;
+    let client = bed.client_with("a", None, Duration::from_secs(2)).await;
+    publish(&client, 0..10).await;
+    client.0.sync_names().await.unwrap();
+
+    let stall = bed.engine.stall.write().await;
+    publish(&client, 10..11).await;
+    tokio::time::sleep(Duration::from_millis(2800)).await;
+    drop(stall);
+    eventually("the log is applied", async || client.0.sync_names().await.is_ok()).await;
+    assert_eq!(published(&bed.client("b").await).await, 11);
 }
 
 #[tokio::test(flavor = "multi_thread")]
