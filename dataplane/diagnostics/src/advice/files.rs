@@ -12,6 +12,7 @@ const MANY_CODE_FILES: u64 = 100;
 const SOME_CODE_FILES: u64 = 20;
 const MANY_MISSING_NAMES: u64 = 200;
 const MANY_QUESTIONS: u64 = 2000;
+const MANY_CHANGES: u64 = 500;
 const MANY_APPENDS: u64 = 100;
 
 const TINY_FILE_BYTES: u64 = 256 << 10;
@@ -72,6 +73,23 @@ pub fn tiny_files(activity: &Activity) -> Option<Advice> {
         size::display(bytes_per_file)
     );
     Some(Advice { topic: Topic::TinyFiles, text })
+}
+
+/// Changing many names, each of which waits for a commit. On a volume that is relaxed already, few of them do.
+pub fn many_changes(activity: &Activity) -> Option<Advice> {
+    let tally = &activity.tally;
+    let changes = tally.count(Kind::changes_names);
+    let waited = changes.saturating_sub(tally.without_trip(Kind::changes_names));
+    let are_files_small = tally.write.bytes / changes.max(1) < TINY_FILE_BYTES;
+    if !is_many(activity, waited, MANY_CHANGES) || 2 * waited < changes || !are_files_small {
+        return None;
+    }
+    let text = format!(
+        "{waited} creates, removes and renames each waited until they were durable. If one mount at a time \
+         does this work, and a crash may lose its last 5 s, use a volume whose StorageClass has `durability: \
+         relaxed`."
+    );
+    Some(Advice { topic: Topic::RelaxedDurability, text })
 }
 
 /// Walking a tree, or polling for a file.

@@ -52,6 +52,10 @@ pub fn advise(activity: &Activity, neighbours: &[Neighbour]) -> Vec<Advice> {
         advice.extend(transfers::random_reads(activity).or_else(|| transfers::small_reads(activity)));
         advice.extend(transfers::small_writes(activity));
     }
+    // A relaxed volume is no faster while several mounts are at work in it.
+    if !neighbours::are_at_work(activity, neighbours) {
+        advice.extend(files::many_changes(activity));
+    }
     // More streams would not get past a limit.
     if throttled.is_none() {
         advice.extend(transfers::streaming(activity));

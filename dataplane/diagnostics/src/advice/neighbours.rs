@@ -1,7 +1,7 @@
 //! The rules that compare a pod with the other pods that mount its volume.
 
 use millrace_core::size;
-use millrace_telemetry::activity::{Activity, Folder};
+use millrace_telemetry::activity::{Activity, Folder, Kind};
 
 use super::rule::{Advice, Topic, is_many};
 use crate::escape::escape;
@@ -16,6 +16,14 @@ pub struct Neighbour<'a> {
     pub activity: &'a Activity,
     /// Whether the two pods work together, as those of one Job do.
     pub is_in_job: bool,
+}
+
+/// Whether another mount has used the volume's names or attributes.
+pub fn are_at_work(activity: &Activity, neighbours: &[Neighbour]) -> bool {
+    let mut others = neighbours.iter().map(|neighbour| neighbour.activity);
+    others.any(|other| {
+        other.mount != activity.mount && is_many(other, other.tally.count(Kind::is_metadata), MANY_TRIPS)
+    })
 }
 
 /// Working in a folder whose names another mount keeps changing.

@@ -19,6 +19,7 @@ pub enum Topic {
     ManyStats,
     OneWriter,
     RandomReads,
+    RelaxedDurability,
     SmallRequests,
     SmallSamples,
     Streaming,

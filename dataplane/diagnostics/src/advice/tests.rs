@@ -123,7 +123,7 @@ fn an_environment_is_never_sent_to_shards() {
     let install = Shape::of(&[(Lookup, 5000), (Create, 1600), (Write, 1900), (Rename, 700), (Remove, 90)])
         .bytes(0, 9000)
         .signs(Signs { files_created: 1450, code_files: 1400, missing_names: 2400, ..Signs::default() });
-    assert_eq!(install.topics(), [Environment]);
+    assert_eq!(install.topics(), [Environment, RelaxedDurability]);
     assert!(install.text().contains("Build it once"));
 }
 
@@ -133,8 +133,22 @@ fn only_tiny_files_that_have_contents_are_sent_to_shards() {
     let results =
         Shape::of(&[(Lookup, 3000), (Create, 3000), (Write, 3000)]).bytes(0, 2000).signs(signs.clone());
     let markers = Shape::of(&[(Lookup, 3000), (Create, 3000), (Remove, 3000)]).signs(signs);
-    assert_eq!(results.topics(), [TinyFiles]);
-    assert_eq!(markers.topics(), []);
+    assert_eq!(results.topics(), [TinyFiles, RelaxedDurability]);
+    assert_eq!(markers.topics(), [RelaxedDurability]);
+}
+
+#[test]
+fn relaxed_durability_is_only_for_a_lone_mount_whose_small_changes_wait() {
+    let unlinks = Shape::of(&[(Remove, 3000)]);
+    assert_eq!(unlinks.topics(), [RelaxedDurability]);
+
+    let already_relaxed =
+        unlinks.clone().with(|activity| activity.tally.calls_mut(Remove).without_trip = 2400);
+    let large_files = Shape::of(&[(Create, 600), (Write, 6000)]).bytes(0, 1 << 20);
+    assert_eq!([already_relaxed.topics(), large_files.topics()], [[], []]);
+
+    let other = samples().with(|activity| activity.mount = 2);
+    assert_eq!(unlinks.topics_beside(Some(Neighbour { activity: &other.0, is_in_job: false })), []);
 }
 
 #[test]
