@@ -31,7 +31,11 @@ impl Drop for Blockade {
     }
 }
 
-/// What the pool's drives have been given in shard files since each node's `/run/mark` was touched.
+fn mark_time() {
+    sh("for node in 1 2 3 4; do cluster on node-$node touch /run/mark; done");
+}
+
+/// What the pool's drives have been given in shard files since [`mark_time`]. Small shards go to the logs, and do not count.
 fn new_bytes() -> u64 {
     let sizes = "find /proc/$(pgrep -f \"^millrace storage \")/root/drives/ -path \"*/shards/[0-9]*\" -type f -newer /run/mark -printf \"%b\\n\"";
     sh(&format!("for node in 1 2 3 4; do cluster on node-$node sh -c '{sizes}'; done | awk '{{ sum += $1 }} END {{ printf \"%.0f\", sum * 512 }}'")).parse().unwrap()
@@ -52,6 +56,7 @@ fn a_checkpoint_is_saved_locally_keeps_its_pod_and_is_published_exported_and_arc
     here.start(&pod("writer", 4, "checkpoints"));
     here.start(&pod("reader", 2, "checkpoints"));
 
+    mark_time();
     let blockade = Blockade::new();
     let sum =
         here.exec("writer", "mkdir /v/step; head -c 20000000 /dev/urandom | tee /v/step/model | md5sum");
@@ -70,6 +75,7 @@ fn a_checkpoint_is_saved_locally_keeps_its_pod_and_is_published_exported_and_arc
     drop(blockade);
     assert_eq!(here.exec("reader", "md5sum < /v/step/model"), sum);
     eventually("the pod has gone", || here.get("pod/writer").is_null());
+    assert!(new_bytes() >= 20_000_000, "the checkpoint has drained to shard files");
 
     edit_spec(
         json!({"archive": {"url": "s3://checkpoints/archive", "endpoint": format!("http://{S3_ADDRESS}"), "secretName": "archive"}}),
@@ -95,7 +101,7 @@ fn a_checkpoint_is_saved_locally_keeps_its_pod_and_is_published_exported_and_arc
     branch["spec"]["dataSource"] = json!({"kind": "PersistentVolumeClaim", "name": "checkpoints"});
     here.apply(&branch);
 
-    sh("for node in 1 2 3 4; do cluster on node-$node touch /run/mark; done");
+    mark_time();
     here.apply(&dataset(
         "d",
         json!({"source": {"pvc": {"claimName": "checkpoints", "path": "step", "waitForWriters": false}}}),
@@ -112,7 +118,7 @@ fn a_checkpoint_is_saved_locally_keeps_its_pod_and_is_published_exported_and_arc
         administer(1, &stripe).is_ok_and(|layout| layout.contains("\"archivedBytes\": 20000000"))
     });
 
-    assert!((1..2_000_000).contains(&new_bytes()), "the Dataset has a manifest, and no copy of its own");
+    assert!(new_bytes() < 2_000_000, "the Dataset has no copy of its own");
     here.exec("reader", "rm -r /v/step");
     here.start(&pod("cold", 3, "branch"));
     here.start(&pod("serving", 1, "d"));
