@@ -18,7 +18,7 @@ use millrace_client::{
 use millrace_core::ids::InodeId;
 use millrace_engine::etcd;
 use millrace_protocol::{
-    metadata::{DirectoryName, NewInode},
+    metadata::{DirectoryName, NewInode, drainer},
     volume::VolumeSpec,
 };
 use millrace_transport::{keys::Keys, peers::Mode};
@@ -168,7 +168,14 @@ async fn back_up_under_load(fs: &FileSystem, pool: &PoolClient, count: usize) ->
     Ok(())
 }
 
-async fn files(fs: Arc<FileSystem>, pool: &PoolClient, pid: u32, counts: &[usize]) -> Result<()> {
+/// `uncached` is a session that keeps no answers, so that each lookup is the owner's.
+async fn files(
+    fs: Arc<FileSystem>,
+    uncached: &FileSystem,
+    pool: &PoolClient,
+    pid: u32,
+    counts: &[usize],
+) -> Result<()> {
     let mut directories = Vec::new();
     for &count in counts {
         let began = Instant::now();
@@ -193,7 +200,7 @@ async fn files(fs: Arc<FileSystem>, pool: &PoolClient, pid: u32, counts: &[usize
         for sample in 0..SAMPLES {
             let name = fastrand::usize(..FILES_PER_DIRECTORY).to_string();
             let began = Instant::now();
-            fs.lookup(&mut Context::default(), somewhere(), name.as_bytes()).await?;
+            uncached.lookup(&mut Context::default(), somewhere(), name.as_bytes()).await?;
             let looked = Instant::now();
             make(&fs, somewhere(), format!("{count}-{sample}"), 0o100_644).await?;
             looking += looked - began;
@@ -228,7 +235,9 @@ async fn main() -> Result<()> {
         }
         Command::Files { pid, counts } => {
             let fs = mount(&keys, &seed, "files".into()).await?;
-            files(fs, &*connect(&keys, &seed).await?, pid, &counts).await?;
+            let uncached = mount(&keys, &seed, drainer("scale")).await?;
+            files(fs, &uncached, &*connect(&keys, &seed).await?, pid, &counts).await?;
+            uncached.unmount().await?;
         }
     }
     Ok(())
