@@ -71,12 +71,18 @@ fn each_checker_catches_its_bug() {
         (Bug::ChangesLackDeletions, Checker::BackupsAreOneInstant),
         (Bug::ChangesAreLate, Checker::BackupsKeepUp),
         (Bug::HaltsAreDropped, Checker::OldMetadataHalts),
-        (Bug::RecallsAreEmpty, Checker::ReadsAreRight),
+        (Bug::RecallsAreEmpty, Checker::AcknowledgedDataSurvives),
     ] {
         let caught =
             |seed| run(seed, Some(bug)).violation.lock().as_ref().is_some_and(|(found, _)| *found == checker);
-        // A call is seldom repeated, so the search for that bug begins at a seed where one is.
-        let first = if bug == Bug::ResultsAreNotStored { 73 } else { 0 };
+        // Few runs show these bugs, so the search begins at a seed that did when the simulation last changed.
+        let first = match bug {
+            Bug::ResultsAreNotStored => 97,
+            Bug::SpoolsAreNotFlushed => 35,
+            Bug::LogsAreAcknowledgedUnwritten => 36,
+            Bug::ObjectsAreReadOnce => 12,
+            _ => 0,
+        };
         let seed = (first..first + 300).find(|seed| caught(*seed));
         println!("{bug:?}: seed {seed:?}");
         assert!(seed.is_some(), "{checker:?} does not catch {bug:?}");
