@@ -93,16 +93,20 @@ fn a_cache_hit_is_a_request_that_made_no_round_trip() {
 #[ignore = "needs root and FUSE: make test-mount"]
 fn each_kind_of_work_gets_its_own_advice() {
     let pool = Pool::new(&[]);
-    pool.sh("mkdir a/lib a/images a/out; dd if=/dev/zero of=a/records bs=1M count=16 status=none");
+    pool.sh("mkdir a/{site,lib,images,out}; dd if=/dev/zero of=a/records bs=1M count=16 status=none");
+    // A folder that is read just after it was filled counts as contended, for as long as its writer is mounted.
+    let writer = pool.mount(&["writer"]);
     for number in 0..210 {
-        fs::write(pool.path(&format!("a/images/{number}.jpg")), "image").unwrap();
+        fs::write(pool.path(&format!("writer/images/{number}.jpg")), "image").unwrap();
     }
-    assert_eq!(topics(&profile(&pool, "a")), ["TinyFiles"]);
+    assert_eq!(topics(&profile(&pool, "writer")), ["TinyFiles"]);
+    pool.sh("for n in {1..110}; do echo pass > writer/lib/$n.py; done");
+    writer.process.terminate();
 
     let names = ["install", "import", "samples", "random", "append", "one", "two"];
     let _mounts = names.map(|name| pool.mount(&[name]));
     pool.sh(
-        "for n in {1..110}; do echo pass > install/lib/$n.py; done; cat import/lib/*.py samples/images/*",
+        "for n in {1..110}; do echo pass > install/site/$n.py; done; cat import/lib/*.py samples/images/*",
     );
     pool.sh("for n in {1..110}; do echo $n >> append/log; done");
     pool.sh("for n in {1..110}; do : > one/out/one-$n; : > two/out/two-$n; done");
