@@ -26,7 +26,9 @@ pub async fn client(url: &str, keys: &Keys, timeout: Duration) -> Result<Client>
     let options = ConnectOptions::new()
         .with_tls(tls)
         .with_connect_timeout(timeout)
-        .with_keep_alive(Duration::from_secs(10), timeout);
+        .with_keep_alive(Duration::from_secs(10), timeout)
+        // etcd closes a connection that keeps pinging it with no request open.
+        .with_keep_alive_while_idle(false);
     Client::connect([url], Some(options)).await.map_err(unavailable)
 }
 

@@ -10,11 +10,14 @@ use crate::{MAX_BATCH_BYTES, MAX_BATCH_WRITES};
 pub const QUOTA_BYTES: i64 = 8 << 30;
 
 /// What etcd must be started with: room for Millrace's largest batch, and checks that its members' data agree.
-pub fn server_flags() -> [String; 6] {
+pub fn server_flags() -> [String; 7] {
     [
         format!("--max-txn-ops={MAX_BATCH_WRITES}"),
         format!("--max-request-bytes={}", 2 * MAX_BATCH_BYTES),
         format!("--quota-backend-bytes={QUOTA_BYTES}"),
+        // Nothing uses this address. Without it, etcd serves gRPC through a general HTTP server, which costs more for each
+        // request and lets large reads starve a watch.
+        "--listen-client-http-urls=https://127.0.0.1:0".into(),
         // It keeps this many entries in memory, and an entry can be a whole batch.
         "--snapshot-count=10000".into(),
         "--experimental-initial-corrupt-check=true".into(),
