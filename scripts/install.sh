@@ -116,7 +116,7 @@ for group; do
             fi
             debian fio=fio fusermount3=fuse3 ip=iproute2 curl=curl redis-server=redis-server mfsmaster=moosefs-master \
                 mfschunkserver=moosefs-chunkserver mfsmount=moosefs-client glusterd=glusterfs-server glusterfs=glusterfs-client python3=python3 \
-                ceph-mon=ceph-mon ceph-osd=ceph-osd ceph-mds=ceph-mds ceph-fuse=ceph-fuse openssl=openssl
+                ceph-mon=ceph-mon ceph-osd=ceph-osd ceph-mds=ceph-mds ceph-fuse=ceph-fuse openssl=openssl perf=linux-perf
             image_etcd
             conda minio minio-server
             conda weed seaweedfs=4.18

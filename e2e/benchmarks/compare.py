@@ -22,13 +22,15 @@ import shutil
 import sys
 import time
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import report
 from inputs import Inputs
 from machine import GIB, Failure, Timeout, busy_cores, empty_folder, run
-from results import Outcome, Results, Run, Started, append
-from rows import NEEDS, STEPS, Group, with_needs
+from profiles import profiled
+from results import Outcome, Profile, Profiled, Results, Run, Started, append
+from rows import NEEDS, STEPS, Group, steps_with_goals, with_needs
 from systems import SYSTEMS, Instance, Kind, System
 from workloads import FULL, QUICK, Plan, Round
 
@@ -105,6 +107,19 @@ class Bench:
                 seconds += time.monotonic() - start
         return seconds
 
+    def run_profiles(self, instance: Instance, steps: list[str]) -> None:
+        """Sampling slows the work, so it has a round of its own, of the steps that have goals."""
+        system = instance.system.name
+
+        def keep(step: str, profile: Profile) -> None:
+            append(self.results, Profiled(system, step, profile))
+
+        current = Round(instance, self.plan, self.inputs, self.plan.rounds)
+        for step in steps_with_goals(system):
+            if step in steps and (step not in NEEDS or NEEDS[step] in current.usable):
+                current.observer = partial(profiled, partial(keep, step))
+                current.run_step(step)
+
     def run_system(self, system: System, steps: list[str], deadline: float) -> None:
         """A peer does the real work once, and begins no later round that would end late."""
         if not system.runs_big_files:
@@ -121,6 +136,8 @@ class Bench:
                     remaining = [s for s in remaining if STEPS[s] != Group.REAL_WORK]
                     if time.monotonic() + seconds > deadline:
                         break
+            if system.kind == Kind.MILLRACE:
+                self.run_profiles(instance, remaining)
             # This replaces an earlier run's failure to start.
             self.record(Outcome(system.name, "setup"))
         except (Failure, OSError) as error:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from chart import Bar, chart
+from profiles import PARTS
 from results import Results, median
 from rows import (
     PARITY_FACTOR,
@@ -232,6 +233,17 @@ class Report:
             body.append(cells)
         return table([self.label(system), "Figure", "Counts for each", *COUNTS], body)
 
+    def profile(self, system: str) -> str:
+        body = []
+        for step in STEPS:
+            profile = self.results.profiles.get((system, step))
+            if profile is None:
+                continue
+            shares = [f"{profile.shares[part]:.0%}" for part in PARTS]
+            hottest = [f"`{name}` {part:.0%}" for name, part in profile.hottest.items()]
+            body.append([BY_NAME[step].label, *shares, ", ".join(hottest)])
+        return table([self.label(system), *PARTS, "Busiest functions"], body)
+
     def failures(self) -> str:
         lines = [
             f"- **{SYSTEMS[one.system].label} failed**"
@@ -251,6 +263,7 @@ class Report:
         sections = {
             "Leads and goals": [self.leads(), self.shares()],
             "Requests, round trips and flushes": list(map(self.counts, self.ours)),
+            "Profiles": list(map(self.profile, self.ours)),
         }
         for heading, tables in sections.items():
             if any(tables):

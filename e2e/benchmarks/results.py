@@ -29,6 +29,25 @@ class Started:
 
 
 @dataclass(frozen=True)
+class Profile:
+    """Where the time of all cores went, as shares of it."""
+
+    # By the names in profiles.PARTS.
+    shares: dict[str, float]
+    # The functions that took most.
+    hottest: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Profiled:
+    """One step on one system, in a round whose figures do not count."""
+
+    system: str
+    step: str
+    profile: Profile
+
+
+@dataclass(frozen=True)
 class Outcome:
     """One round of one step on one system."""
 
@@ -42,7 +61,7 @@ class Outcome:
     error: str | None = None
 
 
-def append(path: Path, event: Run | Started | Outcome) -> None:
+def append(path: Path, event: Run | Started | Outcome | Profiled) -> None:
     with path.open("a") as file:
         print(json.dumps({"event": type(event).__name__, **asdict(event)}), file=file)
 
@@ -53,6 +72,7 @@ class Results:
         self.systems: dict[str, Started] = {}
         # By system and step.
         self.outcomes: dict[tuple[str, str], list[Outcome]] = {}
+        self.profiles: dict[tuple[str, str], Profile] = {}
         this_run: dict[tuple[str, str], list[Outcome]] = defaultdict(list)
         for line in path.read_text().splitlines():
             fields = json.loads(line)
@@ -62,6 +82,9 @@ class Results:
                     this_run = defaultdict(list)
                 case "Started":
                     self.systems[fields["system"]] = Started(**fields)
+                case "Profiled":
+                    key = (fields["system"], fields["step"])
+                    self.profiles[key] = Profile(**fields["profile"])
                 case "Outcome":
                     outcome = Outcome(**fields)
                     key = (outcome.system, outcome.step)

@@ -84,7 +84,6 @@ NEEDS = {
     "random": "write",
     "records": "read",
     "small_read": "small_create",
-    "stat_walk": "small_create",
     "unlink": "empty_create",
     "git_status": "git_clone",
     "import_again": "import_cold",
@@ -103,3 +102,9 @@ def with_needs(names: list[str]) -> list[str]:
         if step in chosen and step in NEEDS:
             chosen.add(NEEDS[step])
     return [step for step in STEPS if step in chosen]
+
+
+def steps_with_goals(system: str) -> list[str]:
+    """The steps in which one of Millrace's systems has a goal, with those that they need."""
+    others = ["real_work"] if system == "relaxed" else ["write", "records"]
+    return with_needs([row.step for row in ROWS if system in row.goals] + others)

@@ -10,7 +10,7 @@ import os
 import random
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from enum import Enum, auto
 from pathlib import Path
@@ -37,7 +37,7 @@ JOBS = 4
 SMALL_FILE_BYTES = 32 * KIB
 SHARED_FILE_BYTES = 4 * KIB
 FILES_PER_DIRECTORY = 250
-# For putting the environment of `import torch` on a mount, which is not timed.
+# For putting a tree to walk or the environment of `import torch` on a mount, which is not timed.
 COPY_SECONDS = 90
 
 
@@ -155,6 +155,8 @@ class Round:
         self.done: dict[str, Work] = {}
         # How far Millrace's counts rose in the latest `measured` block.
         self.counts: dict[str, float] = {}
+        # What watches each `measured` block.
+        self.observer: Callable[[], AbstractContextManager[None]] = nullcontext
 
     def run_step(self, step: str) -> Outcome:
         method: Callable[[], Reading] = getattr(self, step)
@@ -174,7 +176,8 @@ class Round:
         before = self.instance.counts()
         if caches != Caches.WARM:
             drop_caches()
-        yield
+        with self.observer():
+            yield
         if before:
             settle(self.plan.settle_seconds, self.instance.idle_cores)
         after = self.instance.counts()
@@ -330,13 +333,17 @@ class Round:
         return read.file_reading("small_read", written.capped)
 
     def stat_walk(self) -> Reading:
-        """Directories that a capped system left empty would count against its rate."""
-        written = self.done["small_create"]
-        directories = sorted({path.parent for path in written.paths})
+        """Every system walks the same tree of empty files. All rounds use one copy."""
+        tree = self.instance.first / "tree"
+        count = self.plan.small_files
+        if "tree" not in run(["ls", self.instance.first]).split():
+            self.work("write", self.new_paths("walked", count), 0, COPY_SECONDS)
+            run(["mv", self.top / "walked", tree])
         with self.measured(Caches.REMOUNTED):
-            walk = self.work("walk", directories, 0, self.plan.small_cap_seconds, 1)
-        walk.must_match(written)
-        return walk.file_reading("stat_walk", written.capped)
+            walk = self.work("walk", [tree], 0, self.plan.small_cap_seconds, 1)
+        if not walk.capped and walk.files != count:
+            raise Failure(f"WRONG DATA: found {walk.files} of {count} files")
+        return walk.file_reading("stat_walk")
 
     def empty_create(self) -> Reading:
         paths = self.new_paths("empty", self.plan.empty_files)
