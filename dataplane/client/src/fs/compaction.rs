@@ -15,8 +15,10 @@ use std::{
 
 use millrace_core::{
     blob::MAX_STRIPES,
+    bundle,
     checksum::BLOCK_BYTES,
     ids::{BlobId, InodeId},
+    layout::Layout,
 };
 use millrace_protocol::{
     inode::{Attr, Extent},
@@ -56,6 +58,8 @@ const QUIET: Duration = Duration::from_secs(2);
 const URGENT: u32 = 1024;
 /// What a piece at the end of its file adds to the urgency. Any other adds one, if it is less than a block.
 const APPEND_URGENCY: u32 = 32;
+/// A rewrite's cells are no smaller than this, and each of its shards is taken to cost half as much besides its bytes.
+const LEAST_CELL_BYTES: u32 = 128 << 10;
 const INTERVAL: Duration = Duration::from_millis(250);
 
 static COMPACTED: Counter<0> = Counter::new("client_compacted_bytes", "Bytes rewritten by compaction", []);
@@ -64,6 +68,17 @@ static COMPACTED: Counter<0> = Counter::new("client_compacted_bytes", "Bytes rew
 fn fragments(extents: &[Extent]) -> Vec<Extent> {
     let merge = |a: &Extent, b: &Extent| a.end() == b.offset && a.len.max(b.len) <= FRAGMENT_BYTES;
     extents.chunk_by(merge).filter(|run| run.len() >= MIN_RUN_EXTENTS).flatten().copied().collect()
+}
+
+/// The layout that stores `len` bytes most cheaply. Much less than a stripe takes smaller cells, or its parity could be
+/// larger than it is, and it would have to be written once more.
+fn fitted(layout: Layout, len: u64) -> Layout {
+    let halved = |layout: &Layout| {
+        let may_halve = layout.cell_bytes > LEAST_CELL_BYTES && len < 2 * layout.stripe_bytes();
+        may_halve.then_some(Layout { cell_bytes: layout.cell_bytes / 2, ..*layout })
+    };
+    let cost = |layout: &Layout| bundle::cost(*layout, len, u64::from(LEAST_CELL_BYTES / 2));
+    std::iter::successors(Some(layout), halved).min_by_key(cost).unwrap_or(layout)
 }
 
 impl FileSystem {
@@ -201,7 +216,10 @@ impl FileSystem {
         if self.pool.narrowed(layout).is_some() {
             return Ok(false);
         }
-        let mut share = self.pool.write_budget.take(old.iter().map(|extent| extent.len as usize).sum()).await;
+        let len: u64 = old.iter().map(|extent| extent.len).sum();
+        // A small file stays on one drive, and is bundled later.
+        let layout = if bundle::is_small(layout, page.attr.size) { layout } else { fitted(layout, len) };
+        let mut share = self.pool.write_budget.take(len as usize).await;
         let mut contents = Vec::new();
         for Range { start, end } in runs(&old) {
             contents.push((start, fetch(&self.pool, page, start, end).await?.concat()));

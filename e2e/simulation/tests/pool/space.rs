@@ -4,7 +4,10 @@ use std::sync::atomic::Ordering;
 
 use millrace_client::fs::Placement;
 use millrace_engine::Engine;
-use millrace_protocol::metadata::{Allocation, Changes};
+use millrace_protocol::{
+    metadata::{Allocation, Changes},
+    volume::VolumeSpec,
+};
 use millrace_simulation::{
     bed::{Bed, CELL_BYTES},
     client::cx,
@@ -135,6 +138,30 @@ async fn appends_and_overwrites_do_not_have_the_bytes_around_them_written_again(
     let new_bytes: u64 = blobs.iter().filter(|blob| !first.contains(blob)).map(|blob| blob.len).sum();
     assert!(new_bytes <= 2 * (24 * 4096 + 64 * 100), "{new_bytes}");
     assert!(client.load("log").await.unwrap() == bytes);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn merged_overwrites_fill_their_stripes_and_need_no_second_rewrite() {
+    let mut bed = Bed::new(3, "2+1", None).await;
+    let mut spec =
+        VolumeSpec { name: "wide".into(), ..bed.catalog.volume(bed.volume).await.unwrap().volume.spec };
+    spec.layout.cell_bytes = 1 << 20;
+    bed.volume = bed.catalog.create_volume(spec, None).await.unwrap().volume.id;
+    let client = bed.client("a").await;
+    let bytes = random_bytes(1, 2 << 20);
+    client.create("file").await.unwrap();
+    let handle = client.open("file").await.unwrap();
+    for (number, block) in bytes.chunks(4096).enumerate().rev() {
+        client.write(handle, number * 4096, block).await.unwrap();
+    }
+    client.0.release(handle).await.unwrap();
+
+    client.0.compact().await;
+    eventually("the blocks are merged", async || client.stat("file").await.unwrap().extents <= 2).await;
+    let blobs = bed.catalog.blobs_of(bed.volume, None).await.unwrap();
+    let stored: u64 = blobs.iter().map(|blob| blob.layout.stored_bytes(blob.len)).sum();
+    assert_eq!(stored, 3 << 20);
+    assert!(client.load("file").await.unwrap() == bytes);
 }
 
 #[tokio::test(flavor = "multi_thread")]
