@@ -18,8 +18,9 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 /// The alignment of buffers, and the unit of O_DIRECT.
 pub const PAGE_BYTES: usize = 4096;
 
-/// How much freed memory is kept for reuse, with its registrations.
-const IDLE_LIMIT_BYTES: usize = 96 << 20;
+/// How much freed memory is kept for reuse, with its registrations. It covers a client's write budget, so that a
+/// checkpoint does not begin by faulting its buffers in again.
+const IDLE_LIMIT_BYTES: usize = 128 << 20;
 
 /// A device's registration of a buffer's memory.
 pub type Registration = Arc<dyn Any + Send + Sync>;

@@ -305,7 +305,7 @@ impl Handler for Server {
             Ok(_) => Err(Error::Denied).into(),
             Err(error) => Err(Error::Invalid(error.to_string())).into(),
         };
-        Message { head: record::message(&response), payload: None }
+        Message { head: response.encode(), payload: None }
     }
 }
 
@@ -319,6 +319,6 @@ pub struct Standby {
 impl Handler for Standby {
     async fn handle(&self, _: Permissions, _: Message) -> Message {
         let refusal = Response::from(Err(Error::Halted(self.reason.lock().clone())));
-        Message { head: record::message(&refusal), payload: None }
+        Message { head: refusal.encode(), payload: None }
     }
 }

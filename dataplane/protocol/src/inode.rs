@@ -119,6 +119,11 @@ impl Attr {
         if self.is_directory() { self.mode } else { self.mode & !(libc::S_ISUID | group_bit) }
     }
 
+    /// Whether a change of owner or an unprivileged write would change the mode.
+    pub fn has_set_id(&self) -> bool {
+        self.mode_without_set_id() != self.mode
+    }
+
     /// Notes a write. One that was buffered can be older than the last change to the inode.
     pub fn touch(&mut self, written: Time) {
         self.modified = written;

@@ -15,6 +15,7 @@ pub mod etcd;
 pub mod inode;
 pub mod lease;
 pub mod metadata;
+pub mod names;
 pub mod report;
 pub mod target;
 pub mod view;

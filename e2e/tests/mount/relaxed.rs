@@ -1,6 +1,12 @@
 //! A volume of relaxed durability, on real mounts.
 
-use millrace_e2e::{pool::Pool, shell::fails_with};
+use std::fs;
+
+use millrace_e2e::{
+    node::{Node, Pod},
+    pool::Pool,
+    shell::{eventually, fails_with},
+};
 
 #[test]
 #[ignore = "needs root and FUSE: make test-mount"]
@@ -34,4 +40,41 @@ fn an_unpacked_tree_takes_few_commits_is_seen_by_another_mount_and_outlasts_its_
     let again = pool.mount(&["again", "--volume", "env"]);
     assert_eq!(pool.sh("cat again/synced again/unmounted | xargs").trim(), "synced unmounted");
     again.process.terminate();
+}
+
+#[test]
+#[ignore = "needs root and FUSE: make test-mount"]
+fn closed_files_outlive_a_crash_or_an_upgrade_of_the_client_daemon() {
+    for is_crash in [true, false] {
+        let pool = Pool::new(&[]);
+        pool.sh("$MILLRACE volume create --state state env --durability relaxed");
+        let mut node = Node::new(&pool);
+        node.publish_volume("env", Pod::named("p"));
+        let publish = |name: &str| {
+            fs::write(pool.path("p/temporary"), name).unwrap();
+            fs::rename(pool.path("p/temporary"), pool.path("p").join(name)).unwrap();
+        };
+        eventually("changes are logged", || {
+            publish("first");
+            node.client.as_ref().unwrap().metric(&["client_logged_changes"]) > 0
+        });
+
+        // The daemon ends well within the tenth of a second for which it keeps the last of these.
+        let names = Vec::from_iter((0..200).map(|number| number.to_string()));
+        names.iter().for_each(|name| publish(name));
+        let client = node.client.take().unwrap();
+        if is_crash {
+            drop(client);
+        } else {
+            client.process.terminate();
+        }
+        node.start_client();
+
+        publish("last");
+        let _reader = pool.mount(&["r", "--volume", "env"]);
+        for name in names.iter().map(String::as_str).chain(["first", "last"]) {
+            assert_eq!(fs::read_to_string(pool.path("r").join(name)).unwrap(), name, "crash: {is_crash}");
+        }
+        assert!(!pool.path("r/temporary").exists());
+    }
 }

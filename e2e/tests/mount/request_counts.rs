@@ -6,6 +6,7 @@ use millrace_e2e::{
     pool::{Mount, Pool},
     shell::eventually,
 };
+use serde_json::Value;
 
 const FILES: u64 = 200;
 
@@ -81,4 +82,27 @@ fn the_kernel_keeps_a_snapshots_names_for_good() {
     let began = Instant::now();
     eventually("a cache grant would have run out", || began.elapsed().as_secs() >= 2);
     assert_eq!(cost(&mount, look).requests, 0);
+}
+
+#[test]
+#[ignore = "needs root and FUSE: make test-mount"]
+fn a_cold_walk_fetches_each_folder_once_and_ahead_and_sees_later_changes() {
+    let pool = Pool::new(&[]);
+    // What a mount has changed is contended no longer once that mount has gone.
+    let writer = pool.mount(&["w"]);
+    pool.sh("mkdir -p w/tree/{1..40}; touch w/tree/{1..40}/{1..5}");
+    writer.process.terminate();
+    let mount = pool.mount(&["b"]);
+
+    let count = || pool.sh("find b/tree -type f -size 0 | wc -l");
+    let Cost { queries, terms, .. } = cost(&mount, || assert_eq!(count().trim(), "200"));
+    assert!(queries <= 41 + 8 + 4 * terms, "{queries} queries in {terms} terms");
+    let seen: Value = serde_json::from_str(&pool.sh("$MILLRACE profile b --state state -o json")).unwrap();
+    let calls = seen["mounts"][0]["calls"].as_array().unwrap();
+    let listings = calls.iter().find(|calls| calls["kind"] == "readdir").unwrap();
+    let with_trips = listings["requests"].as_u64().unwrap() - listings["cacheHits"].as_u64().unwrap();
+    assert!(with_trips <= 4 + 4 * terms, "{listings} in {terms} terms");
+
+    pool.sh("touch a/tree/{1..40}/new");
+    assert_eq!(count().trim(), "240");
 }

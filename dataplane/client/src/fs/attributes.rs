@@ -54,7 +54,7 @@ impl FileSystem {
         }
         if let Some(file) = file {
             *file.striping.lock() = attr.striping;
-            file.has_set_id.store(attr.mode_without_set_id() != attr.mode, Ordering::Relaxed);
+            file.has_set_id.store(attr.has_set_id(), Ordering::Relaxed);
             file.reads.lock().observe(&attr);
         }
 

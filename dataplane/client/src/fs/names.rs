@@ -2,7 +2,7 @@
 
 use millrace_core::ids::InodeId;
 use millrace_protocol::{
-    inode::{Attr, Name, cookie},
+    inode::{Attr, Entry, Name, cookie},
     metadata::{DirectoryName, Listing, Mutation, NewInode, Query, RenameMode},
 };
 
@@ -68,6 +68,12 @@ impl FileSystem {
             *attr = self.show(*attr);
         }
         Ok(listing)
+    }
+
+    /// Notes the entries that a program has been given, so that a walk of a tree can be fetched ahead.
+    pub fn note_listed(&self, directory: InodeId, after: u64, entries: &[Entry]) {
+        let session = self.session.read().clone();
+        session.note_listed(directory, after, entries);
     }
 
     /// Makes an inode and its name. `mode` includes the type. `device` is for device nodes, and `target` for symbolic

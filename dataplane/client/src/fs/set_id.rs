@@ -17,7 +17,7 @@ impl FileSystem {
     pub async fn clear_set_id(self: &Arc<Self>, handle: u64) -> Result<()> {
         let inode = self.handle(handle)?.file.inode;
         let attr = self.attr(&mut Context::default(), inode).await?;
-        if attr.mode_without_set_id() == attr.mode {
+        if !attr.has_set_id() {
             return Ok(());
         }
         let changes = Changes { clears_set_id: true, ..Changes::default() };

@@ -30,6 +30,7 @@ mod recalls;
 mod relaxed;
 mod round_trips;
 mod slots;
+mod walking;
 
 use std::{
     collections::HashMap,

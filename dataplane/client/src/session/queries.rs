@@ -39,7 +39,7 @@ impl Drop for Renaming<'_> {
 
 impl Session {
     /// The cache, unless it could be out of date: a mutation that is in doubt may have changed anything.
-    fn usable_cache(&self) -> Option<MutexGuard<'_, Cache>> {
+    pub(super) fn usable_cache(&self) -> Option<MutexGuard<'_, Cache>> {
         (!self.has_ended() && !self.slots.has_doubts()).then(|| self.cache.lock())
     }
 
@@ -98,6 +98,7 @@ impl Session {
         context: &mut Context,
         query: Query,
     ) -> Result<MetadataResult<Reply>> {
+        self.await_listing(&query).await;
         if let Some(reply) = self.reuse(context, &query) {
             return Ok(reply);
         }
@@ -120,7 +121,11 @@ impl Session {
     }
 
     /// Asks the owner, and keeps what it grants.
-    async fn ask(self: &Arc<Self>, context: &mut Context, query: Query) -> Result<MetadataResult<Reply>> {
+    pub(super) async fn ask(
+        self: &Arc<Self>,
+        context: &mut Context,
+        query: Query,
+    ) -> Result<MetadataResult<Reply>> {
         let sent = self.cache.lock().sending();
         let asking = self.cache.lock().asking();
         let with_maps = asking.as_ref().is_some_and(|asking| asking.with_maps);

@@ -45,6 +45,7 @@ impl VolumeHandler {
             return Ok(listing.into());
         }
 
+        let mut added = 0;
         for (position, entry) in page.entries.iter().enumerate() {
             let offset = cookie(&entry.name);
             let is_added = match page.attrs.get(position) {
@@ -58,7 +59,9 @@ impl VolumeHandler {
             if !is_added {
                 break;
             }
+            added += 1;
         }
+        self.fs.note_listed(directory, after, &page.entries[..added]);
         Ok(listing.into())
     }
 }

@@ -47,7 +47,7 @@ impl VolumeHandler {
         let inode = InodeId(header.inode);
         if header.uid != 0 && !self.fs.is_open_to_write(inode) {
             let attr = self.fs.attr(&mut Context::default(), inode).await?;
-            if attr.mode_without_set_id() == attr.mode {
+            if !attr.has_set_id() {
                 return Ok(asked);
             }
             if attr.uid != header.uid {

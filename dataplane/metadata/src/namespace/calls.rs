@@ -163,7 +163,9 @@ impl Namespace {
             }
             Call::Mutate(tenure, ticket, mutation) => {
                 self.sessions.check(tenure)?;
-                self.mutate_once(tenure, ticket, mutation).await?
+                let mut reply = self.mutate_once(tenure, ticket, mutation).await?;
+                self.finish_holders_edit(tenure.session, &mut reply).await?;
+                reply
             }
         })
     }

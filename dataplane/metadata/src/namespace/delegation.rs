@@ -13,6 +13,8 @@
 //!   expires, and that is the price of never dropping the log of one that is only slow.
 //! - No other client can use a cache grant while it lasts. It is given only when all of their terms have run out, which
 //!   also shows that they are idle.
+//! - No file that has a name is left with a pending edit while it lasts, since the holder keeps the attributes that it is
+//!   told, and finishing an edit changes them.
 //! - Inode numbers that the holder may have used are never given out again.
 //!
 //! # Trade-offs
@@ -27,7 +29,7 @@ use std::time::Duration;
 use millrace_core::ids::{InodeId, SessionId};
 use millrace_engine::Engine;
 use millrace_protocol::{
-    error::Result,
+    error::{Error, Result},
     metadata::{
         Call, Delegated, DelegationStep, MAX_BATCH_CHANGES, MAX_LOG_BATCHES, Mutation, Query, Reply,
         Response, Tenure, is_background,
@@ -218,8 +220,28 @@ impl Namespace {
             && self.delegation.rests_until <= Instant::now()
             && !self.volume.is_snapshot()
             && !self.is_copying()
+            && !self.has_unfinished
             && !self.store.engine.nearly_full()
             && self.grants.lock().void_others(tenure.writer)
+    }
+
+    /// Finishes the edit that a holder's mutation has begun, and brings the reply's attributes up to date with that.
+    pub(super) async fn finish_holders_edit(&mut self, session: SessionId, reply: &mut Reply) -> Result<()> {
+        let (Reply::Attr(attr) | Reply::Copied((_, attr))) = reply else { return Ok(()) };
+        if self.delegation.held_by(session).is_none() || !attr.is_file() {
+            return Ok(());
+        }
+        match self.finished(attr.id).await {
+            Ok(inode) if inode.attr.data_version == attr.data_version => {
+                attr.stored_bytes = inode.attr.stored_bytes;
+                attr.extents = inode.attr.extents;
+            }
+            Ok(_) => {}
+            Err(error @ Error::Unavailable(_)) => return Err(error),
+            // The mutation has been applied, so its reply stands.
+            Err(_) => self.roll_back(),
+        }
+        Ok(())
     }
 
     /// Takes one step, and returns the delegation if the session then has it.

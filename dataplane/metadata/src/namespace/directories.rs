@@ -3,26 +3,16 @@
 use millrace_core::ids::{InodeId, SessionId};
 use millrace_protocol::{
     error::{Error, Result, errno},
-    inode::{Attr, Entry, MAX_LINKS, MAX_NAME_BYTES},
+    inode::{Attr, Entry, MAX_LINKS},
     metadata::{
         Binding, Child, DirectoryName, Listing, MAX_LISTED_ATTRS, MAX_LISTED_NAMES, NewInode, RenameMode,
     },
+    names::{check_name, initial_size},
 };
 use serde_bytes::ByteBuf;
 
 use super::{Namespace, attributes::FEW_XATTRS};
 use crate::{keys, records::Inode};
-
-const MAX_TARGET_BYTES: usize = 4095;
-const FORMATS: [u32; 7] = [
-    libc::S_IFREG,
-    libc::S_IFDIR,
-    libc::S_IFLNK,
-    libc::S_IFIFO,
-    libc::S_IFSOCK,
-    libc::S_IFBLK,
-    libc::S_IFCHR,
-];
 
 /// The inodes that have a rename's two names.
 pub(super) struct Renaming {
@@ -53,12 +43,7 @@ impl Namespace {
 
     /// The inode that has a name, if any has. It fails if no inode could have that name.
     async fn find(&mut self, DirectoryName { parent, name }: DirectoryName<'_>) -> Result<Option<Inode>> {
-        if name.len() > MAX_NAME_BYTES {
-            return errno(libc::ENAMETOOLONG);
-        }
-        if matches!(name, b"" | b"." | b"..") || name.contains(&b'/') || name.contains(&0) {
-            return errno(libc::EINVAL);
-        }
+        check_name(name).map_err(Error::Errno)?;
         self.check_directory(parent).await?;
         match self.store.get::<Entry>(&self.keys.entry(parent, name)).await? {
             Some(entry) => self.inode(entry.inode).await.map(Some),
@@ -92,9 +77,7 @@ impl Namespace {
         child: &mut Inode,
     ) -> Result<()> {
         let mut directory = self.directory(parent).await?;
-        directory.attr.size += 1;
-        directory.attr.links = directory.attr.links.saturating_add(child.attr.is_directory().into());
-        directory.attr.touch(self.now);
+        directory.attr.add_entry(&child.attr, self.now);
         self.save(&directory);
 
         if child.parent.is_some() {
@@ -116,9 +99,7 @@ impl Namespace {
         child: &Inode,
     ) -> Result<()> {
         let mut directory = self.directory(parent).await?;
-        directory.attr.size -= 1;
-        directory.attr.links -= u32::from(child.attr.is_directory());
-        directory.attr.touch(self.now);
+        directory.attr.remove_entry(&child.attr, self.now);
         self.save(&directory);
         self.store.delete(self.keys.entry(parent, name));
         self.note_binding(DirectoryName { parent, name }, None);
@@ -128,8 +109,7 @@ impl Namespace {
     /// Accounts for a name that `inode` has lost. It must be an operation's last step, since an orphan is
     /// also noted in memory, which is not rolled back.
     async fn unlinked(&mut self, mut inode: Inode) -> Result<()> {
-        inode.attr.links = if inode.attr.is_directory() { 0 } else { inode.attr.links - 1 };
-        inode.attr.changed = self.now;
+        inode.attr.lose_name(self.now);
         // Anything else may have just been looked up, and be about to be opened or followed.
         if inode.attr.is_directory() && inode.xattrs <= FEW_XATTRS {
             return self.erase(&mut inode).await;
@@ -158,12 +138,10 @@ impl Namespace {
         let entries: Vec<Entry> =
             self.store.scan(range, limit as usize).await?.into_iter().map(|(_, entry)| entry).collect();
 
-        let wanted = || entries.iter().filter(|_| with_attrs).map(|entry| entry.inode);
-        self.store.prefetch(wanted().map(|inode| self.keys.inode(inode)).collect()).await?;
-        let mut attrs = Vec::new();
-        for inode in wanted() {
-            attrs.push(self.inode(inode).await?.attr);
-        }
+        let wanted = entries.iter().filter(|_| with_attrs).map(|entry| self.keys.inode(entry.inode));
+        let inodes = self.store.get_many::<Inode>(wanted.collect()).await?;
+        let attr = |inode: Option<Inode>| inode.map(|inode| inode.attr).ok_or(Error::Errno(libc::ESTALE));
+        let attrs = inodes.into_iter().map(attr).collect::<Result<_>>()?;
         Ok(Listing { parent, entries, attrs })
     }
 
@@ -174,17 +152,9 @@ impl Namespace {
         device: u32,
         target: Option<ByteBuf>,
     ) -> Result<Attr> {
-        let format = new.mode & libc::S_IFMT;
-        if !FORMATS.contains(&format) || (format == libc::S_IFLNK) != target.is_some() {
-            return errno(libc::EINVAL);
-        }
-        let size = target.as_ref().map_or(0, |target| target.len());
-        if size > MAX_TARGET_BYTES {
-            return errno(libc::ENAMETOOLONG);
-        }
-
+        let size = initial_size(new.mode, target.as_deref().map(Vec::as_slice)).map_err(Error::Errno)?;
         self.check_free(at).await?;
-        let attr = Attr { device, size: size as u64, ..self.new_attr(at.parent, new).await? };
+        let attr = Attr { device, size, ..self.new_attr(at.parent, new).await? };
         let mut inode = Inode { target, ..Inode::new(attr, at.parent) };
         self.attach(at, &mut inode).await?;
         Ok(inode.attr)
@@ -206,7 +176,7 @@ impl Namespace {
     }
 
     /// Numbers a new inode, and gives it what it inherits from its directory.
-    async fn new_attr(&mut self, parent: InodeId, NewInode { mode, uid, gid }: NewInode) -> Result<Attr> {
+    async fn new_attr(&mut self, parent: InodeId, new: NewInode) -> Result<Attr> {
         let directory = self.directory(parent).await?.attr;
         let totals = self
             .update_totals(|totals| {
@@ -215,17 +185,7 @@ impl Namespace {
             })
             .await?;
         self.store.note_unused(&self.keys.of(InodeId(totals.last_inode)));
-
-        let mut attr =
-            Attr::new(InodeId(totals.last_inode), mode & (libc::S_IFMT | 0o7777), uid, gid, self.now);
-        attr.striping = directory.striping;
-        if directory.mode & libc::S_ISGID != 0 {
-            attr.gid = directory.gid;
-            if attr.is_directory() {
-                attr.mode |= libc::S_ISGID;
-            }
-        }
-        Ok(attr)
+        Ok(directory.new_child(InodeId(totals.last_inode), new, self.now))
     }
 
     /// Gives a file another name. A file with none can get one while it is kept for the session, since only the
@@ -258,7 +218,7 @@ impl Namespace {
     /// The inode that has a name, provided that the name can be removed.
     pub(super) async fn removable(&mut self, at: DirectoryName<'_>, as_directory: bool) -> Result<Inode> {
         let inode = self.existing(at).await?;
-        check_removable(&inode.attr, as_directory)?;
+        inode.attr.check_removable(as_directory).map_err(Error::Errno)?;
         Ok(inode)
     }
 
@@ -287,7 +247,7 @@ impl Namespace {
             Some(other) if mode == RenameMode::Exchange => {
                 self.check_outside(&other.attr, from.parent).await?
             }
-            Some(other) => check_removable(&other.attr, moved.attr.is_directory())?,
+            Some(other) => other.attr.check_removable(moved.attr.is_directory()).map_err(Error::Errno)?,
             None => {}
         }
         Ok(Some(Renaming { moved, other }))
@@ -324,14 +284,5 @@ impl Namespace {
             destination = self.directory(destination).await?.parent.unwrap_or(InodeId::ROOT);
         }
         Ok(())
-    }
-}
-
-fn check_removable(attr: &Attr, as_directory: bool) -> Result<()> {
-    match (attr.is_directory(), as_directory) {
-        (true, false) => errno(libc::EISDIR),
-        (false, true) => errno(libc::ENOTDIR),
-        (true, true) if attr.size > 0 => errno(libc::ENOTEMPTY),
-        _ => Ok(()),
     }
 }

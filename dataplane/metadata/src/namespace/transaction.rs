@@ -101,14 +101,33 @@ impl Transaction {
     }
 
     pub async fn get<T: DeserializeOwned>(&mut self, key: &Key) -> Result<Option<T>> {
-        debug_assert!(keys::namespace_kind(key).is_some(), "others write this key");
-        self.has_read_batch |= self.batch.contains_key(key);
-        if let Some(value) = self.operation.get(key).or(self.batch.get(key)) {
-            return decode(value.as_deref());
-        }
-        match self.known.get(key) {
+        match self.in_memory(key) {
             Some(value) => decode(value),
             None => decode(self.fetch(key).await?.as_deref()),
+        }
+    }
+
+    /// Reads keys, in order. Those that are not known share their round trips.
+    pub async fn get_many<T: DeserializeOwned>(&mut self, keys: Vec<Key>) -> Result<Vec<Option<T>>> {
+        let mut values = Vec::with_capacity(keys.len());
+        while let Some(value) = keys.get(values.len()).and_then(|key| self.in_memory(key)) {
+            values.push(decode(value)?);
+        }
+        let rest = &keys[values.len()..];
+        self.prefetch(rest.to_vec()).await?;
+        for key in rest {
+            values.push(self.get(key).await?);
+        }
+        Ok(values)
+    }
+
+    /// What is under a key, or `None` if only the engine can say.
+    fn in_memory(&mut self, key: &Key) -> Option<Option<&[u8]>> {
+        debug_assert!(keys::namespace_kind(key).is_some(), "others write this key");
+        self.has_read_batch |= self.batch.contains_key(key);
+        match self.operation.get(key).or(self.batch.get(key)) {
+            Some(value) => Some(value.as_deref()),
+            None => self.known.get(key),
         }
     }
 
@@ -222,6 +241,9 @@ impl Transaction {
         range: Range<Key>,
         limit: usize,
     ) -> Result<Vec<(Key, T)>> {
+        if self.changes(&range).next().is_none() {
+            return decode_all(committed.into_iter().take(limit).collect());
+        }
         self.has_read_batch |= self.is_changing(range.clone());
         let mut merged: BTreeMap<Key, Value> = committed.into_iter().collect();
         for (key, value) in self.changes(&range) {
@@ -393,8 +415,9 @@ mod tests {
             let limit = self.random.usize(1..60);
             let found = match self.random.u8(..8) {
                 0 => {
-                    let wanted = vec![key, self.any_key()];
-                    return self.store.prefetch(wanted).await.unwrap();
+                    let wanted = vec![key, self.any_key(), self.any_key()];
+                    let expected = Vec::from_iter(wanted.iter().map(|key| self.current.get(key).copied()));
+                    return assert_eq!(self.store.get_many(wanted).await.unwrap(), expected);
                 }
                 1 => self.store.scan_afresh(range.clone(), limit).await.unwrap(),
                 2..5 => self.store.scan(range.clone(), limit).await.unwrap(),

@@ -20,22 +20,17 @@ pub struct Stamp(pub u64);
 
 /// What a client may keep of an answer. It has a grant on every inode that the answer is about, except those withheld.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
 pub struct Grant {
     pub grantee: GranteeId,
     pub stamp: Stamp,
     /// The answer renews the client's earlier grants only once the client has heard of this recall.
     pub last_recall: Stamp,
-    #[serde(skip_serializing_if = "Vec::is_empty")]
     pub withheld: Vec<InodeId>,
     /// The inodes that a mutation has changed, as they now are.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
     pub changed: Vec<Attr>,
     /// The names that a mutation has changed, in order.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
     pub bindings: Vec<Binding>,
     /// The maps of the small files that a lookup or a listing has found.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
     pub maps: Vec<WholeMap>,
 }
 

@@ -1,6 +1,6 @@
 //! What a metadata server answers.
 
-use millrace_core::{blob::Blob, ids::InodeId};
+use millrace_core::{blob::Blob, ids::InodeId, record};
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
@@ -82,6 +82,14 @@ pub enum Advice {
     AwaitReaders,
     /// The next unlock of the file is likely to fail with `MustWriteBack`.
     WriteBackBeforeUnlock,
+}
+
+impl Response {
+    /// A response with a grant gives its fields by position, since their names would be most of a listing's cost. Every
+    /// type in it must therefore keep the rules of a stored record.
+    pub fn encode(&self) -> Vec<u8> {
+        if self.grant.is_some() { record::stored(self) } else { record::message(self) }
+    }
 }
 
 impl From<Result<Reply>> for Response {

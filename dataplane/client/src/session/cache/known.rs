@@ -8,11 +8,12 @@ use std::{collections::HashMap, time::Duration};
 use millrace_core::ids::InodeId;
 use millrace_protocol::{
     error::{Error, Result, errno},
-    inode::{Attr, FIRST_COOKIE, MAX_NAME_BYTES, Name, cookie},
+    inode::{Attr, FIRST_COOKIE, Name, cookie},
     metadata::{
         Binding, Child, Grant, Listing, MAX_GRANTED_EXTENTS, MAX_LISTED_ATTRS, MAX_LISTED_NAMES, Page, Query,
         Reply, Stamp, WholeMap,
     },
+    names::check_name,
 };
 use tokio::time::Instant;
 
@@ -54,12 +55,6 @@ pub struct Known {
     full_at: Option<Instant>,
 }
 
-/// Whether a directory could have this name. The owner has the errors for those that it could not.
-fn is_possible(name: &[u8]) -> bool {
-    let is_special = matches!(name, b"" | b"." | b"..") || name.contains(&b'/') || name.contains(&0);
-    !is_special && name.len() <= MAX_NAME_BYTES
-}
-
 /// Answering queries.
 impl Known {
     pub fn attr(&self, inode: InodeId) -> Option<&Attr> {
@@ -72,7 +67,8 @@ impl Known {
 
     /// The inode that has a name, if any has. It is `None` if that is not known.
     pub fn find(&self, parent: InodeId, name: &[u8]) -> Option<Option<InodeId>> {
-        let found = self.directory(parent).filter(|_| is_possible(name))?.find(name)?;
+        // The owner has the errors for names that are not possible.
+        let found = self.directory(parent).filter(|_| check_name(name).is_ok())?.find(name)?;
         Some(found.map(|child| child.inode))
     }
 

@@ -1,8 +1,8 @@
 //! What a session may answer by itself, under cache grants that the volume's owner can recall.
 //!
 //! `known` has the attributes, names and maps. `promises` has what a kernel has been told that it may keep. This module
-//! says when either may be used, and takes in the owner's grants and recalls. The metadata crate's
-//! `namespace::cache_grants` has the owner's side.
+//! says when either may be used, and takes in the owner's grants and recalls. `walk` chooses listings to fetch ahead. The
+//! metadata crate's `namespace::cache_grants` has the owner's side.
 //!
 //! # Invariants
 //!
@@ -15,8 +15,9 @@
 mod directory;
 mod known;
 mod promises;
+mod walk;
 
-use std::time::Duration;
+use std::{collections::HashMap, time::Duration};
 
 use millrace_core::ids::InodeId;
 use millrace_protocol::{
@@ -25,9 +26,10 @@ use millrace_protocol::{
     metadata::{Grant, GranteeId, Query, Recall, Recalls, Reply, Response, Stamp},
 };
 use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
 
 pub use self::promises::{Revoked, StaleName};
-use self::{known::Known, promises::Promises};
+use self::{known::Known, promises::Promises, walk::Walk};
 
 /// The owner honours a term for a little longer than it lasts here, and may make a recall meanwhile.
 const WATCH_BEYOND_TERM: Duration = Duration::from_millis(200);
@@ -55,6 +57,9 @@ pub struct Asking {
 pub struct Cache {
     known: Known,
     pub promises: Promises,
+    pub walk: Walk,
+    /// The directories whose listings are being fetched ahead. Each token is cancelled when the answer is in.
+    pub listings_on_their_way: HashMap<InodeId, CancellationToken>,
     grantee: Option<GranteeId>,
     generation: u64,
     /// The last recall that has been taken out of `known`.
@@ -74,6 +79,8 @@ impl Cache {
         Self {
             known: Known::default(),
             promises: Promises::default(),
+            walk: Walk::default(),
+            listings_on_their_way: HashMap::new(),
             grantee: None,
             generation: 0,
             heard: Stamp::default(),
@@ -110,6 +117,11 @@ impl Cache {
 
     pub fn attr(&self, inode: InodeId) -> Option<Attr> {
         self.term().and_then(|_| self.known.attr(inode).copied())
+    }
+
+    /// Whether the start of a directory's listing is known, with attributes.
+    pub fn has_listing(&self, directory: InodeId) -> bool {
+        self.known.answer(&Query::List { directory, after: 0, limit: 1, with_attrs: true }).is_some()
     }
 
     /// How to ask for a grant, or `None` if the session is not a grantee yet.

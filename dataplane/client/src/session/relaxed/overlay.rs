@@ -13,8 +13,9 @@ use std::{
 use millrace_core::ids::InodeId;
 use millrace_protocol::{
     error::{Result, errno},
-    inode::{Attr, Entry, MAX_NAME_BYTES, Name, cookie},
+    inode::{Attr, Entry, Name, cookie},
     metadata::{Listing, MAX_LISTED_ATTRS, Query, Reply},
+    names::check_name,
 };
 
 /// With this many names and inodes, which take about 50 MiB, the delegation is ended so that the overlay can go.
@@ -85,13 +86,6 @@ pub struct Overlay {
     /// The last inode that was made before the delegation, and the last that was made at all.
     last_old_inode: InodeId,
     last_inode: InodeId,
-}
-
-/// Whether an inode could have the name. The owner says what is wrong with any other.
-pub fn is_valid_name(name: &[u8]) -> bool {
-    name.len() <= MAX_NAME_BYTES
-        && !matches!(name, b"" | b"." | b"..")
-        && !name.iter().any(|byte| matches!(byte, b'/' | 0))
 }
 
 impl Overlay {
@@ -236,7 +230,7 @@ impl Overlay {
         }
 
         let reply = match *query {
-            Query::Lookup { ref name, .. } if attr.is_directory() && is_valid_name(name) => {
+            Query::Lookup { ref name, .. } if attr.is_directory() && check_name(name).is_ok() => {
                 match self.named(id, name) {
                     Some(Some(found)) => Some(Ok(self.inodes[&found].attr.into())),
                     Some(None) => Some(errno(libc::ENOENT)),

@@ -1,20 +1,17 @@
 //! Deciding a change from the overlay, exactly as the volume's owner will when the log reaches it.
 //!
-//! These are the rules of the metadata crate's `namespace::directories`. A test runs the same
-//! random calls on a relaxed and a strict volume, and compares every result. What is rare, such as a malformed name, is
-//! not decided here at all.
+//! The steps are those of the metadata crate's `namespace::directories`, and both take their rules from
+//! [`millrace_protocol::names`]. A test runs the same random calls on a relaxed and a strict volume, and compares every
+//! result. What is rare, such as a malformed name, is not decided here at all.
 
 use millrace_core::ids::InodeId;
 use millrace_protocol::{
     inode::{Attr, MAX_FILE_BYTES, MAX_LINKS, Name, Time},
     metadata::{Changes, DirectoryName, Mutation, NewInode, RenameMode, Reply},
+    names::{check_name, initial_size},
 };
 
-use super::overlay::{Effect, Naming, Overlay, is_valid_name};
-
-const MAX_TARGET_BYTES: usize = 4095;
-const PLAIN_FORMATS: [u32; 6] =
-    [libc::S_IFREG, libc::S_IFDIR, libc::S_IFIFO, libc::S_IFSOCK, libc::S_IFBLK, libc::S_IFCHR];
+use super::overlay::{Effect, Naming, Overlay};
 
 /// Something that must be fetched from the owner before a change can be decided.
 pub enum Gap {
@@ -100,15 +97,6 @@ fn refuse<T>(errno: i32) -> Decided<T> {
     Err(Obstacle::Refused(errno))
 }
 
-fn check_removable(attr: &Attr, as_directory: bool) -> Decided<()> {
-    match (attr.is_directory(), as_directory) {
-        (true, false) => refuse(libc::EISDIR),
-        (false, true) => refuse(libc::ENOTDIR),
-        (true, true) if attr.size > 0 => refuse(libc::ENOTEMPTY),
-        _ => Ok(()),
-    }
-}
-
 /// A change that is being worked out, and has not touched the overlay.
 struct Draft<'a> {
     overlay: &'a Overlay,
@@ -144,9 +132,7 @@ impl Draft<'_> {
     }
 
     fn find(&self, DirectoryName { parent, name }: DirectoryName<'_>) -> Decided<Option<Attr>> {
-        if !is_valid_name(name) {
-            return Err(Obstacle::Undecidable);
-        }
+        check_name(name).map_err(|_| Obstacle::Undecidable)?;
         self.directory(parent)?;
         let gap = || Obstacle::Unknown(Gap::Name { parent, name: Name::from(name) });
         self.overlay.named(parent, name).ok_or_else(gap)?.map(|inode| self.attr(inode)).transpose()
@@ -162,9 +148,7 @@ impl Draft<'_> {
 
     fn attach(&mut self, DirectoryName { parent, name }: DirectoryName<'_>, child: Attr) -> Decided<Attr> {
         let mut directory = self.directory(parent)?;
-        directory.size += 1;
-        directory.links = directory.links.saturating_add(child.is_directory().into());
-        directory.touch(self.now);
+        directory.add_entry(&child, self.now);
         self.save(directory);
         self.effect.namings.push(Naming { parent, name: Name::from(name), inode: Some(child.id) });
         Ok(self.save(Attr { changed: self.now, ..child }))
@@ -172,33 +156,22 @@ impl Draft<'_> {
 
     fn detach(&mut self, DirectoryName { parent, name }: DirectoryName<'_>, child: &Attr) -> Decided<()> {
         let mut directory = self.directory(parent)?;
-        directory.size -= 1;
-        directory.links -= u32::from(child.is_directory());
-        directory.touch(self.now);
+        directory.remove_entry(child, self.now);
         self.save(directory);
         self.effect.namings.push(Naming { parent, name: Name::from(name), inode: None });
         Ok(())
     }
 
-    fn unlinked(&mut self, attr: Attr) {
-        let links = if attr.is_directory() { 0 } else { attr.links - 1 };
-        self.save(Attr { links, changed: self.now, ..attr });
+    fn unlinked(&mut self, mut attr: Attr) {
+        attr.lose_name(self.now);
+        self.save(attr);
     }
 
-    fn new_attr(&mut self, parent: InodeId, NewInode { mode, uid, gid }: NewInode) -> Decided<Attr> {
+    fn new_attr(&mut self, parent: InodeId, new: NewInode) -> Decided<Attr> {
         let directory = self.directory(parent)?;
         let id = self.overlay.next_inode();
         self.effect.created = Some(id);
-
-        let mut attr = Attr::new(id, mode & (libc::S_IFMT | 0o7777), uid, gid, self.now);
-        attr.striping = directory.striping;
-        if directory.mode & libc::S_ISGID != 0 {
-            attr.gid = directory.gid;
-            if attr.is_directory() {
-                attr.mode |= libc::S_ISGID;
-            }
-        }
-        Ok(attr)
+        Ok(directory.new_child(id, new, self.now))
     }
 
     fn create(
@@ -208,14 +181,8 @@ impl Draft<'_> {
         device: u32,
         target: Option<Name>,
     ) -> Decided<Attr> {
-        let format = new.mode & libc::S_IFMT;
-        let size = match &target {
-            Some(target) if format == libc::S_IFLNK && target.len() <= MAX_TARGET_BYTES => {
-                target.len() as u64
-            }
-            None if PLAIN_FORMATS.contains(&format) => 0,
-            _ => return Err(Obstacle::Undecidable),
-        };
+        let size = initial_size(new.mode, target.as_deref().map(Vec::as_slice))
+            .map_err(|_| Obstacle::Undecidable)?;
         self.check_free(at)?;
         self.effect.target = target;
         let attr = Attr { device, size, ..self.new_attr(at.parent, new)? };
@@ -236,7 +203,7 @@ impl Draft<'_> {
 
     fn remove(&mut self, at: DirectoryName<'_>, as_directory: bool) -> Decided<()> {
         let attr = self.existing(at)?;
-        check_removable(&attr, as_directory)?;
+        attr.check_removable(as_directory).map_err(Obstacle::Refused)?;
         self.detach(at, &attr)?;
         self.unlinked(attr);
         Ok(())
@@ -257,7 +224,7 @@ impl Draft<'_> {
         if mode == RenameMode::Exchange {
             self.check_outside(&other, from.parent)?;
         } else {
-            check_removable(&other, moved.is_directory())?;
+            other.check_removable(moved.is_directory()).map_err(Obstacle::Refused)?;
         }
         self.detach(to, &other)?;
         self.attach(to, moved)?;

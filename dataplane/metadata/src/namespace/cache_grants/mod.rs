@@ -227,8 +227,10 @@ impl CacheGrants {
         grantee.watch(id, done, caller);
     }
 
-    /// Ends the grants of a client that has unmounted, or has long been silent.
+    /// Ends the grants of a client that has unmounted, or has long been silent. What it alone has just changed is no
+    /// longer contended.
     pub fn release(&mut self, writer: WriterId) {
+        self.changes.retain(|_, last| last.keeps_out(writer));
         for inode in self.grantees.remove(&writer).into_iter().flat_map(Grantee::into_inodes) {
             self.index.remove(&(inode, writer));
         }

@@ -204,3 +204,21 @@ async fn a_full_quota_fails_the_close_that_exceeds_it_and_a_full_engine_loses_no
     reader.stat("accepted").await.unwrap();
     assert_eq!(reader.load("9").await.unwrap(), random_bytes(9, 10_000));
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_file_has_the_right_blocks_at_once_after_an_edit_that_takes_many_steps() {
+    let bed = relaxed_bed(None).await;
+    let client = bed.client("a").await;
+    let fs = &client.0;
+    let file = fs.create(&mut cx(), in_root("sparse"), FILE, 0, None).await.unwrap();
+    let handle = fs.open_created(file, true).unwrap().handle;
+    for n in 0..1000 {
+        fs.write(&mut cx(), handle, Placement::At(100 * n), b"x").await.unwrap();
+    }
+    fs.sync(handle).await.unwrap();
+
+    delegate(&bed, bed.volume, &client).await;
+    let shorten = Changes { size: Some(250), ..Changes::default() };
+    fs.set_attr(&mut cx(), file.id, None, shorten).await.unwrap();
+    assert_eq!(client.stat("sparse").await.unwrap().stored_bytes, 3);
+}
