@@ -40,7 +40,11 @@ impl Profile {
             ..Scope::default()
         };
         let report = Report::new(scope, activities);
-        ensure!(!report.is_empty(), "{} is not a mount of this pool: `millrace top` lists them", self.pod);
+        ensure!(
+            !report.is_empty(),
+            "{} is not the top folder of a running mount of this pool: `millrace top` lists them",
+            self.pod
+        );
         Ok(report)
     }
 

@@ -44,6 +44,9 @@ pub fn prepare(target: &Path) -> io::Result<PathBuf> {
         )));
     }
 
+    if target.exists() && !target.is_dir() {
+        return Err(io::Error::other("it is not a folder"));
+    }
     std::fs::create_dir_all(target)?;
     target.canonicalize()
 }

@@ -14,7 +14,7 @@ fn mistakes_are_named_and_lose_nothing() {
     refused(&pool, "local --state state --mount a --drives 5", "needs 6 drives");
     refused(&pool, "local --state state --mount a --protection raid6", "such as 4+2");
     refused(&pool, "local --state a/state --mount a", "would hide");
-    refused(&pool, "local --state state --mount /dev/null", "cannot mount on /dev/null");
+    refused(&pool, "local --state state --mount /dev/null", "cannot mount on /dev/null: it is not a folder");
 
     pool.start(&["--drives", "3", "--protection", "2+1"]);
     pool.sh("echo kept > a/f");

@@ -42,7 +42,7 @@ fn lists_and_stripes_follow_the_pool() {
         ("stripe a/absent".into(), "No such file"),
         (format!("stripe {}", other.path("a/f").display()), "on another file system"),
         ("stripe --volume absent f".into(), "there is no volume absent"),
-        ("profile state".into(), "not a mount of this pool"),
+        ("profile state".into(), "not the top folder of a running mount"),
         ("drives --cluster x".into(), "cannot be used with"),
     ] {
         fails_with(pool.try_sh(&format!("$MILLRACE {arguments} --state state")), expected);

@@ -41,7 +41,7 @@ fn stats_show_by_kind_and_by_folder_until_they_leave_the_window() {
         assert!(!folder.join(format!("deep/{number}")).exists());
     }
 
-    let seen = profile(&pool, "a");
+    let seen = profile(&pool, "a --window 119");
     let lookups = calls(&seen, "lookup");
     assert!(
         lookups["requests"].as_u64() >= Some(2500) && seen["missingNames"].as_u64() >= Some(2500),
@@ -56,7 +56,7 @@ fn stats_show_by_kind_and_by_folder_until_they_leave_the_window() {
     assert_eq!(seen["folders"][0]["path"], path, "{seen}");
     assert_eq!(topics(&seen), ["ManyStats"]);
 
-    let text = pool.sh("$MILLRACE profile a --state state");
+    let text = pool.sh("$MILLRACE profile a --state state --window 119");
     assert!(text.contains(path) && !text.contains('\x1b'), "{text}");
     assert_eq!(pool.local.as_ref().unwrap().metric(&["deep"]), 0, "no metric names a folder");
 
@@ -99,38 +99,37 @@ fn each_kind_of_work_gets_its_own_advice() {
     for number in 0..210 {
         fs::write(pool.path(&format!("writer/images/{number}.jpg")), "image").unwrap();
     }
-    assert_eq!(topics(&profile(&pool, "writer")), ["TinyFiles"]);
+    assert_eq!(topics(&profile(&pool, "writer --window 119")), ["TinyFiles"]);
     pool.sh("for n in {1..110}; do echo pass > writer/lib/$n.py; done");
     writer.process.terminate();
 
-    let names = ["install", "import", "samples", "random", "append", "one", "two"];
-    let _mounts = names.map(|name| pool.mount(&[name]));
-    pool.sh(
-        "for n in {1..110}; do echo pass > install/site/$n.py; done; cat import/lib/*.py samples/images/*",
-    );
-    pool.sh("for n in {1..110}; do echo $n >> append/log; done");
-    pool.sh("for n in {1..110}; do : > one/out/one-$n; : > two/out/two-$n; done");
+    // Each mount is new, since what counts as many grows with a mount's age.
+    let advice = |name: &str| topics(&profile(&pool, &format!("{name} --window 119"))).join(" ");
+    for (script, expected) in [
+        ("for n in {1..110}; do echo pass > m/site/$n.py; done", "Environment"),
+        ("cat m/lib/*.py", "Environment"),
+        ("cat m/images/*", "SmallSamples"),
+        ("for n in {1..110}; do echo $n >> m/log; done", "AppendLoop"),
+    ] {
+        let mount = pool.mount(&["m"]);
+        pool.sh(script);
+        assert_eq!(advice("m"), expected, "{script}");
+        mount.process.terminate();
+    }
 
     #[repr(align(4096))]
     struct Page([u8; 4096]);
+    let _mounts = ["random", "one", "two"].map(|name| pool.mount(&[name]));
     let records =
         File::options().read(true).custom_flags(libc::O_DIRECT).open(pool.path("random/records")).unwrap();
     let mut random = fastrand::Rng::with_seed(1);
     for _ in 0..1100 {
         records.read_exact_at(&mut Page([0; 4096]).0, 4096 * random.u64(..4096)).unwrap();
     }
+    assert_eq!(advice("random"), "RandomReads");
 
-    let advice = names.map(|name| topics(&profile(&pool, &format!("{name} --window 119"))).join(" "));
-    let expected = [
-        "Environment",
-        "Environment",
-        "SmallSamples",
-        "RandomReads",
-        "AppendLoop",
-        "ContendedFolder",
-        "ContendedFolder",
-    ];
-    assert_eq!(advice, expected);
-    let folder = &profile(&pool, "one")["folders"][0];
+    pool.sh("for n in {1..110}; do : > one/out/one-$n; : > two/out/two-$n; done");
+    assert_eq!(["one", "two"].map(advice), ["ContendedFolder"; 2]);
+    let folder = &profile(&pool, "one --window 3600")["folders"][0];
     assert_eq!(json!([folder["path"], folder["changes"]]), json!(["/out", 110]));
 }

@@ -1,6 +1,6 @@
 //! A volume of relaxed durability, on real mounts.
 
-use std::fs;
+use std::{fs, time::Instant};
 
 use millrace_e2e::{
     node::{Node, Pod},
@@ -22,10 +22,15 @@ fn an_unpacked_tree_takes_few_commits_is_seen_by_another_mount_and_outlasts_its_
         ln -s 1/1 tree/link; ln tree/1/1 tree/hard; tar cf tree.tar tree; head -c 3M /dev/urandom > large");
     let writer = pool.mount(&["w", "--volume", "env"]);
     let reader = pool.mount(&["r", "--volume", "env"]);
+    let began = Instant::now();
     pool.sh("tar xf tree.tar -C w; sync w");
+    let by_the_timer = 10 * (began.elapsed().as_secs() + 1);
     let logged = writer.metric(&["client_logged_changes"]);
     let batches = writer.metric(&["client_log_batches"]);
-    assert!(logged >= 600 && batches * 5 <= logged, "{logged} changes in {batches} batches");
+    assert!(
+        logged >= 600 && batches <= (logged / 5).max(by_the_timer),
+        "{logged} changes in {batches} batches"
+    );
 
     // Each look finds what has just returned, and the writer's kernel then finds what the other mount has changed.
     pool.sh("cp large w/large; mv w/tree/2 w/moved; rm -r w/tree/3; echo new > w/new

@@ -145,7 +145,8 @@ impl FileSystem {
         }
         COMPACTED.with([]).inc_by(runs.iter().map(|run| run.end - run.start).sum());
         // What was just written may merge with the next page's extents.
-        Ok(if page.end < end { start } else { end })
+        let may_merge = runs.last().is_some_and(|run| run.end - run.start <= FRAGMENT_BYTES);
+        Ok(if page.end < end && may_merge { start } else { page.end })
     }
 
     /// Rewrites all that the file has of these blobs, into as few as it can. Returns whether all of it moved.

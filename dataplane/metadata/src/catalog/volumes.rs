@@ -25,7 +25,7 @@ impl Catalog {
                 }
                 Ok(_) => {
                     return Err(Error::Conflict(format!(
-                        "the volume {} exists with another layout, other limits, other tiers or other \
+                        "the volume {} exists with another layout or durability, or with other limits, tiers or \
                          contents",
                         spec.name
                     )));

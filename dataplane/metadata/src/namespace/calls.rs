@@ -163,9 +163,7 @@ impl Namespace {
             }
             Call::Mutate(tenure, ticket, mutation) => {
                 self.sessions.check(tenure)?;
-                let mut reply = self.mutate_once(tenure, ticket, mutation).await?;
-                self.finish_holders_edit(tenure.session, &mut reply).await?;
-                reply
+                self.mutate_once(tenure, ticket, mutation).await?
             }
         })
     }

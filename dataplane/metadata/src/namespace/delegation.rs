@@ -13,8 +13,8 @@
 //!   expires, and that is the price of never dropping the log of one that is only slow.
 //! - No other client can use a cache grant while it lasts. It is given only when all of their terms have run out, which
 //!   also shows that they are idle.
-//! - No file that has a name is left with a pending edit while it lasts, since the holder keeps the attributes that it is
-//!   told, and finishing an edit changes them.
+//! - It is recalled, and is not given, while an edit is pending. The holder keeps the attributes that it is told, and
+//!   finishing an edit changes them.
 //! - Inode numbers that the holder may have used are never given out again.
 //!
 //! # Trade-offs
@@ -29,7 +29,7 @@ use std::time::Duration;
 use millrace_core::ids::{InodeId, SessionId};
 use millrace_engine::Engine;
 use millrace_protocol::{
-    error::{Error, Result},
+    error::Result,
     metadata::{
         Call, Delegated, DelegationStep, MAX_BATCH_CHANGES, MAX_LOG_BATCHES, Mutation, Query, Reply,
         Response, Tenure, is_background,
@@ -53,6 +53,8 @@ const BACKGROUND_REST: Duration = Duration::from_secs(2);
 /// How long `AwaitRecall` is kept waiting. It must be well within the holder's term.
 const LONGEST_WAIT: Duration = Duration::from_millis(500);
 const LONGEST_TERM: Duration = Duration::from_secs(4);
+/// A holder that has not given the delegation back this long after a recall is named in the log.
+const OVERDUE: Duration = Duration::from_secs(5);
 
 static RECALLS: Counter<0> =
     Counter::new("metadata_delegation_recalls", "Delegations of relaxed volumes that were recalled", []);
@@ -74,6 +76,8 @@ struct Watcher {
 pub struct Delegation {
     held: Option<Held>,
     is_recalled: bool,
+    /// When to warn that a recall is still not answered.
+    overdue_at: Option<Instant>,
     /// Whether it has ended since the parked calls were last tried.
     has_just_ended: bool,
     /// Whether the operation in hand is a batch of the log, whose changes can no longer be refused for lack of room.
@@ -99,6 +103,7 @@ impl Delegation {
         Ok(Self {
             held,
             is_recalled: false,
+            overdue_at: None,
             has_just_ended: false,
             is_applying: false,
             watcher: None,
@@ -135,6 +140,7 @@ impl Delegation {
     fn recall(&mut self) {
         if self.held.is_some() && !self.is_recalled {
             self.is_recalled = true;
+            self.overdue_at = Some(Instant::now() + OVERDUE);
             RECALLS.with([]).inc();
         }
     }
@@ -150,6 +156,7 @@ impl Delegation {
             self.rests_until = Instant::now() + self.rest.max(least);
         }
         self.held = None;
+        self.overdue_at = None;
         self.has_just_ended = true;
     }
 }
@@ -183,12 +190,20 @@ impl Namespace {
         Ok(false)
     }
 
-    /// Ends a delegation whose session has ended, and recalls one while the engine is nearly full.
+    /// Ends a delegation whose session has ended, and recalls one while the engine is nearly full or an edit is pending.
     pub(super) async fn tend_delegation(&mut self) -> Result<()> {
         let Some(held) = self.delegation.held else { return Ok(()) };
         if self.sessions.is_live(held.session) {
-            if self.store.engine.nearly_full() {
+            if self.store.engine.nearly_full() || self.has_unfinished {
                 self.delegation.recall();
+            }
+            if self.delegation.overdue_at.take_if(|at| *at <= Instant::now()).is_some() {
+                tracing::warn!(
+                    volume = self.volume.spec.name,
+                    mount = self.sessions.client(held.session),
+                    "a mount of a relaxed volume has not sent its changes, so the other mounts wait until it does or \
+                     its session expires"
+                );
             }
             return Ok(());
         }
@@ -223,25 +238,6 @@ impl Namespace {
             && !self.has_unfinished
             && !self.store.engine.nearly_full()
             && self.grants.lock().void_others(tenure.writer)
-    }
-
-    /// Finishes the edit that a holder's mutation has begun, and brings the reply's attributes up to date with that.
-    pub(super) async fn finish_holders_edit(&mut self, session: SessionId, reply: &mut Reply) -> Result<()> {
-        let (Reply::Attr(attr) | Reply::Copied((_, attr))) = reply else { return Ok(()) };
-        if self.delegation.held_by(session).is_none() || !attr.is_file() {
-            return Ok(());
-        }
-        match self.finished(attr.id).await {
-            Ok(inode) if inode.attr.data_version == attr.data_version => {
-                attr.stored_bytes = inode.attr.stored_bytes;
-                attr.extents = inode.attr.extents;
-            }
-            Ok(_) => {}
-            Err(error @ Error::Unavailable(_)) => return Err(error),
-            // The mutation has been applied, so its reply stands.
-            Err(_) => self.roll_back(),
-        }
-        Ok(())
     }
 
     /// Takes one step, and returns the delegation if the session then has it.

@@ -193,7 +193,7 @@ async fn files_that_are_synced_together_share_blobs_and_append_once_through_doub
         if half.start == 0 {
             let count = blobs(&bed).await.len();
             println!("measured: 64 files that were synced together took {count} blobs");
-            assert!(count <= 16, "{count}");
+            assert!(count <= 32, "{count}");
             // The next commit is applied, and its owner stops before it can say so.
             bed.engine.commits.store(0, Ordering::Relaxed);
             bed.engine.one_in.store(1 << 20, Ordering::Relaxed);

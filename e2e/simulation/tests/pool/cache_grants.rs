@@ -208,6 +208,7 @@ async fn cold_reads_of_a_folder_of_small_files_share_a_few_trips() {
         let reader = bed.client(&format!("r{}", fastrand::u64(..))).await;
         lease(&reader, "missing").await;
         reader.0.attr(&mut cx(), InodeId::ROOT).await.unwrap();
+        let began = Instant::now();
         let used = trips(async {
             for name in &names {
                 assert_eq!(reader.load(name).await.unwrap(), name.as_bytes());
@@ -215,7 +216,7 @@ async fn cold_reads_of_a_folder_of_small_files_share_a_few_trips() {
         })
         .await;
         reader.0.unmount().await.unwrap();
-        used < 30
+        used < 30 + renewals(began)
     })
     .await;
 }

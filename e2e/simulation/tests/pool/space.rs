@@ -149,19 +149,25 @@ async fn merged_overwrites_fill_their_stripes_and_need_no_second_rewrite() {
     bed.volume = bed.catalog.create_volume(spec, None).await.unwrap().volume.id;
     let client = bed.client("a").await;
     let bytes = random_bytes(1, 2 << 20);
-    client.create("file").await.unwrap();
-    let handle = client.open("file").await.unwrap();
-    for (number, block) in bytes.chunks(4096).enumerate().rev() {
-        client.write(handle, number * 4096, block).await.unwrap();
-    }
-    client.0.release(handle).await.unwrap();
 
-    client.0.compact().await;
-    eventually("the blocks are merged", async || client.stat("file").await.unwrap().extents <= 2).await;
-    let blobs = bed.catalog.blobs_of(bed.volume, None).await.unwrap();
-    let stored: u64 = blobs.iter().map(|blob| blob.layout.stored_bytes(blob.len)).sum();
-    assert_eq!(stored, 3 << 20);
-    assert!(client.load("file").await.unwrap() == bytes);
+    // The manager may get to a file first, so any of several will do.
+    eventually("the mount merges a file into two full stripes", async || {
+        let name = fastrand::u64(..).to_string();
+        client.create(&name).await.unwrap();
+        let handle = client.open(&name).await.unwrap();
+        for (number, block) in bytes.chunks(4096).enumerate().rev() {
+            client.write(handle, number * 4096, block).await.unwrap();
+        }
+        client.0.release(handle).await.unwrap();
+        let written = bed.catalog.blobs_of(bed.volume, None).await.unwrap();
+
+        client.0.compact().await;
+        let mut merged = bed.catalog.blobs_of(bed.volume, None).await.unwrap();
+        merged.retain(|blob| !written.contains(blob));
+        assert!(client.load(&name).await.unwrap() == bytes);
+        Vec::from_iter(merged.iter().map(|blob| blob.layout.stored_bytes(blob.len))) == [3 << 19; 2]
+    })
+    .await;
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -19,8 +19,8 @@ const WINDOW: usize = 8;
 const MAX_UNREACHED: usize = 32;
 /// The most directories that are remembered.
 const MAX_UPCOMING: usize = 4096;
-/// A walk that has listed nothing for this long has ended.
-const ENDED_AFTER: Duration = Duration::from_secs(2);
+/// A walk that has listed nothing for this long may have ended.
+const PAUSE: Duration = Duration::from_secs(2);
 
 struct Upcoming {
     directory: InodeId,
@@ -40,8 +40,8 @@ pub struct Walk {
 impl Walk {
     /// Notes a page of a directory's listing, and returns the directories to fetch ahead.
     pub fn note_page(&mut self, directory: InodeId, after: u64, entries: &[Entry]) -> Vec<InodeId> {
-        if self.last_listed.is_some_and(|at| at.elapsed() > ENDED_AFTER) {
-            *self = Self::default();
+        if self.last_listed.is_some_and(|at| at.elapsed() > PAUSE) {
+            self.resume(directory);
         }
         self.last_listed = Some(Instant::now());
 
@@ -57,6 +57,16 @@ impl Walk {
         self.next_page = Some((directory, at + self.upcoming.len() - before));
 
         if is_step { self.choose() } else { Vec::new() }
+    }
+
+    /// Forgets the walk, unless this directory carries it on, as when a program has been copying the last one's files.
+    fn resume(&mut self, directory: InodeId) {
+        if self.upcoming.iter().all(|upcoming| upcoming.directory != directory) {
+            *self = Self::default();
+        }
+        for upcoming in &mut self.upcoming {
+            upcoming.is_fetched = false;
+        }
     }
 
     /// Moves to a directory, and returns whether it was expected.
@@ -134,6 +144,17 @@ mod tests {
     }
 
     #[tokio::test(start_paused = true)]
+    async fn a_slow_walk_is_fetched_ahead_too() {
+        let mut replay = Replay::default();
+        replay.list(0, &Vec::from_iter(1..=50));
+        for directory in 1..=50 {
+            tokio::time::advance(2 * PAUSE).await;
+            replay.list(directory, &[]);
+        }
+        assert_eq!(replay.misses, 2);
+    }
+
+    #[tokio::test(start_paused = true)]
     async fn listings_that_make_no_walk_fetch_little_and_never_crowd_out_a_walk() {
         let mut rng = fastrand::Rng::with_seed(1);
         let mut replay = Replay::default();
@@ -144,7 +165,7 @@ mod tests {
         }
         assert!(replay.fetched.len() < replay.listed / 5, "{} were fetched", replay.fetched.len());
 
-        tokio::time::advance(2 * ENDED_AFTER).await;
+        tokio::time::advance(2 * PAUSE).await;
         replay.misses = 0;
         replay.descend(0, 50, 1);
         assert_eq!(replay.misses, 2);

@@ -13,9 +13,9 @@ use millrace_simulation::{
     helpers::{eventually, random_bytes},
 };
 use millrace_transport::peers::Mode;
-use tokio::time::timeout;
+use tokio::time::{error::Elapsed, timeout};
 
-use super::{FILE, in_root, names, relaxed_bed, save};
+use super::{FILE, STUCK_AFTER, in_root, names, relaxed_bed, save};
 
 const IO_TIMEOUT: Duration = Duration::from_secs(60);
 const FILES: u64 = 30;
@@ -56,7 +56,7 @@ async fn published(client: &Client) -> u64 {
 
 /// Has a client publish files, syncing only the first ten, and stops all of its tasks while the rest are in its log.
 /// Its last change is the kernel's request number 7, which creates `last`.
-async fn publish_and_crash(bed: &Bed, journal: Option<&Path>) {
+async fn publish_and_crash(bed: &Bed, journal: Option<&Path>) -> Result<(), Elapsed> {
     let process = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
     let seed = bed.seed();
     let identity = bed.keys.identity();
@@ -76,14 +76,26 @@ async fn publish_and_crash(bed: &Bed, journal: Option<&Path>) {
         publish_unsynced(&client).await;
         client.0.create(&mut Context::new(7, false), in_root("last"), FILE, 0, None).await.unwrap();
     });
-    rest.await.unwrap();
+    let outcome = timeout(STUCK_AFTER, rest).await;
     tokio::task::spawn_blocking(move || drop(process)).await.unwrap();
+    outcome.map(Result::unwrap)
+}
+
+/// A bed on which that has happened. The client kept its journal in the bed's folder of this name, if any.
+async fn crashed_bed(journal: Option<&str>) -> Bed {
+    for _ in 0..5 {
+        let bed = relaxed_bed(None).await;
+        let journal = journal.map(|name| bed.dir.path().join(name));
+        if publish_and_crash(&bed, journal.as_deref()).await.is_ok() {
+            return bed;
+        }
+    }
+    panic!("changes wait while nothing can commit");
 }
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_node_that_dies_leaves_what_was_synced_and_a_prefix_of_the_rest() {
-    let bed = relaxed_bed(None).await;
-    publish_and_crash(&bed, None).await;
+    let bed = crashed_bed(None).await;
     let client = bed.client("a").await;
     assert!((10..FILES).contains(&published(&client).await));
     assert!(client.create("new").await.unwrap().id.0 > FILES + 2, "a lost file's number is not used again");
@@ -91,9 +103,8 @@ async fn a_node_that_dies_leaves_what_was_synced_and_a_prefix_of_the_rest() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn the_successor_of_a_crashed_daemon_finishes_its_log_and_answers_its_last_request() {
-    let bed = relaxed_bed(None).await;
+    let bed = crashed_bed(Some("journal")).await;
     let journal = bed.dir.path().join("journal");
-    publish_and_crash(&bed, Some(&journal)).await;
 
     let successor = bed.client_with("a", Some(journal), IO_TIMEOUT).await;
     let resent =
@@ -106,9 +117,8 @@ async fn the_successor_of_a_crashed_daemon_finishes_its_log_and_answers_its_last
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_mount_whose_log_was_lost_in_a_crash_is_read_only_and_fails_syncs() {
-    let bed = relaxed_bed(None).await;
+    let bed = crashed_bed(Some("journal")).await;
     let journal = bed.dir.path().join("journal");
-    publish_and_crash(&bed, Some(&journal)).await;
     // As its expiry would, this ends the session.
     bed.client("a").await.0.unmount().await.unwrap();
 
@@ -125,7 +135,7 @@ async fn a_batch_that_was_applied_after_its_call_timed_out_loses_nothing() {
     let bed = relaxed_bed(None).await;
     let client = bed.client_with("a", None, Duration::from_secs(2)).await;
     publish(&client, 0..10).await;
-    client.0.sync_names().await.unwrap();
+    eventually("the log is applied", async || client.0.sync_names().await.is_ok()).await;
 
     let stall = bed.engine.stall.write().await;
     publish(&client, 10..11).await;
@@ -137,6 +147,11 @@ async fn a_batch_that_was_applied_after_its_call_timed_out_loses_nothing() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_mount_whose_session_ends_with_changes_in_its_log_becomes_read_only() {
+    eventually("the session ends before its log is applied", end_session_with_changes_in_its_log).await;
+}
+
+/// Returns false if a stall of the machine has upset the order of events.
+async fn end_session_with_changes_in_its_log() -> bool {
     let bed = relaxed_bed(None).await;
     let client = bed.client("a").await;
     let pool = bed.pool(IO_TIMEOUT).await;
@@ -144,7 +159,9 @@ async fn a_mount_whose_session_ends_with_changes_in_its_log_becomes_read_only() 
     client.0.sync_names().await.unwrap();
 
     let stall = bed.engine.stall.write().await;
-    publish_unsynced(&client).await;
+    if timeout(STUCK_AFTER, publish_unsynced(&client)).await.is_err() {
+        return false;
+    }
     let options = Options { client: "a".into(), journal: None };
     let usurper = tokio::spawn(FileSystem::mount(pool, bed.volume, options));
     // The usurper's call is then ahead of the log's second batch.
@@ -152,12 +169,17 @@ async fn a_mount_whose_session_ends_with_changes_in_its_log_becomes_read_only() 
     drop(stall);
     drop(usurper.await.unwrap());
 
-    assert_eq!(client.0.sync_names().await.unwrap_err().errno(), libc::EIO);
+    let Err(error) = client.0.sync_names().await else {
+        assert_eq!(published(&bed.client("b").await).await, FILES);
+        return false;
+    };
+    assert_eq!(error.errno(), libc::EIO);
     eventually("the mount is read-only", async || {
         client.create("new").await.is_err_and(|error| error.errno() == libc::EROFS)
     })
     .await;
     assert_eq!(client.0.sync_names().await.unwrap_err().errno(), libc::EIO);
+    true
 }
 
 #[tokio::test(flavor = "multi_thread")]
