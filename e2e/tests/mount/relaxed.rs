@@ -66,7 +66,9 @@ fn closed_files_outlive_a_crash_or_an_upgrade_of_the_client_daemon() {
 
         // The daemon ends well within the tenth of a second for which it keeps the last of these.
         let names = Vec::from_iter((0..200).map(|number| number.to_string()));
-        names.iter().for_each(|name| publish(name));
+        for name in &names {
+            publish(name);
+        }
         let client = node.client.take().unwrap();
         if is_crash {
             drop(client);
