@@ -42,6 +42,12 @@ def part_of(pid: int) -> str:
     return PROGRAM
 
 
+def short_name(symbol: str) -> str:
+    """A function's name, with the module or type that it is in."""
+    parts = [part for part in symbol.split("::") if part.isidentifier()]
+    return "::".join(parts[-2:]) or symbol
+
+
 def summarise(recording: Path) -> Profile:
     samples: list[tuple[int, str]] = []
     script = run(["perf", "script", "-i", recording, "-F", "pid,ip,sym"])
@@ -52,7 +58,7 @@ def summarise(recording: Path) -> Profile:
     parts = {pid: part_of(pid) for pid, _ in samples}
     by_part = Counter(parts[pid] for pid, _ in samples)
     by_symbol = Counter(
-        symbol.split("::")[-1]
+        short_name(symbol)
         for pid, symbol in samples
         if parts[pid] != IDLE and symbol != "[unknown]"
     )

@@ -312,8 +312,8 @@ int main(int argc, char **argv)
     if (run == op_exchange && (processes % 2 || count % 2 || file_bytes > BLOCK))
         errx(2, "exchange needs pairs of processes, pairs of paths, and small files");
 
-    for (size_t i = 0; i < BLOCK; i++) /* never seeded, so the same in every run */
-        ((unsigned char *)pattern)[i] = random() >> 8;
+    for (size_t i = 0; i < BLOCK / WORD; i++) /* never seeded, so the same in every run */
+        pattern[i] = random() * 0x9e3779b97f4a7c15;
     tallies = mmap(NULL, processes * sizeof *tallies, PROT_READ | PROT_WRITE,
                    MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     if (tallies == MAP_FAILED)
