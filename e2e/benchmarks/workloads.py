@@ -214,6 +214,10 @@ class Round:
         run(["mkdir", "-p", self.top / name])
         return self.top / name
 
+    def has_kept(self, folder: Path) -> bool:
+        """Whether an earlier round has made a folder that all rounds use."""
+        return folder.name in run(["ls", folder.parent]).split()
+
     def file_name(self, folder: str, index: int) -> str:
         """A name that no other file has, since the name decides the contents."""
         return f"{folder}-{self.number}-{index}"
@@ -336,7 +340,7 @@ class Round:
         """Every system walks the same tree of empty files. All rounds use one copy."""
         tree = self.instance.first / "tree"
         count = self.plan.small_files
-        if "tree" not in run(["ls", self.instance.first]).split():
+        if not self.has_kept(tree):
             self.work("write", self.new_paths("walked", count), 0, COPY_SECONDS)
             run(["mv", self.top / "walked", tree])
         with self.measured(Caches.REMOUNTED):
@@ -428,7 +432,7 @@ class Round:
     def import_cold(self) -> Reading:
         """The interpreter and its libraries are on the mount too. All rounds use one copy."""
         folder = self.instance.first / "conda"
-        if "conda" not in run(["ls", self.instance.first]).split():
+        if not self.has_kept(folder):
             run(["mkdir", folder])
             parts = "".join(f"{part}\n" for part in self.inputs.environment_parts)
             unpack: Command = ["tar", "--no-same-owner", "-C", folder, "-xf"]

@@ -15,7 +15,7 @@ use millrace_e2e::{
 };
 use serde_json::{Value, json};
 
-fn profile(pool: &Pool, arguments: &str) -> Value {
+pub fn profile(pool: &Pool, arguments: &str) -> Value {
     let report = pool.sh(&format!("$MILLRACE profile {arguments} --state state -o json"));
     serde_json::from_str::<Value>(&report).unwrap()["mounts"][0].take()
 }
@@ -24,7 +24,7 @@ fn topics(profile: &Value) -> Vec<&str> {
     profile["advice"].as_array().unwrap().iter().map(|advice| advice["topic"].as_str().unwrap()).collect()
 }
 
-fn calls<'a>(profile: &'a Value, kind: &str) -> &'a Value {
+pub fn calls<'a>(profile: &'a Value, kind: &str) -> &'a Value {
     profile["calls"].as_array().unwrap().iter().find(|calls| calls["kind"] == kind).unwrap()
 }
 

@@ -32,18 +32,18 @@ fn a_random_fault_fetches_a_mebibyte_and_a_mapping_that_is_read_in_order_is_fetc
     fs::write(pool.path("a/f"), &bytes).unwrap();
     pool.sh("cp --reflink=never a/f a/g");
 
-    let mut mapping = Mapping::new(&File::open(pool.path("b/f")).unwrap(), false);
-    for number in 0..20 {
-        let at = (number * 7 % 20) * 3 * MIB + MIB + number * 12_288;
-        assert!(mapping.bytes()[at..][..2048] == bytes[at..][..2048]);
-    }
-    let random = fetched_bytes(&b);
-    // It is 20 MiB, unless a stall has made the client hedge some reads.
-    assert!(random <= 32 * MIB, "{random}");
+    // Each read of 2 KiB may fetch 512 times as much.
+    pool.assert_fetches(20 * 2048, 512.001, |mount| {
+        let mut mapping = Mapping::new(&File::open(mount.join("f")).unwrap(), false);
+        for number in 0..20 {
+            let at = (number * 7 % 20) * 3 * MIB + MIB + number * 12_288;
+            assert!(mapping.bytes()[at..][..2048] == bytes[at..][..2048]);
+        }
+    });
 
     let mut mapping = Mapping::new(&File::open(pool.path("b/g")).unwrap(), false);
     assert!(mapping.bytes()[..16 * MIB] == bytes[..16 * MIB]);
-    eventually("the client is ahead of the kernel", || fetched_bytes(&b) - random >= 20 * MIB);
+    eventually("the client is ahead of the kernel", || fetched_bytes(&b) >= 20 * MIB);
     assert!(mapping.bytes() == bytes);
     pool.assert_fetches(bytes.len(), 1.05, |mount| {
         assert!(Mapping::new(&File::open(mount.join("g")).unwrap(), false).bytes() == bytes);

@@ -6,7 +6,8 @@ use millrace_e2e::{
     pool::{Mount, Pool},
     shell::eventually,
 };
-use serde_json::Value;
+
+use crate::profile::{calls, profile};
 
 const FILES: u64 = 200;
 
@@ -97,9 +98,8 @@ fn a_cold_walk_fetches_each_folder_once_and_ahead_and_sees_later_changes() {
     let count = || pool.sh("find b/tree -type f -size 0 | wc -l");
     let Cost { queries, terms, .. } = cost(&mount, || assert_eq!(count().trim(), "200"));
     assert!(queries <= 41 + 8 + 4 * terms, "{queries} queries in {terms} terms");
-    let seen: Value = serde_json::from_str(&pool.sh("$MILLRACE profile b --state state -o json")).unwrap();
-    let calls = seen["mounts"][0]["calls"].as_array().unwrap();
-    let listings = calls.iter().find(|calls| calls["kind"] == "readdir").unwrap();
+    let seen = profile(&pool, "b");
+    let listings = calls(&seen, "readdir");
     let with_trips = listings["requests"].as_u64().unwrap() - listings["cacheHits"].as_u64().unwrap();
     assert!(with_trips <= 4 + 4 * terms, "{listings} in {terms} terms");
 
