@@ -15,6 +15,8 @@ use std::{
 use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
+use crate::slab;
+
 /// The alignment of buffers, and the unit of O_DIRECT.
 pub const PAGE_BYTES: usize = 4096;
 
@@ -36,12 +38,37 @@ unsafe impl Send for Allocation {}
 // SAFETY: as above; shared references only read.
 unsafe impl Sync for Allocation {}
 
+impl Allocation {
+    /// New zeros: one allocation from the heap, or all the pieces of a slab. `capacity` is a power of two.
+    fn fresh(capacity: usize) -> Vec<Self> {
+        let layout = Layout::from_size_align(capacity, PAGE_BYTES).expect("lengths are bounded");
+        let starts = if is_in_slab(layout) {
+            slab::map(capacity).ok()
+        } else {
+            // SAFETY: the size is not zero.
+            NonNull::new(unsafe { alloc::alloc_zeroed(layout) }).map(|start| vec![start])
+        };
+        let starts = starts.unwrap_or_else(|| alloc::handle_alloc_error(layout));
+        starts.into_iter().map(|start| Self { start, layout, registrations: Mutex::default() }).collect()
+    }
+}
+
+fn is_in_slab(layout: Layout) -> bool {
+    layout.size() >= slab::LEAST_PIECE_BYTES
+}
+
 impl Drop for Allocation {
     fn drop(&mut self) {
         // A device must lose its access before the memory is reused.
         self.registrations.get_mut().clear();
-        // SAFETY: allocated in `Buffer::new` with this layout.
-        unsafe { alloc::dealloc(self.start.as_ptr(), self.layout) }
+        // SAFETY: `fresh` made it in the same way, with this layout.
+        unsafe {
+            if is_in_slab(self.layout) {
+                slab::unmap(self.start, self.layout.size());
+            } else {
+                alloc::dealloc(self.start.as_ptr(), self.layout);
+            }
+        }
     }
 }
 
@@ -51,7 +78,40 @@ struct Idle {
     bytes: usize,
 }
 
-static IDLE: Mutex<Idle> = Mutex::new(Idle { by_size: [const { Vec::new() }; _], bytes: 0 });
+static IDLE: Mutex<Idle> = Mutex::new(Idle::new());
+
+impl Idle {
+    const fn new() -> Self {
+        Self { by_size: [const { Vec::new() }; _], bytes: 0 }
+    }
+
+    fn take(&mut self, capacity: usize) -> Option<Allocation> {
+        let taken = self.by_size[capacity.ilog2() as usize].pop()?;
+        self.bytes -= capacity;
+        Some(taken)
+    }
+
+    /// Keeps allocations, and returns those for which there is then no room. They are of the size that has the most
+    /// idle bytes, so a size that is no longer used cannot crowd out one that is.
+    fn keep(&mut self, allocations: impl IntoIterator<Item = Allocation>) -> Vec<Allocation> {
+        for allocation in allocations {
+            self.bytes += allocation.layout.size();
+            self.by_size[allocation.layout.size().ilog2() as usize].push(allocation);
+        }
+        let mut surplus = Vec::new();
+        while self.bytes > IDLE_LIMIT_BYTES {
+            let fullest = (0..self.by_size.len()).max_by_key(|&log| self.by_size[log].len() << log);
+            surplus.extend(self.take(1 << fullest.expect("there are sizes")));
+        }
+        surplus
+    }
+}
+
+/// Keeps allocations for reuse. Any that are freed instead are freed outside the lock.
+fn recycle(allocations: impl IntoIterator<Item = Allocation>) {
+    let surplus = IDLE.lock().keep(allocations);
+    drop(surplus);
+}
 
 /// Page-aligned bytes. The capacity is a power of two, and at least a page.
 pub struct Buffer {
@@ -64,20 +124,12 @@ impl Buffer {
     /// A buffer of `len` bytes. Its contents may be left over from earlier use.
     pub fn new(len: usize) -> Self {
         let capacity = len.max(PAGE_BYTES).next_power_of_two();
-        let reused = {
-            let mut idle = IDLE.lock();
-            let reused = idle.by_size[capacity.ilog2() as usize].pop();
-            if reused.is_some() {
-                idle.bytes -= capacity;
-            }
-            reused
-        };
+        let reused = IDLE.lock().take(capacity);
         let allocation = reused.unwrap_or_else(|| {
-            let layout = Layout::from_size_align(capacity, PAGE_BYTES).expect("lengths are bounded");
-            // SAFETY: the size is not zero. Zeroing makes every byte initialised.
-            let start = NonNull::new(unsafe { alloc::alloc_zeroed(layout) })
-                .unwrap_or_else(|| alloc::handle_alloc_error(layout));
-            Allocation { start, layout, registrations: Mutex::default() }
+            let mut fresh = Allocation::fresh(capacity);
+            let allocation = fresh.pop().expect("there is at least one");
+            recycle(fresh);
+            allocation
         });
         Self { allocation: Some(allocation), len }
     }
@@ -147,12 +199,7 @@ impl Buffer {
 
 impl Drop for Buffer {
     fn drop(&mut self) {
-        let capacity = self.capacity();
-        let mut idle = IDLE.lock();
-        if idle.bytes + capacity <= IDLE_LIMIT_BYTES {
-            idle.bytes += capacity;
-            idle.by_size[capacity.ilog2() as usize].extend(self.allocation.take());
-        }
+        recycle(self.allocation.take());
     }
 }
 
@@ -229,5 +276,33 @@ mod tests {
         assert_eq!(buffer.as_raw() as usize % PAGE_BYTES, 0);
         buffer.pad_to_page();
         assert_eq!(buffer[9001..], [0; 3 * PAGE_BYTES - 9001]);
+    }
+
+    #[test]
+    fn buffers_of_any_size_never_overlap() {
+        let mut random = fastrand::Rng::with_seed(1);
+        let mut held = Vec::new();
+        for byte in 0..=u8::MAX {
+            let most = 1 << random.u8(10..23);
+            let mut buffer = Buffer::new(random.usize(1..most));
+            assert_eq!(buffer.as_raw() as usize % PAGE_BYTES, 0);
+            buffer.fill(byte);
+            held.push((byte, buffer));
+            if random.bool() {
+                let (byte, buffer) = held.swap_remove(random.usize(..held.len()));
+                assert!(buffer.iter().all(|found| *found == byte));
+            }
+        }
+    }
+
+    #[test]
+    fn a_size_that_is_no_longer_used_makes_room_for_one_that_is() {
+        const OLD: usize = 4 << 20;
+        const NEW: usize = 256 << 10;
+        let mut idle = Idle::new();
+        assert!(idle.keep((0..IDLE_LIMIT_BYTES / OLD).flat_map(|_| Allocation::fresh(OLD))).is_empty());
+        let surplus = idle.keep(Allocation::fresh(NEW));
+        assert_eq!(Vec::from_iter(surplus.iter().map(|freed| freed.layout.size())), [OLD]);
+        assert!(idle.bytes <= IDLE_LIMIT_BYTES && idle.take(NEW).is_some());
     }
 }

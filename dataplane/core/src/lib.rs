@@ -33,3 +33,5 @@ pub mod pool_map;
 pub mod ranges;
 pub mod record;
 pub mod size;
+
+mod slab;

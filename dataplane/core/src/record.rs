@@ -2,7 +2,8 @@
 //!
 //! Stored records give their fields by position, so a new field goes last, has a default, and is left out while
 //! it `is_default`: an earlier build refuses a record with a field too many. Messages give them by name,
-//! so that old and new processes can talk during an upgrade.
+//! so that old and new processes can talk during an upgrade. The exception is a response with a cache grant, which goes
+//! by position.
 
 use serde::{Serialize, de::DeserializeOwned};
 

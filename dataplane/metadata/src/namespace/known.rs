@@ -103,6 +103,14 @@ impl Known {
 
     /// Notes what the engine has under one key.
     pub fn learn(&mut self, key: &[u8], value: Option<&[u8]>) {
+        // Most writes replace a value, which changes no gap.
+        if let Some((value, mark)) = value.zip(self.marks.get_mut(key)) {
+            self.bytes -= mark.weight(key);
+            mark.fact = Fact::Present(value.into());
+            mark.is_used = true.into();
+            self.bytes += mark.weight(key);
+            return self.evict();
+        }
         let fact = value.map_or(Fact::Absent, |value| Fact::Present(value.into()));
         let is_gap_empty = self.at_or_before(key).is_some_and(|(_, mark)| mark.is_gap_empty);
         self.insert(key, Mark { fact, is_gap_empty, is_used: true.into() });

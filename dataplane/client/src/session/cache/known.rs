@@ -47,7 +47,8 @@ struct Node {
 
 #[derive(Default)]
 pub struct Known {
-    nodes: HashMap<InodeId, Node>,
+    /// Boxed, so that a growing table moves and wastes little.
+    nodes: HashMap<InodeId, Box<Node>>,
     /// How many names the directories have in all.
     names: usize,
     /// The floor of every inode, which rises when some are forgotten for room.
@@ -177,7 +178,7 @@ impl Known {
         if grant.stamp <= self.floor || grant.withheld.contains(&inode) {
             return None;
         }
-        let node = self.nodes.entry(inode).or_default();
+        let node: &mut Node = self.nodes.entry(inode).or_default();
         node.latest = node.latest.max(grant.stamp);
         (grant.stamp > node.floor).then_some(node)
     }
@@ -317,7 +318,7 @@ impl Known {
 
     /// Forgets an inode, and refuses from now on what was said of it up to `stamp`.
     pub fn forget(&mut self, inode: InodeId, stamp: Stamp) {
-        let node = self.nodes.entry(inode).or_default();
+        let node: &mut Node = self.nodes.entry(inode).or_default();
         let floor = node.latest.max(stamp);
         let old = std::mem::replace(node, Node { floor, latest: floor, ..Node::default() });
         self.names -= old.directory.map_or(0, |directory| directory.len());
