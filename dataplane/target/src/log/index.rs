@@ -12,6 +12,9 @@ use tokio::time::Instant;
 use super::record::{Placed, Record};
 use crate::backend::BlobFile;
 
+/// A segment is *sparse* if its records take less of it than this.
+const LEAST_LIVE_PERCENT: u64 = 75;
+
 /// One file of the log.
 pub(crate) struct Segment {
     pub number: u64,
@@ -57,8 +60,18 @@ struct Use {
     segment: Arc<Segment>,
     reuse: Reuse,
     records: usize,
+    /// What those records take.
+    live_bytes: u64,
     /// When the segment was made, or last lost a record.
     changed: Instant,
+    /// Whether its records are being moved out because it is sparse.
+    is_emptying: bool,
+}
+
+impl Use {
+    fn is_sparse(&self) -> bool {
+        self.records > 0 && 100 * self.live_bytes < LEAST_LIVE_PERCENT * self.segment.bytes
+    }
 }
 
 #[derive(Default)]
@@ -83,7 +96,14 @@ impl Index {
     }
 
     pub fn add_segment(&mut self, segment: Arc<Segment>, reuse: Reuse) {
-        self.segments.push_back(Use { segment, reuse, records: 0, changed: Instant::now() });
+        self.segments.push_back(Use {
+            segment,
+            reuse,
+            records: 0,
+            live_bytes: 0,
+            changed: Instant::now(),
+            is_emptying: false,
+        });
     }
 
     /// Forgets a segment, and any records in it.
@@ -108,6 +128,7 @@ impl Index {
         }
         let Some(used) = self.use_of(segment) else { return };
         used.records += 1;
+        used.live_bytes += record.stored_bytes();
         let entry = Entry { record, segment: segment.clone(), offset };
         self.entries.insert(entry.blob(), Arc::new(entry));
     }
@@ -123,11 +144,17 @@ impl Index {
         self.entries.remove(&entry.blob());
         let used = self.use_of(&entry.segment).expect("a record is forgotten with its segment");
         used.records -= 1;
+        used.live_bytes -= entry.record.stored_bytes();
+        used.is_emptying &= used.records > 0;
         used.changed = Instant::now();
     }
 
+    fn is_head(&self, used: &Use) -> bool {
+        self.head.as_ref().is_some_and(|head| head.segment.number == used.segment.number)
+    }
+
     fn is_empty(&self, used: &Use) -> bool {
-        used.records == 0 && self.head.as_ref().is_none_or(|head| head.segment.number != used.segment.number)
+        used.records == 0 && !self.is_head(used)
     }
 
     /// The position of the empty segment to write next. It is the latest, so that the others grow old and are deleted.
@@ -193,19 +220,34 @@ impl Index {
         self.segments.remove(position).map(|used| used.segment)
     }
 
-    /// Up to `limit` records of the oldest segment that has any.
-    pub fn oldest(&self, limit: usize) -> Vec<Arc<Entry>> {
-        let Some(oldest) = self.segments.iter().find(|used| used.records > 0) else { return Vec::new() };
-        let entries = self.entries.values().filter(|entry| entry.segment.number == oldest.segment.number);
-        entries.take(limit.min(oldest.records)).cloned().collect()
+    /// The oldest segment that has any records.
+    pub fn oldest(&self) -> Option<Arc<Segment>> {
+        self.segments.iter().find(|used| used.records > 0).map(|used| used.segment.clone())
     }
 
-    /// Makes a segment the youngest, so that the others are emptied before it.
+    /// Chooses a sparse segment that has lost no record for `settled_for`. It stays chosen until it is empty.
+    pub fn choose_sparse(&mut self, settled_for: Duration) -> Option<Arc<Segment>> {
+        let position = self.segments.iter().position(|used| {
+            used.is_emptying
+                || (used.is_sparse() && !self.is_head(used) && used.changed.elapsed() >= settled_for)
+        })?;
+        self.segments[position].is_emptying = true;
+        Some(self.segments[position].segment.clone())
+    }
+
+    /// Up to `limit` of a segment's records.
+    pub fn entries_of(&mut self, segment: &Segment, limit: usize) -> Vec<Arc<Entry>> {
+        let count = self.use_of(segment).map_or(0, |used| used.records.min(limit));
+        let entries = self.entries.values().filter(|entry| entry.segment.number == segment.number);
+        entries.take(count).cloned().collect()
+    }
+
+    /// Makes a segment the youngest, and as if it had just changed, so that the others are emptied before it.
     pub fn postpone(&mut self, segment: &Segment) {
         if let Some(position) = self.segments.iter().position(|used| used.segment.number == segment.number)
             && let Some(used) = self.segments.remove(position)
         {
-            self.segments.push_back(used);
+            self.segments.push_back(Use { changed: Instant::now(), is_emptying: false, ..used });
         }
     }
 }

@@ -2,8 +2,9 @@
 //!
 //! The log is a set of *segments*, which are files that were filled with zeros when they were made. Writing to one
 //! changes nothing that the file system must journal. [`append`] adds [`record`]s to one segment at a time, and the
-//! [`index`] in memory says where each is. [`upkeep`] makes and deletes segments, and moves the oldest shards out to
-//! their blobs' files when the log is nearly full. A shard that the log has no room for goes straight to its file.
+//! [`index`] in memory says where each is. [`upkeep`] makes and deletes segments, and moves shards out to their
+//! blobs' files when the log is nearly full, or their segment has much dead space. A shard that the log has no room for
+//! goes straight to its file.
 //!
 //! A record is deleted by *erasing* it: writing zeros over its first page. The log's contents are therefore just the
 //! records that can be found, in no order. There are no tombstones to keep, a reused segment has no stale records, and
@@ -23,7 +24,7 @@
 //! # Trade-offs
 //!
 //! Opening a drive reads its whole log, and the index takes about 200 bytes for each record, so [`Limits`] bounds the
-//! log's size. A shard that outlives its stay in the log is written twice. One live record keeps its whole segment.
+//! log's size. A shard that outlives its stay in the log is written twice.
 
 mod append;
 mod index;

@@ -1,4 +1,5 @@
-//! Keeping room in the shard log: making segments, deleting those that are not needed, and moving old shards out.
+//! Keeping room in the shard log: making segments, deleting those that are not needed, and moving shards out of
+//! those that are old or sparse.
 //!
 //! A log starts with no segment, and each new segment doubles it, up to a largest size of segment. It grows only while
 //! the drive has twice its reserve free, and gives its empty segments back at once when the drive has less.
@@ -24,6 +25,8 @@ use crate::slot::Slot;
 const INTERVAL: Duration = Duration::from_secs(1);
 /// How long an empty segment is kept for reuse.
 const KEEP_EMPTY_FOR: Duration = Duration::from_secs(60);
+/// How long a sparse segment must have lost no record before the rest move out. While deletions go on, they may empty it.
+const SETTLED_AFTER: Duration = Duration::from_secs(60);
 /// How long the log waits before it tries again to make a segment.
 const GROWTH_RETRY: Duration = Duration::from_secs(10);
 const ZEROS_PER_WRITE: u64 = 1 << 20;
@@ -98,11 +101,19 @@ impl Log {
         if self.index.lock().wants_spare() {
             self.grow().await;
         }
-        let is_nearly_full = self.index.lock().occupied_bytes() > self.limits.high_water_bytes();
-        if is_nearly_full && self.has_free(1, 0)? {
-            return self.move_oldest().await;
+        match self.segment_to_empty()? {
+            Some(segment) => self.move_out_of(&segment).await,
+            None => Ok(Backlog::Empty),
         }
-        Ok(Backlog::Empty)
+    }
+
+    fn segment_to_empty(&self) -> io::Result<Option<Arc<Segment>>> {
+        if self.index.lock().occupied_bytes() > self.limits.high_water_bytes() {
+            return Ok(if self.has_free(1, 0)? { self.index.lock().oldest() } else { None });
+        }
+        // A segment's space comes back only once all of its shards have moved, and they must not fill the drive first.
+        let has_room = self.has_free(1, self.limits.most_segment_bytes)?;
+        Ok(if has_room { self.index.lock().choose_sparse(SETTLED_AFTER) } else { None })
     }
 
     /// Whether the drive has this many times its reserve free, and `bytes` more.
@@ -163,25 +174,27 @@ impl Log {
         Ok(Segment { number, bytes, file })
     }
 
-    /// Moves some of the oldest shards to their blobs' files. One that cannot be moved stays in the log.
-    async fn move_oldest(self: &Arc<Self>) -> Result<Backlog, Error> {
+    /// Moves some of a segment's shards to their blobs' files. One that cannot be moved stays in the log.
+    async fn move_out_of(self: &Arc<Self>, segment: &Segment) -> Result<Backlog, Error> {
         let exclusive = self.exclusive().await;
-        let entries = self.index.lock().oldest(MOVED_AT_ONCE);
+        let entries = self.index.lock().entries_of(segment, MOVED_AT_ONCE);
         let outcomes = join_all(entries.iter().map(|entry| self.copy_to_file(entry))).await;
 
         let mut copied = Vec::new();
-        let mut outcome = Ok(if entries.is_empty() { Backlog::Empty } else { Backlog::More });
+        let mut failure = None;
         for (entry, copying) in entries.iter().zip(outcomes) {
-            if let Err(error) = copying {
-                self.index.lock().postpone(&entry.segment);
-                outcome = Err(error);
-            } else {
-                copied.push(entry.blob());
+            match copying {
+                Ok(()) => copied.push(entry.blob()),
+                Err(error) => failure = Some(error),
             }
+        }
+        if copied.is_empty() {
+            self.index.lock().postpone(segment);
+            return failure.map_or(Ok(Backlog::Empty), Err);
         }
         exclusive.erase(&copied).await?;
         SHARDS.with(["moved"]).inc_by(copied.len() as u64);
-        outcome
+        Ok(Backlog::More)
     }
 
     /// Copies a shard with the checksums that it came with, so that any damage still shows.

@@ -124,7 +124,9 @@ async fn a_scrub_repairs_rot_in_the_shard_log() {
     bed.timing.scrub_interval = Duration::from_secs(1);
     bed.start(0).await;
     eventually("the four are in files", async || {
-        bed.files_on(0).len() == 4 && bed.logged_on(0) == logged[4..]
+        // The sound two follow them after a minute.
+        let left = bed.logged_on(0);
+        bed.files_on(0).len() + left.len() == 6 && (left == logged[4..] || left.is_empty())
     })
     .await;
 

@@ -17,6 +17,7 @@ use crate::{
 
 pub const LIMITS: Limits =
     Limits { total_bytes: 320 << 10, least_segment_bytes: 32 << 10, most_segment_bytes: 64 << 10 };
+pub const CAPACITY_BYTES: u64 = 1 << 30;
 const SECTOR_BYTES: usize = 512;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -215,7 +216,7 @@ impl Backend for Attached {
     }
 
     fn usage(&self) -> io::Result<Usage> {
-        Ok(Usage { disk: 0, capacity_bytes: 1 << 30, free_bytes: self.disk.state().free_bytes })
+        Ok(Usage { disk: 0, capacity_bytes: CAPACITY_BYTES, free_bytes: self.disk.state().free_bytes })
     }
 }
 

@@ -10,11 +10,12 @@ use millrace_core::{
     buffer::{Buffer, PAGE_BYTES},
     checksum::Checksums,
     ids::{BlobId, ShardId, VolumeId, WriterId},
+    pool_map::reserve_bytes,
 };
 use millrace_protocol::target::Error;
 use tokio::time::sleep;
 
-use self::disk::{Counts, Disk, LIMITS, Name};
+use self::disk::{CAPACITY_BYTES, Counts, Disk, LIMITS, Name};
 use super::record::{self, Record};
 use crate::{drive::Drive, slot::Header};
 
@@ -94,6 +95,45 @@ async fn old_shards_move_to_files_and_the_log_shrinks_when_they_are_deleted() {
     drive.remove(&Vec::from_iter((0..100).map(blob))).await.unwrap();
     sleep(Duration::from_secs(70)).await;
     assert!(disk.segment_bytes() <= 2 * LIMITS.most_segment_bytes);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_few_survivors_do_not_keep_their_segments_whether_or_not_the_drive_restarts() {
+    for restarts in [false, true] {
+        let disk = Disk::new(0);
+        let mut drive = disk.open();
+        let bytes = |serial: u64| contents(serial)[..PAGE_BYTES].to_vec();
+        for serial in 0..22 {
+            put(&drive, serial, &bytes(serial)).await.unwrap();
+            sleep(Duration::from_millis(100)).await;
+        }
+        let files = || disk.state().files.keys().filter(|name| matches!(name, Name::Blob(_))).count();
+        sleep(Duration::from_secs(200)).await;
+        assert_eq!(files(), 0, "full segments are left alone");
+        assert!(disk.segment_bytes() > 2 * LIMITS.most_segment_bytes);
+
+        drive.remove(&Vec::from_iter((0..22).filter(|serial| serial % 4 != 0).map(blob))).await.unwrap();
+        if restarts {
+            drop(drive);
+            drive = disk.open();
+        }
+        sleep(Duration::from_secs(50)).await;
+        assert_eq!(files(), 0, "more deletions may yet come");
+        let free_bytes = std::mem::replace(&mut disk.state().free_bytes, reserve_bytes(CAPACITY_BYTES) + 1);
+        sleep(Duration::from_secs(20)).await;
+        assert_eq!(files(), 0, "the survivors' files would fill the drive");
+        disk.state().free_bytes = free_bytes;
+        sleep(Duration::from_secs(70)).await;
+        assert!(disk.segment_bytes() <= 2 * LIMITS.most_segment_bytes, "{}", disk.segment_bytes());
+
+        drop(drive);
+        disk.lose_power();
+        let drive = disk.open();
+        for serial in 0..22 {
+            let expected = if serial % 4 == 0 { Ok(bytes(serial)) } else { Err(Error::NotFound) };
+            assert_eq!(get(&drive, serial, PAGE_BYTES).await, expected);
+        }
+    }
 }
 
 #[tokio::test(start_paused = true)]
