@@ -68,7 +68,9 @@ pub async fn serve(
     let pods = Pods::new(PodMount { target: target.into(), subject }, None, Incidents::default());
     let settings =
         VolumeSettings { group: None, pods, baselines: BaselineFolder::Scratch(scratch), plugin: None };
-    let served = ServedConnection::volume(&mount(source, target)?, None, fs.clone(), settings)?;
+    let options =
+        MountOptions { source, is_unwritable: fs.is_snapshot(), restrictions: Restrictions::default() };
+    let served = ServedConnection::volume(&mount(options, target)?, None, fs.clone(), settings)?;
 
     let ours = mount_at(target)?;
     let _watchdog =
@@ -103,21 +105,21 @@ async fn unmount_if_ours(target: &Path, ours: Option<Mount>) -> io::Result<()> {
     Ok(())
 }
 
-fn mount(source: &str, target: &Path) -> io::Result<Connection> {
+fn mount(options: MountOptions, target: &Path) -> io::Result<Connection> {
     if !geteuid().is_root() {
-        return mount_with_fusermount(source, target);
+        return mount_with_fusermount(options, target);
     }
-    let options = MountOptions { source, is_unwritable: false, restrictions: Restrictions::default() };
     let (connection, mount) = Connection::create(options)?;
     bind::attach(&mount, target)?;
     Ok(connection)
 }
 
 /// `fusermount3` mounts, and sends the device back over the socket that `_FUSE_COMMFD` names: here, its standard input.
-fn mount_with_fusermount(source: &str, target: &Path) -> io::Result<Connection> {
+fn mount_with_fusermount(options: MountOptions, target: &Path) -> io::Result<Connection> {
     let (ours, theirs) = UnixStream::pair()?;
-    let source = source.replace('\\', "\\\\").replace(',', "\\,");
-    let options = format!("fsname={source},subtype=millrace,default_permissions,noatime");
+    let access = if options.is_unwritable { "ro" } else { "rw" };
+    let source = options.source.replace('\\', "\\\\").replace(',', "\\,");
+    let options = format!("{access},fsname={source},subtype=millrace,default_permissions,noatime");
     let output = Command::new("fusermount3")
         .args(["-o", &options, "--"])
         .arg(target)

@@ -22,6 +22,11 @@ fn time(context: &Context, promise: impl FnOnce() -> Option<Instant>) -> Duratio
 }
 
 impl FileSystem {
+    /// Whether the volume cannot change, so that the kernel may keep even its listings, which no recall reaches.
+    pub fn is_snapshot(&self) -> bool {
+        self.session.read().volume.is_snapshot()
+    }
+
     /// For how long the kernel may keep attributes that a query has just returned. The caller must pass them on.
     ///
     /// It is not for a mutation's answer. The kernel takes such attributes in even if it has just been told to forget

@@ -100,13 +100,14 @@ impl Session {
         let Some(until) = names_until else { return };
         let deadline = until + KERNEL_DELAY;
         let could_wait = deadline > Instant::now() + KERNEL_DELAY;
+        let directories = names.iter().map(|stale| stale.parent).collect();
         match timeout_at(deadline, kernel.forget_names(names)).await {
             Ok(Ok(())) => {}
             Ok(Err(error)) => {
                 tracing::debug!(%error, "cannot have the kernel forget names");
                 sleep_until(deadline).await;
             }
-            Err(_) if could_wait => self.cache.lock().promises.become_wary(),
+            Err(_) if could_wait => self.cache.lock().promises.become_wary(directories),
             Err(_) => {}
         }
     }

@@ -87,7 +87,7 @@ pub fn many_changes(activity: &Activity) -> Option<Advice> {
     let text = format!(
         "{waited} creates, removes and renames each waited until they were durable. If one mount at a time \
          does this work, and a crash may lose its last 5 s, use a volume whose StorageClass has `durability: \
-         relaxed`."
+         relaxed`. If this volume is one, another mount keeps interrupting this mount."
     );
     Some(Advice { topic: Topic::RelaxedDurability, text })
 }
@@ -123,8 +123,9 @@ pub fn many_stats(activity: &Activity) -> Option<Advice> {
 pub fn append_loop(activity: &Activity) -> Option<Advice> {
     let opens = activity.tally.signs.appending_opens;
     let text = format!(
-        "Files were opened {opens} times to append to them, and each close waits until the new bytes are \
-         durable. Keep the file open between writes, or gather many records for each append."
+        "Files were opened {opens} times to append to them. Each time takes several requests and, unless the \
+         volume is relaxed, a wait until the new bytes are durable. Keep the file open between writes, or \
+         gather many records for each append."
     );
     is_many(activity, opens, MANY_APPENDS).then_some(Advice { topic: Topic::AppendLoop, text })
 }

@@ -40,7 +40,7 @@ impl Handler for VolumeHandler {
             GetXattr { name, .. } | SetXattr { name, .. } if !is_stored_xattr(name) => {
                 Some(Err(Errno::NOTSUP))
             }
-            OpenDirectory => Some(Ok(Reply::of(&abi::OpenOut::default()))),
+            OpenDirectory => Some(Ok(self.open_directory())),
             // A change to a strict volume's directory is durable before it is answered.
             SyncDirectory if !self.fs.is_relaxed() => Some(Ok(Reply::empty())),
             ReleaseDirectory => Some(Ok(Reply::empty())),

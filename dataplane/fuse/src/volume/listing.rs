@@ -21,6 +21,11 @@ const LEAST_ENTRY_BYTES: u32 = 32;
 const LEAST_ENTRY_PLUS_BYTES: u32 = 160;
 
 impl VolumeHandler {
+    pub(super) fn open_directory(&self) -> Reply {
+        let flags = if self.fs.is_snapshot() { abi::OPEN_CACHE_DIR | abi::OPEN_KEEP_CACHE } else { 0 };
+        Reply::of(&abi::OpenOut { flags, ..Default::default() })
+    }
+
     pub(super) async fn list(
         &self,
         context: &mut Context,

@@ -222,6 +222,33 @@ async fn cold_reads_of_a_folder_of_small_files_share_a_few_trips() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn a_file_that_was_just_written_is_cached_unless_it_changes_under_its_reader() {
+    let bed = Bed::new(3, "2+1", None).await;
+    let writer = bed.client("w").await;
+    let reader = bed.client("r").await;
+    // A stall of the machine can end a term or a contention early, so any of several files will do.
+    eventually("a new file costs one trip, and one that changes a trip each time", async || {
+        lease(&reader, "missing").await;
+        let name = fastrand::u64(..).to_string();
+        let began = Instant::now();
+        writer.save(&name, b"one").await.unwrap();
+        let inode = writer.stat(&name).await.unwrap().id;
+        let look_thrice = async |size: u64| {
+            for _ in 0..3 {
+                assert_eq!(reader.0.attr(&mut cx(), inode).await.unwrap().size, size);
+            }
+        };
+        let when_new = trips(look_thrice(3)).await;
+
+        let shorten = Changes { size: Some(1), ..Changes::default() };
+        writer.0.set_attr(&mut cx(), inode, None, shorten).await.unwrap();
+        let when_changing = trips(look_thrice(1)).await;
+        began.elapsed() < Duration::from_secs(1) && (when_new, when_changing) == (1, 3)
+    })
+    .await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn a_kernel_that_cannot_forget_a_name_is_waited_out() {
     let bed = Bed::new(3, "2+1", None).await;
     let scratch = tempfile::tempdir().unwrap();

@@ -1,6 +1,9 @@
 //! The attributes and names that a kernel has been told that it may keep, so that a recall disturbs no others.
 
-use std::{collections::HashMap, time::Duration};
+use std::{
+    collections::{HashMap, HashSet},
+    time::Duration,
+};
 
 use millrace_core::ids::InodeId;
 use millrace_protocol::{inode::Name, metadata::DirectoryName};
@@ -11,7 +14,7 @@ const REMEMBERED_FOR: Duration = Duration::from_secs(1);
 /// A kernel may keep a name as missing once it has missed this often. Making a file or a folder misses once or twice,
 /// and two nodes that then raced to make one name would each wait out the other's kernel.
 const MISSES_BEFORE_PROMISE: u8 = 3;
-/// After a kernel has had to be waited out, it is promised no name for this long.
+/// After a kernel has had to be waited out, it is promised no name in those directories for this long.
 const WARY_FOR: Duration = Duration::from_secs(30);
 
 /// A name that a kernel must forget.
@@ -48,7 +51,20 @@ pub struct Promises {
     names: HashMap<(InodeId, Name), NamePromise>,
     /// The names of the renames that have no answer yet.
     renaming: Vec<(InodeId, Name)>,
-    wary_until: Option<Instant>,
+    wariness: Option<Wariness>,
+}
+
+/// Where a kernel is promised no name, and until when.
+struct Wariness {
+    /// `None` is everywhere.
+    directories: Option<HashSet<InodeId>>,
+    until: Instant,
+}
+
+impl Wariness {
+    fn covers(&self, directory: InodeId) -> bool {
+        self.until > Instant::now() && self.directories.as_ref().is_none_or(|all| all.contains(&directory))
+    }
 }
 
 fn is_remembered(until: Instant) -> bool {
@@ -75,7 +91,9 @@ impl Promises {
     /// Returns whether the kernel may keep the name.
     pub fn promise_name(&mut self, parent: InodeId, name: &[u8], is_missing: bool, until: Instant) -> bool {
         let key = (parent, Name::from(name));
-        if self.renaming.contains(&key) || self.wary_until.is_some_and(|until| until > Instant::now()) {
+        if self.renaming.contains(&key)
+            || self.wariness.as_ref().is_some_and(|wariness| wariness.covers(parent))
+        {
             return false;
         }
         let promise = self.name(key);
@@ -137,10 +155,13 @@ impl Promises {
         }
     }
 
-    /// Notes that the kernel could not forget a name in time, as when it has the directory locked for a change that is
-    /// itself waiting for a recall.
-    pub fn become_wary(&mut self) {
-        self.wary_until = Some(Instant::now() + WARY_FOR);
+    /// Notes that the kernel could not forget names of these directories in time, as when it has one locked for a change
+    /// that is itself waiting for a recall. Two nodes that go through one tree would be waited out in each of its
+    /// directories, so a second time covers them all.
+    pub fn become_wary(&mut self, directories: HashSet<InodeId>) {
+        let is_first = self.wariness.as_ref().is_none_or(|last| last.until <= Instant::now());
+        self.wariness =
+            Some(Wariness { directories: is_first.then_some(directories), until: Instant::now() + WARY_FOR });
     }
 
     pub fn prune(&mut self) {
@@ -148,5 +169,26 @@ impl Promises {
         self.names.retain(|_, promise| {
             is_remembered(promise.until.unwrap_or(promise.touched).max(promise.touched))
         });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn being_waited_out_costs_other_directories_their_names_only_the_second_time() {
+        let promised = |promises: &mut Promises| {
+            [1, 2, 3].map(|directory| promises.promise_name(InodeId(directory), b"f", false, Instant::now()))
+        };
+        let mut promises = Promises::default();
+        for _ in 0..2 {
+            promises.become_wary([InodeId(1)].into());
+            assert_eq!(promised(&mut promises), [false, true, true]);
+            promises.become_wary([InodeId(2)].into());
+            assert_eq!(promised(&mut promises), [false; 3]);
+            tokio::time::advance(WARY_FOR).await;
+            assert_eq!(promised(&mut promises), [true; 3]);
+        }
     }
 }

@@ -326,6 +326,20 @@ mod tests {
         }
     }
 
+    #[tokio::test(start_paused = true)]
+    async fn later_changes_do_not_put_a_change_off_and_stop_once_it_has_waited_two_seconds() {
+        let mut log = ChangeLog::new(SESSION, None);
+        let began = Instant::now();
+        while log.has_room() {
+            log.push(change(log.last + 1)).unwrap();
+            assert_eq!(log.due(), Some(began + Duration::from_millis(100)));
+            tokio::time::advance(Duration::from_millis(50)).await;
+        }
+        assert_eq!(began.elapsed(), Duration::from_secs(2));
+        log.note_applied(log.last);
+        assert!(log.has_room() && log.due().is_none());
+    }
+
     #[tokio::test]
     async fn a_torn_record_is_left_out_and_damage_or_an_ended_session_is_reported() {
         let folder = tempfile::tempdir().unwrap();

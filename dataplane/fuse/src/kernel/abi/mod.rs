@@ -98,6 +98,7 @@ pub mod set {
 // The bits of `OpenOut::flags`.
 pub const OPEN_DIRECT_IO: u32 = 1 << 0;
 pub const OPEN_KEEP_CACHE: u32 = 1 << 1;
+pub const OPEN_CACHE_DIR: u32 = 1 << 3;
 
 // The bits of `IoIn::io_flags`.
 pub const IO_WRITE_BACK: u32 = 1 << 0;

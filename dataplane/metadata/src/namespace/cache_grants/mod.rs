@@ -14,8 +14,10 @@
 //!   cannot be used beyond the term that was running at the recall, whether or not the recall arrives.
 //! - A recalled grant *fades* until that term ends, and every name that changes meanwhile is recalled by itself. A
 //!   kernel can be made to forget one name, but not all of a directory's.
-//! - An inode that one client has just changed is granted to no other, and one that two have just changed is granted to
-//!   none. A contended inode therefore costs no recalls, and a mutation that waits is not overtaken by new grants.
+//! - A *contended* inode is granted only to the client that has just changed it, and to none if two have. It therefore
+//!   costs no recalls, and a mutation that waits is not overtaken by new grants. A directory is contended for a term
+//!   after any change of its names. Any inode is contended from a change that waits or meets another client's grant,
+//!   until a term passes with no change.
 //!
 //! # Trade-offs
 //!
@@ -59,7 +61,7 @@ impl From<InodeId> for Change {
     }
 }
 
-/// Who has lately changed an inode, or is waiting to.
+/// Who has lately changed a contended inode, or is waiting to.
 struct LastChange {
     latest_writer: WriterId,
     /// Until when a client other than the latest counts as having changed it.
@@ -123,7 +125,7 @@ impl CacheGrants {
         Some(Grant { grantee: grantee.id, stamp, last_recall: grantee.last_recall, ..Grant::default() })
     }
 
-    /// Gives a grant unless another client has just changed the inode, and returns whether it did.
+    /// Gives a grant unless another client has just changed a contended inode, and returns whether it did.
     pub fn grant(&mut self, writer: WriterId, inode: InodeId) -> bool {
         let is_anothers = self.changes.get(&inode).is_some_and(|last| last.keeps_out(writer));
         let Some(grantee) = self.grantees.get_mut(&writer).filter(|_| !is_anothers) else { return false };
@@ -183,7 +185,6 @@ impl CacheGrants {
         let mut is_clear = self.inherited.is_none_or(|until| until <= now);
         let mut recalled = BTreeSet::new();
         for change in changes {
-            self.changes.entry(change.inode).or_insert_with(|| LastChange::first(writer)).note(writer);
             for other in self.others(writer, change.inode).collect::<Vec<_>>() {
                 if self.grantees.get(&other).is_some_and(|grantee| grantee.holds(change.inode)) {
                     self.schedule_expiry(other, change.inode);
@@ -192,6 +193,13 @@ impl CacheGrants {
                     is_clear &= grantee.recall(change, stamp);
                     recalled.insert(other);
                 }
+            }
+        }
+        // Most files are written once and then read, and their readers need not wait a term for a grant.
+        for change in changes {
+            let is_disputed = !is_clear || self.others(writer, change.inode).next().is_some();
+            if is_disputed || change.name.is_some() || self.changes.contains_key(&change.inode) {
+                self.changes.entry(change.inode).or_insert_with(|| LastChange::first(writer)).note(writer);
             }
         }
         for other in recalled {
