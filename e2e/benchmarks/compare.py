@@ -30,7 +30,7 @@ from inputs import Inputs
 from machine import GIB, Failure, Timeout, busy_cores, empty_folder, run
 from profiles import profiled
 from results import Outcome, Profile, Profiled, Results, Run, Started, append
-from rows import NEEDS, STEPS, Group, steps_with_goals, with_needs
+from rows import NEEDS, STEPS, Group, profiled_steps, with_needs
 from systems import SYSTEMS, Instance, Kind, System
 from workloads import FULL, QUICK, Plan, Round
 
@@ -108,14 +108,14 @@ class Bench:
         return seconds
 
     def run_profiles(self, instance: Instance, steps: list[str]) -> None:
-        """Sampling slows the work, so it has a round of its own, of the steps that have goals."""
+        """Sampling slows the work, so it has a round of its own, of some of the steps."""
         system = instance.system.name
 
         def keep(step: str, profile: Profile) -> None:
             append(self.results, Profiled(system, step, profile))
 
         current = Round(instance, self.plan, self.inputs, self.plan.rounds)
-        for step in steps_with_goals(system):
+        for step in profiled_steps(system):
             if step in steps and (step not in NEEDS or NEEDS[step] in current.usable):
                 current.observer = partial(profiled, partial(keep, step))
                 current.run_step(step)

@@ -104,7 +104,9 @@ def with_needs(names: list[str]) -> list[str]:
     return [step for step in STEPS if step in chosen]
 
 
-def steps_with_goals(system: str) -> list[str]:
-    """The steps in which one of Millrace's systems has a goal, with those that they need."""
+def profiled_steps(system: str) -> list[str]:
+    """The steps in which one of Millrace's systems has a goal or waits for etcd, with those that they need."""
     others = ["real_work"] if system == "relaxed" else ["write", "records"]
+    if system == "etcd":
+        others += ["shared", "git_clone", "environment", "untar", "append"]
     return with_needs([row.step for row in ROWS if system in row.goals] + others)

@@ -16,10 +16,15 @@ pub fn scrape(address: &str, token: &str) -> Result<String, String> {
     ))
 }
 
-/// The first series of a metric, which the node's client daemon must export.
-pub fn client_metric(node: u32, name: &str) -> u64 {
+/// The first series of a metric of the node's client daemon. A metric appears when it is first used.
+pub fn try_client_metric(node: u32, name: &str) -> Option<u64> {
     let text = must(scrape(&format!("10.200.0.{}:7403", 10 + node), &metrics_token()));
     let value =
         text.lines().find_map(|line| line.strip_prefix(name)?.rsplit(' ').next()?.parse::<f64>().ok());
-    value.unwrap_or_else(|| panic!("node-{node} does not export {name}")) as u64
+    value.map(|value| value as u64)
+}
+
+/// The first series of a metric, which the node's client daemon must export.
+pub fn client_metric(node: u32, name: &str) -> u64 {
+    try_client_metric(node, name).unwrap_or_else(|| panic!("node-{node} does not export {name}"))
 }

@@ -17,7 +17,7 @@ pub use self::{
     daemons::{administer, crash, on_node, signal, wait_for_pods},
     datasets::{Bucket, DIGEST, S3_ADDRESS},
     manifests::{claim, dataset, dataset_reader, only_node, pod, storage_class, storage_cluster},
-    metrics::{client_metric, metrics_token, scrape},
+    metrics::{client_metric, metrics_token, scrape, try_client_metric},
     namespace::{Namespace, claim_again},
     storage::{
         edit_spec, etcd_members, expect_drained, guard_on, purge_trash, shard_files, try_evicting,

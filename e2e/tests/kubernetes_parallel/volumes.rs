@@ -2,7 +2,8 @@
 
 use millrace_e2e::{
     cluster::{
-        Namespace, administer, claim, claim_again, get, kubectl_millrace, pod, sh, storage_class, try_sh,
+        Namespace, administer, claim, claim_again, get, kubectl_millrace, pod, sh, storage_class,
+        try_client_metric, try_sh,
     },
     shell::{eventually, fails_with, must},
 };
@@ -63,6 +64,23 @@ fn a_claims_size_is_a_quota_that_can_be_raised_in_use() {
     eventually("it has grown", || here.get("pvc/v")["status"]["capacity"]["storage"] == "2Gi");
     assert_eq!(size_kib(), "2097152");
     must(write("more", 100));
+}
+
+#[test]
+#[ignore = "needs the test cluster: make test-kubernetes"]
+fn a_relaxed_class_logs_changes_and_another_node_sees_them_at_once() {
+    let here = Namespace::new("relaxed");
+    let parameters = json!({"cluster": "fast", "durability": "relaxed"});
+    here.apply(&storage_class("relaxed", parameters, "Delete", "Immediate"));
+    here.apply(&claim("v", "relaxed", "1Gi"));
+    here.start(&pod("writer", 1, "v"));
+    here.start(&pod("reader", 2, "v"));
+    // No other test has a relaxed volume.
+    eventually("the writer's changes return before they are durable", || {
+        here.exec("writer", "rm -rf /v/d; mkdir /v/d; for n in $(seq 50); do echo $n > /v/d/$n; done");
+        try_client_metric(1, "millrace_client_logged_changes_total") > Some(0)
+    });
+    assert_eq!(here.exec("reader", "ls /v/d | wc -l; cat /v/d/50"), "50\n50");
 }
 
 #[test]

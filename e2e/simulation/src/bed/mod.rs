@@ -94,6 +94,19 @@ impl Bed {
         bed
     }
 
+    /// Makes a volume like the bed's but for `change`, which becomes the one that the bed's clients mount.
+    pub async fn use_new_volume(
+        &mut self,
+        name: &str,
+        quota_bytes: Option<u64>,
+        change: impl FnOnce(&mut VolumeSpec),
+    ) {
+        let mut spec =
+            VolumeSpec { name: name.into(), ..self.catalog.volume(self.volume).await.unwrap().volume.spec };
+        change(&mut spec);
+        self.volume = self.catalog.create_volume(spec, quota_bytes).await.unwrap().volume.id;
+    }
+
     pub fn drive(&self, node: usize) -> PathBuf {
         self.dir.path().join(node.to_string())
     }

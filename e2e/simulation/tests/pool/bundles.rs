@@ -20,7 +20,7 @@ use millrace_protocol::{
 use millrace_simulation::{
     bed::{Bed, CELL_BYTES},
     client::{Client, cx},
-    helpers::{eventually, random_bytes},
+    helpers::{eventually, in_a_few_tries, random_bytes},
 };
 use millrace_storage_node::config::Timing;
 
@@ -178,6 +178,13 @@ async fn small_files_take_at_most_twice_their_bytes_and_give_the_space_back() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn files_that_are_synced_together_share_blobs_and_append_once_through_doubt() {
+    // Files that a stall of the machine has held up do not wait for each other.
+    in_a_few_tries("64 files take at most 16 blobs", async || append_together_twice().await <= 16).await;
+}
+
+/// Returns how many blobs the first appends took.
+async fn append_together_twice() -> usize {
+    let mut count = 0;
     let bed = idle_bed(None).await;
     let client = bed.client("a").await;
     let handles = open_new(&client, 64).await;
@@ -191,15 +198,15 @@ async fn files_that_are_synced_together_share_blobs_and_append_once_through_doub
         }
         client.0.flush_all().await.unwrap();
         if half.start == 0 {
-            let count = blobs(&bed).await.len();
+            count = blobs(&bed).await.len();
             println!("measured: 64 files that were synced together took {count} blobs");
-            assert!(count <= 32, "{count}");
             // The next commit is applied, and its owner stops before it can say so.
             bed.engine.commits.store(0, Ordering::Relaxed);
             bed.engine.one_in.store(1 << 20, Ordering::Relaxed);
         }
     }
     expect_contents(&bed.client("b").await, 0..64).await;
+    count
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -4,10 +4,7 @@ use std::sync::atomic::Ordering;
 
 use millrace_client::fs::Placement;
 use millrace_engine::Engine;
-use millrace_protocol::{
-    metadata::{Allocation, Changes},
-    volume::VolumeSpec,
-};
+use millrace_protocol::metadata::{Allocation, Changes};
 use millrace_simulation::{
     bed::{Bed, CELL_BYTES},
     client::cx,
@@ -143,10 +140,7 @@ async fn appends_and_overwrites_do_not_have_the_bytes_around_them_written_again(
 #[tokio::test(flavor = "multi_thread")]
 async fn merged_overwrites_fill_their_stripes_and_need_no_second_rewrite() {
     let mut bed = Bed::new(3, "2+1", None).await;
-    let mut spec =
-        VolumeSpec { name: "wide".into(), ..bed.catalog.volume(bed.volume).await.unwrap().volume.spec };
-    spec.layout.cell_bytes = 1 << 20;
-    bed.volume = bed.catalog.create_volume(spec, None).await.unwrap().volume.id;
+    bed.use_new_volume("wide", None, |spec| spec.layout.cell_bytes = 1 << 20).await;
     let client = bed.client("a").await;
     let bytes = random_bytes(1, 2 << 20);
 

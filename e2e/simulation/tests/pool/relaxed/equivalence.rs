@@ -16,7 +16,7 @@ use millrace_simulation::{
     helpers::random_bytes,
 };
 
-use super::{delegate, use_new_volume};
+use super::delegate;
 
 const NAMES: [&[u8]; 4] = [b"a", b"b", b"c", b"d"];
 const ROUNDS: u64 = 3;
@@ -178,9 +178,13 @@ async fn random_calls_give_what_they_do_on_a_strict_volume_and_another_client_se
     let mut bed = Bed::new(3, "2+1", None).await;
     let mut runs = Vec::new();
     for seed in 0..4 {
-        use_new_volume(&mut bed, &format!("strict{seed}"), Durability::Strict, None).await;
+        bed.use_new_volume(&format!("strict{seed}"), None, |spec| spec.tiers.durability = Durability::Strict)
+            .await;
         let strict = bed.client("a").await;
-        use_new_volume(&mut bed, &format!("relaxed{seed}"), Durability::Relaxed, None).await;
+        bed.use_new_volume(&format!("relaxed{seed}"), None, |spec| {
+            spec.tiers.durability = Durability::Relaxed
+        })
+        .await;
         let relaxed = bed.client("a").await;
         runs.push(Mounts { seed, strict, relaxed, observer: bed.client("b").await, volume: bed.volume });
     }

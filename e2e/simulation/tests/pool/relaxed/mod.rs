@@ -3,7 +3,10 @@
 mod equivalence;
 mod failures;
 
-use std::{sync::atomic::Ordering, time::Duration};
+use std::{
+    sync::atomic::Ordering,
+    time::{Duration, Instant},
+};
 
 use futures::FutureExt;
 use millrace_client::{error::Result, fs::Placement};
@@ -11,7 +14,7 @@ use millrace_core::{
     ids::{InodeId, VolumeId},
     record,
 };
-use millrace_engine::Engine;
+use millrace_engine::{Engine, keys::under};
 use millrace_protocol::{
     metadata::{Changes, DirectoryName, NewInode},
     volume::{Durability, VolumeCopy, VolumeSpec},
@@ -19,7 +22,7 @@ use millrace_protocol::{
 use millrace_simulation::{
     bed::Bed,
     client::{Client, cx},
-    helpers::{eventually, random_bytes},
+    helpers::{eventually, in_a_few_tries, random_bytes},
 };
 use tokio::time::{error::Elapsed, timeout};
 
@@ -27,17 +30,9 @@ const FILE: NewInode = NewInode { mode: libc::S_IFREG | 0o644, uid: 0, gid: 0 };
 /// A log takes no more changes once one has waited for 2 s, so a test whose machine stalls must start again after this.
 const STUCK_AFTER: Duration = Duration::from_secs(10);
 
-/// Makes a volume like the bed's, which becomes the one that the bed's clients mount.
-async fn use_new_volume(bed: &mut Bed, name: &str, durability: Durability, quota_bytes: Option<u64>) {
-    let mut spec =
-        VolumeSpec { name: name.into(), ..bed.catalog.volume(bed.volume).await.unwrap().volume.spec };
-    spec.tiers.durability = durability;
-    bed.volume = bed.catalog.create_volume(spec, quota_bytes).await.unwrap().volume.id;
-}
-
 async fn relaxed_bed(quota_bytes: Option<u64>) -> Bed {
     let mut bed = Bed::new(3, "2+1", None).await;
-    use_new_volume(&mut bed, "relaxed", Durability::Relaxed, quota_bytes).await;
+    bed.use_new_volume("relaxed", quota_bytes, |spec| spec.tiers.durability = Durability::Relaxed).await;
     bed
 }
 
@@ -121,7 +116,33 @@ async fn change_while_stalled() -> std::result::Result<(), Elapsed> {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn a_busy_mounts_changes_become_durable_within_five_seconds_with_no_sync() {
+    let bed = relaxed_bed(None).await;
+    let client = bed.client("a").await;
+    in_a_few_tries("a change reaches the engine in time", async || {
+        delegate(&bed, bed.volume, &client).await;
+        let inode = client.create(&fastrand::u64(..).to_string()).await.unwrap().id;
+        let began = Instant::now();
+        let key = [&b"v"[..], &bed.volume.0.to_be_bytes(), b"i", &inode.0.to_be_bytes()].concat();
+        // Each look comes with a change, so the delegation is never idle.
+        eventually("the engine has the file", async || {
+            client.0.set_attr(&mut cx(), InodeId::ROOT, None, Changes::default()).await.unwrap();
+            !bed.engine.scan(under(&key), 1).await.unwrap().is_empty()
+        })
+        .await;
+        began.elapsed() < Duration::from_secs(5) && is_delegated(&bed, bed.volume).await
+    })
+    .await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn files_from_before_the_delegation_are_removed_in_batches_and_their_space_comes_back() {
+    // A stall of the machine can end the delegation.
+    in_a_few_tries("no removal makes a round trip", async || remove_old_files().await == 0).await;
+}
+
+/// Returns how many of the removals had to wait.
+async fn remove_old_files() -> usize {
     let bed = relaxed_bed(None).await;
     let client = bed.client("a").await;
     for n in 0..600 {
@@ -139,18 +160,16 @@ async fn files_from_before_the_delegation_are_removed_in_batches_and_their_space
         let mut removal = Box::pin(tokio::task::unconstrained(client.remove(&name)));
         match (&mut removal).now_or_never() {
             Some(removed) => removed.unwrap(),
-            // A stall of the machine has ended the delegation.
             None => {
                 removal.await.unwrap();
                 waits += 1;
-                delegate(&bed, bed.volume, &client).await;
             }
         }
     }
-    assert!(waits <= 20, "{waits} removals made a round trip");
     let other = bed.client("b").await;
     assert!(names(&other).await.is_empty());
     bed.expect_no_shards().await;
+    waits
 }
 
 #[tokio::test(flavor = "multi_thread")]
