@@ -1,6 +1,6 @@
 //! Never a lost or wrong byte.
 
-use std::{fs, fs::File, io::Write, os::unix::fs::FileExt, path::Path};
+use std::{fs, fs::File, io::Write, os::unix::fs::FileExt, path::Path, time::Instant};
 
 use millrace_e2e::{
     pool::Pool,
@@ -106,10 +106,15 @@ fn beyond_its_parity_a_pool_gives_errors_and_never_wrong_bytes() {
         pool.status()["health"] == "Unavailable" && pool.status()["unwritable"].is_string()
     });
     pool.sh("dd if=a/narrow iflag=direct bs=1M status=none | cmp - narrow");
-    fails_with(
-        pool.try_sh("dd if=/dev/zero of=a/unprotected bs=1M count=8 conv=fsync"),
-        "Input/output error",
-    );
+
+    // A client that last saw three drives up can store stripes of 1+2 one shard short, until it next looks.
+    let began = Instant::now();
+    let write = || pool.try_sh("dd if=narrow of=a/late bs=1M conv=fsync");
+    while write().is_ok() {
+        assert!(began.elapsed().as_secs() < 30, "two drives go on taking writes");
+        pool.sh("dd if=a/late iflag=direct bs=1M status=none | cmp - narrow");
+    }
+    fails_with(write(), "Input/output error");
 }
 
 #[test]
