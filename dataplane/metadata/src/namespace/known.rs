@@ -104,7 +104,9 @@ impl Known {
     /// Notes what the engine has under one key.
     pub fn learn(&mut self, key: &[u8], value: Option<&[u8]>) {
         // Most writes replace a value, which changes no gap.
-        if let Some((value, mark)) = value.zip(self.marks.get_mut(key)) {
+        if let Some(value) = value
+            && let Some(mark) = self.marks.get_mut(key)
+        {
             self.bytes -= mark.weight(key);
             mark.fact = Fact::Present(value.into());
             mark.is_used = true.into();
