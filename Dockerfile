@@ -1,6 +1,7 @@
 # One image for every Millrace process: the binary, etcd, and the few tools that they call.
 ARG BUILD_BASE=docker.io/library/rust:1.95-slim-bookworm
-ARG RUNTIME_BASE=docker.io/library/debian:bookworm-slim
+# Its rdma-core drives Broadcom's 400G cards, which that of Debian 12 does not.
+ARG RUNTIME_BASE=docker.io/library/debian:trixie-slim
 
 FROM ${BUILD_BASE} AS build
 RUN apt-get update && apt-get install -y --no-install-recommends \

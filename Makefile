@@ -8,7 +8,7 @@ DIST ?= dist
 PREFIX ?= /usr/local
 SUITES := unit mount rdma old-kernel kubernetes
 
-.PHONY: build install image dist crds docs demo demo-down chaos bench bench-limits bench-scale bench-operator bench-clones bench-tier bench-datasets lint test test-long test-upgrade test-install $(addprefix test-,$(SUITES) libraries)
+.PHONY: build install image dist crds docs demo demo-down chaos bench bench-limits bench-native bench-model bench-scale bench-operator bench-clones bench-tier bench-datasets lint test test-long test-upgrade test-install $(addprefix test-,$(SUITES) libraries)
 .NOTPARALLEL:
 
 build:
@@ -52,6 +52,15 @@ bench: build
 bench-limits: build
 	e2e/benchmarks/limits.sh
 
+bench-native: build
+	e2e/benchmarks/native.sh
+
+# Its clock is simulated, so the tests' build will do.
+bench-model:
+	scripts/install.sh build
+	cargo build --workspace --all-targets --locked
+	$(CARGO_TARGET_DIR)/debug/examples/fabric
+
 bench-scale: build
 	scripts/install.sh unit
 	cargo build --release --locked --package millrace --example scale
@@ -76,7 +85,7 @@ lint:
 	cargo clippy --workspace --all-targets --locked -- -D warnings
 	shellcheck --external-sources --check-sourced .ci/run scripts/kubectl_complete-millrace $(wildcard scripts/*.sh image/*.sh e2e/*.sh e2e/testbed/*.sh e2e/benchmarks/*.sh)
 	ruff check --no-cache . && ruff format --no-cache --check .
-	mypy --strict --cache-dir=/dev/null --ignore-missing-imports e2e/benchmarks examples
+	mypy --strict --cache-dir=/dev/null --ignore-missing-imports e2e/benchmarks examples python/millrace
 	helm lint --strict charts/millrace
 	helm lint --strict charts/millrace --set sidecars.enabled=true,sidecars.snapshots=true,monitoring.enabled=true
 	promtool test rules e2e/alerts.yaml

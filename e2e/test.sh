@@ -26,8 +26,9 @@ install_and_build() {
     local suite groups=()
     for suite; do
         case $suite in
-            kubernetes | kubernetes-long | chaos) ((EUID != 0)) || groups+=(image cluster) ;;
-            mount | libraries) ((EUID != 0)) || groups+=("$suite") ;;
+            kubernetes | kubernetes-long | chaos) ((EUID != 0)) || groups+=(image cluster package) ;;
+            mount) ((EUID != 0)) || groups+=(mount python package) ;;
+            libraries) ((EUID != 0)) || groups+=(libraries package) ;;
             unit | rdma | old-kernel | old-kernel-long) groups+=("${suite%-long}") ;;
             *) die "unknown suite: $suite" ;;
         esac

@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from millrace.checkpoint import StorageReader, StorageWriter
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -49,7 +50,7 @@ def main(folder: Path, steps: int) -> None:
     (first,) = choice
     if first:
         saved = state()
-        dcp.load(saved, checkpoint_id=folder / str(first))
+        dcp.load(saved, storage_reader=StorageReader(folder / str(first)))
         set_state_dict(
             model,
             optimizer,
@@ -71,7 +72,9 @@ def main(folder: Path, steps: int) -> None:
             if saving:
                 saving.result()
             saving = dcp.async_save(
-                state(), checkpoint_id=folder / str(step), process_group=savers
+                state(),
+                storage_writer=StorageWriter(folder / str(step)),
+                process_group=savers,
             )
     if saving:
         saving.result()

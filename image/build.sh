@@ -10,7 +10,7 @@ set -euo pipefail
 # shellcheck source=scripts/environment.sh
 source "$(dirname "${BASH_SOURCE[0]}")/../scripts/environment.sh"
 image=$1 archive=$2 binary=${3:-}
-readonly BASE=localhost/millrace-base:bookworm
+readonly BASE=localhost/millrace-base:trixie
 export BUILDAH_ISOLATION=chroot
 buildah() { command buildah --root "$MILLRACE_CACHE/containers" --runroot /run/millrace-containers "$@"; }
 scratch=$(mktemp -d "$MILLRACE_CACHE/image.XXXXXX")
@@ -19,7 +19,7 @@ trap 'rm -rf --one-file-system "$scratch"' EXIT
 if ! buildah inspect --type image "$BASE" &>/dev/null; then
     # shellcheck disable=SC2016 # the field is apt's
     mirror=$(apt-get indextargets --format '$(REPO_URI)' 'Origin: Debian' 'Codename: bookworm' | sed -n 1p)
-    debootstrap --variant=minbase bookworm "$scratch/base" ${mirror:+"$mirror"} >"$scratch/log" || { tail "$scratch/log"; exit 1; }
+    debootstrap --variant=minbase trixie "$scratch/base" ${mirror:+"$mirror"} >"$scratch/log" || { tail "$scratch/log"; exit 1; }
     container=$(buildah from scratch)
     buildah add --quiet "$container" "$scratch/base" /
     buildah config --env PATH=/toolchain/bin:/usr/sbin:/usr/bin "$container"

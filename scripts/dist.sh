@@ -16,6 +16,7 @@ scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 
 "$REPOSITORY/image/build.sh" "$image" "$PWD/$name-image.tar" "$binary"
+wheel=$("$REPOSITORY/scripts/wheel.sh" .)
 helm package "$chart" >/dev/null
 {
     printf 'apiVersion: v1\nkind: Namespace\nmetadata:\n  name: millrace-system\n  labels: {pod-security.kubernetes.io/enforce: privileged}\n'
@@ -27,4 +28,4 @@ ln -s millrace "$scratch/$folder/bin/kubectl-millrace"
 install "$REPOSITORY/scripts/kubectl_complete-millrace" "$scratch/$folder/bin"
 (cd "$REPOSITORY" && cp -r --parents README.md CHANGELOG.md CONTRIBUTING.md LICENSE docs examples e2e/benchmarks/peers.sh charts/millrace/monitoring "$scratch/$folder")
 tar -C "$scratch" --owner=0 --group=0 -czf "$folder.tar.gz" "$folder"
-sha256sum "$name-image.tar" "$name.tgz" "$name.yaml" "$folder.tar.gz" | tee SHA256SUMS
+sha256sum "$name-image.tar" "$name.tgz" "$name.yaml" "$folder.tar.gz" "${wheel#./}" | tee SHA256SUMS

@@ -1,8 +1,8 @@
 #!/usr/bin/env bash
 # Installs what a make target needs and this machine lacks: from Debian, else conda-forge, else crates.io.
 #
-#   install.sh GROUP...    build, nextest, lint, unit, mount, libraries, bench, peers, real-work, rdma, old-kernel,
-#                          image, cluster or client
+#   install.sh GROUP...    build, nextest, lint, unit, mount, wheel, package, python, libraries, bench, peers,
+#                          real-work, rdma, old-kernel, image, cluster or client
 set -euo pipefail
 # shellcheck source=scripts/environment.sh
 source "$(dirname "${BASH_SOURCE[0]}")/environment.sh"
@@ -106,7 +106,17 @@ for group; do
             # Unoptimised, it spends far longer making its bytes than the file system does storing them.
             CARGO_PROFILE_DEV_OPT_LEVEL=2 CARGO_PROFILE_DEV_DEBUG_ASSERTIONS=false crate fsx 0.3.2
             ;;
-        libraries) conda_prefix libraries python=3.12 pytorch-cpu numpy safetensors huggingface_hub 'sentence-transformers>=5' 'transformers>=4.50' webdataset ;;
+        wheel) conda maturin maturin ;;
+        package)
+            # The Python package, from its wheel, for PYTHONPATH.
+            debian unzip=unzip
+            wheel=$("$REPOSITORY/scripts/wheel.sh" "$MILLRACE_CACHE/wheel")
+            rm -rf "$MILLRACE_CACHE/package" && unzip -q "$wheel" -d "$MILLRACE_CACHE/package"
+            ;;
+        python)
+            conda_prefix python python=3.12 'pytorch=*=cpu_generic*' numpy safetensors fsspec pyarrow datasets pytest pip
+            ;;
+        libraries) conda_prefix libraries python=3.12 pytorch-cpu numpy fsspec safetensors huggingface_hub 'sentence-transformers>=5' 'transformers>=4.50' webdataset ;;
         bench) debian /usr/bin/time=time; conda minio minio-server; conda rclone rclone ;;
         peers)
             # Debian starts a service as it installs it, unless this hook forbids that.

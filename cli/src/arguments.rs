@@ -3,8 +3,13 @@
 
 use anyhow::Result;
 use clap::{CommandFactory, Parser, Subcommand};
+use millrace_transport::peers::Mode;
 
-use crate::{commands, daemons, options::pod, process::stop_on_signal};
+use crate::{
+    commands, daemons,
+    options::{pod, sizes::SizeOptions},
+    process::stop_on_signal,
+};
 
 /// Storage for GPU training: an erasure-coded file system, and datasets staged on local disks.
 #[derive(Parser)]
@@ -12,6 +17,8 @@ use crate::{commands, daemons, options::pod, process::stop_on_signal};
 pub struct Arguments {
     #[command(subcommand)]
     pub command: Command,
+    #[command(flatten)]
+    pub sizes: SizeOptions,
 }
 
 #[derive(Subcommand)]
@@ -91,7 +98,19 @@ pub enum Command {
 }
 
 impl Command {
-    fn init_logs(&self) {
+    /// The transport of a command that moves data for as long as it runs, or that examines one which does.
+    pub fn transport(&self) -> Option<Mode> {
+        match self {
+            Self::Local(local) => Some(local.client.transport),
+            Self::Mount(mount) => Some(mount.client.transport),
+            Self::Storage(storage) => Some(storage.common.transport),
+            Self::Client(client) => Some(client.common.transport),
+            Self::Doctor(doctor) => Some(doctor.transport),
+            _ => None,
+        }
+    }
+
+    pub fn init_logs(&self) {
         let is_daemon = matches!(
             self,
             Self::Operator(_)
@@ -112,7 +131,6 @@ impl Command {
     }
 
     pub async fn run(self) -> Result<()> {
-        self.init_logs();
         // A local pool first opens its metadata, which turns a panic at a damaged page into an error.
         if !matches!(self, Self::Local(_)) {
             millrace_telemetry::exit_on_panic();

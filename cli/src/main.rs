@@ -12,19 +12,21 @@ mod daemons;
 mod options;
 mod output;
 mod process;
+mod runtime;
 
 use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::Parser;
 
-use crate::arguments::{Arguments, Command};
+use crate::arguments::Arguments;
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-fn run(command: Command) -> Result<()> {
-    let runtime = tokio::runtime::Runtime::new()?;
+fn run(Arguments { command, sizes }: Arguments) -> Result<()> {
+    command.init_logs();
+    let runtime = runtime::start(command.transport(), &sizes)?;
     let outcome = runtime.block_on(command.run());
     // Shutting down would drop the kernel's waiting requests, which answers them with errors. Left
     // unanswered, they go to this process's successor.
@@ -33,10 +35,10 @@ fn run(command: Command) -> Result<()> {
 }
 
 fn main() -> ExitCode {
-    let command = Arguments::parse().command;
+    let arguments = Arguments::parse();
     millrace_transport::keys::install_crypto();
     process::raise_limits();
-    match run(command) {
+    match run(arguments) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("millrace: {error:#}");

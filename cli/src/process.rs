@@ -1,10 +1,9 @@
-//! What is set up for the process as a whole: signals, limits, its NUMA node and its probes.
+//! What is set up for the process as a whole: signals, limits and its probes.
 
 use std::net::SocketAddr;
 
 use anyhow::{Context, Result};
 use millrace_telemetry::access::Access;
-use millrace_transport::{peers::Mode, rdma};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
@@ -43,15 +42,6 @@ pub fn stop_on_signal() -> Result<CancellationToken> {
         std::process::exit(130);
     });
     Ok(stop)
-}
-
-/// Moves the process to the NUMA node of the RDMA devices, unless it will not use them.
-pub fn run_near_devices(transport: Mode) {
-    if transport != Mode::Tcp
-        && let Err(error) = rdma::ports::run_nearby()
-    {
-        tracing::warn!(%error, "cannot move to the NUMA node of the RDMA devices");
-    }
 }
 
 /// Serves the probes in the background, and the metrics to those whom `access` allows.

@@ -153,6 +153,31 @@ pub struct StorageSet {
     /// left untouched and listed in status.unusedDrives.
     #[serde(default)]
     pub drives: Drives,
+    /// Overrides of the sizes that the set's storage daemons take from their hardware.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sizes: Option<Sizes>,
+}
+
+#[derive(JsonSchema, Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Sizes {
+    /// The speed of the links that Millrace uses on a node, all together, in Gbit/s. The other sizes follow it. By default,
+    /// what the node's links report.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 1, max = 25600))]
+    pub link_gbps: Option<i32>,
+    /// How many threads move data.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 1, max = 1024))]
+    pub threads: Option<i32>,
+    /// Each of a daemon's budgets for bytes in flight, from 64Mi to 64Gi. A daemon may use several times as much memory.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(pattern("^((6[4-9]|[7-9][0-9]|[1-9][0-9]{2,3})Mi|([1-9]|[1-5][0-9]|6[0-4])Gi)$"))]
+    pub buffers: Option<String>,
+    /// The most TCP connections for large calls to each address of a storage node.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 1, max = 64))]
+    pub tcp_connections: Option<i32>,
 }
 
 #[derive(KubeSchema, Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -190,6 +215,9 @@ pub struct Clients {
     pub tolerations: Vec<Toleration>,
     /// Where each node stages Datasets, and keeps its local tier.
     pub cache: Cache,
+    /// Overrides of the sizes that client daemons take from their hardware.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sizes: Option<Sizes>,
 }
 
 #[derive(JsonSchema, Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -257,6 +285,9 @@ pub struct Network {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 1, max = 63))]
     pub dscp: Option<i32>,
+    /// Whether RDMA devices may reorder their writes over PCIe, which is much faster on some processors. True by default.
+    #[serde(rename = "relaxedOrdering", skip_serializing_if = "Option::is_none")]
+    pub relaxed_ordering: Option<bool>,
     /// Encrypts the shards that travel over TCP. RDMA is never encrypted, so to cover all of them set transport to TCP.
     pub tls: bool,
     /// What storage and client pods request of a device plugin, such as {"rdma/hca": 1}. They run only on nodes that have it.
@@ -277,6 +308,7 @@ impl Default for Network {
             port: 7400,
             storage: Vec::new(),
             dscp: None,
+            relaxed_ordering: None,
             tls: false,
             devices: BTreeMap::new(),
             attachments: Vec::new(),

@@ -49,7 +49,9 @@ for mib in 256 2048; do
     rate write-fsync 4 $mib "memory$mib" >/dev/null && rate read 4 $mib "memory$mib" >/dev/null
     echo "peak memory with four files of $mib MiB: client $(peak "${processes[0]}"), storage $(peak "${processes[1]}")"
 done
-rm b/memory2048-*
+rate write-fsync 500 6 many >/dev/null && rate read 500 6 many >/dev/null
+echo "peak memory with 500 files of 6 MiB at once: client $(peak "${processes[0]}"), storage $(peak "${processes[1]}")"
+rm b/memory2048-* b/many-*
 
 tc qdisc add dev lo root tbf rate "${LINK_MBIT}mbit" burst 1mb latency 200ms
 link="$LINK_MBIT * 1e6 / 8 / 1048576" written=$(rate write-fsync 1 1024 link)

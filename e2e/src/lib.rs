@@ -13,6 +13,7 @@ pub mod cluster;
 pub mod manual;
 pub mod mapping;
 pub mod mounts;
+pub mod native;
 pub mod node;
 pub mod pool;
 pub mod relay;

@@ -6,9 +6,12 @@ use std::{
     os::unix::fs::PermissionsExt,
     path::PathBuf,
     process::{Child, Command, Stdio},
+    time::Duration,
 };
 
+use millrace_admin::connection::{MetadataClient, Seed};
 use millrace_target::log_folder::logged_shards;
+use millrace_transport::keys::{Keys, install_crypto};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 
@@ -95,13 +98,21 @@ impl Mount {
         stream.read_to_string(&mut reply).map(|_| reply)
     }
 
+    pub fn metrics_address(&self) -> &str {
+        &self.metrics
+    }
+
     /// The sum of the series whose line has all of `words`.
     pub fn metric(&self, words: &[&str]) -> u64 {
+        self.fractional_metric(words) as u64
+    }
+
+    pub fn fractional_metric(&self, words: &[&str]) -> f64 {
         let text = self.get("/metrics").unwrap();
         let series = text
             .lines()
             .filter(|line| !line.starts_with('#') && words.iter().all(|word| line.contains(word)));
-        series.map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap() as u64).sum()
+        series.map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap()).sum()
     }
 }
 
@@ -207,6 +218,17 @@ impl Pool {
     #[track_caller]
     pub fn sh(&self, script: &str) -> String {
         must(self.try_sh(script))
+    }
+
+    /// Asks the metadata server for what no command offers a local pool.
+    pub fn administer<T>(&self, call: impl AsyncFnOnce(MetadataClient) -> T) -> T {
+        install_crypto();
+        let identity = Keys::load(&self.path("state/keys")).unwrap().identity();
+        let seed = Seed::File(self.path("state/endpoint"));
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+        runtime.block_on(async {
+            call(MetadataClient::new(seed, &identity, Duration::from_secs(60)).unwrap()).await
+        })
     }
 
     pub fn status(&self) -> Value {

@@ -25,7 +25,7 @@ fn a_sharded_asynchronous_save_resumes_elsewhere_after_its_node_is_killed() {
     let train = |folder: &str, steps: u32| {
         let torchrun = "$MILLRACE_CACHE/conda/libraries/bin/python -m torch.distributed.run --master-addr 127.0.0.1 --nproc-per-node 2";
         format!(
-            "exec unshare --net --pid --kill-child sh -c 'ip link set lo up; GLOO_SOCKET_IFNAME=lo {torchrun} $REPOSITORY/examples/checkpoints.py {folder} {steps}'"
+            "exec unshare --net --pid --kill-child sh -c 'ip link set lo up; GLOO_SOCKET_IFNAME=lo PYTHONPATH=$MILLRACE_CACHE/package {torchrun} $REPOSITORY/examples/checkpoints.py {folder} {steps}'"
         )
     };
     let training = Process(pool.command(&(train("b/run", 100_000) + " > first.log")).spawn().unwrap());

@@ -142,6 +142,41 @@ spec:
                     default: {}
                     description: The labels that client nodes have. Empty means every node.
                     type: object
+                  sizes:
+                    description: Overrides of the sizes that client daemons take from their hardware.
+                    nullable: true
+                    properties:
+                      buffers:
+                        description: >-
+                          Each of a daemon's budgets for bytes in flight, from 64Mi to 64Gi. A daemon may
+                          use several times as much memory.
+                        nullable: true
+                        pattern: ^((6[4-9]|[7-9][0-9]|[1-9][0-9]{2,3})Mi|([1-9]|[1-5][0-9]|6[0-4])Gi)$
+                        type: string
+                      linkGbps:
+                        description: |-
+                          The speed of the links that Millrace uses on a node, all together, in Gbit/s. The other sizes follow it. By default,
+                          what the node's links report.
+                        format: int32
+                        maximum: 25600.0
+                        minimum: 1.0
+                        nullable: true
+                        type: integer
+                      tcpConnections:
+                        description: The most TCP connections for large calls to each address of a storage node.
+                        format: int32
+                        maximum: 64.0
+                        minimum: 1.0
+                        nullable: true
+                        type: integer
+                      threads:
+                        description: How many threads move data.
+                        format: int32
+                        maximum: 1024.0
+                        minimum: 1.0
+                        nullable: true
+                        type: integer
+                    type: object
                   tolerations:
                     description: Taints that client pods tolerate, besides nvidia.com/gpu.
                     items:
@@ -304,6 +339,12 @@ spec:
                     maximum: 65529.0
                     minimum: 1024.0
                     type: integer
+                  relaxedOrdering:
+                    description: >-
+                      Whether RDMA devices may reorder their writes over PCIe, which is much faster
+                      on some processors. True by default.
+                    nullable: true
+                    type: boolean
                   storage:
                     description: |-
                       A separate network for shards: IPv4 ranges such as 10.1.0.0/16, or interfaces such as ib*. Clients use all of a
@@ -460,6 +501,41 @@ spec:
                         type: string
                       default: {}
                       description: The labels that the set's nodes have. Empty means every node.
+                      type: object
+                    sizes:
+                      description: Overrides of the sizes that the set's storage daemons take from their hardware.
+                      nullable: true
+                      properties:
+                        buffers:
+                          description: >-
+                            Each of a daemon's budgets for bytes in flight, from 64Mi to 64Gi. A daemon may
+                            use several times as much memory.
+                          nullable: true
+                          pattern: ^((6[4-9]|[7-9][0-9]|[1-9][0-9]{2,3})Mi|([1-9]|[1-5][0-9]|6[0-4])Gi)$
+                          type: string
+                        linkGbps:
+                          description: |-
+                            The speed of the links that Millrace uses on a node, all together, in Gbit/s. The other sizes follow it. By default,
+                            what the node's links report.
+                          format: int32
+                          maximum: 25600.0
+                          minimum: 1.0
+                          nullable: true
+                          type: integer
+                        tcpConnections:
+                          description: The most TCP connections for large calls to each address of a storage node.
+                          format: int32
+                          maximum: 64.0
+                          minimum: 1.0
+                          nullable: true
+                          type: integer
+                        threads:
+                          description: How many threads move data.
+                          format: int32
+                          maximum: 1024.0
+                          minimum: 1.0
+                          nullable: true
+                          type: integer
                       type: object
                     tolerations:
                       description: Taints that the set's pods tolerate, besides nvidia.com/gpu.

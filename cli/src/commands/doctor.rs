@@ -4,6 +4,7 @@ use std::{path::PathBuf, time::Duration};
 
 use anyhow::{Result, ensure};
 use clap::Args;
+use millrace_core::sizes::Sizes;
 use millrace_diagnostics::{Finding, Level, machine::Machine, network};
 use millrace_transport::{peers::Mode, rdma};
 
@@ -27,7 +28,7 @@ pub struct Doctor {
     cache_dir: PathBuf,
     /// On this machine: how to reach the drives: Auto, RDMA or TCP
     #[arg(long, env = "MILLRACE_TRANSPORT", default_value = "Auto")]
-    transport: Mode,
+    pub transport: Mode,
     /// On this machine: the DSCP to measure RDMA with [default: the device's]
     #[arg(long, env = "MILLRACE_DSCP", value_parser = clap::value_parser!(u8).range(1..64))]
     dscp: Option<u8>,
@@ -72,6 +73,7 @@ impl Doctor {
             kubelet_dir: (!pod::is_in_pod()).then(|| self.kubelet_dir.clone()),
             cache_dir: self.cache_dir.clone(),
             may_use_rdma: self.transport != Mode::Tcp,
+            sizes: Sizes::current(),
         };
         let mut findings = machine.examine();
         findings.extend(self.examine_network(&machine).await);

@@ -15,7 +15,7 @@ use crate::options::{mount::MountOptions, s3, values};
 #[derive(Args)]
 pub struct Local {
     #[command(flatten)]
-    client: MountOptions,
+    pub client: MountOptions,
     /// Where to mount the volume "default"
     #[arg(long, value_name = "MNT")]
     mount: PathBuf,

@@ -12,7 +12,7 @@ use crate::options::{mount::MountOptions, values};
 #[derive(Args)]
 pub struct Mount {
     #[command(flatten)]
-    client: MountOptions,
+    pub client: MountOptions,
     /// Where to mount
     #[arg(value_name = "MNT")]
     mount: PathBuf,

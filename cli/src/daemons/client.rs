@@ -17,7 +17,7 @@ use crate::options::values;
 #[derive(Args)]
 pub struct Client {
     #[command(flatten)]
-    common: Node,
+    pub common: Node,
     /// A metadata server, or a name for all of them
     #[arg(long, value_name = "HOST:PORT")]
     seed: String,

@@ -8,7 +8,6 @@ use millrace_telemetry::metrics;
 use millrace_transport::{peers::Mode, rdma};
 
 use super::monitoring::Monitoring;
-use crate::process::run_near_devices;
 
 #[derive(Args)]
 pub struct Node {
@@ -35,7 +34,6 @@ impl Node {
     /// Sets the process up for its transport, and starts serving its probes and metrics.
     pub async fn prepare(&self) -> Result<()> {
         metrics::identify(&self.node, self.cluster.as_deref());
-        run_near_devices(self.transport);
         if let Some(dscp) = self.dscp {
             rdma::set_dscp(dscp);
         }

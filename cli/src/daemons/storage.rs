@@ -24,7 +24,7 @@ const READINESS_INTERVAL: Duration = Duration::from_secs(1);
 #[derive(Args)]
 pub struct Storage {
     #[command(flatten)]
-    common: Node,
+    pub common: Node,
     /// Where to serve shards
     #[arg(long, value_name = "IP:PORT")]
     data_address: SocketAddr,

@@ -6,5 +6,6 @@ pub mod location;
 pub mod mount;
 pub mod pod;
 pub mod s3;
+pub mod sizes;
 pub mod source;
 pub mod values;

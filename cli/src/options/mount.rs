@@ -50,7 +50,6 @@ impl MountOptions {
             process::serve_probes(address, Access::Anyone).await?;
             millrace_diagnostics::hardware::watch_node();
         }
-        process::run_near_devices(self.transport);
         Ok(mount_point)
     }
 }

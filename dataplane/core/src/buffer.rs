@@ -6,117 +6,36 @@
 
 use std::{
     alloc::{self, Layout},
-    any::Any,
     ops::{Deref, DerefMut},
-    ptr::NonNull,
     sync::Arc,
 };
 
-use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use crate::slab;
+use crate::{
+    idle::Idle,
+    slab::{Piece, Slab},
+};
 
 /// The alignment of buffers, and the unit of O_DIRECT.
 pub const PAGE_BYTES: usize = 4096;
 
-/// How much freed memory is kept for reuse, with its registrations. It covers a client's write budget, so that a
-/// checkpoint does not begin by faulting its buffers in again.
-const IDLE_LIMIT_BYTES: usize = 128 << 20;
+/// The limit holds until the process installs its [sizes](crate::sizes).
+static IDLE: Idle = Idle::new(320 << 20);
 
-/// A device's registration of a buffer's memory.
-pub type Registration = Arc<dyn Any + Send + Sync>;
-
-struct Allocation {
-    start: NonNull<u8>,
-    layout: Layout,
-    registrations: Mutex<Vec<(usize, Registration)>>,
+pub(crate) fn set_idle_limit(bytes: usize) {
+    IDLE.set_limit(bytes);
 }
 
-// SAFETY: an allocation is plain memory with one owner, like a `Vec<u8>`.
-unsafe impl Send for Allocation {}
-// SAFETY: as above; shared references only read.
-unsafe impl Sync for Allocation {}
-
-impl Allocation {
-    /// New zeros: one allocation from the heap, or all the pieces of a slab. `capacity` is a power of two.
-    fn fresh(capacity: usize) -> Vec<Self> {
-        let layout = Layout::from_size_align(capacity, PAGE_BYTES).expect("lengths are bounded");
-        let starts = if is_in_slab(layout) {
-            slab::map(capacity).ok()
-        } else {
-            // SAFETY: the size is not zero.
-            NonNull::new(unsafe { alloc::alloc_zeroed(layout) }).map(|start| vec![start])
-        };
-        let starts = starts.unwrap_or_else(|| alloc::handle_alloc_error(layout));
-        starts.into_iter().map(|start| Self { start, layout, registrations: Mutex::default() }).collect()
-    }
-}
-
-fn is_in_slab(layout: Layout) -> bool {
-    layout.size() >= slab::LEAST_PIECE_BYTES
-}
-
-impl Drop for Allocation {
-    fn drop(&mut self) {
-        // A device must lose its access before the memory is reused.
-        self.registrations.get_mut().clear();
-        // SAFETY: `fresh` made it in the same way, with this layout.
-        unsafe {
-            if is_in_slab(self.layout) {
-                slab::unmap(self.start, self.layout.size());
-            } else {
-                alloc::dealloc(self.start.as_ptr(), self.layout);
-            }
-        }
-    }
-}
-
-/// Freed allocations, by the logarithm of their size.
-struct Idle {
-    by_size: [Vec<Allocation>; usize::BITS as usize],
-    bytes: usize,
-}
-
-static IDLE: Mutex<Idle> = Mutex::new(Idle::new());
-
-impl Idle {
-    const fn new() -> Self {
-        Self { by_size: [const { Vec::new() }; _], bytes: 0 }
-    }
-
-    fn take(&mut self, capacity: usize) -> Option<Allocation> {
-        let taken = self.by_size[capacity.ilog2() as usize].pop()?;
-        self.bytes -= capacity;
-        Some(taken)
-    }
-
-    /// Keeps allocations, and returns those for which there is then no room. They are of the size that has the most
-    /// idle bytes, so a size that is no longer used cannot crowd out one that is.
-    fn keep(&mut self, allocations: impl IntoIterator<Item = Allocation>) -> Vec<Allocation> {
-        for allocation in allocations {
-            self.bytes += allocation.layout.size();
-            self.by_size[allocation.layout.size().ilog2() as usize].push(allocation);
-        }
-        let mut surplus = Vec::new();
-        while self.bytes > IDLE_LIMIT_BYTES {
-            let fullest = (0..self.by_size.len()).max_by_key(|&log| self.by_size[log].len() << log);
-            surplus.extend(self.take(1 << fullest.expect("there are sizes")));
-        }
-        surplus
-    }
-}
-
-/// Keeps allocations for reuse. Any that are freed instead are freed outside the lock.
-fn recycle(allocations: impl IntoIterator<Item = Allocation>) {
-    let surplus = IDLE.lock().keep(allocations);
-    drop(surplus);
+/// Frees the memory that no buffer has needed since the last call. It is for a timer to call.
+pub fn release_unused() {
+    IDLE.release_unused();
 }
 
 /// Page-aligned bytes. The capacity is a power of two, and at least a page.
 pub struct Buffer {
     /// `None` only while dropping.
-    allocation: Option<Allocation>,
+    piece: Option<Piece>,
     len: usize,
 }
 
@@ -124,14 +43,10 @@ impl Buffer {
     /// A buffer of `len` bytes. Its contents may be left over from earlier use.
     pub fn new(len: usize) -> Self {
         let capacity = len.max(PAGE_BYTES).next_power_of_two();
-        let reused = IDLE.lock().take(capacity);
-        let allocation = reused.unwrap_or_else(|| {
-            let mut fresh = Allocation::fresh(capacity);
-            let allocation = fresh.pop().expect("there is at least one");
-            recycle(fresh);
-            allocation
+        let piece = IDLE.take(capacity).unwrap_or_else(|_| {
+            alloc::handle_alloc_error(Layout::array::<u8>(capacity).expect("lengths are bounded"))
         });
-        Self { allocation: Some(allocation), len }
+        Self { piece: Some(piece), len }
     }
 
     pub fn copy_of(bytes: &[u8]) -> Self {
@@ -140,17 +55,22 @@ impl Buffer {
         buffer
     }
 
-    fn allocation(&self) -> &Allocation {
-        self.allocation.as_ref().expect("present until dropped")
+    fn piece(&self) -> &Piece {
+        self.piece.as_ref().expect("present until dropped")
     }
 
     pub fn capacity(&self) -> usize {
-        self.allocation().layout.size()
+        self.piece().len
     }
 
     /// The buffer's address, for the kernel or a device to fill. The caller must not touch the bytes meanwhile.
     pub fn as_raw(&self) -> *mut u8 {
-        self.allocation().start.as_ptr()
+        self.piece().start()
+    }
+
+    /// The slab that the buffer is cut from, which is what a device registers.
+    pub fn slab(&self) -> &Slab {
+        &self.piece().slab
     }
 
     /// Changes the length, and leaves the bytes as they are.
@@ -180,26 +100,13 @@ impl Buffer {
         self.len = start.next_multiple_of(PAGE_BYTES);
         self[start..].fill(0);
     }
-
-    /// This memory's registration with `device`, made on first use and kept while the memory is pooled.
-    pub fn registration<E>(
-        &self,
-        device: usize,
-        register: impl FnOnce() -> Result<Registration, E>,
-    ) -> Result<Registration, E> {
-        let mut registrations = self.allocation().registrations.lock();
-        if let Some((_, known)) = registrations.iter().find(|(key, _)| *key == device) {
-            return Ok(known.clone());
-        }
-        let made = register()?;
-        registrations.push((device, made.clone()));
-        Ok(made)
-    }
 }
 
 impl Drop for Buffer {
     fn drop(&mut self) {
-        recycle(self.allocation.take());
+        if let Some(piece) = self.piece.take() {
+            IDLE.keep(piece);
+        }
     }
 }
 
@@ -207,7 +114,7 @@ impl Deref for Buffer {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
-        // SAFETY: `len` is within the allocation, all of which is initialised.
+        // SAFETY: `len` is within the piece, all of which is initialised.
         unsafe { std::slice::from_raw_parts(self.as_raw(), self.len) }
     }
 }
@@ -235,24 +142,28 @@ impl From<Buffer> for bytes::Bytes {
 #[derive(Clone)]
 pub struct Budget {
     semaphore: Arc<Semaphore>,
-    limit_bytes: u32,
+    limit_bytes: usize,
 }
 
 /// Some of a [`Budget`]. It is given back when dropped.
 pub type Share = OwnedSemaphorePermit;
 
 impl Budget {
-    pub fn new(limit_bytes: u32) -> Self {
-        Self { semaphore: Arc::new(Semaphore::new(limit_bytes as usize)), limit_bytes }
+    pub fn new(limit_bytes: usize) -> Self {
+        Self { semaphore: Arc::new(Semaphore::new(limit_bytes)), limit_bytes }
     }
 
     /// A request for more than the whole budget gets the whole budget, rather than waiting for ever.
     fn clamp(&self, bytes: usize) -> u32 {
-        bytes.min(self.limit_bytes as usize) as u32
+        bytes.min(self.limit_bytes).try_into().unwrap_or(u32::MAX)
     }
 
     pub async fn take(&self, bytes: usize) -> Share {
         self.semaphore.clone().acquire_many_owned(self.clamp(bytes)).await.expect("never closed")
+    }
+
+    pub fn free_bytes(&self) -> usize {
+        self.semaphore.available_permits()
     }
 
     pub fn try_take(&self, bytes: usize) -> Option<Share> {
@@ -293,16 +204,5 @@ mod tests {
                 assert!(buffer.iter().all(|found| *found == byte));
             }
         }
-    }
-
-    #[test]
-    fn a_size_that_is_no_longer_used_makes_room_for_one_that_is() {
-        const OLD: usize = 4 << 20;
-        const NEW: usize = 256 << 10;
-        let mut idle = Idle::new();
-        assert!(idle.keep((0..IDLE_LIMIT_BYTES / OLD).flat_map(|_| Allocation::fresh(OLD))).is_empty());
-        let surplus = idle.keep(Allocation::fresh(NEW));
-        assert_eq!(Vec::from_iter(surplus.iter().map(|freed| freed.layout.size())), [OLD]);
-        assert!(idle.bytes <= IDLE_LIMIT_BYTES && idle.take(NEW).is_some());
     }
 }

@@ -32,6 +32,9 @@ pub mod placement;
 pub mod pool_map;
 pub mod ranges;
 pub mod record;
+pub mod shared;
 pub mod size;
+pub mod sizes;
+pub mod slab;
 
-mod slab;
+mod idle;

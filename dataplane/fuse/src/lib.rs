@@ -4,6 +4,7 @@
 //! |---|---|
 //! | `kernel` | the protocol, and a server that can stop and be succeeded |
 //! | `volume`, `dataset` | the two handlers, which turn requests into calls |
+//! | `native` | reads and writes that pass the kernel by, through shared memory |
 //! | `served` | a connection's server and handler together, from their start to the hand-over |
 //! | `page_cache` | having the kernel drop the pages and names that another mount has changed |
 //! | `pods`, `meter`, `incidents` | which pod a request is from, and what is counted and reported for it |
@@ -28,6 +29,7 @@ pub mod foreground;
 mod incidents;
 mod kernel;
 mod meter;
+mod native;
 mod page_cache;
 mod pods;
 mod recorder;

@@ -9,14 +9,17 @@ use std::{
     time::{Duration, Instant},
 };
 
+use futures::FutureExt;
 use lru::LruCache;
-use millrace_core::clock::unix_seconds;
+use millrace_client::fs::FileSystem;
+use millrace_core::{buffer::Budget, clock::unix_seconds, sizes::Sizes};
 use millrace_handover::{
     pod_mounts::{PodMount, PodMounts, Subject},
     run_dir::mount_name,
 };
 use millrace_protocol::dataset::cache_report::Incident;
 use parking_lot::Mutex;
+use tokio::sync::Semaphore;
 
 use crate::{
     incidents::Incidents,
@@ -32,18 +35,48 @@ const REMEMBERED_THREADS: NonZeroUsize = NonZeroUsize::new(4096).expect("not zer
 /// How long a thread's pod is remembered. Its number can go to a thread of another pod.
 const THREAD_LIFE: Duration = Duration::from_secs(10);
 const REFRESH_INTERVAL: Duration = Duration::from_secs(1);
+/// The most native channels that one pod may have to one mount.
+const MAX_CHANNELS: usize = 256;
+const RESERVE_BYTES: usize = 4 << 20;
 
 pub(crate) struct Pod {
     mount: PodMount,
     /// What stands for the pod's mount in the names of its spools.
     pub mount_name: Arc<str>,
     pub meter: Arc<Meter>,
+    pub native: NativeLimits,
+}
+
+/// What keeps one pod's native calls from starving another's.
+pub(crate) struct NativeLimits {
+    /// A permit for each channel that the pod may have.
+    pub channels: Arc<Semaphore>,
+    /// The most of the node's budget that its requests may have.
+    pub memory: Budget,
+    /// What its requests may have besides, when other pods' are stuck and have all of that budget.
+    pub reserve: Budget,
 }
 
 impl Pod {
     fn new(mount: PodMount, places: &Arc<Places>) -> Arc<Self> {
         let meter = Meter::new(&mount.subject, MountKind::Volume, places.clone());
-        Arc::new(Self { mount_name: mount_name(&mount.target).into(), meter, mount })
+        let native = NativeLimits {
+            channels: Arc::new(Semaphore::new(MAX_CHANNELS)),
+            memory: Budget::new(Sizes::current().client_bytes / 2),
+            reserve: Budget::new(RESERVE_BYTES),
+        };
+        Arc::new(Self { mount_name: mount_name(&mount.target).into(), meter, native, mount })
+    }
+
+    /// Waits until the volume's limits allow a request of this size.
+    pub async fn await_limits(&self, fs: &FileSystem, bytes: u32) {
+        if let Some(throttle) = fs.throttle()
+            && throttle.admit(bytes).now_or_never().is_none()
+        {
+            let began = Instant::now();
+            throttle.admit(bytes).await;
+            self.meter.count_throttled(began.elapsed());
+        }
     }
 
     /// Whether these paths of control groups have the pod's UID. The systemd driver writes that with underscores.

@@ -11,6 +11,7 @@ use tokio_util::sync::CancellationToken;
 use crate::{
     dataset::DatasetHandler,
     kernel::server::{Server, Succession},
+    native::Native,
     page_cache::{PageCache, PluginAddress},
     pods::Pods,
     volume::VolumeHandler,
@@ -38,6 +39,7 @@ pub struct ServedConnection {
 /// What the hand-over of a volume's connection must stop and flush.
 struct ServedVolume {
     fs: Arc<FileSystem>,
+    native: Arc<Native>,
     /// See [`PageCache::invalidating`].
     invalidating: Arc<RwLock<()>>,
     /// See [`VolumeHandler::leaving`].
@@ -70,10 +72,17 @@ impl ServedConnection {
         fs.use_page_cache(Arc::new(page_cache), baselines);
 
         let leaving = CancellationToken::new();
-        let handler =
-            VolumeHandler { fs: fs.clone(), server: server.clone(), group, pods, leaving: leaving.clone() };
+        let native = Native::new(fs.clone());
+        let handler = VolumeHandler {
+            fs: fs.clone(),
+            server: server.clone(),
+            group,
+            pods,
+            native: native.clone(),
+            leaving: leaving.clone(),
+        };
         server.start(Arc::new(handler), succession)?;
-        Ok(Self { server, volume: Some(ServedVolume { fs, invalidating, leaving }) })
+        Ok(Self { server, volume: Some(ServedVolume { fs, native, invalidating, leaving }) })
     }
 
     /// Starts serving a Dataset's revision, or takes over from an earlier server.
@@ -93,6 +102,9 @@ impl ServedConnection {
     /// Returns once the kernel has ended the connection.
     pub async fn ended(&self) {
         self.server.ended().await;
+        if let Some(volume) = &self.volume {
+            volume.native.stop().await;
+        }
     }
 
     /// Stops taking requests, flushes, and leaves whatever is still unanswered to a successor.
@@ -117,6 +129,7 @@ impl ServedConnection {
 
         // Writes that are still waiting could have what the flush needs.
         volume.leaving.cancel();
+        volume.native.stop().await;
         let first_flush = volume.fs.flush_all().await;
         self.finish_requests().await;
 

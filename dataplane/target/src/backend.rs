@@ -49,6 +49,8 @@ pub trait BlobFile: Send + Sync {
     }
     /// Writes two buffers back to back. They are durable only after a flush.
     async fn write(&self, offset: u64, buffers: [Buffer; 2]) -> io::Result<()>;
+    /// Says that writes will come in any order, up to `len`. The file may then grow to that, with a hole.
+    async fn expect_writes(&self, _len: u64) {}
     /// Frees a range, which then reads as zeros.
     async fn punch(&self, offset: u64, len: u64) -> io::Result<()>;
     /// Makes the file's bytes and its name durable. `NotFound` means that it has been removed.

@@ -40,6 +40,8 @@ use crate::{
 const MAX_IO_ERRORS: u32 = 32;
 /// How many damaged blobs a drive remembers. The scrub finds any others.
 const MAX_DAMAGED: usize = 4096;
+/// A blob that has come to this stripe is being streamed.
+const MANY_STRIPES: u32 = 4;
 
 /// Who is writing.
 #[derive(Clone, Copy, PartialEq)]
@@ -258,6 +260,9 @@ impl Drive {
             return Err(Error::Conflict);
         }
 
+        if id.stripe >= MANY_STRIPES {
+            file.expect_writes(slot.end_of_last()).await;
+        }
         bytes.pad_to_page();
         self.is_written.store(true, Ordering::Relaxed);
         let written = file.write(slot.offset, [slot.encode_header(&header), bytes]).await;

@@ -26,6 +26,9 @@ use crate::{
 /// The least that `mkfs.xfs` accepts.
 const MIN_DEVICE_BYTES: u64 = 300 << 20;
 
+/// The features that Linux 5.14 can mount. Later versions of `mkfs.xfs` turn on others unless they are told not to.
+const XFS_FEATURES: [&str; 4] = ["-m", "crc=1,finobt=1,bigtime=1,inobtcount=1,rmapbt=0", "-i", "nrext64=0"];
+
 /// Opens a folder as a drive, labelling it first if it is blank.
 pub fn folder(root: &Path, pool: PoolId) -> Result<Drive, OpenError> {
     if Folder::is_blank(root)? {
@@ -86,7 +89,8 @@ fn attach(device: &Device, uuid: Uuid, mount_root: &Path) -> io::Result<PathBuf>
     let is_mounted = fs::metadata(&root)?.dev() == fs::metadata(&device.local_path)?.rdev();
     if !is_mounted {
         let flags = MountFlags::NOATIME | MountFlags::NODEV | MountFlags::NOSUID | MountFlags::NOEXEC;
-        mount(&device.local_path, &root, "xfs", flags, None)
+        // XFS trims what is deleted in the background, and ignores the option on a drive that cannot.
+        mount(&device.local_path, &root, "xfs", flags, Some(c"discard"))
             .map_err(|error| io::Error::other(format!("cannot mount its XFS file system: {error}")))?;
     }
     Ok(root)
@@ -101,6 +105,7 @@ fn format(device: &Device, uuid: Uuid) -> io::Result<()> {
     // Without -f, mkfs.xfs makes its own check that the device is unused.
     let output = Command::new("mkfs.xfs")
         .args(["-q", "-K", "-L", probe::XFS_LABEL, "-m", &format!("uuid={uuid}")])
+        .args(XFS_FEATURES)
         .arg(&device.local_path)
         .output()
         .map_err(|error| io::Error::other(format!("cannot run mkfs.xfs (install xfsprogs): {error}")))?;

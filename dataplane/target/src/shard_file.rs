@@ -8,14 +8,18 @@ use std::{
 };
 
 use async_trait::async_trait;
-use millrace_core::buffer::Buffer;
+use millrace_core::buffer::{Buffer, PAGE_BYTES};
 use rustix::fs::FallocateFlags;
+use tokio::sync::OnceCell;
 
 use crate::{
     backend::BlobFile,
     direct_io::{DirectIo, blocking},
     flush::Flusher,
 };
+
+/// The `f_type` of XFS.
+const XFS: u64 = 0x5846_5342;
 
 pub(crate) struct ShardFile {
     io: Arc<DirectIo>,
@@ -24,11 +28,13 @@ pub(crate) struct ShardFile {
     parent: Arc<Flusher>,
     /// Set once the file's name is known to be durable.
     named: OnceLock<()>,
+    /// Set once the file has been given its full size, if it needs that.
+    grown: OnceCell<()>,
 }
 
 impl ShardFile {
     pub fn new(file: File, parent: Arc<Flusher>, io: Arc<DirectIo>) -> Self {
-        Self { io, flusher: Flusher::new(file), parent, named: OnceLock::new() }
+        Self { io, flusher: Flusher::new(file), parent, named: OnceLock::new(), grown: OnceCell::new() }
     }
 }
 
@@ -52,6 +58,21 @@ impl BlobFile for ShardFile {
 
     async fn write(&self, offset: u64, buffers: [Buffer; 2]) -> io::Result<()> {
         self.io.write(&self.flusher.file, offset, buffers).await
+    }
+
+    /// On XFS, a direct write that begins beyond the end of its file waits for all of the file's other I/O. Allocating the
+    /// last page moves the end, and can never cut anything off. If that fails, the writes are only slower.
+    async fn expect_writes(&self, len: u64) {
+        let grow = async || {
+            let file = self.flusher.file.clone();
+            if rustix::fs::fstatfs(&file).is_ok_and(|stats| stats.f_type as u64 == XFS) {
+                let page = PAGE_BYTES as u64;
+                let allocate =
+                    move || rustix::fs::fallocate(&file, FallocateFlags::empty(), len - page, page);
+                let _ = blocking(move || Ok(allocate()?)).await;
+            }
+        };
+        self.grown.get_or_init(grow).await;
     }
 
     async fn punch(&self, offset: u64, len: u64) -> io::Result<()> {

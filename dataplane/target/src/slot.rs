@@ -88,6 +88,11 @@ impl Slot {
         self.header_bytes as u64 + u64::from(self.cell_bytes)
     }
 
+    /// Where the last slot that a blob with these cells can have ends.
+    pub fn end_of_last(self) -> u64 {
+        MAX_BLOB_BYTES.div_ceil(self.cell_bytes.into()) * self.total_bytes()
+    }
+
     pub fn encode_header(self, header: &Header) -> Buffer {
         let body = record::stored(header);
         let mut buffer = Buffer::new(self.header_bytes);

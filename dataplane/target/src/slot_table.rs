@@ -3,11 +3,10 @@
 use std::{collections::BTreeSet, num::NonZeroUsize, sync::Arc};
 
 use lru::LruCache;
+use millrace_core::sizes::Sizes;
 use parking_lot::Mutex;
 
 use crate::slot::{Header, SlotId};
-
-const CACHED_HEADERS: NonZeroUsize = NonZeroUsize::new(2048).expect("not zero");
 
 pub(crate) struct SlotTable {
     locked: Mutex<BTreeSet<SlotId>>,
@@ -23,7 +22,10 @@ pub(crate) struct SlotLock {
 
 impl SlotTable {
     pub fn new() -> Arc<Self> {
-        Arc::new(Self { locked: Mutex::default(), headers: LruCache::new(CACHED_HEADERS).into() })
+        // A cache that is made with its capacity takes the room for that at once.
+        let mut headers = LruCache::unbounded();
+        headers.resize(NonZeroUsize::new(Sizes::current().drive_headers).expect("not zero"));
+        Arc::new(Self { locked: Mutex::default(), headers: headers.into() })
     }
 
     /// Locks a slot, unless it is locked already.

@@ -1,39 +1,94 @@
 //! Sharing a server's memory among its connections, so that requests which are stuck do not stall the rest.
 //!
-//! A request takes its bytes from its connection's budget and from the server's. One that is *overdue* moves its part
-//! of the server's to a reserve, if that has room. So dead clients, each kept to its connection's budget, and hung
+//! A request takes its bytes from its route's budget and from the server's. One that is *overdue* moves its part
+//! of the server's to a reserve, if that has room. So dead clients, each kept to its own budget, and hung
 //! drives, which the handler stops giving requests to, use up the reserve before they slow anyone else.
+//!
+//! Small requests have a budget of their own, so that they never wait in line behind large ones.
 
-use std::{pin::pin, sync::Arc, time::Duration};
+use std::{
+    collections::HashMap,
+    pin::pin,
+    sync::{Arc, Weak},
+    time::Duration,
+};
 
-use millrace_core::buffer::{Budget, Share};
+use millrace_core::{
+    buffer::{Budget, Share},
+    sizes::Sizes,
+};
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
 use tokio::{
     sync::{OwnedSemaphorePermit, Semaphore},
     time::timeout,
 };
 
-const SERVER_BYTES: u32 = 128 << 20;
-const RESERVE_BYTES: u32 = 512 << 20;
-const CONNECTION_BYTES: u32 = 64 << 20;
-const CONNECTION_CALLS: usize = 256;
+use crate::{crypto::random_bytes, message::SMALL_PAYLOAD_BYTES};
+
+/// The most that a small request takes: its payload, and a head.
+const SMALL_BYTES: usize = 2 * SMALL_PAYLOAD_BYTES;
+const CONNECTION_CALLS: usize = 1024;
 /// How long a request may spend on one step before it counts as stuck.
 pub const OVERDUE: Duration = Duration::from_secs(2);
+
+/// What tells a server that connections are of one *route*: one client's, to one address. It is random, so that no
+/// other client can use it.
+#[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct RouteId([u8; 32]);
+
+impl RouteId {
+    pub fn generate() -> Self {
+        Self(random_bytes())
+    }
+}
+
+/// The budgets for large requests, and for small ones.
+struct Budgets {
+    large: Budget,
+    small: Budget,
+}
+
+impl Budgets {
+    fn new(large_bytes: usize) -> Arc<Self> {
+        Arc::new(Self { large: Budget::new(large_bytes), small: Budget::new(large_bytes / 2) })
+    }
+
+    async fn take(&self, bytes: usize) -> Share {
+        if bytes <= SMALL_BYTES { &self.small } else { &self.large }.take(bytes).await
+    }
+}
 
 /// A server's memory for the payloads of requests in progress. Clones share it.
 #[derive(Clone)]
 pub(crate) struct Memory {
-    current: Budget,
+    current: Arc<Budgets>,
     reserve: Budget,
+    /// All of a route's connections share its budgets, so that a client which stalls cannot take the server's.
+    routes: Arc<Mutex<HashMap<RouteId, Weak<Budgets>>>>,
+    route_bytes: usize,
 }
 
 impl Memory {
     pub fn new() -> Self {
-        Self { current: Budget::new(SERVER_BYTES), reserve: Budget::new(RESERVE_BYTES) }
+        let Sizes { server_bytes, reserve_bytes, .. } = Sizes::current();
+        Self {
+            current: Budgets::new(server_bytes),
+            reserve: Budget::new(reserve_bytes),
+            routes: Arc::default(),
+            route_bytes: server_bytes / 2,
+        }
     }
 
-    pub fn gate(&self) -> Gate {
-        let calls = Arc::new(Semaphore::new(CONNECTION_CALLS));
-        Gate { memory: self.clone(), bytes: Budget::new(CONNECTION_BYTES), calls }
+    pub fn gate(&self, route: Option<RouteId>) -> Gate {
+        let mut routes = self.routes.lock();
+        let known = route.and_then(|route| routes.get(&route)?.upgrade());
+        let bytes = known.unwrap_or_else(|| Budgets::new(self.route_bytes));
+        if routes.len() == routes.capacity() {
+            routes.retain(|_, budgets| budgets.strong_count() > 0);
+        }
+        routes.extend(route.map(|route| (route, Arc::downgrade(&bytes))));
+        Gate { memory: self.clone(), bytes, calls: Arc::new(Semaphore::new(CONNECTION_CALLS)) }
     }
 }
 
@@ -41,7 +96,7 @@ impl Memory {
 #[derive(Clone)]
 pub struct Gate {
     memory: Memory,
-    bytes: Budget,
+    bytes: Arc<Budgets>,
     calls: Arc<Semaphore>,
 }
 
@@ -115,9 +170,10 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn dead_clients_and_a_hung_drive_delay_others_briefly_and_hold_bounded_memory() {
         let memory = Memory::new();
-        let busy = memory.gate();
-        for gate in (0..6).map(|_| memory.gate()) {
-            for gate in vec![gate; 200] {
+        let busy = memory.gate(None);
+        for route in (0..6).map(|_| RouteId::generate()) {
+            // Each of these is a connection of its own.
+            for gate in (0..200).map(|_| memory.gate(Some(route))) {
                 tokio::spawn(async move { gate.admit(LARGEST).await.transfer(pending::<()>()).await });
             }
         }
@@ -128,5 +184,13 @@ mod tests {
         assert!(memory.reserve.try_take(1).is_none());
         let admit_all = futures::future::join_all((0..16).map(|_| busy.admit(LARGEST)));
         assert!(timeout(Duration::from_millis(1), admit_all).await.is_ok());
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_small_request_does_not_wait_for_the_memory_that_large_ones_have() {
+        let memory = Memory::new();
+        let _all = memory.current.large.take(usize::MAX).await;
+        assert!(timeout(OVERDUE, memory.gate(None).admit(LARGEST)).await.is_err());
+        assert!(timeout(OVERDUE, memory.gate(None).admit(4096)).await.is_ok());
     }
 }

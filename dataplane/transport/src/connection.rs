@@ -5,7 +5,7 @@ use std::{net::SocketAddr, sync::Arc, time::Duration};
 use async_trait::async_trait;
 use millrace_core::endpoint::TransportKind;
 
-use crate::{Error, Listener, Message, Request, Service, credential::Credential};
+use crate::{Error, Listener, Message, Request, Service, admission::RouteId, credential::Credential};
 
 /// How long a connection may take to be made, with its handshake.
 pub const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
@@ -29,6 +29,7 @@ pub trait Transport: Send + Sync {
         &self,
         address: SocketAddr,
         credential: &Credential,
+        route: RouteId,
     ) -> Result<Arc<dyn Connection>, Error>;
     async fn listen(&self, address: SocketAddr, service: Service) -> Result<Listener, Error>;
 }

@@ -8,11 +8,12 @@
 //! refusal in place of either of its messages.
 
 use async_trait::async_trait;
-use millrace_core::record;
+use millrace_core::{record, sizes::MAX_RAIL_CALLS};
 use serde::{Deserialize, Serialize};
 
 use crate::{
     Error,
+    admission::RouteId,
     credential::{ClusterKey, Credential, Permissions},
     crypto::random_bytes,
 };
@@ -34,12 +35,28 @@ struct Hello {
     #[serde(rename = "claims")]
     permissions: Permissions,
     nonce: [u8; 32],
+    #[serde(default)]
+    route: Option<RouteId>,
 }
 
 #[derive(Serialize, Deserialize)]
 struct Challenge {
     version: u32,
     nonce: [u8; 32],
+    /// How many calls the server takes at once on an RDMA connection.
+    #[serde(default = "least_calls")]
+    calls: usize,
+}
+
+/// What any server takes.
+fn least_calls() -> usize {
+    32
+}
+
+/// Who has connected.
+pub struct Peer {
+    pub permissions: Permissions,
+    pub route: Option<RouteId>,
 }
 
 /// A message from the server, or its reason for refusing.
@@ -50,32 +67,38 @@ fn proof(credential: &Credential, role: &[u8], hello: &[u8], challenge: &[u8]) -
     blake3::Hasher::new_keyed(&credential.secret).update(role).update(hello).update(challenge).finalize()
 }
 
-pub async fn as_client(channel: &mut dyn Channel, credential: &Credential) -> Result<(), Error> {
+/// Returns how many calls the server takes at once on an RDMA connection.
+pub async fn as_client(
+    channel: &mut dyn Channel,
+    credential: &Credential,
+    route: RouteId,
+) -> Result<usize, Error> {
     let hello = Hello {
         versions: vec![PROTOCOL_VERSION],
         permissions: credential.permissions,
         nonce: random_bytes(),
+        route: Some(route),
     };
     let hello = record::message(&hello);
     channel.send(hello.clone()).await?;
     let challenge = channel.receive().await?;
-    record::decode::<Verdict<Challenge>>(&challenge)?.map_err(Error::Refused)?;
+    let Challenge { calls, .. } =
+        record::decode::<Verdict<Challenge>>(&challenge)?.map_err(Error::Refused)?;
     channel.send(record::message(proof(credential, b"client", &hello, &challenge).as_bytes())).await?;
     let answer = record::decode::<Verdict<[u8; 32]>>(&channel.receive().await?)?.map_err(Error::Refused)?;
     if proof(credential, b"server", &hello, &challenge) != answer {
         return Err(Error::Refused("the server does not hold this cluster's key".into()));
     }
-    Ok(())
+    Ok(calls)
 }
 
-/// Returns the permissions that the client has proved.
-pub async fn as_server(channel: &mut dyn Channel, key: &ClusterKey) -> Result<Permissions, Error> {
+pub async fn as_server(channel: &mut dyn Channel, key: &ClusterKey) -> Result<Peer, Error> {
     let hello = channel.receive().await?;
-    let Hello { versions, permissions, .. } = record::decode(&hello)?;
+    let Hello { versions, permissions, route, .. } = record::decode(&hello)?;
     if !versions.contains(&PROTOCOL_VERSION) {
         return refuse(channel, format!("the server speaks only protocol version {PROTOCOL_VERSION}")).await;
     }
-    let challenge = Challenge { version: PROTOCOL_VERSION, nonce: random_bytes() };
+    let challenge = Challenge { version: PROTOCOL_VERSION, nonce: random_bytes(), calls: MAX_RAIL_CALLS };
     let challenge = record::message(&Verdict::Ok(challenge));
     channel.send(challenge.clone()).await?;
 
@@ -90,10 +113,10 @@ pub async fn as_server(channel: &mut dyn Channel, key: &ClusterKey) -> Result<Pe
     }
     let own = proof(&credential, b"server", &hello, &challenge);
     channel.send(record::message(&Verdict::Ok(*own.as_bytes()))).await?;
-    Ok(permissions)
+    Ok(Peer { permissions, route })
 }
 
-async fn refuse(channel: &mut dyn Channel, reason: String) -> Result<Permissions, Error> {
+async fn refuse(channel: &mut dyn Channel, reason: String) -> Result<Peer, Error> {
     channel.send(record::message(&Verdict::<()>::Err(reason.clone()))).await?;
     Err(Error::Refused(reason))
 }

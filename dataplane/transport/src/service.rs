@@ -7,7 +7,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
     Message,
-    admission::{Gate, Memory},
+    admission::{Gate, Memory, RouteId},
     credential::{ClusterKey, Permissions},
 };
 
@@ -32,8 +32,8 @@ impl Service {
     }
 
     /// The gate for a new connection.
-    pub fn gate(&self) -> Gate {
-        self.memory.gate()
+    pub fn gate(&self, route: Option<RouteId>) -> Gate {
+        self.memory.gate(route)
     }
 }
 

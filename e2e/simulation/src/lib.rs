@@ -1,7 +1,8 @@
-//! Three ways to test Millrace's real code in one process, with no kernel mount and no root.
+//! Four ways to test Millrace's real code in one process, with no kernel mount and no root.
 //!
 //! - [`simulation`] runs it on a simulated clock, network, engine and disks. A seed fixes everything, so a failure
 //!   replays exactly, but no real socket or file is involved.
+//! - [`fabric`] runs it on modelled links, drives and threads, to see how much of fast hardware it can use.
 //! - [`bed`] is a pool on real folders, loopback sockets and the embedded engine. Its timing is not repeatable.
 //! - [`model`] compares two clients of such a pool with a reference model of a file system.
 //!
@@ -10,6 +11,7 @@
 
 pub mod bed;
 pub mod client;
+pub mod fabric;
 pub mod helpers;
 pub mod model;
 pub mod name_cache;

@@ -5,3 +5,4 @@
 mod cached_names;
 mod cached_pages;
 mod handovers;
+mod native;

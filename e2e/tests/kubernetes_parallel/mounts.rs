@@ -9,20 +9,63 @@ use millrace_e2e::{
 };
 use serde_json::{Value, json};
 
+/// How a pod from [`with_python`] runs it.
+const PYTHON: &str = "/usr/lib/x86_64-linux-gnu/ld-linux-x86-64.so.2 --library-path \
+    /usr/lib/x86_64-linux-gnu:/usr/lib/x86_64-linux-gnu/blas:/usr/lib/x86_64-linux-gnu/lapack /usr/bin/python3";
+
+/// The test bed's nodes have this machine's /usr, and so its Python.
+fn with_python(mut pod: Value) -> Value {
+    let volumes = pod["spec"]["volumes"].as_array_mut().unwrap();
+    volumes.push(json!({"name": "usr", "hostPath": {"path": "/usr"}}));
+    let mounts = pod["spec"]["containers"][0]["volumeMounts"].as_array_mut().unwrap();
+    mounts.push(json!({"name": "usr", "mountPath": "/usr", "readOnly": true}));
+    pod
+}
+
+#[test]
+#[ignore = "needs the test cluster: make test-kubernetes"]
+fn an_unprivileged_pod_uses_the_python_wheel_and_a_read_only_one_cannot_write() {
+    let here = Namespace::new("wheel");
+    here.apply(&claim("v", "fast", "1Gi"));
+    let pods = [("writer", false), ("reader", true)].map(|(name, is_read_only)| {
+        let mut pod = with_python(pod(name, 1, "v"));
+        pod["spec"]["securityContext"] =
+            json!({"runAsUser": 1000, "fsGroup": 1000, "seccompProfile": {"type": "RuntimeDefault"}});
+        let container = &mut pod["spec"]["containers"][0];
+        container["securityContext"] =
+            json!({"allowPrivilegeEscalation": false, "capabilities": {"drop": ["ALL"]}});
+        container["volumeMounts"][0]["readOnly"] = is_read_only.into();
+        here.apply(&pod);
+        pod
+    });
+    for pod in &pods {
+        here.start(pod);
+    }
+    sh(&format!(
+        "cp $MILLRACE_CACHE/wheel/millrace-*.whl {}/millrace.whl",
+        here.mount_of("writer", 1, "v").display()
+    ));
+    here.exec("writer", &format!("{PYTHON} -m zipfile --extract /v/millrace.whl /v/site"));
+
+    let run = |pod: &str, statement: &str| {
+        let windows = "open('/proc/self/maps').read().count('millrace-window')";
+        let program =
+            format!("import millrace; data = bytes(range(256)) * 40000; {statement}; print({windows})");
+        here.try_exec(pod, &format!("PYTHONPATH=/v/site {PYTHON} -B -c \"{program}\""))
+    };
+    let write = "file = millrace.open('/v/f', 'wb'); file.write(data); file.close()";
+    assert_eq!(must(run("writer", write)), "1", "a window is kept only if it has served");
+    assert_eq!(must(run("reader", "assert millrace.read_files(['/v/f']) == [data]")), "1");
+    fails_with(run("reader", write), "Read-only file system");
+}
+
 #[test]
 #[ignore = "needs the test cluster: make test-kubernetes"]
 fn pods_of_one_node_share_memory_and_pods_of_two_lose_nothing() {
     let here = Namespace::new("mapped");
     here.apply(&claim("v", "fast", "1Gi"));
     let pods = [("one", 1), ("two", 1), ("far", 2)].map(|(name, node)| {
-        // The test bed's nodes have this machine's /usr, and so its Python.
-        let mut pod = pod(name, node, "v");
-        pod["spec"]["volumes"]
-            .as_array_mut()
-            .unwrap()
-            .push(json!({"name": "usr", "hostPath": {"path": "/usr"}}));
-        let mounts = pod["spec"]["containers"][0]["volumeMounts"].as_array_mut().unwrap();
-        mounts.push(json!({"name": "usr", "mountPath": "/usr", "readOnly": true}));
+        let pod = with_python(pod(name, node, "v"));
         here.apply(&pod);
         pod
     });
@@ -31,13 +74,9 @@ fn pods_of_one_node_share_memory_and_pods_of_two_lose_nothing() {
     }
     fs::copy(repository().join("e2e/programs/shared_memory.py"), here.mount_of("one", 1, "v").join("run.py"))
         .unwrap();
-    let libraries = "/usr/lib/x86_64-linux-gnu";
-    let python = format!(
-        "{libraries}/ld-linux-x86-64.so.2 --library-path {libraries}:{libraries}/blas:{libraries}/lapack /usr/bin/python3"
-    );
     let run = |folder: &str, pods: [&str; 2]| {
         commits_kept(|rank, command| {
-            here.exec(pods[rank], &format!("{python} /v/run.py /v/{folder} {command}"))
+            here.exec(pods[rank], &format!("{PYTHON} /v/run.py /v/{folder} {command}"))
         })
     };
     assert_eq!(run("together", ["one", "two"]), [2 * COMMITS; 2]);

@@ -1,33 +1,26 @@
 //! A Dataset that a node has not staged, and so serves through FUSE.
 
-use std::time::Duration;
-
-use millrace_admin::connection::{MetadataClient, Seed};
 use millrace_e2e::{
     node::{Node, Pod},
     pool::Pool,
     shell::must,
 };
 use millrace_protocol::dataset::{DatasetUpdate, Policy};
-use millrace_transport::keys::{Keys, install_crypto};
 
 use crate::staging::stage;
 
 /// Gives the pool's only Dataset a claim, as the operator would.
-#[tokio::main(flavor = "current_thread")]
-async fn add_claim(pool: &Pool, claim: &str) {
-    install_crypto();
-    let identity = Keys::load(&pool.path("state/keys")).unwrap().identity();
-    let seed = Seed::File(pool.path("state/endpoint"));
-    let metadata = MetadataClient::new(seed, &identity, Duration::from_secs(60)).unwrap();
-    let volume = metadata.datasets().await.unwrap().remove(0);
-    let digest = Some(volume.dataset.revisions[0].digest.clone());
-    for update in [
-        DatasetUpdate::Policy { claim: claim.into(), policy: Policy::default() },
-        DatasetUpdate::Serve { claim: claim.into(), digest },
-    ] {
-        metadata.update_dataset(volume.id, update).await.unwrap();
-    }
+fn add_claim(pool: &Pool, claim: &str) {
+    pool.administer(async |metadata| {
+        let volume = metadata.datasets().await.unwrap().remove(0);
+        let digest = Some(volume.dataset.revisions[0].digest.clone());
+        for update in [
+            DatasetUpdate::Policy { claim: claim.into(), policy: Policy::default() },
+            DatasetUpdate::Serve { claim: claim.into(), digest },
+        ] {
+            metadata.update_dataset(volume.id, update).await.unwrap();
+        }
+    });
 }
 
 #[test]

@@ -7,6 +7,7 @@ use futures::{StreamExt, stream::FuturesUnordered};
 use millrace_admin::backoff::Backoff;
 use millrace_core::{
     blob::Blob, checksum::BLOCK_BYTES, codec, ids::TargetId, layout::DEFAULT_CELL_BYTES, pool_map::PoolMap,
+    shared::Span,
 };
 use millrace_protocol::{target::Error as TargetError, view::PoolView};
 use millrace_telemetry::metrics::Counter;
@@ -71,6 +72,16 @@ impl BlockRange<'_> {
                 return Err(Error::Unreadable(stripe));
             }
         }
+    }
+
+    /// Has the range of the shard `wanted` put straight into `place`, and returns whether that worked. It is one attempt,
+    /// for a healthy stripe. After any trouble, [`read`](Self::read) knows what to do.
+    pub async fn land(&self, wanted: u8, place: &Span) -> bool {
+        let is_fit = place.len() == self.len(wanted) as usize && self.is_usable(wanted) && !self.is_shared();
+        let Some(target) = self.target(wanted).filter(|_| is_fit) else { return false };
+        let shard = self.blob.shard(self.stripe, wanted);
+        let landing = self.pool.get_into(target, shard, self.blob.layout.cell_bytes, self.start, place);
+        timeout(HEDGE_AFTER, landing).await.unwrap_or(false)
     }
 
     /// Asks for the wanted shard, then for as many others as a rebuild needs, then for the rest. No shard is asked for

@@ -17,9 +17,9 @@
 use std::ops::Range;
 
 use bytes::Bytes;
-use futures::future::try_join_all;
+use futures::future::{join_all, try_join_all};
 use millrace_core::{
-    blob::Blob, checksum::BLOCK_BYTES, frames, layout::DEFAULT_CELL_BYTES, pool_map::PoolMap,
+    blob::Blob, checksum::BLOCK_BYTES, frames, layout::DEFAULT_CELL_BYTES, pool_map::PoolMap, shared::Span,
 };
 use millrace_protocol::{inode::Name, metadata::Request};
 
@@ -54,11 +54,52 @@ pub async fn read(
         return try_join_all(ranges.map(|range| read_archived(pool, blob, range))).await;
     }
 
+    let read_cell = async |part: CellPart<'_>| {
+        let CellPart { blocks, index, within } = part;
+        let bytes = blocks.read(index).await?;
+        Ok(bytes.slice((within.start - blocks.start) as usize..(within.end - blocks.start) as usize))
+    };
+    try_join_all(cell_parts(pool, blob, pinned, offset..end).map(read_cell)).await
+}
+
+/// Has the bytes from `offset` on put straight into `place`, and returns whether that worked. It does so only for whole
+/// blocks, since the rest of a block may be another file's.
+pub async fn land(pool: &PoolClient, blob: &Blob, offset: u64, place: &Span) -> bool {
+    let end = offset + place.len() as u64;
+    let is_boundary = |offset: u64| offset.is_multiple_of(BLOCK_BYTES.into()) || offset == blob.len;
+    if blob.is_archived() || !blob.fits(&pool.view().map) || !is_boundary(offset) || !is_boundary(end) {
+        return false;
+    }
+
+    let mut done = 0;
+    let landings = cell_parts(pool, blob, None, offset..end).map(|CellPart { blocks, index, within }| {
+        let place = place.part(done..done + within.len()).expect("the parts add up to the whole");
+        done += within.len();
+        async move { blocks.land(index, &place).await }
+    });
+    join_all(landings).await.into_iter().all(|has_landed| has_landed)
+}
+
+/// The part of a read that is in one cell.
+struct CellPart<'a> {
+    blocks: BlockRange<'a>,
+    /// The cell's index in its stripe.
+    index: u8,
+    /// Where the wanted bytes are in the cell.
+    within: Range<u32>,
+}
+
+fn cell_parts<'a>(
+    pool: &'a PoolClient,
+    blob: &'a Blob,
+    pinned: Option<&'a PoolMap>,
+    range: Range<u64>,
+) -> impl Iterator<Item = CellPart<'a>> {
     let cell_bytes = u64::from(blob.layout.cell_bytes);
     let data_cells = u64::from(blob.layout.protection.data());
-    let read_cell = async |cell: u64| {
-        let from = offset.saturating_sub(cell * cell_bytes) as u32;
-        let to = (end - cell * cell_bytes).min(cell_bytes) as u32;
+    (range.start / cell_bytes..range.end.div_ceil(cell_bytes)).map(move |cell| {
+        let from = range.start.saturating_sub(cell * cell_bytes) as u32;
+        let to = (range.end - cell * cell_bytes).min(cell_bytes) as u32;
         let blocks = BlockRange {
             pool,
             blob,
@@ -67,10 +108,8 @@ pub async fn read(
             start: from - from % BLOCK_BYTES,
             end: to.next_multiple_of(BLOCK_BYTES),
         };
-        let bytes = blocks.read((cell % data_cells) as u8).await?;
-        Ok(bytes.slice((from - blocks.start) as usize..(to - blocks.start) as usize))
-    };
-    try_join_all((offset / cell_bytes..end.div_ceil(cell_bytes)).map(read_cell)).await
+        CellPart { blocks, index: (cell % data_cells) as u8, within: from..to }
+    })
 }
 
 async fn read_archived(pool: &PoolClient, blob: &Blob, range: Range<u64>) -> Result<Bytes> {

@@ -40,6 +40,8 @@ pub struct BlobWriter {
     cells: Vec<Buffer>,
     /// That stripe's part of the write budget.
     share: Option<Share>,
+    /// More of the budget, for the empty part of the stripe's first cell.
+    slack: Option<Share>,
     /// The tasks that store the earlier stripes, in order.
     stripes: Vec<JoinHandle<StoredStripe>>,
 }
@@ -67,7 +69,7 @@ impl BlobWriter {
             abandoned: Vec::new(),
         };
         let context = Arc::new(StripeContext::new(pool, ids));
-        Self { context, blob, view, cells: Vec::new(), share: None, stripes: Vec::new() }
+        Self { context, blob, view, cells: Vec::new(), share: None, slack: None, stripes: Vec::new() }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -101,32 +103,66 @@ impl BlobWriter {
     /// Adds bytes, which must fit, and says where they are for a file that has them at `offset`. Their
     /// part of `share` is kept until they are stored.
     pub fn append(&mut self, offset: u64, mut bytes: &[u8], share: &mut Share) -> Extent {
-        let extent =
-            Extent { offset, len: bytes.len() as u64, blob: self.blob.id, blob_offset: self.blob.len };
+        let extent = self.next_extent(offset, bytes.len());
         let cell_bytes = self.blob.layout.cell_bytes as usize;
         while !bytes.is_empty() {
             let filled = self.blob.len as usize % cell_bytes;
             if filled == 0 {
-                // Only a blob's first cell starts small and grows.
-                let mut cell = Buffer::new(if self.blob.len == 0 { 0 } else { cell_bytes });
-                cell.set_len(0);
-                self.cells.push(cell);
+                self.begin_cell();
             }
-
             let part = bytes.split_off(..bytes.len().min(cell_bytes - filled)).unwrap_or_default();
             self.cells.last_mut().expect("just ensured").append(part);
-            self.blob.len += part.len() as u64;
-            match (&mut self.share, share.split(part.len())) {
-                (Some(kept), Some(more)) => kept.merge(more),
-                (none @ None, more) => *none = more,
-                (Some(_), None) => {}
-            }
-
-            if self.blob.len.is_multiple_of(self.blob.layout.stripe_bytes()) {
-                self.dispatch();
-            }
+            self.note_added(part.len(), share);
         }
         extent
+    }
+
+    /// Whether a buffer of this length would be exactly the next cell.
+    pub fn takes_as_cell(&self, len: usize) -> bool {
+        let cell_bytes = u64::from(self.blob.layout.cell_bytes);
+        len as u64 == cell_bytes && self.blob.len.is_multiple_of(cell_bytes)
+    }
+
+    /// Does what [`append`](Self::append) does, with no copy, for a buffer that it [takes](Self::takes_as_cell).
+    pub fn append_cell(&mut self, offset: u64, cell: Buffer, share: &mut Share) -> Extent {
+        assert!(self.takes_as_cell(cell.len()));
+        let extent = self.next_extent(offset, cell.len());
+        self.cells.push(cell);
+        self.note_added(extent.len as usize, share);
+        extent
+    }
+
+    fn next_extent(&self, offset: u64, len: usize) -> Extent {
+        Extent { offset, len: len as u64, blob: self.blob.id, blob_offset: self.blob.len }
+    }
+
+    /// A cell that starts small and grows costs copies. It gets its full size at once only if the budget covers that, by
+    /// the stripe's earlier cells or by itself. However many files are open, memory is then at most twice the budget.
+    fn begin_cell(&mut self) {
+        let cell_bytes = self.blob.layout.cell_bytes as usize;
+        if self.cells.is_empty() && self.blob.len > 0 {
+            self.slack = self.context.pool.write_budget.try_take(cell_bytes);
+        }
+        let is_covered = !self.cells.is_empty() || self.slack.is_some();
+        let mut cell = Buffer::new(if is_covered { cell_bytes } else { 0 });
+        cell.set_len(0);
+        self.cells.push(cell);
+    }
+
+    /// Accounts for bytes that have been put into the last cell, and sends the stripe if they fill it.
+    fn note_added(&mut self, len: usize, share: &mut Share) {
+        self.blob.len += len as u64;
+        match (&mut self.share, share.split(len)) {
+            (Some(kept), Some(more)) => kept.merge(more),
+            (none @ None, more) => *none = more,
+            (Some(_), None) => {}
+        }
+        if self.blob.len.is_multiple_of(self.blob.layout.cell_bytes.into()) {
+            self.slack = None;
+        }
+        if self.blob.len.is_multiple_of(self.blob.layout.stripe_bytes()) {
+            self.dispatch();
+        }
     }
 
     /// Starts to store the current stripe.
@@ -136,6 +172,7 @@ impl BlobWriter {
         let draft = Draft::new(self.blob.clone(), self.view.clone());
         let cells = std::mem::take(&mut self.cells);
         let share = self.share.take();
+        self.slack = None;
 
         context.pool.stripes_in_flight.fetch_add(1, Ordering::Relaxed);
         self.stripes.push(tokio::spawn(async move {

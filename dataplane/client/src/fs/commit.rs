@@ -87,25 +87,13 @@ impl FileSystem {
     pub(super) async fn commit(&self, file: &OpenFile, mut sealed: Sealed, terms: Terms) -> Result<Attr> {
         let mut backoff = Backoff::new(self.pool.metadata.io_timeout);
         let mut group_count = u8::MAX;
-        let ownership = *file.draining.lock();
         loop {
             let Sealed { blobs, pieces } = sealed;
-            let commit = Commit {
-                pieces: pieces.clone().unwrap_or_default(),
-                ownership,
-                unchanged_since: terms.unchanged_since,
-                ..unused(file.inode, &blobs)
-            };
-            let mut context = Context::default();
-            context.time = Some(terms.written);
-            let committed = file.session.mutate(&mut context, Mutation::Commit(commit)).await;
-            context.release_retained();
-
+            let committed =
+                self.send_commit(file, &blobs, pieces.as_deref().unwrap_or_default(), terms).await;
             let pieces = pieces?;
             if BlobFate::after(&committed) == BlobFate::Leave {
-                let attr = committed?;
-                self.note_commit(file, &context, &attr, &pieces);
-                return Ok(attr);
+                return committed;
             }
 
             // With fewer groups each time, there is less chance of meeting the next move.
@@ -120,6 +108,30 @@ impl FileSystem {
             discard(&file.session, file.inode, &blobs).await;
             sealed = again?;
         }
+    }
+
+    /// Makes one attempt at a commit. With no pieces, it only has the blobs deleted.
+    pub(super) async fn send_commit(
+        &self,
+        file: &OpenFile,
+        blobs: &[Draft],
+        pieces: &[Piece],
+        terms: Terms,
+    ) -> Result<Attr> {
+        let commit = Commit {
+            pieces: pieces.to_vec(),
+            ownership: *file.draining.lock(),
+            unchanged_since: terms.unchanged_since,
+            ..unused(file.inode, blobs)
+        };
+        let mut context = Context::default();
+        context.time = Some(terms.written);
+        let committed = file.session.mutate(&mut context, Mutation::Commit(commit)).await;
+        context.release_retained();
+        if let Ok(attr) = &committed {
+            self.note_commit(file, &context, attr, pieces);
+        }
+        committed
     }
 
     /// Takes in the answer to a commit of these pieces.

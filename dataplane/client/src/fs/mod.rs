@@ -8,7 +8,8 @@
 //! | `names`, `edits`, `set_id`, `xattrs`, `locks` | operations that the volume's owner carries out |
 //! | `handles`, `attributes` | opening and releasing files, and what the mount knows of them |
 //! | `read`, `read_ahead`, `extents` | reads, and fetching ahead of them |
-//! | `write`, `commit`, `bundles` | buffered writes, and their commits |
+//! | `write`, `commit`, `joint`, `bundles` | buffered writes, and their commits |
+//! | `native` | reads and writes that do not come through the kernel |
 //! | `relaxed` | writes and syncs that go through a relaxed volume's change log |
 //! | `local` | writes and reads that go to the node's local tier |
 //! | `kernel_times` | how long the kernel may keep names and attributes |
@@ -29,12 +30,14 @@ mod compaction;
 mod edits;
 mod extents;
 mod handles;
+mod joint;
 mod journal;
 mod kernel_times;
 mod local;
 mod locate;
 mod locks;
 mod names;
+mod native;
 mod pages;
 mod read;
 mod read_ahead;
@@ -66,6 +69,7 @@ pub use self::{
     edits::HandleOffset,
     handles::Opened,
     locate::{TargetBytes, Whereabouts},
+    native::NativeAccess,
     pages::Kernel,
     state::BaselineFolder,
     throttle::Throttle,
@@ -242,6 +246,10 @@ impl FileSystem {
         let protection = self.session.read().volume.spec.layout.protection;
         let Room { total_bytes, free_bytes } = self.pool.view().room(protection, usage);
         Ok(Space { total_bytes, free_bytes, inodes: usage.inodes })
+    }
+
+    pub fn pool(&self) -> &PoolClient {
+        &self.pool
     }
 
     fn open_files(&self) -> Vec<Arc<OpenFile>> {

@@ -59,8 +59,8 @@ const LEAST_REREAD_BYTES: u64 = 32 << 20;
 const MAX_REFRESHES: usize = 16;
 
 /// The bytes of a read from the pool.
-struct FromPool {
-    parts: Vec<Bytes>,
+pub(super) struct FromPool {
+    pub parts: Vec<Bytes>,
     /// The data version that all of them are of, unless the file changed meanwhile.
     data_version: Option<u64>,
 }
@@ -87,9 +87,10 @@ impl FileSystem {
         let file = self.begin_read(handle).await?;
         match self.read_locally(&file, offset, len).await? {
             Some(parts) => Ok(parts),
-            None => {
-                Ok(self.read_from_pool(&file, handle, offset..offset.saturating_add(len.into())).await?.parts)
-            }
+            None => Ok(self
+                .read_from_pool(&file, Some(handle), offset..offset.saturating_add(len.into()))
+                .await?
+                .parts),
         }
     }
 
@@ -102,12 +103,12 @@ impl FileSystem {
         let range = offset..offset.saturating_add(len.into());
         match self.reread(&file, handle, range.clone()).await? {
             Some(parts) => Ok(parts),
-            None => Ok(self.read_from_pool(&file, handle, range).await?.parts),
+            None => Ok(self.read_from_pool(&file, Some(handle), range).await?.parts),
         }
     }
 
     /// Brings what is known of a handle's file up to date, for a read.
-    async fn begin_read(self: &Arc<Self>, handle: u64) -> Result<Arc<OpenFile>> {
+    pub(super) async fn begin_read(self: &Arc<Self>, handle: u64) -> Result<Arc<OpenFile>> {
         let handle = self.handle(handle)?;
         self.note_read(&handle);
         let file = handle.file.clone();
@@ -157,7 +158,7 @@ impl FileSystem {
 
         let start = range.start - range.start % PAGE_BYTES as u64;
         let end = range.end.next_multiple_of(PAGE_BYTES as u64).min(size);
-        let read = self.read_from_pool(file, handle, start..end).await?;
+        let read = self.read_from_pool(file, Some(handle), start..end).await?;
         let len: usize = read.parts.iter().map(Bytes::len).sum();
         if read.data_version != Some(data_version) || len as u64 != end - start {
             return Ok(None);
@@ -172,8 +173,14 @@ impl FileSystem {
         Ok(attr.data_version == page.attr.data_version)
     }
 
-    /// Reads a range in steps, each of which is within one map page, and within one chunk or none.
-    async fn read_from_pool(&self, file: &Arc<OpenFile>, handle: u64, range: Range<u64>) -> Result<FromPool> {
+    /// Reads a range in steps, each of which is within one map page, and within one chunk or none. It is read ahead of
+    /// only if it names its `handle`.
+    pub(super) async fn read_from_pool(
+        &self,
+        file: &Arc<OpenFile>,
+        handle: Option<u64>,
+        range: Range<u64>,
+    ) -> Result<FromPool> {
         let mut read = FromPool { parts: Vec::new(), data_version: None };
         let mut at = range.start;
         let mut refreshes = 0;
@@ -195,7 +202,7 @@ impl FileSystem {
             {
                 let mut reads = file.reads.lock();
                 if reads.data_version == page.attr.data_version {
-                    if at == range.start && refreshes == 0 {
+                    if let Some(handle) = handle.filter(|_| at == range.start && refreshes == 0) {
                         self.read_ahead(file, &mut reads, handle, at..end);
                     }
                     step = reads.take(at..step.end);

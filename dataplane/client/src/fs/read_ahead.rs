@@ -34,7 +34,7 @@ use millrace_protocol::metadata::{Page, Query};
 use super::{
     Context, FileSystem,
     extents::{extents_within, fetch},
-    state::{Ahead, Chunk, OpenFile, Reads},
+    state::{Ahead, Allowance, Chunk, OpenFile, Reads},
 };
 use crate::error::Error;
 
@@ -72,7 +72,12 @@ impl FileSystem {
     /// Notes a read, and starts to fetch what is likely to follow it. `reads` is the file's.
     pub(super) fn read_ahead(&self, file: &Arc<OpenFile>, reads: &mut Reads, handle: u64, read: Range<u64>) {
         reads.drop_passed();
-        match reads.streams.follow(handle, read) {
+        let allowance = Allowance {
+            budget_bytes: self.pool.pace.allowed_bytes(),
+            stream_bytes: self.pool.sizes.stream_bytes,
+            streams: &self.pool.streams,
+        };
+        match reads.streams.follow(handle, read, allowance) {
             Ahead::Nothing => {}
             Ahead::Sequence(range) => _ = self.fetch_ahead(file, reads, range, u64::MAX),
             Ahead::Records(records) => {

@@ -25,8 +25,14 @@ use std::{
     time::Duration,
 };
 
-use futures::{FutureExt, future::join_all};
-use millrace_core::{blob::MAX_STRIPES, buffer::Share};
+use futures::{
+    FutureExt,
+    future::{OptionFuture, join_all},
+};
+use millrace_core::{
+    blob::{MAX_BLOB_BYTES, MAX_STRIPES},
+    buffer::{Buffer, Share},
+};
 use millrace_protocol::inode::{MAX_FILE_BYTES, Time};
 use tokio::time::Instant;
 
@@ -34,7 +40,7 @@ use super::{
     Context, FileSystem,
     commit::{Terms, add_piece},
     journal::Fact,
-    state::{Batch, Dirty, Handle, OpenFile, SmallBatch, Unsynced, Writes},
+    state::{Batch, Dirty, FullBatch, Handle, OpenFile, Progress, SmallBatch, Stored, Unsynced, Writes},
 };
 use crate::{
     blob::writer::{BlobWriter, Sealed},
@@ -47,8 +53,8 @@ use crate::{
 const BATCH_PIECES: usize = millrace_protocol::metadata::MAX_PIECES - MAX_STRIPES as usize;
 /// So that a merge, which may have a piece for every other block, fits one commit.
 const MAPPED_BATCH_BYTES: usize = 3 << 20;
-/// With this many sealed batches, a write waits for them to commit.
-const MAX_QUEUED_BATCHES: u32 = 4;
+/// With this many sealed batches, besides the full ones that fit in the write budget, a write waits for them to commit.
+const SPARE_QUEUED_BATCHES: u32 = 4;
 /// An append is never split between batches, so it must fit the smallest blob.
 pub const MAX_WRITE_BYTES: usize = 4 << 20;
 /// Past the first age a batch is sealed at the end of a stripe, and past the second at once.
@@ -67,6 +73,22 @@ pub enum Placement {
     End,
     /// Whole pages that a mapping has changed somewhere.
     Mapped(u64),
+}
+
+/// A write's bytes.
+pub(super) enum Written<'a> {
+    Borrowed(&'a [u8]),
+    /// They become a cell as they are, if they are exactly one.
+    Owned(Buffer),
+}
+
+impl Written<'_> {
+    fn bytes(&self) -> &[u8] {
+        match self {
+            Self::Borrowed(bytes) => bytes,
+            Self::Owned(buffer) => buffer,
+        }
+    }
 }
 
 /// An append whose answer the kernel does not have yet. Sent again after a crash, it must fail rather
@@ -106,6 +128,17 @@ impl FileSystem {
         placement: Placement,
         bytes: &[u8],
     ) -> Result<()> {
+        self.accept(context, handle, placement, Written::Borrowed(bytes)).await
+    }
+
+    pub(super) async fn accept(
+        self: &Arc<Self>,
+        context: &mut Context,
+        handle: u64,
+        placement: Placement,
+        written: Written<'_>,
+    ) -> Result<()> {
+        let bytes = written.bytes();
         let handle = self.handle(handle)?;
         let file = &handle.file;
         if !handle.writable {
@@ -119,9 +152,11 @@ impl FileSystem {
             return Ok(());
         }
 
+        let most_queued =
+            SPARE_QUEUED_BATCHES + (self.pool.sizes.client_bytes as u64 / MAX_BLOB_BYTES) as u32;
         let behind = {
             let writes = file.writes.lock();
-            if writes.queued >= MAX_QUEUED_BATCHES && !context.is_urgent { writes.last.clone() } else { None }
+            if writes.queued >= most_queued && !context.is_urgent { writes.last.clone() } else { None }
         };
         if let Some(last) = behind {
             let _ = last.await;
@@ -135,7 +170,7 @@ impl FileSystem {
         if placement == Placement::End {
             context.retain(Unanswered(Unsynced::new(file, &self.journal)?));
         }
-        self.add_to_batches(&handle, placement, bytes, share, dirty_share)
+        self.add_to_batches(&handle, placement, written, share, dirty_share)
     }
 
     /// Puts a write into the open batch, and into further ones if it fills that. `share` is of the write budget, and
@@ -144,10 +179,11 @@ impl FileSystem {
         self: &Arc<Self>,
         handle: &Handle,
         placement: Placement,
-        mut bytes: &[u8],
+        written: Written<'_>,
         mut share: Share,
         mut dirty_share: Option<Share>,
     ) -> Result<()> {
+        let len = written.bytes().len();
         let file = &handle.file;
         let append = placement == Placement::End;
         let is_mapped = dirty_share.is_some();
@@ -161,38 +197,49 @@ impl FileSystem {
             Placement::End => known_end.max(committed_size),
         };
         let end = offset
-            .checked_add(bytes.len() as u64)
+            .checked_add(len as u64)
             .filter(|&end| end <= MAX_FILE_BYTES)
             .ok_or(Error::from_errno(libc::EFBIG))?;
 
         let is_whole = append || is_mapped;
         let is_unfit = |batch: &Batch| {
-            batch.dirty.is_empty() == is_mapped || (is_whole && batch.writer.room() < bytes.len() as u64)
+            batch.dirty.is_empty() == is_mapped || (is_whole && batch.writer.room() < len as u64)
         };
         if writes.open.as_ref().is_some_and(is_unfit) {
             self.seal(file, &mut writes);
         }
-        grow_kernel_size(file, placement, bytes.len() as u64);
+        grow_kernel_size(file, placement, len as u64);
 
         // Pages add nothing to a file that another mount has truncated.
         let size = if is_mapped { known_end } else { known_end.max(end) };
-        while !bytes.is_empty() {
+        let mut unadded = Some(written).filter(|_| len > 0);
+        while let Some(written) = unadded.take() {
             let batch = match &mut writes.open {
                 Some(batch) => batch,
                 none => none.insert(self.new_batch(file)?),
             };
             // Only now that the journal has the batch, since this overwrites the baseline.
             if let Some(share) = dirty_share.take() {
-                batch.dirty.push(self.note_written_back(file, offset, bytes, share));
+                batch.dirty.push(self.note_written_back(file, offset, written.bytes(), share));
             }
             debug_assert_ne!(batch.dirty.is_empty(), is_mapped);
 
-            let count =
-                if is_whole { bytes.len() } else { bytes.len().min(batch.writer.room_in_stripe() as usize) };
-            let extent = batch.writer.append(offset, &bytes[..count], &mut share);
+            let left = (end - offset) as usize;
+            let extent = match written {
+                Written::Owned(cell) if left == len && batch.writer.takes_as_cell(len) => {
+                    batch.writer.append_cell(offset, cell, &mut share)
+                }
+                written => {
+                    let count =
+                        if is_whole { left } else { left.min(batch.writer.room_in_stripe() as usize) };
+                    let extent =
+                        batch.writer.append(offset, &written.bytes()[len - left..][..count], &mut share);
+                    unadded = Some(written).filter(|_| count < left);
+                    extent
+                }
+            };
             add_piece(&mut batch.pieces, extent, append);
-            bytes = &bytes[count..];
-            offset += count as u64;
+            offset += extent.len;
 
             let must_seal = is_due(batch);
             batch.written = Time::now();
@@ -229,7 +276,7 @@ impl FileSystem {
         loop {
             match tokio::time::timeout(STALL_CHECK_INTERVAL, &mut waiting).await {
                 Ok(share) => return share,
-                Err(_) if self.pool.stripes_in_flight.load(Ordering::Relaxed) == 0 => {
+                Err(_) if self.pool.stripes_in_flight() == 0 => {
                     for file in &self.open_files() {
                         self.seal(file, &mut file.writes.lock());
                     }
@@ -254,6 +301,10 @@ impl FileSystem {
         let file = file.clone();
         let earlier = writes.last.take();
         let size = writes.pending.map_or(0, |pending| pending.size);
+        let full = (writer.room() == 0 && dirty.is_empty()).then(Arc::<FullBatch>::default);
+        if let (Some(before), Some(full)) = (std::mem::replace(&mut writes.last_full, full.clone()), &full) {
+            before.next.get_or_init(|| full.clone());
+        }
 
         let commit =
             if earlier.is_none() && dirty.is_empty() && Self::may_share(&file, &writer, &pieces, size) {
@@ -267,6 +318,16 @@ impl FileSystem {
                         file.pages.lock().advance(attr);
                     }
                     let outcome = committed.map(drop);
+                    fs.finish_batch(&file, &outcome, &unsynced);
+                    outcome
+                })
+            } else if let Some(full) = full {
+                let sealed = writer.seal(pieces);
+                tokio::spawn(async move {
+                    let sealed = sealed.await;
+                    *full.progress.lock() = Progress::Stored(Stored { sealed, written });
+                    let earlier = OptionFuture::from(earlier).await.unwrap_or(Ok(()));
+                    let outcome = fs.commit_full(&file, &full, earlier).await;
                     fs.finish_batch(&file, &outcome, &unsynced);
                     outcome
                 })
@@ -314,7 +375,7 @@ impl FileSystem {
     }
 
     /// Commits a batch. A mapping's pages that another mount has written to meanwhile are merged instead.
-    async fn commit_batch(
+    pub(super) async fn commit_batch(
         &self,
         file: &Arc<OpenFile>,
         sealed: Sealed,

@@ -19,7 +19,7 @@ const SEGMENT_BYTES: usize = 2 << 20;
 /// A header with this many pieces still fits its page.
 const SEGMENT_PIECES: usize = 128;
 /// The longest piece. A read moves and verifies whole pieces.
-const PIECE_BYTES: usize = 256 << 10;
+pub const PIECE_BYTES: usize = 256 << 10;
 
 /// A segment's header. It is stored by position, so its fields must keep their order.
 #[derive(Serialize, Deserialize)]

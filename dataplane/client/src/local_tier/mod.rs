@@ -43,6 +43,7 @@ mod spool;
 mod spool_folder;
 mod tier;
 
+pub(crate) use self::log::PIECE_BYTES;
 pub(crate) use self::{
     log::Piece,
     spool::{Appended, Spool, Stage},

@@ -5,6 +5,7 @@
 //! commit is fenced on the groups that it wrote to, and a reader that finds a shard gone refreshes the view and asks
 //! again.
 
+mod pace;
 mod placement;
 mod probes;
 mod shards;
@@ -12,7 +13,10 @@ mod shards;
 use std::{
     collections::HashMap,
     num::NonZeroUsize,
-    sync::{Arc, Weak, atomic::AtomicUsize},
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicUsize, Ordering},
+    },
     time::Duration,
 };
 
@@ -22,6 +26,8 @@ use millrace_admin::connection::{MetadataClient, Seed};
 use millrace_core::{
     buffer::Budget,
     ids::{BlobId, TargetId},
+    layout::DEFAULT_CELL_BYTES,
+    sizes::Sizes,
 };
 use millrace_protocol::{error::Error as MetadataError, view::PoolView};
 use millrace_telemetry::metrics::Gauge;
@@ -36,17 +42,13 @@ use tokio::{
     time::Instant,
 };
 
+use self::pace::Pace;
 use crate::error::Result;
 
 /// How long I/O waits for passing trouble before it fails.
 pub const DEFAULT_IO_TIMEOUT: Duration = Duration::from_secs(120);
 const REFRESH_INTERVAL: Duration = Duration::from_secs(2);
-const WRITE_BUFFER_BYTES: u32 = 128 << 20;
-const READ_AHEAD_BYTES: u32 = 128 << 20;
 const REMEMBERED_REPORTS: NonZeroUsize = NonZeroUsize::new(256).expect("not zero");
-const SHARED_SHARDS: NonZeroUsize = NonZeroUsize::new(64).expect("not zero");
-/// Each rebuild has up to a stripe in memory.
-const CONCURRENT_REBUILDS: usize = 16;
 
 static FALLBACKS: Gauge<0> =
     Gauge::new("transport_fallbacks", "Addresses that offer RDMA and are reached over TCP", []);
@@ -64,6 +66,7 @@ struct ShardKey {
 /// A connection to one pool's metadata servers and targets.
 pub struct PoolClient {
     pub metadata: MetadataClient,
+    pub sizes: Sizes,
     peers: Peers,
     /// Whether its requests are for maintenance, and not for an application.
     pub(crate) is_background: bool,
@@ -79,6 +82,13 @@ pub struct PoolClient {
     /// For bytes that have been accepted, until their stripes are stored.
     pub(crate) write_budget: Budget,
     pub(crate) read_ahead_budget: Budget,
+    /// Each stream that is being read ahead has a clone, so their number is known.
+    pub(crate) streams: Arc<()>,
+    /// For the bytes of native calls that are on their way to or from their callers.
+    pub native_budget: Budget,
+    /// How much of those three budgets may be used now.
+    pub(crate) pace: Pace,
+    /// Each rebuild has up to a stripe in memory.
     pub(crate) rebuilds: Semaphore,
     /// How many stripes are being stored, and so will soon give back some of the write budget.
     pub(crate) stripes_in_flight: AtomicUsize,
@@ -103,7 +113,13 @@ impl PoolClient {
 
     /// Connects over the given transports. `is_background` marks all its requests as maintenance.
     pub async fn over(metadata: MetadataClient, peers: Peers, is_background: bool) -> Result<Arc<Self>> {
+        let sizes = Sizes::current();
+        let cells = sizes.client_bytes / DEFAULT_CELL_BYTES as usize;
+        let budgets = [(); 3].map(|()| Budget::new(sizes.client_bytes));
+        let pace = Pace::new(budgets.to_vec(), sizes.client_bytes);
+        let [write_budget, read_ahead_budget, native_budget] = budgets;
         let pool = Arc::new(Self {
+            sizes,
             is_background,
             refreshed: Instant::now().into(),
             view: Arc::new(metadata.view().await?).into(),
@@ -111,15 +127,24 @@ impl PoolClient {
             peers,
             suspects: Mutex::default(),
             reported: LruCache::new(REMEMBERED_REPORTS).into(),
-            shared_shards: LruCache::new(SHARED_SHARDS).into(),
-            write_budget: Budget::new(WRITE_BUFFER_BYTES),
-            read_ahead_budget: Budget::new(READ_AHEAD_BYTES),
-            rebuilds: Semaphore::new(CONCURRENT_REBUILDS),
+            shared_shards: LruCache::new(NonZeroUsize::new(cells).expect("a budget has several cells"))
+                .into(),
+            write_budget,
+            read_ahead_budget,
+            streams: Arc::default(),
+            native_budget,
+            pace,
+            rebuilds: Semaphore::new(cells / 4),
             stripes_in_flight: AtomicUsize::new(0),
         });
         pool.note_rails(&pool.view());
         tokio::spawn(keep_fresh(Arc::downgrade(&pool)));
         Ok(pool)
+    }
+
+    /// How many stripes are on their way to the drives.
+    pub fn stripes_in_flight(&self) -> usize {
+        self.stripes_in_flight.load(Ordering::Relaxed)
     }
 
     /// The latest view that the client has, with no request.
@@ -167,6 +192,7 @@ async fn keep_fresh(pool: Weak<PoolClient>) {
         tokio::time::sleep(REFRESH_INTERVAL).await;
         let Some(pool) = pool.upgrade() else { return };
         pool.shared_shards.lock().clear();
+        pool.pace.relax();
         FALLBACKS.with([]).set(pool.peers.fallbacks() as f64);
         if let Err(error) = pool.refresh().await {
             tracing::warn!(%error, "cannot refresh the pool map");

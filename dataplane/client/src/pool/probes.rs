@@ -40,8 +40,12 @@ impl PoolClient {
             operation: Operation::Echo { len },
             background: true,
         });
-        let request =
-            millrace_transport::Request { head, payload: Some(payload.into()), reply_capacity: len as usize };
+        let request = millrace_transport::Request {
+            head,
+            payload: Some(payload.into()),
+            reply_capacity: len as usize,
+            landing: None,
+        };
 
         let reply = self.peers.call(endpoint, request, limit).await.map_err(|error| error.to_string())?;
         record::decode::<Reply>(&reply.head)

@@ -7,9 +7,11 @@ use millrace_core::{
     checksum::Checksums,
     ids::{BlobId, ShardId, TargetId},
     record,
+    shared::{Landing, Span},
 };
 use millrace_protocol::target::{Error as TargetError, Operation, Reply, Request};
 use millrace_telemetry::metrics::Counter;
+use tokio::time::Instant;
 
 use super::{PoolClient, ShardKey, SharedShard};
 
@@ -26,6 +28,15 @@ struct Received {
     payload: Option<Buffer>,
 }
 
+/// Closes a landing when it is dropped, so that a call which is given up writes nothing later.
+struct Closing(Arc<Landing>);
+
+impl Drop for Closing {
+    fn drop(&mut self) {
+        self.0.close();
+    }
+}
+
 fn unavailable(error: impl std::error::Error) -> TargetError {
     TargetError::Unavailable(error.to_string())
 }
@@ -37,6 +48,7 @@ impl PoolClient {
         target: TargetId,
         operation: Operation,
         payload: Option<Arc<Buffer>>,
+        landing: Option<Arc<Landing>>,
     ) -> Result<Received> {
         let view = self.view();
         let (Some(served), Some(known)) = (view.served(target), view.map.target(target)) else {
@@ -45,8 +57,10 @@ impl PoolClient {
         let reply_capacity = if let Operation::Get { len, .. } = operation { len as usize } else { 0 };
         let head =
             record::message(&Request { drive: known.drive, operation, background: self.is_background });
-        let request = millrace_transport::Request { head, payload, reply_capacity };
+        let bytes = reply_capacity + payload.as_ref().map_or(0, |payload| payload.len());
+        let request = millrace_transport::Request { head, payload, reply_capacity, landing };
 
+        let began = Instant::now();
         let outcome = match self.peers.call(served.endpoint, request, TARGET_TIMEOUT).await {
             Ok(reply) => match record::decode::<Reply>(&reply.head) {
                 Ok(decoded) => decoded.map(|checksums| Received { checksums, payload: reply.payload }),
@@ -54,6 +68,7 @@ impl PoolClient {
             },
             Err(error) => Err(unavailable(error)),
         };
+        self.pace.note_answer(bytes, began.elapsed());
         if let Err(TargetError::Unavailable(_) | TargetError::Full) = outcome {
             self.suspect(target);
         }
@@ -69,12 +84,11 @@ impl PoolClient {
         bytes: Arc<Buffer>,
     ) -> Result<()> {
         let checksums = Checksums::of(shard, 0, &bytes);
-        self.call(target, Operation::Put { shard, cell_bytes, checksums }, Some(bytes)).await?;
+        self.call(target, Operation::Put { shard, cell_bytes, checksums }, Some(bytes), None).await?;
         Ok(())
     }
 
-    /// Fetches whole blocks of a shard. This is the only way that shard bytes enter the client, and they do so only if
-    /// their checksums match.
+    /// Fetches whole blocks of a shard. They are returned only if their checksums match.
     pub(crate) async fn get(
         &self,
         target: TargetId,
@@ -83,21 +97,51 @@ impl PoolClient {
         offset: u32,
         len: u32,
     ) -> Result<Buffer> {
-        let outcome = match self.call(target, Operation::Get { shard, cell_bytes, offset, len }, None).await {
-            Ok(Received { checksums, payload: Some(bytes) })
-                if bytes.len() == len as usize && checksums.matches(shard, offset, &bytes) =>
-            {
-                Ok(bytes)
-            }
-            Ok(_) => Err(TargetError::Corrupt),
-            Err(error) => Err(error),
-        };
+        let outcome =
+            match self.call(target, Operation::Get { shard, cell_bytes, offset, len }, None, None).await {
+                Ok(Received { checksums, payload: Some(bytes) })
+                    if bytes.len() == len as usize && checksums.matches(shard, offset, &bytes) =>
+                {
+                    Ok(bytes)
+                }
+                Ok(_) => Err(TargetError::Corrupt),
+                Err(error) => Err(error),
+            };
 
         // It logs at every power of two, so that a rotten drive is noticed without flooding the log.
         if matches!(outcome, Err(TargetError::Corrupt)) && (CORRUPT.with([]).inc() + 1).is_power_of_two() {
             tracing::warn!(%target, %shard, total = CORRUPT.with([]).get(), "a shard failed its checksum");
         }
         outcome
+    }
+
+    /// Fills `place` with whole blocks of a shard, and returns whether their checksums match. If they do not, the place
+    /// is cleared. Nothing is reported, since whoever shares the place may have changed it.
+    pub(crate) async fn get_into(
+        &self,
+        target: TargetId,
+        shard: ShardId,
+        cell_bytes: u32,
+        offset: u32,
+        place: &Span,
+    ) -> bool {
+        let landing = Closing(Arc::new(Landing::new(place.clone())));
+        let operation = Operation::Get { shard, cell_bytes, offset, len: place.len() as u32 };
+        let received = self.call(target, operation, None, Some(landing.0.clone())).await;
+        landing.0.close();
+
+        let is_right = received.is_ok_and(|Received { checksums, payload }| match payload {
+            Some(bytes) if bytes.len() == place.len() && checksums.matches(shard, offset, &bytes) => {
+                place.write(|place| place.copy_from_slice(&bytes));
+                true
+            }
+            Some(_) => false,
+            None => landing.0.is_filled() && place.read(|bytes| checksums.matches(shard, offset, bytes)),
+        });
+        if !is_right {
+            place.write(|place| place.fill(0));
+        }
+        is_right
     }
 
     /// Has a target verify a shard of this length, and repair it if it is wrong.
@@ -108,7 +152,7 @@ impl PoolClient {
         cell_bytes: u32,
         len: u32,
     ) -> Result<()> {
-        self.call(target, Operation::Check { shard, cell_bytes, len }, None).await?;
+        self.call(target, Operation::Check { shard, cell_bytes, len }, None, None).await?;
         Ok(())
     }
 

@@ -3,9 +3,11 @@
 mod gpu;
 mod kernel;
 mod rdma;
+mod sizes;
 
 use std::path::PathBuf;
 
+use millrace_core::sizes::Sizes;
 use millrace_transport::rdma::ports;
 
 use crate::finding::Finding;
@@ -18,12 +20,13 @@ pub struct Machine {
     /// Where Datasets are staged.
     pub cache_dir: PathBuf,
     pub may_use_rdma: bool,
+    pub sizes: Sizes,
 }
 
 impl Machine {
     /// Whether this node has an RDMA device and may use it.
     pub fn wants_rdma(&self) -> bool {
-        self.may_use_rdma && !ports::all(&self.root).is_empty()
+        self.may_use_rdma && ports::all(&self.root).iter().any(|port| port.obstacle().is_none())
     }
 
     pub fn examine(&self) -> Vec<Finding> {
@@ -42,9 +45,10 @@ impl Machine {
         } else {
             findings.push(rdma::verbs(root));
         }
-        findings.push(rdma::locked_memory(root, &ports));
+        findings.push(rdma::locked_memory(root, &ports, &self.sizes));
         findings.extend(ports.iter().flat_map(|port| rdma::port(root, port)));
 
+        findings.extend(sizes::examine(&self.sizes));
         findings.push(gpu::direct_storage(root, &self.cache_dir));
         findings
     }
@@ -63,6 +67,7 @@ mod tests {
             kubelet_dir: Some("/var/kubelet".into()),
             cache_dir: "/proc".into(),
             may_use_rdma: true,
+            sizes: Sizes::current(),
         };
         let faults = || {
             let is_fault = |finding: &Finding| finding.fix.is_some() && finding.check != "io_uring";
@@ -118,5 +123,10 @@ mod tests {
             &[("mtu", "9000"), ("ecn/roce_rp/enable/3", "1")],
         );
         assert_eq!(faults(), "gpudirect");
+
+        for node_type in ["7: unspecified", "4: RNIC"] {
+            lay_out(root.path(), &[("sys/class/infiniband/mlx5_0/node_type", node_type)]);
+            assert_eq!((&*faults(), machine.wants_rdma()), ("rdma gpudirect", false));
+        }
     }
 }

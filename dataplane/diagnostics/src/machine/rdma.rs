@@ -2,14 +2,12 @@
 
 use std::{path::Path, process::Command};
 
-use millrace_core::size;
+use millrace_core::{size, sizes::Sizes};
 use millrace_transport::rdma::ports::{Port, attribute, names};
 
 use crate::finding::Finding;
 
 const CAP_IPC_LOCK: u64 = 1 << 14;
-/// A client's buffers, with room to spare.
-const LOCKED_BYTES: u64 = 1 << 30;
 /// RoCE's largest packet, with its headers.
 const ROCE_MTU: u32 = 4200;
 const ROCE_V2: &str = "RoCE v2";
@@ -47,15 +45,17 @@ fn lockable_bytes(root: &Path) -> Option<u64> {
 }
 
 /// Whether enough memory can be locked. The limit matters only if there are `ports` to use.
-pub fn locked_memory(root: &Path, ports: &[Port]) -> Finding {
+pub fn locked_memory(root: &Path, ports: &[Port], sizes: &Sizes) -> Finding {
     let Some(limit) = lockable_bytes(root) else {
         return Finding::ok("memlock", "locked memory is not limited");
     };
     let shown = size::display(limit);
-    if limit < LOCKED_BYTES && !ports.is_empty() {
+    // A client's buffers, with room to spare.
+    let needed = 8 * sizes.client_bytes as u64;
+    if limit < needed && !ports.is_empty() {
         Finding::error(
             "memlock",
-            format!("only {shown} can be locked, and RDMA needs 1Gi"),
+            format!("only {shown} can be locked, and RDMA needs {}", size::display(needed)),
             "run as root, or set memlock to unlimited in /etc/security/limits.conf",
         )
     } else {
@@ -73,6 +73,13 @@ fn port_attribute(port: &Port, file: &str) -> String {
 
 pub fn port(root: &Path, port: &Port) -> Vec<Finding> {
     let name = port_name(port);
+    if let Some(obstacle) = port.obstacle() {
+        return vec![Finding::warning(
+            "rdma",
+            format!("{name} cannot carry Millrace's RDMA: {obstacle}"),
+            "unless the node has other RDMA devices, set spec.network.transport to TCP",
+        )];
+    }
     if !port.is_active() {
         return vec![Finding::warning(
             "rdma",

@@ -34,6 +34,12 @@ pub fn cgroups(pid: u32) -> Option<String> {
     std::fs::read_to_string(format!("/proc/{pid}/cgroup")).ok()
 }
 
+/// The id of the thread's process.
+pub fn process_of(pid: u32) -> Option<i32> {
+    let status = std::fs::read(format!("/proc/{pid}/status")).ok()?;
+    status_field(&String::from_utf8_lossy(&status), "Tgid")?.parse().ok()
+}
+
 /// A field of `/proc/PID/stat`, by its number in proc(5). Only those from the third on can be had: the second is a name,
 /// which can contain anything.
 pub fn stat_field(stat: &[u8], number: usize) -> Option<&str> {

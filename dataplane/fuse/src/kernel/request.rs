@@ -93,6 +93,7 @@ pub enum Operation<'a> {
     Allocate(abi::FallocateIn),
     Seek(abi::SeekIn),
     Copy(abi::CopyIn),
+    Ioctl(abi::IoctlIn, &'a [u8]),
     /// A signal has come for the caller of the request `target`.
     Interrupt {
         target: u64,
@@ -136,7 +137,7 @@ impl Operation<'_> {
             Allocate(_) => Kind::Fallocate,
             Seek(_) => Kind::Lseek,
             Copy(_) => Kind::Copy,
-            Interrupt { .. } | Echo | Forget | Unsupported => Kind::Other,
+            Ioctl(..) | Interrupt { .. } | Echo | Forget | Unsupported => Kind::Other,
         }
     }
 }
@@ -235,6 +236,7 @@ impl<'a> Arguments<'a> {
             opcode::FALLOCATE => Allocate(self.next()?),
             opcode::LSEEK => Seek(self.next()?),
             opcode::COPY_FILE_RANGE => Copy(self.next()?),
+            opcode::IOCTL => Ioctl(self.next()?, self.0),
             opcode::INTERRUPT => Interrupt { target: self.next()? },
             opcode::NOTIFY_REPLY => Echo,
             opcode::FORGET | opcode::BATCH_FORGET => Forget,

@@ -1,9 +1,9 @@
 //! Counting the signs that tell one way of using files from another, such as streaming from random reads.
 
-use std::num::NonZeroUsize;
+use std::{num::NonZeroUsize, ops::Range};
 
 use lru::LruCache;
-use millrace_telemetry::activity::Tally;
+use millrace_telemetry::activity::{Signs, Tally};
 use rustix::io::Errno;
 
 use super::places::Place;
@@ -24,14 +24,22 @@ pub struct Habits {
 
 /// An open file. It takes both numbers, since a Dataset's files all have the same handle.
 #[derive(PartialEq, Eq, Hash)]
-struct Stream {
-    inode: u64,
-    handle: u64,
+pub struct Stream {
+    pub inode: u64,
+    pub handle: u64,
 }
 
 impl Habits {
     pub fn new() -> Self {
         Self { recent_files: LruCache::new(RECENT_FILES), streams: LruCache::new(STREAMS) }
+    }
+
+    pub fn note_read(&mut self, stream: Stream, Range { start, end }: Range<u64>, signs: &mut Signs) {
+        let last_end = self.streams.put(stream, end);
+        let is_near =
+            last_end.is_some_and(|last_end| last_end.abs_diff(start) <= NEARBY_LENGTHS * (end - start));
+        signs.scattered_reads += u64::from(start != 0 && !is_near);
+        signs.first_reads += u64::from(start == 0);
     }
 
     /// Counts a request's bytes and signs. `place` is that of the inode that the request opened or made.
@@ -53,12 +61,8 @@ impl Habits {
             }
             (Operation::Open { flags }, Ok(_)) if flags & libc::O_APPEND != 0 => signs.appending_opens += 1,
             (Operation::Read(io), Ok(reply)) => {
-                let len = u64::from(io.len);
-                let last_end =
-                    self.streams.put(Stream { inode, handle: io.handle }, io.offset.saturating_add(len));
-                let is_near = last_end.is_some_and(|end| end.abs_diff(io.offset) <= NEARBY_LENGTHS * len);
-                signs.scattered_reads += u64::from(io.offset != 0 && !is_near);
-                signs.first_reads += u64::from(io.offset == 0);
+                let range = io.offset..io.offset.saturating_add(io.len.into());
+                self.note_read(Stream { inode, handle: io.handle }, range, signs);
                 tally.read.record(reply.data_bytes() as u64);
             }
             (Operation::Write(_, bytes), Ok(_)) => tally.write.record(bytes.len() as u64),

@@ -23,17 +23,35 @@ use std::{
 };
 
 use millrace_handover::pod_mounts::Subject;
-use millrace_telemetry::activity::{self, Activity, Folder, FolderCalls, Source};
+use millrace_telemetry::activity::{self, Activity, Folder, FolderCalls, Kind, Source};
 use parking_lot::Mutex;
 
 pub use self::places::Places;
-use self::{habits::Habits, history::History};
+use self::{
+    habits::{Habits, Stream},
+    history::History,
+};
 use crate::kernel::handler::Answered;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum MountKind {
     Volume,
     Dataset,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Direction {
+    Read,
+    Write,
+}
+
+/// A native read or write that has succeeded.
+pub struct Transfer {
+    pub direction: Direction,
+    pub handle: u64,
+    pub offset: u64,
+    pub moved: usize,
+    pub took: Duration,
 }
 
 pub struct Recorder {
@@ -74,6 +92,24 @@ impl Recorder {
                 without_trip: (answered.round_trips == 0).into(),
                 changes: (kind.changes_names() && answered.outcome.is_ok()).into(),
             });
+        }
+    }
+
+    pub fn note_transfer(&self, Transfer { direction, handle, offset, moved, took }: Transfer) {
+        let Record { history, habits } = &mut *self.record.lock();
+        let tally = &mut history.at(Instant::now()).tally;
+        let moved = moved as u64;
+        match direction {
+            Direction::Read => {
+                tally.calls_mut(Kind::Read).record(took, 0);
+                // A volume's handles differ by themselves.
+                habits.note_read(Stream { inode: 0, handle }, offset..offset + moved, &mut tally.signs);
+                tally.read.record(moved);
+            }
+            Direction::Write => {
+                tally.calls_mut(Kind::Write).record(took, 0);
+                tally.write.record(moved);
+            }
         }
     }
 

@@ -1,7 +1,5 @@
 //! What every request to a volume goes through: it is traced to its pod, timed, throttled, and its error reported.
 
-use std::time::Instant;
-
 use futures::FutureExt;
 use millrace_client::{error::Error, fs::Context};
 use rustix::io::Errno;
@@ -16,7 +14,6 @@ use crate::{
         request::{Operation, Request},
     },
     meter::{Class, IO_ERRORS},
-    pods::Pod,
 };
 
 impl Handler for VolumeHandler {
@@ -62,7 +59,7 @@ impl Handler for VolumeHandler {
         let work = async {
             self.await_turn(request).await?;
             if let Some(bytes) = charge {
-                self.admit(bytes, &pod).await;
+                pod.await_limits(&self.fs, bytes).await;
             }
             self.perform(request, context, interrupted, &pod).await
         };
@@ -115,17 +112,6 @@ impl VolumeHandler {
         };
 
         Some(outcome.map_err(|error| self.note_failure(request, &error)))
-    }
-
-    /// Waits until the volume's limits allow a request of this size.
-    async fn admit(&self, bytes: u32, pod: &Pod) {
-        if let Some(throttle) = self.fs.throttle()
-            && throttle.admit(bytes).now_or_never().is_none()
-        {
-            let began = Instant::now();
-            throttle.admit(bytes).await;
-            pod.meter.count_throttled(began.elapsed());
-        }
     }
 
     /// Logs an I/O error, tells the file system of a failed write, and returns what to tell the kernel.

@@ -21,7 +21,7 @@ use std::sync::Arc;
 use millrace_client::fs::FileSystem;
 use tokio_util::sync::CancellationToken;
 
-use crate::{kernel::server::Server, pods::Pods};
+use crate::{kernel::server::Server, native::Native, pods::Pods};
 
 pub struct VolumeHandler {
     pub fs: Arc<FileSystem>,
@@ -29,6 +29,7 @@ pub struct VolumeHandler {
     /// The group that every file appears to belong to: the pods' `fsGroup`.
     pub group: Option<u32>,
     pub pods: Arc<Pods>,
+    pub native: Arc<Native>,
     /// Cancelled in a hand-over. Writes that have not been accepted by then are left for the successor.
     pub leaving: CancellationToken,
 }

@@ -1,5 +1,7 @@
 //! Which call of the file system each operation becomes.
 
+use std::sync::Arc;
+
 use millrace_client::{
     error::{Error, Result},
     fs::Context,
@@ -30,7 +32,7 @@ impl VolumeHandler {
         request: Request<'_>,
         context: &mut Context,
         interrupted: Option<&CancellationToken>,
-        pod: &Pod,
+        pod: &Arc<Pod>,
     ) -> Result<Reply> {
         use Operation::*;
         let abi::InHeader { uid, gid, .. } = request.header;
@@ -90,8 +92,15 @@ impl VolumeHandler {
             Open { flags } => context.including(self.open(inode, flags)).await,
             Create(asked, name) => self.create(context, request.header, asked, name).await,
             CreateNameless(asked) => self.create_nameless(context, request.header, asked).await,
-            Flush(asked) => fs.close(asked.handle, asked.lock_owner).await.map(done),
-            Release { handle } => fs.release(handle).await.map(done),
+            Flush(asked) => {
+                self.native.tickets.stop_writes(asked.handle).await;
+                fs.close(asked.handle, asked.lock_owner).await.map(done)
+            }
+            Release { handle } => {
+                self.native.tickets.end(handle).await;
+                fs.release(handle).await.map(done)
+            }
+            Ioctl(asked, argument) => self.native.ioctl(request.header, asked, argument, pod.clone()).await,
 
             // Contents.
             Read(io) => self.read(io, pod).await,

@@ -1,11 +1,12 @@
 //! Connections to peers, made when needed, over the best transport that works.
 //!
 //! A peer may have *rails*: addresses on a storage network, one for each NIC. Calls take turns on those that work, and
-//! use the peer's own address only while none does. Every address has one connection, which all calls share. That
-//! keeps a server's connections few, at the price that a call which times out fails the others on its connection.
+//! use the peer's own address only while none does. Every address has one *route*, a few connections that all calls
+//! share. That keeps a server's connections few, at the price that a call which times out fails the others on its route.
 
 mod dialer;
 mod rail;
+mod route;
 
 use std::{
     collections::{BTreeSet, HashMap},
@@ -17,13 +18,16 @@ use std::{
 };
 
 use futures::future::select_ok;
-use millrace_core::endpoint::{Endpoint, TransportKind};
+use millrace_core::{
+    endpoint::{Endpoint, TransportKind},
+    sizes::Sizes,
+};
 use millrace_telemetry::metrics::{Counter, Histogram};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
 pub use self::dialer::Mode;
-use self::{dialer::Dialer, rail::Rail};
+use self::{dialer::Dialer, rail::Rail, route::Route};
 use crate::{Connection, Error, Message, Request, Transport, credential::CredentialSource};
 
 static PAYLOAD: Counter<2> = Counter::new(
@@ -62,8 +66,9 @@ pub struct Peers {
 
 impl Peers {
     pub fn new(mode: Mode, tcp: Arc<dyn Transport>, credential: CredentialSource) -> Self {
+        let tcp_connections = Sizes::current().tcp_connections;
         Self {
-            dialer: Arc::new(Dialer { mode, tcp, tls: OnceLock::new(), credential }),
+            dialer: Arc::new(Dialer { mode, tcp, tls: OnceLock::new(), credential, tcp_connections }),
             peers: Mutex::default(),
         }
     }
@@ -76,14 +81,13 @@ impl Peers {
 
     /// How many addresses that offer RDMA are connected over TCP, other than by choice.
     pub fn fallbacks(&self) -> usize {
-        if self.dialer.mode != Mode::Auto {
-            return 0;
-        }
         self.peers.lock().values().map(|peer| peer.fallbacks()).sum()
     }
 
     fn peer(&self, endpoint: Endpoint) -> Arc<Peer> {
-        let new = || Arc::new(Peer { own: Rail::new(endpoint), rails: Mutex::default(), turn: 0.into() });
+        let new = || {
+            Arc::new(Peer { own: Rail::new(endpoint, &self.dialer), rails: Mutex::default(), turn: 0.into() })
+        };
         self.peers.lock().entry(endpoint).or_insert_with(new).clone()
     }
 
@@ -93,13 +97,15 @@ impl Peers {
         let peer = self.peer(peer);
         let mut rails = peer.rails.lock();
         let kept = |endpoint: &Endpoint| rails.iter().find(|rail| rail.endpoint == *endpoint).cloned();
-        *rails =
-            endpoints.iter().map(|endpoint| kept(endpoint).unwrap_or_else(|| Rail::new(*endpoint))).collect();
+        *rails = endpoints
+            .iter()
+            .map(|endpoint| kept(endpoint).unwrap_or_else(|| Rail::new(*endpoint, &self.dialer)))
+            .collect();
     }
 
     /// Sends a request and waits for its reply.
     ///
-    /// A call that outlasts `limit` closes its connection, so that the next one starts afresh. One that fails sooner on
+    /// A call that outlasts `limit` closes its route, so that the next one starts afresh. One that fails sooner on
     /// a rail is sent once more, if another is open.
     pub async fn call(
         &self,
@@ -109,16 +115,16 @@ impl Peers {
     ) -> Result<Message, Error> {
         let peer = self.peer(endpoint);
         let spare = (peer.rails.lock().len() > 1).then(|| request.clone());
-        let connection = self.choose(&peer).await?;
+        let route = self.choose(&peer).await?;
         let began = Instant::now();
-        let outcome = call(&*connection, request, limit).await;
-        // A call that timed out is not repeated, because a drive that hangs would cost a second connection.
+        let outcome = call(&route, request, limit).await;
+        // A call that timed out is not repeated, because a drive that hangs would cost a second route.
         if let (Err(Error::Connection(reason)), Some(request)) = (&outcome, spare)
             && began.elapsed() < limit
             && let Some(other) = self.next_rail(&peer)
         {
             tracing::info!(peer = %endpoint.address, reason, "sending a call again on another rail");
-            return call(&*other, request, limit).await;
+            return call(&other, request, limit).await;
         }
         outcome
     }
@@ -128,53 +134,57 @@ impl Peers {
         let kinds = |peer: &Arc<Peer>| {
             let rails: Vec<_> = peer.rails.lock().iter().filter_map(|rail| rail.open()).collect();
             let own = peer.own.open().filter(|_| rails.is_empty());
-            rails.into_iter().chain(own).map(|connection| connection.kind())
+            rails.into_iter().chain(own).map(|route| route.kind())
         };
         self.peers.lock().values().flat_map(kinds).collect()
     }
 
-    /// The connection that the next call to this peer would take, which is made if there is none.
+    /// The connection that the next small call to this peer would take, which is made if there is none.
     pub async fn connection(&self, endpoint: Endpoint) -> Result<Arc<dyn Connection>, Error> {
-        self.choose(&self.peer(endpoint)).await
+        Ok(self.choose(&self.peer(endpoint)).await?.first.clone())
     }
 
-    /// The connection of the open rail whose turn it is.
-    fn next_rail(&self, peer: &Peer) -> Option<Arc<dyn Connection>> {
-        let open: Vec<_> =
-            peer.rails.lock().iter().filter_map(|rail| rail.open_or_redial(&self.dialer)).collect();
+    /// The route of the open rail whose turn it is.
+    fn next_rail(&self, peer: &Peer) -> Option<Arc<Route>> {
+        let open: Vec<_> = peer.rails.lock().iter().filter_map(|rail| rail.open_or_redial()).collect();
         open.get(peer.turn.fetch_add(1, Ordering::Relaxed).checked_rem(open.len())?).cloned()
     }
 
-    /// An open connection if there is one, or else the first rail that connects, or else the peer's own address.
-    async fn choose(&self, peer: &Peer) -> Result<Arc<dyn Connection>, Error> {
-        if let Some(connection) = self.next_rail(peer).or_else(|| peer.own.open()) {
-            return Ok(connection);
+    /// An open route if there is one, or else the first rail that connects, or else the peer's own address.
+    async fn choose(&self, peer: &Peer) -> Result<Arc<Route>, Error> {
+        if let Some(route) = self.next_rail(peer).or_else(|| peer.own.open()) {
+            return Ok(route);
         }
         let rails = peer.rails.lock().clone();
         if !rails.is_empty() {
-            match select_ok(rails.iter().map(|rail| Box::pin(rail.connect(&self.dialer)))).await {
-                Ok((connection, _)) => return Ok(connection),
+            match select_ok(rails.iter().map(|rail| Box::pin(rail.connect()))).await {
+                Ok((route, _)) => return Ok(route),
                 Err(error) => {
                     tracing::warn!(peer = %peer.own.endpoint.address, %error, "its storage network is out of reach")
                 }
             }
         }
-        peer.own.connect(&self.dialer).await
+        peer.own.connect().await
     }
 }
 
-/// Makes one call on one connection, and records its payloads in the metrics.
-async fn call(connection: &dyn Connection, request: Request, limit: Duration) -> Result<Message, Error> {
+/// Makes one call on one route, and records its payloads in the metrics.
+async fn call(route: &Arc<Route>, request: Request, limit: Duration) -> Result<Message, Error> {
     let sent = request.payload_len();
+    let capacity = request.reply_capacity;
+    let landing = request.landing.clone();
     let began = Instant::now();
-    let reply = tokio::time::timeout(limit, connection.call(request)).await.map_err(|_| {
-        connection.close();
+    let reply = tokio::time::timeout(limit, route.call(request)).await.map_err(|_| {
+        route.close();
         Error::timed_out()
     })??;
-    for (direction, bytes) in [("sent", sent), ("received", reply.payload_len())] {
+
+    let has_landed = landing.is_some_and(|landing| landing.is_filled());
+    let received = if has_landed { capacity } else { reply.payload_len() };
+    for (direction, bytes) in [("sent", sent), ("received", received)] {
         if bytes > 0 {
-            PAYLOAD.with([connection.kind().name(), direction]).inc_by(bytes as u64);
-            SECONDS.with([connection.kind().name()]).observe(began.elapsed().as_secs_f64());
+            PAYLOAD.with([route.kind().name(), direction]).inc_by(bytes as u64);
+            SECONDS.with([route.kind().name()]).observe(began.elapsed().as_secs_f64());
         }
     }
     Ok(reply)

@@ -7,7 +7,6 @@ use millrace_core::{buffer::Buffer, endpoint::TransportKind, record};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::{
-    MAX_CALLS_PER_CONNECTION,
     link::Link,
     queue_pair::QueuePair,
     wire::{Answer, Call},
@@ -34,16 +33,18 @@ struct Shared {
 
 pub struct Client {
     shared: Arc<Shared>,
-    /// One permit for each call that may be in flight.
+    /// One permit for each call that may be in flight, which is one for each receive that awaits a reply.
     in_flight: Arc<Semaphore>,
 }
 
 impl Client {
-    /// Takes over a link whose handshake is done.
-    pub fn start(mut link: Link) -> Self {
+    /// Takes over a link whose handshake is done, to a server that takes so many calls at once.
+    pub fn start(mut link: Link, calls: usize) -> Self {
         let shared = Arc::new(Shared { queue_pair: link.queue_pair.clone(), calls: Calls::new() });
-        let client =
-            Self { shared: shared.clone(), in_flight: Arc::new(Semaphore::new(MAX_CALLS_PER_CONNECTION)) };
+        let client = Self {
+            shared: shared.clone(),
+            in_flight: Arc::new(Semaphore::new(calls.min(link.queue_pair.own_receives as usize))),
+        };
         tokio::spawn(async move {
             let receive = receive_replies(&mut link, &shared.calls);
             let outcome = shared.calls.closed.run_until_cancelled(receive).await;

@@ -4,19 +4,23 @@
 use std::{
     mem::zeroed,
     ptr::null_mut,
-    sync::{Arc, OnceLock},
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicBool, AtomicU32, Ordering},
+    },
 };
 
-use millrace_core::buffer::{Buffer, Registration};
+use millrace_core::{buffer::Buffer, sizes::Sizes, slab::Registration};
 use millrace_telemetry::metrics::Counter;
 use parking_lot::Mutex;
 use rdma_mummy_sys::*;
 
-use super::verbs::{Owned, check};
+use super::{
+    alarms,
+    verbs::{Owned, check},
+};
 use crate::Error;
 
-/// How many receives all of a server's clients share, so that its memory does not grow with their number.
-pub const SHARED_RECEIVES: u32 = 256;
 const RECEIVE_BYTES: usize = 16 << 10;
 const MAX_READ_DEPTH: u8 = 16;
 /// Set in the id of a receive, whose other bits number its slot.
@@ -29,6 +33,21 @@ pub static CALLS: Counter<1> = Counter::new(
     "Calls into the kernel to register memory, or to read completion events",
     ["kind"],
 );
+
+static IS_ORDERING_RELAXED: AtomicBool = AtomicBool::new(true);
+
+/// Says whether memory that is registered from now on lets PCIe reorder the device's writes to it. That more than doubles
+/// the rate on some processors. It is safe here, since a completion still follows all the bytes before it.
+pub fn set_relaxed_ordering(is_relaxed: bool) {
+    IS_ORDERING_RELAXED.store(is_relaxed, Ordering::Relaxed);
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Role {
+    Client,
+    /// A server exposes no memory, and takes its receives from the device's shared queue.
+    Server,
+}
 
 /// Who may use registered memory.
 #[derive(Clone, Copy, PartialEq)]
@@ -44,82 +63,128 @@ pub struct MemoryKeys {
     pub remote: u32,
 }
 
-/// A shared receive queue and its slots. The fields drop in order, so the queue goes first.
+/// The receives that all of a server's clients share, so that its memory does not grow with their number. The fields
+/// drop in order, so the queue goes first.
 pub struct SharedReceives {
     pub queue: Owned<ibv_srq>,
     pub receives: Receives,
+    pub count: u32,
 }
 
-/// An RDMA device. It is never freed, as `rdma_cm` never closes one.
+/// An RDMA device, as one role uses it. It is never freed. One that is removed and comes back is another `Device`.
 pub struct Device {
+    context: usize,
+    role: Role,
     pub domain: Owned<ibv_pd>,
     /// How many READs one connection may have outstanding.
     pub read_depth: u8,
-    has_shared_queues: bool,
+    /// Zero if it has no shared queues.
+    max_shared_receives: u32,
     shared: OnceLock<Option<SharedReceives>>,
+    /// How many interrupts it has for completions.
+    vectors: u32,
+}
+
+/// Keeps an identifier's device open for good. `rdma_cm` would close a removed device with its last identifier, though
+/// slabs are still registered with it.
+///
+/// # Safety
+/// `id` must be alive, and bound to a device.
+unsafe fn pin(id: *mut rdma_cm_id) -> Result<(), Error> {
+    // SAFETY: the route begins with the identifier's own address, whose second field is the port. The new identifier
+    // is destroyed only if it is of no use.
+    unsafe {
+        let mut address = (&raw const (*id).route).cast::<[u16; 64]>().read();
+        address[1] = 0;
+        let mut keeper = null_mut();
+        check("make an identifier", rdma_create_id(null_mut(), &mut keeper, null_mut(), (*id).ps))?;
+        check("bind", rdma_bind_addr(keeper, address.as_mut_ptr().cast()))
+            .inspect_err(|_| _ = rdma_destroy_id(keeper))
+    }
 }
 
 impl Device {
     /// # Safety
-    /// `context` must be an identifier's device, or null.
-    pub unsafe fn of(context: *mut ibv_context) -> Result<&'static Self, Error> {
-        static KNOWN: Mutex<Vec<(usize, &Device)>> = Mutex::new(Vec::new());
+    /// `id` must be alive.
+    pub unsafe fn of(id: *mut rdma_cm_id, role: Role) -> Result<&'static Self, Error> {
+        static KNOWN: Mutex<Vec<&Device>> = Mutex::new(Vec::new());
+        // SAFETY: the caller's promise.
+        let context = unsafe { (*id).verbs };
         if context.is_null() {
             return Err(Error::Connection("no RDMA device leads there".into()));
         }
         let mut known = KNOWN.lock();
-        if let Some((_, device)) = known.iter().find(|(key, _)| *key == context as usize) {
+        let mut same = known.iter().filter(|device| device.context == context as usize);
+        let is_new = same.clone().next().is_none();
+        if let Some(device) = same.find(|device| device.role == role) {
             return Ok(device);
         }
-        // SAFETY: the context stays open, and the limits are plain numbers.
-        let limits = unsafe {
+
+        // SAFETY: the context is open, and stays so once it is pinned. The limits are plain numbers.
+        let device = unsafe {
+            if (*(*context).device).transport_type == ibv_transport_type::IBV_TRANSPORT_IWARP {
+                return Err(Error::Connection(
+                    "the device is iWARP, which Millrace uses only for TCP".into(),
+                ));
+            }
             let mut limits: ibv_device_attr = zeroed();
             check("query the device", ibv_query_device(context, &mut limits))?;
-            limits
-        };
-        // SAFETY: the context stays open.
-        let domain = unsafe {
             let made = ibv_alloc_pd(context);
-            Owned::new("make a protection domain", made, |domain| _ = ibv_dealloc_pd(domain))?
+            let domain = Owned::new("make a protection domain", made, |domain| _ = ibv_dealloc_pd(domain))?;
+            if is_new {
+                pin(id)?;
+                alarms::watch(context)?;
+            }
+            let read_depth = limits.max_qp_rd_atom.min(limits.max_qp_init_rd_atom);
+            Self {
+                context: context as usize,
+                role,
+                domain,
+                read_depth: read_depth.clamp(1, MAX_READ_DEPTH.into()) as u8,
+                max_shared_receives: if limits.max_srq > 0 { limits.max_srq_wr as u32 } else { 0 },
+                shared: OnceLock::new(),
+                vectors: (*context).num_comp_vectors.max(1) as u32,
+            }
         };
-        let device = Box::leak(Box::new(Self {
-            domain,
-            read_depth: limits.max_qp_rd_atom.min(limits.max_qp_init_rd_atom).clamp(1, MAX_READ_DEPTH.into())
-                as u8,
-            has_shared_queues: limits.max_srq > 0,
-            shared: OnceLock::new(),
-        }));
-        known.push((context as usize, device));
+        let device = Box::leak(Box::new(device));
+        known.push(device);
         Ok(device)
     }
 
-    /// The buffer's local and remote keys. A pooled buffer is registered once, for all peers.
+    /// The interrupt for a new completion queue. Queues take turns, so that no one core gets all the interrupts.
+    pub fn next_vector(&self) -> i32 {
+        static TURN: AtomicU32 = AtomicU32::new(0);
+        (TURN.fetch_add(1, Ordering::Relaxed) % self.vectors) as i32
+    }
+
+    /// Registers the whole slab that a buffer is cut from.
+    fn register(&self, buffer: &Buffer, access: Access) -> Result<Registration, Error> {
+        let mut flags = ibv_access_flags::IBV_ACCESS_LOCAL_WRITE;
+        if access == Access::Remote {
+            flags |= ibv_access_flags::IBV_ACCESS_REMOTE_READ | ibv_access_flags::IBV_ACCESS_REMOTE_WRITE;
+        }
+        CALLS.with(["register"]).inc();
+        let start = buffer.slab().start();
+        let len = buffer.slab().bytes();
+        // SAFETY: a slab drops its registrations before it is unmapped, and the domain is never freed.
+        let region = unsafe {
+            // Only this call takes optional flags. It leaves them out for a kernel that does not know them.
+            let made = if IS_ORDERING_RELAXED.load(Ordering::Relaxed) {
+                let flags = flags | ibv_access_flags::IBV_ACCESS_RELAXED_ORDERING;
+                ibv_reg_mr_iova2(self.domain.raw(), start.cast(), len, start as u64, flags.0 as _)
+            } else {
+                ibv_reg_mr(self.domain.raw(), start.cast(), len, flags.0 as _)
+            };
+            let what = "register memory, for which the limit on locked memory may be too low";
+            Owned::new(what, made, |region| _ = ibv_dereg_mr(region))?
+        };
+        Ok(Arc::new(region))
+    }
+
+    /// The buffer's local and remote keys. Its slab is registered once, for all peers.
     pub fn keys(&'static self, buffer: &Buffer, access: Access) -> Result<MemoryKeys, Error> {
-        let is_exposed = access == Access::Remote;
-        let registration =
-            buffer.registration(self as *const Self as usize | usize::from(is_exposed), || {
-                let mut flags = ibv_access_flags::IBV_ACCESS_LOCAL_WRITE;
-                if is_exposed {
-                    flags |=
-                        ibv_access_flags::IBV_ACCESS_REMOTE_READ | ibv_access_flags::IBV_ACCESS_REMOTE_WRITE;
-                }
-                CALLS.with(["register"]).inc();
-                // SAFETY: a buffer drops its registrations before it frees its memory, and the domain is never freed.
-                let region = unsafe {
-                    let made = ibv_reg_mr(
-                        self.domain.raw(),
-                        buffer.as_raw().cast(),
-                        buffer.capacity(),
-                        flags.0 as _,
-                    );
-                    Owned::new(
-                        "register memory, for which the limit on locked memory may be too low",
-                        made,
-                        |region| _ = ibv_dereg_mr(region),
-                    )
-                };
-                region.map(|region| Arc::new(region) as Registration)
-            })?;
+        let key = self as *const Self as usize | usize::from(access == Access::Remote);
+        let registration = buffer.slab().registration(key, || self.register(buffer, access))?;
         let region: &Owned<ibv_mr> =
             registration.downcast_ref().expect("only regions are stored under a device's key");
         // SAFETY: the region is alive.
@@ -129,8 +194,9 @@ impl Device {
     /// The shared receive queue, if the device can make one.
     pub fn shared(&'static self) -> Option<&'static SharedReceives> {
         let make = || {
-            let receives = Receives::new(self, SHARED_RECEIVES)?;
-            let attr = ibv_srq_attr { max_wr: SHARED_RECEIVES, max_sge: 1, srq_limit: 0 };
+            let count = (Sizes::current().shared_receives as u32).min(self.max_shared_receives);
+            let receives = Receives::new(self, count)?;
+            let attr = ibv_srq_attr { max_wr: count, max_sge: 1, srq_limit: 0 };
             // SAFETY: the domain is never freed, and the queue is dropped before its slots.
             unsafe {
                 let made = ibv_create_srq(
@@ -139,14 +205,14 @@ impl Device {
                 );
                 let queue =
                     Owned::new("make a shared receive queue", made, |queue| _ = ibv_destroy_srq(queue))?;
-                for slot in 0..SHARED_RECEIVES {
+                for slot in 0..count {
                     receives.post(slot, |work, bad| ibv_post_srq_recv(queue.raw(), work, bad))?;
                 }
-                Ok::<_, Error>(SharedReceives { queue, receives })
+                Ok::<_, Error>(SharedReceives { queue, receives, count })
             }
         };
         let warn = |error: &Error| tracing::warn!(%error, "each client gets receive buffers of its own");
-        self.shared.get_or_init(|| self.has_shared_queues.then(make)?.inspect_err(warn).ok()).as_ref()
+        self.shared.get_or_init(|| (self.max_shared_receives > 0).then(make)?.inspect_err(warn).ok()).as_ref()
     }
 }
 

@@ -15,7 +15,7 @@ use rdma_mummy_sys::{rdma_cm_event_type::*, *};
 use tokio::io::unix::AsyncFd;
 
 use super::{
-    device::Device,
+    device::{Device, Role},
     verbs::{Owned, check, set_nonblocking},
 };
 use crate::Error;
@@ -23,7 +23,9 @@ use crate::Error;
 // Options of an identifier, from `rdma_cma.h`.
 const TYPE_OF_SERVICE: i32 = 0;
 const ACK_TIMEOUT: i32 = 3;
-/// 4.096 µs times two to this power. With seven retries, a dead link fails its calls in about four seconds.
+/// 4.096 µs times two to this power. With seven retries, a dead link fails its calls in four to nine seconds, since a
+/// device may take twice the time. It is what Linux chooses for RoCE, and less than UCX's 18 and NCCL's 20. A shorter
+/// time would end connections that a lossless fabric has only paused.
 const ACK_TIMEOUT_EXPONENT: u8 = 17;
 
 const NO_DEVICE: &str =
@@ -57,9 +59,9 @@ impl Identifier {
         self.id.raw()
     }
 
-    pub fn device(&self) -> Result<&'static Device, Error> {
+    pub fn device(&self, role: Role) -> Result<&'static Device, Error> {
         // SAFETY: the identifier is alive.
-        unsafe { Device::of((*self.raw()).verbs) }
+        unsafe { Device::of(self.raw(), role) }
     }
 
     fn set(&self, option: i32, mut value: u8) -> Result<(), Error> {
@@ -98,7 +100,7 @@ impl Events {
         // SAFETY: the identifier keeps its channel.
         let id = unsafe { Owned::new("make an identifier", id, |id| _ = rdma_destroy_id(id)) }?;
         let id = Identifier { id, _channel: self.0.get_ref().clone() };
-        // A device that has no such timer, such as iWARP's, refuses.
+        // A kernel that lacks the option refuses, and keeps its own timeout.
         let _ = id.set(ACK_TIMEOUT, ACK_TIMEOUT_EXPONENT);
         Ok(id.into())
     }

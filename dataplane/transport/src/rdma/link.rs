@@ -9,14 +9,11 @@ use std::{
 };
 
 use async_trait::async_trait;
+use millrace_core::sizes::MAX_RAIL_CALLS;
 use tokio::{io::unix::AsyncFd, sync::mpsc};
 use tokio_util::sync::CancellationToken;
 
-use super::{
-    MAX_CALLS_PER_CONNECTION,
-    events::Identifier,
-    queue_pair::{QueuePair, Role},
-};
+use super::{device::Role, events::Identifier, queue_pair::QueuePair};
 use crate::{Error, error::log_end, handshake::Channel};
 
 /// How long to poll after the last completion. It is about what an interrupt and a wake-up cost.
@@ -73,7 +70,7 @@ impl Link {
         let queue_pair = Arc::new(QueuePair::new(id, role)?);
         // SAFETY: the queue pair owns its descriptor and never replaces it.
         let watched = unsafe { AsyncFd::register(queue_pair.clone()) }.map_err(io::Error::from)?;
-        let (inbox, incoming) = mpsc::channel(2 * MAX_CALLS_PER_CONNECTION);
+        let (inbox, incoming) = mpsc::channel(2 * MAX_RAIL_CALLS);
         let ending = queue_pair.destroyed.child_token();
         let link = Self { queue_pair, ending: ending.clone(), incoming };
         tokio::spawn(async move {

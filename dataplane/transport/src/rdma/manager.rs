@@ -7,6 +7,7 @@ use std::{
     net::SocketAddr,
     ptr::null_mut,
     sync::{Arc, Weak},
+    time::Duration,
 };
 
 use rdma_mummy_sys::{rdma_cm_event_type::*, *};
@@ -14,14 +15,16 @@ use rustix::net::SocketAddrAny;
 use tokio::task::JoinSet;
 
 use super::{
+    device::Role,
     events::{Event, Events, Identifier},
     link::Link,
-    queue_pair::{QueuePair, Role},
+    queue_pair::QueuePair,
     verbs::check,
 };
 use crate::Error;
 
 const RESOLVE_TIMEOUT_MS: i32 = 2000;
+const REBIND_INTERVAL: Duration = Duration::from_secs(1);
 
 fn parameters(queue_pair: &QueuePair, read_depth: u8) -> rdma_conn_param {
     rdma_conn_param {
@@ -50,7 +53,7 @@ pub async fn connect(address: SocketAddr) -> Result<Link, Error> {
     check("resolve the route", unsafe { rdma_resolve_route(id.raw(), RESOLVE_TIMEOUT_MS) })?;
     events.expect(RDMA_CM_EVENT_ROUTE_RESOLVED).await?;
     let link = Link::new(id.clone(), Role::Client)?;
-    let read_depth = id.device()?.read_depth;
+    let read_depth = link.queue_pair.read_depth();
     // SAFETY: as above.
     check("connect", unsafe { rdma_connect(id.raw(), &mut parameters(&link.queue_pair, read_depth)) })?;
     let agreed = events.expect(RDMA_CM_EVENT_CONNECT_RESPONSE).await?.read_depth;
@@ -71,7 +74,7 @@ pub async fn connect(address: SocketAddr) -> Result<Link, Error> {
 pub struct Acceptor {
     pub address: SocketAddr,
     events: Events,
-    _listener: Arc<Identifier>,
+    listener: Arc<Identifier>,
 }
 
 impl Acceptor {
@@ -87,17 +90,34 @@ impl Acceptor {
             check("listen", rdma_listen(listener.raw(), 1024))?;
             address.set_port(u16::from_be((&raw const (*listener.raw()).route).cast::<u16>().add(1).read()));
         }
-        Ok(Self { address, events, _listener: listener })
+        Ok(Self { address, events, listener })
     }
 
     /// Accepts connections, and runs `serve` for each as a task. Dropping the future closes them all.
-    pub async fn run<F: Future<Output = ()> + Send + 'static>(self, serve: impl Fn(Link) -> F) {
+    ///
+    /// If the device goes, as when its driver is loaded again, this waits for the address to come back.
+    pub async fn run<F: Future<Output = ()> + Send + 'static>(mut self, serve: impl Fn(Link) -> F + Sync) {
+        loop {
+            let address = self.address;
+            let reason = self.accept_all(&serve).await;
+            tracing::warn!(%address, %reason, "not listening for RDMA until the device is back");
+            self = loop {
+                tokio::time::sleep(REBIND_INTERVAL).await;
+                if let Ok(acceptor) = Self::bind(address) {
+                    break acceptor;
+                }
+            };
+        }
+    }
+
+    /// Returns only when it can accept no more, with the reason.
+    async fn accept_all<F: Future<Output = ()> + Send + 'static>(self, serve: &impl Fn(Link) -> F) -> Error {
         let mut connections = JoinSet::new();
         let mut queue_pairs: HashMap<usize, Weak<QueuePair>> = HashMap::new();
         loop {
             let event = match self.events.next().await {
                 Ok(event) => event,
-                Err(error) => return tracing::error!(%error, "the RDMA listener failed"),
+                Err(error) => return error,
             };
             match event.kind {
                 RDMA_CM_EVENT_CONNECT_REQUEST => match self.accept(&event) {
@@ -109,6 +129,9 @@ impl Acceptor {
                     Err(error) => tracing::warn!(%error, "cannot accept an RDMA connection"),
                 },
                 RDMA_CM_EVENT_ESTABLISHED => {}
+                _ if event.id == self.listener.raw() as usize => {
+                    return Error::Connection(format!("its device has gone (event {})", event.kind));
+                }
                 // Any other event means that the connection is over.
                 _ => {
                     if let Some(queue_pair) = queue_pairs.remove(&event.id).and_then(|weak| weak.upgrade()) {
@@ -124,7 +147,7 @@ impl Acceptor {
         // SAFETY: a request comes with a new identifier.
         let id = unsafe { self.events.adopt(request.id as *mut _) }?;
         let link = Link::new(id.clone(), Role::Server)?;
-        let read_depth = id.device()?.read_depth.min(request.read_depth);
+        let read_depth = link.queue_pair.read_depth().min(request.read_depth);
         link.queue_pair.make_ready(read_depth)?;
         // SAFETY: the identifier is alive.
         check("accept", unsafe { rdma_accept(id.raw(), &mut parameters(&link.queue_pair, read_depth)) })?;

@@ -6,9 +6,11 @@
 //!
 //! # Invariants
 //!
-//! - The server never gives out a key to its memory, and the client sends keys only after the handshake.
+//! - The server never gives out a key to its memory, and the client sends keys only after the handshake. The two roles have
+//!   protection domains of their own, so a process's keys as a client are of no use to those who connect to it.
 //! - The client keeps a call's buffers until the reply arrives or the queue pair is destroyed.
 
+mod alarms;
 mod client;
 mod device;
 mod events;
@@ -28,14 +30,11 @@ use async_trait::async_trait;
 use tokio::time::timeout;
 
 use self::client::Client;
-pub use self::events::set_dscp;
+pub use self::{device::set_relaxed_ordering, events::set_dscp};
 use crate::{
-    Connection, Error, Listener, Service, Transport, connection::CONNECT_TIMEOUT, credential::Credential,
-    error::log_end, handshake,
+    Connection, Error, Listener, Service, Transport, admission::RouteId, connection::CONNECT_TIMEOUT,
+    credential::Credential, error::log_end, handshake,
 };
-
-/// How many calls a client has in flight. It posts a receive for the reply to each.
-const MAX_CALLS_PER_CONNECTION: usize = 32;
 
 /// The RDMA transport, over whichever device leads to each address.
 pub struct Rdma;
@@ -46,11 +45,12 @@ impl Transport for Rdma {
         &self,
         address: SocketAddr,
         credential: &Credential,
+        route: RouteId,
     ) -> Result<Arc<dyn Connection>, Error> {
         let connect = async {
             let mut link = manager::connect(address).await?;
-            handshake::as_client(&mut link, credential).await?;
-            Ok(Arc::new(Client::start(link)) as Arc<dyn Connection>)
+            let calls = handshake::as_client(&mut link, credential, route).await?;
+            Ok(Arc::new(Client::start(link, calls)) as Arc<dyn Connection>)
         };
         timeout(CONNECT_TIMEOUT, connect).await.map_err(|_| Error::timed_out())?
     }

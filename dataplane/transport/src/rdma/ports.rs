@@ -6,7 +6,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use rustix::thread::{CpuSet, Pid, sched_getaffinity, sched_setaffinity};
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 pub struct Port {
     pub device: String,
@@ -50,6 +50,25 @@ impl Port {
         attribute(self.folder.join("state")).is_some_and(|state| state.ends_with(": ACTIVE"))
     }
 
+    /// Why Millrace cannot use the port for RDMA, if it cannot.
+    pub fn obstacle(&self) -> Option<&'static str> {
+        let node_type = attribute(self.folder.parent()?.with_file_name("node_type"))?;
+        match node_type.split(':').next()? {
+            "4" => Some("it is an iWARP device"),
+            "5" | "6" | "7" => Some("like AWS's EFA, it has no reliable connections"),
+            _ => None,
+        }
+    }
+
+    pub fn is_usable(&self) -> bool {
+        self.is_active() && self.obstacle().is_none()
+    }
+
+    /// Its speed in Gbit/s.
+    pub fn gbit(&self) -> Option<f64> {
+        attribute(self.folder.join("rate"))?.split(' ').next()?.parse().ok()
+    }
+
     fn numa_node(&self) -> Option<u32> {
         attribute(self.folder.parent()?.with_file_name("device/numa_node"))?.parse().ok()
     }
@@ -57,7 +76,7 @@ impl Port {
 
 /// The cores of the NUMA node that has all the active ports, if one does, of those that are `allowed`.
 fn near(root: &Path, allowed: &CpuSet) -> Option<CpuSet> {
-    let nodes: BTreeSet<_> = all(root).iter().filter(|port| port.is_active()).map(Port::numa_node).collect();
+    let nodes: BTreeSet<_> = all(root).iter().filter(|port| port.is_usable()).map(Port::numa_node).collect();
     if nodes.len() != 1 {
         return None;
     }
@@ -74,16 +93,11 @@ fn near(root: &Path, allowed: &CpuSet) -> Option<CpuSet> {
     (cores != *allowed && cores.count() >= (allowed.count() / 8).max(1)).then_some(cores)
 }
 
-/// Keeps this process's threads on the NICs' NUMA node. Its buffers follow, since the kernel puts a page where it
-/// is first touched.
+/// Keeps this thread, and those that it starts, on the NICs' NUMA node. Their buffers follow, since the kernel puts a page
+/// where it is first touched. It must come before the threads are counted.
 pub fn run_nearby() -> io::Result<()> {
     let Some(cores) = near(Path::new("/"), &sched_getaffinity(None)?) else { return Ok(()) };
-    for thread in names("/proc/self/task").iter().filter_map(|id| Pid::from_raw(id.parse().ok()?)) {
-        match sched_setaffinity(Some(thread), &cores) {
-            Ok(()) | Err(rustix::io::Errno::SRCH) => {}
-            Err(error) => return Err(error.into()),
-        }
-    }
+    sched_setaffinity(None, &cores)?;
     tracing::info!(cores = cores.count(), "running on the NUMA node of the RDMA devices");
     Ok(())
 }

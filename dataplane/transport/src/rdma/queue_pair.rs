@@ -12,32 +12,27 @@ use std::{
     sync::Arc,
 };
 
-use millrace_core::buffer::Buffer;
+use millrace_core::{
+    buffer::Buffer,
+    sizes::{MAX_RAIL_CALLS, Sizes},
+};
 use parking_lot::Mutex;
 use rdma_mummy_sys::{ibv_qp_state::*, ibv_wr_opcode::*, *};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    MAX_CALLS_PER_CONNECTION,
-    device::{Access, CALLS, Device, RECEIVE, Receives, SHARED_RECEIVES, SharedReceives, WORK},
+    device::{Access, CALLS, Device, RECEIVE, Receives, Role, SharedReceives, WORK},
     events::Identifier,
     verbs::{Owned, check, set_nonblocking},
     wire::Remote,
 };
 use crate::Error;
 
-const SEND_DEPTH: u32 = 128;
-const OWN_RECEIVES: u32 = MAX_CALLS_PER_CONNECTION as u32;
+/// A server posts a WRITE and a SEND for each call.
+const SEND_DEPTH: u32 = 2 * MAX_RAIL_CALLS as u32;
 /// The code for 0.64 ms: how long a peer waits if it finds no receive posted. `rdma_cm` would give 655 ms.
 const RECEIVER_NOT_READY_WAIT: u8 = 12;
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum Role {
-    Client,
-    /// A server exposes no memory, and takes its receives from the device's shared queue.
-    Server,
-}
 
 /// How the device has set up a connection.
 #[cfg(feature = "testing")]
@@ -89,6 +84,8 @@ pub struct QueuePair {
     shared: Option<&'static SharedReceives>,
     /// One permit for each free entry of the send queue.
     send_permits: Arc<Semaphore>,
+    /// How many receives it posts for itself. That is none if it shares them.
+    pub own_receives: u32,
     pub number: u32,
     pub destroyed: CancellationToken,
 }
@@ -111,12 +108,17 @@ impl Completion {
 
 impl QueuePair {
     pub fn new(id: Arc<Identifier>, role: Role) -> Result<Self, Error> {
-        let device = id.device()?;
+        let device = id.device(role)?;
         let shared = match role {
             Role::Client => None,
             Role::Server => device.shared(),
         };
-        let own_receives = if shared.is_none() { Some(Receives::new(device, OWN_RECEIVES)?) } else { None };
+        let own_count = match (role, shared) {
+            (Role::Client, _) => Sizes::current().rail_calls as u32,
+            (Role::Server, None) => MAX_RAIL_CALLS as u32,
+            (Role::Server, Some(_)) => 0,
+        };
+        let own_receives = if shared.is_none() { Some(Receives::new(device, own_count)?) } else { None };
         // SAFETY: the device stays open, and each object is dropped before those that it was made from.
         unsafe {
             let context = (*id.raw()).verbs;
@@ -126,19 +128,19 @@ impl QueuePair {
                 })?;
             set_nonblocking((*channel.raw()).fd)?;
             // Room for every shared receive, so that no peer can overflow it.
+            let entries = SEND_DEPTH + shared.map_or(own_count, |shared| shared.count);
             let made =
-                ibv_create_cq(context, (SEND_DEPTH + SHARED_RECEIVES) as i32, null_mut(), channel.raw(), 0);
+                ibv_create_cq(context, entries as i32, null_mut(), channel.raw(), device.next_vector());
             let completions = Owned::new("make a completion queue", made, |queue| _ = ibv_destroy_cq(queue))?;
-            let receives = u32::from(shared.is_none());
             let mut wanted = ibv_qp_init_attr {
                 send_cq: completions.raw(),
                 recv_cq: completions.raw(),
                 srq: shared.map_or(null_mut(), |shared| shared.queue.raw()),
                 cap: ibv_qp_cap {
                     max_send_wr: SEND_DEPTH,
-                    max_recv_wr: receives * OWN_RECEIVES,
+                    max_recv_wr: own_count,
                     max_send_sge: 1,
-                    max_recv_sge: receives,
+                    max_recv_sge: own_count.min(1),
                     max_inline_data: 0,
                 },
                 qp_type: ibv_qp_type::IBV_QPT_RC,
@@ -157,10 +159,16 @@ impl QueuePair {
                 id,
                 device,
                 shared,
+                own_receives: own_count,
                 send_permits: Arc::new(Semaphore::new(SEND_DEPTH as usize)),
                 destroyed: CancellationToken::new(),
             })
         }
+    }
+
+    /// How many READs the device lets it have outstanding.
+    pub fn read_depth(&self) -> u8 {
+        self.device.read_depth
     }
 
     /// Whether its receives come from the device's shared queue.
@@ -213,8 +221,8 @@ impl QueuePair {
                     attr.min_rnr_timer = RECEIVER_NOT_READY_WAIT;
                     check("ready the queue pair", ibv_modify_qp(live.queue_pair.raw(), &mut attr, mask))?;
                 }
-                if qp_state == IBV_QPS_INIT && !self.is_sharing() {
-                    for slot in 0..OWN_RECEIVES {
+                if qp_state == IBV_QPS_INIT {
+                    for slot in 0..self.own_receives {
                         self.post_receive(live, slot)?;
                     }
                 }

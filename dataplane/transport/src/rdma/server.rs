@@ -2,11 +2,10 @@
 
 use std::sync::Arc;
 
-use millrace_core::record;
+use millrace_core::{record, sizes::MAX_RAIL_CALLS};
 use tokio::{sync::Semaphore, time::timeout};
 
 use super::{
-    MAX_CALLS_PER_CONNECTION,
     link::Link,
     queue_pair::QueuePair,
     wire::{Answer, Call},
@@ -17,16 +16,17 @@ use crate::{
     connection::CONNECT_TIMEOUT,
     credential::Permissions,
     error::log_end,
-    handshake::{self, Channel},
+    handshake::{self, Channel, Peer},
     message::check_sizes,
 };
 
 /// Serves one client until its connection ends.
 pub async fn serve(mut link: Link, service: Service) -> Result<(), Error> {
     let authenticate = handshake::as_server(&mut link, &service.key);
-    let peer = timeout(CONNECT_TIMEOUT, authenticate).await.map_err(|_| Error::timed_out())??;
-    let gate = service.gate();
-    let in_progress = Arc::new(Semaphore::new(2 * MAX_CALLS_PER_CONNECTION));
+    let Peer { permissions: peer, route } =
+        timeout(CONNECT_TIMEOUT, authenticate).await.map_err(|_| Error::timed_out())??;
+    let gate = service.gate(route);
+    let in_progress = Arc::new(Semaphore::new(2 * MAX_RAIL_CALLS));
     loop {
         let call: Call = record::decode(&link.receive().await?)?;
         if peer.expired() {

@@ -13,6 +13,7 @@ use super::{
 };
 use crate::{
     Error,
+    admission::RouteId,
     credential::Credential,
     handshake::{self, Channel},
 };
@@ -23,7 +24,7 @@ pub struct RawConnection(Link);
 impl RawConnection {
     pub async fn open(address: SocketAddr, credential: &Credential) -> Result<Self, Error> {
         let mut link = manager::connect(address).await?;
-        handshake::as_client(&mut link, credential).await?;
+        handshake::as_client(&mut link, credential, RouteId::generate()).await?;
         Ok(Self(link))
     }
 

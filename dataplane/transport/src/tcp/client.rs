@@ -6,7 +6,7 @@
 use std::sync::{Arc, Weak};
 
 use async_trait::async_trait;
-use millrace_core::endpoint::TransportKind;
+use millrace_core::{endpoint::TransportKind, shared::Landing};
 use tokio::sync::{Mutex, mpsc};
 
 use super::{
@@ -21,9 +21,14 @@ use crate::{
 /// A connection with more calls in flight than this is busy.
 const QUIET_CALLS: usize = 8;
 
+/// What a call has asked of its reply.
+struct Expected {
+    capacity: usize,
+    landing: Option<Arc<Landing>>,
+}
+
 pub struct Client {
-    /// The calls in flight, each with the reply capacity that it asked for.
-    calls: Arc<Calls<usize>>,
+    calls: Arc<Calls<Expected>>,
     queue: mpsc::Sender<Queued<()>>,
     /// It belongs to the task, so that the socket closes when the task ends.
     writer: Weak<Mutex<Writer>>,
@@ -64,14 +69,18 @@ impl Client {
 }
 
 /// Hands each reply to its caller, until the connection fails.
-async fn receive_replies(reader: &mut Reader, calls: &Calls<usize>) -> Result<(), Error> {
+async fn receive_replies(reader: &mut Reader, calls: &Calls<Expected>) -> Result<(), Error> {
     loop {
         let header = reader.header().await?;
-        let Pending { caller, kept: reply_capacity } = calls.finish(header.id)?;
-        if header.payload_len > reply_capacity {
+        let Pending { caller, kept: expected } = calls.finish(header.id)?;
+        if header.payload_len > expected.capacity {
             return Err(Error::reply_too_large());
         }
-        let _ = caller.send(reader.body(&header).await?);
+        let reply = match expected.landing.filter(|landing| landing.takes(header.payload_len)) {
+            Some(landing) => reader.body_into(&header, &landing).await?,
+            None => reader.body(&header).await?,
+        };
+        let _ = caller.send(reply);
     }
 }
 
@@ -80,7 +89,8 @@ impl Connection for Client {
     async fn call(&self, request: Request) -> Result<Message, Error> {
         request.check(MAX_HEAD_BYTES)?;
         let permit = self.queue.reserve().await.map_err(|_| Error::closed())?;
-        let (id, reply) = self.calls.begin(request.reply_capacity);
+        let expected = Expected { capacity: request.reply_capacity, landing: request.landing.clone() };
+        let (id, reply) = self.calls.begin(expected);
         match self.send_if_quiet(id, &request) {
             Sent::Nothing => permit.send(Queued { id, frame: Some(request), until_sent: () }),
             Sent::Buffered => permit.send(Queued { id, frame: None, until_sent: () }),

@@ -1,7 +1,7 @@
 //! The TCP transport, plain or inside TLS.
 //!
 //! All of a connection's calls share one stream, and replies come in any order. A frame is written whole, so a small
-//! call can wait behind the payloads that were queued before it.
+//! call would wait behind the payloads that were queued before it. [`Peers`](crate::peers::Peers) keeps them apart.
 
 mod client;
 mod server;
@@ -22,6 +22,7 @@ use self::{
 };
 use crate::{
     Connection, Error, Listener, Service, Transport,
+    admission::RouteId,
     connection::CONNECT_TIMEOUT,
     credential::Credential,
     handshake,
@@ -57,6 +58,7 @@ impl Transport for Tcp {
         &self,
         address: SocketAddr,
         credential: &Credential,
+        route: RouteId,
     ) -> Result<Arc<dyn Connection>, Error> {
         let connect = async {
             let socket = TcpStream::connect(address).await?;
@@ -68,7 +70,7 @@ impl Transport for Tcp {
                 }
                 None => Stream::plain(socket),
             };
-            handshake::as_client(&mut stream, credential).await?;
+            handshake::as_client(&mut stream, credential, route).await?;
             Ok(Arc::new(Client::start(stream)) as Arc<dyn Connection>)
         };
         timeout(CONNECT_TIMEOUT, connect).await.map_err(|_| Error::timed_out())?

@@ -12,8 +12,10 @@ use tokio_rustls::TlsAcceptor;
 
 use super::stream::{MAX_QUEUED_FRAMES, Queued, Reader, STALL_TIMEOUT, Stream, Writer, tune};
 use crate::{
-    Error, Message, Request, Service, connection::CONNECT_TIMEOUT, credential::Permissions, error::log_end,
-    handshake,
+    Error, Message, Request, Service,
+    connection::CONNECT_TIMEOUT,
+    error::log_end,
+    handshake::{self, Peer},
 };
 
 /// The pause after a failure to accept, such as for want of file descriptors.
@@ -64,11 +66,11 @@ async fn serve(socket: TcpStream, acceptor: Option<TlsAcceptor>, service: Servic
 /// Starts a task for each request, until the connection fails. A request's body is not read until it is admitted.
 async fn receive_requests(
     reader: &mut Reader,
-    peer: Permissions,
+    Peer { permissions: peer, route }: Peer,
     service: &Service,
     replies: &Replies,
 ) -> Result<(), Error> {
-    let gate = service.gate();
+    let gate = service.gate(route);
     loop {
         let header = reader.header().await?;
         if peer.expired() {
@@ -90,7 +92,7 @@ async fn receive_requests(
 
 /// Queues a reply, and waits until it has been written or the connection has ended.
 async fn send_reply(replies: &Replies, id: u64, Message { head, payload }: Message) {
-    let frame = Request { head, payload: payload.map(Arc::new), reply_capacity: 0 };
+    let frame = Request { head, payload: payload.map(Arc::new), ..Request::default() };
     let (until_sent, sent) = oneshot::channel();
     let _ = replies.send(Queued { id, frame: Some(frame), until_sent }).await;
     let _ = sent.await;

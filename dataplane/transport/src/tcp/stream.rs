@@ -3,14 +3,14 @@
 //! A frame is a 20-byte header, the head and the payload. The header has the call's id, the lengths of the head and
 //! the payload, and the reply's capacity, all little-endian.
 
-use std::{io, time::Duration};
+use std::{future::poll_fn, io, pin::Pin, task::ready, time::Duration};
 
 use async_trait::async_trait;
 use bytes::Buf;
 use futures::FutureExt;
-use millrace_core::buffer::Buffer;
+use millrace_core::{buffer::Buffer, shared::Landing};
 use tokio::{
-    io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader, BufWriter},
+    io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader, BufWriter, ReadBuf},
     net::TcpStream,
     sync::{Mutex, mpsc},
     time::timeout,
@@ -24,12 +24,13 @@ use crate::{
 };
 
 /// How many frames may wait for a connection's writer.
-pub const MAX_QUEUED_FRAMES: usize = 256;
+pub const MAX_QUEUED_FRAMES: usize = 1024;
 /// How long a peer may stall in the middle of a frame. It is then cut off, so that it cannot pin the server's buffers.
 pub const STALL_TIMEOUT: Duration = Duration::from_secs(20);
 /// The longest head that is sent without queueing. It must fit in the writer's buffer, with a header.
 const MAX_UNQUEUED_BYTES: usize = 4096;
-const WRITE_BUFFER_BYTES: usize = 2 * MAX_UNQUEUED_BYTES;
+/// Small frames share a system call up to this size, when they are written and when they are read.
+const BUFFER_BYTES: usize = 32 << 10;
 
 pub struct Reader(BufReader<Box<dyn AsyncRead + Send + Unpin>>);
 pub struct Writer {
@@ -50,9 +51,9 @@ impl Stream {
         writer: impl AsyncWrite + Send + Unpin + 'static,
     ) -> Self {
         Self {
-            reader: Reader(BufReader::new(Box::new(reader))),
+            reader: Reader(BufReader::with_capacity(BUFFER_BYTES, Box::new(reader))),
             writer: Writer {
-                buffered: BufWriter::with_capacity(WRITE_BUFFER_BYTES, Box::new(writer)),
+                buffered: BufWriter::with_capacity(BUFFER_BYTES, Box::new(writer)),
                 is_within_frame: false,
             },
         }
@@ -117,6 +118,32 @@ impl Reader {
         if header.payload_len > 0 {
             self.0.read_exact(message.payload.insert(Buffer::new(header.payload_len))).await?;
         }
+        Ok(message)
+    }
+
+    /// Reads a body whose payload goes to `landing`. If that is closed meanwhile, the rest of the payload is dropped.
+    pub async fn body_into(&mut self, header: &Header, landing: &Landing) -> Result<Message, Error> {
+        let message = self.body(&Header { payload_len: 0, ..*header }).await?;
+        let mut done = 0;
+        while done < header.payload_len {
+            let read = poll_fn(|context| {
+                let polled = landing.write(|bytes| {
+                    let mut rest = ReadBuf::new(&mut bytes[done..]);
+                    ready!(Pin::new(&mut self.0).poll_read(context, &mut rest))?;
+                    io::Result::Ok(Some(rest.filled().len())).into()
+                });
+                polled.unwrap_or(Ok(None).into())
+            });
+            match read.await? {
+                Some(0) => return Err(Error::closed()),
+                Some(count) => done += count,
+                None => {
+                    self.0.read_exact(&mut Buffer::new(header.payload_len - done)).await?;
+                    return Ok(message);
+                }
+            }
+        }
+        landing.note_filled();
         Ok(message)
     }
 }
@@ -208,10 +235,40 @@ mod tests {
     }
 
     #[tokio::test]
+    async fn a_payload_stops_landing_when_its_caller_gives_up_and_the_next_frame_is_whole() {
+        let (near, far) = tokio::io::duplex(100_000);
+        let mut writer = Stream::tls(near).writer;
+        let mut reader = Stream::tls(far).reader;
+        let span = millrace_core::shared::Span::private(1 << 20);
+        let landing = Landing::new(span.clone());
+        let payload = vec![7; span.len()];
+
+        let mut sending = std::pin::pin!(async {
+            writer.frame(1, &[], &payload, 0).await.unwrap();
+            writer.frame(2, b"next", &[], 0).await.unwrap();
+            writer.buffered.flush().await.unwrap();
+        });
+        assert!((&mut sending).now_or_never().is_none());
+        let mut receiving = std::pin::pin!(async {
+            let header = reader.header().await.unwrap();
+            reader.body_into(&header, &landing).await.unwrap();
+            let header = reader.header().await.unwrap();
+            reader.body(&header).await.unwrap().head
+        });
+        assert!((&mut receiving).now_or_never().is_none());
+        assert_eq!(span.read(|bytes| bytes[0]), 7);
+
+        landing.close();
+        span.write(|bytes| bytes.fill(0));
+        assert_eq!(tokio::join!(sending, receiving).1, b"next");
+        assert!(!landing.is_filled() && span.read(|bytes| !bytes.contains(&7)));
+    }
+
+    #[tokio::test]
     async fn nothing_is_sent_at_once_after_a_frame_that_was_given_up() {
         let (near, _far) = tokio::io::duplex(100);
         let mut writer = Stream::tls(near).writer;
-        assert!(writer.frame(1, &[], &[7; 2 * WRITE_BUFFER_BYTES], 0).now_or_never().is_none());
+        assert!(writer.frame(1, &[], &[7; 2 * BUFFER_BYTES], 0).now_or_never().is_none());
         assert!(matches!(writer.send_now(2, &Request::default()), Sent::Nothing));
     }
 }

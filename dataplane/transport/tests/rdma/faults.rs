@@ -1,17 +1,20 @@
 //! Faults that only RDMA has.
 
-use std::{process::Command, time::Duration};
+use std::{process::Command, sync::Arc, time::Duration};
 
-use millrace_core::buffer::Buffer;
-use millrace_transport::{credential::Permissions, rdma::Rdma};
+use millrace_core::{
+    buffer::Buffer,
+    endpoint::{Endpoint, TransportKind},
+};
+use millrace_transport::{Service, Transport, credential::Permissions, peers::Mode, rdma::Rdma, tcp::Tcp};
 use tokio::time::{sleep, timeout};
 
 use crate::{
     shared::{
-        bed::{Bed, request, round_trip},
+        bed::{Bed, Mirror, peers, request, round_trip},
         rails::two_rails,
     },
-    support::{device_ip, raw_connection, work_requests},
+    support::{device_events, device_ip, raw_connection, work_requests},
 };
 
 #[tokio::test]
@@ -56,10 +59,52 @@ async fn a_late_reply_lands_in_no_buffer_that_is_in_use_again() {
 #[tokio::test]
 #[ignore = "needs an RDMA device: make test-rdma"]
 async fn calls_outlive_the_loss_of_a_link() {
-    let change_address = |verb| {
-        let status = Command::new("ip").args(["address", verb, "198.18.7.1/24", "dev", "roce0"]).status();
-        assert!(status.unwrap().success());
-    };
+    let change_address = |verb| run(&format!("ip address {verb} 198.18.7.1/24 dev roce0"));
     change_address("add");
     two_rails(Rdma, [device_ip(), [198, 18, 7, 1].into()], |_| change_address("delete")).await;
+}
+
+#[tokio::test]
+#[ignore = "needs an RDMA device: make test-rdma"]
+async fn a_rail_that_fell_back_to_tcp_returns_to_rdma() {
+    let bed = Bed::new(Tcp::default(), device_ip()).await;
+    let peers = peers(Mode::Auto, &bed.key);
+    let endpoint = Endpoint { address: bed.listener.address, rdma: true, tls: false };
+    let call = async || peers.call(endpoint, request(0, &[7; 100_000]), Duration::from_secs(120)).await;
+    call().await.unwrap();
+    assert_eq!(peers.fallbacks(), 1);
+
+    let _rdma = Rdma.listen(endpoint.address, Service::new(bed.key.clone(), Arc::new(Mirror))).await.unwrap();
+    let is_on_rdma = async || call().await.is_ok() && peers.kinds_in_use() == [TransportKind::Rdma].into();
+    eventually("it returns to RDMA", is_on_rdma).await;
+}
+
+/// Soft-RoCE stops its connection manager for good when its link goes down, so this test has a link of its own.
+#[tokio::test]
+#[ignore = "needs an RDMA device: make test-rdma"]
+async fn a_flap_is_counted() {
+    run("ip link add flap0 up mtu 9000 type dummy");
+    run("ip address add 198.18.8.1/24 dev flap0");
+    run("rdma link add rxe1 type rxe netdev flap0");
+    let bed = Bed::new(Rdma, [198, 18, 8, 1].into()).await;
+    round_trip(&*bed.connect(Permissions::Cluster).await.unwrap(), 1, 100).await;
+
+    for (state, event) in [("down", "port_down"), ("up", "port_up")] {
+        run(&format!("ip link set flap0 {state}"));
+        eventually(event, async || device_events(event) > 0).await;
+    }
+}
+
+fn run(command: &str) {
+    let words: Vec<_> = command.split(' ').collect();
+    assert!(Command::new(words[0]).args(&words[1..]).status().unwrap().success(), "{command}");
+}
+
+async fn eventually(what: &str, check: impl AsyncFn() -> bool) {
+    let wait = async {
+        while !check().await {
+            sleep(Duration::from_millis(50)).await;
+        }
+    };
+    assert!(timeout(Duration::from_secs(60), wait).await.is_ok(), "timed out: {what}");
 }

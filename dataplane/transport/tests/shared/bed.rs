@@ -13,6 +13,7 @@ use millrace_core::{
 };
 use millrace_transport::{
     Connection, Error, Handler, Listener, Message, Request, Service, Transport,
+    admission::RouteId,
     credential::{ClusterKey, CredentialSource, Permissions},
     peers::{Mode, Peers},
     tcp::Tcp,
@@ -54,7 +55,7 @@ impl Bed {
     }
 
     pub async fn connect(&self, permissions: Permissions) -> Result<Arc<dyn Connection>, Error> {
-        self.transport.connect(self.listener.address, &self.key.issue(permissions)).await
+        self.transport.connect(self.listener.address, &self.key.issue(permissions), RouteId::generate()).await
     }
 
     /// The transports that `Mode::Auto` reaches this server by, when told that the server offers RDMA.
@@ -81,6 +82,7 @@ pub fn request(delay_ms: u8, payload: &[u8]) -> Request {
         head: vec![delay_ms],
         payload: Some(Arc::new(Buffer::copy_of(payload))),
         reply_capacity: payload.len(),
+        landing: None,
     }
 }
 
@@ -93,4 +95,14 @@ pub async fn round_trip(connection: &dyn Connection, seed: u64, len: usize) {
     let reply = connection.call(request(rng.u8(..20), &bytes)).await.unwrap();
     bytes.reverse();
     assert!(reply.payload.as_deref().unwrap_or_default() == bytes, "seed {seed}");
+}
+
+/// The value of one of the process's series. A series is not exported until it is first used, and until then counts as
+/// zero.
+pub fn counter(series: &str) -> u64 {
+    let exported = millrace_telemetry::metrics::render();
+    exported
+        .lines()
+        .find_map(|line| line.strip_prefix(series))
+        .map_or(0, |value| value.trim().parse().unwrap())
 }

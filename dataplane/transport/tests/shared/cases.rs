@@ -6,6 +6,7 @@ use futures::{FutureExt, future::join_all};
 use millrace_core::{clock::unix_seconds, ids::VolumeId, record};
 use millrace_transport::{
     Error, MAX_PAYLOAD_BYTES, MAX_PORTABLE_HEAD_BYTES, Request,
+    admission::RouteId,
     credential::{ClusterKey, Credential, Permissions},
 };
 
@@ -48,13 +49,19 @@ fn with_permissions(credential: &Credential, permissions: Permissions) -> Creden
 
 pub async fn authenticates(bed: Bed) {
     let stranger = ClusterKey::generate().issue(Permissions::Cluster);
-    assert!(matches!(bed.transport.connect(bed.listener.address, &stranger).await, Err(Error::Refused(_))));
+    assert!(matches!(
+        bed.transport.connect(bed.listener.address, &stranger, RouteId::generate()).await,
+        Err(Error::Refused(_))
+    ));
 
     let token = |expires_unix_s| Permissions::Volume { volume: VolumeId(7), expires_unix_s };
     assert!(matches!(bed.connect(token(1)).await, Err(Error::Refused(_))));
 
     let promoted = with_permissions(&bed.key.issue(token(u64::MAX)), Permissions::Cluster);
-    assert!(matches!(bed.transport.connect(bed.listener.address, &promoted).await, Err(Error::Refused(_))));
+    assert!(matches!(
+        bed.transport.connect(bed.listener.address, &promoted, RouteId::generate()).await,
+        Err(Error::Refused(_))
+    ));
 
     let expiry = unix_seconds() + 4;
     let connection = bed.connect(token(expiry)).await.unwrap();

@@ -29,8 +29,11 @@ use tokio::time::{Instant, sleep};
 pub use self::world::{Bug, Checker, World};
 use self::{
     cluster::{Cluster, VOLUME, mount, mount_as},
-    engine::RemoteEngine,
     workload::{LOG, Model},
+};
+pub(crate) use self::{
+    disk::{Attached, Disk},
+    engine::RemoteEngine,
     world::{ENGINE_HOST, Process},
 };
 

@@ -11,7 +11,7 @@ use millrace_protocol::{
 };
 use millrace_transport::{
     Connection, Error, Listener, Message, Request, Service, Transport,
-    admission::Gate,
+    admission::{Gate, RouteId},
     credential::{Credential, Permissions},
 };
 use tokio_util::sync::CancellationToken;
@@ -30,7 +30,12 @@ struct Link {
 
 #[async_trait]
 impl Transport for Network {
-    async fn connect(&self, address: SocketAddr, _: &Credential) -> Result<Arc<dyn Connection>, Error> {
+    async fn connect(
+        &self,
+        address: SocketAddr,
+        _: &Credential,
+        route: RouteId,
+    ) -> Result<Arc<dyn Connection>, Error> {
         self.0.step().await;
         let found = self
             .0
@@ -49,7 +54,7 @@ impl Transport for Network {
             client: self.0.clone(),
             closed: closed.child_token(),
             server,
-            gate: service.gate(),
+            gate: service.gate(Some(route)),
             service,
         }))
     }

@@ -33,6 +33,7 @@ use millrace_simulation::{
 use millrace_target::folder::Folder;
 use millrace_transport::{
     Transport,
+    admission::RouteId,
     credential::{ClusterKey, Credential, Permissions},
     tcp::Tcp,
 };
@@ -227,13 +228,22 @@ async fn servers_answer_forged_requests_and_keep_serving() {
     let blob = record::decode::<Blob>(&bed.stored(b"b").await).unwrap();
     let token =
         bed.keys.cluster_key.issue(Permissions::Volume { volume: bed.volume, expires_unix_s: u64::MAX });
-    let metadata = Tcp::tls_server(&bed.keys).unwrap().connect(view.nodes[0].metadata, &token).await.unwrap();
-    let data = Tcp::default().connect(view.nodes[0].data.address, &token).await.unwrap();
+    let metadata = Tcp::tls_server(&bed.keys)
+        .unwrap()
+        .connect(view.nodes[0].metadata, &token, RouteId::generate())
+        .await
+        .unwrap();
+    let data = Tcp::default().connect(view.nodes[0].data.address, &token, RouteId::generate()).await.unwrap();
     // A handler that panics never answers.
     let ask = async |connection: &dyn millrace_transport::Connection, head: Vec<u8>| {
         let shown = head.escape_ascii().to_string();
         let payload = Some(Arc::new(millrace_core::buffer::Buffer::copy_of(b"x")));
-        let call = connection.call(millrace_transport::Request { head, payload, reply_capacity: CELL_BYTES });
+        let call = connection.call(millrace_transport::Request {
+            head,
+            payload,
+            reply_capacity: CELL_BYTES,
+            landing: None,
+        });
         (tokio::time::timeout(Duration::from_secs(60), call).await.expect(&shown).unwrap().head, shown)
     };
     let open = Request::Namespace(bed.volume, Call::Open { client: "forger".into(), resume: false });
@@ -294,7 +304,9 @@ async fn both_ports_turn_away_strangers_and_bad_frames() {
     for (transport, address) in
         [(Tcp::tls_server(&bed.keys).unwrap(), member.metadata), (Tcp::default(), member.data.address)]
     {
-        let stranger = transport.connect(address, &ClusterKey::generate().issue(Permissions::Cluster)).await;
+        let stranger = transport
+            .connect(address, &ClusterKey::generate().issue(Permissions::Cluster), RouteId::generate())
+            .await;
         assert!(matches!(stranger, Err(millrace_transport::Error::Refused(_))));
         for _ in 0..200 {
             let body = if rng.bool() {

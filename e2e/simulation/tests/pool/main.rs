@@ -14,5 +14,6 @@ mod relaxed;
 mod restoring;
 mod scale;
 mod space;
+mod streams;
 mod tiers;
 mod trash;

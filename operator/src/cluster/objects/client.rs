@@ -23,6 +23,7 @@ impl Objects<'_> {
         let mut daemon =
             self.data_daemon(self.names.object("client"), Component::Client, Port::ClientMetrics);
         daemon.run_on(clients.node_selector.clone(), with_defaults(&clients.tolerations));
+        daemon.size(&clients.sizes);
 
         daemon.flag("seed", [self.names.seed()]);
         daemon.flag("run-dir", [RUN_DIR]);

@@ -13,6 +13,7 @@ use k8s_openapi::{
     },
     apimachinery::pkg::api::resource::Quantity,
 };
+use millrace_crds::cluster::{Sizes, Transport};
 
 use super::Objects;
 use crate::{
@@ -27,6 +28,7 @@ const KEYS_DIR: &str = "/etc/millrace/keys";
 const METRICS_PORT: &str = "metrics";
 /// Where Multus finds the networks to attach a pod to.
 const NETWORKS_ANNOTATION: &str = "k8s.v1.cni.cncf.io/networks";
+const RDMA_DEVICES: &str = "/dev/infiniband";
 const OWNER_READS: i32 = 0o400;
 
 /// A DaemonSet in the making. [`Objects::daemon`] gives what every daemon has, and each builder adds its own.
@@ -94,6 +96,19 @@ impl Daemon {
         for value in values {
             self.command.push(format!("--{name}={value}"));
         }
+    }
+
+    /// Passes the overrides in variables, so that `doctor` in the pod has them too.
+    pub fn size(&mut self, sizes: &Option<Sizes>) {
+        let Sizes { link_gbps, threads, buffers, tcp_connections } = sizes.clone().unwrap_or_default();
+        let text = |number: Option<i32>| number.map(|number| number.to_string());
+        let variables = [
+            ("MILLRACE_LINK_GBPS", text(link_gbps)),
+            ("MILLRACE_THREADS", text(threads)),
+            ("MILLRACE_BUFFERS", buffers),
+            ("MILLRACE_TCP_CONNECTIONS", text(tcp_connections)),
+        ];
+        self.env.extend(variables.into_iter().filter_map(|(name, value)| Some(env_var(name, &value?))));
     }
 
     pub fn expose(&mut self, name: &str, number: i32) {
@@ -176,6 +191,13 @@ impl Objects<'_> {
         daemon.env.push(env_var("MILLRACE_TRANSPORT", &format!("{:?}", network.transport)));
         if let Some(dscp) = network.dscp {
             daemon.env.push(env_var("MILLRACE_DSCP", &dscp.to_string()));
+        }
+        if let Some(is_relaxed) = network.relaxed_ordering {
+            daemon.env.push(env_var("MILLRACE_RELAXED_ORDERING", &is_relaxed.to_string()));
+        }
+        // A container's own /dev has only the devices that there were when it started. A device plugin brings its own.
+        if network.transport != Transport::Tcp && network.devices.is_empty() {
+            daemon.mounts.push(Mount::host_folder(RDMA_DEVICES.into(), RDMA_DEVICES));
         }
 
         let resources = daemon.container.resources.get_or_insert_default();

@@ -50,6 +50,7 @@ impl Objects<'_> {
         let name = self.names.object(&format!("storage-{}", set.name));
         let mut daemon = self.data_daemon(name, Component::Storage, Port::StorageMetrics);
         daemon.run_on(set.node_selector.clone(), with_defaults(&set.tolerations));
+        daemon.size(&set.sizes);
         daemon.annotations.insert(FORMAT_ANNOTATION.into(), millrace_core::pool_map::FORMAT.to_string());
         daemon.expose("data", self.names.port(Port::Data));
         daemon.expose("metadata", self.names.port(Port::Metadata));

@@ -52,7 +52,7 @@ fn templates_keep_their_digests() {
     });
     assert_eq!(
         templates.map(template_digest),
-        ["970f816954f231cd", "984a35678d4e7b7f", "969ed9dbac2e2d4d", "a731d7a61744c39a"]
+        ["c929cfc86c5abb01", "6e7b9103d99b40c0", "969ed9dbac2e2d4d", "a731d7a61744c39a"]
     );
 }
 
@@ -68,6 +68,25 @@ fn attachments_take_storage_and_client_pods_off_the_hosts_network_and_leave_etcd
     let has_device = |pod: &PodSpec| pod.containers[0].resources.as_ref().unwrap().limits.is_some();
     assert_eq!(pods.each_ref().map(|pod| pod.host_network.unwrap()), [false, false, true]);
     assert_eq!(pods.each_ref().map(has_device), [true, true, false]);
+}
+
+#[test]
+fn overrides_of_sizes_reach_only_their_own_daemons() {
+    let mut spec = plain_spec();
+    spec["storage"][0]["sizes"] = json!({"threads": 24, "buffers": "2Gi"});
+    spec["clients"] = json!({"sizes": {"linkGbps": 400, "tcpConnections": 8}});
+    spec["network"] = json!({"relaxedOrdering": false});
+    let templates =
+        built(spec, None, |objects| [storage_template(objects), objects.client().spec.unwrap().template]);
+    let overrides = templates.map(|template| {
+        let variables = template.spec.unwrap().containers.remove(0).env.unwrap();
+        let last =
+            variables.into_iter().skip_while(|variable| variable.name != "MILLRACE_RELAXED_ORDERING").take(3);
+        Vec::from_iter(last.map(|variable| format!("{}={}", &variable.name[9..], variable.value.unwrap())))
+            .join(" ")
+    });
+    assert_eq!(overrides[0], "RELAXED_ORDERING=false THREADS=24 BUFFERS=2Gi");
+    assert_eq!(overrides[1], "RELAXED_ORDERING=false LINK_GBPS=400 TCP_CONNECTIONS=8");
 }
 
 #[test]

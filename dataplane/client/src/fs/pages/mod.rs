@@ -34,7 +34,7 @@ use super::{
 use crate::error::{Conflict, Error, Result, Unwritable};
 
 /// For written-back pages and their originals, until they are committed.
-const DIRTY_BUDGET_BYTES: u32 = 64 << 20;
+const DIRTY_BUDGET_BYTES: usize = 64 << 20;
 
 /// The kernel that a file system is mounted in.
 #[async_trait]
@@ -90,6 +90,8 @@ impl FileSystem {
             opened.unchanged = false;
             *handle.checked_until.lock() = Some(tokio::time::Instant::now());
         }
+        // A native write may have come since the open looked.
+        opened.unchanged &= self.table.lock().kernel_versions.contains(&opened.attr.id);
         if handle.writable {
             opened.unchanged &= pages.has_begun;
             if pages.copying == Copying::Unneeded {
@@ -188,7 +190,7 @@ impl FileSystem {
         Dirty { offset, bytes: Buffer::copy_of(bytes), original, is_trusted, read_at, _share: share }
     }
 
-    async fn invalidate(&self, file: &OpenFile, ranges: &Ranges, least_size: u64) -> Result<()> {
+    pub(super) async fn invalidate(&self, file: &OpenFile, ranges: &Ranges, least_size: u64) -> Result<()> {
         let Some(cache) = self.page_cache.get() else { return Ok(()) };
         let dropped = self.pool.in_time(cache.kernel.invalidate(file.inode, ranges, least_size)).await?;
         dropped.map_err(|error| {

@@ -31,9 +31,9 @@ pub use self::{
     lanes::{Gathering, Lanes, Outcome, SmallBatch, Waiting},
     pages::{Baselines, Copying, Dirty, LockReport, Pages},
     reads::{Chunk, Reads, Step},
-    streams::Ahead,
+    streams::{Ahead, Allowance},
     table::{FileWindow, Fragments, Table},
-    writes::{Batch, DirtySpool, Spooling, Unsynced, Writes},
+    writes::{Batch, DirtySpool, FullBatch, Progress, Spooling, Stored, Unsynced, Writes},
 };
 use crate::{
     error::{Error, Result},
@@ -51,6 +51,8 @@ pub struct OpenFile {
     /// Whether it was last seen with a set-id bit that a write clears.
     pub has_set_id: AtomicBool,
     pub reads: Mutex<Reads>,
+    /// Locked while a map page is loaded for native reads, of which hundreds may want it at once.
+    pub loading: tokio::sync::Mutex<()>,
     pub writes: Mutex<Writes>,
     /// How many things keep the journal saying that the file is unsynced.
     pub unsynced: Arc<Mutex<u32>>,
@@ -83,6 +85,7 @@ impl OpenFile {
             striping: Mutex::default(),
             has_set_id: false.into(),
             reads: Mutex::default(),
+            loading: Default::default(),
             writes: Mutex::default(),
             unsynced: Arc::default(),
             may_be_locked: false.into(),

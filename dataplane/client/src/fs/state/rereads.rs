@@ -12,13 +12,15 @@
 
 use std::{
     collections::{BTreeMap, btree_map::Entry},
-    fs,
     ops::Range,
     sync::LazyLock,
 };
 
 use bytes::Bytes;
-use millrace_core::buffer::{Buffer, PAGE_BYTES};
+use millrace_core::{
+    buffer::{Buffer, PAGE_BYTES},
+    sizes::Sizes,
+};
 use millrace_telemetry::metrics::Counter;
 use parking_lot::{Mutex, RwLock};
 use tokio::sync::{Semaphore, SemaphorePermit};
@@ -34,19 +36,9 @@ const MAX_SEGMENTS: usize = 8192;
 static HITS: Counter<0> = Counter::new("client_reread_bytes", "Bytes served from the reread cache", []);
 
 /// A permit for each segment that the process may have.
-static ROOM: LazyLock<Semaphore> =
-    LazyLock::new(|| Semaphore::new((memory_bytes() / 2 / SEGMENT_BYTES).min(MAX_SEGMENTS)));
-
-/// The machine's memory, or the limit of this process's control group if that is less.
-fn memory_bytes() -> usize {
-    let limit = || {
-        let groups = fs::read_to_string("/proc/self/cgroup").ok()?;
-        let group = groups.lines().find_map(|line| line.strip_prefix("0::"))?;
-        fs::read_to_string(format!("/sys/fs/cgroup{group}/memory.max")).ok()?.trim().parse().ok()
-    };
-    let machine = rustix::system::sysinfo();
-    (machine.totalram as usize * machine.mem_unit as usize).min(limit().unwrap_or(usize::MAX))
-}
+static ROOM: LazyLock<Semaphore> = LazyLock::new(|| {
+    Semaphore::new((Sizes::current().resources.memory_bytes / 2 / SEGMENT_BYTES).min(MAX_SEGMENTS))
+});
 
 struct Segment {
     memory: Discardable,

@@ -17,13 +17,11 @@
 //! sequence. A pattern therefore counts only from its fourth read, or from its second if it began at the start of the
 //! file. Reading backwards is taken for random.
 
-use std::{collections::VecDeque, ops::Range, time::Duration};
+use std::{collections::VecDeque, ops::Range, sync::Arc, time::Duration};
 
 use millrace_core::buffer::PAGE_BYTES;
 use tokio::time::Instant;
 
-/// The furthest that a sequence is read ahead.
-const MAX_AHEAD_BYTES: u64 = 32 << 20;
 /// The most records that are fetched ahead of a stride.
 const MAX_AHEAD_RECORDS: u64 = 32;
 /// How many reads show that a pattern is no accident.
@@ -49,6 +47,24 @@ pub enum Ahead {
     Sequence(Range<u64>),
     /// These ranges, in order, and nothing between them.
     Records(Vec<Range<u64>>),
+}
+
+/// What limits the read-ahead of each of a process's streams.
+#[derive(Clone, Copy)]
+pub struct Allowance<'a> {
+    /// How much of the budget may be used now.
+    pub budget_bytes: usize,
+    pub stream_bytes: usize,
+    /// Each stream that is being read ahead keeps a clone.
+    pub streams: &'a Arc<()>,
+}
+
+impl Allowance<'_> {
+    /// An equal share of the budget, so that the streams which began first cannot keep it all.
+    fn bytes(&self) -> u64 {
+        let streams = (Arc::strong_count(self.streams) - 1).max(1);
+        (self.budget_bytes / streams).min(self.stream_bytes) as u64
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -80,6 +96,8 @@ struct Stream {
     /// Where read-ahead has got to.
     fetched_to: u64,
     touched: Instant,
+    /// Set once it is read ahead. See [`Allowance::streams`].
+    counted: Option<Arc<()>>,
 }
 
 fn len(range: &Range<u64>) -> u64 {
@@ -98,6 +116,7 @@ impl Stream {
             fetched_to: 0,
             latest: read,
             touched: Instant::now(),
+            counted: None,
         }
     }
 
@@ -132,14 +151,14 @@ impl Stream {
         self.touched = Instant::now();
     }
 
-    fn ahead(&self) -> Ahead {
+    fn ahead(&self, most_bytes: u64) -> Ahead {
         let is_convincing = self.reads >= CONVINCING_READS;
         match self.pattern {
             Pattern::Sequence
                 if (is_convincing || self.first == 0)
                     && self.latest.start >= self.first + SEQUENTIAL_BYTES =>
             {
-                let window = (2 * self.pace).min(MAX_AHEAD_BYTES);
+                let window = (2 * self.pace).min(most_bytes);
                 Ahead::Sequence(self.fetched_to.max(self.next)..self.next + window)
             }
             Pattern::Stride { stride, is_exact } if is_convincing => {
@@ -149,7 +168,8 @@ impl Stream {
                     let start = self.latest.start.checked_add(stride.checked_mul(number)?)?;
                     Some(start.saturating_sub(margin)..start.checked_add(len(&self.latest) + margin)?)
                 };
-                let records = (1..self.reads.min(MAX_AHEAD_RECORDS + 1)).map_while(record);
+                let most = (most_bytes / len(&self.latest).max(1)).clamp(1, MAX_AHEAD_RECORDS);
+                let records = (1..self.reads.min(most + 1)).map_while(record);
                 Ahead::Records(records.filter(|record| record.start >= self.fetched_to).collect())
             }
             _ => Ahead::Nothing,
@@ -163,7 +183,7 @@ pub struct Streams(VecDeque<Stream>);
 
 impl Streams {
     /// Notes a read, and returns what to fetch ahead of it.
-    pub fn follow(&mut self, handle: u64, read: Range<u64>) -> Ahead {
+    pub fn follow(&mut self, handle: u64, read: Range<u64>, allowance: Allowance) -> Ahead {
         // A handle's own stream goes first, so that ranks which read side by side keep a stream each. Any other will do,
         // since the kernel fills its cache through the handle of whichever reader gets there first.
         let candidates = self.0.iter().enumerate().filter_map(|(position, stream)| {
@@ -171,7 +191,7 @@ impl Streams {
         });
         let found = candidates.min_by_key(|(_, is_anothers, _)| *is_anothers);
 
-        let stream = if let Some((position, _, pattern)) = found
+        let mut stream = if let Some((position, _, pattern)) = found
             && let Some(mut stream) = self.0.remove(position)
         {
             stream.advance(handle, read, pattern);
@@ -182,7 +202,10 @@ impl Streams {
             Stream::new(handle, read, jump)
         };
 
-        let ahead = stream.ahead();
+        let ahead = stream.ahead(allowance.bytes());
+        if ahead != Ahead::Nothing {
+            stream.counted.get_or_insert_with(|| allowance.streams.clone());
+        }
         self.0.truncate(MAX_STREAMS - 1);
         self.0.push_front(stream);
         ahead
@@ -223,6 +246,15 @@ mod tests {
 
     const MIB: u64 = 1 << 20;
 
+    fn allowance(streams: &Arc<()>) -> Allowance<'_> {
+        Allowance { budget_bytes: 128 << 20, stream_bytes: 32 << 20, streams }
+    }
+
+    /// Notes a read in a process that has no other stream.
+    fn follow_alone(streams: &mut Streams, handle: u64, read: Range<u64>) -> Ahead {
+        streams.follow(handle, read, allowance(&Arc::default()))
+    }
+
     /// What would have been fetched ahead of some reads, and how many of them that would not have covered.
     #[derive(Default)]
     struct Outcome {
@@ -237,7 +269,7 @@ mod tests {
         for (handle, read) in reads {
             let covers = |range: Range<u64>| range.start <= read.start && read.end <= range.end;
             outcome.misses += usize::from(!outcome.fetched.iter().any(covers));
-            let ranges = match streams.follow(handle, read) {
+            let ranges = match follow_alone(&mut streams, handle, read) {
                 Ahead::Nothing => Vec::new(),
                 Ahead::Sequence(range) => vec![range],
                 Ahead::Records(records) => records,
@@ -269,7 +301,7 @@ mod tests {
         let order = (0..8).chain((8..200).map(|number| number ^ 1));
         let outcome = replay(order.map(|number| (number % 3, number * MIB..(number + 1) * MIB)));
         assert_eq!(outcome.misses, 2);
-        assert_eq!(outcome.fetched_bytes, 198 * MIB + MAX_AHEAD_BYTES);
+        assert_eq!(outcome.fetched_bytes, 198 * MIB + 32 * MIB);
     }
 
     #[test]
@@ -291,13 +323,34 @@ mod tests {
         }
     }
 
+    #[test]
+    fn streams_share_the_budget_equally_and_get_more_when_others_end() {
+        let count = Arc::default();
+        let allowance = allowance(&count);
+        let window = |file: &mut Streams, number: u64| match file.follow(
+            1,
+            number * MIB..(number + 1) * MIB,
+            allowance,
+        ) {
+            Ahead::Sequence(range) => len(&range) as usize,
+            _ => 0,
+        };
+        let mut files = Vec::from_iter((0..16).map(|_| Streams::default()));
+        for number in 0..40 {
+            let windows = Vec::from_iter(files.iter_mut().map(|file| window(file, number)));
+            assert!(number < 10 || windows == [8 << 20; 16], "{windows:?}");
+        }
+        files.truncate(1);
+        assert_eq!(window(&mut files[0], 40), 32 << 20);
+    }
+
     #[tokio::test(start_paused = true)]
     async fn a_slow_sequence_gets_a_short_window_and_an_idle_one_none() {
         let mut streams = Streams::default();
         let mut ahead = Ahead::Nothing;
         for start in (0..64 * MIB).step_by(64 << 10) {
             streams.age();
-            ahead = streams.follow(1, start..start + (64 << 10));
+            ahead = follow_alone(&mut streams, 1, start..start + (64 << 10));
         }
         let Ahead::Sequence(range) = ahead else { panic!("{ahead:?}") };
         assert!(range.start == 64 * MIB && (MIB / 2..2 * MIB).contains(&len(&range)), "{range:?}");

@@ -1,6 +1,6 @@
 //! The writes to one open file that are not yet durable. [`crate::fs::write`] has the design.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use futures::future::{BoxFuture, Shared};
 use millrace_core::ids::InodeId;
@@ -10,7 +10,7 @@ use tokio::time::Instant;
 
 use super::{OpenFile, pages::Dirty};
 use crate::{
-    blob::writer::BlobWriter,
+    blob::writer::{BlobWriter, Sealed},
     error::Result,
     fs::journal::{Fact, Journal},
     local_tier::Spool,
@@ -31,6 +31,30 @@ pub struct Batch {
     pub unsynced: Unsynced,
 }
 
+/// A sealed batch that filled its blob. [`crate::fs::joint`] says how such batches share commits.
+#[derive(Default)]
+pub struct FullBatch {
+    pub progress: Mutex<Progress>,
+    /// The batch that was sealed right after it, if that is full too.
+    pub next: OnceLock<Arc<FullBatch>>,
+}
+
+#[derive(Default)]
+pub enum Progress {
+    /// Its stripes are on their way, or a task is committing it.
+    #[default]
+    Busy,
+    Stored(Stored),
+    /// An earlier batch has taken it along.
+    Committed(Result<()>),
+}
+
+pub struct Stored {
+    pub sealed: Sealed,
+    /// When its last write was made.
+    pub written: Time,
+}
+
 type Committing = Shared<BoxFuture<'static, Result<()>>>;
 
 /// A file's batches.
@@ -40,6 +64,8 @@ pub struct Writes {
     pub open: Option<Batch>,
     /// The commit of the last batch sealed, which finishes after all before it. It is `None` once it has finished.
     pub last: Option<Committing>,
+    /// The last batch sealed, if it was full.
+    pub last_full: Option<Arc<FullBatch>>,
     /// How many batches are sealed and have not finished.
     pub queued: u32,
     /// The effect of the batches, while any is uncommitted.

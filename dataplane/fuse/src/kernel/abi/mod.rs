@@ -49,6 +49,7 @@ pub mod opcode {
     pub const SETLKW: u32 = 33;
     pub const CREATE: u32 = 35;
     pub const INTERRUPT: u32 = 36;
+    pub const IOCTL: u32 = 39;
     pub const NOTIFY_REPLY: u32 = 41;
     pub const BATCH_FORGET: u32 = 42;
     pub const FALLOCATE: u32 = 43;
@@ -106,6 +107,9 @@ pub const IO_WRITE_BACK: u32 = 1 << 0;
 pub const IO_LOCK_OWNER: u32 = 1 << 1;
 /// `FUSE_WRITE_KILL_SUIDGID`: the writer lacks the privilege to keep set-id bits.
 pub const IO_CLEAR_SET_ID: u32 = 1 << 2;
+
+// The bits of `IoctlIn::flags`.
+pub const IOCTL_DIRECTORY: u32 = 1 << 4;
 
 // The bits of `LockIn::flags`.
 pub const LOCK_FLOCK: u32 = 1 << 0;

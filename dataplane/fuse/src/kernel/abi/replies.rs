@@ -150,3 +150,11 @@ const _: () = {
     assert!(size_of::<StatxOut>() == 288);
     assert!(size_of::<StatfsOut>() == 80);
 };
+
+/// `fuse_ioctl_out`. The argument's bytes follow it, if the number says that they go to the caller.
+#[derive(Default, Immutable, IntoBytes)]
+#[repr(C)]
+pub struct IoctlOut {
+    pub _result: i32,
+    pub _retry: [u32; 3],
+}

@@ -144,6 +144,18 @@ pub struct FallocateIn {
     pub _padding: u32,
 }
 
+/// `fuse_ioctl_in`. The argument's bytes follow it, if the number says that they go to the file system.
+#[derive(Clone, Copy, Default, FromBytes, Immutable, IntoBytes)]
+#[repr(C)]
+pub struct IoctlIn {
+    pub handle: u64,
+    pub flags: u32,
+    pub number: u32,
+    pub _address: u64,
+    pub _in_bytes: u32,
+    pub _out_bytes: u32,
+}
+
 /// `fuse_lseek_in`.
 #[derive(Clone, Copy, Default, FromBytes, Immutable, IntoBytes)]
 #[repr(C)]

@@ -3,9 +3,12 @@
 use std::{
     io,
     pin::{Pin, pin},
-    sync::{Arc, atomic::Ordering},
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering},
+    },
     task::{self, Poll},
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use bytes::Bytes;
@@ -15,7 +18,7 @@ use millrace_telemetry::metrics::Counter;
 use rustix::io::Errno;
 use tokio_util::sync::CancellationToken;
 
-use super::{InProgress, MAX_WRITE_BYTES, READERS, Server, late_spawn, succession::Succession};
+use super::{InProgress, MAX_WRITE_BYTES, Server, late_spawn, succession::Succession};
 use crate::kernel::{
     abi::{self, capability},
     caller,
@@ -30,6 +33,35 @@ static REQUESTS: Counter<1> =
 
 /// The room that a reader leaves for what comes before a write's bytes.
 const HEADERS_BYTES: usize = 4096;
+/// The longest that a reader pauses after a write. The writes in progress could be waiting for a later request.
+const LONGEST_PAUSE: Duration = Duration::from_millis(100);
+const PAUSE_STEP: Duration = Duration::from_millis(1);
+
+/// The copy of a large request, which counts towards [`Server::waiting_bytes`].
+struct Waiting {
+    message: Buffer,
+    total: Arc<AtomicUsize>,
+}
+
+impl Waiting {
+    fn new(message: &[u8], total: &Arc<AtomicUsize>) -> Self {
+        let message = Buffer::copy_of(message);
+        total.fetch_add(message.capacity(), Ordering::Relaxed);
+        Self { message, total: total.clone() }
+    }
+}
+
+impl AsRef<[u8]> for Waiting {
+    fn as_ref(&self) -> &[u8] {
+        &self.message
+    }
+}
+
+impl Drop for Waiting {
+    fn drop(&mut self) {
+        self.total.fetch_sub(self.message.capacity(), Ordering::Relaxed);
+    }
+}
 
 impl Server {
     /// Takes up the requests that the last server left, and then starts reading new ones.
@@ -43,7 +75,7 @@ impl Server {
             }
         }
 
-        for index in 0..READERS {
+        for index in 0..self.readers.len() {
             let server = self.clone();
             let handler = handler.clone();
             std::thread::Builder::new()
@@ -62,7 +94,12 @@ impl Server {
         reader.begin();
         while !self.is_stopping.load(Ordering::SeqCst) {
             match rustix::io::read(&self.device, &mut buffer[..]) {
-                Ok(len) => reader.with_request(|| self.dispatch(handler, &buffer[..len])),
+                Ok(len) => {
+                    reader.with_request(|| self.dispatch(handler, &buffer[..len]));
+                    if len > HEADERS_BYTES {
+                        self.pause_while_writes_wait();
+                    }
+                }
                 Err(Errno::NOENT | Errno::INTR | Errno::AGAIN) => {}
                 Err(error) => {
                     if !matches!(error, Errno::NODEV | Errno::CONNABORTED) {
@@ -74,6 +111,17 @@ impl Server {
             }
         }
         reader.end();
+    }
+
+    /// Leaves further writes in the kernel's queue, where they are only their callers' own pages, while too many wait
+    /// here. Memory then does not grow with the number of writers.
+    fn pause_while_writes_wait(&self) {
+        let began = Instant::now();
+        while self.waiting_bytes.load(Ordering::Relaxed) > self.max_waiting_bytes
+            && began.elapsed() < LONGEST_PAUSE
+        {
+            std::thread::sleep(PAUSE_STEP);
+        }
     }
 
     fn dispatch<H: Handler>(self: &Arc<Self>, handler: &Arc<H>, message: &[u8]) {
@@ -136,7 +184,7 @@ impl Server {
     /// Copies a request out of the reader's buffer, and works on it here until it first waits. A task does the rest.
     fn begin<H: Handler>(self: &Arc<Self>, handler: &Arc<H>, request: Request, message: &[u8]) {
         let message: Bytes = if message.len() > HEADERS_BYTES {
-            Buffer::copy_of(message).into()
+            Bytes::from_owner(Waiting::new(message, &self.waiting_bytes))
         } else {
             Bytes::copy_from_slice(message)
         };

@@ -30,11 +30,12 @@ use std::{
     path::Path,
     sync::{
         Arc,
-        atomic::{AtomicBool, AtomicU64},
+        atomic::{AtomicBool, AtomicU64, AtomicUsize},
     },
 };
 
 use bytes::Bytes;
+use millrace_core::sizes::Sizes;
 use millrace_handover::connection::Connection;
 use parking_lot::{Mutex, RwLock};
 use tokio::{
@@ -47,7 +48,6 @@ pub use self::succession::Succession;
 use self::{readers::Reader, unanswered::Unanswered};
 use super::request::Offer;
 
-const READERS: usize = 4;
 /// The most that one write carries. It bounds reads too.
 const MAX_WRITE_BYTES: u32 = 1 << 20;
 /// How many requests the kernel may have out in the background: read-ahead, write-back, asynchronous I/O and releases.
@@ -57,7 +57,10 @@ pub struct Server {
     device: OwnedFd,
     offer: Offer,
     runtime: Handle,
-    readers: [Reader; READERS],
+    readers: Vec<Reader>,
+    /// The memory of the writes that have been read and not answered, and how much of it makes the readers pause.
+    waiting_bytes: Arc<AtomicUsize>,
+    max_waiting_bytes: usize,
     /// `None` if the server can have no successor.
     unanswered: Option<Unanswered>,
     /// The requests that could not be answered at once, by their origins.
@@ -102,11 +105,14 @@ impl Server {
         let offer = Offer::parse(&connection.init)
             .ok_or_else(|| io::Error::other("the kernel's INIT request is too short"))?;
 
+        let sizes = Sizes::current();
         Ok(Arc::new(Self {
             device,
             offer,
             runtime: Handle::current(),
-            readers: Default::default(),
+            readers: (0..sizes.fuse_threads).map(|_| Reader::default()).collect(),
+            waiting_bytes: Arc::default(),
+            max_waiting_bytes: sizes.client_bytes,
             unanswered: journal.map(Unanswered::new),
             in_progress: Mutex::default(),
             answered: Notify::new(),

@@ -12,7 +12,7 @@ use std::{io, sync::atomic::Ordering, time::Duration};
 use rustix::io::Errno;
 use tokio::sync::oneshot;
 
-use super::{MAX_BACKGROUND, READERS, Server};
+use super::{MAX_BACKGROUND, Server};
 use crate::kernel::{abi, reply::Reply, request::Request};
 
 const RECOUNT_AFTER: Duration = Duration::from_millis(1);
@@ -42,8 +42,8 @@ impl Server {
         loop {
             let read_before = self.background.read.load(Ordering::SeqCst);
             // Each reader may have one in hand that is in neither count.
-            let out_before =
-                (self.origins_in_progress(|request| request.may_be_background()).len() + READERS) as u64;
+            let out_before = (self.origins_in_progress(|request| request.may_be_background()).len()
+                + self.readers.len()) as u64;
             self.await_queue(inode).await?;
             let read_after = self.background.read.load(Ordering::SeqCst);
 

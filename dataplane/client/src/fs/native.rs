@@ -1,0 +1,139 @@
+//! *Native* reads and writes, whose bytes are in memory that the caller shares, and which the kernel knows nothing of.
+//!
+//! A native read is like a direct one. Its caller plans its own reads, so nothing is fetched ahead. Where it can, the read
+//! has the bytes put straight into the caller's memory. That is only a short cut: after any trouble it reads as usual.
+//!
+//! A native write leaves the kernel's pages and attributes out of date. It is therefore accepted only while no handle of
+//! this mount can read the file, so that no page of it is in use, and the kernel is told to drop the rest. Otherwise the
+//! caller writes through the kernel.
+
+use std::{io, ops::Range, sync::Arc};
+
+use bytes::Bytes;
+use millrace_core::{buffer::Buffer, shared::Span};
+use millrace_protocol::{inode::Extent, metadata::Page};
+
+use super::{Context, FileSystem, Placement, extents::extents_within, state::OpenFile, write::Written};
+use crate::{
+    blob::reader,
+    error::{Error, Result, Unwritable},
+    local_tier::PIECE_BYTES,
+};
+
+/// What a request takes however few its bytes: a task, and whole blocks.
+const LEAST_COST_BYTES: usize = 16 << 10;
+
+/// What a handle may do natively.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum NativeAccess {
+    /// It was opened for reading alone.
+    Read,
+    Write,
+    /// It is for writing, and the kernel may be using pages of the file.
+    Nothing,
+}
+
+/// Whether the kernel has had a handle through which to fill its cache, since the file was first opened.
+fn may_be_cached(file: &OpenFile) -> bool {
+    file.pages.lock().agreed.is_some()
+}
+
+/// Copies the parts of a read to their place, and returns how many bytes they had.
+fn copy_out(parts: &[Bytes], place: &Span) -> usize {
+    place.write(|place| {
+        let mut done = 0;
+        for part in parts {
+            place[done..][..part.len()].copy_from_slice(part);
+            done += part.len();
+        }
+        done
+    })
+}
+
+impl FileSystem {
+    pub fn native_access(&self, handle: u64) -> Result<NativeAccess> {
+        let handle = self.handle(handle)?;
+        Ok(if !handle.writable {
+            NativeAccess::Read
+        } else if may_be_cached(&handle.file) {
+            NativeAccess::Nothing
+        } else {
+            NativeAccess::Write
+        })
+    }
+
+    /// How much of the daemon's memory a native request of this length may take.
+    pub fn native_cost(&self, len: usize) -> usize {
+        // The local tier reads whole pieces.
+        len.next_power_of_two().max(if self.local.get().is_some() { PIECE_BYTES } else { LEAST_COST_BYTES })
+    }
+
+    /// Fills `place` from `offset` on, and returns how many bytes that was. It is short only where the file ends.
+    ///
+    /// The handle must [check each read](Self::check_each_read). Once this has returned or been dropped, nothing more is
+    /// written to the place.
+    pub async fn read_native(self: &Arc<Self>, handle: u64, offset: u64, place: &Span) -> Result<usize> {
+        let file = self.begin_read(handle).await?;
+        if let Some(parts) = self.read_locally(&file, offset, place.len() as u32).await? {
+            return Ok(copy_out(&parts, place));
+        }
+
+        // The rare steps are boxed, since each read is a task that is as large as its largest step.
+        let range = offset..offset.saturating_add(place.len() as u64);
+        let cached = file.reads.lock().page(offset);
+        let page = match cached {
+            Some(page) => page,
+            None => {
+                let _turn = file.loading.lock().await;
+                Box::pin(self.page_at(&file, offset)).await?
+            }
+        };
+        if let Some(len) = self.land(&page, range.clone(), place).await {
+            return Ok(len);
+        }
+        Ok(copy_out(&Box::pin(self.read_from_pool(&file, None, range)).await?.parts, place))
+    }
+
+    /// Has a range put straight into its place, if it lies within one extent. Returns its length if that worked.
+    async fn land(&self, page: &Page, range: Range<u64>, place: &Span) -> Option<usize> {
+        let end = range.end.min(page.attr.size);
+        let len = end.checked_sub(range.start).filter(|len| *len > 0)?;
+        let Extent { blob, blob_offset, .. } =
+            extents_within(page, range.start, end).next().filter(|extent| extent.len == len)?;
+        let blob = page.blobs.iter().find(|known| known.id == blob && blob_offset + len <= known.len)?;
+        let place = place.part(0..len as usize)?;
+        reader::land(&self.pool, blob, blob_offset, &place).await.then_some(place.len())
+    }
+
+    /// Accepts a write through a handle that [may](Self::native_access) make it. It waits only before it has any effect.
+    ///
+    /// Its caller must then call [`finish_native_write`](Self::finish_native_write), before it answers.
+    pub async fn write_native(
+        self: &Arc<Self>,
+        context: &mut Context,
+        handle: u64,
+        offset: u64,
+        bytes: Buffer,
+    ) -> Result<()> {
+        if self.has_set_id(handle) {
+            self.clear_set_id(handle).await?;
+        }
+        let inode = self.handle(handle)?.file.inode;
+        self.accept(context, handle, Placement::At(offset), Written::Owned(bytes)).await?;
+        self.table.lock().kernel_versions.pop(&inode);
+        if let Some(cache) = self.page_cache.get() {
+            let failed = |error: io::Error| Unwritable::KernelPages { inode, cause: error.to_string() };
+            cache.kernel.forget_attr(inode).map_err(failed).map_err(Error::Unwritable)?;
+        }
+        Ok(())
+    }
+
+    /// Has the kernel drop a range that was written natively, if a reader opened the file while that was under way.
+    pub async fn finish_native_write(&self, handle: u64, range: Range<u64>) -> Result<()> {
+        let file = &self.handle(handle)?.file;
+        if may_be_cached(file) {
+            self.invalidate(file, &std::iter::once(range.clone()).collect(), 0).await?;
+        }
+        Ok(())
+    }
+}

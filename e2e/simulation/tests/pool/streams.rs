@@ -1,0 +1,73 @@
+//! A file that is written faster than its blobs can be committed one by one.
+
+use std::time::Duration;
+
+use millrace_simulation::{
+    bed::Bed,
+    client::Client,
+    helpers::{eventually, random_bytes},
+};
+
+const CELL_BYTES: usize = 4096;
+/// At 2+1, with the most stripes that a blob can have.
+const BLOB_BYTES: usize = 128 * 2 * CELL_BYTES;
+
+/// Writes four full blobs while commits are stalled, and calls `meanwhile` once they are stored. Returns the bytes, what
+/// the close gave, and how many commits that took.
+async fn write_ahead_of_commits(
+    bed: &Bed,
+    client: &Client,
+    meanwhile: impl AsyncFnOnce(),
+) -> (Vec<u8>, Option<i32>, usize) {
+    let bytes = random_bytes(1, 4 * BLOB_BYTES);
+    client.create("f").await.unwrap();
+    let handle = client.open("f").await.unwrap();
+    let stall = bed.engine.stall.write().await;
+    client.write(handle, 0, &bytes).await.unwrap();
+    eventually("the blobs are stored", async || client.0.pool().stripes_in_flight() == 0).await;
+    tokio::time::sleep(Duration::from_millis(100)).await;
+    meanwhile().await;
+
+    bed.engine.take_counts();
+    drop(stall);
+    let closed = client.0.release(handle).await.err().map(|error| error.errno());
+    (bytes, closed, bed.engine.take_counts().commits)
+}
+
+async fn bed_with_small_blobs(quota_bytes: Option<u64>) -> Bed {
+    let mut bed = Bed::new(3, "2+1", None).await;
+    bed.use_new_volume("small", quota_bytes, |spec| spec.layout.cell_bytes = CELL_BYTES as u32).await;
+    bed
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn full_blobs_that_wait_together_share_a_commit() {
+    let bed = bed_with_small_blobs(None).await;
+    let (bytes, closed, commits) = write_ahead_of_commits(&bed, &bed.client("a").await, async || ()).await;
+    assert!(closed.is_none() && commits < 4, "{closed:?} after {commits} commits");
+    assert!(bed.client("b").await.load("f").await.unwrap() == bytes);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn full_blobs_that_a_move_fences_off_are_each_written_again() {
+    let bed = bed_with_small_blobs(None).await;
+    let fence = async || {
+        let raise = |map: &mut millrace_core::pool_map::PoolMap| {
+            for group in &mut map.groups {
+                group.generation += 1;
+            }
+            Ok(())
+        };
+        bed.catalog.update_map(raise).await.unwrap();
+    };
+    let (bytes, closed, _) = write_ahead_of_commits(&bed, &bed.client("a").await, fence).await;
+    assert!(closed.is_none() && bed.client("b").await.load("f").await.unwrap() == bytes);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn full_blobs_that_exceed_the_quota_together_leave_a_prefix_and_an_error() {
+    let bed = bed_with_small_blobs(Some(5 * BLOB_BYTES as u64 / 2)).await;
+    let (bytes, closed, _) = write_ahead_of_commits(&bed, &bed.client("a").await, async || ()).await;
+    assert_eq!(closed, Some(libc::ENOSPC));
+    assert!(bytes.starts_with(&bed.client("b").await.load("f").await.unwrap()));
+}
