@@ -11,7 +11,7 @@ import torch
 
 SAMPLES = 2000
 SAMPLE_TOKENS = 2048
-SAMPLE_BYTES = SAMPLE_TOKENS * torch.int32.itemsize
+SAMPLE_BYTES: int = SAMPLE_TOKENS * torch.int32.itemsize
 
 
 class Samples:
