@@ -1,6 +1,6 @@
 # One image for every Millrace process: the binary, etcd, and the few tools that they call.
 ARG BUILD_BASE=docker.io/library/rust:1.95-slim-bookworm
-# Its rdma-core drives Broadcom's 400G cards, which that of Debian 12 does not.
+# The verbs libraries of image/verbs.sh need Debian 13 or later.
 ARG RUNTIME_BASE=docker.io/library/debian:trixie-slim
 
 FROM ${BUILD_BASE} AS build
@@ -15,18 +15,19 @@ FROM scratch AS binary
 COPY --from=build /millrace /millrace
 
 FROM ${RUNTIME_BASE} AS fetch
-ARG ETCD_SOURCE
-COPY image/etcd.sh /
-RUN apt-get update && /etcd.sh fetch /etcd
+ARG ETCD_SOURCE VERBS_SOURCE
+COPY image/download.sh image/etcd.sh image/verbs.sh /
+RUN apt-get update && /etcd.sh fetch /fetched/etcd && /verbs.sh /fetched/verbs
 
-# `make image` replaces this stage with the etcd that the tests run.
-FROM scratch AS etcd
-COPY --from=fetch /etcd /etcd
+# `make image` replaces this stage with what it has fetched on the host.
+FROM scratch AS fetched
+COPY --from=fetch /fetched /
 
 FROM ${RUNTIME_BASE} AS runtime
+COPY --from=fetched /verbs /verbs
 RUN apt-get update && apt-get install -y --no-install-recommends \
-    ca-certificates ibverbs-providers iproute2 librdmacm1 xfsprogs
-COPY --from=etcd /etcd /gathered
+    ca-certificates iproute2 systemd-standalone-sysusers xfsprogs /verbs/*.deb
+COPY --from=fetched /etcd /gathered
 COPY image/gather.sh /
 RUN /gather.sh /gathered && chroot /gathered /usr/bin/etcd --version
 

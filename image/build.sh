@@ -26,9 +26,10 @@ if ! buildah inspect --type image "$BASE" &>/dev/null; then
     buildah commit --quiet --rm "$container" "$BASE" >/dev/null
 fi
 
-etcd=$MILLRACE_CACHE/image-etcd
-"$REPOSITORY/image/etcd.sh" check "$etcd/etcd/usr/bin/etcd" || "$REPOSITORY/image/etcd.sh" fetch "$etcd/etcd"
-options=(--build-arg "BUILD_BASE=$BASE" --build-arg "RUNTIME_BASE=$BASE" --build-context "etcd=$etcd")
+fetched=$MILLRACE_CACHE/image-packages
+"$REPOSITORY/image/etcd.sh" check "$fetched/etcd/usr/bin/etcd" || "$REPOSITORY/image/etcd.sh" fetch "$fetched/etcd"
+[[ -d $fetched/verbs ]] || "$REPOSITORY/image/verbs.sh" "$fetched/verbs"
+options=(--build-arg "BUILD_BASE=$BASE" --build-arg "RUNTIME_BASE=$BASE" --build-context "fetched=$fetched")
 # Not every buildah skips a stage that a context replaces.
 sed '/ AS fetch$/,/^COPY --from=fetch/d' "$REPOSITORY/Dockerfile" >"$scratch/Dockerfile"
 if [[ $binary ]]; then

@@ -41,8 +41,8 @@ image_etcd() {
     if ! "$etcd" check "$MILLRACE_CACHE/bin/etcd"; then
         log "installing etcd"
         ! has apt-get || apt update || die "run: apt-get update"
-        "$etcd" fetch "$MILLRACE_CACHE/image-etcd/etcd"
-        ln -sf ../image-etcd/etcd/usr/bin/etcd "$MILLRACE_CACHE/bin/etcd"
+        "$etcd" fetch "$MILLRACE_CACHE/image-packages/etcd"
+        ln -sf ../image-packages/etcd/usr/bin/etcd "$MILLRACE_CACHE/bin/etcd"
     fi
     "$etcd" check etcd || die "$(command -v etcd) is not the image's version of etcd: remove it, or put $MILLRACE_CACHE/bin first on PATH"
 }
