@@ -3,7 +3,10 @@
 
 use std::fs;
 
-use millrace_e2e::{pool::Pool, shell::random_bytes};
+use millrace_e2e::{
+    pool::Pool,
+    shell::{eventually, random_bytes},
+};
 
 fn counter(path: &str) -> u64 {
     fs::read_to_string(path).unwrap().trim().parse().unwrap()
@@ -69,4 +72,22 @@ fn a_pool_on_nvme_drives_serves_a_mount_over_rdma() {
     pool.kill();
     pool.start(&options);
     assert!(fs::read(pool.path("b/g")).unwrap() == bytes[..1 << 20]);
+}
+
+#[test]
+#[ignore = "needs Soft-RoCE: make test-rdma"]
+fn a_pool_that_started_before_its_rdma_device_comes_to_use_it() {
+    let mut pool = Pool::unstarted();
+    pool.sh("ip link add late0 up mtu 9000 type dummy && ip address add 198.18.11.1/24 dev late0");
+    pool.start(&["--transport", "Auto", "--address", "198.18.11.1"]);
+    let bytes = random_bytes(1, 300_000);
+    let write_and_count = |transport| {
+        fs::write(pool.path("a/f"), &bytes).unwrap();
+        pool.local().metric(&["transport_payload_bytes", transport])
+    };
+    assert!(write_and_count("TCP") > 0);
+
+    pool.sh("rdma link add late0 type rxe netdev late0");
+    eventually("shards go over RDMA", || write_and_count("RDMA") > 0);
+    assert!(fs::read(pool.path("a/f")).unwrap() == bytes);
 }

@@ -70,6 +70,14 @@ impl Membership {
         self.report.lock().archive = Some(outcome);
     }
 
+    /// Has the next renewal publish that shards are served over RDMA at this address.
+    pub fn offer_rdma(&self, address: std::net::SocketAddr) {
+        let NodeReport { data, rails, .. } = &mut *self.report.lock();
+        for endpoint in rails.iter_mut().chain([data]).filter(|endpoint| endpoint.address == address) {
+            endpoint.rdma = true;
+        }
+    }
+
     pub(crate) fn set_metadata_address(&self, address: std::net::SocketAddr) {
         self.report.lock().metadata = address;
     }

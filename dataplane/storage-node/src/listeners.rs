@@ -1,12 +1,19 @@
 //! The ports on which a storage node serves shards.
 
-use std::net::SocketAddr;
+use std::{net::SocketAddr, path::Path, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
 use millrace_core::endpoint::Endpoint;
-use millrace_transport::{Listener, Service, Transport, peers::Mode, rdma::Rdma};
+use millrace_metadata::membership::Membership;
+use millrace_transport::{
+    Listener, Service, Transport,
+    peers::Mode,
+    rdma::{Rdma, ports},
+};
 
 use crate::config::{Config, Hardware};
+
+const RDMA_RETRY_INTERVAL: Duration = Duration::from_secs(5);
 
 /// A node's listeners for shards, and the endpoints that it publishes for them.
 pub(crate) struct ShardListeners {
@@ -15,12 +22,42 @@ pub(crate) struct ShardListeners {
     /// The endpoints on the storage network, which all have the port of `data`.
     pub rails: Vec<Endpoint>,
     pub listeners: Vec<Listener>,
+    pub late: LateRdma,
+}
+
+/// The addresses that had no RDMA when the node started, as when a link was down or a driver had yet to load.
+pub(crate) struct LateRdma {
+    addresses: Vec<SocketAddr>,
+    service: Service,
+}
+
+impl LateRdma {
+    /// Serves each address over RDMA too once it can, and tells the pool. It never returns.
+    pub async fn keep_trying(mut self, membership: Arc<Membership>) {
+        let mut listeners = Vec::new();
+        while !self.addresses.is_empty() {
+            tokio::time::sleep(RDMA_RETRY_INTERVAL).await;
+            if !ports::all(Path::new("/")).iter().any(ports::Port::is_usable) {
+                continue;
+            }
+            for address in self.addresses.clone() {
+                if let Ok(listener) = Rdma.listen(address, self.service.clone()).await {
+                    tracing::info!(%address, "now serving RDMA too");
+                    listeners.push(listener);
+                    self.addresses.retain(|other| *other != address);
+                    membership.offer_rdma(address);
+                }
+            }
+        }
+        std::future::pending().await
+    }
 }
 
 impl ShardListeners {
     pub async fn open(hardware: &Hardware, config: &Config, service: Service) -> Result<Self> {
         let tcp = if config.data_tls { &*hardware.tls } else { &*hardware.tcp };
-        let mut binder = Binder { tcp, is_tls: config.data_tls, service, listeners: Vec::new() };
+        let mut binder =
+            Binder { tcp, is_tls: config.data_tls, service, listeners: Vec::new(), lacking_rdma: Vec::new() };
 
         // Beside a storage network, the node's own address need not have an RDMA device.
         let has_rails = !config.storage_addresses.is_empty();
@@ -35,7 +72,8 @@ impl ShardListeners {
                 if address == data.address { data } else { binder.listen(config.transport, address).await? };
             rails.push(rail);
         }
-        Ok(Self { data, rails, listeners: binder.listeners })
+        let late = LateRdma { addresses: binder.lacking_rdma, service: binder.service };
+        Ok(Self { data, rails, listeners: binder.listeners, late })
     }
 }
 
@@ -45,6 +83,7 @@ struct Binder<'a> {
     is_tls: bool,
     service: Service,
     listeners: Vec<Listener>,
+    lacking_rdma: Vec<SocketAddr>,
 }
 
 impl Binder<'_> {
@@ -62,6 +101,9 @@ impl Binder<'_> {
             }
         };
 
+        if mode == Mode::Auto && rdma.is_none() {
+            self.lacking_rdma.push(tcp.address);
+        }
         let endpoint = Endpoint { address: tcp.address, rdma: rdma.is_some(), tls: self.is_tls };
         self.listeners.push(tcp);
         self.listeners.extend(rdma);

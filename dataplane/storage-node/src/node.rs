@@ -99,7 +99,8 @@ impl StorageNode {
         };
         tasks.spawn(manager.run());
 
-        let ShardListeners { data, mut listeners, .. } = shards;
+        let ShardListeners { data, mut listeners, late, .. } = shards;
+        tasks.spawn(late.keep_trying(membership.clone()));
         listeners.push(metadata);
         tracing::info!(pool = %pool.uuid, data = %data.address, rdma = data.rdma, metadata = %metadata_address, "serving");
         Ok(Self {

@@ -94,6 +94,8 @@ impl Peers {
     /// Replaces a peer's rails, and keeps the connections of those that stay. A call to a peer with rails may be
     /// carried out twice.
     pub fn set_rails(&self, peer: Endpoint, endpoints: &[Endpoint]) {
+        // What is left from before it gained or lost RDMA is of no more use.
+        self.peers.lock().remove(&Endpoint { rdma: !peer.rdma, ..peer });
         let peer = self.peer(peer);
         let mut rails = peer.rails.lock();
         let kept = |endpoint: &Endpoint| rails.iter().find(|rail| rail.endpoint == *endpoint).cloned();

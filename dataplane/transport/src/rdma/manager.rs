@@ -84,7 +84,10 @@ impl Acceptor {
         // SAFETY: the identifier is alive. Its route begins with its own address, whose second field is the port.
         unsafe {
             check("bind", rdma_bind_addr(listener.raw(), SocketAddrAny::from(address).as_ptr() as *mut _))?;
-            if !address.ip().is_unspecified() && (*listener.raw()).verbs.is_null() {
+            if !(*listener.raw()).verbs.is_null() {
+                // A device that could accept nobody must not be offered to clients.
+                listener.device(Role::Server)?;
+            } else if !address.ip().is_unspecified() {
                 return Err(Error::Connection(format!("no RDMA device has the address {}", address.ip())));
             }
             check("listen", rdma_listen(listener.raw(), 1024))?;

@@ -1,6 +1,6 @@
 //! Faults that only RDMA has.
 
-use std::{process::Command, sync::Arc, time::Duration};
+use std::{path::Path, process::Command, sync::Arc, time::Duration};
 
 use millrace_core::{
     buffer::Buffer,
@@ -83,9 +83,8 @@ async fn a_rail_that_fell_back_to_tcp_returns_to_rdma() {
 #[tokio::test]
 #[ignore = "needs an RDMA device: make test-rdma"]
 async fn a_flap_is_counted() {
-    run("ip link add flap0 up mtu 9000 type dummy");
-    run("ip address add 198.18.8.1/24 dev flap0");
-    run("rdma link add rxe1 type rxe netdev flap0");
+    add_link("flap0", "198.18.8.1");
+    add_device("flap0");
     let bed = Bed::new(Rdma, [198, 18, 8, 1].into()).await;
     round_trip(&*bed.connect(Permissions::Cluster).await.unwrap(), 1, 100).await;
 
@@ -93,6 +92,41 @@ async fn a_flap_is_counted() {
         run(&format!("ip link set flap0 {state}"));
         eventually(event, async || device_events(event) > 0).await;
     }
+}
+
+#[tokio::test]
+#[ignore = "needs an RDMA device: make test-rdma"]
+async fn calls_go_on_while_a_device_is_gone_and_return_to_its_successor() {
+    const ADDRESS: &str = "198.18.9.1";
+    add_link("first0", ADDRESS);
+    add_device("first0");
+    let bed = Bed::new(Tcp::default(), ADDRESS.parse().unwrap()).await;
+    let endpoint = Endpoint { address: bed.listener.address, rdma: true, tls: false };
+    let _rdma = Rdma.listen(endpoint.address, Service::new(bed.key.clone(), Arc::new(Mirror))).await.unwrap();
+    let peers = peers(Mode::Auto, &bed.key);
+    let uses = async |kind| {
+        let reply = peers.call(endpoint, request(0, &[7; 100_000]), Duration::from_secs(20)).await;
+        reply.is_ok() && peers.kinds_in_use() == [kind].into()
+    };
+    assert!(uses(TransportKind::Rdma).await);
+
+    // Soft-RoCE cannot take its device away from a process, so the command ends only when this one has.
+    let delete = "ip link delete first0 >/dev/null 2>&1 &";
+    assert!(Command::new("sh").args(["-c", delete]).status().unwrap().success());
+    eventually("the link goes", async || !Path::new("/sys/class/net/first0").exists()).await;
+    add_link("second0", ADDRESS);
+    eventually("it falls back to TCP", async || uses(TransportKind::Tcp).await).await;
+    add_device("second0");
+    eventually("it returns to RDMA", async || uses(TransportKind::Rdma).await).await;
+}
+
+fn add_link(name: &str, address: &str) {
+    run(&format!("ip link add {name} up mtu 9000 type dummy"));
+    run(&format!("ip address add {address}/24 dev {name}"));
+}
+
+fn add_device(link: &str) {
+    run(&format!("rdma link add {link} type rxe netdev {link}"));
 }
 
 fn run(command: &str) {
