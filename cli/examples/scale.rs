@@ -2,6 +2,7 @@
 
 use std::{
     cell::Cell,
+    collections::BTreeMap,
     path::{Path, PathBuf},
     sync::Arc,
     time::{Duration, Instant},
@@ -88,7 +89,7 @@ async fn make(fs: &FileSystem, parent: InodeId, name: impl ToString, mode: u32) 
         .id)
 }
 
-/// Moves whole files until the phase ends, and returns the bytes moved within it.
+/// Moves whole files until the phase has ended, and returns how many bytes that was.
 async fn stream(fs: Arc<FileSystem>, file: InodeId, is_writing: bool, end: Instant) -> Result<usize> {
     let bytes = vec![file.0 as u8; FILE_BYTES];
     let mut moved = 0;
@@ -101,33 +102,56 @@ async fn stream(fs: Arc<FileSystem>, file: InodeId, is_writing: bool, end: Insta
             let parts = fs.read_fixed(handle, 0, FILE_BYTES as u32).await?;
             ensure!(parts.len() == 4 && parts.iter().all(|part| part[0] == bytes[0]), "wrong bytes");
         }
+        moved += FILE_BYTES;
         if Instant::now() > end {
             return Ok(fs.release(handle).await.map(|()| moved)?);
         }
-        moved += FILE_BYTES;
     }
 }
 
-async fn clients(keys: &Path, seed: &str, count: usize) -> Result<()> {
+/// Returns the MiB a second that they write together, and that they read.
+async fn clients(keys: &Path, seed: &str, count: usize) -> Result<[u64; 2]> {
     let run = fastrand::u32(..);
     let join = async |number| {
         let fs = mount(keys, seed, format!("{run}-{number}")).await?;
         anyhow::Ok((make(&fs, InodeId::ROOT, format!("{run}-{number}"), 0o100_644).await?, fs))
     };
     let clients = try_join_all((0..count).map(join)).await?;
-    for (phase, is_writing) in [("write", true), ("read", false)] {
-        let end = Instant::now() + PHASE;
+    let mut rates = [0; 2];
+    for (rate, (phase, is_writing)) in rates.iter_mut().zip([("write", true), ("read", false)]) {
+        let began = Instant::now();
+        let end = began + PHASE;
         let tasks = clients.iter().map(|(file, fs)| tokio::spawn(stream(fs.clone(), *file, is_writing, end)));
         let moved = try_join_all(tasks).await?.into_iter().collect::<Result<Vec<_>>>()?;
         let total = moved.iter().sum::<usize>();
         let slowest = moved.iter().min().unwrap_or(&0);
-        let rate = (total >> 20) as u64 / PHASE.as_secs();
+        *rate = ((total >> 20) as f64 / began.elapsed().as_secs_f64()) as u64;
         println!(
             "{count} clients {phase} {rate} MiB/s; the slowest gets {}% of the mean",
             100 * slowest * count / total.max(1)
         );
     }
-    Ok(try_join_all(clients.iter().map(|(_, fs)| fs.unmount())).await.map(drop)?)
+    try_join_all(clients.iter().map(|(_, fs)| fs.unmount())).await?;
+    Ok(rates)
+}
+
+/// Runs each of the counts in turn, and then prints the medians of those that are the same.
+async fn compare_clients(keys: &Path, seed: &str, counts: &[usize]) -> Result<()> {
+    let mut runs = BTreeMap::<usize, Vec<[u64; 2]>>::new();
+    for &count in counts {
+        runs.entry(count).or_default().push(clients(keys, seed, count).await?);
+    }
+    for (count, mut runs) in runs {
+        let [write, read] = [0, 1].map(|phase| {
+            runs.sort_by_key(|rates| rates[phase]);
+            runs[runs.len() / 2][phase]
+        });
+        println!(
+            "{count} clients, as the median of {} runs: write {write} MiB/s, read {read} MiB/s",
+            runs.len()
+        );
+    }
+    Ok(())
 }
 
 /// The longest that a change took to reach the drives' backups, until `stop`. It is what a restore could have lost.
@@ -228,11 +252,7 @@ async fn main() -> Result<()> {
             Keys::generate(&[])?.save(&keys)?;
             println!("{}", etcd::server_flags().join(" "));
         }
-        Command::Clients { counts } => {
-            for count in counts {
-                clients(&keys, &seed, count).await?;
-            }
-        }
+        Command::Clients { counts } => compare_clients(&keys, &seed, &counts).await?,
         Command::Files { pid, counts } => {
             let fs = mount(&keys, &seed, "files".into()).await?;
             let uncached = mount(&keys, &seed, drainer("scale")).await?;

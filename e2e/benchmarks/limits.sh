@@ -5,7 +5,7 @@ set -euo pipefail
 source "$(dirname "${BASH_SOURCE[0]}")/../../scripts/environment.sh"
 ((EUID == 0)) || die "shaping a link and dropping caches need root"
 [[ ${1:-} == inside ]] || exec unshare --net --mount "$0" inside
-: "${MILLRACE:=$CARGO_TARGET_DIR/release/millrace}" "${LINK_MBIT:=1600}"
+: "${MILLRACE:=$CARGO_TARGET_DIR/release/millrace}" "${LINK_MBIT:=1600}" "${ROUNDS:=11}"
 work=$(mktemp -d /var/tmp/millrace-bench.XXXXXX) processes=()
 finish() {
     for process in "${processes[@]}"; do kill "$process" && wait "$process"; done
@@ -16,9 +16,10 @@ cd "$work"
 cc -O2 -o worker "$REPOSITORY/e2e/benchmarks/worker.c"
 ip link set lo up
 
-# start MOUNT ARGUMENT...
+# start MOUNT ARGUMENT...: for the pool in the folder $state.
+state=pool
 start() {
-    "$MILLRACE" "${@:2}" "$1" --state pool 2>>log &
+    "$MILLRACE" "${@:2}" "$1" --state "$state" 2>>log &
     processes=($! "${processes[@]}")
     timeout 60 sh -c "until mountpoint -q $1; do sleep 0.2; done" || die "$(cat log)"
 }
@@ -29,17 +30,18 @@ rate() {
     seq -f "b/$4-%g" "$2" | ./worker "$1" "$2" $(($3 << 20)) 600 | awk -F '[ ,]' -v mib=$(($2 * $3)) '{ printf "%.0f\n", mib / $2 }'
 }
 
-# Each reading is by a new client, which has seen none of the files.
-cold_read() {
-    for _ in 1 2 3; do
-        kill "${processes[0]}" && wait "${processes[0]}"
-        processes=("${processes[@]:1}")
-        start b mount
-        rate read "$@"
-    done >rates
-    sort -n rates | sed -n 2p >median
+stop_client() {
+    kill "${processes[0]}" && wait "${processes[0]}"
+    processes=("${processes[@]:1}")
 }
 
+# Replaces the client by one that has seen none of the files.
+renew_client() {
+    stop_client
+    start b mount
+}
+
+median() { sort -n "$1" | awk '{ rates[NR] = $1 } END { print rates[int((NR + 1) / 2)] }'; }
 percent() { awk "BEGIN { printf \"%.0f%%\", 100 * $1 / ($2) }"; }
 peak() { awk '/VmHWM/ { printf "%.0f MiB", $2 / 1024 }' "/proc/$1/status"; }
 
@@ -55,13 +57,21 @@ rm b/memory2048-* b/many-*
 
 tc qdisc add dev lo root tbf rate "${LINK_MBIT}mbit" burst 1mb latency 200ms
 link="$LINK_MBIT * 1e6 / 8 / 1048576" written=$(rate write-fsync 1 1024 link)
-cold_read 1 1024 link
-echo "one stream on a link of $LINK_MBIT Mbit/s: a write fills $(percent "$written * 1.5" "$link") with its parity, a read $(percent "$(<median)" "$link")"
+for _ in 1 2 3; do renew_client; rate read 1 1024 link; done >link.rates
+echo "one stream on a link of $LINK_MBIT Mbit/s: a write fills $(percent "$written * 1.5" "$link") with its parity, a read $(percent "$(median link.rates)" "$link")"
 tc qdisc del dev lo root
 
-cold_read 4 256 memory256
-healthy=$(<median)
-rm -r pool/drives/{1,4}
-until [[ $("$MILLRACE" status --state pool) == *"2 of 6"* ]]; do sleep 1; done
-cold_read 4 256 memory256
-echo "four readers: $healthy MiB/s, and $(<median) MiB/s with two of six drives lost, which is $(percent "$(<median)" "$healthy")"
+# Two pools take turns, since the machine's speed drifts.
+rate write-fsync 4 256 compared >/dev/null
+state=degraded
+stop_client
+start c local --mount
+start b mount
+rate write-fsync 4 256 compared >/dev/null
+rm -r degraded/drives/{1,4}
+until [[ $("$MILLRACE" status --state degraded) == *"2 of 6"* ]]; do sleep 1; done
+for _ in $(seq "$ROUNDS"); do
+    for state in pool degraded; do renew_client; rate read 4 256 compared >>"$state.rates"; done
+done
+healthy=$(median pool.rates) degraded=$(median degraded.rates)
+echo "four readers: $healthy MiB/s, and $degraded MiB/s with two of six drives lost, which is $(percent "$degraded" "$healthy")"

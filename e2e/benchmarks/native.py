@@ -17,7 +17,7 @@ import urllib.request
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -77,16 +77,25 @@ def fuse_requests() -> float:
     )
 
 
+def disk_seconds() -> float:
+    """How long the disk under the drives has had requests in flight. It is zero if they are in memory."""
+    device = os.stat(".").st_dev
+    counters = Path(f"/sys/dev/block/{os.major(device)}:{os.minor(device)}/stat")
+    return int(counters.read_text().split()[9]) / 1000 if counters.exists() else 0
+
+
 @dataclass
 class Cost:
     seconds: float
     cpu_seconds: float
     requests: float
+    disk_seconds: float
 
     @staticmethod
     def of(work: Callable[[], object], pid: int) -> "Cost":
         requests = fuse_requests()
         cpu = cpu_seconds(pid) + time.process_time()
+        disk = disk_seconds()
         began = time.perf_counter()
         work()
         seconds = time.perf_counter() - began
@@ -94,6 +103,7 @@ class Cost:
             seconds,
             cpu_seconds(pid) + time.process_time() - cpu,
             fuse_requests() - requests,
+            disk_seconds() - disk,
         )
 
     @staticmethod
@@ -245,7 +255,7 @@ def checkpoint_rank(rank: int, pid: int) -> None:
         cost = Cost.of(lambda: (call(target, **storage), dist.barrier()), pid)
         others = torch.tensor(time.process_time() - own_cpu if rank else 0.0)
         dist.all_reduce(others)
-        return Cost(cost.seconds, cost.cpu_seconds + others.item(), cost.requests)
+        return replace(cost, cpu_seconds=cost.cpu_seconds + others.item())
 
     pairs = {
         "native": (StorageWriter, StorageReader),
@@ -275,7 +285,8 @@ def checkpoint_rank(rank: int, pid: int) -> None:
         print(
             f"{step} of 768 MiB by {RANKS} ranks: {native.seconds:.2f} s and {native.cpu_seconds:.2f} CPU s; stock,"
             f" {stock.seconds:.2f} s and {stock.cpu_seconds:.2f} CPU s; native takes"
-            f" {native.seconds / stock.seconds:.0%} of the time and {native.cpu_seconds / stock.cpu_seconds:.0%} of the CPU"
+            f" {native.seconds / stock.seconds:.0%} of the time and {native.cpu_seconds / stock.cpu_seconds:.0%} of the CPU;"
+            f" the disk is busy for {native.disk_seconds:.2f} s and {stock.disk_seconds:.2f} s"
         )
     dist.destroy_process_group()
 

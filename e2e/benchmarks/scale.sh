@@ -8,7 +8,7 @@ source "$(dirname "${BASH_SOURCE[0]}")/../../scripts/environment.sh"
 ((EUID == 0)) || die "the servers' network namespace needs root"
 [[ ${1:-} == inside ]] || exec unshare --net --mount "$0" inside
 millrace=$CARGO_TARGET_DIR/release/millrace scale=$CARGO_TARGET_DIR/release/examples/scale
-read -ra clients <<<"${CLIENTS-8 140 8 140 8 140}"
+read -ra clients <<<"${CLIENTS-8 140 8 140 8 140 8 140 8 140}"
 read -ra files <<<"${FILES-10000 1000000 10000000}"
 work=$(mktemp -d /var/tmp/millrace-bench.XXXXXX) processes=()
 stop() {
