@@ -49,3 +49,13 @@ pub fn call(channel: &mut Channel, request: Request) -> i32 {
         }
     }
 }
+
+/// Does what [`call`] does, with `bytes` at the start of the window. They are then replaced by what is there.
+pub fn call_with(channel: &mut Channel, request: Request, bytes: &mut [u8]) -> i32 {
+    // SAFETY: here and below, no request is unanswered.
+    unsafe { channel.window.part(0, bytes.len()) }.copy_from_slice(bytes);
+    let result = call(channel, request);
+    // SAFETY: as above.
+    bytes.copy_from_slice(unsafe { channel.window.part(0, bytes.len()) });
+    result
+}

@@ -58,7 +58,7 @@ def read_within(
 
     results = _native.read_bytes(within)
     for number, (descriptor, offset, length) in enumerate(ranges):
-        # A file in /proc has bytes but no size. A pipe has neither, and gives an error here.
+        # A file in /proc has bytes but no size.
         if sizes[descriptor] == 0 and not descriptor.is_native():
             data = b""
             while length is None or len(data) < length:
@@ -88,12 +88,18 @@ class Raw(io.RawIOBase):
             # Before the open, which may empty the file.
             if operator.index(buffer_size) <= 0:
                 raise ValueError(f"buffer_size must be positive, and is {buffer_size}")
-            self.descriptor = _native.Descriptor(os.open(self.name, FLAGS[mode], 0o666))
+            # The open of a pipe would otherwise wait for its other end.
+            flags = FLAGS[mode] | os.O_NONBLOCK
+            self.descriptor = _native.Descriptor(os.open(self.name, flags, 0o666))
         except BaseException as error:
             super().close()
             if isinstance(error, OSError):
                 error.filename = self.name
             raise
+        if self.writable():
+            # These must have no Python frame. A signal could raise in one after the call had had its effect, and the
+            # buffer would then make the call again.
+            vars(self).update(write=self.descriptor.write, seek=self.descriptor.seek)
 
     def readable(self) -> bool:
         return self.mode == "rb"
@@ -108,8 +114,6 @@ class Raw(io.RawIOBase):
         return self.descriptor.fileno()
 
     def seek(self, offset: int, whence: int = os.SEEK_SET, /) -> int:
-        if self.writable():
-            return os.lseek(self.fileno(), offset, whence)
         if whence == os.SEEK_CUR:
             offset += self._position
         elif whence != os.SEEK_SET:
@@ -128,16 +132,6 @@ class Raw(io.RawIOBase):
         (data,) = read_within([(self.descriptor, self._position, None)])
         self._position += len(data)
         return data
-
-    def write(self, data: Buffer, /) -> int:
-        # Taking the range first keeps processes that have inherited the file from writing over each other.
-        size = memoryview(data).nbytes
-        end = self.seek(size, os.SEEK_CUR)
-        try:
-            return self.descriptor.write(end - size, data)
-        except Exception:
-            self.seek(-size, os.SEEK_CUR)
-            raise
 
     def truncate(self, size: int | None = None, /) -> int:
         size = self.tell() if size is None else size

@@ -24,7 +24,11 @@ use pyo3::{
 fn raised(error: io::Error, path: Option<&PathBuf>) -> PyErr {
     let Some(errno) = error.raw_os_error() else { return error.into() };
     let text = error.to_string();
-    let reason = text.split(" (os error").next().unwrap_or_default().to_owned();
+    let reason = match errno {
+        libc::ESPIPE => "a terminal or a pipe cannot be used here: use Python's own open()",
+        _ => text.split(" (os error").next().unwrap_or_default(),
+    };
+    let reason = reason.to_owned();
     match path {
         Some(path) => PyOSError::new_err((errno, reason, path.clone().into_os_string())),
         None => PyOSError::new_err((errno, reason)),
@@ -61,14 +65,26 @@ impl Descriptor {
         Ok(file_of(this)?.is_native())
     }
 
-    fn write(this: &Bound<Self>, offset: u64, data: &Bound<PyAny>) -> PyResult<usize> {
+    #[pyo3(signature = (offset, whence = libc::SEEK_SET))]
+    fn seek(this: &Bound<Self>, offset: i64, whence: i32) -> PyResult<u64> {
+        let file = file_of(this)?;
+        this.py().detach(|| seek(&file, offset, whence)).map_err(|error| raised(error, None))
+    }
+
+    /// Writes at the descriptor's position, and moves that.
+    fn write(this: &Bound<Self>, data: &Bound<PyAny>) -> PyResult<usize> {
         let file = file_of(this)?;
         let data = contiguous(data)?;
         // SAFETY: the buffer stays exported until after the write.
         let bytes = unsafe { bytes_of(&data).as_ref() };
-        this.py()
-            .detach(|| millrace_native::write(&file, offset, bytes))
-            .map_err(|error| raised(error, None))?;
+        let len = bytes.len() as i64;
+        let write = || {
+            // Taking the range first keeps processes that have inherited the file from writing over each other.
+            let end = seek(&file, len, libc::SEEK_CUR)?;
+            millrace_native::write(&file, end - len as u64, bytes)
+                .inspect_err(|_| _ = seek(&file, -len, libc::SEEK_CUR))
+        };
+        this.py().detach(write).map_err(|error| raised(error, None))?;
         Ok(bytes.len())
     }
 
@@ -87,6 +103,12 @@ impl Descriptor {
         };
         this.py().detach(close).map_err(|error| raised(error, None))
     }
+}
+
+fn seek(file: &File, offset: i64, whence: i32) -> io::Result<u64> {
+    // SAFETY: the descriptor is open, and the rest are plain numbers.
+    let position = unsafe { libc::lseek(file.as_std().as_raw_fd(), offset, whence) };
+    position.try_into().map_err(|_| io::Error::last_os_error())
 }
 
 fn contiguous(object: &Bound<PyAny>) -> PyResult<PyUntypedBuffer> {

@@ -7,6 +7,7 @@ import pickle
 import random
 import signal
 import threading
+import time
 
 import millrace
 import numpy
@@ -149,14 +150,21 @@ def test_mistakes_name_their_cause(folder):
         millrace.read_files([file])
 
 
-def test_a_file_with_no_size_is_read_to_its_end_and_a_pipe_is_refused():
+def test_a_file_with_no_size_is_read_to_its_end():
     with open("/proc/version", "rb") as plain:
         text = plain.read()
     assert millrace.read_ranges(
         [("/proc/version", 0, None), ("/proc/version", 2, 3)]
     ) == [text, text[2:5]]
-    with pytest.raises(OSError, match="Illegal seek"):
-        millrace.read_files([f"/proc/self/fd/{os.pipe()[0]}"])
+
+
+def test_a_pipe_is_refused_at_once_by_name(folder):
+    os.mkfifo(folder / "p")
+    for use in (millrace.open, millrace.is_native, lambda p: millrace.read_files([p])):
+        with pytest.raises(OSError, match=r"a pipe cannot be used.*/p'"):
+            use(folder / "p")
+    with pytest.raises(OSError, match="/p'"):
+        millrace.open(folder / "p", "wb")
 
 
 def test_a_reader_is_pickled_with_its_position(folder):
@@ -176,6 +184,28 @@ def test_a_signal_ends_a_read_that_would_take_long(folder):
         millrace._native.read_into(ranges)
     assert last == b"\0" != contents(1)
     assert millrace.read_files([folder / "f"]) == [contents(16 * MIB)]
+
+
+def test_a_batch_of_very_different_sizes_is_read_whole(folder):
+    data = contents(3 * MIB)
+    (folder / "f").write_bytes(data)
+    lengths = [100] * 1000 + [2 * MIB] + [50_000] * 20 + [1] * 1000
+    with millrace.open(folder / "f") as file:
+        got = millrace.read_ranges((file, *each) for each in enumerate(lengths))
+    assert got == [data[at : at + length] for at, length in enumerate(lengths)]
+
+
+def test_a_signal_during_a_flush_neither_repeats_nor_skips_bytes(folder):
+    data = contents(32 * MIB)
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    with millrace.open(folder / "f", "wb", buffer_size=64 * MIB) as file:
+        file.write(data)
+        with pytest.raises(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_REAL, 0.002)
+            file.flush()
+            time.sleep(60)
+        file.write(b"end")
+    assert (folder / "f").read_bytes() == data + b"end"
 
 
 def test_256_mib_take_few_fuse_requests_and_no_fuse_read_or_write(volume, counted):
@@ -277,7 +307,7 @@ def test_permissions_are_those_of_the_mount(volume):
             program = millrace._native.Descriptor(
                 os.open(volume / "program", os.O_WRONLY)
             )
-            assert program.is_native() and program.write(0, b"y") == 1
+            assert program.is_native() and program.write(b"y") == 1
             program.close()
             status = 0
         finally:

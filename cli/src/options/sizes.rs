@@ -32,12 +32,8 @@ pub struct SizeOptions {
 }
 
 fn parse_buffers(text: &str) -> Result<usize, String> {
-    let bytes = size::parse(text).map_err(|error| error.to_string())?;
-    if BUFFER_BYTES.contains(&bytes) {
-        Ok(bytes as usize)
-    } else {
-        Err("give a size from 64Mi to 64Gi".into())
-    }
+    let bytes = size::parse(text).ok().filter(|bytes| BUFFER_BYTES.contains(bytes));
+    bytes.map(|bytes| bytes as usize).ok_or_else(|| "give a size from 64Mi to 64Gi".into())
 }
 
 impl SizeOptions {

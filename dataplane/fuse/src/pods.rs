@@ -17,6 +17,7 @@ use millrace_handover::{
     pod_mounts::{PodMount, PodMounts, Subject},
     run_dir::mount_name,
 };
+use millrace_native::wire::MAX_PIECE_BYTES;
 use millrace_protocol::dataset::cache_report::Incident;
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
@@ -37,7 +38,6 @@ const THREAD_LIFE: Duration = Duration::from_secs(10);
 const REFRESH_INTERVAL: Duration = Duration::from_secs(1);
 /// The most native channels that one pod may have to one mount.
 const MAX_CHANNELS: usize = 256;
-const RESERVE_BYTES: usize = 4 << 20;
 
 pub(crate) struct Pod {
     mount: PodMount,
@@ -63,7 +63,7 @@ impl Pod {
         let native = NativeLimits {
             channels: Arc::new(Semaphore::new(MAX_CHANNELS)),
             memory: Budget::new(Sizes::current().client_bytes / 2),
-            reserve: Budget::new(RESERVE_BYTES),
+            reserve: Budget::new(MAX_PIECE_BYTES),
         };
         Arc::new(Self { mount_name: mount_name(&mount.target).into(), meter, native, mount })
     }

@@ -3,7 +3,10 @@
 
 use std::{
     fs, io,
-    os::{fd::AsRawFd, unix::fs::MetadataExt},
+    os::{
+        fd::AsRawFd,
+        unix::fs::{FileTypeExt, MetadataExt},
+    },
     sync::atomic::{AtomicU64, Ordering::Relaxed},
 };
 
@@ -26,6 +29,9 @@ impl File {
         let metadata = file.metadata()?;
         if metadata.is_dir() {
             return Err(io::Error::from_raw_os_error(libc::EISDIR));
+        }
+        if metadata.file_type().is_fifo() {
+            return Err(io::Error::from_raw_os_error(libc::ESPIPE));
         }
         let mut file =
             Self { file, device: metadata.dev(), first_ticket: Ticket::default(), secret: 0.into() };

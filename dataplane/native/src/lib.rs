@@ -17,6 +17,7 @@
 
 pub mod channel;
 pub mod rings;
+pub mod sizes;
 pub mod wire;
 
 mod file;
@@ -25,5 +26,5 @@ mod transfer;
 
 pub use self::{
     file::File,
-    transfer::{ROUND_BYTES, Read, open_all, read, window_bytes, write},
+    transfer::{Read, open_all, read, write},
 };

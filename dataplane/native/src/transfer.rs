@@ -7,8 +7,9 @@
 
 use std::{
     collections::VecDeque,
+    fs::OpenOptions,
     io,
-    os::unix::fs::FileExt,
+    os::unix::fs::{FileExt, OpenOptionsExt},
     path::PathBuf,
     time::{Duration, Instant},
 };
@@ -19,14 +20,10 @@ use crate::{
     channel::{Channel, Closed, Window},
     file::File,
     process::Process,
-    wire::{MAX_IN_FLIGHT, MAX_PIECE_BYTES, MAX_WINDOW_BYTES, NO_TICKET, Reply, Request, operation},
+    sizes::{self, CELL_BYTES, ROUND_BYTES, cut, window_bytes},
+    wire::{MAX_IN_FLIGHT, NO_TICKET, Reply, Request, operation},
 };
 
-/// A call gets a window of its own size up to this. Beyond it, a larger window must earn the time that it takes to make.
-const READY_WINDOW_BYTES: usize = 16 << 20;
-const CALL_BYTES_PER_WINDOW_BYTE: usize = 16;
-/// What each copying thread is given between two looks at the rings.
-pub const ROUND_BYTES: usize = 2 << 20;
 /// After this many channels or tickets have failed in a row, the rest of a call goes through the kernel.
 const MAX_SETBACKS: usize = 8;
 
@@ -47,7 +44,7 @@ enum Bytes<'a> {
     ToWrite(&'a [u8]),
 }
 
-/// A part of a call that lies within one aligned run of [`MAX_PIECE_BYTES`] in its file.
+/// The part of a call that one request moves.
 struct Piece<'a> {
     /// The index of its read.
     owner: usize,
@@ -89,25 +86,16 @@ impl Piece<'_> {
     }
 }
 
-/// The size of the window for a call, where the daemon advises `most_bytes`.
-pub fn window_bytes(call_bytes: usize, most_bytes: usize) -> usize {
-    let wanted = call_bytes.min(READY_WINDOW_BYTES).max(call_bytes / CALL_BYTES_PER_WINDOW_BYTE);
-    wanted.next_power_of_two().min(most_bytes).clamp(MAX_PIECE_BYTES, MAX_WINDOW_BYTES)
-}
-
-/// The offset and the length of each piece of a range.
-fn cut(offset: u64, len: usize) -> io::Result<impl Iterator<Item = (u64, usize)>> {
-    let end = offset.checked_add(len as u64).filter(|end| i64::try_from(*end).is_ok());
-    let end = end.ok_or(io::Error::from_raw_os_error(libc::EINVAL))?;
-    let next = move |at: u64| (at + 1).next_multiple_of(MAX_PIECE_BYTES as u64).min(end);
-    let starts =
-        std::iter::successors(Some(offset), move |at| Some(next(*at))).take_while(move |at| *at < end);
-    Ok(starts.map(move |at| (at, (next(at) - at) as usize)))
+/// The size of the pieces that a file has in a call of this size.
+fn piece_bytes(file: &File, call_bytes: usize) -> usize {
+    sizes::piece_bytes(window_bytes(call_bytes, file.first_ticket.window_bytes as usize))
 }
 
 /// Opens files to read. Each open may be a round trip, so several are under way at once.
 pub fn open_all(paths: &[PathBuf]) -> Vec<io::Result<File>> {
-    let open = |path| std::fs::File::open(path).and_then(File::new);
+    // The open of a pipe would otherwise wait for its other end, and could not be interrupted.
+    let open =
+        |path| OpenOptions::new().read(true).custom_flags(libc::O_NONBLOCK).open(path).and_then(File::new);
     match (paths.len() > 1).then(|| Process::current().readers()).flatten() {
         Some(threads) => threads.install(|| paths.par_iter().map(open).collect()),
         None => paths.iter().map(open).collect(),
@@ -120,9 +108,10 @@ pub fn open_all(paths: &[PathBuf]) -> Vec<io::Result<File>> {
 pub fn read(reads: Vec<Read>, check: &mut dyn FnMut() -> io::Result<()>) -> io::Result<Vec<usize>> {
     let mut lens = Vec::from_iter(reads.iter().map(|read| read.buffer.len()));
     let offsets = Vec::from_iter(reads.iter().map(|read| read.offset));
+    let call_bytes = lens.iter().sum();
     let mut pieces = Vec::new();
     for (owner, Read { file, offset, mut buffer }) in reads.into_iter().enumerate() {
-        for (offset, len) in cut(offset, buffer.len())? {
+        for (offset, len) in cut(offset, buffer.len(), piece_bytes(file, call_bytes))? {
             let bytes = Bytes::ToFill(buffer.split_off_mut(..len).expect("the pieces add up to the whole"));
             pieces.push(Piece { owner, file, offset, bytes, moved: 0 });
         }
@@ -158,7 +147,7 @@ pub fn read(reads: Vec<Read>, check: &mut dyn FnMut() -> io::Result<()>) -> io::
 /// could land on top of a later one.
 pub fn write(file: &File, offset: u64, mut bytes: &[u8]) -> io::Result<()> {
     let mut pieces = Vec::new();
-    for (offset, len) in cut(offset, bytes.len())? {
+    for (offset, len) in cut(offset, bytes.len(), piece_bytes(file, bytes.len()))? {
         let bytes = Bytes::ToWrite(bytes.split_off(..len).expect("the pieces add up to the whole"));
         pieces.push(Piece { owner: 0, file, offset, bytes, moved: 0 });
     }
@@ -167,7 +156,7 @@ pub fn write(file: &File, offset: u64, mut bytes: &[u8]) -> io::Result<()> {
     left.into_iter().try_for_each(Piece::move_through_kernel)
 }
 
-/// Moves what it can over channels, a mount at a time, and returns the rest.
+/// Moves what it can over channels, in turns that each have one mount's pieces, and returns the rest.
 fn move_natively<'p, 'a>(
     pieces: Vec<&'p mut Piece<'a>>,
     check: &mut dyn FnMut() -> io::Result<()>,
@@ -175,7 +164,10 @@ fn move_natively<'p, 'a>(
     let (mut native, mut left): (Vec<_>, Vec<_>) =
         pieces.into_iter().partition(|piece| piece.file.is_native());
     while let Some(file) = native.first().map(|piece| piece.file) {
-        let waiting = native.extract_if(.., |piece| piece.file.device == file.device).collect();
+        let on_mount = native.iter().filter(|piece| piece.file.device == file.device);
+        let least = sizes::least_in_turn(on_mount.map(|piece| piece.len()));
+        let is_in_turn = |piece: &mut &mut Piece| piece.file.device == file.device && piece.len() >= least;
+        let waiting = native.extract_if(.., is_in_turn).collect();
         let mut transfer = Transfer { file, waiting, left: Vec::new(), setbacks: 0, failure: None };
         transfer.run(check)?;
         left.extend(transfer.left.into_iter().chain(transfer.waiting));
@@ -183,9 +175,9 @@ fn move_natively<'p, 'a>(
     Ok(left)
 }
 
-/// The pieces of a call that are on one mount.
+/// One turn of a call.
 struct Transfer<'p, 'a> {
-    /// Any of their files.
+    /// Any of the call's files on the turn's mount.
     file: &'a File,
     waiting: VecDeque<&'p mut Piece<'a>>,
     /// Those whose files have no ticket any more.
@@ -218,22 +210,21 @@ struct Slots<'p, 'a> {
 impl<'p, 'a> Slots<'p, 'a> {
     /// Copies the bytes of writes into the window, or those that reads have got out of it.
     fn copy(&self, window: &Window, pieces: &mut [Sent<'p, 'a>]) {
-        let slot_bytes = self.bytes;
-        let copy = |Sent { piece, slot, .. }: &mut Sent| {
+        let mut copies = Vec::with_capacity(pieces.len());
+        for Sent { piece, slot, .. } in pieces {
             // SAFETY: each piece has a slot to itself, and its request has either not been sent or been answered.
-            let slot = unsafe { window.part(*slot * slot_bytes, piece.len()) };
-            match &mut piece.bytes {
-                Bytes::ToWrite(bytes) => slot.copy_from_slice(bytes),
-                Bytes::ToFill(bytes) => bytes[..piece.moved].copy_from_slice(&slot[..piece.moved]),
-            }
-        };
-        match self.copiers.filter(|_| pieces.len() * slot_bytes > MAX_PIECE_BYTES) {
-            Some(threads) => threads.install(|| pieces.par_iter_mut().for_each(copy)),
-            None => {
-                for piece in pieces {
-                    copy(piece);
-                }
-            }
+            let slot = unsafe { window.part(*slot * self.bytes, piece.len()) };
+            let (from, to) = match &mut piece.bytes {
+                Bytes::ToWrite(bytes) => (*bytes, slot),
+                Bytes::ToFill(bytes) => (&slot[..piece.moved], &mut bytes[..piece.moved]),
+            };
+            copies.extend(from.chunks(CELL_BYTES).zip(to.chunks_mut(CELL_BYTES)));
+        }
+
+        let copy = |(from, to): (&[u8], &mut [u8])| to.copy_from_slice(from);
+        match self.copiers.filter(|_| copies.len() * self.bytes > CELL_BYTES) {
+            Some(threads) => threads.install(|| copies.into_par_iter().for_each(copy)),
+            None => copies.into_iter().for_each(copy),
         }
     }
 }
@@ -249,11 +240,12 @@ impl<'p, 'a> Transfer<'p, 'a> {
     fn run(&mut self, check: &mut dyn FnMut() -> io::Result<()>) -> io::Result<()> {
         let process = Process::current();
         let advice = self.file.first_ticket;
-        let slot_bytes = self.waiting.iter().map(|piece| piece.len()).max().unwrap_or(1).next_multiple_of(64);
-        let call_bytes = slot_bytes * self.waiting.len();
-        let window_bytes = window_bytes(call_bytes, advice.window_bytes as usize);
-        let copiers =
-            (call_bytes > ROUND_BYTES).then(|| process.copiers(advice.copy_threads as usize)).flatten();
+        let lens = || self.waiting.iter().map(|piece| piece.len());
+        let slot_bytes = sizes::slot_bytes(lens().max().unwrap_or(1));
+        let window_bytes = sizes::window_for(lens(), advice.window_bytes as usize);
+        let copiers = (lens().sum::<usize>() > ROUND_BYTES)
+            .then(|| process.copiers(advice.copy_threads as usize))
+            .flatten();
 
         while self.may_send() {
             let idle = process.take_channel(self.file.device, window_bytes);
@@ -266,7 +258,7 @@ impl<'p, 'a> Transfer<'p, 'a> {
                 free: (0..count).rev().collect(),
                 unanswered: (0..count).map(|_| None).collect(),
                 round: (copiers.map_or(1, ThreadPool::current_num_threads) * ROUND_BYTES / slot_bytes)
-                    .min(count),
+                    .clamp(1, count),
                 copiers,
             };
             match self.run_on(&mut channel, &mut slots, check) {
@@ -389,7 +381,7 @@ mod tests {
     #[test]
     fn any_ranges_of_an_ordinary_file_are_written_and_read_whole_and_are_short_only_at_its_end() {
         let mut random = fastrand::Rng::with_seed(1);
-        let mut contents = vec![0; 3 * MAX_PIECE_BYTES + 5];
+        let mut contents = vec![0; 3 * CELL_BYTES + 5];
         random.fill(&mut contents);
         let file = File::new(tempfile::tempfile().unwrap()).unwrap();
         assert!(!file.is_native());

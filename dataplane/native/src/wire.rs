@@ -5,8 +5,8 @@
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-/// The most that one request moves. It is a default cell, so that a request is one drive's.
-pub const MAX_PIECE_BYTES: usize = 1 << 20;
+/// The most that one request moves.
+pub const MAX_PIECE_BYTES: usize = 4 << 20;
 /// The most requests that may be unanswered on a channel. The daemon closes one that has more.
 pub const MAX_IN_FLIGHT: usize = 1024;
 pub const MAX_WINDOW_BYTES: usize = 1 << 30;

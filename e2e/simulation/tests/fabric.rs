@@ -12,7 +12,8 @@ fn one_stream_fills_two_links_of_200_gbit_only_with_sizes_from_the_hardware() {
     let micros = Duration::from_micros;
     let costs = Costs {
         call: micros(30),
-        channel: micros(3),
+        small_request: micros(3),
+        large_request: micros(6),
         copy: micros(120),
         checksum: micros(80),
         parity: micros(250),

@@ -9,15 +9,16 @@ use std::{
 
 use millrace_e2e::{
     mapping::Mapping,
-    native::{call, channel, create, open, read_all, ticket},
+    native::{call, call_with, channel, create, open, read_all, ticket},
     node::{Node, Pod},
     pool::{Pool, Process},
     shell::{errno, eventually, random_bytes},
 };
 use millrace_native::{
+    File, Read,
     channel::{Channel, Window},
     rings::RINGS_BYTES,
-    wire::{MAX_IN_FLIGHT, NO_TICKET, Request, Ticket, operation},
+    wire::{MAX_IN_FLIGHT, MAX_PIECE_BYTES, NO_TICKET, Request, Ticket, operation},
 };
 use millrace_protocol::volume::VolumeSpec;
 use rustix::fs::{FallocateFlags, fallocate};
@@ -40,7 +41,7 @@ fn a_native_caller_reaches_only_what_it_has_open_and_only_as_it_opened_it() {
     let output = fs::File::create(pool.path("a/output")).unwrap();
     let [to_read, of_another, to_write] = [&mine, &theirs, &output].map(|file| ticket(file).unwrap());
     let any = open(pool.path("a/mine"));
-    let (mut channel, memory) = channel(&any, 2 * MIB).unwrap();
+    let (mut channel, memory) = channel(&any, 5 * MIB).unwrap();
 
     let good = request(operation::READ, to_read, 100);
     assert_eq!(call(&mut channel, good), 4);
@@ -49,15 +50,15 @@ fn a_native_caller_reaches_only_what_it_has_open_and_only_as_it_opened_it() {
         (Request { secret: 0, ..good }, NO_TICKET),
         (request(operation::WRITE, to_read, 4), NO_TICKET),
         (request(operation::READ, to_write, 4), NO_TICKET),
-        (Request { start: 2 * MIB as u32 - 99, ..good }, -libc::EINVAL),
+        (Request { start: 5 * MIB as u32 - 99, ..good }, -libc::EINVAL),
         (Request { start: u32::MAX, ..good }, -libc::EINVAL),
-        (Request { len: MIB as u32 + 1, ..good }, -libc::EINVAL),
+        (Request { len: MAX_PIECE_BYTES as u32 + 1, ..good }, -libc::EINVAL),
         (Request { offset: u64::MAX - 9, ..good }, -libc::EINVAL),
         (Request { operation: 99, ..good }, -libc::EINVAL),
     ] {
         assert_eq!(call(&mut channel, refused), result);
     }
-    let mut shown = vec![0; 2 * MIB];
+    let mut shown = vec![0; 5 * MIB];
     memory.read_exact_at(&mut shown, RINGS_BYTES as u64).unwrap();
     assert!(shown.starts_with(b"mine") && shown[4..].iter().all(|byte| *byte == 0));
 
@@ -239,4 +240,66 @@ fn native_calls_work_on_a_local_tier_and_on_a_relaxed_volume() {
         assert_eq!(mount.metric(&["native_bytes"]), 2 * (5 * MIB as u64 + 101));
     }
     pool.sh("$MILLRACE wait tier && cmp a/100 tier/100 && cmp a/5242881 relaxed/5242881");
+}
+
+#[test]
+#[ignore = "needs root and FUSE: make test-mount"]
+fn requests_of_any_size_and_place_move_the_bytes_that_a_plain_file_would() {
+    let pool = Pool::new(&[]);
+    let _tier = pool.mount(&["tier", "--local-tier", "disk"]);
+    let mut random = fastrand::Rng::with_seed(1);
+    let mut any_range = || {
+        let unit = if random.bool() { MIB } else { 1 };
+        (random.usize(..12 * MIB / unit) * unit, random.usize(1..=MAX_PIECE_BYTES / unit) * unit)
+    };
+    for path in ["a/pooled", "tier/spooled"].map(|name| pool.path(name)) {
+        let output = create(&path);
+        let (mut channel, _) = channel(&output, MAX_PIECE_BYTES).unwrap();
+        let mut send = |operation, file: &File, offset: usize, bytes: &mut [u8]| {
+            let request = request(operation, ticket(file.as_std()).unwrap(), bytes.len());
+            call_with(&mut channel, Request { offset: offset as u64, ..request }, bytes) as usize
+        };
+
+        let mut expected = Vec::new();
+        for seed in 0..8 {
+            let (offset, len) = any_range();
+            let mut bytes = random_bytes(seed, len);
+            expected.resize(expected.len().max(offset + len), 0);
+            expected[offset..][..len].copy_from_slice(&bytes);
+            assert_eq!(send(operation::WRITE, &output, offset, &mut bytes), len);
+        }
+        drop(output);
+        assert!(fs::read(&path).unwrap() == expected);
+
+        let input = open(&path);
+        let at_the_end = (0..5).map(|cells| (expected.len() - cells * MIB, MAX_PIECE_BYTES));
+        for (offset, len) in (0..20).map(|_| any_range()).chain(at_the_end) {
+            let mut bytes = vec![1; len];
+            let moved = send(operation::READ, &input, offset, &mut bytes);
+            let rest = expected.get(offset..).unwrap_or_default();
+            assert!(bytes[..moved] == rest[..len.min(rest.len())], "{len} bytes at {offset}");
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs root and FUSE: make test-mount"]
+fn a_large_call_on_a_fast_node_is_sent_in_large_requests() {
+    let pool = Pool::new(&[]);
+    let fast = pool.daemon(&["--buffers", "1Gi", "mount", "fast", "--state", "state"]).start(|| ());
+    let bytes = random_bytes(1, 33 * MIB + 5);
+    fs::write(pool.path("a/f"), &bytes).unwrap();
+
+    // The buffers are longer than the file, and what is not filled takes no memory.
+    let file = open(pool.path("fast/f"));
+    let mut buffers = [0, 7].map(|offset| (offset, vec![0; 600 * MIB]));
+    let reads =
+        buffers.iter_mut().map(|(offset, buffer)| Read { file: &file, offset: *offset as u64, buffer });
+    let lens = millrace_native::read(reads.collect(), &mut || Ok(())).unwrap();
+    assert!(buffers.iter().zip(lens).all(|((offset, buffer), len)| buffer[..len] == bytes[*offset..]));
+    assert_eq!(
+        fast.metric(&["mount_request_bytes_count", "read"]),
+        300 + 301,
+        "each has 2 MiB, and is aligned"
+    );
 }

@@ -3,6 +3,8 @@
 //! A native read is like a direct one. Its caller plans its own reads, so nothing is fetched ahead. Where it can, the read
 //! has the bytes put straight into the caller's memory. That is only a short cut: after any trouble it reads as usual.
 //!
+//! A request may be for several cells. It is cut into *parts*, which are fetched at once, or become a cell each.
+//!
 //! A native write leaves the kernel's pages and attributes out of date. It is therefore accepted only while no handle of
 //! this mount can read the file, so that no page of it is in use, and the kernel is told to drop the rest. Otherwise the
 //! caller writes through the kernel.
@@ -12,8 +14,14 @@ use std::{io, ops::Range, sync::Arc};
 use bytes::Bytes;
 use millrace_core::{buffer::Buffer, shared::Span};
 use millrace_protocol::{inode::Extent, metadata::Page};
+use tokio::task::JoinSet;
 
-use super::{Context, FileSystem, Placement, extents::extents_within, state::OpenFile, write::Written};
+use super::{
+    Context, FileSystem, Placement,
+    extents::extents_within,
+    state::OpenFile,
+    write::{Parts, Written},
+};
 use crate::{
     blob::reader,
     error::{Error, Result, Unwritable},
@@ -22,6 +30,8 @@ use crate::{
 
 /// What a request takes however few its bytes: a task, and whole blocks.
 const LEAST_COST_BYTES: usize = 16 << 10;
+/// A default cell.
+const PART_BYTES: usize = 1 << 20;
 
 /// What a handle may do natively.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,6 +46,14 @@ pub enum NativeAccess {
 /// Whether the kernel has had a handle through which to fill its cache, since the file was first opened.
 fn may_be_cached(file: &OpenFile) -> bool {
     file.pages.lock().agreed.is_some()
+}
+
+/// The offset and the place of each part of a request.
+fn parts_of(offset: u64, place: &Span) -> impl Iterator<Item = (u64, Span)> {
+    (0..place.len()).step_by(PART_BYTES).map(move |start| {
+        let part = place.part(start..place.len().min(start + PART_BYTES)).expect("it is within the place");
+        (offset.saturating_add(start as u64), part)
+    })
 }
 
 /// Copies the parts of a read to their place, and returns how many bytes they had.
@@ -70,9 +88,30 @@ impl FileSystem {
 
     /// Fills `place` from `offset` on, and returns how many bytes that was. It is short only where the file ends.
     ///
-    /// The handle must [check each read](Self::check_each_read). Once this has returned or been dropped, nothing more is
-    /// written to the place.
+    /// The handle must [check each read](Self::check_each_read). Once this has returned, nothing more is written to the
+    /// place.
     pub async fn read_native(self: &Arc<Self>, handle: u64, offset: u64, place: &Span) -> Result<usize> {
+        if place.len() <= PART_BYTES {
+            return self.read_part(handle, offset, place).await;
+        }
+
+        let mut reads = JoinSet::new();
+        for (start, part) in parts_of(offset, place) {
+            let fs = self.clone();
+            reads.spawn(async move {
+                let len = fs.read_part(handle, start, &part).await?;
+                Ok((len < part.len()).then_some((start - offset) as usize + len))
+            });
+        }
+        let mut ends = Vec::new();
+        while let Some(end) = reads.join_next().await {
+            ends.push(end.unwrap_or_else(|_| Err(Error::from_errno(libc::EIO))));
+        }
+        let ends: Result<Vec<_>> = ends.into_iter().collect();
+        Ok(ends?.into_iter().flatten().min().unwrap_or(place.len()))
+    }
+
+    async fn read_part(self: &Arc<Self>, handle: u64, offset: u64, place: &Span) -> Result<usize> {
         let file = self.begin_read(handle).await?;
         if let Some(parts) = self.read_locally(&file, offset, place.len() as u32).await? {
             return Ok(copy_out(&parts, place));
@@ -105,35 +144,45 @@ impl FileSystem {
         reader::land(&self.pool, blob, blob_offset, &place).await.then_some(place.len())
     }
 
+    /// Copies a write's bytes out of the caller's memory, for [`write_native`](Self::write_native).
+    pub fn take_native_bytes(&self, place: &Span) -> Vec<Buffer> {
+        // The local tier takes a write whole.
+        let part_bytes = if self.local.get().is_some() { usize::MAX } else { PART_BYTES };
+        place.read(|bytes| bytes.chunks(part_bytes).map(Buffer::copy_of).collect())
+    }
+
     /// Accepts a write through a handle that [may](Self::native_access) make it. It waits only before it has any effect.
     ///
-    /// Its caller must then call [`finish_native_write`](Self::finish_native_write), before it answers.
+    /// The write may be answered once the future that this returns has ended. If a reader has opened the file meanwhile,
+    /// the kernel is told to drop the range, whether or not that future is kept.
     pub async fn write_native(
         self: &Arc<Self>,
         context: &mut Context,
         handle: u64,
         offset: u64,
-        bytes: Buffer,
-    ) -> Result<()> {
+        parts: Vec<Buffer>,
+    ) -> Result<impl Future<Output = Result<()>> + use<>> {
         if self.has_set_id(handle) {
             self.clear_set_id(handle).await?;
         }
-        let inode = self.handle(handle)?.file.inode;
-        self.accept(context, handle, Placement::At(offset), Written::Owned(bytes)).await?;
+        let file = self.handle(handle)?.file.clone();
+        let inode = file.inode;
+        let parts = Vec::from_iter(parts.into_iter().map(Written::Owned));
+        let range = offset..offset.saturating_add(parts.total_len() as u64);
+        self.accept(context, handle, Placement::At(offset), parts).await?;
+
         self.table.lock().kernel_versions.pop(&inode);
+        let dropping = may_be_cached(&file).then(|| {
+            let fs = self.clone();
+            tokio::spawn(async move { fs.invalidate(&file, &std::iter::once(range).collect(), 0).await })
+        });
         if let Some(cache) = self.page_cache.get() {
             let failed = |error: io::Error| Unwritable::KernelPages { inode, cause: error.to_string() };
             cache.kernel.forget_attr(inode).map_err(failed).map_err(Error::Unwritable)?;
         }
-        Ok(())
-    }
-
-    /// Has the kernel drop a range that was written natively, if a reader opened the file while that was under way.
-    pub async fn finish_native_write(&self, handle: u64, range: Range<u64>) -> Result<()> {
-        let file = &self.handle(handle)?.file;
-        if may_be_cached(file) {
-            self.invalidate(file, &std::iter::once(range.clone()).collect(), 0).await?;
-        }
-        Ok(())
+        Ok(async {
+            let Some(dropping) = dropping else { return Ok(()) };
+            dropping.await.map_err(Error::writer_crashed)?
+        })
     }
 }

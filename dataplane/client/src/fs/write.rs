@@ -21,6 +21,7 @@
 //! returns before it is stored, so it is a later write, sync or close that reports a failure.
 
 use std::{
+    borrow::Cow,
     sync::{Arc, atomic::Ordering},
     time::Duration,
 };
@@ -75,7 +76,7 @@ pub enum Placement {
     Mapped(u64),
 }
 
-/// A write's bytes.
+/// A write's bytes, or a part of them.
 pub(super) enum Written<'a> {
     Borrowed(&'a [u8]),
     /// They become a cell as they are, if they are exactly one.
@@ -88,6 +89,24 @@ impl Written<'_> {
             Self::Borrowed(bytes) => bytes,
             Self::Owned(buffer) => buffer,
         }
+    }
+}
+
+/// All of a write, in order. An append, or a mapping's pages, has one part.
+pub(super) trait Parts<'a>: AsRef<[Written<'a>]> + IntoIterator<Item = Written<'a>> {
+    fn total_len(&self) -> usize {
+        self.as_ref().iter().map(|part| part.bytes().len()).sum()
+    }
+}
+
+impl<'a> Parts<'a> for [Written<'a>; 1] {}
+impl<'a> Parts<'a> for Vec<Written<'a>> {}
+
+/// The bytes of several parts are copied together.
+fn joined<'a>(parts: &'a [Written]) -> Cow<'a, [u8]> {
+    match parts {
+        [only] => only.bytes().into(),
+        parts => Vec::from_iter(parts.iter().map(Written::bytes)).concat().into(),
     }
 }
 
@@ -128,27 +147,29 @@ impl FileSystem {
         placement: Placement,
         bytes: &[u8],
     ) -> Result<()> {
-        self.accept(context, handle, placement, Written::Borrowed(bytes)).await
+        self.accept(context, handle, placement, [Written::Borrowed(bytes)]).await
     }
 
-    pub(super) async fn accept(
+    pub(super) async fn accept<'a>(
         self: &Arc<Self>,
         context: &mut Context,
         handle: u64,
         placement: Placement,
-        written: Written<'_>,
+        parts: impl Parts<'a>,
     ) -> Result<()> {
-        let bytes = written.bytes();
+        let len = parts.total_len();
         let handle = self.handle(handle)?;
         let file = &handle.file;
         if !handle.writable {
             return Err(Error::from_errno(libc::EBADF));
         }
-        if bytes.len() > MAX_WRITE_BYTES {
+        if len > MAX_WRITE_BYTES {
             return Err(Error::from_errno(libc::EINVAL));
         }
-        if self.write_locally(context, &handle, placement, bytes).await? {
-            grow_kernel_size(file, placement, bytes.len() as u64);
+        if self.local.get().is_some()
+            && self.write_locally(context, &handle, placement, &joined(parts.as_ref())).await?
+        {
+            grow_kernel_size(file, placement, len as u64);
             return Ok(());
         }
 
@@ -162,28 +183,28 @@ impl FileSystem {
             let _ = last.await;
         }
         let dirty_share = match placement {
-            Placement::Mapped(_) => Some(self.dirty_share(bytes.len()).await?),
+            Placement::Mapped(_) => Some(self.dirty_share(len).await?),
             _ => None,
         };
-        let share = self.write_share(if context.is_urgent { 0 } else { bytes.len() }).await;
+        let share = self.write_share(if context.is_urgent { 0 } else { len }).await;
 
         if placement == Placement::End {
             context.retain(Unanswered(Unsynced::new(file, &self.journal)?));
         }
-        self.add_to_batches(&handle, placement, written, share, dirty_share)
+        self.add_to_batches(&handle, placement, parts, share, dirty_share)
     }
 
     /// Puts a write into the open batch, and into further ones if it fills that. `share` is of the write budget, and
     /// `dirty_share` is for a mapping's pages.
-    fn add_to_batches(
+    fn add_to_batches<'a>(
         self: &Arc<Self>,
         handle: &Handle,
         placement: Placement,
-        written: Written<'_>,
+        parts: impl Parts<'a>,
         mut share: Share,
         mut dirty_share: Option<Share>,
     ) -> Result<()> {
-        let len = written.bytes().len();
+        let len = parts.total_len();
         let file = &handle.file;
         let append = placement == Placement::End;
         let is_mapped = dirty_share.is_some();
@@ -212,8 +233,10 @@ impl FileSystem {
 
         // Pages add nothing to a file that another mount has truncated.
         let size = if is_mapped { known_end } else { known_end.max(end) };
-        let mut unadded = Some(written).filter(|_| len > 0);
-        while let Some(written) = unadded.take() {
+        // Each comes with how much of it has been added.
+        let mut parts = parts.into_iter().filter(|part| !part.bytes().is_empty()).map(|part| (part, 0));
+        let mut begun = None;
+        while let Some((written, added)) = begun.take().or_else(|| parts.next()) {
             let batch = match &mut writes.open {
                 Some(batch) => batch,
                 none => none.insert(self.new_batch(file)?),
@@ -224,17 +247,16 @@ impl FileSystem {
             }
             debug_assert_ne!(batch.dirty.is_empty(), is_mapped);
 
-            let left = (end - offset) as usize;
+            let left = written.bytes().len() - added;
             let extent = match written {
-                Written::Owned(cell) if left == len && batch.writer.takes_as_cell(len) => {
+                Written::Owned(cell) if added == 0 && batch.writer.takes_as_cell(left) => {
                     batch.writer.append_cell(offset, cell, &mut share)
                 }
                 written => {
                     let count =
                         if is_whole { left } else { left.min(batch.writer.room_in_stripe() as usize) };
-                    let extent =
-                        batch.writer.append(offset, &written.bytes()[len - left..][..count], &mut share);
-                    unadded = Some(written).filter(|_| count < left);
+                    let extent = batch.writer.append(offset, &written.bytes()[added..][..count], &mut share);
+                    begun = (count < left).then_some((written, added + count));
                     extent
                 }
             };

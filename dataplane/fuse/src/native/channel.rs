@@ -16,6 +16,7 @@ use millrace_core::{
 };
 use millrace_native::{
     rings::Rings,
+    sizes::CELL_BYTES,
     wire::{MAX_IN_FLIGHT, MAX_PIECE_BYTES, NO_TICKET, Reply, Request, operation},
 };
 use millrace_telemetry::metrics::Counter;
@@ -72,7 +73,7 @@ struct Admitted {
 }
 
 /// A write whose bytes are being copied out of the window.
-type Copying = AbortOnDropHandle<(Admitted, Buffer)>;
+type Copying = AbortOnDropHandle<(Admitted, Vec<Buffer>)>;
 
 impl Channel {
     pub fn new(fs: Arc<FileSystem>, tickets: Arc<Tickets>, pod: Arc<Pod>, window: Span) -> Arc<Self> {
@@ -125,8 +126,9 @@ impl Channel {
                 }
                 operation::WRITE => {
                     if let Some(admitted) = self.admit(pending, NativeAccess::Write, Class::Write).await {
-                        let copy = async {
-                            let bytes = admitted.place.read(Buffer::copy_of);
+                        let fs = self.fs.clone();
+                        let copy = async move {
+                            let bytes = fs.take_native_bytes(&admitted.place);
                             (admitted, bytes)
                         };
                         let _ = writes.send(AbortOnDropHandle::new(tokio::spawn(copy)));
@@ -153,7 +155,10 @@ impl Channel {
         };
 
         let timer = self.pod.meter.begin(class);
-        self.pod.await_limits(&self.fs, len).await;
+        // As through FUSE, each MiB counts as a request.
+        for start in (0..len.max(1)).step_by(CELL_BYTES) {
+            self.pod.await_limits(&self.fs, (len - start).min(CELL_BYTES as u32)).await;
+        }
         let bytes = self.fs.native_cost(place.len());
         let of_pod = self.pod.native.memory.take(bytes).await;
         let of_node = tokio::select! {
@@ -182,16 +187,15 @@ impl Channel {
             let mut context = Context::default();
             context.writer = Some(self.pod.mount_name.clone());
             let accept = async {
-                let is_allowed = self.fs.native_access(handle)? == NativeAccess::Write;
-                if is_allowed {
-                    self.fs.write_native(&mut context, handle, offset, bytes).await?;
+                if self.fs.native_access(handle)? != NativeAccess::Write {
+                    return Ok(None);
                 }
-                Ok(is_allowed)
+                self.fs.write_native(&mut context, handle, offset, bytes).await.map(Some)
             };
             let outcome = match admitted.grant.unless_revoked(accept).await {
-                Some(Ok(true)) => self.fs.finish_native_write(handle, offset..offset + u64::from(len)).await,
+                Some(Ok(Some(finishing))) => finishing.await,
                 Some(Err(error)) => Err(error),
-                Some(Ok(false)) | None => {
+                Some(Ok(None)) | None => {
                     admitted.pending.answer(NO_TICKET);
                     continue;
                 }

@@ -8,13 +8,15 @@ use std::{
 
 use futures::future::try_join_all;
 use millrace_core::{
-    buffer::Buffer,
+    blob::MAX_BLOB_BYTES,
     checksum::Checksums,
     codec,
     ids::{BlobId, ShardId, VolumeId, WriterId},
     shared::Span,
     sizes::Resources,
 };
+use millrace_native::wire::MAX_PIECE_BYTES;
+use tokio::task::unconstrained;
 
 use super::{
     Scenario, Sizing,
@@ -46,8 +48,6 @@ fn time_bytes() -> Costs {
     let blob = BlobId { volume: VolumeId(1), incarnation: 1, writer: WriterId(1), serial: 1 };
     let cells = SAMPLE_BYTES / MIB;
     Costs {
-        call: Duration::ZERO,
-        channel: Duration::ZERO,
         copy: time(cells, &mut || {
             for (from, to) in source.chunks(MIB).zip(copy.chunks_mut(MIB)) {
                 black_box(to).copy_from_slice(from);
@@ -64,6 +64,7 @@ fn time_bytes() -> Costs {
                 black_box([4, 5].map(|index| codec::derive("4+2".parse().unwrap(), &cells, index, MIB)));
             }
         }),
+        ..Costs::default()
     }
 }
 
@@ -87,23 +88,26 @@ async fn time_call(client: &Client) -> Duration {
 
 /// The real time that a channel's task takes over a write, which costs it more than a read: it takes a share, starts the
 /// copy, has the write accepted, and makes a system call.
-async fn time_channel(client: &Client) -> Duration {
-    const BATCH: u32 = 64;
-    client.create("large").await.unwrap();
-    let handle = client.open("large").await.unwrap();
+async fn time_channel(client: &Client, request_bytes: usize) -> Duration {
+    // So that a batch has the cost of beginning a blob and of sealing it, once each.
+    const BATCH_BYTES: usize = MAX_BLOB_BYTES as usize;
+    let name = request_bytes.to_string();
+    client.create(&name).await.unwrap();
+    let handle = client.open(&name).await.unwrap();
+    let place = Span::private(request_bytes);
     let mut null = std::fs::File::create("/dev/null").unwrap();
     let mut times = Vec::new();
-    for batch in 0..15 {
-        let cells =
-            Vec::from_iter((batch * BATCH..(batch + 1) * BATCH).map(|number| (number, Buffer::new(MIB))));
+    for start in (0..9).map(|batch| batch * BATCH_BYTES) {
+        let offsets = (start..start + BATCH_BYTES).step_by(request_bytes);
+        let writes = Vec::from_iter(offsets.map(|offset| (offset, client.0.take_native_bytes(&place))));
         let began = Instant::now();
-        for (number, cell) in cells {
-            let _share = client.0.pool().native_budget.take(MIB).await;
+        for (offset, parts) in writes {
+            let _share = client.0.pool().native_budget.take(request_bytes).await;
             tokio::spawn(async {});
-            client.0.write_native(&mut cx(), handle, u64::from(number) << 20, cell).await.unwrap();
+            client.0.write_native(&mut cx(), handle, offset as u64, parts).await.unwrap().await.unwrap();
             null.write_all(&[0]).unwrap();
         }
-        times.push(began.elapsed() / BATCH);
+        times.push(began.elapsed() / (BATCH_BYTES / request_bytes) as u32);
         client.0.sync(handle).await.unwrap();
     }
     median(times)
@@ -113,7 +117,7 @@ impl Costs {
     /// What this machine takes.
     pub fn measure() -> Self {
         let scenario = Scenario {
-            client: Resources::SMALL,
+            client: Resources { link_gbit: 400, ..Resources::SMALL },
             storage_nodes: 6,
             sizing: Sizing::FromHardware,
             streams: 1,
@@ -122,8 +126,9 @@ impl Costs {
         let of_bytes = time_bytes();
         on_pool(scenario, Self::default(), async move |client, _| {
             // Tokio would otherwise run other tasks in the middle of a batch.
-            let channel = tokio::task::unconstrained(time_channel(&client)).await;
-            Self { call: time_call(&client).await, channel, ..of_bytes }
+            let small_request = unconstrained(time_channel(&client, MIB)).await;
+            let large_request = unconstrained(time_channel(&client, MAX_PIECE_BYTES)).await;
+            Self { call: time_call(&client).await, small_request, large_request, ..of_bytes }
         })
     }
 }

@@ -8,8 +8,11 @@ pub const MIB: usize = 1 << 20;
 pub struct Costs {
     /// What a call costs apart from its bytes. It is charged in full to both ends.
     pub call: Duration,
-    /// What each request costs the one task of its native channel, which no other thread can share.
-    pub channel: Duration,
+    /// What a write of one MiB costs the one task of its native channel, which no other thread can share. A read of any
+    /// size is charged this too, though it costs that task less: its work is all on other tasks.
+    pub small_request: Duration,
+    /// The same, for a write of the largest size. Any of over a MiB is charged this.
+    pub large_request: Duration,
     /// The rest are for one MiB.
     pub copy: Duration,
     pub checksum: Duration,

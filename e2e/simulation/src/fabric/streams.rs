@@ -4,12 +4,13 @@ use std::{sync::Arc, time::Duration};
 
 use futures::future::join_all;
 use millrace_client::fs::FileSystem;
-use millrace_core::{buffer::Buffer, shared::Span};
-use millrace_native::{ROUND_BYTES, window_bytes, wire::MAX_PIECE_BYTES};
+use millrace_core::shared::Span;
+use millrace_native::sizes::{CELL_BYTES, ROUND_BYTES, piece_bytes, window_bytes};
 use tokio::sync::mpsc;
 
 use super::{
     Scenario,
+    costs::{MIB, scaled},
     network::{Host, LATENCY},
 };
 use crate::client::{Client, cx};
@@ -37,7 +38,9 @@ struct Stream {
     host: Arc<Host>,
     handle: u64,
     direction: Direction,
-    pieces: usize,
+    bytes: usize,
+    window_bytes: usize,
+    piece_bytes: usize,
     copy_threads: usize,
 }
 
@@ -48,16 +51,16 @@ impl Stream {
         let (reply, mut replies) = mpsc::unbounded_channel();
         tokio::spawn(self.clone().serve(requests, reply));
 
-        let window = window_bytes(self.pieces * MAX_PIECE_BYTES, self.host.sizes.stream_bytes);
-        let round = self.copy_threads * ROUND_BYTES / MAX_PIECE_BYTES;
-        let slots = window / MAX_PIECE_BYTES;
+        let pieces = self.bytes / self.piece_bytes;
+        let round = (self.copy_threads * ROUND_BYTES / self.piece_bytes).max(1);
+        let slots = self.window_bytes / self.piece_bytes;
         let mut sent = 0;
         let mut done = 0;
-        while done < self.pieces {
-            while let count @ 1.. = round.min(self.pieces - sent).min(slots - (sent - done)) {
+        while done < pieces {
+            while let count @ 1.. = round.min(pieces - sent).min(slots - (sent - done)) {
                 self.copy_if(Direction::Write, count).await;
                 for piece in sent..sent + count {
-                    request.send((piece * MAX_PIECE_BYTES) as u64).unwrap();
+                    request.send((piece * self.piece_bytes) as u64).unwrap();
                 }
                 sent += count;
             }
@@ -72,33 +75,37 @@ impl Stream {
     async fn copy_if(&self, direction: Direction, pieces: usize) {
         if self.direction == direction {
             let copy = self.host.fabric.costs.copy;
-            self.host.fabric.clock.wait(LATENCY + copy * pieces.div_ceil(self.copy_threads) as u32).await;
-            self.host.charge(copy * pieces as u32);
+            let cells = pieces * self.piece_bytes / CELL_BYTES;
+            self.host.fabric.clock.wait(LATENCY + copy * cells.div_ceil(self.copy_threads) as u32).await;
+            self.host.charge(copy * cells as u32);
         }
     }
 
     /// The daemon's channel.
     async fn serve(self, mut requests: mpsc::UnboundedReceiver<u64>, replies: mpsc::UnboundedSender<()>) {
         let costs = self.host.fabric.costs;
-        let place = Span::private(MAX_PIECE_BYTES);
+        let place = Span::private(self.piece_bytes);
+        let is_large = self.direction == Direction::Write && self.piece_bytes > MIB;
+        let channel_cost = if is_large { costs.large_request } else { costs.small_request };
         let (write, mut writes) = mpsc::unbounded_channel();
         let receive = async {
             let write = write;
             while let Some(offset) = requests.recv().await {
-                self.host.fabric.clock.wait(costs.channel).await;
-                self.host.charge(costs.channel);
-                let share = self.fs.pool().native_budget.take(MAX_PIECE_BYTES).await;
+                self.host.fabric.clock.wait(channel_cost).await;
+                self.host.charge(channel_cost);
+                let share = self.fs.pool().native_budget.take(place.len()).await;
                 let Self { fs, host, handle, .. } = self.clone();
                 let place = place.clone();
                 let replies = replies.clone();
                 match self.direction {
                     Direction::Read => drop(tokio::spawn(async move {
-                        assert_eq!(fs.read_native(handle, offset, &place).await.unwrap(), MAX_PIECE_BYTES);
+                        assert_eq!(fs.read_native(handle, offset, &place).await.unwrap(), place.len());
                         drop(share);
                         replies.send(()).unwrap();
                     })),
                     Direction::Write => {
-                        let copying = tokio::spawn(async move { host.work(costs.copy).await });
+                        let copying =
+                            tokio::spawn(async move { host.work(scaled(costs.copy, place.len())).await });
                         write.send((offset, copying, share)).unwrap();
                     }
                 }
@@ -107,10 +114,8 @@ impl Stream {
         let accept = async {
             while let Some((offset, copying, _share)) = writes.recv().await {
                 copying.await.unwrap();
-                self.fs
-                    .write_native(&mut cx(), self.handle, offset, place.read(Buffer::copy_of))
-                    .await
-                    .unwrap();
+                let parts = self.fs.take_native_bytes(&place);
+                self.fs.write_native(&mut cx(), self.handle, offset, parts).await.unwrap().await.unwrap();
                 replies.send(()).unwrap();
             }
         };
@@ -125,6 +130,8 @@ pub async fn measure(
     scenario: Scenario,
     direction: Direction,
 ) -> Measured {
+    let bytes = scenario.bytes / scenario.streams;
+    let window_bytes = window_bytes(bytes, host.sizes.stream_bytes);
     let mut streams = Vec::new();
     for name in (0..scenario.streams).map(|number| number.to_string()) {
         let is_writing = direction == Direction::Write;
@@ -135,7 +142,9 @@ pub async fn measure(
             host: host.clone(),
             handle,
             direction,
-            pieces: scenario.bytes / scenario.streams / MAX_PIECE_BYTES,
+            bytes,
+            window_bytes,
+            piece_bytes: piece_bytes(window_bytes),
             copy_threads: host.sizes.copy_threads.div_ceil(scenario.streams),
         });
     }

@@ -1,7 +1,8 @@
 //! Shared mappings, through a model of the kernel's page cache.
 
 use millrace_client::fs::Conflict;
-use millrace_simulation::{bed::Bed, page_cache::PageCache};
+use millrace_core::buffer::Buffer;
+use millrace_simulation::{bed::Bed, client::cx, helpers::eventually, page_cache::PageCache};
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_mapping_that_cannot_be_merged_fails_and_says_why() {
@@ -27,4 +28,18 @@ async fn a_mapping_that_cannot_be_merged_fails_and_says_why() {
         assert_eq!(*cache.conflicts.lock(), Vec::from_iter(conflict));
         mapper.0.unmount().await.unwrap();
     }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_page_that_was_read_while_a_native_write_waited_is_dropped_though_the_writer_has_died() {
+    let bed = Bed::new(3, "2+1", None).await;
+    let client = bed.client("a").await;
+    let cache = PageCache::of(&client, bed.dir.path().into());
+    client.save("f", &[1; 100]).await.unwrap();
+    let handle = client.open("f").await.unwrap();
+    cache.map(&client, "f").await;
+    assert_eq!(cache.load(0).await, 1);
+
+    drop(client.0.write_native(&mut cx(), handle, 0, vec![Buffer::copy_of(&[2])]).await.unwrap());
+    eventually("the page is read again", async || cache.load(0).await == 2).await;
 }
