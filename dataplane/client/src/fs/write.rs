@@ -54,8 +54,9 @@ use crate::{
 const BATCH_PIECES: usize = millrace_protocol::metadata::MAX_PIECES - MAX_STRIPES as usize;
 /// So that a merge, which may have a piece for every other block, fits one commit.
 const MAPPED_BATCH_BYTES: usize = 3 << 20;
-/// With this many sealed batches, besides the full ones that fit in the write budget, a write waits for them to commit.
-const SPARE_QUEUED_BATCHES: u32 = 4;
+/// With this many sealed batches, besides the full ones that fit in the write budget, a write waits for the oldest to
+/// commit. Waiting for them all would leave the links idle.
+const SPARE_QUEUED_BATCHES: usize = 4;
 /// An append is never split between batches, so it must fit the smallest blob.
 pub const MAX_WRITE_BYTES: usize = 4 << 20;
 /// Past the first age a batch is sealed at the end of a stripe, and past the second at once.
@@ -173,14 +174,10 @@ impl FileSystem {
             return Ok(());
         }
 
-        let most_queued =
-            SPARE_QUEUED_BATCHES + (self.pool.sizes.client_bytes as u64 / MAX_BLOB_BYTES) as u32;
-        let behind = {
-            let writes = file.writes.lock();
-            if writes.queued >= most_queued && !context.is_urgent { writes.last.clone() } else { None }
-        };
-        if let Some(last) = behind {
-            let _ = last.await;
+        let most_queued = SPARE_QUEUED_BATCHES + self.pool.sizes.client_bytes / MAX_BLOB_BYTES as usize;
+        let in_the_way = file.writes.lock().queued.iter().nth_back(most_queued - 1).cloned();
+        if let Some(commit) = in_the_way.filter(|_| !context.is_urgent) {
+            let _ = commit.await;
         }
         let dirty_share = match placement {
             Placement::Mapped(_) => Some(self.dirty_share(len).await?),
@@ -317,11 +314,10 @@ impl FileSystem {
 
     /// Ends the open batch, if there is one, and starts the task that commits it after those before it.
     fn seal(self: &Arc<Self>, file: &Arc<OpenFile>, writes: &mut Writes) {
-        debug_assert_eq!(writes.last.is_some(), writes.queued > 0);
         let Some(Batch { writer, pieces, dirty, written, unsynced, .. }) = writes.open.take() else { return };
         let fs = self.clone();
         let file = file.clone();
-        let earlier = writes.last.take();
+        let earlier = writes.queued.back().cloned();
         let size = writes.pending.map_or(0, |pending| pending.size);
         let full = (writer.room() == 0 && dirty.is_empty()).then(Arc::<FullBatch>::default);
         if let (Some(before), Some(full)) = (std::mem::replace(&mut writes.last_full, full.clone()), &full) {
@@ -367,9 +363,8 @@ impl FileSystem {
                 })
             };
 
-        writes.queued += 1;
         let commit = commit.map(|joined| joined.unwrap_or_else(|error| Err(Error::writer_crashed(error))));
-        writes.last = Some(commit.boxed().shared());
+        writes.queued.push_back(commit.boxed().shared());
     }
 
     /// Takes a batch out of the queue. If it failed, the file stays unsynced in the journal unless the failure is
@@ -387,12 +382,9 @@ impl FileSystem {
             unsynced.clear();
         }
 
-        writes.queued -= 1;
-        if writes.queued == 0 {
-            writes.last = None;
-            if writes.open.is_none() {
-                writes.pending = None;
-            }
+        writes.queued.pop_front();
+        if writes.queued.is_empty() && writes.open.is_none() {
+            writes.pending = None;
         }
     }
 
@@ -432,7 +424,7 @@ impl FileSystem {
         let last = {
             let mut writes = file.writes.lock();
             self.seal(file, &mut writes);
-            writes.last.clone()
+            writes.queued.back().cloned()
         };
         match last {
             Some(last) => last.await,

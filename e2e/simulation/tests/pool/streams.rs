@@ -7,6 +7,7 @@ use millrace_simulation::{
     client::Client,
     helpers::{eventually, random_bytes},
 };
+use tokio::time::timeout;
 
 const CELL_BYTES: usize = 4096;
 /// At 2+1, with the most stripes that a blob can have.
@@ -70,4 +71,31 @@ async fn full_blobs_that_exceed_the_quota_together_leave_a_prefix_and_an_error()
     let (bytes, closed, _) = write_ahead_of_commits(&bed, &bed.client("a").await, async || ()).await;
     assert_eq!(closed, Some(libc::ENOSPC));
     assert!(bytes.starts_with(&bed.client("b").await.load("f").await.unwrap()));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_writer_that_is_ahead_of_its_commits_waits_only_for_the_oldest() {
+    let bed = bed_with_small_blobs(None).await;
+    let client = bed.client("a").await;
+    let bytes = random_bytes(1, 5 * BLOB_BYTES);
+    client.create("f").await.unwrap();
+    let handle = client.open("f").await.unwrap();
+    let write = async |blobs: std::ops::Range<usize>| {
+        let range = blobs.start * BLOB_BYTES..blobs.end * BLOB_BYTES;
+        client.write(handle, range.start, &bytes[range]).await.unwrap();
+    };
+
+    let stall = bed.engine.stall.write().await;
+    write(0..1).await;
+    eventually("the blob is stored", async || client.0.pool().stripes_in_flight() == 0).await;
+    tokio::time::sleep(Duration::from_millis(500)).await;
+    write(1..4).await;
+    assert!(timeout(Duration::from_millis(100), write(4..5)).await.is_err());
+
+    // The lock is fair, so only the commit that is waiting for it gets through.
+    let (stall, ()) = tokio::join!(biased; bed.engine.stall.write(), async { drop(stall) });
+    assert!(timeout(Duration::from_secs(5), write(4..5)).await.is_ok());
+    drop(stall);
+    client.0.release(handle).await.unwrap();
+    assert!(bed.client("b").await.load("f").await.unwrap() == bytes);
 }

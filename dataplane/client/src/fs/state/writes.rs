@@ -1,6 +1,9 @@
 //! The writes to one open file that are not yet durable. [`crate::fs::write`] has the design.
 
-use std::sync::{Arc, OnceLock};
+use std::{
+    collections::VecDeque,
+    sync::{Arc, OnceLock},
+};
 
 use futures::future::{BoxFuture, Shared};
 use millrace_core::ids::InodeId;
@@ -62,12 +65,10 @@ type Committing = Shared<BoxFuture<'static, Result<()>>>;
 pub struct Writes {
     /// The batch that takes new writes.
     pub open: Option<Batch>,
-    /// The commit of the last batch sealed, which finishes after all before it. It is `None` once it has finished.
-    pub last: Option<Committing>,
+    /// The commits of the batches that are sealed and have not finished. Each finishes after all before it.
+    pub queued: VecDeque<Committing>,
     /// The last batch sealed, if it was full.
     pub last_full: Option<Arc<FullBatch>>,
-    /// How many batches are sealed and have not finished.
-    pub queued: u32,
     /// The effect of the batches, while any is uncommitted.
     pub pending: Option<PendingWrites>,
 }
