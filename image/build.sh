@@ -28,6 +28,7 @@ fi
 
 fetched=$MILLRACE_CACHE/image-packages
 "$REPOSITORY/image/etcd.sh" check "$fetched/etcd/usr/bin/etcd" || "$REPOSITORY/image/etcd.sh" fetch "$fetched/etcd"
+[[ ! ${VERBS_SOURCE:-} ]] || rm -rf "$fetched/verbs"
 [[ -d $fetched/verbs ]] || "$REPOSITORY/image/verbs.sh" "$fetched/verbs"
 options=(--build-arg "BUILD_BASE=$BASE" --build-arg "RUNTIME_BASE=$BASE" --build-context "fetched=$fetched")
 # Not every buildah skips a stage that a context replaces.

@@ -33,6 +33,14 @@ def plain_path(path: Path) -> str:
     )
 
 
+def _open_at_once(path: str, flags: int) -> int:
+    """Does not wait for the other end of a pipe. It does wait for another process to give up its lease on a file."""
+    try:
+        return os.open(path, flags | os.O_NONBLOCK, 0o666)
+    except BlockingIOError:
+        return os.open(path, flags, 0o666)
+
+
 def size_of(descriptor: _native.Descriptor) -> int:
     return os.fstat(descriptor.fileno()).st_size
 
@@ -88,9 +96,7 @@ class Raw(io.RawIOBase):
             # Before the open, which may empty the file.
             if operator.index(buffer_size) <= 0:
                 raise ValueError(f"buffer_size must be positive, and is {buffer_size}")
-            # The open of a pipe would otherwise wait for its other end.
-            flags = FLAGS[mode] | os.O_NONBLOCK
-            self.descriptor = _native.Descriptor(os.open(self.name, flags, 0o666))
+            self.descriptor = _native.Descriptor(_open_at_once(self.name, FLAGS[mode]))
         except BaseException as error:
             super().close()
             if isinstance(error, OSError):

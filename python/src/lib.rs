@@ -81,7 +81,8 @@ impl Descriptor {
         let write = || {
             // Taking the range first keeps processes that have inherited the file from writing over each other.
             let end = seek(&file, len, libc::SEEK_CUR)?;
-            millrace_native::write(&file, end - len as u64, bytes)
+            // The position of `/dev/null` stays at zero.
+            millrace_native::write(&file, end.saturating_sub(len as u64), bytes)
                 .inspect_err(|_| _ = seek(&file, -len, libc::SEEK_CUR))
         };
         this.py().detach(write).map_err(|error| raised(error, None))?;

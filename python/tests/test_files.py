@@ -1,5 +1,6 @@
 import array
 import errno
+import fcntl
 import io
 import mmap
 import os
@@ -165,6 +166,23 @@ def test_a_pipe_is_refused_at_once_by_name(folder):
             use(folder / "p")
     with pytest.raises(OSError, match="/p'"):
         millrace.open(folder / "p", "wb")
+
+
+@pytest.mark.parametrize(
+    "use", [millrace.is_native, lambda p: millrace.read_files([p])]
+)
+def test_an_open_waits_for_a_lease_to_be_given_up(tmp_path, use):
+    ignored = signal.signal(signal.SIGIO, signal.SIG_IGN)
+    with open(tmp_path / "f", "wb") as holder:
+        fcntl.fcntl(holder, fcntl.F_SETLEASE, fcntl.F_WRLCK)
+        threading.Timer(0.2, holder.close).start()
+        assert use(tmp_path / "f") in (False, [b""])
+    signal.signal(signal.SIGIO, ignored)
+
+
+def test_a_device_with_no_position_takes_writes():
+    with millrace.open(os.devnull, "wb") as file:
+        assert file.raw.write(b"abc") == 3
 
 
 def test_a_reader_is_pickled_with_its_position(folder):

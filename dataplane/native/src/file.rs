@@ -5,8 +5,9 @@ use std::{
     fs, io,
     os::{
         fd::AsRawFd,
-        unix::fs::{FileTypeExt, MetadataExt},
+        unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt},
     },
+    path::Path,
     sync::atomic::{AtomicU64, Ordering::Relaxed},
 };
 
@@ -39,6 +40,15 @@ impl File {
             file.first_ticket = file.renew_ticket().unwrap_or_default();
         }
         Ok(file)
+    }
+
+    /// Opens a file to read. It does not wait for the other end of a pipe, which could be for ever. It does wait for
+    /// another process to give up its lease on a file.
+    pub(crate) fn open(path: &Path) -> io::Result<Self> {
+        match fs::File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path) {
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => Self::new(fs::File::open(path)?),
+            opened => Self::new(opened?),
+        }
     }
 
     pub fn into_std(self) -> fs::File {

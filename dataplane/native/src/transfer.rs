@@ -7,9 +7,8 @@
 
 use std::{
     collections::VecDeque,
-    fs::OpenOptions,
     io,
-    os::unix::fs::{FileExt, OpenOptionsExt},
+    os::unix::fs::FileExt,
     path::PathBuf,
     time::{Duration, Instant},
 };
@@ -93,9 +92,7 @@ fn piece_bytes(file: &File, call_bytes: usize) -> usize {
 
 /// Opens files to read. Each open may be a round trip, so several are under way at once.
 pub fn open_all(paths: &[PathBuf]) -> Vec<io::Result<File>> {
-    // The open of a pipe would otherwise wait for its other end, and could not be interrupted.
-    let open =
-        |path| OpenOptions::new().read(true).custom_flags(libc::O_NONBLOCK).open(path).and_then(File::new);
+    let open = |path: &PathBuf| File::open(path);
     match (paths.len() > 1).then(|| Process::current().readers()).flatten() {
         Some(threads) => threads.install(|| paths.par_iter().map(open).collect()),
         None => paths.iter().map(open).collect(),
