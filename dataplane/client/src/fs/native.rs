@@ -12,7 +12,7 @@
 use std::{io, ops::Range, sync::Arc};
 
 use bytes::Bytes;
-use millrace_core::{buffer::Buffer, shared::Span};
+use millrace_core::{buffer::Buffer, layout::DEFAULT_CELL_BYTES, shared::Span};
 use millrace_protocol::{inode::Extent, metadata::Page};
 use tokio::task::JoinSet;
 
@@ -30,8 +30,8 @@ use crate::{
 
 /// What a request takes however few its bytes: a task, and whole blocks.
 const LEAST_COST_BYTES: usize = 16 << 10;
-/// A default cell.
-const PART_BYTES: usize = 1 << 20;
+/// The most that one part has.
+const PART_BYTES: usize = DEFAULT_CELL_BYTES as usize;
 
 /// What a handle may do natively.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
