@@ -146,8 +146,11 @@ class Raw(io.RawIOBase):
 
     def close(self) -> None:
         if not self.closed:
-            super().close()
-            self.descriptor.close()
+            try:
+                super().close()
+            finally:
+                # Even after a signal, since a second close would do nothing and report success.
+                self.descriptor.close()
 
 
 class Reader(io.BufferedReader):

@@ -7,6 +7,7 @@ import os
 import pickle
 import random
 import signal
+import sys
 import threading
 import time
 
@@ -224,6 +225,21 @@ def test_a_signal_during_a_flush_neither_repeats_nor_skips_bytes(folder):
             time.sleep(60)
         file.write(b"end")
     assert (folder / "f").read_bytes() == data + b"end"
+
+
+def test_a_signal_during_a_close_does_not_leave_the_file_open(folder):
+    file = millrace.open(folder / "f", "wb")
+    number = file.fileno()
+
+    def interrupt_once_marked_closed(frame, event, function):
+        if event == "c_return" and file.closed:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        sys.setprofile(interrupt_once_marked_closed)
+        file.close()
+    with pytest.raises(OSError, match="Bad file descriptor"):
+        os.fstat(number)
 
 
 def test_256_mib_take_few_fuse_requests_and_no_fuse_read_or_write(volume, counted):
