@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import io
+import os
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, TypeVar
 
 from . import _native
 from ._files import Path, Reader, plain_path, read_within
+from ._open_files import Allowance
 
 if TYPE_CHECKING:
     from typing_extensions import Buffer
@@ -16,14 +18,14 @@ Source = Path | Reader
 Wanted = TypeVar("Wanted")
 Result = TypeVar("Result")
 
-# A batch is cut into runs that each have this many files open, which is well within the usual limit of 1,024.
-MAX_OPEN_FILES = 256
+_ONE_FILE = (str, bytes, os.PathLike, io.IOBase)
 
 
 def _in_runs(
     ranges: Iterable[tuple[Source, int, Wanted]],
     read: Callable[[list[tuple[_native.Descriptor, int, Wanted]]], list[Result]],
 ) -> list[Result]:
+    """Cuts a batch into runs, each of as many paths as may be open together."""
     results: list[Result] = []
     run: list[tuple[Source, int, Wanted]] = []
     paths: dict[Source, str] = {}
@@ -45,20 +47,32 @@ def _in_runs(
         run.clear()
         paths.clear()
 
-    for source, offset, wanted in ranges:
-        if offset < 0:
-            raise ValueError(f"an offset must not be negative, and one is {offset}")
-        if isinstance(source, io.IOBase) and not isinstance(source, Reader):
-            raise TypeError(
-                "a file must be a path, or be opened to read with millrace.open"
-            )
-        if not isinstance(source, Reader) and source not in paths:
-            if len(paths) == MAX_OPEN_FILES:
-                finish_run()
-            paths[source] = plain_path(source)
-        run.append((source, offset, wanted))
-    finish_run()
+    with Allowance() as allowance:
+        most_paths = 0
+        for each in ranges:
+            source, offset, wanted = _checked(each)
+            if not isinstance(source, Reader) and source not in paths:
+                if len(paths) == most_paths:
+                    if paths:
+                        finish_run()
+                    most_paths = allowance.renew()
+                paths[source] = plain_path(source)
+            run.append((source, offset, wanted))
+        finish_run()
     return results
+
+
+def _checked(each: tuple[Source, int, Wanted]) -> tuple[Source, int, Wanted]:
+    if not isinstance(each, tuple) and isinstance(each, _ONE_FILE):
+        raise TypeError("give a list of ranges, each a tuple, and not one range")
+    source, offset, wanted = each
+    if offset < 0:
+        raise ValueError(f"an offset must not be negative, and one is {offset}")
+    if isinstance(source, io.IOBase) and not isinstance(source, Reader):
+        raise TypeError(
+            "a file must be a path, or be opened to read with millrace.open"
+        )
+    return source, offset, wanted
 
 
 def _descriptor(
@@ -83,6 +97,6 @@ def read_ranges(ranges: Iterable[tuple[Source, int, int | None]]) -> list[bytes]
 
 def read_files(files: Iterable[Source]) -> list[bytes]:
     """Reads whole files."""
-    if isinstance(files, str):
-        raise TypeError("give a list of files, and not one path")
+    if isinstance(files, _ONE_FILE):
+        raise TypeError("give a list of files, and not one file")
     return read_ranges((file, 0, None) for file in files)

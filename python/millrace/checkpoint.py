@@ -31,8 +31,9 @@ from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
 from . import _files
-from ._batches import MAX_OPEN_FILES, read_ranges
+from ._batches import read_ranges
 from ._locating import EDGE_BYTES, Archive, Saved, locate
+from ._open_files import Allowance
 from ._saving import save
 from ._tensors import fill
 
@@ -146,15 +147,14 @@ class StorageReader(FileSystemReader):  # type: ignore[misc]
             else:
                 others.append(item)
 
-        names = list(by_file)
-        for first in range(0, len(names), MAX_OPEN_FILES):
-            with ExitStack() as stack:
+        while by_file:
+            with Allowance() as allowance, ExitStack() as stack:
                 items = []
-                for name in names[first : first + MAX_OPEN_FILES]:
+                for name in list(by_file)[: allowance.renew()]:
                     file = stack.enter_context(
                         _files.Reader(self.fs.concat_path(self.path, name), EDGE_BYTES)
                     )
-                    items += [(file, item) for item in by_file[name]]
+                    items += [(file, item) for item in by_file.pop(name)]
                 others += self._read_tensors(items, planner)
         return super().read_data(dataclasses.replace(plan, items=others), planner)
 

@@ -113,7 +113,12 @@ fn seek(file: &File, offset: i64, whence: i32) -> io::Result<u64> {
 }
 
 fn contiguous(object: &Bound<PyAny>) -> PyResult<PyUntypedBuffer> {
-    let buffer = PyUntypedBuffer::get(object)?;
+    let buffer = PyUntypedBuffer::get(object).map_err(|cause| {
+        PyTypeError::new_err(format!(
+            "a buffer must have bytes and a dimension, as a bytearray, a NumPy array or tensor.numpy() has: {}",
+            cause.value(object.py())
+        ))
+    })?;
     if !buffer.is_c_contiguous() {
         return Err(PyValueError::new_err("the buffer is not C-contiguous: use a contiguous copy of it"));
     }

@@ -6,10 +6,12 @@ import mmap
 import os
 import pickle
 import random
+import resource
 import signal
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import millrace
 import numpy
@@ -78,6 +80,21 @@ def test_a_batch_spans_more_files_than_may_be_open_and_several_file_systems(
     assert len(os.listdir("/proc/self/fd")) == descriptors
 
 
+@pytest.mark.parametrize(("limit", "threads"), [(1024, 8), (200, 1), (200, 8)])
+def test_batches_stay_within_the_limit_of_open_files(folder, limit, threads):
+    paths = [folder / str(number) for number in range(300)]
+    for path in paths:
+        path.write_text(path.name)
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limits[1]))
+    try:
+        with ThreadPoolExecutor(threads) as pool:
+            batches = list(pool.map(millrace.read_files, [paths * 3] * threads))
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert batches == [[path.name.encode() for path in paths] * 3] * threads
+
+
 def test_any_writable_contiguous_buffer_is_filled(folder):
     (folder / "f").write_bytes(contents(4096))
     buffers = [
@@ -134,6 +151,22 @@ def test_mistakes_name_their_cause(folder):
         (TypeError, "integer", lambda: millrace.open(folder / "f", "wb", None)),
         (TypeError, "opened to read", lambda: millrace.read_files([io.BytesIO()])),
         (TypeError, "list of files", lambda: millrace.read_files(str(folder / "f"))),
+        (TypeError, "list of files", lambda: millrace.read_files(folder / "f")),
+        (
+            TypeError,
+            "list of ranges",
+            lambda: millrace.read_ranges((folder / "f", 0, 1)),
+        ),
+        (
+            TypeError,
+            "tensor.numpy",
+            lambda: millrace.read_into([(folder / "f", 0, [0])]),
+        ),
+        (
+            TypeError,
+            "a dimension",
+            lambda: millrace.read_into([(folder / "f", 0, numpy.zeros(()))]),
+        ),
         (TypeError, "read-only", lambda: millrace.read_into([(folder / "f", 0, b"x")])),
         (
             ValueError,

@@ -1,6 +1,7 @@
 import io
 import json
 import os
+import resource
 import threading
 import zipfile
 
@@ -113,6 +114,20 @@ def test_a_load_converts_types_heeds_its_planner_and_fails_on_a_short_file(
     os.truncate(volume / "__0_0.distcp", 1 << 20)
     with pytest.raises(dcp.CheckpointException, match="cut short"):
         dcp.load(blank(tensors()), storage_reader=StorageReader(volume))
+
+
+def test_a_checkpoint_may_have_more_files_than_may_be_open(folder):
+    saved = {str(number): torch.tensor([number]) for number in range(220)}
+    writer = StorageWriter(folder, single_file_per_rank=False, sync_files=False)
+    dcp.save(saved, storage_writer=writer)
+    loaded = {name: torch.tensor([-1]) for name in saved}
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (200, limits[1]))
+    try:
+        dcp.load(loaded, storage_reader=StorageReader(folder))
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert_same(loaded, saved)
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
