@@ -32,8 +32,12 @@ pub struct SizeOptions {
 }
 
 fn parse_buffers(text: &str) -> Result<usize, String> {
-    let bytes = size::parse(text).ok().filter(|bytes| BUFFER_BYTES.contains(bytes));
-    bytes.map(|bytes| bytes as usize).ok_or_else(|| "give a size from 64Mi to 64Gi".into())
+    let bytes = size::parse(text).map_err(|error| error.to_string())?;
+    if BUFFER_BYTES.contains(&bytes) {
+        Ok(bytes as usize)
+    } else {
+        Err("give a size from 64Mi to 64Gi".into())
+    }
 }
 
 impl SizeOptions {
@@ -53,5 +57,17 @@ impl SizeOptions {
             tcp_connections: self.tcp_connections.map(usize::from),
         };
         Sizes::new(resources, overrides)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_misspelt_budget_is_told_from_one_out_of_range() {
+        assert_eq!(parse_buffers("1Gi"), Ok(1 << 30));
+        assert!(parse_buffers("1GiB").unwrap_err().contains("such as 500Gi"));
+        assert!(parse_buffers("1Mi").unwrap_err().contains("from 64Mi"));
     }
 }

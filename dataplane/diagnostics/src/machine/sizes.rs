@@ -43,6 +43,7 @@ fn rate(sizes: &Sizes) -> Finding {
         Bottleneck::Threads | Bottleneck::Links => "raise sizes.threads, or --threads",
         Bottleneck::Buffers => "raise the daemon's memory limit, sizes.buffers, or --buffers",
     };
-    let links = "if Millrace uses only some of the links, set sizes.linkGbps, or --link-gbps";
+    let links =
+        "if Millrace uses only some of the links, set sizes.linkGbps, or --link-gbps before the command";
     Finding::warning("rate", message, format!("{fix}; {links}"))
 }
