@@ -15,7 +15,7 @@ use millrace_e2e::{
     shell::{eventually, fails_with, random_bytes, timed},
 };
 use rustix::{
-    fs::{FlockOperation, fcntl_lock, flock},
+    fs::{AtFlags, FlockOperation, StatxFlags, fcntl_lock, flock, statx},
     io::Errno,
     process::Signal,
 };
@@ -207,6 +207,11 @@ fn a_stream_passes_the_page_cache_by_and_still_sees_every_write() {
         // Long enough for read-ahead to have the old bytes, and for a cache grant.
         let reused = b.metric(&["client_leased_answers"]);
         eventually("reads have a cache grant", || {
+            // An earlier kernel has the stream's pages, and with a grant it would ask the daemon nothing.
+            if !kernel_is_at_least([6, 6]) {
+                statx(&stream, "", AtFlags::EMPTY_PATH | AtFlags::STATX_FORCE_SYNC, StatxFlags::SIZE)
+                    .unwrap();
+            }
             stream.read_at(&mut vec![0; 2 << 20], 0).is_ok() && b.metric(&["client_leased_answers"]) > reused
         });
         File::options()
