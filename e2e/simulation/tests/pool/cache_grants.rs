@@ -8,6 +8,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use futures::FutureExt;
 use millrace_client::fs::{Context, FileSystem, HandleOffset};
 use millrace_core::ids::InodeId;
 use millrace_protocol::metadata::{
@@ -20,11 +21,19 @@ use millrace_simulation::{
     name_cache::NameCache,
 };
 
+/// Whether `work` neither waits nor asks the owner. Not waiting is no proof alone, since an owner on another thread can
+/// answer before the caller looks.
+async fn is_answered_locally(work: impl Future) -> bool {
+    let mut is_ready = false;
+    let used = trips(async { is_ready = work.now_or_never().is_some() }).await;
+    is_ready && used == 0
+}
+
 /// Until the client answers for itself.
 async fn lease(client: &Client, name: &str) {
     eventually("a lease is granted", async || {
         let _ = client.stat(name).await;
-        futures::FutureExt::now_or_never(client.stat(name)).is_some()
+        is_answered_locally(client.stat(name)).await
     })
     .await;
 }
@@ -38,7 +47,7 @@ async fn a_repeated_stat_or_open_waits_for_nothing_and_sees_every_kind_of_change
     writer.save("f", b"one").await.unwrap();
     eventually("an open has a cache grant", async || {
         assert_eq!(reader.load("f").await.unwrap(), b"one");
-        futures::FutureExt::now_or_never(reader.open("f")).is_some()
+        is_answered_locally(reader.open("f")).await
     })
     .await;
     let id = writer.stat("f").await.unwrap().id;
