@@ -31,7 +31,7 @@ unpacked() (
     log "installing $1"
     scratch=$(mktemp -d) && trap 'rm -rf "$scratch"' EXIT && cd "$scratch"
     { apt update && apt-get -qq download "$2" 2>/dev/null; } || die "put $1 on PATH: it comes with $2"
-    dpkg --extract ./*.deb . && install "usr/bin/$1" "$MILLRACE_CACHE/bin"
+    dpkg --extract ./*.deb . && install usr/*bin/"$1" "$MILLRACE_CACHE/bin"
 )
 
 # The etcd that the image holds, in place of any other in the cache.
@@ -94,6 +94,8 @@ for group; do
             ;;
         unit)
             debian openssl=openssl; image_etcd; conda initdb postgresql
+            debian '/usr/lib/*/libcares.so.2=libc-ares2' '/usr/lib/*/libevent-2.1.so.7=libevent-2.1-7'
+            unpacked pgbouncer pgbouncer
             ;;
         mount)
             debian fusermount3=fuse3 mkfs.xfs=xfsprogs fio=fio rsync=rsync git=git sfdisk=fdisk mkfs.ext4=e2fsprogs \

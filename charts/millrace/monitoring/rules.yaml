@@ -107,11 +107,11 @@ groups:
           summary: "{{ $labels.storage_cluster }} will soon take no new files."
           runbook_url: docs/runbooks.md#millracemetadatanearlyfull
       - alert: MillraceMetadataBackupStale
-        expr: time() - max by (storage_cluster) (millrace_pool_backup_time_seconds) > 5400
+        expr: time() - max by (storage_cluster) (millrace_pool_backup_time_seconds) > 93600
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: "The metadata of {{ $labels.storage_cluster }} has not been backed up for 90 minutes."
+          summary: "The metadata of {{ $labels.storage_cluster }} has had no full backup for 26 hours."
           runbook_url: docs/runbooks.md#millracemetadatabackupstale
       - alert: MillraceMetadataLogBehind
         expr: max by (storage_cluster) (millrace_pool_backup_current) == 0

@@ -48,7 +48,7 @@ impl Restore {
         let cut = match self.location.state_dir() {
             Some(state) => state.restore(self.incomplete).await?,
             None => {
-                let catalog = Catalog { engine: self.engine.connect(&pod::keys()?).await? };
+                let catalog = Catalog::new(self.engine.connect(&pod::keys()?).await?);
                 restore::direct(&catalog, self.pool()?, self.incomplete, |step| eprintln!("{step}")).await?
             }
         };

@@ -49,7 +49,7 @@ impl EngineChoice {
     /// Destroys the metadata if it is that pool's. etcd's members erase their own.
     pub async fn erase(&self, pool: uuid::Uuid) -> Result<()> {
         let Some(postgres) = self.postgres()? else { return Ok(()) };
-        let catalog = Catalog { engine: postgres.clone() };
+        let catalog = Catalog::new(postgres.clone());
         let stored = match catalog.find_map().await? {
             Some(map) => Some(map.pool.uuid),
             None => catalog.halted().await?.map(|halt| halt.pool),

@@ -12,10 +12,17 @@ use millrace_protocol::{
     inode::Name,
     lease::Lease,
     metadata::{Call, Opened, Request},
+    picture::{Picture, Scope, Wait, keys, no_pool},
     volume::{Label, Usage, Volume, VolumeCopy, VolumeInfo, VolumeSpec},
 };
 
 use crate::{backoff::DrainWait, connection::MetadataClient};
+
+/// The Datasets that one pool has.
+pub struct Datasets {
+    pub pool: PoolId,
+    pub volumes: Vec<Volume>,
+}
 
 /// Volumes.
 impl MetadataClient {
@@ -106,7 +113,16 @@ impl MetadataClient {
 /// Datasets, and the nodes that stage them.
 impl MetadataClient {
     pub async fn datasets(&self) -> Result<Vec<Volume>> {
-        self.call(Request::ListDatasets).await
+        Ok(self.datasets_after(Wait::UntilCurrent).await?.volumes)
+    }
+
+    /// The Datasets once `wait` is over. Only those that have changed since the last call are fetched.
+    pub async fn datasets_after(&self, wait: Wait) -> Result<Datasets> {
+        let look = |picture: &Picture| {
+            let pool = picture.head()?.ok_or_else(no_pool)?.pool;
+            Ok(Datasets { pool, volumes: picture.records(keys::VOLUMES)? })
+        };
+        self.follow(Scope::Datasets, wait, look).await
     }
 
     pub async fn update_dataset(&self, volume: VolumeId, update: DatasetUpdate) -> Result<()> {
@@ -120,7 +136,12 @@ impl MetadataClient {
 
     /// The latest report of each client node that is up.
     pub async fn cache_reports(&self) -> Result<Vec<CacheReport>> {
-        self.call(Request::ListCaches).await
+        self.cache_reports_after(Wait::UntilCurrent).await
+    }
+
+    /// The reports once `wait` is over. Only those that have changed since the last call are fetched.
+    pub async fn cache_reports_after(&self, wait: Wait) -> Result<Vec<CacheReport>> {
+        self.follow(Scope::Caches, wait, |picture| picture.records(keys::CACHES)).await
     }
 
     /// Publishes a node's report, and returns the lease to pass with the next one.

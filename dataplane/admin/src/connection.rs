@@ -10,6 +10,7 @@ use millrace_core::{endpoint::Endpoint, ids::VolumeId, record};
 use millrace_protocol::{
     error::{Error, Result},
     metadata::{Reply, Request, Response},
+    picture::{News, Picture, Question, Scope, Wait},
     view::PoolView,
 };
 use millrace_transport::{
@@ -20,7 +21,10 @@ use millrace_transport::{
 };
 use parking_lot::Mutex;
 
-use crate::backoff::Backoff;
+use crate::{
+    backoff::Backoff,
+    following::{NewsSource, Replica},
+};
 
 /// How long one server gets to answer, before another is tried.
 const CALL_TIMEOUT: Duration = Duration::from_secs(5);
@@ -50,12 +54,21 @@ impl Seed {
     }
 }
 
+/// Requests that had better all go to one server.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Route {
+    Catalog,
+    /// Another server would have to send everything again.
+    News(Scope),
+    Volume(VolumeId),
+}
+
 #[derive(Default)]
 struct Routes {
     /// The servers in the latest view, less those that have failed since.
     servers: Vec<SocketAddr>,
-    /// Who last answered for each volume, and under `None` for the catalog.
-    preferred: HashMap<Option<VolumeId>, SocketAddr>,
+    /// Who last answered for each route.
+    preferred: HashMap<Route, SocketAddr>,
 }
 
 struct Answer {
@@ -68,6 +81,7 @@ pub struct MetadataClient {
     peers: Peers,
     seed: Seed,
     routes: Mutex<Routes>,
+    replicas: Mutex<HashMap<Scope, Arc<Replica>>>,
     /// How long a call keeps trying.
     pub io_timeout: Duration,
 }
@@ -85,7 +99,7 @@ impl MetadataClient {
         io_timeout: Duration,
     ) -> Self {
         let peers = Peers::new(Mode::Tcp, transport, identity.credential.clone());
-        Self { peers, seed, routes: Mutex::default(), io_timeout }
+        Self { peers, seed, routes: Mutex::default(), replicas: Mutex::default(), io_timeout }
     }
 
     /// Sends any request, and expects a reply of type `T`. Prefer the typed methods, which know the type.
@@ -93,17 +107,52 @@ impl MetadataClient {
         self.exchange(&request).await?.reply?.try_into()
     }
 
-    /// Fetches the pool's view, and learns the servers from it.
-    pub async fn view(&self) -> Result<PoolView> {
-        let view: PoolView = self.call(Request::View).await?;
+    /// The pool as it is now. Only what has changed since the last call is fetched.
+    pub async fn view(&self) -> Result<Arc<PoolView>> {
+        self.view_after(Wait::UntilCurrent).await
+    }
+
+    /// The pool once `wait` is over. The servers are learned from it.
+    pub async fn view_after(&self, wait: Wait) -> Result<Arc<PoolView>> {
+        let view = self.follow(Scope::Pool, wait, Picture::view).await?;
         self.routes.lock().servers = view.nodes.iter().map(|node| node.metadata).collect();
         Ok(view)
+    }
+
+    /// The latest view that any call has fetched.
+    pub fn known_view(&self) -> Result<Arc<PoolView>> {
+        self.replicas.lock().entry(Scope::Pool).or_default().picture.lock().view()
+    }
+
+    /// Brings this client's picture of a scope up to date, and looks at it.
+    pub(crate) async fn follow<T>(
+        &self,
+        scope: Scope,
+        wait: Wait,
+        look: fn(&Picture) -> Result<T>,
+    ) -> Result<T> {
+        let replica = self.replicas.lock().entry(scope).or_default().clone();
+        replica.advance(&AnyServer { client: self, scope }, wait, self.io_timeout).await?;
+        look(&replica.picture.lock())
+    }
+
+    /// Sends a request once, to this server.
+    pub async fn call_server<T>(&self, server: SocketAddr, request: &Request, timeout: Duration) -> Result<T>
+    where
+        T: TryFrom<Reply, Error = Error>,
+    {
+        let message = millrace_transport::Request { head: record::message(request), ..Default::default() };
+        self.attempt(Some(server), message, timeout).await?.response.reply?.try_into()
     }
 
     /// Sends a request until a server gives a final answer, or the I/O timeout passes. Every request is safe to repeat.
     /// After an error, a mutation may or may not have been applied.
     pub async fn exchange(&self, request: &Request) -> Result<Response> {
-        let route = if let Request::Namespace(volume, _) = request { Some(*volume) } else { None };
+        let route = match *request {
+            Request::Namespace(volume, _) => Route::Volume(volume),
+            Request::Follow(scope, _) => Route::News(scope),
+            _ => Route::Catalog,
+        };
         let head = record::message(request);
         let mut backoff = Backoff::new(self.io_timeout);
 
@@ -176,5 +225,17 @@ impl MetadataClient {
             Err(error) => Err(error),
         };
         seeded.or_else(|error| known.ok_or(error))
+    }
+}
+
+/// Whichever server answers, as the source of one scope's news.
+struct AnyServer<'a> {
+    client: &'a MetadataClient,
+    scope: Scope,
+}
+
+impl NewsSource for AnyServer<'_> {
+    async fn ask(&self, question: Question) -> Result<News> {
+        self.client.call(Request::Follow(self.scope, question)).await
     }
 }

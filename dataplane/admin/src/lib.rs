@@ -12,8 +12,9 @@ pub mod backoff;
 pub mod backup;
 pub mod connection;
 pub mod drain;
+pub mod following;
 pub mod status;
 pub mod trash;
 pub mod volumes;
 
-mod catalog;
+pub mod catalog;

@@ -10,10 +10,10 @@ use crate::{
     pool_map::{Group, PoolMap},
 };
 
-/// The size at which a writer starts a new blob.
-pub const MAX_BLOB_BYTES: u64 = 256 << 20;
+/// The size at which a writer starts a new blob. A blob costs the engine the same whatever its size.
+pub const MAX_BLOB_BYTES: u64 = 1 << 30;
 /// The number of stripes at which a writer starts a new blob, whatever its size.
-pub const MAX_STRIPES: u32 = 128;
+pub const MAX_STRIPES: u32 = 256;
 
 /// How parity and checksums were computed. A reader that meets an unknown one fails to decode the
 /// record, so it can never misread the bytes.
@@ -45,6 +45,9 @@ pub struct Blob {
     pub location: Location,
     /// Stripes that the writer gave up on and stored as other blobs. No extent refers to them.
     pub abandoned: Vec<u32>,
+    /// Whether the catalog lists the blob by bands of groups, and not under each group. The volume's owner decides.
+    #[serde(default, skip_serializing_if = "crate::record::is_default")]
+    pub is_banded: bool,
 }
 
 impl Blob {

@@ -28,7 +28,7 @@ pub fn is_small(volume: Layout, len: u64) -> bool {
 
 /// The most bytes of files in a bundle of a volume with this layout. However badly they fill cells, they fit a blob.
 pub fn capacity(volume: Layout) -> u64 {
-    MAX_BYTES.min(volume.stripe_bytes() * u64::from(MAX_STRIPES / 4))
+    MAX_BYTES.min(volume.stripe_bytes() * u64::from(MAX_STRIPES / 8))
 }
 
 /// What a blob of `len` bytes costs, if each of its shards costs `shard_bytes` besides its own bytes.

@@ -96,6 +96,18 @@ impl BlobId {
         bytes
     }
 
+    pub fn from_bytes(bytes: [u8; 28]) -> Self {
+        let number = |range: std::ops::Range<usize>| {
+            bytes[range].iter().fold(0, |sum, byte| sum << 8 | u64::from(*byte))
+        };
+        Self {
+            volume: VolumeId(number(0..8)),
+            incarnation: number(8..12) as u32,
+            writer: WriterId(number(12..20)),
+            serial: number(20..28),
+        }
+    }
+
     /// A number that differs between consecutive blobs. Part of the stored formats: it decides which
     /// drive has which shard, and in which folder.
     pub fn spread(self) -> u64 {

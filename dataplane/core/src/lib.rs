@@ -26,6 +26,7 @@ pub mod clock;
 pub mod codec;
 pub mod endpoint;
 pub mod frames;
+pub mod grouping;
 pub mod ids;
 pub mod layout;
 pub mod placement;
@@ -36,5 +37,6 @@ pub mod shared;
 pub mod size;
 pub mod sizes;
 pub mod slab;
+pub mod table;
 
 mod idle;

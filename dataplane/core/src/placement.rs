@@ -6,10 +6,13 @@
 //! A group takes no new blobs during a move. So the last open group of a protection is never closed, and drains and
 //! balancing close at most about half of the groups at once.
 
+use std::collections::BTreeSet;
+
 use crate::{
+    grouping::{FEWEST_GROUPS_PER_TARGET, Grouping, groups_per_target},
     ids::{GroupId, TargetId},
     layout::Protection,
-    pool_map::{GROUPS_PER_TARGET, Group, Load, Move, PoolMap, Purpose, Target},
+    pool_map::{Group, Load, Move, PoolMap, Purpose, Target},
 };
 
 /// How a target is doing, from best to worst.
@@ -164,15 +167,31 @@ impl Planner<'_> {
     /// Begins the moves that are needed. The least protected groups choose first.
     fn replace(&mut self) {
         let mut groups = self.groups();
-        groups.sort_by_key(|group| std::cmp::Reverse(self.down(group)));
+        groups.sort_by_cached_key(|group| std::cmp::Reverse(self.down(group)));
+        let mut duties = self.rebuild_duties();
         for group in groups {
             for index in 0..group.targets.len() {
-                self.replace_at(Position { group: group.id, index });
+                self.replace_at(Position { group: group.id, index }, &mut duties);
             }
         }
     }
 
-    fn replace_at(&mut self, position: Position) {
+    /// For each target, how much it has to do for the rebuilds that are needed or under way, in shards for each stripe.
+    fn rebuild_duties(&self) -> Vec<u64> {
+        let mut duties = vec![0; self.map.targets.len()];
+        let has_lost = |group: &&Group| group.targets.iter().any(|id| self.presence(*id) == Presence::Gone);
+        for group in self.map.groups_of(self.protection).filter(has_lost) {
+            for source in &group.targets {
+                duties[source.0 as usize] += 1;
+            }
+            for step in &group.moves {
+                duties[step.to.0 as usize] += u64::from(self.protection.data());
+            }
+        }
+        duties
+    }
+
+    fn replace_at(&mut self, position: Position, duties: &mut [u64]) {
         let group = &self.map.groups[position.group.0 as usize];
         let Some(purpose) = self.need(group, position.index) else { return };
         let is_under_way = group.moves_of(position.index).next().is_some();
@@ -180,11 +199,19 @@ impl Planner<'_> {
             return;
         }
 
+        // A large pool rebuilds on the drives that have least to do, and leaves evenness to balancing. In a small one,
+        // that would gain little time and move most shards twice.
+        let is_large = groups_per_target(self.map.targets.len(), self.protection) > FEWEST_GROUPS_PER_TARGET;
+        let duty =
+            |to: TargetId| if is_large && purpose == Purpose::Rebuild { duties[to.0 as usize] } else { 0 };
         let targets = self.map.targets.iter().map(|target| target.id);
         let best = targets
             .filter(|&to| self.accepts(to, purpose) && self.suits(group, position.index, to))
-            .min_by_key(|&to| (self.target(to).draining, self.presence(to), self.load(to, 1, group.id)));
+            .min_by_key(|&to| {
+                (self.target(to).draining, self.presence(to), duty(to), self.load(to, 1, group.id))
+            });
         if let Some(to) = best {
+            duties[to.0 as usize] += u64::from(self.protection.data());
             self.begin(position, to, purpose);
         }
     }
@@ -202,8 +229,11 @@ impl Planner<'_> {
         let targets = self.map.targets.iter().map(|target| target.id);
         let mut takers: Vec<TargetId> = targets.filter(|&to| self.accepts(to, Purpose::Balance)).collect();
         takers.sort_by_key(|&to| self.load(to, 1, GroupId(0)));
-        for &to in takers.iter().filter(|&&to| moves().all(|step| step.to != to)) {
-            if let Some(position) = self.position_to_take(to)
+        let busy: BTreeSet<TargetId> = moves().map(|step| step.to).collect();
+        for &to in takers.iter().filter(|to| !busy.contains(to)) {
+            let is_light = self.map.targets.iter().any(|from| self.evens_out(from.id, to));
+            if is_light
+                && let Some(position) = self.position_to_take(to)
                 && self.may_close_another()
             {
                 self.begin(position, to, Purpose::Balance);
@@ -212,7 +242,8 @@ impl Planner<'_> {
 
         // Any sooner, new drives would be given empty groups in place of their share of the data.
         if self.map.groups_of(self.protection).all(Group::is_open) {
-            self.add_groups_for(takers.len());
+            // With too few domains, the pool keeps the groups that it has.
+            let _ = Grouping::new(self.map, self.protection, &mut self.memberships, &takers).fill();
         }
     }
 
@@ -234,16 +265,7 @@ impl Planner<'_> {
     fn evens_out(&self, from: TargetId, to: TargetId) -> bool {
         let capacity = |target| u128::from(self.target(target).capacity_bytes.max(1));
         let count = |target: TargetId| u128::from(self.memberships[target.0 as usize]);
-        (count(to) + 1) * capacity(from) <= (count(from) - 1) * capacity(to)
-    }
-
-    /// Adds groups until there are enough for so many targets.
-    fn add_groups_for(&mut self, targets: usize) {
-        while self.memberships.iter().sum::<u64>() < GROUPS_PER_TARGET * targets as u64 {
-            let rank = |target: &Target| self.accepts(target.id, Purpose::Balance).then_some(());
-            let Ok(draft) = self.map.draft(self.protection, &self.memberships, rank) else { return };
-            self.add(draft);
-        }
+        (count(to) + 1) * capacity(from) <= count(from).saturating_sub(1) * capacity(to)
     }
 
     fn add(&mut self, group: Group) {
@@ -266,7 +288,7 @@ mod tests {
             let before = map.clone();
             plan(map, presence);
             assert!(map.groups.iter().any(Group::is_open));
-            for group in &mut map.groups {
+            for group in map.groups.iter_mut() {
                 for step in group.moves.clone() {
                     group.finish(step);
                     done.push(step);
@@ -305,6 +327,26 @@ mod tests {
                 Some(protection.parity().into()),
                 "seed {seed}"
             );
+        }
+    }
+
+    #[test]
+    fn nearly_every_drive_of_a_large_pool_takes_part_in_a_rebuild() {
+        let protection = Protection::new(4, 2).unwrap();
+        for (nodes, drives) in [(100, 1), (50, 8), (1000, 1)] {
+            let mut map = map_of(nodes, drives);
+            map.cover(protection, |_| true).unwrap();
+            let mut presence = vec![Presence::Up; map.targets.len()];
+            assert_eq!(settle(&mut map, &presence), []);
+            presence[7] = Presence::Gone;
+            plan(&mut map, &presence);
+
+            let closed = || map.groups.iter().filter(|group| !group.is_open());
+            let writers: BTreeSet<_> = closed().map(|group| group.moves[0].to).collect();
+            assert_eq!(writers.len(), closed().count());
+            assert!(writers.len() >= map.targets.len() / 4);
+            let all: BTreeSet<_> = closed().flat_map(|group| &group.targets).chain(&writers).collect();
+            assert_eq!(all.len(), map.targets.len(), "{nodes} nodes");
         }
     }
 

@@ -1,25 +1,24 @@
 //! Which drives the pool has, and which of them store a stripe together.
 //!
-//! The map is one record, which every client reads whole. It grows with the number of drives, and not with the data.
+//! Every process has the whole map, which grows with the number of drives and not with the data. A drive saves it as
+//! one record. The engine has a record for each target and each group, so that a change costs only what it changes.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
 use crate::{
     ids::{DriveId, GroupId, PoolId, TargetId},
     layout::Protection,
+    table::Table,
 };
-
-/// Each target is in at least this many groups of a layout, so that it shares stripes with many others.
-pub(crate) const GROUPS_PER_TARGET: u64 = 8;
 
 /// The format of a pool's metadata and of its drives' own files. A build that reads format 1 cannot decode a map
 /// that names one, and so never starts on a pool that has been upgraded.
 pub const FORMAT: u32 = 2;
 
 /// A map's place among the maps of its pool. A later map has a greater edition, and the fields count in this order.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Edition {
     incarnation: u32,
     changes: u64,
@@ -107,12 +106,12 @@ impl Group {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PoolMap {
     pub pool: PoolId,
-    pub targets: Vec<Target>,
-    pub groups: Vec<Group>,
+    pub targets: Table<Target>,
+    pub groups: Table<Group>,
     /// The first incarnation whose blobs may be orphans. Earlier ones may be unknown only because metadata was
     /// restored.
     pub sweeps_from: u32,
-    /// A number that rises as drives start, and with each regular backup. Drives keep it, to know an old copy of
+    /// A number that rises with each regular backup. Drives keep it, to know an old copy of
     /// metadata, by which every later blob would be an orphan.
     #[serde(default)]
     pub epoch: u64,
@@ -132,7 +131,7 @@ pub struct TooFewDomains {
 }
 
 /// How busy a target is for its size. The emptiest sort first.
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Load {
     /// A fixed-point number, with 64 bits after the point.
     groups_per_byte: u128,
@@ -140,26 +139,32 @@ pub(crate) struct Load {
     shuffle: u32,
 }
 
+impl Load {
+    pub fn is_level_with(self, other: Self) -> bool {
+        self.groups_per_byte == other.groups_per_byte
+    }
+}
+
 impl PoolMap {
     pub fn new(pool: PoolId) -> Self {
         Self {
             pool,
-            targets: Vec::new(),
-            groups: Vec::new(),
+            targets: Table::default(),
+            groups: Table::default(),
             sweeps_from: pool.incarnation,
             epoch: 0,
             format: FORMAT,
         }
     }
 
-    /// A number that changes whenever any group does.
-    pub fn fence(&self) -> u64 {
+    /// How many times groups have changed, in all.
+    pub fn generations(&self) -> u64 {
         self.groups.iter().map(|group| u64::from(group.generation)).sum()
     }
 
     /// A key that orders the maps of one pool by where shards are.
     pub fn edition(&self) -> Edition {
-        let changes = self.epoch + self.fence() + (self.groups.len() + self.targets.len()) as u64;
+        let changes = self.epoch + self.generations() + (self.groups.len() + self.targets.len()) as u64;
         Edition { incarnation: self.pool.incarnation, changes }
     }
 
@@ -228,7 +233,9 @@ impl PoolMap {
     /// The load that a target would have in so many groups, when it is weighed for a position in `group`.
     pub(crate) fn load(&self, target: TargetId, memberships: u64, group: GroupId) -> Load {
         let capacity_bytes = self.targets[target.0 as usize].capacity_bytes.max(1);
-        let shuffle = crate::checksum::crc32c(&(group.0.wrapping_mul(0x9e37_79b9) ^ target.0).to_be_bytes());
+        // A checksum is linear, and alone it would keep the same targets side by side.
+        let mixed = (u64::from(group.0) << 32 | u64::from(target.0)).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        let shuffle = crate::checksum::crc32c(&mixed.to_be_bytes());
         Load { groups_per_byte: (u128::from(memberships) << 64) / u128::from(capacity_bytes), shuffle }
     }
 
@@ -253,30 +260,6 @@ impl PoolMap {
         Ok(Group { id, protection, targets, generation: 0, moves: Vec::new() })
     }
 
-    /// Adds groups of this protection until every usable target has its share of them.
-    pub fn cover(
-        &mut self,
-        protection: Protection,
-        is_usable: impl Fn(TargetId) -> bool,
-    ) -> Result<(), TooFewDomains> {
-        let mut memberships = self.memberships(protection);
-        let takes = |target: &Target| is_usable(target.id) && !target.draining;
-        self.draft(protection, &memberships, |target| takes(target).then_some(()))?;
-        while let Some(needy) = self
-            .targets
-            .iter()
-            .find(|target| takes(target) && memberships[target.id.0 as usize] < GROUPS_PER_TARGET)
-        {
-            let group = self
-                .draft(protection, &memberships, |target| takes(target).then_some(target.id != needy.id))?;
-            for target in &group.targets {
-                memberships[target.0 as usize] += 1;
-            }
-            self.groups.push(group);
-        }
-        Ok(())
-    }
-
     /// How many more failure domains can go before some stripe is unreadable; negative if one already
     /// may be. `None` if no group has one of the protections. A drive that has moved into the domain of another
     /// of its group counts against the group.
@@ -287,11 +270,10 @@ impl PoolMap {
 
     /// [`Self::can_lose`] for one group, supposing that the domains with most of its drives go first.
     fn margin(&self, group: &Group, is_whole: impl Fn(TargetId) -> bool) -> i32 {
-        let mut per_domain: HashMap<&str, i32> = HashMap::new();
-        for target in group.targets.iter().filter(|id| is_whole(**id)).filter_map(|id| self.target(*id)) {
-            *per_domain.entry(&target.domain).or_default() += 1;
-        }
-        let mut counts: Vec<i32> = per_domain.into_values().collect();
+        let whole = group.targets.iter().filter(|id| is_whole(**id)).filter_map(|id| self.target(*id));
+        let mut domains: Vec<&str> = whole.map(|target| &*target.domain).collect();
+        domains.sort_unstable();
+        let mut counts: Vec<i32> = domains.chunk_by(|a, b| a == b).map(|same| same.len() as i32).collect();
         counts.sort_unstable_by(|a, b| b.cmp(a));
 
         let mut spare = counts.iter().sum::<i32>() - i32::from(group.protection.data());
@@ -330,14 +312,15 @@ pub(crate) mod tests {
             let protection = Protection::new(rng.u8(1..9), rng.u8(0..4)).unwrap();
             let mut map = map_of(u32::from(protection.width()) + rng.u32(0..6), rng.u32(1..5));
             map.cover(protection, |_| true).unwrap();
-            for group in &map.groups {
+            for group in map.groups.iter() {
                 let domains: BTreeSet<_> =
                     group.targets.iter().map(|id| &map.target(*id).unwrap().domain).collect();
                 assert_eq!(domains.len(), usize::from(protection.width()), "seed {seed}");
             }
-            for target in &map.targets {
+            for target in map.targets.iter() {
                 let count = map.groups.iter().filter(|group| group.targets.contains(&target.id)).count();
-                assert!((8..=12).contains(&count), "seed {seed}: {count}");
+                let least = crate::grouping::groups_per_target(map.targets.len(), protection) as usize;
+                assert!((8.max(least - 1)..=least + 4).contains(&count), "seed {seed}: {count}");
             }
             assert_eq!(map.can_lose(&[protection], |_| true), Some(protection.parity().into()));
         }

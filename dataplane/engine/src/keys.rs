@@ -4,11 +4,9 @@
 
 use std::ops::Range;
 
+pub use millrace_protocol::picture::keys::{OWNERS, POOL};
+
 use crate::Key;
-
-pub const POOL: &[u8] = b"pool";
-
-pub const FENCE: &[u8] = b"fence";
 
 pub const HALT: &[u8] = b"halt";
 
@@ -18,7 +16,15 @@ pub const EXPORTS: &[u8] = b"X";
 
 pub const SPLIT_KEYS: &[u8] = b"W";
 
-pub const OWNERS: &[u8] = b"O";
+/// The keys that a [`crate::Watch`] follows: those that describe the pool, its nodes and its volumes. PostgreSQL's
+/// `functions.sql` repeats them.
+pub fn watched() -> [Range<Key>; 5] {
+    [under(b"C"), under(b"M"), under(OWNERS), under(b"V"), b"l".to_vec()..b"q".to_vec()]
+}
+
+pub fn is_watched(key: &[u8]) -> bool {
+    matches!(key.first(), Some(b'C' | b'M' | b'O' | b'V' | b'l'..b'q'))
+}
 
 /// A prefix and then a number, big-endian so that keys sort as their numbers do.
 pub fn with(prefix: &[u8], number: u64) -> Key {

@@ -1,4 +1,4 @@
-//! The little that Millrace asks of a store: ordered keys, guarded atomic batches, and leases.
+//! The little that Millrace asks of a store: ordered keys, guarded atomic batches, leases, and a watch.
 //!
 //! [`Engine`] is that interface, and [`etcd`], [`postgres`] and [`embedded`] implement it. The tests in
 //! `tests/engines` check that all three keep the same rules:
@@ -109,6 +109,16 @@ impl Batch {
     }
 }
 
+/// Follows the [watched keys](keys::watched), leased or not. After an error, it must not be used again.
+#[async_trait]
+pub trait Watch: Send {
+    /// Waits until a watched key may have changed. The wait may be abandoned at any point.
+    async fn changed(&mut self);
+    /// The keys that have changed since the last call, with their values at one instant during this call. It may name
+    /// more. The first call gives every watched key.
+    async fn catch_up(&mut self) -> Result<Writes>;
+}
+
 /// A store for metadata. The crate's documentation has the rules that every one keeps.
 #[async_trait]
 pub trait Engine: Send + Sync {
@@ -120,7 +130,7 @@ pub trait Engine: Send + Sync {
 
     /// The first `limit` entries of the range, in key order.
     async fn scan(&self, range: Range<Key>, limit: usize) -> Result<Vec<(Key, Value)>>;
-    /// A few scans, each no older than the one before it, in one round trip where the engine can.
+    /// A few scans, each no older than the one before it, in one round trip where the engine has any.
     async fn scan_many(&self, scans: &[(Range<Key>, usize)]) -> Result<Vec<Vec<(Key, Value)>>> {
         let mut found = Vec::new();
         for (range, limit) in scans {
@@ -144,6 +154,8 @@ pub trait Engine: Send + Sync {
     /// What has changed from `after` until now, in whole batches. `None` if the engine no longer knows: `after` is
     /// too old, or is not of this history.
     async fn changes(&self, after: &Position) -> Result<Option<Changes>>;
+    /// A watch, which begins with its first `catch_up`.
+    fn watch(&self) -> Box<dyn Watch>;
     /// Gives back the space of overwritten and deleted values, and forgets the changes from before the previous call.
     /// Called about once a minute, by one server.
     async fn maintain(&self) -> Result<()>;

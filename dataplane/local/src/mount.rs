@@ -161,7 +161,7 @@ impl MountPoint {
         let Self { state, target, local_tier } = self;
         let pool = state.connect(transport, DEFAULT_IO_TIMEOUT).await?;
         let transports =
-            pool.reach_all().await.map_err(|reason| anyhow!("cannot reach the drives: {reason}"))?;
+            pool.reach_nodes().await.map_err(|reason| anyhow!("cannot reach the drives: {reason}"))?;
         let id = find_or_create(&pool, VolumeSpec::new(volume, state.protection()?)).await?;
 
         let session = SessionName::reserve(target)?;

@@ -92,7 +92,8 @@ async fn halted(catalog: &Catalog, state: &StateDir) -> anyhow::Error {
 
 /// A line for each drive that has failed or was refused, with the reason.
 async fn drive_failures(catalog: &Catalog) -> Result<String> {
-    let reports = catalog.view().await?.nodes.into_iter().flat_map(|node| node.drives);
+    let view = catalog.view().await?;
+    let reports = view.nodes.iter().flat_map(|node| node.drives.clone());
     let lines = reports.filter_map(|drive| match drive.state {
         DriveState::Failed { reason } | DriveState::Refused { reason, .. } => {
             Some(format!("\n  {}: {reason}", drive.path))
@@ -251,7 +252,7 @@ impl LocalPool {
         };
 
         let engine = startup.open_engine()?;
-        let catalog = Catalog { engine: engine.clone() };
+        let catalog = Catalog::new(engine.clone());
         startup.check_metadata(&catalog).await?;
         ensure!(
             options.archive.is_some() || !catalog.has_archived().await?,

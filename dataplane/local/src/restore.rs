@@ -42,7 +42,7 @@ async fn load(sources: &Sources, pool: Uuid, incomplete: bool, draft: &Path) -> 
 
     let _ = fs::remove_file(draft);
     let engine = Arc::new(Embedded::open(draft)?);
-    let catalog = Catalog { engine: engine.clone() };
+    let catalog = Catalog::new(engine.clone());
     fs::set_permissions(draft, Permissions::from_mode(0o600))?;
     catalog.begin_restore(pool).await?;
     inventory.load(&catalog, &catalog.choose(pool, choice).await?).await?;

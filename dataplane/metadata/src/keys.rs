@@ -7,14 +7,18 @@
 //!
 //! | Key | Value |
 //! |---|---|
-//! | `pool` | the pool map |
-//! | `fence` | a number that changes with any group, on which batches that commit blobs or order deletions are guarded |
+//! | `pool` | the pool map's head, on which changes to the map and orders to delete are guarded; in format 1, the whole map |
+//! | `pt` target, `pg` group | a target; a group, on which the batches that commit blobs to it are guarded |
 //! | `restore`, `F` node | a restore under way, and what a node's drives offer it |
-//! | `halt`, `halted-pool` | why the pool has stopped, and the map that it had |
+//! | `restore-best`, `restore/` | which node has offered the latest pool map; the pieces of the maps offered and chosen |
+//! | `halt`, `halted-pool` | why the pool has stopped, and the map's head that it had |
 //! | `barrier` | a counter by which the backup drives say how far they have logged |
 //! | `K` target | the drive's witness, which shows if the drive or the engine has gone back in time |
 //! | `cluster-keys` | fingerprints of the keys of the cluster that runs the pool |
-//! | `n` letter | a notice to every drive: `b`, the backup wanted; `c`, the last writer to crash; `t`, the bytes in the trash; `f`, that a full pool is freeing space |
+//! | `n` letter | a notice to every node: `b`, the backup wanted; `d`, the targets last given deletions; `t`, the bytes in the trash; `f`, that a full pool is freeing space |
+//! | `nr` target, `nu` data parity | a flag: that there may be `R` keys of the target, or `U` keys of the protection |
+//! | `nw` volume writer-id | a writer that has lately crashed |
+//! | `mirror` slot | the address of a node that watches the engine for the others (leased) |
 //! | `leaving` | the nodes that are about to be removed |
 //! | `L` name | the node that has a network-attached disk to itself (leased) |
 //! | `roster` | for etcd's bootstrap: when its members were last chosen, as text (etcd only) |
@@ -32,9 +36,11 @@
 //! | `H` blob volume | the record of a blob that the volume has from another, as a volume copy or as a Dataset's import |
 //! | `H` blob object, `P` blob object | left by format 1: the record of a blob that the object replaced in an archived file |
 //! | `G` blob, and what follows it in its `H` key if it had one | garbage: a blob that a volume no longer refers to, or that a commit discarded |
-//! | `D` target blob | a deletion that a target has yet to do |
+//! | `D` target blob number | blobs that a target has yet to delete; in format 1, one blob and no number |
 //! | `R` target blob | that the target lacks shards of the blob |
 //! | `B` group blob | that the blob has stripes in the group |
+//! | `I` band blob | in which of the 32 groups of that band the blob has stripes, in place of its `B` keys |
+//! | `T` volume | that the volume's usage has lately changed |
 //! | `A` target blob, `E` blob | an orphan: that the target, or the archive, has a blob with no record, and since when |
 //! | `Y` volume inode | a file whose blobs may be worth rewriting |
 //! | `Z` volume blob count | consecutive blobs whose small files may be worth moving into a bundle |
@@ -68,7 +74,8 @@ use millrace_core::{
     layout::Protection,
 };
 use millrace_engine::Key;
-pub use millrace_engine::keys::{FENCE, HALT, HALTED_POOL, OWNERS, POOL, from, under, with};
+pub use millrace_engine::keys::{HALT, HALTED_POOL, from, under, with};
+pub use millrace_protocol::picture::keys::*;
 
 // Single records.
 pub const ARCHIVED: &[u8] = b"archived";
@@ -77,37 +84,29 @@ pub const ARCHIVE_TOKENS: &[u8] = b"archive-claims";
 pub const BARRIER: &[u8] = b"barrier";
 pub const CLUSTER_KEYS: &[u8] = b"cluster-keys";
 pub const LAST_VOLUME: &[u8] = b"last-volume";
-pub const LEAVING: &[u8] = b"leaving";
-pub const MANAGER: &[u8] = b"manager";
 pub const RESTORE: &[u8] = b"restore";
+pub const RESTORE_BEST: &[u8] = b"restore-best";
 
-// The notices, which share a prefix so that one scan reads them all.
-pub const NOTICES: &[u8] = b"n";
-pub const BACKUP_WANTED: &[u8] = b"nb";
-pub const LAST_CRASH: &[u8] = b"nc";
-pub const IS_FREEING: &[u8] = b"nf";
-pub const TRASH_BYTES: &[u8] = b"nt";
-
-// Prefixes, in the order of their letters. The engine's own are `O`, `W` and `X`.
+// Prefixes, in the order of their letters. The engine's own are `W` and `X`, and a picture's are defined with it.
 pub const ORPHAN_SHARDS: &[u8] = b"A";
 const GROUP_BLOBS: &[u8] = b"B";
-pub const CACHES: &[u8] = b"C";
 const DELETIONS: &[u8] = b"D";
 pub const ORPHAN_OBJECTS: &[u8] = b"E";
 pub const OFFERS: &[u8] = b"F";
 pub const GARBAGE: &[u8] = b"G";
 pub const BORROWED: &[u8] = b"H";
+const BAND_BLOBS: &[u8] = b"I";
 pub const WITNESSES: &[u8] = b"K";
 pub const DEVICE_LOCKS: &[u8] = b"L";
-pub const STORAGE_NODES: &[u8] = b"M";
 const VOLUME_NAMES: &[u8] = b"N";
 pub const PINS: &[u8] = b"P";
 pub const REPAIRS: &[u8] = b"R";
 const SCRUBS: &[u8] = b"S";
+pub const USAGE_CHANGES: &[u8] = b"T";
 const PROTECTION_USERS: u8 = b'U';
-pub const VOLUMES: &[u8] = b"V";
 pub const COMPACTIONS: &[u8] = b"Y";
 pub const BUNDLINGS: &[u8] = b"Z";
+pub const RESTORE_MAPS: &[u8] = b"restore/";
 const NAMESPACES: &[u8] = b"v";
 
 /// The letters that follow the volume in the keys of its namespace.
@@ -187,6 +186,10 @@ pub fn repairs(target: TargetId) -> Key {
 
 pub fn blobs_in(group: GroupId) -> Key {
     with(GROUP_BLOBS, group.0.into())
+}
+
+pub fn blobs_in_band(band: u32) -> Key {
+    with(BAND_BLOBS, band.into())
 }
 
 pub fn witness(target: TargetId) -> Key {

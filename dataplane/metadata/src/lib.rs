@@ -3,7 +3,8 @@
 //! All state lives in a [`millrace_engine::Engine`], which does the replication, and `keys` lists every key. The
 //! [`catalog`] has what is pool-wide, which any server changes by compare-and-swap. Each volume's `namespace` is
 //! run by one `owner` at a time, which orders its operations in memory and commits many in one fenced batch. The
-//! [`server`] sends each request to one or the other.
+//! [`server`] sends each request to one or the other. Each node's [`mirror`] follows the keys that describe the pool, so
+//! that nothing has to poll them.
 //!
 //! Three rules apply throughout. An answer rests only on committed state. A mutation applies once, however often it
 //! is sent. A blob is deleted only by a recorded order, and only once the backups no longer name it.
@@ -16,6 +17,7 @@
 pub mod archive;
 pub mod catalog;
 pub mod membership;
+pub mod mirror;
 pub mod server;
 
 mod keys;

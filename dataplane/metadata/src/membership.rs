@@ -11,17 +11,21 @@ use millrace_engine::{Batch, Engine, Key};
 use millrace_protocol::{
     error::{Error, Result},
     lease::Lease,
+    picture::Picture,
     view::{DriveReport, NodeReport},
 };
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
-use crate::keys;
+use crate::{keys, mirror::Mirror};
 
 const TTL: Duration = Duration::from_secs(6);
 const MARGIN: Duration = Duration::from_secs(1);
 const RENEW_INTERVAL: Duration = Duration::from_secs(1);
+/// Every process hears of each report. So those that only bring figures up to date are paced, and a pool of any size
+/// makes at most this many a second.
+const ROUTINE_REPORTS_PER_SECOND: u32 = 16;
 
 /// Names one unbroken membership of one node: when it began, which orders a node's restarts, and a random part.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -39,6 +43,13 @@ struct Term {
     id: MembershipId,
     lease: Lease,
     until: Instant,
+}
+
+/// Which changes to a node's report are published.
+#[derive(Clone, Copy)]
+enum Detail {
+    Outline,
+    Figures,
 }
 
 pub struct Membership {
@@ -85,6 +96,10 @@ impl Membership {
     /// Renews the lease, or joins under a new id if it has ended, and publishes the node's report if that has
     /// changed.
     pub async fn renew(&self) -> Result<()> {
+        self.renew_with(Detail::Figures).await
+    }
+
+    async fn renew_with(&self, detail: Detail) -> Result<()> {
         let mut published = self.published.lock().await;
         let old = *self.term.lock();
         let until = Instant::now() + TTL - MARGIN;
@@ -103,7 +118,11 @@ impl Membership {
         };
 
         let report = self.report.lock().clone();
-        if published.as_ref() != Some(&report) {
+        let is_known = |known: &NodeReport| match detail {
+            Detail::Figures => *known == report,
+            Detail::Outline => known.outline() == report.outline(),
+        };
+        if !published.as_ref().is_some_and(is_known) {
             let mut batch = Batch { lease: Some(term.lease), ..Batch::default() };
             batch.put(term.id.key(), &report);
             // A commit that fails may still have been applied.
@@ -116,9 +135,13 @@ impl Membership {
     }
 
     /// Renews the membership for ever.
-    pub async fn keep(self: Arc<Self>) {
+    pub async fn keep(self: Arc<Self>, mirror: Arc<Mirror>) {
+        let mut round = fastrand::u32(..1 << 16);
         loop {
-            let pause = match self.renew().await {
+            round = round.wrapping_add(1);
+            let nodes = mirror.read(|picture| Ok(picture.node_count() as u32)).unwrap_or(0);
+            let is_turn = round.is_multiple_of(nodes.div_ceil(ROUTINE_REPORTS_PER_SECOND).max(1));
+            let pause = match self.renew_with(if is_turn { Detail::Figures } else { Detail::Outline }).await {
                 Ok(()) => RENEW_INTERVAL,
                 Err(error) => {
                     tracing::warn!(%error, "cannot renew this node's lease");
@@ -135,14 +158,39 @@ impl Membership {
         self.engine.revoke(term.lease).await
     }
 
-    /// Whether this node is the pool's one manager. It becomes the manager if there is none.
-    pub async fn is_manager(&self) -> Result<bool> {
-        let Some(Term { id, lease, .. }) = *self.term.lock() else { return Ok(false) };
-        if let Some(manager) = self.engine.get(keys::MANAGER).await? {
-            return Ok(manager == record::stored(&id));
+    /// Returns once this node is the pool's one manager. It stands whenever there is none.
+    pub async fn until_elected(&self, mirror: &Mirror) {
+        loop {
+            let standing = |picture: &Picture| match picture.get(keys::MANAGER) {
+                None => Some(Some(picture.node_count() as u64)),
+                Some(manager) => self.is_named_by(&manager).then_some(None),
+            };
+            let Some(rivals) = mirror.until(standing).await else { return };
+            // The nodes of a large pool do not all stand at once.
+            tokio::time::sleep(Duration::from_millis(fastrand::u64(..=20 * rivals))).await;
+            let is_vacant = mirror.read(|picture| Ok(picture.get(keys::MANAGER).is_none())) == Ok(true);
+            if is_vacant && !(self.stand().await.is_ok() && mirror.make_current().await.is_ok()) {
+                tokio::time::sleep(RENEW_INTERVAL).await;
+            }
         }
+    }
+
+    /// Returns once this node is seen not to be the manager. An engine that does not answer deposes nobody.
+    pub async fn until_deposed(&self, mirror: &Mirror) {
+        let is_manager =
+            |picture: &Picture| picture.get(keys::MANAGER).is_some_and(|id| self.is_named_by(&id));
+        mirror.until(|picture| (!is_manager(picture)).then_some(())).await;
+    }
+
+    fn is_named_by(&self, value: &[u8]) -> bool {
+        self.term.lock().is_some_and(|term| record::stored(&term.id) == value)
+    }
+
+    async fn stand(&self) -> Result<()> {
+        let Term { id, lease, .. } =
+            (*self.term.lock()).ok_or_else(|| Error::Unavailable("no lease".into()))?;
         let mut batch = Batch { lease: Some(lease), ..Batch::default() };
         batch.guard(keys::MANAGER.to_vec(), None).put(keys::MANAGER.to_vec(), &id);
-        self.engine.commit(batch).await
+        self.engine.commit(batch).await.map(drop)
     }
 }

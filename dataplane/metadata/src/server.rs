@@ -5,7 +5,7 @@
 //! finds the volume to be another node's answers with that node's address.
 
 use std::{
-    collections::HashMap,
+    collections::{BTreeMap, BTreeSet, HashMap},
     io,
     net::SocketAddr,
     sync::{Arc, OnceLock},
@@ -21,7 +21,7 @@ use millrace_core::{
 use millrace_protocol::{
     error::{Error, Result},
     metadata::{Call, Mutation, Reply, Request, Response},
-    volume::Volume,
+    picture::Scope,
 };
 use millrace_telemetry::metrics::{Counter, Histogram, outcome};
 use millrace_transport::{Handler, Listener, Message, Service, Transport, credential::Permissions};
@@ -37,8 +37,9 @@ use crate::{
     catalog::Catalog,
     keys,
     membership::Membership,
+    mirror::Mirror,
     namespace::cache_grants::CacheGrants,
-    owner::{Job, Owner, QUEUE_DEPTH},
+    owner::{Job, Owner, OwnerRecord, QUEUE_DEPTH},
 };
 
 pub const DEFAULT_SESSION_TIMEOUT: Duration = Duration::from_secs(60);
@@ -95,13 +96,19 @@ impl RequestKind {
     }
 }
 
+/// The volumes that were found to have no work undone, each with the owner that it last had.
+#[derive(Default)]
+pub struct Examined(BTreeMap<VolumeId, Option<OwnerRecord>>);
+
 pub struct Server {
     catalog: Catalog,
+    mirror: Arc<Mirror>,
     membership: Arc<Membership>,
     session_timeout: Duration,
     longest_copy_pause: Duration,
     trash_retention: Duration,
     owners: Mutex<HashMap<VolumeId, OwnerHandle>>,
+    interrupted: Arc<Mutex<BTreeSet<VolumeId>>>,
     /// The pool's archive, if it has one. It is set before the server listens.
     pub archive: OnceLock<Archive>,
 }
@@ -109,6 +116,7 @@ pub struct Server {
 impl Server {
     pub fn new(
         catalog: Catalog,
+        mirror: Arc<Mirror>,
         membership: Arc<Membership>,
         session_timeout: Duration,
         longest_copy_pause: Duration,
@@ -116,11 +124,13 @@ impl Server {
     ) -> Arc<Self> {
         Arc::new(Self {
             catalog,
+            mirror,
             membership,
             session_timeout,
             longest_copy_pause,
             trash_retention,
             owners: Mutex::default(),
+            interrupted: Arc::default(),
             archive: OnceLock::new(),
         })
     }
@@ -153,6 +163,7 @@ impl Server {
             membership: self.membership.clone(),
             volume,
             grants,
+            interrupted: self.interrupted.clone(),
             session_timeout: self.session_timeout,
             longest_copy_pause: self.longest_copy_pause,
         };
@@ -160,10 +171,19 @@ impl Server {
         queue
     }
 
-    /// Takes on the volumes whose owner died with work undone and that no client has asked for since, so
-    /// that their sessions expire and their deleted files give back their space.
-    pub async fn adopt_abandoned(&self) -> Result<()> {
-        for volume in self.catalog.engine.all::<Volume>(keys::under(keys::VOLUMES)).await? {
+    /// Starts the owners again that an error stopped, and that no client has asked for since.
+    pub fn resume_interrupted(&self) {
+        let interrupted = std::mem::take(&mut *self.interrupted.lock());
+        for volume in interrupted {
+            self.owner(volume);
+        }
+    }
+
+    /// Takes on the volumes whose owner died with work undone and that no client has asked for since, so that their
+    /// sessions expire and their deleted files give back their space. A volume is looked into once for each owner.
+    pub async fn adopt_abandoned(&self, examined: &mut Examined) -> Result<()> {
+        let earlier = std::mem::take(&mut examined.0);
+        for volume in self.catalog.known_volumes()? {
             if !volume.exists() {
                 // A new owner of the source moves the fence of a copy that the last one left.
                 if let Some(origin) =
@@ -173,13 +193,24 @@ impl Server {
                 }
                 continue;
             }
-            let namespace = keys::namespace(volume.id);
-            for prefix in [namespace.sessions(), namespace.orphans(), namespace.unfinished()] {
-                if !self.catalog.engine.scan(keys::under(&prefix), 1).await?.is_empty() {
+            let (owner, is_alive) = self.mirror.read(|picture| {
+                let owner = picture.record::<OwnerRecord>(&keys::owner(volume.id))?;
+                Ok((owner, owner.is_some_and(|owner| picture.get(&owner.node.key()).is_some())))
+            })?;
+            if is_alive {
+                continue;
+            }
+            if earlier.get(&volume.id) != Some(&owner) {
+                let namespace = keys::namespace(volume.id);
+                let lists = [namespace.sessions(), namespace.orphans(), namespace.unfinished()];
+                let found =
+                    self.catalog.engine.scan_many(&lists.map(|prefix| (keys::under(&prefix), 1))).await?;
+                if found.iter().any(|list| !list.is_empty()) {
                     self.owner(volume.id);
-                    break;
+                    continue;
                 }
             }
+            examined.0.insert(volume.id, owner);
         }
         Ok(())
     }
@@ -237,7 +268,7 @@ impl Server {
         let catalog = &self.catalog;
         let reply: Reply = match request {
             Request::Namespace(volume, call) => return Ok(self.forward(volume, call).await),
-            Request::View => catalog.view().await?.into(),
+            Request::Follow(scope, question) => self.mirror.answer(scope, question).await?.into(),
             Request::Cover(protection) => catalog.cover(protection).await?.into(),
             Request::CreateVolume { spec, .. }
                 if spec.tiers.archive_after_s.is_some() && self.archive.get().is_none() =>
@@ -254,7 +285,6 @@ impl Server {
             Request::FindVolume(name) => catalog.find_volume(&name).await?.into(),
             Request::GetVolume(volume) => catalog.volume(volume).await?.into(),
             Request::ListVolumes => catalog.volumes().await?.into(),
-            Request::ListDatasets => catalog.datasets().await?.into(),
             Request::DeleteVolume(volume) => {
                 let trashed = catalog.trash_volume(volume, self.trash_retention).await;
                 if matches!(trashed, Err(Error::Mounted(_))) {
@@ -272,7 +302,6 @@ impl Server {
             }
             Request::UpdateDataset(volume, update) => catalog.update_dataset(volume, update).await?.into(),
             Request::ReportCache { report, lease } => catalog.report_cache(report, lease).await?.into(),
-            Request::ListCaches => catalog.caches().await?.into(),
             Request::SetDraining(targets) => catalog.set_draining(&targets).await?.into(),
             Request::SetLeaving(nodes) => catalog.set_leaving(&nodes).await?.into(),
             Request::BackUp => catalog.ask_for_backup().await?.into(),
@@ -287,7 +316,7 @@ impl Server {
 /// Whether a peer may make a request. What is not listed needs the whole cluster's permissions.
 fn allows(peer: Permissions, request: &Request) -> bool {
     match request {
-        Request::View => true,
+        Request::Follow(Scope::Pool, _) => true,
         Request::UpdateDataset(_, update) if !update.is_an_importers() => peer == Permissions::Cluster,
         Request::Namespace(_, Call::Expand { .. } | Call::CopyVolume(_)) => peer == Permissions::Cluster,
         Request::GetVolume(volume) | Request::UpdateDataset(volume, _) | Request::Namespace(volume, _) => {

@@ -16,6 +16,7 @@ pub mod inode;
 pub mod lease;
 pub mod metadata;
 pub mod names;
+pub mod picture;
 pub mod report;
 pub mod target;
 pub mod view;

@@ -8,9 +8,13 @@ use millrace_client::{persist::persist, pool::PoolClient};
 use millrace_core::ids::PoolId;
 use millrace_engine::Engine;
 use millrace_metadata::{
-    archive::Archive, catalog::Catalog, membership::Membership, server::Server as MetadataServer,
+    archive::Archive,
+    catalog::Catalog,
+    membership::Membership,
+    mirror::{Follower, Mirror},
+    server::Server as MetadataServer,
 };
-use millrace_protocol::view::NodeReport;
+use millrace_protocol::{picture::Picture, view::NodeReport};
 use millrace_target::server::Server as TargetServer;
 use millrace_transport::{Listener, Service, peers::Peers, tcp::Tcp};
 use tokio::task::JoinSet;
@@ -26,8 +30,10 @@ use crate::{
 
 /// The I/O timeout of the node's own client. Background work skips what it cannot reach, and comes back to it.
 const BACKGROUND_IO_TIMEOUT: Duration = Duration::from_secs(10);
-/// How often a node checks that the engine still has its pool.
-const POOL_CHECK_INTERVAL: Duration = Duration::from_secs(2);
+/// How long a node whose pool stopped as it started waits before it looks again.
+const RESTART_DELAY: Duration = Duration::from_secs(2);
+/// How often a node starts the owners again that an error has stopped.
+const RESUMING_INTERVAL: Duration = Duration::from_secs(30);
 /// How long a node that is stopping waits for the backups to have the last changes.
 const LAST_BACKUP_TIMEOUT: Duration = Duration::from_secs(3);
 
@@ -36,6 +42,7 @@ pub struct StorageNode {
     pub metadata_address: SocketAddr,
     pub membership: Arc<Membership>,
     catalog: Catalog,
+    mirror: Arc<Mirror>,
     pool: PoolId,
     tasks: JoinSet<()>,
     _listeners: Vec<Listener>,
@@ -52,21 +59,24 @@ impl StorageNode {
 
     /// Starts a node as [`Self::start`] does, on the given hardware.
     pub async fn start_on(hardware: Hardware, config: Config, engine: Arc<dyn Engine>) -> Result<Self> {
-        let catalog = Catalog { engine };
+        let direct = Catalog::new(engine);
         loop {
-            let pool = standby::await_pool(&catalog, &hardware, &config).await?;
-            let startup = Startup { hardware: &hardware, config: &config, catalog: &catalog, pool };
+            let pool = standby::await_pool(&direct, &hardware, &config).await?;
+            let mirror = Arc::new(Mirror::default());
+            let catalog = direct.mirrored(mirror.clone());
+            let startup =
+                Startup { hardware: &hardware, config: &config, catalog: &catalog, mirror: &mirror, pool };
             tokio::select! {
                 biased;
                 node = Self::serve(startup) => return node,
-                reason = until_pool_stops(&catalog, pool) => tracing::warn!("starting afresh: {reason}"),
+                reason = until_pool_stops(&catalog, &mirror, pool) => tracing::warn!("starting afresh: {reason}"),
             }
-            tokio::time::sleep(POOL_CHECK_INTERVAL).await;
+            tokio::time::sleep(RESTART_DELAY).await;
         }
     }
 
     async fn serve(startup: Startup<'_>) -> Result<Self> {
-        let Startup { config, catalog, pool, .. } = startup;
+        let Startup { config, catalog, mirror, pool, .. } = startup;
 
         let targets = Arc::new(TargetServer::default());
         let shards = startup.listen_for_shards(&targets).await?;
@@ -75,13 +85,18 @@ impl StorageNode {
         let metadata = startup.listen_for_metadata(&server).await?;
         let metadata_address = metadata.address;
 
+        let mut tasks = JoinSet::new();
+        let peers = startup.metadata_client(metadata_address);
+        let engine = catalog.engine.clone();
+        tasks.spawn(Follower { mirror: mirror.clone(), engine, peers, address: metadata_address }.run());
+
         // The drives come before joining, since clients take a drive that a live node does not list for lost.
         let drives = Drives::new(config, pool, catalog.clone(), targets, membership.clone());
         let open_drives = startup.admit_drives(&drives).await?;
         persist("join the pool", async || Ok(membership.renew().await?)).await?;
 
-        let mut tasks = JoinSet::new();
-        tasks.spawn(membership.clone().keep());
+        tasks.spawn(membership.clone().keep(mirror.clone()));
+        tasks.spawn(keep_resuming(server.clone()));
         tasks.spawn(drives.clone().keep_scanning(open_drives));
         if let Some(archive) = server.archive.get() {
             tasks.spawn(archive::keep_checking(archive.clone(), catalog.clone(), membership.clone()));
@@ -91,6 +106,7 @@ impl StorageNode {
         drives.start_maintenance(client.clone());
         let manager = Manager {
             catalog: catalog.clone(),
+            mirror: mirror.clone(),
             membership: membership.clone(),
             server,
             client,
@@ -107,6 +123,7 @@ impl StorageNode {
             metadata_address,
             membership,
             catalog: catalog.clone(),
+            mirror: mirror.clone(),
             pool,
             tasks,
             _listeners: listeners,
@@ -116,7 +133,7 @@ impl StorageNode {
     /// Waits until the pool is halted, or its engine is emptied, restored or put back to an old copy, and returns the
     /// reason. The node must then stop, and start afresh.
     pub async fn orphaned(&self) -> anyhow::Error {
-        until_pool_stops(&self.catalog, self.pool).await
+        until_pool_stops(&self.catalog, &self.mirror, self.pool).await
     }
 
     /// Stops the node, and hands its volumes on at once rather than when its lease runs out.
@@ -135,6 +152,7 @@ struct Startup<'a> {
     hardware: &'a Hardware,
     config: &'a Config,
     catalog: &'a Catalog,
+    mirror: &'a Arc<Mirror>,
     pool: PoolId,
 }
 
@@ -161,6 +179,7 @@ impl Startup<'_> {
         let timing = self.config.timing;
         let server = MetadataServer::new(
             self.catalog.clone(),
+            self.mirror.clone(),
             membership.clone(),
             timing.session_timeout,
             timing.longest_copy_pause,
@@ -193,16 +212,25 @@ impl Startup<'_> {
         Ok(open_drives)
     }
 
+    fn metadata_client(self, own_address: SocketAddr) -> MetadataClient {
+        let seed = Seed::Addresses(vec![own_address]);
+        MetadataClient::over(
+            self.hardware.tls.clone(),
+            seed,
+            &self.config.keys.identity(),
+            BACKGROUND_IO_TIMEOUT,
+        )
+    }
+
     /// Makes the client with which the node does its background work. It finds the pool through the node's own server.
     async fn connect(self, metadata_address: SocketAddr) -> Result<Arc<PoolClient>> {
         let Hardware { tcp, tls, .. } = self.hardware;
         let transport = self.config.transport;
-        let seed = Seed::Addresses(vec![metadata_address]);
         let identity = self.config.keys.identity();
         let is_background = true;
 
         persist("read the pool map", async || {
-            let metadata = MetadataClient::over(tls.clone(), seed.clone(), &identity, BACKGROUND_IO_TIMEOUT);
+            let metadata = self.metadata_client(metadata_address);
             let peers = Peers::new(transport, tcp.clone(), identity.credential.clone()).with_tls(tls.clone());
             Ok(PoolClient::over(metadata, peers, is_background).await?)
         })
@@ -210,18 +238,24 @@ impl Startup<'_> {
     }
 }
 
-/// Waits until the engine no longer has `pool`, or has an earlier map of it than before, and returns the reason.
-async fn until_pool_stops(catalog: &Catalog, pool: PoolId) -> anyhow::Error {
-    let mut map_epoch = 0;
+async fn keep_resuming(server: Arc<MetadataServer>) {
     loop {
-        tokio::time::sleep(POOL_CHECK_INTERVAL).await;
-        match catalog.find_map().await {
-            Ok(Some(map)) if map.pool == pool && map.epoch >= map_epoch => map_epoch = map.epoch,
-            Ok(_) => break,
-            // An engine that does not answer says nothing about the pool.
-            Err(_) => {}
-        }
+        tokio::time::sleep(RESUMING_INTERVAL).await;
+        server.resume_interrupted();
     }
+}
+
+/// Waits until the engine no longer has `pool`, or has an earlier map of it than before, and returns the reason.
+async fn until_pool_stops(catalog: &Catalog, mirror: &Mirror, pool: PoolId) -> anyhow::Error {
+    let mut map_epoch = 0;
+    let has_stopped = |picture: &Picture| match picture.head().ok()? {
+        Some(head) if head.pool == pool && head.epoch >= map_epoch => {
+            map_epoch = head.epoch;
+            None
+        }
+        _ => Some(()),
+    };
+    mirror.until(has_stopped).await;
 
     let cause = match catalog.halted().await {
         Ok(Some(halt)) => halt.cause,

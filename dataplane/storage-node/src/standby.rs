@@ -49,7 +49,7 @@ async fn look(catalog: &Catalog, hardware: &Hardware, config: &Config) -> Result
 
     // Opening empty metadata would make a new pool, which would enrol any blank drives.
     if let Some(pool) = &config.known_pool
-        && catalog.find_map().await?.is_none()
+        && catalog.head().await?.is_none()
     {
         return Ok(Outlook::Wait(format!(
             "the metadata is empty, and the drives are untouched. Run `millrace restore --pool {pool}`"

@@ -34,6 +34,7 @@ use crate::{
     log_folder,
     slot::{Header, Slot, SlotId},
     slot_table::{SlotLock, SlotTable},
+    unsettled::Unsettled,
 };
 
 /// A few bad blocks are rewritten. After this many I/O errors a drive is given up.
@@ -84,6 +85,7 @@ pub struct Drive {
     pub client_requests: AtomicU32,
     /// Whether a shard has been stored since this was last reset.
     pub is_written: AtomicBool,
+    pub unsettled: Unsettled,
 }
 
 impl Drive {
@@ -120,6 +122,7 @@ impl Drive {
             io_errors: AtomicU32::new(0),
             client_requests: AtomicU32::new(0),
             is_written: AtomicBool::new(false),
+            unsettled: Unsettled::default(),
         }
     }
 
@@ -194,7 +197,10 @@ impl Drive {
             return Err(Error::Corrupt);
         }
         let header = Header { shard, len: bytes.len() as u32, checksums };
-        self.store(Writer::Client, cell_bytes, header, bytes).await
+        let stored = self.store(Writer::Client, cell_bytes, header, bytes).await;
+        // Any earlier, a sweep could clear the note and then miss the file.
+        self.unsettled.note(shard.blob);
+        stored
     }
 
     /// Stores a shard that was rebuilt or copied, whatever is in its slot.
@@ -394,6 +400,11 @@ impl Drive {
         blobs.sort_unstable();
         blobs.dedup();
         Ok(blobs)
+    }
+
+    /// Whether the drive has anything of a blob.
+    pub async fn has(&self, blob: BlobId) -> Result<bool, Error> {
+        Ok(self.logged(SlotId { blob, stripe: 0 }).is_some() || self.existing_file(blob).await?.is_some())
     }
 
     /// Asks for a blob to be looked at ahead of the next scrub.

@@ -27,6 +27,7 @@ pub mod probe;
 pub mod select;
 pub mod server;
 pub mod smart;
+pub mod unsettled;
 
 mod direct_io;
 mod failure;

@@ -156,7 +156,7 @@ async fn disrupt(
     observed: &mut Observed,
 ) -> Result<(), Error> {
     let fleet = &observed.fleet;
-    let plan = disruption::plan(fleet, &objects.etcd.members, observed.view.as_ref(), &observed.caches);
+    let plan = disruption::plan(fleet, &objects.etcd.members, observed.view.as_deref(), &observed.caches);
     observed.tiered = plan.tiered.first().map(ToString::to_string);
     observed.leaving =
         plan.undrainable.iter().filter(|node| fleet.is_leaving(node)).map(ToString::to_string).collect();

@@ -94,7 +94,7 @@ fn restore_advice(cluster: &StorageCluster) -> String {
 fn diagnose(cluster: &StorageCluster, observed: &Observed, error: Error) -> Finding {
     match error {
         Error::Halted(reason) => Reason::PoolStopped.with(reason),
-        Error::TooSmall(message) => too_small(observed.view.as_ref(), &message),
+        Error::TooSmall(message) => too_small(observed.view.as_deref(), &message),
         _ if has_lost_quorum(cluster, observed) => no_quorum(cluster, observed),
         error => unanswered(cluster, observed, &error),
     }

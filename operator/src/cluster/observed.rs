@@ -1,5 +1,7 @@
 //! What one reconciliation of a StorageCluster has found out, from which its status is planned.
 
+use std::sync::Arc;
+
 use millrace_protocol::{dataset::cache_report::CacheReport, view::PoolView};
 
 use super::{fleet::Fleet, members::EtcdChoice};
@@ -12,7 +14,7 @@ pub struct Observed {
     pub etcd: EtcdChoice,
     pub fleet: Fleet,
     /// The pool's own account of itself, if it answered.
-    pub view: Option<PoolView>,
+    pub view: Option<Arc<PoolView>>,
     pub caches: Vec<CacheReport>,
     /// The first thing that was found to keep the pool from being Ready.
     pub obstacle: Option<Finding>,

@@ -26,7 +26,7 @@ pub fn plan(cluster: &StorageCluster, protection: Protection, observed: Observed
     let owns_archive = if is_deleted(cluster) {
         earlier.owns_archive
     } else {
-        observed.view.as_ref().and_then(PoolView::archive).map(|check| check.is_ok())
+        observed.view.as_deref().and_then(PoolView::archive).map(|check| check.is_ok())
     };
     let mut status = ClusterStatus {
         health: Some(verdicts::health(&observed).to_string()),

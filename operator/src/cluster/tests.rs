@@ -207,7 +207,13 @@ impl Scene {
 
         let protection = protection(&cluster(json!([]))).unwrap();
         map.cover(protection, |_| true).unwrap();
-        PoolView::new(map, serving, incomplete, vec![protection], Notices::default())
+        PoolView::new(
+            map,
+            serving.into_iter().map(Arc::new).collect(),
+            incomplete,
+            vec![protection],
+            Notices::default(),
+        )
     }
 
     fn observe(&self) -> Observed {
@@ -215,14 +221,14 @@ impl Scene {
         Observed {
             etcd: EtcdChoice { members, ..EtcdChoice::default() },
             fleet: self.fleet(),
-            view: Some(self.view()),
+            view: Some(self.view().into()),
             ..Observed::default()
         }
     }
 
     fn plan(&self) -> Summary {
         let observed = self.observe();
-        let plan = disruption::plan(&observed.fleet, &observed.etcd.members, observed.view.as_ref(), &[]);
+        let plan = disruption::plan(&observed.fleet, &observed.etcd.members, observed.view.as_deref(), &[]);
         Summary {
             restart: plan.restart.into_iter().map(id).collect(),
             exempt: Vec::from_iter(plan.exempt).join(" "),
@@ -299,7 +305,7 @@ fn a_node_that_a_cloud_would_delete_or_whose_tier_is_in_use_is_undrainable_whate
         json!({"spec": {"taints": [{"key": "DeletionCandidateOfClusterAutoscaler", "effect": "PreferNoSchedule"}]}}),
     );
     let caches = [cache_report("n0", false), cache_report("n7", true)];
-    let plan = disruption::plan(&observed.fleet, &observed.etcd.members, observed.view.as_ref(), &caches);
+    let plan = disruption::plan(&observed.fleet, &observed.etcd.members, observed.view.as_deref(), &caches);
     assert_eq!(Vec::from_iter(plan.undrainable), ["n2", "n3", "n5", "n7"]);
     assert!(plan.exempt.is_empty());
     assert_eq!(
@@ -325,7 +331,7 @@ fn nothing_is_disturbed_and_local_tiers_are_still_undrainable_while_the_domains_
     let mut observed = Scene::new().outdated().observe();
     observed.fleet.domains.clear();
     let report = cache_report("n7", true);
-    for view in [observed.view.as_ref(), None] {
+    for view in [observed.view.as_deref(), None] {
         let plan =
             disruption::plan(&observed.fleet, &observed.etcd.members, view, std::slice::from_ref(&report));
         assert!(plan.restart.is_empty() && plan.exempt.is_empty() && plan.blocked_by.is_some());
@@ -343,7 +349,7 @@ fn the_archive_is_erased_only_if_it_passed_its_check_up_to_the_deletion() {
     let mut cluster = cluster(json!([]));
     let erases = |cluster: &mut StorageCluster, check| {
         let mut observed = Scene::new().observe();
-        observed.view.as_mut().unwrap().nodes[0].archive = check;
+        Arc::make_mut(&mut Arc::make_mut(observed.view.as_mut().unwrap()).nodes[0]).archive = check;
         cluster.status = Some(status::plan(cluster, protection(cluster).unwrap(), observed));
         spec::owns_archive(cluster)
     };

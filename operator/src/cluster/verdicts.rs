@@ -24,7 +24,7 @@ pub fn conditions(cluster: &StorageCluster, observed: &Observed, earlier: &[Cond
     let mut conditions = Vec::new();
     let mut add =
         |kind, verdict| conditions.push(condition(kind, verdict, cluster.metadata.generation, earlier));
-    let view = observed.view.as_ref();
+    let view = observed.view.as_deref();
 
     add("Ready", ready(observed));
     add("Healthy", view.map_or_else(not_serving, |view| healthy(observed, view)));

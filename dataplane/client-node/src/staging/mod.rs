@@ -12,8 +12,8 @@
 //!
 //! # Trade-offs
 //!
-//! The stager polls the pool, and looks at the disk anew in each round. It so notices a wiped cache and needs no state
-//! of its own, at the cost of a few calls every [`ROUND_INTERVAL`] even when nothing changes.
+//! The stager waits for a Dataset to change, but looks at the disk anew every few seconds. It so notices a wiped cache
+//! and needs no state of its own. An idle node costs the engine only the renewal of its report.
 
 mod plan;
 mod progress;
@@ -26,7 +26,8 @@ use std::{
     time::Duration,
 };
 
-use millrace_client::{error::Error as ClientError, local_tier::Tier, pool::PoolClient};
+use millrace_admin::catalog::Datasets;
+use millrace_client::{local_tier::Tier, pool::PoolClient};
 use millrace_core::ids::VolumeId;
 use millrace_dataset::cache::{Cache, Key, Tree};
 use millrace_fuse::Incidents;
@@ -37,9 +38,9 @@ use millrace_protocol::{
     },
     error::Error as MetadataError,
     lease::Lease,
-    volume::Volume,
+    picture::Wait,
 };
-use tokio::{sync::Notify, task::JoinHandle};
+use tokio::{sync::Notify, task::JoinHandle, time::Instant};
 
 use self::{
     plan::{Goal, plan},
@@ -47,7 +48,11 @@ use self::{
     task::{Assignment, Task},
 };
 
-const ROUND_INTERVAL: Duration = Duration::from_secs(2);
+/// The least time between rounds, and the time after one that failed.
+const SHORTEST_REST: Duration = Duration::from_millis(500);
+const RETRY_INTERVAL: Duration = Duration::from_secs(2);
+/// How often a report that has not changed is renewed. It lasts for 20 s.
+const RENEWAL_INTERVAL: Duration = Duration::from_secs(5);
 /// How many trees stage at once with no limit on their rate. Those with a limit take no turn, since they could keep the
 /// rest waiting for days.
 const MAX_UNLIMITED_STAGINGS: usize = 2;
@@ -65,10 +70,16 @@ pub struct Stager {
     progress: HashMap<Key, TreeProgress>,
     /// The last clean-up that was started.
     clean_up: Option<JoinHandle<()>>,
-    /// The lease on the node's report, once there has been one.
-    lease: Option<Lease>,
+    published: Option<Published>,
     /// Whether staging has moved room between trees, so that those which did not fit may now, or may lack more.
     has_room_moved: bool,
+}
+
+/// The node's last report.
+struct Published {
+    report: CacheReport,
+    lease: Lease,
+    at: Instant,
 }
 
 /// A tree that is needed or is on the disk, with its goal.
@@ -80,10 +91,8 @@ struct PlannedTree {
 #[derive(Debug, thiserror::Error)]
 enum RoundError {
     /// The servers now belong to another pool, which this process must not serve.
-    #[error(transparent)]
-    PoolReplaced(ClientError),
-    #[error(transparent)]
-    Refresh(ClientError),
+    #[error("the servers now belong to another pool")]
+    PoolReplaced,
     #[error(transparent)]
     Metadata(#[from] MetadataError),
     #[error(transparent)]
@@ -108,7 +117,7 @@ impl Stager {
             goals: BTreeMap::new(),
             progress: HashMap::new(),
             clean_up: None,
-            lease: None,
+            published: None,
             has_room_moved: false,
         }
     }
@@ -121,29 +130,43 @@ impl Stager {
     /// Runs a round every few seconds, and whenever `wake` is notified. It returns only if the servers now belong to
     /// another pool.
     pub async fn run(mut self, wake: Arc<Notify>) -> anyhow::Error {
+        let mut known = None;
         loop {
-            match self.round(&wake).await {
-                Ok(()) => {}
-                Err(RoundError::PoolReplaced(error)) => return error.into(),
+            let rest = match self.round(&wake, known.take()).await {
+                Ok(()) => SHORTEST_REST,
+                Err(error @ RoundError::PoolReplaced) => return error.into(),
                 Err(error) => {
                     tracing::warn!(%error, "cannot check the pool's Datasets");
                     // The cache must keep to its limits even so. But before the first report, nothing is known of what
                     // is pinned.
-                    if self.lease.is_some() {
+                    if self.published.is_some() {
                         self.start_clean_up(Vec::new(), &[]);
                     }
+                    RETRY_INTERVAL
                 }
+            };
+            let change = async {
+                tokio::time::sleep(rest).await;
+                self.pool.metadata.datasets_after(Wait::ForChange).await.ok()
+            };
+            tokio::select! {
+                () = wake.notified() => {}
+                datasets = change => known = datasets,
             }
-            let _ = tokio::time::timeout(ROUND_INTERVAL, wake.notified()).await;
         }
     }
 
-    async fn round(&mut self, wake: &Arc<Notify>) -> Result<(), RoundError> {
+    /// `known` is the pool's list of Datasets as of a moment ago, if there is one.
+    async fn round(&mut self, wake: &Arc<Notify>, known: Option<Datasets>) -> Result<(), RoundError> {
         // The disk is listed before the pool is asked, so that a revision made meanwhile is not taken for removed.
         let on_disk = self.cache.survey();
-        let datasets = self.list_datasets().await?;
+        let known_goals = known.map(|datasets| self.plan(datasets)).transpose()?;
+        let goals = match known_goals.filter(|goals| on_disk.iter().all(|tree| goals.contains_key(&tree.key)))
+        {
+            Some(goals) => goals,
+            None => self.plan(self.pool.metadata.datasets_after(Wait::UntilCurrent).await?)?,
+        };
 
-        let goals = plan(&datasets, node_key(&self.node), &self.cache.referenced_trees());
         let may_refit = std::mem::take(&mut self.has_room_moved) || goals != self.goals;
         self.goals = goals;
         self.progress.retain(|key, _| self.goals.contains_key(key));
@@ -164,25 +187,31 @@ impl Stager {
 
         let report = CacheReport {
             node: self.node.clone(),
-            transports: self.pool.reach_all().await.unwrap_or_default().into_iter().collect(),
+            transports: self.pool.reach_nodes().await.unwrap_or_default().into_iter().collect(),
             trees: copies,
             incidents: self.incidents.recent(),
             is_tier_in_use: self.tier.as_ref().is_some_and(|tier| tier.is_in_use()),
         };
-        self.lease = Some(self.pool.metadata.report_cache(report, self.lease).await?);
-        Ok(())
+        self.publish(report).await
     }
 
-    /// Lists the pool's Datasets. An empty engine would list none, so this then checks that the list was this pool's.
-    async fn list_datasets(&self) -> Result<Vec<Volume>, RoundError> {
-        let datasets = self.pool.metadata.datasets().await?;
-        match self.pool.refresh().await {
-            Ok(_) => Ok(datasets),
-            Err(error @ ClientError::Metadata(MetadataError::Conflict(_))) => {
-                Err(RoundError::PoolReplaced(error))
-            }
-            Err(error) => Err(RoundError::Refresh(error)),
+    /// The goals for a list of Datasets. An empty engine would list none, so the list must be this pool's.
+    fn plan(&self, Datasets { pool, volumes }: Datasets) -> Result<BTreeMap<Key, Goal>, RoundError> {
+        let own = self.pool.view().map.pool;
+        if pool.uuid != own.uuid || pool.incarnation < own.incarnation {
+            return Err(RoundError::PoolReplaced);
         }
+        Ok(plan(&volumes, node_key(&self.node), &self.cache.referenced_trees()))
+    }
+
+    async fn publish(&mut self, report: CacheReport) -> Result<(), RoundError> {
+        let last = self.published.as_ref();
+        if last.is_none_or(|last| last.report != report || last.at.elapsed() > RENEWAL_INTERVAL) {
+            let at = Instant::now();
+            let lease = self.pool.metadata.report_cache(report.clone(), last.map(|last| last.lease)).await?;
+            self.published = Some(Published { report, lease, at });
+        }
+        Ok(())
     }
 
     /// Tells the cache every tree's rank, and returns the trees to work on, the highest rank first.

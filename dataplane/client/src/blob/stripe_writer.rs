@@ -56,6 +56,10 @@ impl StripeContext {
         Self { pool, ids, detours: AtomicUsize::new(0) }
     }
 
+    pub fn has_many_detours(&self) -> bool {
+        self.detours.load(Ordering::Relaxed) >= MAX_BLOB_DETOURS / 8
+    }
+
     /// Counts one more detour. Returns false if the blob has had too many.
     fn reserve_detour(&self) -> bool {
         self.detours.fetch_add(1, Ordering::Relaxed) < MAX_BLOB_DETOURS
@@ -239,6 +243,7 @@ impl<'a> StripeWriter<'a> {
             layout,
             location: Location::Groups(groups),
             abandoned: Vec::new(),
+            is_banded: false,
         };
         Draft::new(blob, view)
     }

@@ -67,6 +67,7 @@ impl BlobWriter {
             layout,
             location: Location::Groups(groups),
             abandoned: Vec::new(),
+            is_banded: false,
         };
         let context = Arc::new(StripeContext::new(pool, ids));
         Self { context, blob, view, cells: Vec::new(), share: None, slack: None, stripes: Vec::new() }
@@ -74,6 +75,20 @@ impl BlobWriter {
 
     pub fn is_empty(&self) -> bool {
         self.blob.len == 0
+    }
+
+    pub fn len(&self) -> u64 {
+        self.blob.len
+    }
+
+    /// How many stripes the blob would have after taking this many more bytes, or as many as fit.
+    pub fn stripes_with(&self, bytes: usize) -> usize {
+        (self.blob.len + self.room().min(bytes as u64)).div_ceil(self.blob.layout.stripe_bytes()) as usize
+    }
+
+    /// Whether the blob had better end, and the next choose its groups afresh.
+    pub fn has_many_detours(&self) -> bool {
+        self.context.has_many_detours()
     }
 
     /// How many more bytes the blob can take.

@@ -109,7 +109,15 @@ impl FileSystem {
 
         let layout = session.volume.spec.layout;
         let encoding = Encoding::ReedSolomonV1;
-        let blob = Blob { id, len, encoding, layout, location: Location::Archive, abandoned: Vec::new() };
+        let blob = Blob {
+            id,
+            len,
+            encoding,
+            layout,
+            location: Location::Archive,
+            abandoned: Vec::new(),
+            is_banded: false,
+        };
         let blobs =
             vec![Written { blob, missing: Vec::new(), generations: Vec::new(), targets: BTreeSet::new() }];
         let commit = Commit {

@@ -31,10 +31,13 @@ use futures::{
     future::{OptionFuture, join_all},
 };
 use millrace_core::{
-    blob::{MAX_BLOB_BYTES, MAX_STRIPES},
+    blob::MAX_BLOB_BYTES,
     buffer::{Buffer, Share},
 };
-use millrace_protocol::inode::{MAX_FILE_BYTES, Time};
+use millrace_protocol::{
+    inode::{MAX_FILE_BYTES, Time},
+    metadata::MAX_PIECES,
+};
 use tokio::time::Instant;
 
 use super::{
@@ -49,9 +52,6 @@ use crate::{
     pending::PendingWrites,
 };
 
-/// Less than a commit takes, since a detour can split a piece at the end of each stripe. Fewer would leave a batch of
-/// random 4 KiB writes further short of a full stripe.
-const BATCH_PIECES: usize = millrace_protocol::metadata::MAX_PIECES - MAX_STRIPES as usize;
 /// So that a merge, which may have a piece for every other block, fits one commit.
 const MAPPED_BATCH_BYTES: usize = 3 << 20;
 /// With this many sealed batches, besides the full ones that fit in the write budget, a write waits for the oldest to
@@ -62,6 +62,9 @@ pub const MAX_WRITE_BYTES: usize = 4 << 20;
 /// Past the first age a batch is sealed at the end of a stripe, and past the second at once.
 const RIPE: Duration = Duration::from_millis(800);
 const OVERDUE: Duration = Duration::from_millis(1200);
+/// A file that is written this fast is a stream. Its batches wait up to this much longer, so that its blobs are large.
+const STREAM_BYTES_PER_SECOND: f64 = (32 << 20) as f64;
+const STREAM_DELAY: Duration = Duration::from_secs(8);
 /// How soon the kernel undoes a failed write through a handle that is not known to be direct.
 const PROMPT_ROLLBACK: Duration = Duration::from_secs(5);
 /// How often a write that waits for the write budget looks whether anything is going to free some.
@@ -130,11 +133,21 @@ fn grow_kernel_size(file: &OpenFile, placement: Placement, len: u64) {
     }
 }
 
+/// A batch's age, less the time that it has been given for being part of a stream.
+fn age(batch: &Batch) -> Duration {
+    let earned = Duration::from_secs_f64(batch.writer.len() as f64 / STREAM_BYTES_PER_SECOND);
+    let is_streaming = earned > RIPE && batch.last_write.elapsed() < RIPE;
+    batch.began.elapsed().saturating_sub(if is_streaming { earned.min(STREAM_DELAY) } else { Duration::ZERO })
+}
+
 /// Whether a batch that has just taken a write must be sealed.
 fn is_due(batch: &Batch) -> bool {
-    let is_ripe = batch.writer.at_stripe_end() && batch.began.elapsed() > RIPE;
+    let is_ripe = batch.writer.at_stripe_end() && age(batch) > RIPE;
+    // A detour can split a piece at the end of each stripe, and the next write can add more stripes.
+    let spare_pieces = batch.writer.stripes_with(MAX_WRITE_BYTES) + 1;
     let is_full = batch.writer.room() == 0
-        || batch.pieces.len() >= BATCH_PIECES
+        || batch.pieces.len() + spare_pieces >= MAX_PIECES
+        || batch.writer.has_many_detours()
         || batch.dirty.iter().map(|dirty| dirty.bytes.len()).sum::<usize>() >= MAPPED_BATCH_BYTES;
     is_ripe || is_full
 }
@@ -262,6 +275,7 @@ impl FileSystem {
 
             let must_seal = is_due(batch);
             batch.written = Time::now();
+            batch.last_write = Instant::now();
             writes.pending = Some(PendingWrites { size, written: batch.written });
             if must_seal {
                 self.seal(file, &mut writes);
@@ -283,6 +297,7 @@ impl FileSystem {
             pieces: Vec::new(),
             dirty: Vec::new(),
             began: Instant::now(),
+            last_write: Instant::now(),
             written: Time::now(),
             unsynced: Unsynced::new(file, &self.journal)?,
         })
@@ -307,7 +322,7 @@ impl FileSystem {
 
     pub(super) fn seal_if_overdue(self: &Arc<Self>, file: &Arc<OpenFile>) {
         let mut writes = file.writes.lock();
-        if writes.open.as_ref().is_some_and(|batch| batch.began.elapsed() > OVERDUE) {
+        if writes.open.as_ref().is_some_and(|batch| age(batch) > OVERDUE) {
             self.seal(file, &mut writes);
         }
     }

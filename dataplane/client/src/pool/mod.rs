@@ -1,7 +1,7 @@
 //! A client's connection to a pool: its view of the drives, and its requests to them. All of a process's mounts of one
 //! pool share it, and so share its memory limits.
 //!
-//! The view is refreshed on a timer and after failures, so it may always be a little out of date. That is safe: a
+//! The view follows a server's, and is made current after failures, so it may always be a little out of date. That is safe: a
 //! commit is fenced on the groups that it wrote to, and a reader that finds a shard gone refreshes the view and asks
 //! again.
 
@@ -29,7 +29,7 @@ use millrace_core::{
     layout::DEFAULT_CELL_BYTES,
     sizes::Sizes,
 };
-use millrace_protocol::{error::Error as MetadataError, view::PoolView};
+use millrace_protocol::{error::Error as MetadataError, picture::Wait, view::PoolView};
 use millrace_telemetry::metrics::Gauge;
 use millrace_transport::{
     keys::Identity,
@@ -39,7 +39,7 @@ use millrace_transport::{
 use parking_lot::{Mutex, RwLock};
 use tokio::{
     sync::{OnceCell, Semaphore},
-    time::Instant,
+    time::{Instant, sleep},
 };
 
 use self::pace::Pace;
@@ -47,7 +47,9 @@ use crate::error::Result;
 
 /// How long I/O waits for passing trouble before it fails.
 pub const DEFAULT_IO_TIMEOUT: Duration = Duration::from_secs(120);
-const REFRESH_INTERVAL: Duration = Duration::from_secs(2);
+/// The rest after a change, so that a pool that keeps changing costs each client little.
+const FOLLOWING_REST: Duration = Duration::from_millis(500);
+const UPKEEP_INTERVAL: Duration = Duration::from_secs(2);
 const REMEMBERED_REPORTS: NonZeroUsize = NonZeroUsize::new(256).expect("not zero");
 
 static FALLBACKS: Gauge<0> =
@@ -65,14 +67,12 @@ struct ShardKey {
 
 /// A connection to one pool's metadata servers and targets.
 pub struct PoolClient {
-    pub metadata: MetadataClient,
+    pub metadata: Arc<MetadataClient>,
     pub sizes: Sizes,
     peers: Peers,
     /// Whether its requests are for maintenance, and not for an application.
     pub(crate) is_background: bool,
     view: RwLock<Arc<PoolView>>,
-    /// When the last refresh began. It is locked during a refresh.
-    refreshed: tokio::sync::Mutex<Instant>,
     /// When each target last failed a request, or was late with one.
     suspects: Mutex<HashMap<TargetId, Instant>>,
     /// The blobs that each target has been told it has a bad shard of.
@@ -121,9 +121,8 @@ impl PoolClient {
         let pool = Arc::new(Self {
             sizes,
             is_background,
-            refreshed: Instant::now().into(),
-            view: Arc::new(metadata.view().await?).into(),
-            metadata,
+            view: metadata.view().await?.into(),
+            metadata: Arc::new(metadata),
             peers,
             suspects: Mutex::default(),
             reported: LruCache::new(REMEMBERED_REPORTS).into(),
@@ -137,8 +136,10 @@ impl PoolClient {
             rebuilds: Semaphore::new(cells / 4),
             stripes_in_flight: AtomicUsize::new(0),
         });
-        pool.note_rails(&pool.view());
-        tokio::spawn(keep_fresh(Arc::downgrade(&pool)));
+        for node in &pool.view().nodes {
+            pool.peers.set_rails(node.data, &node.rails);
+        }
+        tokio::spawn(keep_up(Arc::downgrade(&pool)));
         Ok(pool)
     }
 
@@ -154,29 +155,24 @@ impl PoolClient {
 
     /// A view no older than this call. Concurrent callers share one request.
     pub async fn refresh(&self) -> Result<Arc<PoolView>> {
-        let asked = Instant::now();
-        let mut refreshed = self.in_time(self.refreshed.lock()).await?;
-        if *refreshed < asked {
-            let began = Instant::now();
-            let view = self.metadata.view().await?;
-
-            let new = view.map.pool;
-            let old = self.view().map.pool;
-            if new.uuid != old.uuid || new.incarnation < old.incarnation {
-                return Err(MetadataError::Conflict("the servers now belong to another pool".into()).into());
-            }
-
-            self.note_rails(&view);
-            *self.view.write() = Arc::new(view);
-            *refreshed = began;
-        }
-        Ok(self.view())
+        self.metadata.view().await?;
+        self.adopt_view()
     }
 
-    fn note_rails(&self, view: &PoolView) {
-        for node in &view.nodes {
-            self.peers.set_rails(node.data, &node.rails);
+    /// Takes over the latest view that the metadata client has, unless it is of another pool.
+    fn adopt_view(&self) -> Result<Arc<PoolView>> {
+        let mut old = self.view.write();
+        let new = self.metadata.known_view()?;
+        if new.map.pool.uuid != old.map.pool.uuid || new.map.pool.incarnation < old.map.pool.incarnation {
+            return Err(MetadataError::Conflict("the servers now belong to another pool".into()).into());
         }
+        for (place, node) in new.nodes.iter().enumerate() {
+            if old.nodes.get(place).is_none_or(|known| !Arc::ptr_eq(known, node)) {
+                self.peers.set_rails(node.data, &node.rails);
+            }
+        }
+        *old = new.clone();
+        Ok(new)
     }
 
     /// Bounds a wait behind other callers, each of which may take a whole I/O timeout of its own.
@@ -186,16 +182,35 @@ impl PoolClient {
     }
 }
 
-/// Refreshes the view for as long as the client is in use.
-async fn keep_fresh(pool: Weak<PoolClient>) {
-    loop {
-        tokio::time::sleep(REFRESH_INTERVAL).await;
-        let Some(pool) = pool.upgrade() else { return };
-        pool.shared_shards.lock().clear();
-        pool.pace.relax();
-        FALLBACKS.with([]).set(pool.peers.fallbacks() as f64);
-        if let Err(error) = pool.refresh().await {
-            tracing::warn!(%error, "cannot refresh the pool map");
+/// Follows the pool's changes, and tidies up, for as long as the client is in use.
+async fn keep_up(client: Weak<PoolClient>) {
+    let Some(metadata) = client.upgrade().map(|pool| pool.metadata.clone()) else { return };
+    let follow = async {
+        loop {
+            let changed = metadata.view_after(Wait::ForChange).await;
+            let Some(adopted) =
+                client.upgrade().map(|pool| changed.map_err(Into::into).and_then(|_| pool.adopt_view()))
+            else {
+                return;
+            };
+            if let Err(error) = &adopted {
+                tracing::warn!(%error, "cannot follow the pool map");
+            }
+            sleep(if adopted.is_ok() { FOLLOWING_REST } else { UPKEEP_INTERVAL }).await;
         }
+    };
+    let tidy = async {
+        loop {
+            sleep(UPKEEP_INTERVAL).await;
+            let Some(pool) = client.upgrade() else { return };
+            pool.shared_shards.lock().clear();
+            pool.pace.relax();
+            FALLBACKS.with([]).set(pool.peers.fallbacks() as f64);
+        }
+    };
+    tokio::select! {
+        biased;
+        () = follow => {}
+        () = tidy => {}
     }
 }

@@ -16,6 +16,9 @@ use super::PoolClient;
 const SUSPICION: Duration = Duration::from_secs(5);
 /// A drive with less room than this gets new stripes only if there is no other.
 const NEARLY_FULL_BYTES: u64 = 64 << 20;
+/// How many groups of a large map are tried as the first of a blob's, and how far the others may be from it.
+const SAMPLES: usize = 32;
+const SAMPLED_RUN: usize = 256;
 
 /// The best groups that a pool has for new stripes.
 pub(crate) struct GroupChoice {
@@ -64,15 +67,39 @@ impl PoolClient {
         }
     }
 
-    /// Chooses up to `count` open groups at random, from among those with the fewest troubled drives.
+    /// Chooses up to `count` open groups, from among those with the fewest troubled drives. They follow one another in
+    /// the map from a random one on, since such groups have few drives in common and cost the catalog one key.
     pub(crate) fn choose_groups(&self, view: &PoolView, protection: Protection, count: usize) -> GroupChoice {
+        let mut choice = self
+            .sample_groups(view, protection, count)
+            .unwrap_or_else(|| self.best_groups(view, protection, count));
+        fastrand::shuffle(&mut choice.groups);
+        choice
+    }
+
+    /// Looks for faultless groups in a few places of a large map, so that a blob's cost does not grow with the pool.
+    fn sample_groups(&self, view: &PoolView, protection: Protection, count: usize) -> Option<GroupChoice> {
+        let all = &view.map.groups;
+        let is_faultless = |group: &&Group| {
+            group.protection == protection && group.is_open() && self.rate(view, group) == Rating::default()
+        };
+        let mut starts =
+            (0..SAMPLES).take_while(|_| all.len() > SAMPLED_RUN).map(|_| fastrand::usize(..all.len()));
+        let start = starts.find(|start| is_faultless(&&all[*start]))?;
+        let run = (start..start + SAMPLED_RUN).map(|place| &all[place % all.len()]);
+        let groups: Vec<GroupId> = run.filter(is_faultless).take(count).map(|group| group.id).collect();
+        (groups.len() == count).then_some(GroupChoice { groups, unusable_targets: 0 })
+    }
+
+    fn best_groups(&self, view: &PoolView, protection: Protection, count: usize) -> GroupChoice {
         let open = view.map.groups_of(protection).filter(|group| group.is_open());
         let rated: Vec<(Rating, GroupId)> = open.map(|group| (self.rate(view, group), group.id)).collect();
         let best = rated.iter().map(|(rating, _)| *rating).min().unwrap_or_default();
 
         let mut groups: Vec<GroupId> =
             rated.into_iter().filter(|(rating, _)| *rating == best).map(|(_, id)| id).collect();
-        fastrand::shuffle(&mut groups);
+        let start = fastrand::choice(0..groups.len()).unwrap_or(0);
+        groups.rotate_left(start);
         groups.truncate(count);
         GroupChoice { groups, unusable_targets: best.unusable_targets }
     }

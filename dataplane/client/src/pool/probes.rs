@@ -13,11 +13,16 @@ use millrace_protocol::target::{Operation, Reply, Request};
 
 use super::PoolClient;
 
+/// An idle client keeps connections to no more nodes than this.
+const NODES_REACHED: usize = 16;
+
 impl PoolClient {
-    /// Connects to every storage node, and returns the transports chosen, or the first failure if there
+    /// Connects to storage nodes all over the pool, and returns the transports chosen, or the first failure if there
     /// are nodes and none can be reached.
-    pub async fn reach_all(&self) -> Result<BTreeSet<TransportKind>, String> {
-        let endpoints: Vec<Endpoint> = self.view().nodes.iter().map(|node| node.data).collect();
+    pub async fn reach_nodes(&self) -> Result<BTreeSet<TransportKind>, String> {
+        let view = self.view();
+        let spread = view.nodes.iter().step_by(view.nodes.len().div_ceil(NODES_REACHED).max(1));
+        let endpoints: Vec<Endpoint> = spread.map(|node| node.data).collect();
         let outcomes = join_all(endpoints.iter().map(|endpoint| self.peers.connection(*endpoint))).await;
         match outcomes.first() {
             Some(Err(error)) if outcomes.iter().all(Result::is_err) => Err(error.to_string()),

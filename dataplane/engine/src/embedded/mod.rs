@@ -9,6 +9,7 @@
 mod history;
 mod log;
 mod store;
+mod watch;
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -24,7 +25,7 @@ use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::mpsc;
 
 use self::{history::History, store::Store};
-use crate::{Batch, Changes, EXPORT_PAGE, Engine, Key, Position, Value, Writes, unavailable};
+use crate::{Batch, Changes, EXPORT_PAGE, Engine, Key, Position, Value, Watch, Writes, keys, unavailable};
 
 /// Creation stops when the file's disk has less than this free, which leaves room for deleting.
 const RESERVE_BYTES: u64 = 64 << 20;
@@ -47,6 +48,8 @@ struct Shared {
     leases: Mutex<Leases>,
     /// Locked from checking a batch's guards until it is applied.
     writer: Mutex<History>,
+    /// Is sent to after a watched key has been written, or has gone with its lease.
+    news: tokio::sync::watch::Sender<()>,
 }
 
 pub struct Embedded(Arc<Shared>);
@@ -57,6 +60,7 @@ impl Embedded {
             store: Store::open(path)?,
             leases: Mutex::default(),
             writer: Mutex::new(History::new()),
+            news: Default::default(),
         })))
     }
 
@@ -85,8 +89,23 @@ impl Shared {
         let Leases { terms, keys, .. } = &mut *leases;
         let now = Instant::now();
         terms.retain(|_, term| term.end > now);
+        let count = keys.len();
         keys.retain(|_, (lease, _)| terms.contains_key(lease));
+        if keys.len() < count {
+            self.news.send_replace(());
+        }
         leases
+    }
+
+    fn scan(&self, range: Range<Key>, limit: usize) -> Result<Vec<(Key, Value)>> {
+        if range.is_empty() {
+            return Ok(Vec::new());
+        }
+        let mut found = self.store.scan(&range, limit)?;
+        found.extend(self.leases().keys.range(range).map(|(key, (_, value))| (key.clone(), value.clone())));
+        found.sort();
+        found.truncate(limit);
+        Ok(found)
     }
 
     fn get(&self, key: &[u8]) -> Result<Option<Value>> {
@@ -116,6 +135,10 @@ impl Shared {
             if self.get(key)? != *expected {
                 return Ok(false);
             }
+        }
+        // A watch that this wakes waits for the writer's lock, and so sees the whole batch.
+        if batch.writes.keys().any(|key| keys::is_watched(key)) {
+            self.news.send_replace(());
         }
         let Some(lease) = batch.lease else {
             let leased: Vec<Key> =
@@ -153,14 +176,7 @@ impl Engine for Embedded {
     }
 
     async fn scan(&self, range: Range<Key>, limit: usize) -> Result<Vec<(Key, Value)>> {
-        if range.is_empty() {
-            return Ok(Vec::new());
-        }
-        let mut found = self.0.store.scan(&range, limit)?;
-        found.extend(self.0.leases().keys.range(range).map(|(key, (_, value))| (key.clone(), value.clone())));
-        found.sort();
-        found.truncate(limit);
-        Ok(found)
+        self.0.scan(range, limit)
     }
 
     async fn commit(&self, batch: Batch) -> Result<bool> {
@@ -187,6 +203,7 @@ impl Engine for Embedded {
 
     async fn revoke(&self, lease: Lease) -> Result<()> {
         self.0.leases().terms.remove(&lease);
+        self.0.news.send_replace(());
         Ok(())
     }
 
@@ -211,6 +228,10 @@ impl Engine for Embedded {
     async fn changes(&self, after: &Position) -> Result<Option<Changes>> {
         let after = after.clone();
         self.blocking(move |shared| shared.changes(&after)).await
+    }
+
+    fn watch(&self) -> Box<dyn Watch> {
+        Box::new(watch::EmbeddedWatch::new(self.0.clone()))
     }
 
     /// `redb` reuses freed pages by itself, but its disk sees them as taken.

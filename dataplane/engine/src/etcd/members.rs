@@ -3,12 +3,12 @@
 use std::{
     sync::{
         Arc,
-        atomic::{AtomicBool, AtomicUsize, Ordering},
+        atomic::{AtomicBool, AtomicI64, AtomicUsize, Ordering},
     },
     time::Duration,
 };
 
-use etcd_client::{Certificate, Client, ConnectOptions, Identity, TlsOptions};
+use etcd_client::{Certificate, Client, ConnectOptions, GetOptions, Identity, TlsOptions};
 use millrace_protocol::error::Result;
 use millrace_transport::keys::{Keys, SERVER_NAME};
 use parking_lot::Mutex;
@@ -43,6 +43,8 @@ pub(super) struct Members {
     current: AtomicUsize,
     pub nearly_full: AtomicBool,
     pub split_keys: Mutex<Arc<SplitKeys>>,
+    /// The revision at which the split keys that were last read had been written.
+    split_keys_revision: AtomicI64,
 }
 
 /// One revision of one etcd cluster.
@@ -67,6 +69,7 @@ impl Members {
             current: current.into(),
             nearly_full: false.into(),
             split_keys: Mutex::default(),
+            split_keys_revision: AtomicI64::new(0),
         })
     }
 
@@ -99,14 +102,20 @@ impl Members {
 
     /// The cluster's current revision.
     pub async fn now(&self) -> Result<Revision> {
-        let reply = self.call(async |mut client| client.get(keys::FENCE, None).await).await?;
+        let reply = self.call(async |mut client| client.get(keys::HALT, None).await).await?;
         let header = reply.header().ok_or_else(|| unavailable("etcd gave no revision"))?;
         Ok(Revision { cluster: header.cluster_id(), number: header.revision() })
     }
 
     /// The split keys that the last export saved or, if those have gone, the last that were seen.
     pub async fn load_split_keys(&self) -> Result<Arc<SplitKeys>> {
-        let reply = self.call(async |mut client| client.get(keys::SPLIT_KEYS, None).await).await?;
+        // There are many, so they are sent only if they have changed.
+        let changed =
+            GetOptions::new().with_min_mod_revision(self.split_keys_revision.load(Ordering::Relaxed) + 1);
+        let reply = self.call(async |mut client| client.get(keys::SPLIT_KEYS, Some(changed)).await).await?;
+        if let Some(entry) = reply.kvs().first() {
+            self.split_keys_revision.store(entry.mod_revision(), Ordering::Relaxed);
+        }
         let found = decode(reply.kvs().first().map(|entry| entry.value())).ok().flatten();
         let mut split_keys = self.split_keys.lock();
         if let Some(found) = found {

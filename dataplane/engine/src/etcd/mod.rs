@@ -15,6 +15,7 @@ mod paging;
 mod program;
 mod reads;
 mod space;
+mod watch;
 
 use std::{
     ops::Range,
@@ -37,7 +38,7 @@ pub use self::{
     members::client,
     program::{QUOTA_BYTES, check_program, server_flags},
 };
-use crate::{Batch, Changes, Engine, Key, Position, Value, keys};
+use crate::{Batch, Changes, Engine, Key, Position, Value, Watch, keys};
 
 /// How long a member has to answer before the next is tried.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(3);
@@ -134,6 +135,10 @@ impl Engine for Etcd {
 
     async fn changes(&self, after: &Position) -> Result<Option<Changes>> {
         self.members.changes(after).await
+    }
+
+    fn watch(&self) -> Box<dyn Watch> {
+        Box::new(watch::EtcdWatch::new(self.members.clone()))
     }
 
     /// An export reads one old revision, which must be kept until it ends.

@@ -1,95 +1,96 @@
 //! One connection to a PostgreSQL server, made only if that server is fit for a pool's metadata.
 
+use std::{future::poll_fn, sync::Arc, time::SystemTime};
+
 use millrace_protocol::error::Result;
-use tokio_postgres::{Client, Statement};
+use tokio::{net::TcpStream, sync::Notify};
+use tokio_postgres::{
+    AsyncMessage, Client, Row,
+    tls::MakeTlsConnect,
+    types::{ToSql, Type},
+};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{failed, failover, settings::Settings};
+use super::{
+    Outcome, failed,
+    settings::{Access, Host},
+};
 use crate::unavailable;
 
-const FORMAT: i32 = 2;
-const SESSION: &str = "
-    SET default_transaction_isolation = 'read committed';
-    SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') IN \
-                       ('off', 'local');
-    SET enable_bitmapscan = off; SET enable_seqscan = off; SET jit = off; SET statement_timeout = '4s'";
+const SERVER: &str = "
+    SELECT pg_postmaster_start_time(), inet_client_port(), current_setting('fsync') = 'on',
+        current_setting('transaction_read_only') = 'on'";
+/// Only a connection that has a session to itself may set these.
+const SESSION: &str = "SET default_transaction_isolation = 'read committed'; SET statement_timeout = '4s'";
 
-/// What a new connection does if the pool's tables are missing or have an earlier format.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Tables {
-    CreateOrUpgrade,
-    MustBeCurrent,
-}
+pub(super) type Argument<'a> = (&'a (dyn ToSql + Sync), Type);
 
-/// A client, and the statements that it has prepared.
+/// A connection to a primary that flushes its commits.
 pub(super) struct Connection {
     pub client: Client,
-    pub get: Statement,
-    pub get_many: Statement,
-    pub scan: Statement,
-    pub commit: Statement,
+    /// Whether it is sure to lead straight to the server. Through a pooler, each transaction may get another session.
+    pub is_direct: bool,
+    /// Is woken by each notification, and when the connection ends.
+    pub notified: Arc<Notify>,
+    /// When the server started, which tells it from any other.
+    pub started: SystemTime,
+    /// The pool's schema, quoted.
+    pub schema: String,
     _task: AbortOnDropHandle<()>,
 }
 
 impl Connection {
-    pub async fn open(settings: &Settings, tables: Tables) -> Result<Self> {
-        let (config, tls) = settings.read().map_err(unavailable)?;
-        let (client, connection) = config.connect(tls).await.map_err(failed)?;
-        let _task = AbortOnDropHandle::new(tokio::spawn(async move { drop(connection.await) }));
-        let schema = settings.quoted_schema();
-        client.batch_execute(&format!("{SESSION}; SET search_path = {schema}")).await.map_err(failed)?;
+    /// Connects to one host. The pool's tables and the server's timeline have yet to be checked.
+    pub async fn open(access: &Access, host: &Host, schema: String) -> Result<Self> {
+        let stream = TcpStream::connect((&*host.address, host.port)).await.map_err(failed)?;
+        stream.set_nodelay(true).map_err(failed)?;
+        let own_port = stream.local_addr().map_err(failed)?.port();
+        let tls = MakeTlsConnect::<TcpStream>::make_tls_connect(&mut access.tls.clone(), &host.name);
+        let connected = access.config.connect_raw(stream, tls.map_err(failed)?).await;
+        let (client, mut connection) = connected.map_err(failed)?;
 
-        if tables == Tables::CreateOrUpgrade {
-            create_tables(&client, &schema).await?;
+        let notified = Arc::new(Notify::new());
+        let notify = notified.clone();
+        let _task = AbortOnDropHandle::new(tokio::spawn(async move {
+            while let Some(Ok(message)) = poll_fn(|context| connection.poll_message(context)).await {
+                if let AsyncMessage::Notification(_) = message {
+                    notify.notify_one();
+                }
+            }
+            notify.notify_one();
+        }));
+
+        let server = client.query_typed_one(SERVER, &[]).await.map_err(failed)?;
+        if server.try_get(3).map_err(failed)? {
+            return Err(unavailable("PostgreSQL is read-only, as a standby is"));
         }
-        check_server(&client, &schema).await?;
-        failover::check(&client, settings.accepts_asynchronous_failover).await?;
-
-        let (get, get_many, scan, commit) = tokio::try_join!(
-            client.prepare("SELECT value FROM entries WHERE key = $1"),
-            client.prepare("SELECT key, value FROM entries WHERE key = ANY($1)"),
-            client
-                .prepare("SELECT key, value FROM entries WHERE key >= $1 AND key < $2 ORDER BY key LIMIT $3"),
-            client.prepare("SELECT millrace_commit($1, $2, $3, $4, $5)"),
-        )
-        .map_err(failed)?;
-        Ok(Self { client, get, get_many, scan, commit, _task })
+        if !server.try_get::<_, bool>(2).map_err(failed)? {
+            return Err(unavailable(
+                "PostgreSQL runs with fsync off, and could lose what it has acknowledged: turn that on",
+            ));
+        }
+        let is_direct = server.try_get::<_, Option<i32>>(1).map_err(failed)? == Some(own_port.into());
+        if is_direct {
+            client.batch_execute(SESSION).await.map_err(failed)?;
+        }
+        let started = server.try_get(0).map_err(failed)?;
+        Ok(Self { client, is_direct, notified, started, schema, _task })
     }
-}
 
-async fn create_tables(client: &Client, schema: &str) -> Result<()> {
-    let create = format!(
-        "DO $schema$ BEGIN
-            PERFORM pg_advisory_xact_lock(hashtext('millrace'));
-            IF NOT EXISTS (SELECT FROM pg_tables WHERE schemaname = current_schema() AND tablename = \
-         'format') THEN
-                IF current_schema() IS NULL THEN CREATE SCHEMA {schema}; END IF;
-                {}
-            END IF;
-            IF (SELECT version FROM format) = 1 THEN
-                {}
-            END IF;
-        END $schema$",
-        include_str!("schema-1.sql"),
-        include_str!("schema-2.sql")
-    );
-    client.batch_execute(&create).await.map_err(failed)
-}
+    /// Calls one of the functions of `functions.sql`, in one round trip and with no prepared statement.
+    pub async fn call(&self, function: &str, arguments: &[Argument<'_>]) -> Outcome<Vec<Row>> {
+        let mut all: Vec<Argument> = vec![(&self.started, Type::TIMESTAMPTZ)];
+        all.extend_from_slice(arguments);
+        let places: Vec<String> = (1..=all.len()).map(|number| format!("${number}")).collect();
+        let query = format!("SELECT * FROM {}.millrace_{function}({})", self.schema, places.join(","));
+        self.client.query_typed(&query, &all).await
+    }
 
-/// Refuses a server that could lose what it acknowledges, and tables of another format.
-async fn check_server(client: &Client, schema: &str) -> Result<()> {
-    let row = client
-        .query_one("SELECT version, current_setting('fsync') = 'on' FROM format", &[])
-        .await
-        .map_err(failed)?;
-    match (row.try_get(0).map_err(failed)?, row.try_get(1).map_err(failed)?) {
-        (FORMAT, true) => Ok(()),
-        (FORMAT, false) => Err(unavailable(
-            "PostgreSQL runs with fsync off, and could lose what it has acknowledged: turn that on",
-        )),
-        (1, _) => Err(unavailable("the schema has gone back to format 1: restart this daemon")),
-        (other, _) => Err(unavailable(format!(
-            "the schema {schema} has format {other}, and this build reads {FORMAT}: upgrade Millrace"
-        ))),
+    /// Calls a function that returns one value. PostgreSQL gives such a call exactly one row.
+    pub async fn value<T>(&self, function: &str, arguments: &[Argument<'_>]) -> Outcome<T>
+    where
+        T: tokio_postgres::types::FromSqlOwned,
+    {
+        self.call(function, arguments).await?[0].try_get(0)
     }
 }

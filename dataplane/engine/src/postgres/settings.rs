@@ -1,6 +1,6 @@
 //! Where a PostgreSQL server is, and how to know it for the right one.
 
-use std::{fs, io, path::PathBuf, time::Duration};
+use std::{error::Error as _, fmt, fs, io, path::PathBuf};
 
 use millrace_protocol::error::{Error, Result};
 use rustls::{
@@ -9,13 +9,61 @@ use rustls::{
 };
 use tokio_postgres::{
     Config,
-    config::{SslMode, TargetSessionAttrs},
+    config::{self, SslMode},
 };
 use tokio_postgres_rustls::MakeRustlsConnect;
 
 use super::failed;
 
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
+const DEFAULT_PORT: u16 = 5432;
+
+/// One of the servers that the URI names.
+pub(super) struct Host {
+    /// The name that its certificate must have.
+    pub name: String,
+    /// The name or the address to connect to.
+    pub address: String,
+    pub port: u16,
+}
+
+impl fmt::Display for Host {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}:{}", self.name, self.port)
+    }
+}
+
+/// What the folder says.
+pub(super) struct Access {
+    pub config: Config,
+    pub tls: MakeRustlsConnect,
+    /// There is at least one.
+    pub hosts: Vec<Host>,
+}
+
+const URI_FORM: &str = "write it as postgresql://USER:PASSWORD@HOST:PORT/DATABASE";
+
+fn hosts_of(config: &Config) -> Option<Vec<Host>> {
+    let ports = config.get_ports();
+    let host = |(place, host): (usize, &config::Host)| {
+        let config::Host::Tcp(name) = host else { return None };
+        let address = config.get_hostaddrs().get(place).map_or_else(|| name.clone(), ToString::to_string);
+        let port = ports.get(place).or(ports.first()).copied().unwrap_or(DEFAULT_PORT);
+        Some(Host { name: name.clone(), address, port })
+    };
+    let hosts: Vec<Host> = config.get_hosts().iter().enumerate().map(host).collect::<Option<_>>()?;
+    (!hosts.is_empty()).then_some(hosts)
+}
+
+/// What is wrong with a URI. Only the name of an option is repeated from it.
+fn fault_of(uri: &str, error: &tokio_postgres::Error) -> String {
+    let cause = error.source().map(ToString::to_string).unwrap_or_default();
+    let is_option = |name: &&str| ['?', '&'].iter().any(|mark| uri.contains(&format!("{mark}{name}=")));
+    match cause.split('`').nth(1).filter(is_option) {
+        Some("sslrootcert") => "remove sslrootcert, and put the authority's certificate in ca.crt".into(),
+        Some(name) => format!("remove or correct the option {name}: {cause}"),
+        None => URI_FORM.into(),
+    }
+}
 
 #[derive(Clone)]
 pub struct Settings {
@@ -33,8 +81,8 @@ impl Settings {
     }
 
     /// Reads the folder. The URI may contain a password, so no error repeats it.
-    pub(super) fn read(&self) -> Result<(Config, MakeRustlsConnect)> {
-        let invalid = |name: &str, reason: &dyn std::fmt::Display| {
+    pub(super) fn read(&self) -> Result<Access> {
+        let invalid = |name: &str, reason: &dyn fmt::Display| {
             Error::Invalid(format!("{}: {reason}", self.folder.join(name).display()))
         };
         let uri = fs::read_to_string(self.folder.join("uri")).map_err(|error| invalid("uri", &error))?;
@@ -43,16 +91,12 @@ impl Settings {
             .trim()
             .replace("sslmode=verify-full", "sslmode=require")
             .replace("sslmode=verify-ca", "sslmode=require");
-        let mut config: Config = uri
-            .parse()
-            .map_err(|_| invalid("uri", &"write it as postgresql://USER:PASSWORD@HOST:PORT/DATABASE"))?;
+        let mut config: Config = uri.parse().map_err(|error| invalid("uri", &fault_of(&uri, &error)))?;
+        let hosts = hosts_of(&config).ok_or_else(|| invalid("uri", &URI_FORM))?;
         if config.get_ssl_mode() != SslMode::Disable {
             config.ssl_mode(SslMode::Require);
         }
-        config
-            .connect_timeout(CONNECT_TIMEOUT)
-            .target_session_attrs(TargetSessionAttrs::ReadWrite)
-            .application_name("millrace");
+        config.application_name("millrace");
         let authorities = match fs::read(self.folder.join("ca.crt")) {
             Ok(pem) => CertificateDer::pem_slice_iter(&pem).flatten().collect(),
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
@@ -65,6 +109,6 @@ impl Settings {
             return Err(invalid("ca.crt", &"give the certificate of the server's authority, in PEM"));
         }
         let tls = millrace_transport::keys::client_config(roots).map_err(failed)?;
-        Ok((config, MakeRustlsConnect::new(tls)))
+        Ok(Access { config, tls: MakeRustlsConnect::new(tls), hosts })
     }
 }

@@ -42,6 +42,19 @@ impl Server {
             Signal::QUIT,
         )
     }
+
+    /// PgBouncer in transaction mode, before the server whose folder is `dir`. Its own folder is `dir/pooler`.
+    pub async fn pgbouncer(dir: &Path) -> Self {
+        let mut command =
+            Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../../e2e/testbed/pgbouncer.sh"));
+        let server = Self(command.arg(dir).stderr(Stdio::null()).spawn().unwrap(), Signal::KILL);
+        eventually("pgbouncer, which make test installs", async || dir.join("pooler/uri").exists()).await;
+        server
+    }
+
+    pub fn pid(&self) -> Pid {
+        Pid::from_child(&self.0)
+    }
 }
 
 /// Two ports on a loopback address of their own, so that no other test takes them before the server does.
@@ -70,6 +83,7 @@ impl Drop for Server {
 pub struct Bed {
     pub engine: Arc<dyn Engine>,
     pub server: Option<(Server, String)>,
+    pooler: Option<Server>,
     pub dir: TempDir,
 }
 
@@ -83,7 +97,12 @@ pub async fn eventually(what: &str, check: impl AsyncFn() -> bool) {
 
 impl Bed {
     pub async fn embedded(dir: TempDir) -> Self {
-        Self { engine: Arc::new(Embedded::open(&dir.path().join("db")).unwrap()), server: None, dir }
+        Self {
+            engine: Arc::new(Embedded::open(&dir.path().join("db")).unwrap()),
+            server: None,
+            pooler: None,
+            dir,
+        }
     }
 
     pub async fn etcd(dir: TempDir) -> Self {
@@ -114,7 +133,7 @@ impl Bed {
         let server = Server(child, Signal::KILL);
         let engine = connect_etcd(std::slice::from_ref(&url), &keys).await.unwrap();
         eventually("etcd", async || engine.get(b"x").await.is_ok()).await;
-        Self { engine: Arc::new(engine), server: Some((server, url)), dir }
+        Self { engine: Arc::new(engine), server: Some((server, url)), pooler: None, dir }
     }
 
     pub async fn postgres(dir: TempDir) -> Self {
@@ -123,7 +142,15 @@ impl Bed {
         eventually("initdb, which make test installs", async || dir.path().join("uri").exists()).await;
         let engine = postgres_in(dir.path(), "millrace_a-b");
         eventually("PostgreSQL", async || engine.get(b"x").await.is_ok()).await;
-        Self { engine: Arc::new(engine), server: Some((server, address)), dir }
+        Self { engine: Arc::new(engine), server: Some((server, address)), pooler: None, dir }
+    }
+
+    /// The same PostgreSQL, reached through PgBouncer.
+    pub async fn pooled(mut self) -> Self {
+        self.pooler = Some(Server::pgbouncer(self.dir.path()).await);
+        self.engine = Arc::new(postgres_in(&self.dir.path().join("pooler"), "pooled"));
+        eventually("PgBouncer", async || self.engine.get(b"x").await.is_ok()).await;
+        self
     }
 
     pub async fn reopen(mut self) -> Self {
@@ -135,7 +162,7 @@ impl Bed {
             eventually("PostgreSQL to be back", async || self.engine.get(b"x").await.is_ok()).await;
             return self;
         }
-        let Self { engine, server, dir } = self;
+        let Self { engine, server, dir, .. } = self;
         let was_etcd = server.is_some();
         drop((engine, server));
         if was_etcd { Self::etcd(dir).await } else { Self::embedded(dir).await }

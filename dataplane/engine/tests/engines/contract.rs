@@ -82,8 +82,8 @@ async fn lets_one_of_many_racers_win(bed: Bed) {
 
 async fn lets_no_fenced_batch_land_after_its_fence(bed: Bed) {
     for round in 0..40u8 {
-        // The guard is on a key that is there, or on one that is not.
-        let fence = [b'f', round];
+        // The guard is on a key that is there or on one that is not, and on a pool's key or a volume's.
+        let fence = [if round % 4 < 2 { b'f' } else { b'v' }, round];
         let before = (round % 2 == 0).then_some(&b"old"[..]);
         bed.engine.commit(writing(&[(&fence, before)])).await.unwrap();
         let writes =
@@ -213,6 +213,58 @@ async fn gives_changes_as_consistent_cuts_and_says_when_it_has_forgotten_them(be
     assert_eq!(engine.changes(&Position::numbered(7, 1)).await, Ok(None));
 }
 
+/// Writers move amounts between keys of every watched range, so any picture that is not of one instant has the wrong
+/// total.
+async fn watches_whole_batches_and_leases_and_nothing_else(bed: Bed) {
+    let engine = &bed.engine;
+    let watched: Vec<Key> = keys::watched().into_iter().map(|range| range.start).collect();
+    let edges = (0..=255).map(|first| (vec![first, 1], Some(vec![0]))).collect();
+    engine.commit(Batch { writes: edges, ..Batch::default() }).await.unwrap();
+    let mut watch = engine.watch();
+    let mut copy = watch.catch_up().await.unwrap();
+    let expected: Vec<Key> =
+        (0..=255).map(|first| vec![first, 1]).filter(|key| keys::is_watched(key)).collect();
+    assert_eq!(Vec::from_iter(copy.keys().cloned()), expected);
+    let edges = (0..=255).map(|first| (vec![first, 1], None)).collect();
+    engine.commit(Batch { writes: edges, ..Batch::default() }).await.unwrap();
+    assert_eq!(watch.catch_up().await.unwrap(), expected.into_iter().map(|key| (key, None)).collect());
+
+    let write = async {
+        let mut rng = fastrand::Rng::with_seed(1);
+        for _ in 0..100 {
+            let from = rng.usize(..5);
+            let mut batch = Batch::default();
+            for (key, change) in [(&watched[from], 255), (&watched[(from + rng.usize(1..5)) % 5], 1)] {
+                let amount = engine.get(key).await.unwrap().map_or(0, |old| old[0]).wrapping_add(change);
+                batch.writes.insert(key.clone(), (amount != 0).then(|| vec![amount]));
+            }
+            engine.commit(batch).await.unwrap();
+        }
+    };
+    let mut follow = async || {
+        copy.extend(watch.catch_up().await.unwrap());
+        assert_eq!(copy.values().flatten().fold(0u8, |sum, value| sum.wrapping_add(value[0])), 0);
+    };
+    tokio::join!(write, async {
+        for _ in 0..50 {
+            follow().await;
+        }
+    });
+    follow().await;
+    for key in &watched {
+        assert_eq!(copy[key], engine.get(key).await.unwrap());
+    }
+
+    let lease = engine.grant(Duration::from_secs(2)).await.unwrap();
+    engine.commit(Batch { lease: Some(lease), ..writing(&[(b"Mleased", Some(b"x"))]) }).await.unwrap();
+    for expected in [Some(b"x".to_vec()), None] {
+        while copy.get(&b"Mleased"[..]) != Some(&expected) {
+            tokio::time::timeout(Duration::from_secs(60), watch.changed()).await.unwrap();
+            copy.extend(watch.catch_up().await.unwrap());
+        }
+    }
+}
+
 macro_rules! suite {
     ($($case:ident),*) => {
         mod on_embedded {
@@ -226,6 +278,13 @@ macro_rules! suite {
             #[ignore = "needs initdb on PATH: make test-unit"]
             async fn $case() {
                 super::$case(super::Bed::postgres(tempfile::tempdir().unwrap()).await).await;
+            })*
+        }
+        mod through_pgbouncer {
+            $(#[tokio::test]
+            #[ignore = "needs initdb and pgbouncer on PATH: make test-unit"]
+            async fn $case() {
+                super::$case(super::Bed::postgres(tempfile::tempdir().unwrap()).await.pooled().await).await;
             })*
         }
         mod on_etcd {
@@ -247,5 +306,6 @@ suite!(
     takes_the_largest_batch_and_no_larger,
     ends_leased_keys_with_their_lease,
     exports_one_instant_without_leased_keys,
-    gives_changes_as_consistent_cuts_and_says_when_it_has_forgotten_them
+    gives_changes_as_consistent_cuts_and_says_when_it_has_forgotten_them,
+    watches_whole_batches_and_leases_and_nothing_else
 );

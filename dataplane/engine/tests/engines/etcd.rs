@@ -58,7 +58,7 @@ async fn etcd_errors_are_never_absence_and_strangers_are_refused() {
 #[tokio::test]
 #[ignore = "needs etcd on PATH: make test-unit"]
 async fn an_etcd_past_its_quota_answers_every_kind_of_read() {
-    let Bed { engine, server, dir } = Bed::etcd(tempfile::tempdir().unwrap()).await;
+    let Bed { engine, server, dir, .. } = Bed::etcd(tempfile::tempdir().unwrap()).await;
     engine.commit(writing(&[(b"a", Some(b"1")), (b"large", Some(&[7; 2 << 20]))])).await.unwrap();
     drop((engine, server));
     let bed = Bed::etcd_with(dir, &["--quota-backend-bytes=1000000"]).await;

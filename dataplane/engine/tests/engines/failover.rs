@@ -7,7 +7,10 @@ use std::{
     sync::Arc,
 };
 
-use millrace_engine::postgres::{Postgres, Settings};
+use millrace_engine::{
+    Engine,
+    postgres::{Postgres, Settings},
+};
 use millrace_metadata::catalog::Catalog;
 use tempfile::TempDir;
 
@@ -57,10 +60,13 @@ impl Pair {
         ));
     }
 
+    fn settings(&self, schema: &str, accepts_asynchronous_failover: bool) -> Settings {
+        Settings { folder: self.dir.path().into(), schema: schema.into(), accepts_asynchronous_failover }
+    }
+
     async fn pool(&self, schema: &str, accepts_asynchronous_failover: bool) -> Catalog {
-        let settings =
-            Settings { folder: self.dir.path().into(), schema: schema.into(), accepts_asynchronous_failover };
-        let catalog = Catalog { engine: Arc::new(Postgres::new(settings).unwrap()) };
+        let settings = self.settings(schema, accepts_asynchronous_failover);
+        let catalog = Catalog::new(Arc::new(Postgres::new(settings).unwrap()));
         eventually("the primary", async || catalog.open_pool().await.is_ok()).await;
         catalog
     }
@@ -120,4 +126,49 @@ async fn a_server_that_withholds_its_timeline_is_used() {
     let pair = Pair::new().await;
     pair.sh("psql $(<primary) -c 'ALTER FUNCTION pg_walfile_name RENAME TO withheld'");
     assert!(pair.pool("pool", false).await.find_map().await.unwrap().is_some());
+}
+
+#[tokio::test]
+#[ignore = "needs initdb on PATH: make test-unit"]
+async fn a_frozen_first_host_is_passed_over() {
+    let pair = Pair::new().await;
+    pair.sh("sed -i 's/@\\([^,]*\\),\\([^/]*\\)/@\\2,\\1/' uri");
+    let catalog = pair.pool("pool", true).await;
+    pair.until("standby/uri", "SELECT count(*) > 0 FROM pool.entries");
+
+    let primary = pair.primary.as_ref().unwrap().pid().as_raw_nonzero();
+    pair.sh(&format!("kill -STOP {primary}; kill -STOP $(</proc/{primary}/task/{primary}/children)"));
+    pair.sh("psql $(<standby/uri) -c 'SELECT pg_promote()'");
+    let newcomer = Postgres::new(pair.settings("pool", true)).unwrap();
+    let first_read = newcomer.get(b"x").await;
+    let outcomes = [catalog.engine.get(b"x").await, catalog.engine.get(b"x").await];
+    pair.sh(&format!("kill -CONT $(</proc/{primary}/task/{primary}/children) {primary}"));
+    assert_eq!(first_read, Ok(None));
+    assert!(outcomes.contains(&Ok(None)), "{outcomes:?}");
+}
+
+#[tokio::test]
+#[ignore = "needs initdb and pgbouncer on PATH: make test-unit"]
+async fn a_failover_that_a_pooler_hides_still_halts_the_pool() {
+    let mut pair = Pair::new().await;
+    pair.sh("cp primary uri");
+    let pooler = Server::pgbouncer(pair.dir.path()).await;
+    let settings = Settings { folder: pair.dir.path().join("pooler"), ..pair.settings("pool", false) };
+    let catalog = Catalog::new(Arc::new(Postgres::new(settings).unwrap()));
+    eventually("the primary", async || catalog.open_pool().await.is_ok()).await;
+    pair.until("standby/uri", "SELECT count(*) > 0 FROM pool.entries");
+
+    pair.sh("psql $(<standby/uri) -c 'SELECT pg_promote()'");
+    pair.sh(&format!(
+        "port=$(sed 's/.*:\\([0-9]*\\).postgres/\\1/' standby/uri); sed -i \"/^postgres/s/port=[0-9]*/port=$port/\" \
+         pooler/pgbouncer.ini; kill -HUP {}",
+        pooler.pid().as_raw_nonzero()
+    ));
+    pair.until("pooler/uri", "SELECT substr(pg_walfile_name(pg_current_wal_lsn()), 1, 8) <> '00000001'");
+    pair.primary = None;
+    eventually("the halt", async || match catalog.find_map().await {
+        Ok(map) => map.is_none() || panic!("the new primary was read before it was examined"),
+        Err(_) => false,
+    })
+    .await;
 }

@@ -1,9 +1,10 @@
 //! What only PostgreSQL does: schemas, erasing, and refusing a server that is strange or unsafe.
 
-use std::time::Duration;
+use std::{process::Command, time::Duration};
 
+use futures::future::join_all;
 use millrace_engine::{
-    Engine,
+    Batch, Engine,
     postgres::{Postgres, Settings},
 };
 use millrace_transport::keys::Keys;
@@ -49,6 +50,9 @@ async fn postgres_keeps_pools_apart_and_refuses_a_strange_or_unsafe_server() {
         (uri.clone(), &strange, "UnknownIssuer"),
         (uri.replace("millrace-test", "secret"), &known, "password authentication failed"),
         ("secret://".into(), &known, "write it as postgresql://"),
+        (format!("{}?sslrootcert=/secret.pem", uri.trim()), &known, "remove sslrootcert"),
+        (format!("{}?sslmode=require&colour=secret", uri.trim()), &known, "the option colour"),
+        ("postgresql:///secret".into(), &known, "write it as postgresql://"),
         (uri.clone(), &String::new(), "in PEM"),
     ] {
         std::fs::write(folder.path().join("uri"), uri)
@@ -72,4 +76,59 @@ async fn postgres_keeps_pools_apart_and_refuses_a_strange_or_unsafe_server() {
         bed.engine.get(b"key").await.is_err_and(|error| error.to_string().contains("fsync off"))
     })
     .await;
+}
+
+fn query(bed: &Bed, query: &str) -> i64 {
+    let script = format!("$(dirname $(realpath $(command -v initdb)))/psql $(<uri) -Atc \"{query}\"");
+    let output = Command::new("bash").args(["-ec", &script]).current_dir(bed.dir.path()).output().unwrap();
+    String::from_utf8(output.stdout).unwrap().trim().parse().unwrap()
+}
+
+#[tokio::test]
+#[ignore = "needs initdb on PATH: make test-unit"]
+async fn batches_that_share_a_guard_use_no_multixacts() {
+    let bed = Bed::postgres(tempfile::tempdir().unwrap()).await;
+    bed.engine.commit(writing(&[(b"pg", Some(b"x"))])).await.unwrap();
+    let volume = async |number: u8| {
+        for round in 0..50 {
+            let mut batch = writing(&[(&[b'v', number], Some(&[round]))]);
+            batch.guard(b"pg".to_vec(), Some(b"x".to_vec())).guard(b"halt".to_vec(), None);
+            assert!(bed.engine.commit(batch).await.unwrap());
+        }
+    };
+    join_all((0..4).map(volume)).await;
+    assert_eq!(query(&bed, "SELECT mxid_age(datminmxid) FROM pg_database WHERE datname = 'postgres'"), 0);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs initdb and pgbouncer on PATH: make test-unit"]
+async fn more_nodes_than_postgres_has_connections_keep_their_leases_through_pgbouncer() {
+    let bed = Bed::postgres(tempfile::tempdir().unwrap()).await.pooled().await;
+    let folder = bed.dir.path().join("pooler");
+    let mut nodes = Vec::new();
+    for number in 0..150 {
+        let engine = postgres_in(&folder, "pooled");
+        let lease = engine.grant(Duration::from_secs(600)).await.unwrap();
+        engine
+            .commit(Batch { lease: Some(lease), ..writing(&[(&[b'M', number], Some(b"x"))]) })
+            .await
+            .unwrap();
+        nodes.push((engine, lease));
+    }
+    let renewed = join_all(nodes.iter().map(|(engine, lease)| engine.renew(*lease))).await;
+    assert_eq!(renewed, vec![Ok(true); 150]);
+    assert_eq!(bed.engine.watch().catch_up().await.unwrap().len(), 150);
+    assert!(query(&bed, "SELECT count(*) FROM pg_stat_activity WHERE backend_type = 'client backend'") <= 25);
+}
+
+#[tokio::test]
+#[ignore = "needs initdb on PATH: make test-unit"]
+async fn a_direct_watch_sleeps_until_it_is_notified() {
+    let bed = Bed::postgres(tempfile::tempdir().unwrap()).await;
+    let mut watch = bed.engine.watch();
+    watch.catch_up().await.unwrap();
+    bed.engine.commit(writing(&[(b"v", Some(b"x"))])).await.unwrap();
+    assert!(tokio::time::timeout(Duration::from_secs(1), watch.changed()).await.is_err());
+    bed.engine.commit(writing(&[(b"V", Some(b"x"))])).await.unwrap();
+    tokio::time::timeout(Duration::from_secs(60), watch.changed()).await.unwrap();
 }

@@ -28,10 +28,9 @@ impl Catalog {
         .await
     }
 
-    pub async fn datasets(&self) -> Result<Vec<Volume>> {
-        let mut volumes: Vec<Volume> = self.engine.all(keys::under(keys::VOLUMES)).await?;
-        volumes.retain(|volume| volume.spec.is_dataset && volume.exists());
-        Ok(volumes)
+    /// A Dataset's volume as it is now, unless it has gone.
+    pub async fn dataset(&self, id: VolumeId) -> Result<Option<Volume>> {
+        Ok(self.engine.record(&keys::volume(id)).await?.filter(Volume::exists))
     }
 
     /// Publishes a client node's report. It writes only if the report has changed or its lease has ended.
@@ -50,9 +49,5 @@ impl Catalog {
         batch.put(key, &report);
         self.engine.commit(batch).await?;
         Ok(lease)
-    }
-
-    pub async fn caches(&self) -> Result<Vec<CacheReport>> {
-        self.engine.all(keys::under(keys::CACHES)).await
     }
 }

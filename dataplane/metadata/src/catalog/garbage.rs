@@ -1,28 +1,49 @@
 //! Garbage collection: turning the blobs that volumes have given up into orders to delete them.
 //!
 //! A garbage record only proposes a deletion. The order is given once no volume has the blob, the backups have logged
-//! that, and the pool's fence has not moved meanwhile. Every step can be repeated.
+//! that, and the pool map has not changed meanwhile. Every step can be repeated.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use millrace_core::{
     blob::Blob,
-    ids::{BlobId, PoolId},
-    pool_map::PoolMap,
+    ids::{BlobId, PoolId, TargetId},
     record,
 };
-use millrace_engine::{Batch, MAX_BATCH_WRITES, successor};
+use millrace_engine::{Batch, MAX_BATCH_WRITES, Writes, successor};
 use millrace_protocol::{
     error::{Error, Result},
+    picture::no_pool,
     volume::{Origin, Volume},
 };
 
-use super::{Catalog, queues::List};
+use super::{
+    Catalog,
+    map::{StoredMap, check_same},
+    queues::listings,
+};
 use crate::{keys, records::Garbage};
 
 const PAGE: usize = 512;
 /// How many pages of garbage share one wait for the backups.
 const PAGES_PER_BARRIER: usize = 64;
+
+/// The garbage that one batch turns into orders.
+#[derive(Default)]
+struct Sorted {
+    /// The keys that go.
+    struck: Writes,
+    orders: BTreeMap<TargetId, Vec<BlobId>>,
+    /// How many blobs the orders name, all together.
+    deletions: usize,
+}
+
+impl Sorted {
+    /// Whether the widest blob might not fit.
+    fn is_full(&self) -> bool {
+        self.struck.len() + self.orders.len() > MAX_BATCH_WRITES * 3 / 8 || self.deletions > 1 << 15
+    }
+}
 
 impl Catalog {
     /// Turns garbage into deletions for each target, so that a target that is down delays only its own. A blob
@@ -42,36 +63,43 @@ impl Catalog {
         }
         self.await_backups(pool).await?;
         // Read after the garbage, so that it shows every move that could have copied some of it.
-        let (_, map) = self.locate(pool, &[]).await?;
+        let stored = self.stored_map().await?.ok_or_else(no_pool)?;
+        check_same(stored.map.pool, pool)?;
         // Read after the map, so that it shows the drives that those moves have left.
         let view = self.view().await?;
-        let has_several_protections = map.protections().len() > 1;
-        let mut batch = Batch::default();
+        let has_several_protections = stored.map.protections().len() > 1;
+        let has_former_members = view.activities().any(|activity| !activity.left_groups.is_empty());
+
+        // Blobs of the same groups then share their orders.
+        found.sort_by_key(|((_, garbage), _)| garbage.blob.groups().iter().min().copied());
+        let mut sorted = Sorted::default();
         for ((key, Garbage { blob, targets: listed }), live) in found {
-            let mut targets = &blob.targets(&map) | &listed;
-            targets.extend(view.former_members(blob.groups()));
-            if batch.writes.len() + targets.len() + blob.groups().len() + 2 > MAX_BATCH_WRITES {
-                self.order_deletions(std::mem::take(&mut batch), &map).await?;
+            if sorted.is_full() {
+                self.give_orders(std::mem::take(&mut sorted), &stored).await?;
             }
-            batch.delete(key);
+            sorted.struck.insert(key, None);
             if live.is_some() {
                 continue;
             }
-            batch.writes.extend(blob.groups().iter().map(|group| (List::Group(*group).key(blob.id), None)));
+            sorted.struck.extend(listings(&blob).into_keys().map(|key| (key, None)));
             if has_several_protections {
-                batch.delete(keys::narrow(&blob));
+                sorted.struck.insert(keys::narrow(&blob), None);
+            }
+            let mut targets = &blob.targets(&stored.map) | &listed;
+            if has_former_members {
+                targets.extend(view.former_members(blob.groups()));
             }
             for target in targets {
-                batch.put(List::Deletions(target).key(blob.id), &blob.id);
+                sorted.orders.entry(target).or_default().push(blob.id);
+                sorted.deletions += 1;
             }
         }
-        self.order_deletions(batch, &map).await.map(|()| true)
+        self.give_orders(sorted, &stored).await.map(|()| true)
     }
 
-    /// A restore moves the fence, so a manager that was paused across one orders nothing in the restored metadata.
-    async fn order_deletions(&self, mut batch: Batch, map: &PoolMap) -> Result<()> {
-        batch.guard(keys::FENCE.to_vec(), Some(record::stored(&map.fence())));
-        match self.engine.commit(batch).await? {
+    /// A restore changes the map's head, so a manager that was paused across one orders nothing in the restored metadata.
+    async fn give_orders(&self, sorted: Sorted, stored: &StoredMap) -> Result<()> {
+        match self.order_deletions(Batch { writes: sorted.struck, ..stored.batch() }, sorted.orders).await? {
             true => Ok(()),
             false => Err(Error::Unavailable("the pool map has changed".into())),
         }
@@ -88,7 +116,7 @@ impl Catalog {
 
     /// Does one batch of the work of removing a deleted volume. Returns whether there was any.
     pub async fn purge_volumes(&self) -> Result<bool> {
-        let volumes = self.engine.all::<Volume>(keys::under(keys::VOLUMES)).await?;
+        let volumes = self.known_volumes()?;
         for copy in volumes.iter().filter(|volume| !volume.deleting) {
             if let Some(Origin { source, fence: Some(fence), .. }) = &copy.origin
                 && self.engine.get(&keys::owner(*source)).await?.as_deref() != Some(fence)
@@ -97,6 +125,11 @@ impl Catalog {
             }
         }
         let Some(volume) = volumes.into_iter().find(|volume| volume.deleting) else { return Ok(false) };
+        // The mirror may be of metadata that has since been replaced.
+        if self.engine.record::<Volume>(&keys::volume(volume.id)).await?.is_none_or(|volume| !volume.deleting)
+        {
+            return Ok(false);
+        }
         let namespace = keys::namespace(volume.id);
         let mut batch = Batch::default();
         for (key, blob) in self.engine.records::<Blob>(keys::under(&namespace.blobs()), PAGE).await? {

@@ -63,17 +63,45 @@ pub struct Expired {
     pub blobs: Vec<BlobId>,
     /// Where the next page begins, if there may be one.
     pub last: Option<BlobId>,
+    /// Whether the page had no orphans at all, due or not.
+    pub is_empty: bool,
 }
 
 impl Catalog {
     /// Each blob's standing, and a map that is no older.
     pub async fn standings(&self, pool: PoolId, blobs: &[BlobId]) -> Result<(Vec<Standing>, PoolMap)> {
-        // In this order: a blob that has no record after its writer id has ended never will.
-        let writers = self.live_writers(blobs.iter().map(|blob| blob.volume).collect()).await?;
+        let (records, map) = self.locate(pool, blobs).await?;
+        let unrecorded: Vec<BlobId> =
+            blobs.iter().zip(&records).filter(|(_, record)| record.is_none()).map(|(id, _)| *id).collect();
+        if unrecorded.is_empty() {
+            return Ok((records.into_iter().flatten().map(Standing::Recorded).collect(), map));
+        }
+        let writers = self.live_writers(unrecorded.iter().map(|blob| blob.volume).collect()).await?;
+        // A blob whose record has only just gone is garbage, or is left for the next look.
+        let may_commit = |id: &BlobId| writers.get(&id.volume).is_none_or(|live| live.contains(&id.writer));
+        self.standings_given(pool, blobs, may_commit).await
+    }
+
+    /// The same for the blobs of a writer that is known to have crashed.
+    pub async fn standings_after_crash(
+        &self,
+        pool: PoolId,
+        blobs: &[BlobId],
+    ) -> Result<(Vec<Standing>, PoolMap)> {
+        self.standings_given(pool, blobs, |_| false).await
+    }
+
+    /// `is_live` must tell from before this call whether a blob's writer id was live: a blob that has no record after
+    /// its writer id has ended never will.
+    async fn standings_given(
+        &self,
+        pool: PoolId,
+        blobs: &[BlobId],
+        is_live: impl Fn(&BlobId) -> bool,
+    ) -> Result<(Vec<Standing>, PoolMap)> {
         let (records, map) = self.locate(pool, blobs).await?;
         let standing = |(id, record): (&BlobId, Option<Blob>)| {
-            let may_commit =
-                id.incarnation == map.pool.incarnation && writers[&id.volume].contains(&id.writer);
+            let may_commit = id.incarnation == map.pool.incarnation && is_live(id);
             let is_swept = (map.sweeps_from..=map.pool.incarnation).contains(&id.incarnation);
             match record {
                 Some(blob) => Standing::Recorded(blob),
@@ -106,6 +134,7 @@ impl Catalog {
         pool: PoolId,
         location: Location,
         grace: Duration,
+        backup_interval: Duration,
         after: Option<BlobId>,
     ) -> Result<Expired> {
         let mut range = keys::under(&location.prefix());
@@ -113,14 +142,25 @@ impl Catalog {
             range.start = successor(&location.key(after));
         }
         let page = self.engine.records::<SetAside>(range, PAGE).await?;
-        let mut expired =
-            Expired { blobs: Vec::new(), last: page.get(PAGE - 1).map(|(_, entry)| entry.blob) };
+        let mut expired = Expired {
+            blobs: Vec::new(),
+            last: page.get(PAGE - 1).map(|(_, entry)| entry.blob),
+            is_empty: page.is_empty(),
+        };
         let mut due: Vec<SetAside> = page.into_iter().map(|(_, entry)| entry).collect();
         due.retain(|entry| entry.unix_s + grace.as_secs() <= unix_seconds());
         if due.is_empty() {
             return Ok(expired);
         }
-        let backed_up = self.view().await?.backup().map_or(0, |stamp| stamp.serial);
+        let (backed_up, backed_up_s) =
+            self.view().await?.backup().map_or((0, 0), |stamp| (stamp.serial, stamp.unix_s));
+        // A pool that changes little seldom makes one by itself.
+        let wanted = self.engine.record(keys::BACKUP_WANTED).await?.unwrap_or(0u64);
+        if due.iter().any(|entry| entry.backup >= wanted)
+            && backed_up_s + backup_interval.as_secs() <= unix_seconds()
+        {
+            self.ask_for_backup().await?;
+        }
         let due: Vec<BlobId> =
             due.iter().filter(|entry| entry.backup < backed_up).map(|entry| entry.blob).collect();
         let mut spared = Vec::new();

@@ -3,10 +3,13 @@
 //! A volume in the trash keeps all of its keys, so its blobs are repaired and moved like any others. It gives up its
 //! name and its owner. It goes for good when its time is up, when it is purged, or when the pool needs the space.
 
-use std::time::Duration;
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use millrace_core::{clock::unix_seconds, ids::VolumeId, record};
-use millrace_engine::{Batch, Value};
+use millrace_engine::{Batch, MAX_BATCH_WRITES, Value};
 use millrace_protocol::{
     error::{Error, Result},
     metadata::{ARCHIVER, BUNDLER, COMPACTOR},
@@ -16,6 +19,9 @@ use millrace_protocol::{
 
 use super::Catalog;
 use crate::{keys, records::Session};
+
+/// What each volume in the trash stores, by the volume and when it was deleted.
+pub type TrashSizes = BTreeMap<(VolumeId, u64), u64>;
 
 /// A volume's record, for a batch that depends on it.
 struct Stored {
@@ -184,15 +190,26 @@ impl Catalog {
 
     /// Purges what has had its time, and tells writers whether room is on its way. Returns the oldest volume of the
     /// trash if the pool is short of room and nothing else is being freed.
-    pub async fn tend_trash(&self, view: &PoolView) -> Result<Option<Volume>> {
-        let volumes: Vec<Volume> = self.engine.all(keys::under(keys::VOLUMES)).await?;
+    /// `sizes` remembers what each volume in the trash stores, which cannot change.
+    pub async fn tend_trash(&self, view: &PoolView, sizes: &mut TrashSizes) -> Result<Option<Volume>> {
+        let volumes = self.known_volumes()?;
         let trash = trash_of(&volumes);
+        let sources: BTreeSet<VolumeId> =
+            volumes.iter().filter_map(|volume| Some(volume.origin.as_ref()?.source)).collect();
+        let earlier = std::mem::take(sizes);
         let mut raw_bytes = 0;
         for volume in &trash {
             if volume.trashed.is_some_and(|trashed| trashed.until_s <= unix_seconds()) {
                 self.give_way(volume, "its time is up").await?;
-            } else if !shares_blobs(volume, &volumes) {
-                raw_bytes += volume.spec.layout.stored_bytes(self.usage(volume.id).await?.stored_bytes);
+            } else if volume.origin.is_none() && !sources.contains(&volume.id) {
+                // Purging a copy, or a volume that has one, may free less than its size.
+                let stay = (volume.id, volume.trashed.map_or(0, |trashed| trashed.unix_s));
+                let stored_bytes = match earlier.get(&stay) {
+                    Some(known) => *known,
+                    None => self.usage(volume.id).await?.stored_bytes,
+                };
+                sizes.insert(stay, stored_bytes);
+                raw_bytes += volume.spec.layout.stored_bytes(stored_bytes);
             }
         }
         self.give_notice(keys::TRASH_BYTES, raw_bytes).await?;
@@ -213,10 +230,10 @@ impl Catalog {
     /// Whether any drive that is up has deleting to do, or soon will.
     async fn has_garbage(&self, view: &PoolView) -> Result<bool> {
         let served = view.map.targets.iter().filter(|target| view.served(target.id).is_some());
-        for prefix in
-            [keys::GARBAGE.to_vec()].into_iter().chain(served.map(|target| keys::deletions(target.id)))
-        {
-            if !self.engine.scan(keys::under(&prefix), 1).await?.is_empty() {
+        let lists =
+            [keys::GARBAGE.to_vec()].into_iter().chain(served.map(|target| keys::deletions(target.id)));
+        for scans in Vec::from_iter(lists.map(|prefix| (keys::under(&prefix), 1))).chunks(MAX_BATCH_WRITES) {
+            if self.engine.scan_many(scans).await?.iter().any(|found| !found.is_empty()) {
                 return Ok(true);
             }
         }
@@ -229,10 +246,4 @@ fn trash_of(volumes: &[Volume]) -> Vec<&Volume> {
         volumes.iter().filter(|volume| volume.trashed.is_some() && !volume.deleting).collect();
     trash.sort_by_key(|volume| volume.trashed.map(|trashed| trashed.unix_s));
     trash
-}
-
-/// Whether purging it may free less than its size, since it is a copy or has one.
-fn shares_blobs(volume: &Volume, all: &[Volume]) -> bool {
-    volume.origin.is_some()
-        || all.iter().any(|other| other.origin.as_ref().is_some_and(|origin| origin.source == volume.id))
 }

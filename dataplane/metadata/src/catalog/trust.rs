@@ -5,17 +5,17 @@
 //! its [`Witness`] here. The engine's copy is raised first, and never by more than one past the drive's, so a crash
 //! between the two writes looks like neither an old engine nor an old drive.
 //!
-//! A *halt* takes the pool map out of its place, which stops every server and all deleting. Only a restore, or
+//! A *halt* takes the pool map's head out of its place, which stops every server and all deleting. Only a restore, or
 //! putting the right metadata back, ends it.
 
 use std::{cmp::Ordering, collections::BTreeSet};
 
-use millrace_core::{
-    ids::{PoolId, TargetId},
-    pool_map::{FORMAT, PoolMap},
-};
+use millrace_core::ids::{PoolId, TargetId};
 use millrace_engine::{Batch, MAX_BATCH_WRITES, Value, decode};
-use millrace_protocol::error::{Error, Result};
+use millrace_protocol::{
+    error::{Error, Result},
+    picture::Head,
+};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
@@ -67,7 +67,7 @@ impl Catalog {
     /// Fails unless the engine still holds `pool` afterwards.
     pub async fn witness(&self, pool: PoolId, target: TargetId) -> Result<StoredWitness> {
         let value = self.engine.get(&keys::witness(target)).await?;
-        self.locate(pool, &[]).await?;
+        self.check_pool(pool).await?;
         Ok(StoredWitness { witness: decode(value.as_deref())?.unwrap_or_default(), value })
     }
 
@@ -85,7 +85,7 @@ impl Catalog {
     pub async fn halt(&self, pool: PoolId, cause: &str) -> Result<()> {
         loop {
             let stored = self.engine.get(keys::POOL).await?;
-            if decode::<PoolMap>(stored.as_deref())?.is_none_or(|map| map.pool != pool) {
+            if stored.as_deref().map(Head::decode).transpose()?.is_none_or(|head| head.pool != pool) {
                 return Ok(());
             }
             let mut batch = Batch::default();
@@ -107,8 +107,8 @@ impl Catalog {
 
     pub async fn halted(&self) -> Result<Option<Halt>> {
         let Some(cause) = self.engine.record(keys::HALT).await? else { return Ok(None) };
-        let map = self.engine.record::<PoolMap>(keys::HALTED_POOL).await?;
-        Ok(map.map(|map| Halt { pool: map.pool.uuid, cause }))
+        let head = self.engine.get(keys::HALTED_POOL).await?.as_deref().map(Head::decode).transpose()?;
+        Ok(head.map(|head| Halt { pool: head.pool.uuid, cause }))
     }
 
     /// Whether a node with these keys belongs to the cluster that runs the pool. `has_drive` is asked only if the
@@ -134,26 +134,5 @@ impl Catalog {
                 return Ok(true);
             }
         }
-    }
-
-    /// Marks a pool of format 1 as being of this one. Daemons of the two cannot work together, so it is
-    /// `Unavailable` while any node is a member: none of this format joins before the mark is made.
-    pub async fn upgrade(&self) -> Result<()> {
-        let has_members = !self.engine.scan(keys::under(keys::STORAGE_NODES), 1).await?.is_empty();
-        self.update_map(|map| match map.format.cmp(&FORMAT) {
-            Ordering::Equal => Ok(()),
-            Ordering::Greater => Err(Error::Invalid(format!(
-                "the pool has format {}, and this build reads {FORMAT}: upgrade Millrace",
-                map.format
-            ))),
-            Ordering::Less if has_members => {
-                Err(Error::Unavailable("storage daemons of an earlier release are still running".into()))
-            }
-            Ordering::Less => {
-                map.format = FORMAT;
-                Ok(())
-            }
-        })
-        .await
     }
 }

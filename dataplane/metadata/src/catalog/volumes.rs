@@ -1,5 +1,7 @@
 //! Creating and finding volumes. `trash` deletes them.
 
+use std::time::Duration;
+
 use millrace_core::ids::{InodeId, VolumeId};
 use millrace_engine::{Batch, MAX_BATCH_WRITES, decode};
 use millrace_protocol::{
@@ -8,11 +10,13 @@ use millrace_protocol::{
     volume::{Usage, Volume, VolumeInfo, VolumeSpec},
 };
 
-use super::Catalog;
+use super::{Catalog, flags::Flag};
 use crate::{
     keys,
     records::{Inode, Totals},
 };
+
+pub const USAGE_MARK_INTERVAL: Duration = Duration::from_secs(8);
 
 impl Catalog {
     /// Creates a volume with an empty root, or returns the one that has this name and spec already.
@@ -52,6 +56,7 @@ impl Catalog {
             );
             batch.put(keys::namespace(id).inode(InodeId::ROOT), &root);
             batch.put(keys::user_of(spec.layout.protection, id), &id);
+            Flag::InUse(spec.layout.protection).raise(&mut batch);
             if self.engine.commit(batch).await? {
                 return Ok(VolumeInfo { volume, usage });
             }
@@ -74,16 +79,37 @@ impl Catalog {
 
     pub async fn volumes(&self) -> Result<Vec<VolumeInfo>> {
         let mut volumes: Vec<Volume> = self.engine.all(keys::under(keys::VOLUMES)).await?;
-        let mut usages = Vec::new();
         volumes.retain(Volume::exists);
+        let usages = self.usages(&Vec::from_iter(volumes.iter().map(|volume| volume.id))).await?;
+        Ok(volumes.into_iter().zip(usages).map(VolumeInfo::from).collect())
+    }
+
+    /// Every volume's record, with those in the trash and those that are being made or purged.
+    pub fn known_volumes(&self) -> Result<Vec<Volume>> {
+        self.known(|picture| picture.records(keys::VOLUMES))
+    }
+
+    pub async fn usages(&self, volumes: &[VolumeId]) -> Result<Vec<Usage>> {
+        let mut usages = Vec::new();
         for page in volumes.chunks(MAX_BATCH_WRITES) {
-            let wanted: Vec<_> = page.iter().map(|volume| keys::namespace(volume.id).totals()).collect();
+            let wanted: Vec<_> = page.iter().map(|id| keys::namespace(*id).totals()).collect();
             for totals in self.engine.get_many(&wanted).await? {
                 usages.push(
                     decode::<Totals>(totals.as_deref())?.map(|totals| totals.usage).unwrap_or_default(),
                 );
             }
         }
-        Ok(volumes.into_iter().zip(usages).map(VolumeInfo::from).collect())
+        Ok(usages)
+    }
+
+    /// The volumes that have been marked since the last call. An owner marks its volume when its usage changes, unless
+    /// it did so within [`USAGE_MARK_INTERVAL`].
+    pub async fn take_usage_marks(&self) -> Result<Vec<VolumeId>> {
+        let marks =
+            self.engine.records::<VolumeId>(keys::under(keys::USAGE_CHANGES), MAX_BATCH_WRITES).await?;
+        let (keys, volumes): (Vec<_>, _) = marks.into_iter().unzip();
+        self.apply(Batch { writes: keys.into_iter().map(|key| (key, None)).collect(), ..Batch::default() })
+            .await?;
+        Ok(volumes)
     }
 }

@@ -72,7 +72,7 @@ impl Namespace {
                 !blob.is_archived() && blob.layout.protection == self.volume.spec.layout.protection
             };
             let blob = blob.filter(fits).ok_or(Error::Errno(libc::EXDEV))?;
-            self.store.assume(key, &blob).await?;
+            self.store.assume(key, &blob);
             self.store.put(self.keys.blob(blob.id), &blob);
             if let Some(key) = self.keys.borrowed(blob.id) {
                 self.store.put(key, &blob);

@@ -21,7 +21,11 @@ use super::{
     refusal::Refusal,
 };
 use crate::{
-    catalog::{compaction::is_wasteful, queues::List},
+    catalog::{
+        compaction::is_wasteful,
+        flags::Flag,
+        queues::{List, listings},
+    },
     keys,
     records::{Inode, Replacement},
 };
@@ -118,9 +122,15 @@ impl Namespace {
             return invalid("is too large");
         }
 
+        // With an old map, a blob of a group that has changed would be refused only by the engine, with its whole batch.
+        if let Ok(map) = self.catalog.known_map()
+            && map.pool == self.map.pool
+        {
+            self.map = map;
+        }
         for (index, written) in blobs.iter().enumerate() {
             if self.has_newer_map(written) {
-                self.map = self.catalog().map().await?;
+                self.map = self.catalog.map().await?;
             }
             let id = written.blob.id;
             let is_own = id.volume == self.volume.id
@@ -207,15 +217,22 @@ impl Namespace {
         if *generations != blob.generations(&self.map) || !blob.groups().iter().all(is_open) {
             return Err(Error::Moved);
         }
-        self.store.assume(keys::FENCE.to_vec(), &self.map.fence()).await?;
+        for group in blob.groups().iter().filter_map(|id| self.map.group(*id)) {
+            self.store.assume(keys::group(group.id), group);
+        }
 
+        let blob = &Blob { is_banded: blob.groups().len() > 1, ..blob.clone() };
         self.store.put(self.keys.blob(blob.id), blob);
+        for (key, value) in listings(blob) {
+            self.store.put_encoded(key, value);
+        }
         if self.is_narrow(blob) {
             self.store.put(keys::narrow(blob), &blob.id);
+            self.store.put(Flag::InUse(blob.layout.protection).key(), &Flag::new_value());
         }
-        let lacking = missing.iter().filter_map(|shard| blob.target(&self.map, shard.stripe, shard.index));
-        for list in blob.groups().iter().copied().map(List::Group).chain(lacking.map(List::Repairs)) {
-            self.store.put(list.key(blob.id), &blob.id);
+        for target in missing.iter().filter_map(|shard| blob.target(&self.map, shard.stripe, shard.index)) {
+            self.store.put(List::Repairs(target).key(blob.id), &blob.id);
+            self.store.put(Flag::Incomplete(target).key(), &Flag::new_value());
         }
         Ok(())
     }

@@ -17,7 +17,10 @@ use serde_bytes::ByteBuf;
 use tokio::time::Instant;
 
 use super::{Namespace, transaction::Transaction};
-use crate::keys::{self, kind, part};
+use crate::{
+    catalog::flags::Flag,
+    keys::{self, kind, part},
+};
 
 const KEYS_PER_STEP: usize = 1024;
 
@@ -147,7 +150,7 @@ impl Namespace {
         let spec = &request.spec;
         let is_same =
             |origin: &Origin| origin.source == self.volume.id && origin.is_snapshot == request.is_snapshot;
-        match self.catalog().find_volume(&spec.name).await {
+        match self.catalog.find_volume(&spec.name).await {
             Ok(found) if found.volume.spec == *spec && found.volume.origin.as_ref().is_some_and(is_same) => {
                 Ok(Some(found))
             }
@@ -226,11 +229,11 @@ impl Namespace {
             Ok(Progress::Whole) => {}
             Err(Setback::LeaveCopy(error)) => return Err(error),
             Err(Setback::DeleteCopy) => {
-                self.catalog().abandon(&copy.volume).await?;
+                self.catalog.abandon(&copy.volume).await?;
                 self.copies.rest = None;
             }
             Err(Setback::DeleteCopyAndRest(error)) => {
-                self.catalog().abandon(&copy.volume).await?;
+                self.catalog.abandon(&copy.volume).await?;
                 let length = SHORTEST_REST.max(REST_FACTOR * copy.began.elapsed());
                 self.copies.rest = Some(Rest { reason: error.to_string(), until: Instant::now() + length });
             }
@@ -311,6 +314,7 @@ impl Namespace {
             .put(keys::volume(volume.id), &volume)
             .put(keys::namespace(volume.id).totals(), &totals)
             .put(keys::user_of(volume.spec.layout.protection, volume.id), &volume.id);
+        Flag::InUse(volume.spec.layout.protection).raise(batch);
         Ok(())
     }
 }

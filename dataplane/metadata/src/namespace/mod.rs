@@ -75,7 +75,7 @@ use self::{
     readers::Readers, sessions::Sessions, transaction::Transaction,
 };
 use crate::{
-    catalog::Catalog,
+    catalog::{Catalog, volumes::USAGE_MARK_INTERVAL},
     keys,
     records::{Inode, Totals},
 };
@@ -86,9 +86,10 @@ const IDLE_AFTER: Duration = Duration::from_secs(10);
 /// All that a volume's owner knows of the volume.
 pub struct Namespace {
     pub store: Transaction,
+    catalog: Catalog,
     volume: Volume,
     keys: keys::NamespaceKeys,
-    /// The pool map, which is read again only when a commit shows that its writer has a newer one.
+    /// The pool map as of the last commit of blobs.
     map: PoolMap,
     sessions: Sessions,
     shares: RateShares,
@@ -108,6 +109,8 @@ pub struct Namespace {
     has_unfinished: bool,
     holes: ProvenHoles,
     lately_noted: LatelyNoted,
+    /// When the volume was last marked as one whose usage has changed.
+    usage_marked: Option<Instant>,
     last_call: Instant,
 }
 
@@ -120,17 +123,19 @@ struct Edited {
 impl Namespace {
     pub async fn load(
         store: Transaction,
+        catalog: Catalog,
         volume: Volume,
-        map: PoolMap,
         grants: Arc<Mutex<CacheGrants>>,
         session_timeout: Duration,
         longest_copy_pause: Duration,
     ) -> Result<Self> {
         let keys = keys::namespace(volume.id);
+        let map = catalog.map().await?;
         let sessions = Sessions::load(&*store.engine, keys, session_timeout).await?;
         let delegation = Delegation::load(&*store.engine, &volume, session_timeout).await?;
         Ok(Self {
             store,
+            catalog,
             volume,
             keys,
             map,
@@ -148,6 +153,7 @@ impl Namespace {
             has_unfinished: true,
             holes: ProvenHoles::new(),
             lately_noted: LatelyNoted::new(),
+            usage_marked: None,
             last_call: Instant::now(),
         })
     }
@@ -178,6 +184,7 @@ impl Namespace {
     /// Forgets the operation in hand.
     fn roll_back(&mut self) {
         self.holes.roll_back();
+        self.usage_marked.take_if(|marked| *marked >= self.last_call);
         self.store.roll_back();
     }
 
@@ -188,10 +195,6 @@ impl Namespace {
     /// An inode that must exist. If it does not, ESTALE makes the kernel look its name up again.
     async fn inode(&mut self, id: InodeId) -> Result<Inode> {
         self.find_inode(id).await?.ok_or(Error::Errno(libc::ESTALE))
-    }
-
-    fn catalog(&self) -> Catalog {
-        Catalog { engine: self.store.engine.clone() }
     }
 
     fn save(&mut self, inode: &Inode) {
@@ -215,7 +218,14 @@ impl Namespace {
 
     async fn update_totals(&mut self, change: impl FnOnce(&mut Totals)) -> Result<Totals> {
         let mut totals = self.totals().await?;
+        let before = totals.usage;
         change(&mut totals);
+        if totals.usage != before
+            && self.usage_marked.is_none_or(|marked| marked.elapsed() >= USAGE_MARK_INTERVAL)
+        {
+            self.store.put(keys::with(keys::USAGE_CHANGES, self.volume.id.0), &self.volume.id);
+            self.usage_marked = Some(Instant::now());
+        }
         self.store.put(self.keys.totals(), &totals);
         Ok(totals)
     }

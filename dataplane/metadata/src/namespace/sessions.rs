@@ -17,8 +17,9 @@ use millrace_protocol::{
 };
 use tokio::time::Instant;
 
-use super::Namespace;
+use super::{Namespace, transaction::Fence};
 use crate::{
+    catalog::crashes::Crash,
     keys,
     records::{RequestSlot, Session},
 };
@@ -186,19 +187,30 @@ impl Namespace {
     /// Keeps a session alive, and returns the orphans that it has yet to release.
     pub(super) async fn heartbeat(&mut self, tenure: Tenure, released: Vec<InodeId>) -> Result<Vec<InodeId>> {
         self.sessions.check(tenure)?;
-        // Deleting a volume only fences its batches, which a client that just reads would never notice.
-        if !self.store.has_owner().await? {
-            return Err(Error::Unavailable("the volume is being deleted".into()));
-        }
+        self.check_still_owner().await?;
         self.sessions.release(tenure.session, released);
         let unanswered =
             self.sessions.orphans.iter().filter(|(_, sessions)| sessions.contains(&tenure.session));
         Ok(unanswered.map(|(inode, _)| *inode).take(ORPHANS_PER_HEARTBEAT).collect())
     }
 
-    /// Has every drive look for shards that were never committed. The number only has to differ from the last.
+    /// Deleting a volume only fences its batches, which a client that just reads would never notice. The engine is asked
+    /// only while the mirror does not show this owner.
+    async fn check_still_owner(&self) -> Result<()> {
+        let Fence { key, value } = &self.store.fence;
+        let is_known = self.catalog.known(|picture| Ok(picture.get(key).as_ref() == Some(value)));
+        if is_known == Ok(true) || self.store.engine.get(key).await?.as_ref() == Some(value) {
+            Ok(())
+        } else {
+            Err(Error::Unavailable("the volume is being deleted, or has a new owner".into()))
+        }
+    }
+
+    /// Has each drive look at the blobs that a writer sent it, which it may never have committed. The notice must be in
+    /// the same operation as the end of the writer id.
     fn note_crash(&mut self, tenure: Tenure) {
-        self.store.put(keys::LAST_CRASH.to_vec(), &(self.volume.id.0.rotate_left(32) ^ tenure.writer.0));
+        let crash = Crash { volume: self.volume.id, writer: tenure.writer };
+        self.store.put(keys::crash(crash.volume, crash.writer), &crash);
     }
 
     /// Ends a session. Its locks need no visit, since those of a session that is not live count for nothing.

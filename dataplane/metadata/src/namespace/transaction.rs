@@ -7,7 +7,7 @@
 //! keys may be read here. A read during a commit may learn that commit's writes early, which does no harm, because
 //! the batch hides those keys until the commit has ended.
 
-use std::{collections::BTreeMap, ops::Range, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, ops::Range, sync::Arc};
 
 use millrace_core::record;
 use millrace_engine::{
@@ -15,7 +15,6 @@ use millrace_engine::{
 };
 use millrace_protocol::error::{Error, Result};
 use serde::{Serialize, de::DeserializeOwned};
-use tokio::time::Instant;
 
 use super::{
     known::Known,
@@ -28,8 +27,6 @@ const KNOWN_BYTES: usize = 64 << 20;
 const WRITE_OVERHEAD_BYTES: usize = 96;
 /// A scan asks the engine for this many keys more than it needs, so that a short range becomes wholly known.
 const SCAN_AHEAD: usize = 32;
-/// How long it is enough to have seen the owner key, for `has_owner`.
-const OWNER_SEEN_FOR: Duration = Duration::from_millis(500);
 
 /// About how much of a batch a write takes.
 fn weight(key: &Key, value: &Option<Value>) -> usize {
@@ -72,6 +69,8 @@ pub struct Transaction {
     pub sequence: Sequence,
     /// The values of others' keys that the batch being built is guarded on.
     premises: Writes,
+    /// The same for the operation in hand.
+    assumed: Writes,
     operation: Writes,
     batch: Writes,
     batch_bytes: usize,
@@ -79,8 +78,6 @@ pub struct Transaction {
     pub has_read_batch: bool,
     known: Known,
     neighbours: Neighbours,
-    /// When the engine last showed that the volume has an owner key.
-    owner_seen: Instant,
 }
 
 impl Transaction {
@@ -90,13 +87,13 @@ impl Transaction {
             fence,
             sequence,
             premises: Writes::new(),
+            assumed: Writes::new(),
             operation: Writes::new(),
             batch: Writes::new(),
             batch_bytes: 0,
             has_read_batch: false,
             known: Known::new(KNOWN_BYTES),
             neighbours: Neighbours::new(),
-            owner_seen: Instant::now(),
         }
     }
 
@@ -255,19 +252,12 @@ impl Transaction {
         decode_all(merged.into_iter().take(limit).collect())
     }
 
-    /// Whether the volume had an owner key a moment ago. Each commit shows that, so a busy volume needs no read.
-    pub async fn has_owner(&mut self) -> Result<bool> {
-        if self.owner_seen.elapsed() >= OWNER_SEEN_FOR {
-            if self.engine.get(&self.fence.key).await?.is_none() {
-                return Ok(false);
-            }
-            self.owner_seen = Instant::now();
-        }
-        Ok(true)
+    pub fn put<T: Serialize>(&mut self, key: Key, value: &T) {
+        self.put_encoded(key, record::stored(value));
     }
 
-    pub fn put<T: Serialize>(&mut self, key: Key, value: &T) {
-        self.operation.insert(key, Some(record::stored(value)));
+    pub fn put_encoded(&mut self, key: Key, value: Value) {
+        self.operation.insert(key, Some(value));
     }
 
     pub fn delete(&mut self, key: Key) {
@@ -275,13 +265,8 @@ impl Transaction {
     }
 
     /// Makes the operation in hand apply only while a key that others write has this value.
-    pub async fn assume<T: Serialize>(&mut self, key: Key, value: &T) -> Result<()> {
-        let value = Some(record::stored(value));
-        if self.premises.get(&key).is_some_and(|earlier| *earlier != value) {
-            self.commit().await?;
-        }
-        self.premises.insert(key, value);
-        Ok(())
+    pub fn assume<T: Serialize>(&mut self, key: Key, value: &T) {
+        self.assumed.insert(key, Some(record::stored(value)));
     }
 
     /// How many keys the operation in hand writes.
@@ -292,6 +277,7 @@ impl Transaction {
     /// Forgets the operation in hand.
     pub fn roll_back(&mut self) {
         self.operation.clear();
+        self.assumed.clear();
     }
 
     /// Moves the operation in hand into the batch, committing the batch first if both would not fit.
@@ -300,12 +286,16 @@ impl Transaction {
             return Ok(());
         }
         let bytes: usize = self.operation.iter().map(|(key, value)| weight(key, value)).sum();
+        let is_at_odds = |(key, value)| self.premises.get(key).is_some_and(|earlier| earlier != value);
         if self.batch.len() + self.operation.len() >= MAX_BATCH_WRITES
+            || self.premises.len() + self.assumed.len() >= MAX_BATCH_WRITES / 2
+            || self.assumed.iter().any(is_at_odds)
             || self.batch_bytes + bytes > MAX_BATCH_BYTES / 2
         {
             self.commit().await?;
         }
         self.batch_bytes += bytes;
+        self.premises.append(&mut self.assumed);
         self.batch.extend(std::mem::take(&mut self.operation));
         Ok(())
     }
@@ -354,12 +344,8 @@ impl Transaction {
             Err(error) => return Err(Error::Unavailable(error.to_string())),
         }
 
-        // An operation that is still in hand goes into the next batch, and rests on them too.
-        if self.operation.is_empty() {
-            self.premises.clear();
-        }
+        self.premises.clear();
         self.batch_bytes = 0;
-        self.owner_seen = Instant::now();
         for (key, value) in std::mem::take(&mut self.batch) {
             if keys::namespace_kind(&key).is_some() {
                 self.known.learn(&key, value.as_deref());

@@ -11,7 +11,7 @@ mod gathering;
 mod rounds;
 mod takeover;
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use millrace_core::ids::VolumeId;
 use millrace_protocol::{
@@ -22,6 +22,7 @@ use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot};
 
 use self::rounds::Rounds;
+pub use self::takeover::OwnerRecord;
 use crate::{
     catalog::Catalog,
     membership::Membership,
@@ -47,6 +48,8 @@ pub struct Owner {
     pub membership: Arc<Membership>,
     pub volume: VolumeId,
     pub grants: Arc<Mutex<CacheGrants>>,
+    /// The volumes whose owner on this server stopped with work perhaps undone.
+    pub interrupted: Arc<Mutex<BTreeSet<VolumeId>>>,
     pub session_timeout: Duration,
     pub longest_copy_pause: Duration,
 }
@@ -58,7 +61,11 @@ impl Owner {
         let mut namespace = None;
         let error = match self.serve(&mut namespace, &mut queue, &mut waiting).await {
             Ok(()) => Error::Unavailable("the volume's owner went idle".into()),
-            Err(error) => error,
+            Err(error @ (Error::NoSuchVolume | Error::NotOwner(_))) => error,
+            Err(error) => {
+                self.interrupted.lock().insert(self.volume);
+                error
+            }
         };
 
         if let Some(namespace) = namespace

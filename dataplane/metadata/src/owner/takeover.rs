@@ -20,10 +20,10 @@ use crate::{
 };
 
 /// The value of a volume's owner key.
-#[derive(Serialize, Deserialize)]
-struct OwnerRecord {
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct OwnerRecord {
     #[serde(rename = "member")]
-    node: MembershipId,
+    pub node: MembershipId,
     /// Rises with each takeover, so that even the same node's earlier batches are fenced.
     #[serde(rename = "epoch")]
     owner_epoch: u64,
@@ -68,11 +68,10 @@ impl Owner {
         let sequence = Sequence { committed: engine.record(&sequence_key).await?, key: sequence_key };
         let fence = Fence { key, value: record::stored(&ownership) };
         let transaction = Transaction::new(engine.clone(), fence, sequence);
-        let map = self.catalog.map().await?;
         Namespace::load(
             transaction,
+            self.catalog.clone(),
             volume,
-            map,
             self.grants.clone(),
             self.session_timeout,
             self.longest_copy_pause,

@@ -13,11 +13,10 @@ use super::{
     session::Tenure,
 };
 use crate::{
-    dataset::cache_report::CacheReport,
     error::{Error, Result},
     inode::{Attr, Entry, Extent, Name},
     lease::Lease,
-    view::PoolView,
+    picture::News,
     volume::{Rates, Usage, Volume, VolumeInfo},
 };
 
@@ -127,12 +126,10 @@ macro_rules! replies {
 
 replies! {
     Done(()),
-    View(PoolView),
+    News(News),
     Volume(VolumeInfo),
     Volumes(Vec<VolumeInfo>),
-    Datasets(Vec<Volume>),
     Lease(Lease),
-    Caches(Vec<CacheReport>),
     Opened(Box<Opened>),
     Orphans(Vec<InodeId>),
     Attr(Attr),

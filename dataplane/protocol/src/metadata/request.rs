@@ -12,13 +12,15 @@ use super::call::Call;
 use crate::{
     dataset::{DatasetUpdate, cache_report::CacheReport},
     lease::Lease,
+    picture::{Question, Scope},
     volume::{Label, VolumeSpec},
 };
 
 /// A message to a metadata server.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Request {
-    View,
+    /// Asks for news of the keys that describe the pool.
+    Follow(Scope, Question),
     /// Makes sure that the pool has groups of this protection.
     Cover(Protection),
     /// Returns the existing volume if it has the same spec.
@@ -29,7 +31,6 @@ pub enum Request {
     FindVolume(String),
     GetVolume(VolumeId),
     ListVolumes,
-    ListDatasets,
     /// Moves a volume to the trash.
     DeleteVolume(VolumeId),
     ListTrash,
@@ -51,7 +52,6 @@ pub enum Request {
         report: CacheReport,
         lease: Option<Lease>,
     },
-    ListCaches,
     /// Exactly these targets are to be drained.
     SetDraining(BTreeSet<TargetId>),
     /// Exactly these nodes are about to be removed.

@@ -158,7 +158,7 @@ impl PoolView {
             whole
                 if whole == least_parity
                     && self.drives_down() == 0
-                    && self.incomplete.is_disjoint(&self.in_groups) =>
+                    && self.incomplete.is_disjoint(self.in_groups()) =>
             {
                 Health::Healthy
             }

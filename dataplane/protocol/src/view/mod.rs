@@ -1,12 +1,15 @@
 //! The pool as it is now: the map, and which of its drives are being served.
 //!
-//! A view is made from one reading of the catalog, and never changes by itself. Every daemon and command judges the
+//! A view is made from a [picture](crate::picture) at one instant, and never changes by itself. Every daemon and command judges the
 //! pool by the same functions of it, so they agree on what is lost, full or healthy.
 
 mod health;
 mod node_report;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::{Arc, OnceLock},
+};
 
 use millrace_core::{
     endpoint::Endpoint,
@@ -14,7 +17,6 @@ use millrace_core::{
     layout::Protection,
     pool_map::{PoolMap, reserve_bytes},
 };
-use serde::{Deserialize, Serialize};
 
 pub use self::{
     health::{Health, Room},
@@ -22,13 +24,10 @@ pub use self::{
 };
 
 /// What every daemon should know besides the map.
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Notices {
     /// The serial number of the last backup asked for.
     pub backup_wanted: u64,
-    /// Changes when a writer has died, perhaps with shards uncommitted.
-    pub last_crash: u64,
     /// About what purging the trash would free on the drives.
     pub trash_bytes: u64,
     /// The pool is short of room, and some is on its way.
@@ -38,7 +37,7 @@ pub struct Notices {
 }
 
 /// A target that is up: where it is served, and how its drive is doing.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Served {
     pub endpoint: Endpoint,
     pub disk: u64,
@@ -54,30 +53,28 @@ impl Served {
     }
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub struct PoolView {
     pub map: PoolMap,
-    #[serde(rename = "members")]
-    pub nodes: Vec<NodeReport>,
+    /// In the order of their names.
+    pub nodes: Vec<Arc<NodeReport>>,
     /// The targets that lack shards which they should have.
     pub incomplete: BTreeSet<TargetId>,
     pub notices: Notices,
     /// The nodes that are about to be removed. Their local tiers drain, and take no more.
-    #[serde(default)]
     pub leaving: BTreeSet<String>,
     /// Groups outlive the volumes that they were made for; only these protections bear on health.
     in_use: Vec<Protection>,
     served: BTreeMap<TargetId, Served>,
-    /// The targets in groups of those protections.
-    #[serde(rename = "holders")]
-    in_groups: BTreeSet<TargetId>,
+    /// The targets in groups of those protections. Finding them visits every group, and few processes need to.
+    in_groups: OnceLock<BTreeSet<TargetId>>,
 }
 
 impl PoolView {
     /// `nodes` are oldest first. A restarted node's earlier entry lingers until its lease ends.
     pub fn new(
         map: PoolMap,
-        mut nodes: Vec<NodeReport>,
+        mut nodes: Vec<Arc<NodeReport>>,
         mut incomplete: BTreeSet<TargetId>,
         in_use: Vec<Protection>,
         notices: Notices,
@@ -101,9 +98,33 @@ impl PoolView {
                 }
             }
         }
-        let groups = map.groups.iter().filter(|group| in_use.contains(&group.protection));
-        let in_groups = groups.flat_map(|group| &group.targets).copied().collect();
-        Self { map, nodes, incomplete, notices, leaving: BTreeSet::new(), in_use, served, in_groups }
+        Self {
+            map,
+            nodes,
+            incomplete,
+            notices,
+            leaving: BTreeSet::new(),
+            in_use,
+            served,
+            in_groups: OnceLock::new(),
+        }
+    }
+
+    fn in_groups(&self) -> &BTreeSet<TargetId> {
+        self.in_groups.get_or_init(|| {
+            let mut is_member = vec![false; self.map.targets.len()];
+            for group in self.map.groups.iter().filter(|group| self.in_use.contains(&group.protection)) {
+                for target in &group.targets {
+                    is_member[target.0 as usize] = true;
+                }
+            }
+            (0..).map(TargetId).zip(is_member).filter(|(_, is_member)| *is_member).map(|(id, _)| id).collect()
+        })
+    }
+
+    /// The protections that bear on health. The pool's first comes first.
+    pub fn protections_in_use(&self) -> &[Protection] {
+        &self.in_use
     }
 
     /// How a target is served, or `None` if it is down.
@@ -113,7 +134,7 @@ impl PoolView {
 
     /// Whether the target's node is running without it, so that it is rebuilt at once.
     pub fn is_lost(&self, target: TargetId) -> bool {
-        let node_is_up = |node: &str| self.nodes.iter().any(|report| report.node == node);
+        let node_is_up = |node: &str| self.nodes.binary_search_by(|report| (*report.node).cmp(node)).is_ok();
         self.served(target).is_none()
             && self.map.target(target).is_some_and(|target| node_is_up(&target.node))
     }
@@ -126,7 +147,7 @@ impl PoolView {
 
     /// Whether anything would be lost with the target.
     pub fn is_needed(&self, target: TargetId) -> bool {
-        self.in_groups.contains(&target)
+        self.in_groups().contains(&target)
     }
 
     pub fn drives_up(&self) -> usize {
@@ -135,7 +156,7 @@ impl PoolView {
 
     /// Those that are down and have been rebuilt or drained do not count.
     pub fn drives_down(&self) -> usize {
-        self.in_groups.iter().filter(|target| !self.served.contains_key(target)).count()
+        self.in_groups().iter().filter(|target| !self.served.contains_key(target)).count()
     }
 
     /// The targets that are up and may have shards of these groups, though the map no longer says so.
@@ -153,11 +174,15 @@ impl PoolView {
         // A backup may name the blobs of volumes that have all gone since.
         let parity = self.in_use.iter().map(|protection| protection.parity()).max();
         let parity = parity.or_else(|| self.map.groups.iter().map(|group| group.protection.parity()).max());
-        let mut up: Vec<_> =
-            self.map.targets.iter().filter(|target| self.served(target.id).is_some()).collect();
-        up.sort_by_key(|target| (self.served[&target.id].room_bytes() == 0, target.draining));
+        let ranked = |rank: (bool, bool)| {
+            self.map.targets.iter().filter(move |target| {
+                self.served(target.id).is_some_and(|drive| (drive.room_bytes() == 0, target.draining) == rank)
+            })
+        };
         let mut domains = BTreeSet::new();
-        up.into_iter()
+        [(false, false), (false, true), (true, false), (true, true)]
+            .into_iter()
+            .flat_map(ranked)
             .filter(|target| domains.insert(&target.domain))
             .take(parity.map_or(0, |parity| usize::from(parity) + 1))
             .map(|target| target.id)

@@ -5,6 +5,7 @@ use std::{collections::BTreeSet, net::SocketAddr};
 use millrace_core::{
     endpoint::Endpoint,
     ids::{GroupId, TargetId},
+    pool_map::reserve_bytes,
 };
 use serde::{Deserialize, Serialize};
 
@@ -30,6 +31,9 @@ pub struct Activity {
     /// The groups that it is leaving or has lately left, and may still have shards of.
     #[serde(default)]
     pub left_groups: BTreeSet<GroupId>,
+    /// The log of its backup has grown long beside the full copy.
+    #[serde(default)]
+    pub has_long_log: bool,
 }
 
 /// Tells backups of metadata apart. A later one is greater.
@@ -75,4 +79,21 @@ pub struct NodeReport {
     /// How its last check of the archive went.
     #[serde(default)]
     pub archive: Option<Result<(), String>>,
+}
+
+impl NodeReport {
+    /// The report without the figures that change whenever the pool is used, and that can wait. Free space counts
+    /// only on a drive that is running short of it.
+    pub fn outline(&self) -> Self {
+        let mut outline = self.clone();
+        for drive in &mut outline.drives {
+            if let DriveState::Up { capacity_bytes, free_bytes, activity, .. } = &mut drive.state {
+                let reserve = reserve_bytes(*capacity_bytes);
+                *free_bytes = (*free_bytes).min(16 * reserve) / (reserve / 8);
+                activity.is_busy = false;
+                activity.copied = (0, 0);
+            }
+        }
+        outline
+    }
 }

@@ -14,7 +14,7 @@ use futures::{StreamExt, stream};
 use millrace_client::{error::Error as ClientError, fs::FileSystem};
 use millrace_core::ids::{InodeId, VolumeId};
 use millrace_metadata::archive::Archive;
-use millrace_protocol::{error::Error as MetadataError, metadata::ARCHIVER, volume::VolumeInfo};
+use millrace_protocol::{error::Error as MetadataError, metadata::ARCHIVER, volume::Volume};
 use millrace_telemetry::metrics::Counter;
 use tokio::time::Instant;
 
@@ -37,9 +37,9 @@ pub(crate) type DueVolumes = BTreeMap<VolumeId, Instant>;
 impl Archiver<'_> {
     /// Makes a pass over each archived volume that is due.
     pub async fn move_due(&self, due: &mut DueVolumes) -> Result<()> {
-        let volumes = self.catalog.volumes().await?;
+        let volumes = self.catalog.known_volumes()?;
         due.retain(|_, at| *at > Instant::now());
-        for VolumeInfo { volume, .. } in volumes {
+        for volume in volumes.into_iter().filter(Volume::exists) {
             let Some(unused_s) = volume.spec.tiers.archive_after_s else { continue };
             if due.contains_key(&volume.id) {
                 continue;

@@ -106,7 +106,7 @@ pub async fn run(
 
     let scratch = destination.join(SCRATCH);
     fs::create_dir(&scratch)?;
-    let catalog = Catalog { engine: Arc::new(Embedded::open(&scratch.join("metadata.redb"))?) };
+    let catalog = Catalog::new(Arc::new(Embedded::open(&scratch.join("metadata.redb"))?));
     let archive = Archive { store, pool };
 
     let mut salvage = Salvage { archive, catalog, outcome: Outcome::default(), left_out };

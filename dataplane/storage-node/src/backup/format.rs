@@ -12,8 +12,8 @@ use std::io;
 use futures::{Stream, StreamExt, stream};
 use millrace_core::{clock::unix_seconds, pool_map::PoolMap};
 use millrace_engine::{Changes, Key, MAX_BATCH_BYTES, Position, Value, Writes};
-use millrace_metadata::catalog::restore::{Cut, map_in};
-use millrace_protocol::view::Stamp;
+use millrace_metadata::catalog::restore::{Cut, is_of_map};
+use millrace_protocol::{picture::Picture, view::Stamp};
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
@@ -63,24 +63,34 @@ fn writes_of(page: Page) -> Writes {
     page.into_iter().map(|(key, value)| (key.into_vec(), value.map(ByteBuf::into_vec))).collect()
 }
 
+/// A log this short is never long, so that what a backup itself changes calls for no other.
+const SHORT_LOG_BYTES: u64 = 16 << 10;
+
 /// A backup that is being added to. After an error it is as it was before the call.
 pub(super) struct Writer {
     pub stamp: Stamp,
     name: String,
     end: u64,
+    /// How much of the file is the full copy.
+    copied_bytes: u64,
 }
 
 impl Writer {
     /// Begins a draft. The drive's earlier backup stays until `finish`.
     pub async fn begin(files: &dyn Files, stamp: Stamp) -> io::Result<Self> {
-        let mut writer = Self { stamp, name: draft_of(FILE), end: 0 };
+        let mut writer = Self { stamp, name: draft_of(FILE), end: 0, copied_bytes: 0 };
         writer.append(files, [MAGIC, &framed(&stamp)].concat()).await?;
         Ok(writer)
     }
 
     /// Goes on with the backup that `summary` describes. Whatever follows its last whole entry is overwritten.
     pub fn resume(summary: &Summary) -> Self {
-        Self { stamp: summary.stamp, name: FILE.into(), end: summary.end }
+        Self { stamp: summary.stamp, name: FILE.into(), end: summary.end, copied_bytes: summary.copied_bytes }
+    }
+
+    /// Whether the log has grown enough for a new full copy to be worth its cost.
+    pub fn has_long_log(&self) -> bool {
+        self.end - self.copied_bytes > SHORT_LOG_BYTES.max(self.copied_bytes / 2)
     }
 
     async fn append(&mut self, files: &dyn Files, bytes: Vec<u8>) -> io::Result<()> {
@@ -103,7 +113,10 @@ impl Writer {
     /// Appends a page of the full copy, without flushing it.
     pub async fn copy(&mut self, files: &dyn Files, page: Vec<(Key, Value)>) -> io::Result<()> {
         let entries = page.into_iter().map(|(key, value)| (key, Some(value)));
-        self.append(files, framed_pages(entries, Record::Copied)).await
+        let start = self.end;
+        self.append(files, framed_pages(entries, Record::Copied)).await?;
+        self.copied_bytes += self.end - start;
+        Ok(())
     }
 
     /// Appends a log entry, durably.
@@ -163,10 +176,33 @@ pub struct Summary {
     pub cut: Cut,
     /// Where its log ends in the engine's history, if it has one.
     pub position: Option<Position>,
-    /// The latest pool map in it.
+    /// The pool map as of its last entry.
     pub map: Option<PoolMap>,
     /// The offset at which its last whole log entry ends.
     end: u64,
+    copied_bytes: u64,
+}
+
+/// The records of the pool map that a backup has.
+#[derive(Default)]
+struct MapRecords {
+    copied: Writes,
+    logged: Writes,
+    /// Those of a log entry whose end has not been read.
+    unfinished: Writes,
+}
+
+impl MapRecords {
+    fn into_map(mut self) -> Option<PoolMap> {
+        self.copied.append(&mut self.logged);
+        let entries = self.copied.into_iter().filter_map(|(key, value)| Some((key, value?)));
+        Picture::of(entries, false).map().ok().flatten()
+    }
+}
+
+fn map_writes(mut page: Page) -> Writes {
+    page.retain(|(key, _)| is_of_map(key));
+    writes_of(page)
 }
 
 /// Reads the drive's backup through. It fails unless the backup can be restored.
@@ -174,24 +210,33 @@ pub async fn verify(files: &dyn Files) -> io::Result<Summary> {
     let mut records = Records::open(files).await?;
     let stamp = records.stamp;
     let cut = Cut { incarnation: stamp.incarnation, barrier: 0, serial: stamp.serial, unix_s: stamp.unix_s };
-    let mut summary = Summary { stamp, cut, position: None, map: None, end: 0 };
+    let mut summary = Summary { stamp, cut, position: None, map: None, end: 0, copied_bytes: 0 };
+    let mut map = MapRecords::default();
     let mut is_whole = false;
 
     loop {
+        let start = records.reader.offset;
+        // A page counts only once the record that ends its entry has been read.
         match records.next().await {
-            Ok(Record::Copied(page) | Record::Changed(page)) => {
-                let maps = summary.map.into_iter().chain(map_in(&writes_of(page)));
-                summary.map = maps.max_by_key(PoolMap::edition);
-                // A page counts only once the record that ends its entry has been read.
+            Ok(Record::Copied(page)) => {
+                map.copied.extend(map_writes(page));
+                summary.copied_bytes += records.reader.offset - start;
+                continue;
+            }
+            Ok(Record::Changed(page)) => {
+                map.unfinished.extend(map_writes(page));
                 continue;
             }
             Ok(Record::Logged { until, barrier, unix_s }) => {
+                map.logged.append(&mut map.unfinished);
                 summary.position = Some(until);
                 summary.cut = Cut { barrier, unix_s, ..cut };
             }
             Ok(Record::Whole) => is_whole = true,
             // This is the end of the file, or a torn entry.
-            Err(error) if is_whole && error.kind() == io::ErrorKind::InvalidData => return Ok(summary),
+            Err(error) if is_whole && error.kind() == io::ErrorKind::InvalidData => {
+                return Ok(Summary { map: map.into_map(), ..summary });
+            }
             Err(error) => return Err(error),
         }
         summary.end = records.reader.offset;

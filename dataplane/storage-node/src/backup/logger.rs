@@ -146,6 +146,8 @@ impl Logger {
                 self.remove_draft_file().await;
             }
             self.activity.lock().is_logging = is_logging;
+            self.activity.lock().has_long_log =
+                is_logging && state.current.as_ref().is_some_and(Writer::has_long_log);
 
             if let Err(error) = self.advance_witness(&mut state).await {
                 tracing::debug!(target = %self.target, "cannot advance the drive's witness: {error:#}");

@@ -93,9 +93,6 @@ impl Drives {
             if saved.as_ref().is_some_and(|saved| map.predates(saved)) {
                 return Ok(Entry::OldMetadata);
             }
-            if map.targets.iter().any(|target| target.drive == id) {
-                map.epoch += 1;
-            }
             let target = map.admit(id, (&self.node, &path.to_string_lossy()), &domain, usage.capacity_bytes);
             Ok(Entry::Made { target, map: map.clone() })
         };

@@ -109,7 +109,7 @@ mod tests {
     #[tokio::test]
     async fn one_node_has_a_disk_that_two_see_until_it_is_detached_from_that_node() {
         let dir = tempfile::tempdir().unwrap();
-        let catalog = Catalog { engine: Arc::new(Embedded::open(&dir.path().join("db")).unwrap()) };
+        let catalog = Catalog::new(Arc::new(Embedded::open(&dir.path().join("db")).unwrap()));
         let mut superblock = [0; 4096];
         superblock[..4].copy_from_slice(b"XFSB");
         superblock[108..][..probe::XFS_LABEL.len()].copy_from_slice(probe::XFS_LABEL.as_bytes());

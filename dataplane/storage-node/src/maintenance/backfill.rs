@@ -29,7 +29,7 @@ use millrace_metadata::catalog::queues::List;
 use millrace_protocol::view::PoolView;
 use tokio::time::Instant;
 
-use super::{BLOBS_PER_TURN, Backlog, IDLE_INTERVAL, Maintenance, rebuild::IfSound};
+use super::{BLOBS_PER_TURN, Backlog, IDLE_INTERVAL, Maintenance, holdings::Holdings, rebuild::IfSound};
 
 /// With this many failed blobs, a backfill stops to try them again before it goes on.
 const MAX_FAILED: usize = 65_536;
@@ -134,8 +134,13 @@ impl Backfill {
 }
 
 impl Maintenance {
-    pub(super) async fn backfill(&self, backfills: &mut Backfills, view: &PoolView) -> Result<Backlog> {
-        let mut moves = self.incoming_moves(&view.map);
+    pub(super) async fn backfill(
+        &self,
+        backfills: &mut Backfills,
+        view: &PoolView,
+        holdings: &Holdings,
+    ) -> Result<Backlog> {
+        let mut moves = self.incoming_moves(holdings);
         self.track(backfills, &moves).await?;
         self.report_progress(backfills);
 
@@ -161,9 +166,9 @@ impl Maintenance {
         Ok(Backlog::More)
     }
 
-    fn incoming_moves<'a>(&self, map: &'a PoolMap) -> Vec<Incoming<'a>> {
+    fn incoming_moves<'a>(&self, holdings: &'a Holdings) -> Vec<Incoming<'a>> {
         let all =
-            map.groups.iter().flat_map(|group| group.moves.iter().map(move |&step| Incoming { group, step }));
+            holdings.groups().flat_map(|group| group.moves.iter().map(move |&step| Incoming { group, step }));
         all.filter(|incoming| incoming.step.to == self.target).collect()
     }
 
@@ -225,7 +230,7 @@ impl Maintenance {
         let are_lost = !may_recover && backfill.has_failed_again();
         if lost == LostBlobs::ListForRepair && are_lost && backfill.failed.len() < MAX_FAILED {
             for blobs in backfill.failed.chunks(BLOBS_PER_TURN) {
-                self.catalog.enlist(List::Repairs(self.target), blobs).await?;
+                self.catalog.list_repairs(self.target, blobs).await?;
             }
             return Ok(Completion::Finished);
         }

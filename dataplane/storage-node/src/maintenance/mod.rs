@@ -6,15 +6,20 @@
 //! | [`repair`] | rewrites the shards that are known to be missing or corrupt |
 //! | [`backfill`] | carries out the moves that lead to the drive |
 //! | [`sweep`] | finds what the drive has and should not have |
+//! | [`crashes`] | finds what a writer that crashed had sent the drive, and never committed |
 //! | [`orphans`] | deletes what the sweep set aside, after a grace period |
 //! | [`scrub`] | verifies what the drive should have |
 //!
 //! The tasks take short [`turns`], so none can undo another, and nobody else deletes or overwrites on the drive. A
 //! paused or deposed manager therefore cannot harm it. Every decision rests on records that were read within the same
 //! turn, and on a map that was read after them. The cost is that one slow turn delays all of the drive's other tasks.
+//!
+//! A task that has nothing to do asks the engine nothing. It looks only at the node's mirror.
 
 mod backfill;
+mod crashes;
 mod garbage;
+mod holdings;
 mod orphans;
 mod rebuild;
 mod repair;

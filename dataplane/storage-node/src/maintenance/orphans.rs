@@ -26,22 +26,28 @@ const PASS_INTERVAL: Duration = Duration::from_secs(60);
 pub(super) struct Expiry {
     after: Option<BlobId>,
     resting_until: Option<Instant>,
+    /// Whether the list is known to be empty. Only this drive's own tasks add to it.
+    pub is_list_empty: bool,
 }
 
 impl Maintenance {
     /// Looks at one page of the drive's orphans, and deletes those whose grace period is over.
     pub(super) async fn delete_expired_orphans(&self, state: &mut Expiry) -> Result<Backlog> {
-        if state.resting_until.is_some_and(|until| until > Instant::now()) {
+        if state.is_list_empty || state.resting_until.is_some_and(|until| until > Instant::now()) {
             return Ok(Backlog::Empty);
         }
 
         let location = Location::Drive(self.target);
         let grace = self.timing.trash_retention;
-        let expired = self.catalog.expired_orphans(self.pool, location, grace, state.after).await?;
+        let expired = self
+            .catalog
+            .expired_orphans(self.pool, location, grace, self.timing.backup_interval, state.after)
+            .await?;
         self.drive.remove(&expired.blobs).await?;
         self.catalog.forget_orphans(location, &expired.blobs).await?;
 
         let has_ended = expired.last.is_none();
+        state.is_list_empty = expired.is_empty && state.after.is_none();
         state.after = expired.last;
         state.resting_until = has_ended.then(|| Instant::now() + PASS_INTERVAL.min(grace));
         Ok(Backlog::more_if(!has_ended))

@@ -53,7 +53,7 @@ impl Maintenance {
         for not_reached in &damaged[rebuilt.count..] {
             self.drive.note_damage(*not_reached);
         }
-        self.catalog.enlist(List::Repairs(self.target), &rebuilt.failed).await?;
+        self.catalog.list_repairs(self.target, &rebuilt.failed).await?;
         Ok(Backlog::More)
     }
 
@@ -66,7 +66,7 @@ impl Maintenance {
         let reached = &blobs[..rebuilt.count];
         let whole: Vec<BlobId> =
             reached.iter().copied().filter(|blob| !rebuilt.failed.contains(blob)).collect();
-        self.catalog.strike(list, &whole).await?;
+        self.catalog.strike_repairs(self.target, &whole).await?;
         state.after = reached.last().copied();
         if let Some(reason) = rebuilt.stuck_reason() {
             state.has_failures = true;

@@ -11,11 +11,10 @@ use millrace_core::{
     ids::{BlobId, GroupId},
 };
 use millrace_metadata::catalog::queues::{List, Scrub};
-use millrace_protocol::view::PoolView;
 use millrace_telemetry::metrics::Counter;
 use tokio::time::Instant;
 
-use super::{BLOBS_PER_TURN, Backlog, Maintenance, rebuild::IfSound};
+use super::{BLOBS_PER_TURN, Backlog, Maintenance, holdings::Holdings, rebuild::IfSound};
 
 /// How often a scrub saves its progress.
 const SAVE_INTERVAL: Duration = Duration::from_secs(60);
@@ -32,7 +31,7 @@ pub(super) struct Scrubber {
 
 impl Maintenance {
     /// Takes one turn of the scrub. `state` is `None` until it has been loaded from the metadata.
-    pub(super) async fn scrub(&self, state: &mut Option<Scrubber>, view: &PoolView) -> Result<Backlog> {
+    pub(super) async fn scrub(&self, state: &mut Option<Scrubber>, holdings: &Holdings) -> Result<Backlog> {
         let state = match state {
             Some(state) => state,
             None => state.insert(self.load_scrubber().await?),
@@ -45,7 +44,7 @@ impl Maintenance {
             return Ok(Backlog::More);
         };
 
-        let mut remaining = view.map.groups.iter().skip(group.0 as usize);
+        let mut remaining = holdings.groups().skip_while(|held| held.id < group);
         let Some(next) = remaining.find(|group| group.targets.contains(&self.target)) else {
             *state = self.begin_rest().await?;
             self.activity.lock().is_unverified = false;
@@ -90,7 +89,7 @@ impl Maintenance {
         }
 
         let rebuilt = self.rebuild(&blobs, Some(group), IfSound::Leave).await?;
-        self.catalog.enlist(List::Repairs(self.target), &rebuilt.failed).await?;
+        self.catalog.list_repairs(self.target, &rebuilt.failed).await?;
         Ok(Scrub::Checking { group, after: Some(blobs[rebuilt.count - 1]) })
     }
 }

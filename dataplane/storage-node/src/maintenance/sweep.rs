@@ -1,6 +1,6 @@
 //! Finding what the drive has and should not have, by listing its files.
 //!
-//! A pass runs in each sweep interval, and sooner after a client has crashed or the drive has left a group. It deletes
+//! A pass runs in each sweep interval, and sooner after the drive has left a group. It deletes
 //! the copies that a move left behind. It never deletes a blob that has no record: it only sets that aside, for
 //! [`super::orphans`].
 //!
@@ -18,7 +18,7 @@ use std::{collections::BTreeSet, mem, time::Duration};
 use anyhow::{Result, ensure};
 use millrace_core::{
     blob::Blob,
-    ids::{BlobId, GroupId},
+    ids::BlobId,
     pool_map::{Edition, Group, PoolMap},
 };
 use millrace_metadata::catalog::orphans::{Location, Standing};
@@ -27,39 +27,32 @@ use millrace_target::backend::FOLDERS;
 use millrace_telemetry::metrics::Counter;
 use tokio::time::Instant;
 
-use super::{BLOBS_PER_TURN, Backlog, Maintenance};
+use super::{
+    BLOBS_PER_TURN, Backlog, Maintenance,
+    holdings::{Holdings, Position},
+};
 use crate::backup;
 
 /// Garbage that a pass found with no record may be sorted this much later.
 const SORTED_WITHIN: Duration = Duration::from_secs(30);
 /// However often a sweep is wanted, it rests this many times as long as it worked, and so takes a tenth of the time.
 const REST_FACTOR: u32 = 9;
+/// A large map is saved less often, unless a deletion needs that. The backups log every change to it.
+const SAVING_REST_PER_GROUP: Duration = Duration::from_millis(2);
 
 static SWEPT: Counter<1> =
     Counter::new("storage_swept_blobs", "Blobs with shards that a drive should not have had", ["kind"]);
 
-/// A position that the drive has in a group, or is being given.
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
-struct Position {
-    group: GroupId,
-    index: usize,
-}
-
-/// The facts about the pool of which any change may have made new orphans.
-#[derive(Default, PartialEq)]
-struct OrphanCauses {
-    last_crash: u64,
-    sweeps_from: u32,
-}
-
 /// What the sweep remembers between its turns.
 #[derive(Default)]
 pub(super) struct Sweep {
-    /// The drive's positions, and the causes of orphans, at the last turn.
+    /// The drive's positions, and the first incarnation that is swept, at the last turn.
     positions: BTreeSet<Position>,
-    orphan_causes: OrphanCauses,
+    sweeps_from: u32,
+    /// Whether orphans may have been listed since this was last reset.
+    pub has_set_aside: bool,
     /// Whether something calls for a pass before the sweep interval is over.
-    is_wanted: bool,
+    pub is_wanted: bool,
     /// Whether the last pass left blobs alone because they await repair.
     has_waiting_copies: bool,
     /// When the last pass ended.
@@ -73,6 +66,7 @@ pub(super) struct Sweep {
     waited: Duration,
     /// The last map that the sweep saved on the drive.
     saved_edition: Edition,
+    saved_at: Option<Instant>,
     /// The last map that the backups are known to have.
     backed_up_edition: Edition,
 }
@@ -83,13 +77,11 @@ impl Sweep {
     }
 
     /// Asks for a pass if the pool has changed in a way that may have left something on the drive.
-    fn notice_changes(&mut self, view: &PoolView, positions: BTreeSet<Position>) {
-        let orphan_causes =
-            OrphanCauses { last_crash: view.notices.last_crash, sweeps_from: view.map.sweeps_from };
-        let has_left_a_position = !self.positions.is_subset(&positions);
-        self.is_wanted |= has_left_a_position || self.orphan_causes != orphan_causes;
-        self.positions = positions;
-        self.orphan_causes = orphan_causes;
+    fn notice_changes(&mut self, view: &PoolView, positions: &BTreeSet<Position>) {
+        let has_left_a_position = !self.positions.is_subset(positions);
+        self.is_wanted |= has_left_a_position || self.sweeps_from != view.map.sweeps_from;
+        self.positions.clone_from(positions);
+        self.sweeps_from = view.map.sweeps_from;
 
         if view.incomplete.is_empty() && !self.is_in_pass() {
             self.is_wanted |= mem::take(&mut self.has_waiting_copies);
@@ -132,18 +124,29 @@ impl Verdict {
 }
 
 impl Maintenance {
-    pub(super) async fn sweep(&self, state: &mut Sweep, view: &PoolView) -> Result<Backlog> {
+    pub(super) async fn sweep(
+        &self,
+        state: &mut Sweep,
+        view: &PoolView,
+        holdings: &Holdings,
+    ) -> Result<Backlog> {
+        let rest = SAVING_REST_PER_GROUP * view.map.groups.len() as u32;
+        let is_due =
+            holdings.edition > state.saved_edition && state.saved_at.is_none_or(|at| at.elapsed() >= rest);
         // A full drive cannot save the map, and must still be swept.
-        let saved = self.save_map(state, &view.map).await;
+        let saved = if is_due { self.save_map(state, &view.map).await } else { Ok(()) };
 
-        let positions = self.positions(&view.map);
-        self.report_left_groups(state, view, &positions);
-        state.notice_changes(view, positions);
+        self.report_left_groups(state, holdings);
+        state.notice_changes(view, &holdings.positions);
 
         if state.is_in_pass() {
             return self.continue_pass(state).await;
         }
         state.begin_pass_if_due(self.timing.sweep_interval);
+        if state.is_in_pass() {
+            // The pass puts back those that may still be committed.
+            self.drive.unsettled.clear();
+        }
         saved?;
         Ok(Backlog::more_if(state.is_in_pass()))
     }
@@ -153,19 +156,14 @@ impl Maintenance {
         if map.pool == self.pool && map.edition() > state.saved_edition {
             backup::save_map(&*self.files, map).await?;
             state.saved_edition = map.edition();
+            state.saved_at = Some(Instant::now());
         }
         Ok(())
     }
 
-    fn positions(&self, map: &PoolMap) -> BTreeSet<Position> {
-        let position =
-            |group: &Group| Some(Position { group: group.id, index: group.position_of(self.target)? });
-        map.groups.iter().filter_map(position).collect()
-    }
-
     /// Tells the manager which groups' garbage the drive may have, besides that of the groups that it is in. A blob
     /// that is deleted before its old copy has been swept would otherwise wait here as an orphan.
-    fn report_left_groups(&self, state: &Sweep, view: &PoolView, positions: &BTreeSet<Position>) {
+    fn report_left_groups(&self, state: &Sweep, holdings: &Holdings) {
         let is_leaving = |group: &&Group| {
             group.moves.iter().any(|step| group.targets[usize::from(step.position)] == self.target)
         };
@@ -177,8 +175,8 @@ impl Maintenance {
         if is_swept {
             left_groups.clear();
         }
-        left_groups.extend(view.map.groups.iter().filter(is_leaving).map(|group| group.id));
-        left_groups.extend(state.positions.difference(positions).map(|position| position.group));
+        left_groups.extend(holdings.groups().filter(is_leaving).map(|group| group.id));
+        left_groups.extend(state.positions.difference(&holdings.positions).map(|position| position.group));
     }
 
     /// Sweeps the next few files, or ends the pass if there are none.
@@ -205,7 +203,8 @@ impl Maintenance {
 
     async fn sweep_blobs(&self, state: &mut Sweep, blobs: &[BlobId]) -> Result<()> {
         let (standings, map) = self.catalog.standings(self.pool, blobs).await?;
-        ensure!(map.edition() >= state.saved_edition, "the metadata has gone back to an old copy");
+        let edition = map.edition();
+        ensure!(edition >= state.saved_edition, "the metadata has gone back to an old copy");
         // This is read after the map, since a rebuild lists what it leaves out before it ends.
         let awaiting_repair = self.catalog.awaiting_repair(blobs).await?;
 
@@ -213,7 +212,7 @@ impl Maintenance {
         let mut moved = Vec::new();
         for (&id, standing) in blobs.iter().zip(standings) {
             match standing {
-                Standing::Unknown => {}
+                Standing::Unknown => self.drive.unsettled.note(id),
                 Standing::Orphan => orphans.push(id),
                 Standing::Recorded(blob) if awaiting_repair.contains(&id) => {
                     let is_handed_back = self.hand_back(&blob, &map).await;
@@ -221,7 +220,7 @@ impl Maintenance {
                     state.has_waiting_copies = true;
                 }
                 Standing::Recorded(blob) => {
-                    let had_moved_shards = match self.judge(state, &blob, &map).await? {
+                    let had_moved_shards = match self.judge(state, &blob, &map, edition).await? {
                         Verdict::DeleteFile => {
                             moved.push(id);
                             true
@@ -233,23 +232,35 @@ impl Maintenance {
             }
         }
 
-        let count = self.catalog.set_aside(Location::Drive(self.target), &orphans).await?;
-        SWEPT.with(["orphan"]).inc_by(count as u64);
+        self.set_aside(state, &orphans).await?;
         Ok(self.drive.remove(&moved).await?)
     }
 
+    pub(super) async fn set_aside(&self, state: &mut Sweep, orphans: &[BlobId]) -> Result<()> {
+        state.has_set_aside |= !orphans.is_empty();
+        let count = self.catalog.set_aside(Location::Drive(self.target), orphans).await?;
+        SWEPT.with(["orphan"]).inc_by(count as u64);
+        Ok(())
+    }
+
     /// Decides which of a blob's shards go. If any stripe's does, the map is saved and backed up before this returns.
-    async fn judge(&self, state: &mut Sweep, blob: &Blob, map: &PoolMap) -> Result<Verdict> {
+    async fn judge(
+        &self,
+        state: &mut Sweep,
+        blob: &Blob,
+        map: &PoolMap,
+        edition: Edition,
+    ) -> Result<Verdict> {
         let wanted_stripes: BTreeSet<u32> =
             blob.shards_on(map, self.target).iter().map(|shard| shard.stripe).collect();
 
         let has_unwanted_stripes = wanted_stripes.len() < blob.stripe_count() as usize;
-        if has_unwanted_stripes && map.edition() > state.backed_up_edition {
+        if has_unwanted_stripes && edition > state.backed_up_edition {
             self.save_map(state, map).await?;
             let began = Instant::now();
             self.catalog.await_backups(self.pool).await?;
             state.waited += began.elapsed();
-            state.backed_up_edition = map.edition();
+            state.backed_up_edition = edition;
         }
         Ok(Verdict::of(blob, &wanted_stripes))
     }

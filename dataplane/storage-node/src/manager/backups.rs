@@ -1,4 +1,6 @@
-//! Asking the backup drives for full backups of the metadata, at a pace that suits its size.
+//! Asking the backup drives for full backups of the metadata, at a pace that suits its size and its changes.
+//!
+//! A backup's log keeps it current. A new full copy only shortens the log, and replaces bytes that may have rotted.
 
 use anyhow::Result;
 use millrace_core::pool_map::PoolMap;
@@ -13,6 +15,8 @@ const REST_FACTOR: u32 = 20;
 const MAX_REST_INTERVALS: u32 = 12;
 /// How many backup intervals to wait for a backup that no drive has finished, before asking again.
 const TIMEOUT_INTERVALS: u32 = 6;
+/// After this many backup intervals a backup is made afresh, however little has changed.
+const MAX_AGE_INTERVALS: u32 = 288;
 
 impl Manager {
     /// Asks for a full backup, waits for it, and rests until the next is due.
@@ -42,6 +46,11 @@ impl Manager {
         }
 
         sleep((REST_FACTOR * began.elapsed()).clamp(interval, MAX_REST_INTERVALS * interval)).await;
+        while began.elapsed() < MAX_AGE_INTERVALS * interval
+            && !self.client.view().activities().any(|drive| drive.has_long_log)
+        {
+            sleep(POLL_INTERVAL).await;
+        }
         Ok(())
     }
 

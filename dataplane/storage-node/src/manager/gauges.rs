@@ -110,7 +110,7 @@ fn troubled_drive_series(view: &PoolView) -> Series<3> {
     troubled.map(|drive| ([drive.node, drive.path, format!("{:?}", drive.state)], 1.0)).collect()
 }
 
-/// Sets the gauges of these volumes, apart from snapshots, and withdraws those of all others.
+/// Sets the gauges of these volumes, and withdraws those of all others.
 pub(super) fn set_volumes(volumes: &[VolumeInfo]) {
     USED.replace(volume_series(volumes, |usage| Some(usage.stored_bytes)));
     QUOTA.replace(volume_series(volumes, |usage| usage.quota_bytes));
@@ -118,6 +118,8 @@ pub(super) fn set_volumes(volumes: &[VolumeInfo]) {
 }
 
 fn volume_series(volumes: &[VolumeInfo], value: fn(&Usage) -> Option<u64>) -> Series<1> {
-    let volumes = volumes.iter().filter(|info| !info.volume.is_snapshot());
-    volumes.filter_map(|info| Some(([info.volume.spec.name.clone()], value(&info.usage)? as f64))).collect()
+    volumes
+        .iter()
+        .filter_map(|info| Some(([info.volume.spec.name.clone()], value(&info.usage)? as f64)))
+        .collect()
 }

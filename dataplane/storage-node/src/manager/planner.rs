@@ -2,6 +2,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    sync::Arc,
     time::Duration,
 };
 
@@ -28,6 +29,8 @@ pub(super) struct Planner {
     down_since: BTreeMap<TargetId, Instant>,
     rooms: BTreeMap<TargetId, Room>,
     settled: Option<Settled>,
+    /// The view that the gauges show.
+    gauged: Option<Arc<PoolView>>,
 }
 
 /// The inputs of the last round, if that round changed nothing. They need not be planned again.
@@ -38,13 +41,25 @@ struct Settled {
 
 impl Planner {
     pub fn new(rebuild_delay: Duration) -> Self {
-        Self { rebuild_delay, down_since: BTreeMap::new(), rooms: BTreeMap::new(), settled: None }
+        Self {
+            rebuild_delay,
+            down_since: BTreeMap::new(),
+            rooms: BTreeMap::new(),
+            settled: None,
+            gauged: None,
+        }
     }
 
     /// Plans one round. It also sets the pool's gauges, from the view that it reads.
     pub async fn plan(&mut self, catalog: &Catalog) -> Result<()> {
-        let view = catalog.view().await;
-        gauges::set_pool(view.as_ref().ok());
+        let view = catalog.known_view();
+        if !view
+            .as_ref()
+            .is_ok_and(|view| self.gauged.as_ref().is_some_and(|gauged| Arc::ptr_eq(gauged, view)))
+        {
+            self.gauged = view.clone().ok();
+            gauges::set_pool(self.gauged.as_deref());
+        }
         let view = view?;
 
         for narrow in view.missing_narrowings() {

@@ -12,13 +12,13 @@
 //! | A drive's lists of orphans and deletions | The drive is down, and the pool does not need it. |
 //! | A drive's list of repairs | The drive is also in no group. |
 
-use std::time::Duration;
+use std::{collections::BTreeMap, time::Duration};
 
 use anyhow::Result;
 use millrace_core::{clock::unix_seconds, ids::TargetId};
 use millrace_dataset::store;
-use millrace_metadata::catalog::{orphans::Location, queues::List};
-use millrace_protocol::{dataset::DatasetUpdate, volume::Volume};
+use millrace_metadata::catalog::{orphans::Location, queues::List, trash::TrashSizes};
+use millrace_protocol::{dataset::DatasetUpdate, view::PoolView, volume::Volume};
 use tokio::time::Instant;
 
 use super::Manager;
@@ -28,6 +28,14 @@ const DRIVES_REPORT_WITHIN: Duration = Duration::from_secs(3);
 /// How late the engine reports the space that has been freed.
 const ENGINE_REPORTS_WITHIN: Duration = Duration::from_secs(150);
 const BLOBS_PER_PAGE: usize = 1024;
+
+/// What emptying the trash remembers between rounds.
+#[derive(Default)]
+pub(super) struct Trash {
+    /// Since when the pool has been short of room with nothing being freed.
+    short_since: Option<Instant>,
+    sizes: TrashSizes,
+}
 
 impl Manager {
     /// Purges deleted volumes, and sorts garbage into each target's list of deletions, until neither is left.
@@ -43,10 +51,9 @@ impl Manager {
     }
 
     /// Purges the volumes whose time in the trash is over, and the oldest one if the pool needs the room.
-    /// `short_since` is since when the pool has been short of room with nothing being freed.
-    pub(super) async fn empty_trash(&self, short_since: &mut Option<Instant>) -> Result<()> {
-        let view = self.client.view();
-        let Some(oldest) = self.catalog.tend_trash(&view).await? else {
+    pub(super) async fn empty_trash(&self, Trash { short_since, sizes }: &mut Trash) -> Result<()> {
+        let view = self.catalog.known_view()?;
+        let Some(oldest) = self.catalog.tend_trash(&view, sizes).await? else {
             *short_since = None;
             return Ok(());
         };
@@ -63,8 +70,16 @@ impl Manager {
 
     /// Ends the reprieve of revisions whose time is up, and removes the files of those that are retired.
     pub(super) async fn remove_old_revisions(&self) -> Result<()> {
-        for Volume { id, spec, dataset, .. } in self.catalog.datasets().await? {
+        for known in self.catalog.known_volumes()?.into_iter().filter(Volume::exists) {
             let now_s = unix_seconds();
+            if known.dataset.retired.is_empty()
+                && known.dataset.spared.values().all(|until_s| *until_s > now_s)
+            {
+                continue;
+            }
+            let Some(Volume { id, spec, dataset, .. }) = self.catalog.dataset(known.id).await? else {
+                continue;
+            };
             // With no claim of its own, a Dataset is on its way to the trash or back, and keeps all that it has.
             let has_own_claim = dataset.claim(&spec.name).is_some();
             if has_own_claim && dataset.spared.values().any(|until_s| *until_s <= now_s) {
@@ -81,29 +96,44 @@ impl Manager {
     }
 
     /// Drops the lists of drives that are down and not needed. Should one return, its first sweep finds what it has.
-    pub(super) async fn forget_retired_drives(&self) -> Result<()> {
+    /// `done` has those that were dropped earlier, each with the serial of the deletions that had been ordered by then.
+    pub(super) async fn forget_retired_drives(&self, done: &mut BTreeMap<TargetId, u64>) -> Result<()> {
         let view = self.catalog.view().await?;
+        let notice = self.catalog.known_deletion_notice()?;
         let is_retired = |id: &TargetId| view.served(*id).is_none() && !view.is_needed(*id);
-        for target in view.map.targets.iter().map(|target| target.id).filter(is_retired) {
-            self.catalog.forget_all_orphans(Location::Drive(target)).await?;
-            self.clear_list(List::Deletions(target)).await?;
+        done.retain(|target, serial| {
+            is_retired(target) && !notice.concerns(*target, *serial) && !view.incomplete.contains(target)
+        });
 
-            // A drive that only an unused protection needs may still return, and must then be told what it lacks.
-            let is_in_no_group = view.map.groups.iter().all(|group| group.position_of(target).is_none());
-            if is_in_no_group {
-                self.clear_list(List::Repairs(target)).await?;
+        for target in view.map.targets.iter().map(|target| target.id).filter(is_retired) {
+            if !done.contains_key(&target) {
+                self.forget_drive(&view, target).await?;
             }
+            done.insert(target, notice.serial);
         }
         Ok(())
     }
 
-    async fn clear_list(&self, list: List) -> Result<()> {
+    async fn forget_drive(&self, view: &PoolView, target: TargetId) -> Result<()> {
+        self.catalog.forget_all_orphans(Location::Drive(target)).await?;
         loop {
-            let blobs = self.catalog.page(list, None, BLOBS_PER_PAGE).await?;
+            let deletions = self.catalog.deletions(target, BLOBS_PER_PAGE).await?;
+            if deletions.blobs.is_empty() {
+                break;
+            }
+            self.catalog.strike_deletions(deletions).await?;
+        }
+
+        // A drive that only an unused protection needs may still return, and must then be told what it lacks.
+        if view.map.groups.iter().any(|group| group.position_of(target).is_some()) {
+            return Ok(());
+        }
+        loop {
+            let blobs = self.catalog.page(List::Repairs(target), None, BLOBS_PER_PAGE).await?;
+            self.catalog.strike_repairs(target, &blobs).await?;
             if blobs.is_empty() {
                 return Ok(());
             }
-            self.catalog.strike(list, &blobs).await?;
         }
     }
 }

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, bail, ensure};
 use millrace_client::persist::persist;
 use millrace_core::{
     clock::unix_seconds,
-    ids::TargetId,
+    ids::{DriveId, TargetId},
     pool_map::{PoolMap, Target},
 };
 use millrace_metadata::catalog::{
@@ -43,11 +43,12 @@ pub fn decide(offers: &[Offer], incomplete: bool) -> Result<(Choice, Vec<String>
     )?;
 
     let map = &choice.map;
-    let is_needed = |id: TargetId| map.groups.iter().any(|group| group.targets.contains(&id));
+    let needed: BTreeSet<&TargetId> = map.groups.iter().flat_map(|group| &group.targets).collect();
+    let offered = offered_drives(offers);
     let absent: Vec<&Target> = map
         .targets
         .iter()
-        .filter(|target| is_needed(target.id) && !is_offered(map, offers, target.id))
+        .filter(|target| needed.contains(&target.id) && !offered.contains(&target.drive))
         .collect();
     if !incomplete {
         ensure_current(&choice, offers, &absent)?;
@@ -58,14 +59,16 @@ pub fn decide(offers: &[Offer], incomplete: bool) -> Result<(Choice, Vec<String>
     Ok((choice, absent))
 }
 
-fn is_offered(map: &PoolMap, offers: &[Offer], id: TargetId) -> bool {
-    map.target(id).is_some_and(|target| offers.iter().any(|offer| offer.drives.contains(&target.drive)))
+fn offered_drives(offers: &[Offer]) -> BTreeSet<DriveId> {
+    offers.iter().flat_map(|offer| &offer.drives).copied().collect()
 }
 
 /// Fails unless every stripe can be read from the drives that are offered.
 fn ensure_readable(map: &PoolMap, offers: &[Offer], absent: &[&Target]) -> Result<()> {
     let protections = Vec::from_iter(map.protections());
-    let margin = map.can_lose(&protections, |id| is_offered(map, offers, id));
+    let offered = offered_drives(offers);
+    let margin =
+        map.can_lose(&protections, |id| map.target(id).is_some_and(|target| offered.contains(&target.drive)));
     ensure!(
         margin.is_some_and(|domains| domains >= 0),
         "more drives are absent than parity covers ({}): bring them back, or give --incomplete to restore \
@@ -108,7 +111,7 @@ pub async fn direct(catalog: &Catalog, pool: Uuid, incomplete: bool, say: impl F
     catalog.choose(pool, choice).await.context("run this command again")?;
 
     // The pool map appears with the last batch of the load.
-    while persist("follow the restore", async || Ok(catalog.find_map().await?)).await?.is_none() {
+    while persist("follow the restore", async || Ok(catalog.head().await?)).await?.is_none() {
         sleep(POLL_INTERVAL).await;
     }
     Ok(cut)

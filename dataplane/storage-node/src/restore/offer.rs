@@ -66,6 +66,7 @@ impl Inventory {
             maps.into_iter().filter(|map| is_same_pool(map.pool.uuid, pool)).max_by_key(PoolMap::edition);
         if let Some(map) = &offer.map {
             offer.incarnation = offer.incarnation.max(map.pool.incarnation);
+            offer.edition = Some(map.edition());
         }
         Self { pool, offer, best }
     }
@@ -86,12 +87,11 @@ pub async fn take_part(
     config: &Config,
     known: &mut Option<Inventory>,
 ) -> Result<()> {
-    let Some(restore) = catalog.restore().await? else { return Ok(()) };
+    let Some(restore) = catalog.restore().await?.filter(|restore| restore.is_open) else { return Ok(()) };
     let node = &config.node;
 
     // A restore that starts over has no offers, and drives may have been brought back for it.
-    let has_offered =
-        restore.choice.is_some() || catalog.offers().await?.iter().any(|offer| offer.node == *node);
+    let has_offered = restore.choice.is_some() || catalog.has_offered(node).await?;
     let inventory = match known.take().filter(|known| known.pool == restore.pool && has_offered) {
         Some(earlier) => known.insert(earlier),
         None => {
@@ -101,6 +101,7 @@ pub async fn take_part(
     };
 
     match &restore.choice {
+        None if has_offered => Ok(()),
         None => Ok(catalog.offer(&restore, &inventory.offer).await?),
         Some(choice) if choice.node == *node => inventory.load(catalog, &restore).await,
         Some(_) => Ok(()),

@@ -7,7 +7,7 @@ use std::{
 };
 
 use async_trait::async_trait;
-use millrace_engine::{Batch, Changes, Engine, Key, Position, Value, embedded::Embedded};
+use millrace_engine::{Batch, Changes, Engine, Key, Position, Value, Watch, embedded::Embedded};
 use millrace_metadata::catalog::barrier::is_barrier;
 use millrace_protocol::{
     error::{Error as MetadataError, Result as MetadataResult},
@@ -125,6 +125,9 @@ impl Engine for Doubtful {
     }
     async fn changes(&self, after: &Position) -> MetadataResult<Option<Changes>> {
         self.engine.changes(after).await
+    }
+    fn watch(&self) -> Box<dyn Watch> {
+        self.engine.watch()
     }
     async fn maintain(&self) -> MetadataResult<()> {
         self.engine.maintain().await

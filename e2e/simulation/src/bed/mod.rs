@@ -73,7 +73,7 @@ impl Bed {
             delay: Default::default(),
             counts: Default::default(),
         });
-        let catalog = Catalog { engine: engine.clone() };
+        let catalog = Catalog::new(engine.clone());
         let keys = Keys::generate(&[]).unwrap();
         let mut bed = Self {
             nodes: (0..nodes).map(|_| None).collect(),

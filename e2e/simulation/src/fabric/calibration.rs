@@ -8,7 +8,6 @@ use std::{
 
 use futures::future::try_join_all;
 use millrace_core::{
-    blob::MAX_BLOB_BYTES,
     checksum::Checksums,
     codec,
     ids::{BlobId, ShardId, VolumeId, WriterId},
@@ -89,8 +88,8 @@ async fn time_call(client: &Client) -> Duration {
 /// The real time that a channel's task takes over a write, which costs it more than a read: it takes a share, starts the
 /// copy, has the write accepted, and makes a system call.
 async fn time_channel(client: &Client, request_bytes: usize) -> Duration {
-    // So that a batch has the cost of beginning a blob and of sealing it, once each.
-    const BATCH_BYTES: usize = MAX_BLOB_BYTES as usize;
+    // Each batch also has the cost of beginning a blob.
+    const BATCH_BYTES: usize = 256 << 20;
     let name = request_bytes.to_string();
     client.create(&name).await.unwrap();
     let handle = client.open(&name).await.unwrap();

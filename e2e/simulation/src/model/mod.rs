@@ -19,13 +19,18 @@ use millrace_client::{
     fs::{HandleOffset, Placement},
 };
 use millrace_core::{endpoint::Endpoint, ids::InodeId};
-use millrace_metadata::{membership::Membership, server::Server};
+use millrace_metadata::{
+    membership::Membership,
+    mirror::{Follower, Mirror},
+    server::Server,
+};
 use millrace_protocol::{
     inode::Time,
     metadata::{Allocation, Changes, DirectoryName, RenameMode, SetTime},
     view::NodeReport,
 };
 use millrace_transport::{Handler, Message, Service, credential::Permissions, tcp::Tcp};
+use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
     bed::{Bed, CELL_BYTES},
@@ -297,8 +302,10 @@ async fn run_seed(seed: u64) {
         archive: None,
     };
     let membership = Arc::new(Membership::new(bed.engine.clone(), member));
+    let mirror = Arc::new(Mirror::default());
     let server = Server::new(
-        bed.catalog.clone(),
+        bed.catalog.mirrored(mirror.clone()),
+        mirror.clone(),
         membership.clone(),
         Duration::from_secs(600),
         Duration::from_secs(60),
@@ -308,7 +315,12 @@ async fn run_seed(seed: u64) {
     let tls = Tcp::tls_server(&bed.keys).unwrap();
     let service = Service::new(bed.keys.cluster_key.clone(), lossy.clone());
     let listener = server.listen(&tls, address, service).await.unwrap();
-    let renewing = tokio::spawn(membership.clone().keep());
+    let renewing = tokio::spawn(membership.clone().keep(mirror.clone()));
+    let peers =
+        millrace_admin::connection::MetadataClient::new(bed.seed(), &bed.keys.identity(), Duration::ZERO)
+            .unwrap();
+    let follower = Follower { mirror, engine: bed.engine.clone(), peers, address: listener.address };
+    let _following = AbortOnDropHandle::new(tokio::spawn(follower.run()));
     std::fs::write(bed.dir.path().join("seed"), listener.address.to_string()).unwrap();
     let direct = millrace_admin::connection::MetadataClient::new(
         bed.seed(),

@@ -13,7 +13,10 @@ use millrace_client::{
     local_tier::Tier,
     pool::{DEFAULT_IO_TIMEOUT, PoolClient},
 };
-use millrace_core::{ids::VolumeId, layout::Protection};
+use millrace_core::{
+    ids::{TargetId, VolumeId},
+    layout::Protection,
+};
 use millrace_metadata::catalog::Catalog;
 use millrace_storage_node::{
     config::{Config, Domain, Hardware, Opened, Sources, Timing},
@@ -305,10 +308,11 @@ impl Cluster {
                 "a node joins".into()
             }
             _ => {
-                let draining: BTreeSet<_> = fastrand::choice(self.catalog.map().await.unwrap().targets)
-                    .map(|target| target.id)
-                    .into_iter()
-                    .collect();
+                let draining: BTreeSet<_> =
+                    fastrand::choice(0..self.catalog.map().await.unwrap().targets.len() as u32)
+                        .map(TargetId)
+                        .into_iter()
+                        .collect();
                 self.catalog.set_draining(&draining).await.unwrap();
                 format!("{draining:?} drains")
             }
@@ -357,7 +361,7 @@ impl Cluster {
         if let Some(id) = self.world.objects.lock().keys().filter_map(|key| blob_of(key)).find(is_dead) {
             return Some(format!("the archive has the dead blob {id}"));
         }
-        for target in &map.targets {
+        for target in map.targets.iter() {
             let disk = self.disks.iter().find(|disk| disk.id == target.drive).unwrap();
             for (id, file) in disk.files.lock().iter().filter(|_| !*disk.is_dead.lock()) {
                 let blob = blobs.iter().find(|blob| blob.id == *id);

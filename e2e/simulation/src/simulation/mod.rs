@@ -70,7 +70,7 @@ async fn scenario(world: Arc<World>) {
         bundling_delay: seconds(2..5),
         ..Timing::default()
     };
-    let catalog = Catalog { engine: Arc::new(RemoteEngine(outsider.clone())) };
+    let catalog = Catalog::new(Arc::new(RemoteEngine(outsider.clone())));
     let model = Model::new(world.clone(), is_strict);
     let mut cluster = Cluster {
         world: world.clone(),
@@ -163,7 +163,7 @@ async fn scenario(world: Arc<World>) {
     }
     settle(&world, Checker::NothingDeadIsLeft, async || {
         let is_dead = |key: &&Vec<u8>| {
-            b"AEBGHPYZ".contains(&key[0]) || store::kind(key).is_some_and(|kind| b"bhrow".contains(&kind))
+            b"AEBGHIPYZ".contains(&key[0]) || store::kind(key).is_some_and(|kind| b"bhrow".contains(&kind))
         };
         let key =
             world.store.lock().keys.keys().find(is_dead).map(|key| format!("the key {}", key.escape_ascii()));

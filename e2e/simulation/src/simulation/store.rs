@@ -1,10 +1,11 @@
 //! What the simulated engine contains, which the checkers can look at with no request.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use millrace_core::{blob::Blob, pool_map::PoolMap, record};
-use millrace_engine::{Key, Value, Writes};
-use tokio::time::Instant;
+use millrace_engine::{Key, Value, Writes, keys};
+use millrace_protocol::picture::Picture;
+use tokio::{sync::Notify, time::Instant};
 
 /// The keys, the leases and the history of changes.
 #[derive(Clone, Default)]
@@ -20,6 +21,14 @@ pub struct Store {
     /// The revision before which changes are forgotten, and the one that the next `maintain` makes that.
     pub floor: usize,
     pub next_floor: usize,
+    /// Every change to a watched key.
+    pub news: Vec<Key>,
+    /// Differs from that of any store that this one has replaced, which ends the watches.
+    pub life: u64,
+    /// Is notified of each change to a watched key.
+    pub announcer: Arc<Notify>,
+    /// No lease ends before this.
+    next_expiry: Option<Instant>,
 }
 
 /// The letter that says what a key of a volume holds.
@@ -34,7 +43,9 @@ impl Store {
     }
 
     pub fn map(&self) -> PoolMap {
-        record::decode(&self.keys[&b"pool"[..]]).unwrap()
+        let entries =
+            self.keys.range(b"p".to_vec()..b"q".to_vec()).map(|(key, value)| (key.clone(), value.clone()));
+        Picture::of(entries, false).map().unwrap().unwrap()
     }
 
     pub fn blobs(&self) -> Vec<Blob> {
@@ -56,14 +67,42 @@ impl Store {
     /// Becomes an earlier or an empty store, in which leases are still not given out twice.
     pub fn replace(&mut self, other: Self) -> Self {
         let last_lease = self.last_lease;
-        std::mem::replace(self, Self { last_lease, ..other })
+        self.announcer.notify_waiters();
+        let announcer = self.announcer.clone();
+        std::mem::replace(
+            self,
+            Self { last_lease, life: self.life + 1, announcer, next_expiry: None, ..other },
+        )
+    }
+
+    /// Tells the watches of a change to a key, if it is a watched one.
+    pub fn announce(&mut self, key: &Key) {
+        if keys::is_watched(key) {
+            self.news.push(key.clone());
+            self.announcer.notify_waiters();
+        }
+    }
+
+    /// Notes that a lease has been granted or revoked.
+    pub fn note_leases_changed(&mut self) {
+        self.next_expiry = None;
+    }
+
+    pub fn next_expiry(&self) -> Option<Instant> {
+        self.next_expiry
     }
 
     pub fn expire(&mut self) {
         let now = Instant::now();
+        if self.next_expiry.is_some_and(|next| next > now) {
+            return;
+        }
         self.terms.retain(|_, (_, end)| *end > now);
-        self.leased.retain(|key, lease| {
-            self.terms.contains_key(lease) || self.keys.remove(key).and(None::<()>).is_some()
-        });
+        self.next_expiry = self.terms.values().map(|(_, end)| *end).min();
+        let ended: Vec<_> = self.leased.extract_if(.., |_, lease| !self.terms.contains_key(lease)).collect();
+        for (key, _) in ended {
+            self.keys.remove(&key);
+            self.announce(&key);
+        }
     }
 }

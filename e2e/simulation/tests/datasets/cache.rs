@@ -95,8 +95,10 @@ impl Dataset<'_> {
     async fn expect_report(&self, revision: &Revision, check: impl Fn(Option<&StagedCopy>) -> bool) {
         let reported = async || {
             self.bed
-                .catalog
-                .caches()
+                .pool(Duration::from_secs(60))
+                .await
+                .metadata
+                .cache_reports()
                 .await
                 .unwrap()
                 .iter()

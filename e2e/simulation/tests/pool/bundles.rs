@@ -267,7 +267,7 @@ async fn the_owner_judges_each_member_and_answers_a_repeat_from_its_slot() {
 
     let mut blob = blobs(&bed).await.remove(0);
     blob.id.writer = opened.tenure.writer;
-    let map = bed.catalog.view().await.unwrap().map;
+    let map = bed.catalog.map().await.unwrap();
     let piece =
         |append| Piece { extent: Extent { offset: 0, len: 7, blob: blob.id, blob_offset: 0 }, append };
     let member = |inode, pieces| Member { inode, pieces, source: MemberSource::Writes(Time(5, 0)) };

@@ -20,9 +20,10 @@ use millrace_protocol::{
     error::Error as MetadataError,
     inode::Attr,
     metadata::{
-        Bundle, Call, Changes, Commit, Lock, LockMode, Member, MemberSource, Mutation, Opened, Query, Reply,
+        Bundle, Call, Changes, Commit, Lock, LockMode, Member, MemberSource, Mutation, Opened, Query,
         Request, Response, Tenure, Ticket, Written,
     },
+    picture::Picture,
     target,
     volume::Volume,
 };
@@ -194,7 +195,13 @@ async fn every_record_is_decoded_or_refused_in_little_memory() {
     ) {
         torment_as::<Request>(&record::message(&Request::Namespace(bed.volume, call)));
     }
-    torment_as::<Response>(&record::message(&Response::from(Ok(Reply::View(view)))));
+    let entries = bed.catalog.engine.scan(b"M".to_vec()..b"q".to_vec(), 99).await.unwrap();
+    for (key, value) in entries.iter().filter(|(key, _)| b"Mp".contains(&key[0])).step_by(3) {
+        torment(value, |bytes| {
+            let picture = Picture::of(entries.iter().cloned().chain([(key.clone(), bytes.to_vec())]), false);
+            picture.view().map(|view| drop(view.trouble())).map_err(|error| error.to_string())
+        });
+    }
     torment_as::<target::Reply>(&record::message(&target::Reply::Ok(Default::default())));
 
     let piece = Piece {
@@ -300,7 +307,7 @@ async fn servers_answer_forged_requests_and_keep_serving() {
 async fn both_ports_turn_away_strangers_and_bad_frames() {
     let bed = Bed::new(1, "1+0", None).await;
     let mut rng = Rng::with_seed(0);
-    let member = bed.catalog.view().await.unwrap().nodes.remove(0);
+    let member = bed.catalog.view().await.unwrap().nodes[0].clone();
     for (transport, address) in
         [(Tcp::tls_server(&bed.keys).unwrap(), member.metadata), (Tcp::default(), member.data.address)]
     {
@@ -310,7 +317,7 @@ async fn both_ports_turn_away_strangers_and_bad_frames() {
         assert!(matches!(stranger, Err(millrace_transport::Error::Refused(_))));
         for _ in 0..200 {
             let body = if rng.bool() {
-                record::message(&Request::View)
+                record::message(&Request::ListVolumes)
             } else {
                 random_bytes(rng.u64(..), rng.usize(..2000))
             };

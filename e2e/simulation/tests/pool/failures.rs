@@ -19,6 +19,7 @@ use millrace_protocol::{
     dataset::DatasetUpdate,
     error::Error as MetadataError,
     metadata::{Call, DirectoryName, NewInode, Request},
+    picture::{Question, Scope},
     target::Error as TargetError,
     view::{DriveReport, DriveState, Health, NodeReport},
     volume::VolumeSpec,
@@ -171,7 +172,7 @@ async fn a_token_reaches_only_its_own_volume() {
         Request::UndeleteVolume { volume: own, name: "mine".into() },
         Request::AdoptDataset { volume: bed.volume, name: "tenant".into() },
         Request::UpdateDataset(own, DatasetUpdate::WantProof(false)),
-        Request::ListDatasets,
+        Request::Follow(Scope::Datasets, Question::From(Default::default())),
         Request::SetDraining(Default::default()),
         Request::SetLeaving(Default::default()),
         Request::BackUp,
@@ -235,7 +236,7 @@ async fn an_emptied_folder_is_a_lost_drive_and_unused_layouts_do_not_count() {
         .id;
     assert_eq!(bed.catalog.view().await.unwrap().can_lose(), Some(1));
     bed.catalog.delete_volume(weak).await.unwrap();
-    assert_eq!(bed.catalog.view().await.unwrap().can_lose(), Some(2));
+    eventually("it no longer counts", async || bed.catalog.view().await.unwrap().can_lose() == Some(2)).await;
 
     bed.stop(0).await;
     std::fs::remove_dir_all(bed.drive(0)).and_then(|()| std::fs::create_dir(bed.drive(0))).unwrap();
@@ -309,7 +310,8 @@ async fn a_node_that_asks_for_tls_serves_nothing_in_the_clear() {
 #[tokio::test(flavor = "multi_thread")]
 async fn a_report_that_seemed_to_fail_is_corrected_when_the_drive_recovers() {
     let bed = Bed::new(2, "1+1", None).await;
-    let members = async || bed.catalog.view().await.unwrap().nodes;
+    let members =
+        async || Vec::from_iter(bed.catalog.view().await.unwrap().nodes.iter().map(|node| (**node).clone()));
     let member = NodeReport { node: DOUBTED.into(), drives: Vec::new(), ..members().await.remove(0) };
     let membership = Membership::new(bed.engine.clone(), member.clone());
     membership.renew().await.unwrap();

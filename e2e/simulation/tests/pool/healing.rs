@@ -24,10 +24,10 @@ fn rot(path: &std::path::Path, at: u64) {
 async fn a_node_is_waited_for_and_then_rebuilt() {
     let mut bed = Bed::new(4, "2+1", None).await;
     bed.fill(&bed.client("a").await, 20).await;
-    let before = bed.catalog.map().await.unwrap().fence();
+    let before = bed.catalog.map().await.unwrap().generations();
     bed.stop(3).await;
     tokio::time::sleep(Duration::from_secs(3)).await;
-    assert_eq!(bed.catalog.map().await.unwrap().fence(), before, "a reboot must not start a rebuild");
+    assert_eq!(bed.catalog.map().await.unwrap().generations(), before, "a reboot must not start a rebuild");
 
     bed.timing.rebuild_delay = Duration::from_secs(2);
     for node in 0..3 {
@@ -60,7 +60,7 @@ async fn a_new_drive_takes_a_share_and_a_drained_one_ends_empty_while_a_client_w
     client.write(handle, 0, &long).await.unwrap();
     bed.catalog
         .update_map(|map| {
-            for group in &mut map.groups {
+            for group in map.groups.iter_mut() {
                 group.generation += 1;
             }
             Ok(())
@@ -248,7 +248,10 @@ async fn a_repair_that_is_stuck_lowers_can_lose() {
     let view = Bed::new(4, "2+2", None).await.catalog.view().await.unwrap();
     let can_lose = |stuck: Option<&str>| {
         let mut members = view.nodes.clone();
-        let DriveState::Up { activity, .. } = &mut members[0].drives[0].state else { panic!() };
+        let DriveState::Up { activity, .. } = &mut std::sync::Arc::make_mut(&mut members[0]).drives[0].state
+        else {
+            panic!()
+        };
         activity.stuck_repair = stuck.map(Into::into);
         let incomplete = [TargetId(0), TargetId(1)].into();
         PoolView::new(view.map.clone(), members, incomplete, vec!["2+2".parse().unwrap()], view.notices)

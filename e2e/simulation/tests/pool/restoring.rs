@@ -227,7 +227,13 @@ async fn drives_keep_backups_when_all_are_to_be_drained_and_when_no_volume_is_le
     bed.catalog.set_draining(&(0..3).map(TargetId).collect()).await.unwrap();
     let view = bed.catalog.view().await.unwrap();
     assert_eq!(view.backup_drives().len(), 2);
-    let unused = PoolView::new(view.map, view.nodes, view.incomplete, Vec::new(), view.notices);
+    let unused = PoolView::new(
+        view.map.clone(),
+        view.nodes.clone(),
+        view.incomplete.clone(),
+        Vec::new(),
+        view.notices,
+    );
     assert_eq!(unused.backup_drives().len(), 2);
 }
 
@@ -267,7 +273,7 @@ async fn a_second_restore_finds_a_drive_that_came_back_and_the_map_in_its_backup
         Hardware { tcp: Arc::new(Tcp::default()), tls: Arc::new(Tcp::default()), drives: Vec::new() };
     fs::rename(bed.drive(0), &away).unwrap();
     let _ = fs::remove_file(away.join("map"));
-    let catalog = Catalog { engine: Arc::new(Embedded::open(&bed.dir.path().join("empty")).unwrap()) };
+    let catalog = Catalog::new(Arc::new(Embedded::open(&bed.dir.path().join("empty")).unwrap()));
     let mut known = None;
     let mut offer = async || {
         catalog.begin_restore(pool).await.unwrap();
@@ -287,10 +293,15 @@ fn a_restore_does_not_settle_for_an_old_backup_while_every_current_one_may_be_ab
     }
     map.cover("2+1".parse().unwrap(), |_| true).unwrap();
     // As in a large pool, the two drives that keep the backup share no group.
-    map.groups.retain(|group| ![TargetId(0), TargetId(1)].iter().all(|id| group.targets.contains(id)));
+    map.groups = map
+        .groups
+        .iter()
+        .filter(|group| ![TargetId(0), TargetId(1)].iter().all(|id| group.targets.contains(id)))
+        .cloned()
+        .collect();
     let without = |absent: usize| {
         [Offer {
-            drives: map.targets[absent..].iter().map(|target| target.drive).collect(),
+            drives: map.targets.iter().skip(absent).map(|target| target.drive).collect(),
             backup: Some(Cut { incarnation: 1, barrier: 1, serial: 1, unix_s: 0 }),
             map: Some(map.clone()),
             ..Offer::default()

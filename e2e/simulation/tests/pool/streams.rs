@@ -11,7 +11,7 @@ use tokio::time::timeout;
 
 const CELL_BYTES: usize = 4096;
 /// At 2+1, with the most stripes that a blob can have.
-const BLOB_BYTES: usize = 128 * 2 * CELL_BYTES;
+const BLOB_BYTES: usize = 256 * 2 * CELL_BYTES;
 
 /// Writes four full blobs while commits are stalled, and calls `meanwhile` once they are stored. Returns the bytes, what
 /// the close gave, and how many commits that took.
@@ -54,7 +54,7 @@ async fn full_blobs_that_a_move_fences_off_are_each_written_again() {
     let bed = bed_with_small_blobs(None).await;
     let fence = async || {
         let raise = |map: &mut millrace_core::pool_map::PoolMap| {
-            for group in &mut map.groups {
+            for group in map.groups.iter_mut() {
                 group.generation += 1;
             }
             Ok(())

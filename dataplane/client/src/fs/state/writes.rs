@@ -29,7 +29,8 @@ pub struct Batch {
     /// A mapping's pages. A batch has either only those, or none.
     pub dirty: Vec<Dirty>,
     pub began: Instant,
-    /// When its last write was made.
+    pub last_write: Instant,
+    /// The time that its last write gives the file.
     pub written: Time,
     pub unsynced: Unsynced,
 }

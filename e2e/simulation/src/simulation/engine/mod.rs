@@ -1,10 +1,12 @@
 //! A linearizable store across the faulty network, so that any request can end in doubt.
 
+mod watch;
+
 use std::{ops::Range, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 use millrace_core::{blob::Blob, record};
-use millrace_engine::{Batch, Changes, EXPORT_PAGE, Engine, Key, Position, Value, Writes};
+use millrace_engine::{Batch, Changes, EXPORT_PAGE, Engine, Key, Position, Value, Watch, Writes};
 use millrace_metadata::catalog::trust::Witness;
 use millrace_protocol::{
     error::{Error, Result},
@@ -12,6 +14,7 @@ use millrace_protocol::{
 };
 use tokio::{sync::mpsc, time::Instant};
 
+use self::watch::RemoteWatch;
 use super::{
     store::{Store, kind},
     world::{Bug, Checker, ENGINE_HOST, Process, World},
@@ -53,13 +56,14 @@ fn commit(store: &mut Store, world: &World, batch: Batch) -> Result<bool> {
     }
     for (key, value) in batch.writes {
         store.leased.remove(&key);
+        store.announce(&key);
         let Some(mut value) = value else {
             store.keys.remove(&key);
             continue;
         };
         match (kind(&key), world.bug) {
             (Some(b'q'), Some(Bug::ResultsAreNotStored)) => continue,
-            (None, Some(Bug::GroupsListNoBlobs)) if key[0] == b'B' => continue,
+            (None, Some(Bug::GroupsListNoBlobs)) if b"BI".contains(&key[0]) => continue,
             (None, Some(Bug::BorrowersAreNotListed)) if key[0] == b'H' => continue,
             (Some(b'i'), Some(Bug::CopiesLackNames)) if key[8] > 1 && key[18] == b'd' => continue,
             (None, Some(Bug::LogsAreAcknowledgedUnwritten)) if key[0] == b'K' => {
@@ -130,6 +134,11 @@ impl Engine for RemoteEngine {
         self.call(move |store, _| Ok(store.keys.get(&key).cloned())).await
     }
 
+    async fn get_many(&self, keys: &[Key]) -> Result<Vec<Option<Value>>> {
+        let keys = keys.to_vec();
+        self.call(move |store, _| Ok(keys.iter().map(|key| store.keys.get(key).cloned()).collect())).await
+    }
+
     async fn scan(&self, range: Range<Key>, limit: usize) -> Result<Vec<(Key, Value)>> {
         if range.is_empty()
             || (self.0.world.bug == Some(Bug::LeasesLookEnded) && kind(&range.start) == Some(b's'))
@@ -149,6 +158,7 @@ impl Engine for RemoteEngine {
     async fn grant(&self, ttl: Duration) -> Result<Lease> {
         self.call(move |store, _| {
             store.last_lease += 1;
+            store.note_leases_changed();
             store.terms.insert(store.last_lease, (ttl, Instant::now() + ttl));
             Ok(Lease(store.last_lease))
         })
@@ -165,6 +175,8 @@ impl Engine for RemoteEngine {
     async fn revoke(&self, lease: Lease) -> Result<()> {
         self.call(move |store, _| {
             store.terms.remove(&lease.0);
+            store.note_leases_changed();
+            store.expire();
             Ok(())
         })
         .await
@@ -208,6 +220,10 @@ impl Engine for RemoteEngine {
             tokio::time::sleep(Duration::from_secs(6)).await;
         }
         changes
+    }
+
+    fn watch(&self) -> Box<dyn Watch> {
+        Box::new(RemoteWatch::new(self.0.clone()))
     }
 
     async fn maintain(&self) -> Result<()> {
