@@ -33,7 +33,10 @@
 //! | `U` data parity volume | that the volume uses this protection |
 //! | `U` data parity blob | that the blob was written with this narrower protection |
 //! | `O` volume | its owner's membership id and the owner epoch, on which the owner's batches are guarded |
-//! | `H` blob volume | the record of a blob that the volume has from another, as a volume copy or as a Dataset's import |
+//! | `H` blob volume | the record of a blob that the volume has from another, as a flattened copy or as a Dataset's import |
+//! | `H` blob volume era | the record of a blob that the volume has only in its history |
+//! | `e` volume | the volume's lineage: its era, the last era that a copy has, and what it is a copy of; its owner's batches are guarded on it |
+//! | `Q` volume, `J` volume | that the volume's history may have more than its copies need; that it should take over what it inherits |
 //! | `H` blob object, `P` blob object | left by format 1: the record of a blob that the object replaced in an archived file |
 //! | `G` blob, and what follows it in its `H` key if it had one | garbage: a blob that a volume no longer refers to, or that a commit discarded |
 //! | `D` target blob number | blobs that a target has yet to delete; in format 1, one blob and no number |
@@ -48,7 +51,8 @@
 //! | `X` lease | an export under way, whose revision must be kept (leased; etcd only) |
 //! | `W` | the split keys, at which long scans are cut (leased; etcd only) |
 //!
-//! A volume's namespace is written by its owner, except while the volume is being made or purged:
+//! A volume's namespace is written by its owner, except while the volume is being made, flattened or purged. The
+//! manager also removes pins and history. [`crate::layers`] says how a copy reads its source's keys.
 //!
 //! | Key | Value |
 //! |---|---|
@@ -62,6 +66,8 @@
 //! | `v` volume `o` inode | a file with no name, kept until no session has it open |
 //! | `v` volume `h` inode | a locally owned file, whose bytes are in a node's local tier |
 //! | `v` volume `w` inode | an inode with an unfinished edit |
+//! | `v` volume `k` era copy | a pin: that the copy is of this volume as it was in that era |
+//! | `v` volume `u` key era | history: the value that one of the volume's keys had until that era |
 //! | `v` volume `i` inode `i` | the inode |
 //! | `v` volume `i` inode `d` cookie name | a directory entry |
 //! | `v` volume `i` inode `e` end | an extent, by where it ends |
@@ -96,16 +102,19 @@ pub const OFFERS: &[u8] = b"F";
 pub const GARBAGE: &[u8] = b"G";
 pub const BORROWED: &[u8] = b"H";
 const BAND_BLOBS: &[u8] = b"I";
+pub const FLATTENINGS: &[u8] = b"J";
 pub const WITNESSES: &[u8] = b"K";
 pub const DEVICE_LOCKS: &[u8] = b"L";
 const VOLUME_NAMES: &[u8] = b"N";
 pub const PINS: &[u8] = b"P";
+pub const PRUNINGS: &[u8] = b"Q";
 pub const REPAIRS: &[u8] = b"R";
 const SCRUBS: &[u8] = b"S";
 pub const USAGE_CHANGES: &[u8] = b"T";
 const PROTECTION_USERS: u8 = b'U';
 pub const COMPACTIONS: &[u8] = b"Y";
 pub const BUNDLINGS: &[u8] = b"Z";
+const LINEAGES: &[u8] = b"e";
 pub const RESTORE_MAPS: &[u8] = b"restore/";
 const NAMESPACES: &[u8] = b"v";
 
@@ -115,12 +124,14 @@ pub mod kind {
     pub const DELEGATION: u8 = b'd';
     pub const LOCALLY_OWNED: u8 = b'h';
     pub const INODE: u8 = b'i';
+    pub const PIN: u8 = b'k';
     pub const SEQUENCE: u8 = b'n';
     pub const ORPHAN: u8 = b'o';
     pub const REQUEST_SLOT: u8 = b'q';
     pub const REFERENCE: u8 = b'r';
     pub const SESSION: u8 = b's';
     pub const TOTALS: u8 = b't';
+    pub const HISTORY: u8 = b'u';
     pub const UNFINISHED: u8 = b'w';
 }
 
@@ -167,6 +178,10 @@ pub fn bundling(volume: VolumeId, first: BlobId, count: u64) -> Key {
     with(&with_blob(&with(BUNDLINGS, volume.0), first), count)
 }
 
+pub fn lineage(volume: VolumeId) -> Key {
+    with(LINEAGES, volume.0)
+}
+
 pub fn owner(volume: VolumeId) -> Key {
     with(OWNERS, volume.0)
 }
@@ -200,6 +215,9 @@ pub fn scrub(target: TargetId) -> Key {
     with(SCRUBS, target.0.into())
 }
 
+/// Where the kind is in the key of a namespace, after the volume.
+pub const SUFFIX_START: usize = 9;
+
 /// The [`kind`] of a key, or `None` if the key is in no volume's namespace.
 pub fn namespace_kind(key: &[u8]) -> Option<u8> {
     key.strip_prefix(NAMESPACES)?.get(8).copied()
@@ -207,7 +225,7 @@ pub fn namespace_kind(key: &[u8]) -> Option<u8> {
 
 /// The volume that a key describes, or is in the namespace of.
 pub fn volume_of(key: &[u8]) -> Option<VolumeId> {
-    let rest = key.strip_prefix(NAMESPACES).or(key.strip_prefix(VOLUMES))?;
+    let rest = [NAMESPACES, VOLUMES, LINEAGES].iter().find_map(|prefix| key.strip_prefix(*prefix))?;
     Some(VolumeId(u64::from_be_bytes(*rest.first_chunk()?)))
 }
 
@@ -226,7 +244,7 @@ impl NamespaceKeys {
         with(NAMESPACES, self.volume.0)
     }
 
-    fn kind(self, kind: u8) -> Key {
+    pub fn kind(self, kind: u8) -> Key {
         [&self.all()[..], &[kind]].concat()
     }
 
@@ -266,6 +284,19 @@ impl NamespaceKeys {
     pub fn garbage(self, blob: BlobId) -> Key {
         let key = with_blob(GARBAGE, blob);
         if blob.volume == self.volume { key } else { with(&key, self.volume.0) }
+    }
+
+    /// The same two keys for a blob that the volume has in its history, until an era.
+    pub fn remembered(self, prefix: &[u8], blob: BlobId, era: u32) -> Key {
+        with(&with(&with_blob(prefix, blob), self.volume.0), era.into())
+    }
+
+    pub fn pins(self) -> Key {
+        self.kind(kind::PIN)
+    }
+
+    pub fn pin(self, era: u32, copy: VolumeId) -> Key {
+        with(&with(&self.pins(), era.into()), copy.0)
     }
 
     pub fn references(self, blob: BlobId) -> Key {

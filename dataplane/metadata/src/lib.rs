@@ -21,6 +21,7 @@ pub mod mirror;
 pub mod server;
 
 mod keys;
+mod layers;
 mod namespace;
 mod owner;
 mod records;

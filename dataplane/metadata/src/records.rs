@@ -91,6 +91,9 @@ pub(crate) struct Totals {
     pub last_inode: u64,
     /// Session ids and writer ids are both numbered from this counter.
     pub last_writer: u64,
+    /// How much the volume has given up of the blobs that it inherited.
+    #[serde(default, skip_serializing_if = "millrace_core::record::is_default")]
+    pub abandoned_bytes: u64,
 }
 
 /// A client's session with a volume.

@@ -22,6 +22,7 @@ use millrace_protocol::{
     error::{Error, Result},
     metadata::{Call, Mutation, Reply, Request, Response},
     picture::Scope,
+    volume::Volume,
 };
 use millrace_telemetry::metrics::{Counter, Histogram, outcome};
 use millrace_transport::{Handler, Listener, Message, Service, Transport, credential::Permissions};
@@ -105,7 +106,6 @@ pub struct Server {
     mirror: Arc<Mirror>,
     membership: Arc<Membership>,
     session_timeout: Duration,
-    longest_copy_pause: Duration,
     trash_retention: Duration,
     owners: Mutex<HashMap<VolumeId, OwnerHandle>>,
     interrupted: Arc<Mutex<BTreeSet<VolumeId>>>,
@@ -119,7 +119,6 @@ impl Server {
         mirror: Arc<Mirror>,
         membership: Arc<Membership>,
         session_timeout: Duration,
-        longest_copy_pause: Duration,
         trash_retention: Duration,
     ) -> Arc<Self> {
         Arc::new(Self {
@@ -127,7 +126,6 @@ impl Server {
             mirror,
             membership,
             session_timeout,
-            longest_copy_pause,
             trash_retention,
             owners: Mutex::default(),
             interrupted: Arc::default(),
@@ -165,7 +163,6 @@ impl Server {
             grants,
             interrupted: self.interrupted.clone(),
             session_timeout: self.session_timeout,
-            longest_copy_pause: self.longest_copy_pause,
         };
         tokio::spawn(owner.run(jobs));
         queue
@@ -183,16 +180,7 @@ impl Server {
     /// sessions expire and their deleted files give back their space. A volume is looked into once for each owner.
     pub async fn adopt_abandoned(&self, examined: &mut Examined) -> Result<()> {
         let earlier = std::mem::take(&mut examined.0);
-        for volume in self.catalog.known_volumes()? {
-            if !volume.exists() {
-                // A new owner of the source moves the fence of a copy that the last one left.
-                if let Some(origin) =
-                    volume.origin.filter(|origin| !volume.deleting && origin.fence.is_some())
-                {
-                    self.owner(origin.source);
-                }
-                continue;
-            }
+        for volume in self.catalog.known_volumes()?.into_iter().filter(Volume::exists) {
             let (owner, is_alive) = self.mirror.read(|picture| {
                 let owner = picture.record::<OwnerRecord>(&keys::owner(volume.id))?;
                 Ok((owner, owner.is_some_and(|owner| picture.get(&owner.node.key()).is_some())))
@@ -203,8 +191,8 @@ impl Server {
             if earlier.get(&volume.id) != Some(&owner) {
                 let namespace = keys::namespace(volume.id);
                 let lists = [namespace.sessions(), namespace.orphans(), namespace.unfinished()];
-                let found =
-                    self.catalog.engine.scan_many(&lists.map(|prefix| (keys::under(&prefix), 1))).await?;
+                let layers = self.catalog.layers(volume.id).await?;
+                let found = layers.scan_many(&lists.map(|prefix| (keys::under(&prefix), 1))).await?;
                 if found.iter().any(|list| !list.is_empty()) {
                     self.owner(volume.id);
                     continue;

@@ -146,6 +146,9 @@ pub struct Volume {
     pub trashed: Option<Trashed>,
     #[serde(default)]
     pub label: Label,
+    /// It has been deleted, and keeps what its copies have of it.
+    #[serde(default, skip_serializing_if = "millrace_core::record::is_default")]
+    pub is_retained: bool,
 }
 
 /// When a volume was deleted, and until when it is kept, in seconds since the Unix epoch.
@@ -176,7 +179,7 @@ pub struct Origin {
     pub unix_s: u64,
     /// How long changes to the source had to wait.
     pub paused_ms: u64,
-    /// Until the copy is whole: the value of the source's owner key. The copy fails if that value changes.
+    /// Set only in a copy that version 0.1.0 left unfinished.
     pub fence: Option<ByteBuf>,
 }
 
@@ -190,14 +193,17 @@ impl Volume {
             origin: None,
             trashed: None,
             label: Label::default(),
+            is_retained: false,
         }
     }
 
     /// Whether it is whole, and has its name.
     pub fn exists(&self) -> bool {
-        !self.deleting
-            && self.trashed.is_none()
-            && self.origin.as_ref().is_none_or(|origin| origin.fence.is_none())
+        !self.deleting && self.trashed.is_none() && !self.is_unfinished()
+    }
+
+    pub fn is_unfinished(&self) -> bool {
+        self.origin.as_ref().is_some_and(|origin| origin.fence.is_some())
     }
 
     pub fn is_snapshot(&self) -> bool {

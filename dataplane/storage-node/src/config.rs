@@ -23,9 +23,6 @@ use crate::backup::files::Files;
 pub struct Timing {
     /// How long a silent client keeps its locks and open files.
     pub session_timeout: Duration,
-    /// The longest that programs' changes wait for a snapshot or a clone. The default is half of what a client waits
-    /// before it gives an application an error.
-    pub longest_copy_pause: Duration,
     /// How long a node may be down before its drives are rebuilt.
     pub rebuild_delay: Duration,
     /// The time from the end of one scrub of a drive to the start of the next.
@@ -44,7 +41,6 @@ impl Default for Timing {
     fn default() -> Self {
         Self {
             session_timeout: DEFAULT_SESSION_TIMEOUT,
-            longest_copy_pause: Duration::from_secs(60),
             rebuild_delay: Duration::from_mins(10),
             scrub_interval: Duration::from_hours(168),
             sweep_interval: Duration::from_hours(24),

@@ -182,7 +182,6 @@ impl Startup<'_> {
             self.mirror.clone(),
             membership.clone(),
             timing.session_timeout,
-            timing.longest_copy_pause,
             timing.trash_retention,
         );
         if let Some(store) = self.config.archive.clone() {

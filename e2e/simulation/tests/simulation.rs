@@ -66,7 +66,7 @@ fn each_checker_catches_its_bug() {
         (Bug::BorrowersAreNotListed, Checker::NothingLiveIsFreed),
         (Bug::SpoolsAreNotFlushed, Checker::BacklogsDrain),
         (Bug::ObjectsAreReadOnce, Checker::AcknowledgedDataSurvives),
-        (Bug::CopiesLackNames, Checker::CopiesOutliveTheirSources),
+        (Bug::HistoryLacksNames, Checker::CopiesOutliveTheirSources),
         (Bug::LogsAreAcknowledgedUnwritten, Checker::BackupsNameNothingFreed),
         (Bug::ChangesLackDeletions, Checker::BackupsAreOneInstant),
         (Bug::ChangesAreLate, Checker::BackupsKeepUp),

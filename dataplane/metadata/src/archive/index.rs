@@ -68,9 +68,19 @@ impl Archive {
     /// Replaces the index with one of these volumes. The archive must have been claimed.
     pub async fn write_index(&self, catalog: &Catalog, volumes: &BTreeSet<VolumeId>) -> io::Result<()> {
         let mut head = Head { generation: fastrand::u64(..), parts: 0, unix_s: unix_seconds() };
+        // A copy reads through its bases. It may lose them meanwhile, and gains none.
+        let mut bases = BTreeSet::new();
+        for &volume in volumes {
+            let chain = catalog.layers(volume).await.map_err(io::Error::other)?.chain();
+            bases.extend(chain.bases.iter().map(|base| base.volume));
+        }
+        let is_wanted = |key: &[u8]| {
+            let is_of_base = |volume| bases.contains(&volume) && !key.starts_with(keys::VOLUMES);
+            keys::volume_of(key).is_some_and(|volume| volumes.contains(&volume) || is_of_base(volume))
+        };
         let (sender, pages) = mpsc::channel(2);
         let export = async { catalog.engine.export(sender).await.map_err(io::Error::other) };
-        tokio::try_join!(biased; export, self.write_parts(&mut head, volumes, pages))?;
+        tokio::try_join!(biased; export, self.write_parts(&mut head, is_wanted, pages))?;
         // Emptied metadata must not replace the index.
         catalog.await_backups(self.pool).await.map_err(io::Error::other)?;
         self.put_record(HEAD, &head).await?;
@@ -92,7 +102,7 @@ impl Archive {
     async fn write_parts(
         &self,
         head: &mut Head,
-        volumes: &BTreeSet<VolumeId>,
+        is_wanted: impl Fn(&[u8]) -> bool,
         mut pages: mpsc::Receiver<Vec<(Key, Value)>>,
     ) -> io::Result<()> {
         let mut part = Part::new();
@@ -103,7 +113,7 @@ impl Archive {
         };
         while let Some(page) = pages.recv().await {
             for (key, value) in page {
-                if keys::volume_of(&key).is_some_and(|volume| volumes.contains(&volume)) {
+                if is_wanted(&key) {
                     bytes += key.len() + value.len();
                     part.push((key.into(), value.into()));
                 }
@@ -131,17 +141,18 @@ impl Archive {
 
 impl Catalog {
     pub async fn salvage_entries(&self, volume: VolumeId, directory: InodeId) -> Result<Vec<Entry>> {
-        self.engine.all(keys::under(&keys::namespace(volume).entries(directory))).await
+        self.layers(volume).await?.all(keys::under(&keys::namespace(volume).entries(directory))).await
     }
 
     pub async fn salvage_inode(&self, volume: VolumeId, id: InodeId) -> Result<Salvaged> {
         let namespace = keys::namespace(volume);
-        let inode = self.engine.record::<Inode>(&namespace.inode(id)).await?;
+        let layers = self.layers(volume).await?;
+        let inode = layers.record::<Inode>(&namespace.inode(id)).await?;
         let Inode { attr, target, pending, .. } =
             inode.ok_or_else(|| Error::Damaged(format!("inode {id} is missing")))?;
         let mut extents = Vec::new();
-        for extent in self.engine.all::<Extent>(keys::under(&namespace.extents(id))).await? {
-            let blob = self.engine.record::<Blob>(&namespace.blob(extent.blob)).await?;
+        for extent in layers.all::<Extent>(keys::under(&namespace.extents(id))).await? {
+            let blob = layers.record::<Blob>(&namespace.blob(extent.blob)).await?;
             extents.extend(blob.filter(Blob::is_archived).map(|blob| (extent, blob)));
         }
         let is_whole = extents.len() as u64 == attr.extents && pending.is_empty() && !attr.ownership.exists();

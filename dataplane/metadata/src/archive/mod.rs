@@ -195,7 +195,7 @@ impl Catalog {
         if let Some(after) = after {
             range.start = successor(&namespace.blob(after));
         }
-        Ok(self.engine.records(range, PAGE).await?.into_iter().map(|(_, blob)| blob).collect())
+        Ok(self.layers(volume).await?.records(range, PAGE).await?.into_iter().map(|(_, blob)| blob).collect())
     }
 
     /// Turns the pins that format 1 left into garbage.
@@ -223,10 +223,11 @@ impl Catalog {
     ) -> Result<(Vec<InodeId>, Option<BlobId>)> {
         let keys = keys::namespace(volume);
         let spec = self.volume(volume).await?.volume.spec;
+        let layers = self.layers(volume).await?;
         let mut cold = Vec::new();
         let blobs = self.blobs_of(volume, after).await?;
         for blob in blobs.iter().filter(|blob| !blob.is_archived()) {
-            for (key, _) in self.engine.scan(keys::under(&keys.references(blob.id)), PAGE).await? {
+            for (key, _) in layers.scan(keys::under(&keys.references(blob.id)), PAGE).await? {
                 let id = InodeId(key.last_chunk().map_or(0, |bytes| u64::from_be_bytes(*bytes)));
                 let is_cold = |inode: Inode| {
                     // A smaller file would cost more in requests than it saves. A bundle's cells say nothing of that.
@@ -237,7 +238,7 @@ impl Catalog {
                         && !inode.attr.ownership.exists()
                         && inode.idle_s() >= idle_s
                 };
-                if !cold.contains(&id) && self.engine.record(&keys.inode(id)).await?.is_some_and(is_cold) {
+                if !cold.contains(&id) && layers.record(&keys.inode(id)).await?.is_some_and(is_cold) {
                     cold.push(id);
                 }
             }

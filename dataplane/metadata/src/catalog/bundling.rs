@@ -27,7 +27,7 @@ use millrace_protocol::{
 use serde::{Deserialize, Serialize};
 
 use super::Catalog;
-use crate::{keys, records::Inode};
+use crate::{keys, layers::Layers, records::Inode};
 
 /// How many blobs one note of new blobs covers.
 const RUN_BLOBS: u64 = 256;
@@ -198,10 +198,11 @@ impl Catalog {
                 && blob.len <= 2 * bundle::MAX_BYTES
         };
         let blobs = Vec::from_iter(blobs.iter().filter(may_move));
-        let mut used = self.used_here_alone(namespace, &blobs).await?;
+        let layers = self.layers(volume.id).await?;
+        let mut used = self.used_here_alone(&layers, namespace, &blobs).await?;
 
         let files = BTreeSet::from_iter(used.iter().flat_map(|used| &used.files).copied());
-        let attrs = self.movable_files(namespace, files).await?;
+        let attrs = Self::movable_files(&layers, namespace, files).await?;
         let mut large_files = Vec::new();
         used.retain(|Used { blob, files }| match files[..] {
             [only] => match attrs.get(&only) {
@@ -216,7 +217,7 @@ impl Catalog {
         });
 
         let wanted = used.iter().flat_map(|used| &used.files).filter_map(|file| attrs.get(file));
-        let maps = self.file_maps(namespace, wanted.copied().collect()).await?;
+        let maps = Self::file_maps(&layers, namespace, wanted.copied().collect()).await?;
         let candidates = used.iter().filter_map(|used| weigh(layout, used, &maps)).flatten().collect();
         Ok(Findings { candidates, large_files })
     }
@@ -224,28 +225,21 @@ impl Catalog {
     /// The files of each blob that no other volume has. A second copy of any other blob would only take more space.
     async fn used_here_alone<'a>(
         &self,
+        layers: &Layers,
         namespace: keys::NamespaceKeys,
         blobs: &[&'a Blob],
     ) -> Result<Vec<Used<'a>>> {
-        let mut scans = Vec::new();
-        for blob in blobs {
-            scans.push((keys::under(&namespace.references(blob.id)), MAX_REFERENCES));
-            scans.push((keys::under(&keys::with_blob(keys::BORROWED, blob.id)), 2));
-        }
-        if scans.is_empty() {
-            return Ok(Vec::new());
-        }
-        let found = self.engine.scan_many(&scans).await?;
+        let are_lent =
+            self.are_lent(layers, namespace, &Vec::from_iter(blobs.iter().map(|blob| blob.id))).await?;
+        let alone =
+            Vec::from_iter(blobs.iter().zip(are_lent).filter(|(_, is_lent)| !is_lent).map(|(blob, _)| *blob));
+        let scans = Vec::from_iter(
+            alone.iter().map(|blob| (keys::under(&namespace.references(blob.id)), MAX_REFERENCES)),
+        );
 
         let mut used = Vec::new();
-        for (&blob, [references, borrowers]) in blobs.iter().zip(found.as_chunks::<2>().0) {
-            let is_alone = if blob.id.volume == namespace.volume {
-                borrowers.is_empty()
-            } else {
-                let lender = keys::namespace(blob.id.volume).blob(blob.id);
-                borrowers.len() == 1 && self.engine.get(&lender).await?.is_none()
-            };
-            if is_alone && (1..MAX_REFERENCES).contains(&references.len()) {
+        for (blob, references) in alone.into_iter().zip(layers.scan_many(&scans).await?) {
+            if (1..MAX_REFERENCES).contains(&references.len()) {
                 let ids = references.iter().filter_map(|(key, _)| key.last_chunk());
                 used.push(Used { blob, files: ids.map(|id| InodeId(u64::from_be_bytes(*id))).collect() });
             }
@@ -255,14 +249,14 @@ impl Catalog {
 
     /// The attributes of those files whose extents can move now.
     async fn movable_files(
-        &self,
+        layers: &Layers,
         namespace: keys::NamespaceKeys,
         files: BTreeSet<InodeId>,
     ) -> Result<BTreeMap<InodeId, Attr>> {
         let wanted = Vec::from_iter(files.into_iter().map(|file| namespace.inode(file)));
         let mut attrs = BTreeMap::new();
         for page in wanted.chunks(MAX_REFERENCES) {
-            for value in self.engine.get_many(page).await? {
+            for value in layers.get_many(page).await? {
                 if let Ok(Some(Inode { attr, pending, .. })) = decode(value.as_deref())
                     && pending.is_empty()
                     && !attr.ownership.exists()
@@ -276,7 +270,7 @@ impl Catalog {
 
     /// The maps of files. Most have one extent, whose key follows from the file's size, and those are read together.
     async fn file_maps(
-        &self,
+        layers: &Layers,
         namespace: keys::NamespaceKeys,
         files: Vec<Attr>,
     ) -> Result<BTreeMap<InodeId, FileMap>> {
@@ -285,7 +279,7 @@ impl Catalog {
         for page in simple.chunks(MAX_REFERENCES) {
             let wanted =
                 Vec::from_iter(page.iter().map(|attr| keys::with(&namespace.extents(attr.id), attr.size)));
-            for (&&attr, value) in page.iter().zip(self.engine.get_many(&wanted).await?) {
+            for (&&attr, value) in page.iter().zip(layers.get_many(&wanted).await?) {
                 if let Ok(Some(extent)) = decode(value.as_deref()) {
                     maps.insert(attr.id, FileMap { attr, extents: vec![extent] });
                 }
@@ -293,7 +287,7 @@ impl Catalog {
         }
         for attr in files {
             if let Entry::Vacant(vacant) = maps.entry(attr.id) {
-                match self.engine.all(keys::under(&namespace.extents(attr.id))).await {
+                match layers.all(keys::under(&namespace.extents(attr.id))).await {
                     Ok(extents) => _ = vacant.insert(FileMap { attr, extents }),
                     Err(error @ Error::Unavailable(_)) => return Err(error),
                     Err(error) => tracing::debug!(inode = %attr.id, %error, "cannot bundle a file"),

@@ -13,7 +13,7 @@ use millrace_core::{
     ids::{BlobId, InodeId, VolumeId},
     layout::Layout,
 };
-use millrace_engine::{Batch, Key, decode, successor};
+use millrace_engine::{Batch, Key, Value, decode, successor};
 use millrace_protocol::{
     error::{Error, Result},
     inode::{Attr, Extent},
@@ -21,7 +21,7 @@ use millrace_protocol::{
 use serde::{Deserialize, Serialize};
 
 use super::{Catalog, bundling};
-use crate::{keys, records::Inode};
+use crate::{keys, layers::Layers, records::Inode};
 
 const PAGE: usize = 512;
 /// A file is rewritten when its blobs take this much of what its live bytes need. Rewriting at a lower figure would
@@ -139,7 +139,8 @@ impl Catalog {
             Err(Error::NoSuchVolume) => return Ok(Plan::default()),
             other => other?.volume,
         };
-        let inode = self.engine.record::<Inode>(&namespace.inode(note.inode)).await?;
+        let layers = self.layers(note.volume).await?;
+        let inode = layers.record::<Inode>(&namespace.inode(note.inode)).await?;
         let Some(inode) = inode.filter(|inode| inode.attr.links > 0) else { return Ok(Plan::default()) };
         let (layout, _) = volume.spec.striped(inode.attr.striping);
         if inode.attr.ownership.exists() || !inode.pending.is_empty() || !can_write(layout) {
@@ -149,16 +150,16 @@ impl Catalog {
         let mut plan = Plan::default();
         let mut live_bytes = 0;
         let mut wasteful = Vec::new();
-        for page in Vec::from_iter(self.live_bytes(namespace, note.inode).await?).chunks(PAGE) {
+        for page in Vec::from_iter(live_bytes_of(&layers, namespace, note.inode).await?).chunks(PAGE) {
             let records =
-                self.engine.get_many(&Vec::from_iter(page.iter().map(|(id, _)| namespace.blob(*id)))).await?;
+                layers.get_many(&Vec::from_iter(page.iter().map(|(id, _)| namespace.blob(*id)))).await?;
             for (&(id, live), record) in page.iter().zip(records) {
                 let Some(blob) = decode::<Blob>(record.as_deref())?.filter(|blob| !blob.is_archived()) else {
                     continue;
                 };
                 let is_narrow = blob.layout.protection != layout.protection;
                 // A second copy of a blob that something else keeps would only take more space.
-                if (is_narrow || is_wasteful(&blob, live)) && self.is_shared(namespace, id).await? {
+                if (is_narrow || is_wasteful(&blob, live)) && self.is_shared(&layers, namespace, id).await? {
                     plan.shared.insert(id);
                     continue;
                 }
@@ -178,36 +179,53 @@ impl Catalog {
         Ok(plan)
     }
 
-    /// How much of each blob the file uses.
-    async fn live_bytes(
-        &self,
-        namespace: keys::NamespaceKeys,
-        inode: InodeId,
-    ) -> Result<BTreeMap<BlobId, u64>> {
-        let mut range = keys::under(&namespace.extents(inode));
-        let mut live = BTreeMap::new();
-        loop {
-            let page = self.engine.records::<Extent>(range.clone(), PAGE).await?;
-            for (_, extent) in &page {
-                *live.entry(extent.blob).or_default() += extent.len;
-            }
-            let Some((last, _)) = page.get(PAGE - 1) else { return Ok(live) };
-            range.start = successor(last);
-        }
+    /// Whether another file or another volume has the blob too.
+    async fn is_shared(&self, layers: &Layers, namespace: keys::NamespaceKeys, blob: BlobId) -> Result<bool> {
+        let files = layers.scan(keys::under(&namespace.references(blob)), 2).await?;
+        Ok(files.len() > 1 || self.are_lent(layers, namespace, &[blob]).await?.contains(&true))
     }
 
-    /// Whether another file or another volume has the blob too.
-    async fn is_shared(&self, namespace: keys::NamespaceKeys, blob: BlobId) -> Result<bool> {
-        let scans = [
-            (keys::under(&namespace.references(blob)), 2),
-            (keys::under(&keys::with_blob(keys::BORROWED, blob)), 2),
-        ];
-        let users: usize = self.engine.scan_many(&scans).await?.iter().map(Vec::len).sum();
-        if blob.volume == namespace.volume {
-            return Ok(users > 1);
+    /// For each of a volume's blobs, whether another volume has it too.
+    pub(super) async fn are_lent(
+        &self,
+        layers: &Layers,
+        namespace: keys::NamespaceKeys,
+        blobs: &[BlobId],
+    ) -> Result<Vec<bool>> {
+        let mut scans = Vec::new();
+        for &blob in blobs {
+            scans.push((keys::under(&namespace.blob(blob)), 1));
+            scans.push((keys::under(&keys::with_blob(keys::BORROWED, blob)), 2));
+            scans.push((
+                keys::under(&keys::namespace(blob.volume).blob(blob)),
+                usize::from(blob.volume != namespace.volume),
+            ));
         }
-        // One of the borrowers is this volume.
-        Ok(users > 2 || self.engine.get(&keys::namespace(blob.volume).blob(blob)).await?.is_some())
+        let found = if scans.is_empty() { Vec::new() } else { self.engine.scan_many(&scans).await? };
+        let is_lent = |(blob, [own, borrowers, home]): (&BlobId, &[Vec<(Key, Value)>; 3])| {
+            // With no record of its own, the volume has the blob from its base.
+            let is_a_copys = own.first().is_none_or(|(_, record)| layers.is_pinned(record));
+            is_a_copys || !home.is_empty() || borrowers.len() > usize::from(blob.volume != namespace.volume)
+        };
+        Ok(blobs.iter().zip(found.as_chunks().0).map(is_lent).collect())
+    }
+}
+
+/// How much of each blob the file uses.
+async fn live_bytes_of(
+    layers: &Layers,
+    namespace: keys::NamespaceKeys,
+    inode: InodeId,
+) -> Result<BTreeMap<BlobId, u64>> {
+    let mut range = keys::under(&namespace.extents(inode));
+    let mut live = BTreeMap::new();
+    loop {
+        let page = layers.records::<Extent>(range.clone(), PAGE).await?;
+        for (_, extent) in &page {
+            *live.entry(extent.blob).or_default() += extent.len;
+        }
+        let Some((last, _)) = page.get(PAGE - 1) else { return Ok(live) };
+        range.start = successor(last);
     }
 }
 

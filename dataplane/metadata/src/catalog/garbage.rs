@@ -3,18 +3,13 @@
 //! A garbage record only proposes a deletion. The order is given once no volume has the blob, the backups have logged
 //! that, and the pool map has not changed meanwhile. Every step can be repeated.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
-use millrace_core::{
-    blob::Blob,
-    ids::{BlobId, PoolId, TargetId},
-    record,
-};
+use millrace_core::ids::{BlobId, PoolId, TargetId};
 use millrace_engine::{Batch, MAX_BATCH_WRITES, Writes, successor};
 use millrace_protocol::{
     error::{Error, Result},
     picture::no_pool,
-    volume::{Origin, Volume},
 };
 
 use super::{
@@ -103,46 +98,5 @@ impl Catalog {
             true => Ok(()),
             false => Err(Error::Unavailable("the pool map has changed".into())),
         }
-    }
-
-    /// Has an unfinished copy deleted, unless it has been finished meanwhile.
-    pub(crate) async fn abandon(&self, copy: &Volume) -> Result<()> {
-        let mut batch = Batch::default();
-        batch
-            .guard(keys::volume(copy.id), Some(record::stored(copy)))
-            .put(keys::volume(copy.id), &Volume { deleting: true, ..copy.clone() });
-        self.engine.commit(batch).await.map(drop)
-    }
-
-    /// Does one batch of the work of removing a deleted volume. Returns whether there was any.
-    pub async fn purge_volumes(&self) -> Result<bool> {
-        let volumes = self.known_volumes()?;
-        for copy in volumes.iter().filter(|volume| !volume.deleting) {
-            if let Some(Origin { source, fence: Some(fence), .. }) = &copy.origin
-                && self.engine.get(&keys::owner(*source)).await?.as_deref() != Some(fence)
-            {
-                self.abandon(copy).await?;
-            }
-        }
-        let Some(volume) = volumes.into_iter().find(|volume| volume.deleting) else { return Ok(false) };
-        // The mirror may be of metadata that has since been replaced.
-        if self.engine.record::<Volume>(&keys::volume(volume.id)).await?.is_none_or(|volume| !volume.deleting)
-        {
-            return Ok(false);
-        }
-        let namespace = keys::namespace(volume.id);
-        let mut batch = Batch::default();
-        for (key, blob) in self.engine.records::<Blob>(keys::under(&namespace.blobs()), PAGE).await? {
-            batch.writes.extend(namespace.borrowed(blob.id).map(|key| (key, None)));
-            batch.delete(key).put(namespace.garbage(blob.id), &Garbage { blob, targets: BTreeSet::new() });
-        }
-        if batch.writes.is_empty() {
-            let rest = self.engine.scan(keys::under(&namespace.all()), PAGE).await?;
-            batch.writes.extend(rest.into_iter().map(|(key, _)| (key, None)));
-        }
-        if batch.writes.is_empty() {
-            batch.delete(keys::volume(volume.id));
-        }
-        self.apply(batch).await
     }
 }

@@ -83,6 +83,12 @@ impl Catalog {
         check_same(self.head().await?.ok_or_else(no_pool)?.pool, pool)
     }
 
+    /// An empty batch that cannot apply to another pool than this, nor after a restore. It also fails if the map changes.
+    pub(super) async fn batch_in(&self, pool: PoolId) -> Result<Batch> {
+        let head = self.head().await?.ok_or_else(no_pool)?;
+        check_same(head.pool, pool).map(|()| guarded_on(&head))
+    }
+
     /// A mirror that has the engine's head has the engine's map, so this seldom needs another node.
     pub(super) async fn stored_map(&self) -> Result<Option<StoredMap>> {
         if self.mirror.is_some() {

@@ -20,10 +20,12 @@ pub mod trust;
 pub mod volumes;
 
 pub(crate) mod flags;
+pub(crate) mod lineage;
 
 mod datasets;
 mod garbage;
 mod map;
+mod purge;
 mod upgrade;
 
 use std::{collections::BTreeSet, sync::Arc};

@@ -215,8 +215,9 @@ impl Catalog {
         self.give_notice(keys::TRASH_BYTES, raw_bytes).await?;
 
         let is_short = view.is_short();
-        let is_under_way =
-            is_short && (volumes.iter().any(|volume| volume.deleting) || self.has_garbage(view).await?);
+        let is_under_way = is_short
+            && (volumes.iter().any(|volume| volume.deleting && !volume.is_retained)
+                || self.has_garbage(view).await?);
         self.give_notice(keys::IS_FREEING, (is_under_way || (is_short && !trash.is_empty())).into()).await?;
         Ok(trash.first().filter(|_| is_short && !is_under_way).map(|oldest| (*oldest).clone()))
     }
@@ -230,8 +231,9 @@ impl Catalog {
     /// Whether any drive that is up has deleting to do, or soon will.
     async fn has_garbage(&self, view: &PoolView) -> Result<bool> {
         let served = view.map.targets.iter().filter(|target| view.served(target.id).is_some());
-        let lists =
-            [keys::GARBAGE.to_vec()].into_iter().chain(served.map(|target| keys::deletions(target.id)));
+        let lists = [keys::GARBAGE.to_vec(), keys::PRUNINGS.to_vec()]
+            .into_iter()
+            .chain(served.map(|target| keys::deletions(target.id)));
         for scans in Vec::from_iter(lists.map(|prefix| (keys::under(&prefix), 1))).chunks(MAX_BATCH_WRITES) {
             if self.engine.scan_many(scans).await?.iter().any(|found| !found.is_empty()) {
                 return Ok(true);

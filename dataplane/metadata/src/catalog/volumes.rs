@@ -52,7 +52,7 @@ impl Catalog {
                 .put(keys::volume(id), &volume);
             batch.put(
                 keys::namespace(id).totals(),
-                &Totals { usage, last_inode: InodeId::ROOT.0, last_writer: 0 },
+                &Totals { usage, last_inode: InodeId::ROOT.0, last_writer: 0, abandoned_bytes: 0 },
             );
             batch.put(keys::namespace(id).inode(InodeId::ROOT), &root);
             batch.put(keys::user_of(spec.layout.protection, id), &id);

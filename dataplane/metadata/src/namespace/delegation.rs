@@ -234,7 +234,6 @@ impl Namespace {
             && self.delegation.held.is_none()
             && self.delegation.rests_until <= Instant::now()
             && !self.volume.is_snapshot()
-            && !self.is_copying()
             && !self.has_unfinished
             && !self.store.engine.nearly_full()
             && self.grants.lock().void_others(tenure.writer)

@@ -322,6 +322,7 @@ impl Namespace {
             if let Some(key) = self.keys.borrowed(blob) {
                 self.store.delete(key);
             }
+            self.note_given_up(&record).await?;
             // A move that ends before the garbage is sorted leaves the blob on its old target.
             let targets = record.targets(&self.map);
             self.discard(record, targets);

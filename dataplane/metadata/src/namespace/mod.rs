@@ -127,11 +127,10 @@ impl Namespace {
         volume: Volume,
         grants: Arc<Mutex<CacheGrants>>,
         session_timeout: Duration,
-        longest_copy_pause: Duration,
     ) -> Result<Self> {
         let keys = keys::namespace(volume.id);
         let map = catalog.map().await?;
-        let sessions = Sessions::load(&*store.engine, keys, session_timeout).await?;
+        let sessions = Sessions::load(&store.layers, keys, session_timeout).await?;
         let delegation = Delegation::load(&*store.engine, &volume, session_timeout).await?;
         Ok(Self {
             store,
@@ -148,7 +147,7 @@ impl Namespace {
             sessions,
             delegation,
             shares: RateShares::default(),
-            copies: Copies::new(longest_copy_pause),
+            copies: Copies::default(),
             grants,
             has_unfinished: true,
             holes: ProvenHoles::new(),
@@ -158,17 +157,13 @@ impl Namespace {
         })
     }
 
-    /// Does a bounded piece of background work, and returns whether more is waiting. `is_blocking` is whether any
-    /// program's mutation is waiting for its turn.
-    pub async fn keep_house(&mut self, is_blocking: bool) -> Result<bool> {
+    /// Does a bounded piece of background work, and returns whether more is waiting.
+    pub async fn keep_house(&mut self) -> Result<bool> {
         self.grants.lock().expire();
         self.closing.retain(|_, closed| closed.elapsed() < RELEASE_DELAY);
         self.expire_sessions().await?;
         self.tend_delegation().await?;
 
-        if self.advance_copy(is_blocking).await? {
-            return Ok(true);
-        }
         let is_reaping = self.reap_orphans().await?;
         Ok(self.advance_unfinished().await? || is_reaping)
     }

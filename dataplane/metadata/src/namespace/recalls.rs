@@ -29,14 +29,11 @@ impl Namespace {
         }
     }
 
-    /// Recalls the cache grants that stand in a mutation's way, and returns whether it can go ahead now. Changes to
-    /// files also wait for a volume copy. A mutation whose session has ended goes ahead, to be refused.
+    /// Recalls the cache grants that stand in a mutation's way, and returns whether it can go ahead now.
+    /// A mutation whose session has ended goes ahead, to be refused.
     pub async fn make_way(&mut self, tenure: Tenure, mutation: &Mutation) -> Result<bool> {
         if self.sessions.check(tenure).is_err() {
             return Ok(true);
-        }
-        if self.is_copying() {
-            return Ok(!mutation.changes_files());
         }
 
         let changes = match self.changes(mutation).await {

@@ -10,10 +10,9 @@ use std::{
 };
 
 use millrace_core::ids::{InodeId, SessionId, WriterId};
-use millrace_engine::Engine;
 use millrace_protocol::{
     error::{Error, Result},
-    metadata::{Opened, SLOTS, Tenure, is_background},
+    metadata::{Opened, SLOTS, Tenure},
 };
 use tokio::time::Instant;
 
@@ -21,6 +20,7 @@ use super::{Namespace, transaction::Fence};
 use crate::{
     catalog::crashes::Crash,
     keys,
+    layers::Layers,
     records::{RequestSlot, Session},
 };
 
@@ -49,9 +49,9 @@ pub struct Sessions {
 }
 
 impl Sessions {
-    pub async fn load(engine: &dyn Engine, keys: keys::NamespaceKeys, timeout: Duration) -> Result<Self> {
-        let stored = engine.all::<Session>(keys::under(&keys.sessions())).await?;
-        let orphans = engine.all::<InodeId>(keys::under(&keys.orphans())).await?;
+    pub async fn load(layers: &Layers, keys: keys::NamespaceKeys, timeout: Duration) -> Result<Self> {
+        let stored = layers.all::<Session>(keys::under(&keys.sessions())).await?;
+        let orphans = layers.all::<InodeId>(keys::under(&keys.orphans())).await?;
         let now = Instant::now();
         let live: BTreeMap<_, _> = stored
             .into_iter()
@@ -140,11 +140,6 @@ impl Sessions {
 }
 
 impl Namespace {
-    /// Whether the session is the manager's or a drainer's, and so serves no program.
-    pub fn is_background(&self, session: SessionId) -> bool {
-        self.sessions.live.get(&session).is_some_and(|live| is_background(&live.record.client))
-    }
-
     /// Starts or resumes the client's session, under a new writer id that shuts out any earlier process.
     pub(super) async fn open_session(&mut self, client: String, resume: bool) -> Result<Box<Opened>> {
         if client.len() > MAX_CLIENT_NAME_BYTES || self.sessions.live.len() >= MAX_SESSIONS {
@@ -199,7 +194,12 @@ impl Namespace {
     async fn check_still_owner(&self) -> Result<()> {
         let Fence { key, value } = &self.store.fence;
         let is_known = self.catalog.known(|picture| Ok(picture.get(key).as_ref() == Some(value)));
-        if is_known == Ok(true) || self.store.engine.get(key).await?.as_ref() == Some(value) {
+        if is_known == Ok(true) { Ok(()) } else { self.check_fence().await }
+    }
+
+    pub(super) async fn check_fence(&self) -> Result<()> {
+        let Fence { key, value } = &self.store.fence;
+        if self.store.engine.get(key).await?.as_ref() == Some(value) {
             Ok(())
         } else {
             Err(Error::Unavailable("the volume is being deleted, or has a new owner".into()))

@@ -1,13 +1,17 @@
 //! An owner's picture of its volume, in four layers.
 //!
 //! A read sees the writes of the operation in hand, over those of the batch being built, over what is [`Known`] of the
-//! committed keys, over the engine. An operation is either kept, which moves it into the batch whole, or rolled back.
+//! committed keys, over the engine, which is read through the volume's [`Layers`]. An operation is either kept, which moves it into the batch whole, or rolled back.
 //!
 //! What is known is never out of date, since only the owner writes the volume's keys. For the same reason, no other
 //! keys may be read here. A read during a commit may learn that commit's writes early, which does no harm, because
 //! the batch hides those keys until the commit has ended.
 
-use std::{collections::BTreeMap, ops::Range, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    ops::Range,
+    sync::Arc,
+};
 
 use millrace_core::record;
 use millrace_engine::{
@@ -20,7 +24,10 @@ use super::{
     known::Known,
     neighbours::{self, Neighbours, Scan},
 };
-use crate::keys;
+use crate::{
+    keys,
+    layers::{Layers, is_inherited},
+};
 
 /// A small file takes about 1 KiB, with its name, its map and its blob's record.
 const KNOWN_BYTES: usize = 64 << 20;
@@ -65,6 +72,7 @@ impl Fence {
 
 pub struct Transaction {
     pub engine: Arc<dyn Engine>,
+    pub layers: Arc<Layers>,
     pub fence: Fence,
     pub sequence: Sequence,
     /// The values of others' keys that the batch being built is guarded on.
@@ -74,6 +82,8 @@ pub struct Transaction {
     operation: Writes,
     batch: Writes,
     batch_bytes: usize,
+    /// The keys that the commit under way leaves out, and that therefore keep their stamps.
+    unchanged: BTreeSet<Key>,
     /// Whether a read has seen something that is not committed yet. The owner clears it before each call.
     pub has_read_batch: bool,
     known: Known,
@@ -81,9 +91,10 @@ pub struct Transaction {
 }
 
 impl Transaction {
-    pub fn new(engine: Arc<dyn Engine>, fence: Fence, sequence: Sequence) -> Self {
+    pub fn new(engine: Arc<dyn Engine>, layers: Layers, fence: Fence, sequence: Sequence) -> Self {
         Self {
             engine,
+            layers: Arc::new(layers),
             fence,
             sequence,
             premises: Writes::new(),
@@ -91,6 +102,7 @@ impl Transaction {
             operation: Writes::new(),
             batch: Writes::new(),
             batch_bytes: 0,
+            unchanged: BTreeSet::new(),
             has_read_batch: false,
             known: Known::new(KNOWN_BYTES),
             neighbours: Neighbours::new(),
@@ -136,7 +148,7 @@ impl Transaction {
         let value = match self.known.get(key) {
             Some(value) => value.map(<[u8]>::to_vec),
             None => {
-                let value = self.engine.get(key).await?;
+                let value = self.layers.get(key).await?;
                 self.known.learn(key, value.as_deref());
                 value
             }
@@ -151,7 +163,7 @@ impl Transaction {
 
     /// Scans the engine, and learns as much of the range as the answer covers.
     async fn load(&mut self, Scan { mut range, limit }: Scan) -> Result<Vec<(Key, Value)>> {
-        let found = self.engine.scan(range.clone(), limit).await?;
+        let found = self.layers.scan(range.clone(), limit).await?;
         if let Some((last, _)) = found.get(limit - 1) {
             range.end = successor(last);
         }
@@ -173,7 +185,7 @@ impl Transaction {
         }
         let mut beyond = None;
         for keys in keys.chunks(MAX_BATCH_WRITES) {
-            let values = self.engine.get_many(keys).await?;
+            let values = self.layers.get_many(keys).await?;
             for (key, value) in keys.iter().zip(values) {
                 self.known.learn(key, value.as_deref());
                 if beyond.is_none() && value.is_none() {
@@ -217,7 +229,7 @@ impl Transaction {
         range: Range<Key>,
         limit: usize,
     ) -> Result<Vec<(Key, T)>> {
-        let committed = self.engine.scan(range.clone(), limit + self.deletions(&range)).await?;
+        let committed = self.layers.scan(range.clone(), limit + self.deletions(&range)).await?;
         self.overlay(committed, range, limit)
     }
 
@@ -266,7 +278,12 @@ impl Transaction {
 
     /// Makes the operation in hand apply only while a key that others write has this value.
     pub fn assume<T: Serialize>(&mut self, key: Key, value: &T) {
-        self.assumed.insert(key, Some(record::stored(value)));
+        self.assume_stored(key, record::stored(value));
+    }
+
+    /// The same for a value as it is stored.
+    pub fn assume_stored(&mut self, key: Key, value: Value) {
+        self.assumed.insert(key, Some(value));
     }
 
     /// How many keys the operation in hand writes.
@@ -319,36 +336,59 @@ impl Transaction {
     }
 
     /// The first half of a commit. Until `finish`, the transaction may be read and must not be written.
-    pub fn send(&self) -> impl Future<Output = Result<bool>> + use<> {
-        let engine = self.engine.clone();
+    pub fn send(&mut self) -> impl Future<Output = Result<Option<u32>>> + use<> {
+        let layers = self.layers.clone();
         let mut batch = self.fence.batch();
         batch.guards.extend(self.premises.clone());
-        // An engine charges as much for a write that changes nothing.
-        let changes = self.batch.iter().filter(|(key, value)| self.known.get(key) != Some(value.as_deref()));
-        batch.writes = changes.map(|(key, value)| (key.clone(), value.clone())).collect();
+        let has_copies = layers.chain().own.lineage.last_pinned.is_some();
+        let mut replaced = Writes::new();
+        for (key, value) in &self.batch {
+            if self.is_unchanged(key, value) {
+                self.unchanged.insert(key.clone());
+                continue;
+            }
+            batch.writes.insert(key.clone(), value.clone());
+            if has_copies && let Some(known) = self.known.get(key) {
+                replaced.insert(key.clone(), known.map(<[u8]>::to_vec));
+            }
+        }
         batch.guard(self.sequence.key.clone(), self.sequence.committed.as_ref().map(record::stored));
         batch.put(self.sequence.key.clone(), &self.sequence.next());
-        async move { engine.commit(batch).await }
+        async move { layers.commit(batch, &replaced).await }
+    }
+
+    /// An engine charges as much for a write that changes nothing.
+    fn is_unchanged(&self, key: &Key, value: &Option<Value>) -> bool {
+        match (self.known.get(key), value) {
+            (Some(Some(known)), Some(value)) => record::has_same_body(known, value),
+            (known, value) => known == Some(None) && value.is_none(),
+        }
     }
 
     /// The second half of a commit. Every error is `Unavailable`, so that the owner stops.
-    pub fn finish(&mut self, outcome: Result<bool>) -> Result<()> {
-        match outcome {
-            Ok(true) => self.sequence.committed = Some(self.sequence.next()),
-            Ok(false) => {
+    pub fn finish(&mut self, outcome: Result<Option<u32>>) -> Result<()> {
+        let era = match outcome {
+            Ok(Some(era)) => era,
+            Ok(None) => {
                 return Err(Error::Unavailable(
                     "the volume has a new owner, or the pool map has changed".into(),
                 ));
             }
             Err(error @ Error::Unavailable(_)) => return Err(error),
             Err(error) => return Err(Error::Unavailable(error.to_string())),
-        }
+        };
+        self.sequence.committed = Some(self.sequence.next());
 
         self.premises.clear();
         self.batch_bytes = 0;
+        let unchanged = std::mem::take(&mut self.unchanged);
         for (key, value) in std::mem::take(&mut self.batch) {
-            if keys::namespace_kind(&key).is_some() {
-                self.known.learn(&key, value.as_deref());
+            if keys::namespace_kind(&key).is_none() || unchanged.contains(&key) {
+                continue;
+            }
+            match value.as_deref().filter(|_| era > 0 && is_inherited(&key)) {
+                Some(value) => self.known.learn(&key, Some(&record::stamped(value, era)?)),
+                None => self.known.learn(&key, value.as_deref()),
             }
         }
         Ok(())
@@ -474,7 +514,12 @@ mod tests {
 
             let sequence = Sequence { key: keys::with(b"sequence", seed), committed: None };
             let mut model = Model {
-                store: Transaction::new(engine.clone(), fence, sequence),
+                store: Transaction::new(
+                    engine.clone(),
+                    Layers::open(engine.clone(), keys.volume).await.unwrap(),
+                    fence,
+                    sequence,
+                ),
                 keys,
                 random: Rng::with_seed(seed),
                 committed: Plain::new(),

@@ -51,7 +51,6 @@ pub struct Owner {
     /// The volumes whose owner on this server stopped with work perhaps undone.
     pub interrupted: Arc<Mutex<BTreeSet<VolumeId>>>,
     pub session_timeout: Duration,
-    pub longest_copy_pause: Duration,
 }
 
 impl Owner {

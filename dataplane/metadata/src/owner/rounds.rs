@@ -42,7 +42,7 @@ pub(super) struct Rounds<'a> {
     namespace: &'a mut Namespace,
     queue: &'a mut mpsc::Receiver<Job>,
     waiting: &'a mut Vec<Uncommitted>,
-    /// The calls that wait for cache grants or a delegation to be given up, or for a copy of the volume to be made.
+    /// The calls that wait for cache grants or a delegation to be given up.
     parked: Vec<Job>,
     /// The calls that have left the queue, and will run in the next round.
     arrived: Vec<Job>,
@@ -84,9 +84,8 @@ impl<'a> Rounds<'a> {
             self.check_membership()?;
             self.run_calls().await?;
             self.gather().await?;
-            if self.is_housekeeping_due || self.namespace.is_copying() {
-                let is_blocking = self.is_program_waiting();
-                self.is_housekeeping_due = self.namespace.keep_house(is_blocking).await?;
+            if self.is_housekeeping_due {
+                self.is_housekeeping_due = self.namespace.keep_house().await?;
             }
             if self.namespace.store.is_dirty() {
                 self.commit().await?;
@@ -129,13 +128,6 @@ impl<'a> Rounds<'a> {
             self.arrived.push(job);
         }
         ControlFlow::Continue(())
-    }
-
-    /// Whether a program waits for a parked mutation. Background work can wait for as long as a copy takes.
-    fn is_program_waiting(&self) -> bool {
-        self.parked.iter().any(|job| {
-            matches!(job.call, Call::Mutate(tenure, ..) if !self.namespace.is_background(tenure.session))
-        })
     }
 
     fn check_membership(&self) -> Result<()> {

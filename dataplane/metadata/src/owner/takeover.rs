@@ -67,16 +67,10 @@ impl Owner {
         let sequence_key = keys::namespace(self.volume).sequence();
         let sequence = Sequence { committed: engine.record(&sequence_key).await?, key: sequence_key };
         let fence = Fence { key, value: record::stored(&ownership) };
-        let transaction = Transaction::new(engine.clone(), fence, sequence);
-        Namespace::load(
-            transaction,
-            self.catalog.clone(),
-            volume,
-            self.grants.clone(),
-            self.session_timeout,
-            self.longest_copy_pause,
-        )
-        .await
+        let transaction =
+            Transaction::new(engine.clone(), self.catalog.layers(self.volume).await?, fence, sequence);
+        Namespace::load(transaction, self.catalog.clone(), volume, self.grants.clone(), self.session_timeout)
+            .await
     }
 
     /// Halts the pool if the engine has fewer of the volume's batches than it has acknowledged to this owner.

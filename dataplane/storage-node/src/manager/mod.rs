@@ -103,6 +103,8 @@ impl Manager {
         tokio::join!(
             repeat!("plan moves", POLL_INTERVAL, planner.plan(&self.catalog)),
             repeat!("sort garbage", POLL_INTERVAL, self.sort_garbage()),
+            repeat!("prune histories", POLL_INTERVAL, self.prune_histories()),
+            repeat!("flatten copies", POLL_INTERVAL, self.flatten_copies()),
             repeat!("empty the trash", POLL_INTERVAL, self.empty_trash(&mut trash)),
             repeat!("compact files", COMPACTION_INTERVAL, compactor.pass()),
             repeat!("bundle small files", timing.bundling_delay / 3, bundler.pass()),

@@ -5,6 +5,7 @@
 //! | What goes | What must be true |
 //! |---|---|
 //! | A volume's keys | The volume has been marked as being deleted. |
+//! | A value in a volume's history | No pinned era has it. |
 //! | A blob, to its targets' lists of deletions | Nothing refers to the blob, and the backups have logged that. |
 //! | A volume in the trash | Its retention is over. |
 //! | The oldest volume in the trash, early | The pool is short of room with nothing else being freed, has been so for longer than freed space takes to be reported, and is still short in a view read just now. |
@@ -41,13 +42,21 @@ impl Manager {
     /// Purges deleted volumes, and sorts garbage into each target's list of deletions, until neither is left.
     pub(super) async fn sort_garbage(&self) -> Result<()> {
         loop {
-            let has_purged = self.catalog.purge_volumes().await?;
+            let has_purged = self.catalog.purge_volumes(self.pool).await?;
             let has_sorted = self.catalog.sort_garbage(self.pool).await?;
             if !has_purged && !has_sorted {
                 return Ok(());
             }
             tokio::task::yield_now().await;
         }
+    }
+
+    pub(super) async fn prune_histories(&self) -> Result<()> {
+        Ok(self.catalog.prune_histories(self.pool).await?)
+    }
+
+    pub(super) async fn flatten_copies(&self) -> Result<()> {
+        Ok(self.catalog.flatten_copies(self.pool).await?)
     }
 
     /// Purges the volumes whose time in the trash is over, and the oldest one if the pool needs the room.

@@ -5,7 +5,7 @@ use std::{ops::Range, os::unix::fs::MetadataExt, path::PathBuf};
 use millrace_client::fs::Checked;
 use millrace_core::ids::VolumeId;
 use millrace_engine::Engine;
-use millrace_protocol::view::Health;
+use millrace_protocol::{view::Health, volume::Volume};
 use millrace_target::log_folder::{LoggedShard, logged_shards};
 
 use super::{Bed, CELL_BYTES};
@@ -92,9 +92,12 @@ impl Bed {
 
     pub async fn delete(&self, volume: VolumeId) {
         self.catalog.delete_volume(volume).await.unwrap();
-        let [start, end] = [volume.0, volume.0 + 1].map(|id| [&b"V"[..], &id.to_be_bytes()].concat());
+        let key = [&b"V"[..], &volume.0.to_be_bytes()].concat();
         eventually("its garbage is sorted and deleted", async || {
-            !self.has_keys(&start..&end).await && !self.has_keys(b"D"..b"H").await
+            let record = self.catalog.engine.record::<Volume>(&key).await.unwrap();
+            record.is_none_or(|volume| volume.is_retained)
+                && !self.has_keys(b"Q"..b"R").await
+                && !self.has_keys(b"D"..b"H").await
         })
         .await;
     }

@@ -308,7 +308,6 @@ async fn run_seed(seed: u64) {
         mirror.clone(),
         membership.clone(),
         Duration::from_secs(600),
-        Duration::from_secs(60),
         Duration::ZERO,
     );
     let lossy = Arc::new(Lossy(server.clone(), 0.into()));

@@ -163,7 +163,8 @@ async fn scenario(world: Arc<World>) {
     }
     settle(&world, Checker::NothingDeadIsLeft, async || {
         let is_dead = |key: &&Vec<u8>| {
-            b"AEBGHIPYZ".contains(&key[0]) || store::kind(key).is_some_and(|kind| b"bhrow".contains(&kind))
+            b"AEBGHIJPQYZ".contains(&key[0])
+                || store::kind(key).is_some_and(|kind| b"bhkrouw".contains(&kind))
         };
         let key =
             world.store.lock().keys.keys().find(is_dead).map(|key| format!("the key {}", key.escape_ascii()));

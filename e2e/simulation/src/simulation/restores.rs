@@ -49,7 +49,8 @@ pub async fn check_backup(world: &World, disks: &[Arc<Disk>]) {
     let is_dead =
         |id: &Option<DriveId>| disks.iter().any(|disk| Some(disk.id) == *id && *disk.is_dead.lock());
     for (_, value) in backup.iter().filter(|(key, _)| kind(key) == Some(b'b')) {
-        let blob: Blob = record::decode(value.as_ref().unwrap()).unwrap();
+        // A whiteout reads as no blob.
+        let Some(blob) = record::decode::<Option<Blob>>(value.as_ref().unwrap()).unwrap() else { continue };
         if world.freed.lock().get(&blob.id).is_some_and(|drives| !drives.iter().all(is_dead)) {
             world.violate(Checker::BackupsNameNothingFreed, format!("it names {}", blob.id));
         }

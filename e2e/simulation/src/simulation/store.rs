@@ -48,12 +48,14 @@ impl Store {
         Picture::of(entries, false).map().unwrap().unwrap()
     }
 
+    /// The blobs that any volume has, in its keys or in its history.
     pub fn blobs(&self) -> Vec<Blob> {
-        self.keys
+        let records = self
+            .keys
             .iter()
-            .filter(|(key, _)| kind(key) == Some(b'b'))
-            .map(|(_, value)| record::decode(value).unwrap())
-            .collect()
+            .filter(|(key, _)| kind(key) == Some(b'b') || (kind(key) == Some(b'u') && key[10] == b'b'));
+        let blobs = records.filter_map(|(_, value)| record::decode::<Option<Blob>>(value).unwrap());
+        blobs.map(|blob| (blob.id, blob)).collect::<BTreeMap<_, _>>().into_values().collect()
     }
 
     pub fn has_local_ownership(&self) -> bool {

@@ -52,7 +52,7 @@ pub enum Bug {
     ClientsGiveUpAtOnce,
     GroupsListNoBlobs,
     BorrowersAreNotListed,
-    CopiesLackNames,
+    HistoryLacksNames,
     SpoolsAreNotFlushed,
     ObjectsAreReadOnce,
     LogsAreAcknowledgedUnwritten,

@@ -412,7 +412,8 @@ async fn a_file_with_a_damaged_map_fails_alone() {
     // A clone's owner has read nothing yet, so it will miss the file's reference.
     switch_to_clone(&mut bed).await;
     let mut damage = Batch::default();
-    damage.delete(key(&bed, &[b"r", &blob.to_bytes(), &inode.0.to_be_bytes()]));
+    // A record of nothing hides the key that the clone inherits.
+    damage.put(key(&bed, &[b"r", &blob.to_bytes(), &inode.0.to_be_bytes()]), &());
     assert!(bed.engine.commit(damage).await.unwrap());
 
     let client = bed.client("b").await;

@@ -11,7 +11,6 @@ use millrace_core::ids::{InodeId, VolumeId};
 use millrace_engine::Engine;
 use millrace_protocol::{
     error::{Error as MetadataError, Result as MetadataResult},
-    metadata::{ARCHIVER, BUNDLER, COMPACTOR},
     volume::{VolumeCopy, VolumeSpec},
 };
 use millrace_simulation::{
@@ -19,7 +18,6 @@ use millrace_simulation::{
     client::{Client, cx},
     helpers::{eventually, random_bytes},
 };
-use millrace_storage_node::config::Timing;
 
 async fn copy_volume_as(
     bed: &Bed,
@@ -136,58 +134,86 @@ async fn a_copy_of_a_changing_volume_is_one_instant_even_if_commits_are_in_doubt
                 && (0..count - 1500).all(|number| names.contains(&format!("new{number}")))
         );
     }
-    eventually("the copies that were cut short are gone", async || {
-        bed.engine.scan(b"V".to_vec()..b"W".to_vec(), 99).await.unwrap().len() == 4
-    })
-    .await;
+    assert_eq!(bed.engine.scan(b"V".to_vec()..b"W".to_vec(), 99).await.unwrap().len(), 4);
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn a_copy_that_does_not_fit_is_given_up_and_not_tried_again_at_once() {
+async fn a_copy_is_refused_while_the_engine_is_nearly_full() {
     let bed = Bed::new(3, "2+1", None).await;
     bed.engine.is_full.store(true, Ordering::Relaxed);
-    for name in ["first", "second"] {
-        let refusal = copy_volume_as(&bed, bed.volume, name, true).await.unwrap_err().to_string();
-        assert!(refusal.contains("nearly full") && refusal.contains("try again"), "{refusal}");
-    }
+    let refusal = copy_volume_as(&bed, bed.volume, "first", true).await.unwrap_err().to_string();
+    assert!(refusal.contains("nearly full"), "{refusal}");
     bed.engine.is_full.store(false, Ordering::Relaxed);
-    eventually("it is tried again", async || copy_volume_as(&bed, bed.volume, "first", true).await.is_ok())
-        .await;
-    assert!(bed.catalog.find_volume("second").await.is_err());
+    copy_volume_as(&bed, bed.volume, "first", true).await.unwrap();
+}
+
+async fn count_keys(bed: &Bed) -> usize {
+    bed.engine.scan(vec![0]..vec![0xff], 1 << 20).await.unwrap().len()
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn only_a_program_that_waits_too_long_has_a_copy_given_up() {
-    let timing = Timing { longest_copy_pause: Duration::ZERO, ..Timing::default() };
-    let bed = Bed::timed(3, "2+1", None, timing).await;
+async fn snapshots_cost_a_few_keys_and_no_reads_and_each_keeps_what_it_had() {
+    let bed = Bed::new(3, "2+1", None).await;
     let client = bed.client("a").await;
     try_join_all((0..1000).map(async |number| client.create(&format!("old{number}")).await)).await.unwrap();
-    client.0.unmount().await.unwrap();
-
-    let made = AtomicU32::new(0);
-    let copy_beside = async |name: &str| {
-        let writer = bed.client(name).await;
-        let next = || made.fetch_add(1, Ordering::SeqCst).to_string();
-        let stop = tokio_util::sync::CancellationToken::new();
-        let write = async || {
-            while !stop.is_cancelled() {
-                writer.create(&next()).await.unwrap();
-            }
-        };
-        let copy = async {
-            let copied = copy_volume_as(&bed, bed.volume, &format!("copy{}", next()), true).await;
-            stop.cancel();
-            copied
-        };
-        let copied = tokio::join!(copy, write(), write()).0;
-        writer.0.unmount().await.unwrap();
-        copied
+    let cold_reads = async || {
+        bed.restart_owner(&client).await;
+        let reader = bed.client("cold").await;
+        bed.engine.take_counts();
+        reader.stat("old500").await.unwrap();
+        let reads = bed.engine.take_counts().reads;
+        reader.0.unmount().await.unwrap();
+        reads
     };
-    for name in [ARCHIVER, BUNDLER, COMPACTOR] {
-        copy_beside(name).await.unwrap();
+    let reads = cold_reads().await;
+
+    let before = count_keys(&bed).await;
+    let mut snapshots = Vec::new();
+    for number in 0..40 {
+        snapshots.push(copy_volume_as(&bed, bed.volume, &format!("s{number}"), true).await.unwrap());
     }
-    eventually("a program's change meets a copy", async || {
-        copy_beside("program").await.is_err_and(|error| error.to_string().contains("stop its writers"))
-    })
-    .await;
+    assert!(count_keys(&bed).await - before < 40 * 8);
+    assert_eq!(cold_reads().await, reads);
+
+    // A file that comes and goes between two snapshots is in neither.
+    client.save("passing", &random_bytes(1, 900_000)).await.unwrap();
+    client.remove("passing").await.unwrap();
+    bed.expect_no_shards().await;
+
+    client.save("kept", b"first").await.unwrap();
+    let first = copy_volume_as(&bed, bed.volume, "first", true).await.unwrap();
+    client.remove("kept").await.and(client.remove("old7").await).unwrap();
+    let frozen = reader_of(&bed, first).await;
+    assert_eq!(frozen.load("kept").await.unwrap(), b"first");
+    assert!(reader_of(&bed, snapshots[20]).await.stat("old7").await.is_ok());
+    bed.delete(first).await;
+    bed.expect_no_shards().await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_clone_gives_back_what_both_it_and_its_source_have_removed() {
+    let bed = Bed::new(3, "2+1", None).await;
+    let client = bed.client("a").await;
+    client.save("f", &random_bytes(1, 900_000)).await.unwrap();
+    client.create("empty").await.unwrap();
+    let branch = reader_of(&bed, copy_volume_as(&bed, bed.volume, "clone", false).await.unwrap()).await;
+    client.remove("f").await.and(branch.remove("f").await).unwrap();
+    bed.expect_no_shards().await;
+    assert!(branch.stat("empty").await.is_ok() && branch.stat("f").await.is_err());
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn clones_of_clones_go_on_for_ever() {
+    let bed = Bed::new(3, "2+1", None).await;
+    let mut volume = bed.volume;
+    for depth in 0..24 {
+        let client = reader_of(&bed, volume).await;
+        client.save(&depth.to_string(), b"bytes").await.unwrap();
+        client.0.unmount().await.unwrap();
+        volume = copy_volume_as(&bed, volume, &format!("clone{depth}"), false).await.unwrap();
+    }
+    let last = reader_of(&bed, volume).await;
+    for depth in 0..24 {
+        assert_eq!(last.load(&depth.to_string()).await.unwrap(), b"bytes");
+    }
 }

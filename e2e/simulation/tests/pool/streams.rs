@@ -24,7 +24,9 @@ async fn write_ahead_of_commits(
     client.create("f").await.unwrap();
     let handle = client.open("f").await.unwrap();
     let stall = bed.engine.stall.write().await;
-    client.write(handle, 0, &bytes).await.unwrap();
+    for (number, blob) in bytes.chunks(BLOB_BYTES).enumerate() {
+        client.write(handle, number * BLOB_BYTES, blob).await.unwrap();
+    }
     eventually("the blobs are stored", async || client.0.pool().stripes_in_flight() == 0).await;
     tokio::time::sleep(Duration::from_millis(100)).await;
     meanwhile().await;
@@ -81,8 +83,9 @@ async fn a_writer_that_is_ahead_of_its_commits_waits_only_for_the_oldest() {
     client.create("f").await.unwrap();
     let handle = client.open("f").await.unwrap();
     let write = async |blobs: std::ops::Range<usize>| {
-        let range = blobs.start * BLOB_BYTES..blobs.end * BLOB_BYTES;
-        client.write(handle, range.start, &bytes[range]).await.unwrap();
+        for start in blobs.map(|number| number * BLOB_BYTES) {
+            client.write(handle, start, &bytes[start..start + BLOB_BYTES]).await.unwrap();
+        }
     };
 
     let stall = bed.engine.stall.write().await;

@@ -65,7 +65,13 @@ fn commit(store: &mut Store, world: &World, batch: Batch) -> Result<bool> {
             (Some(b'q'), Some(Bug::ResultsAreNotStored)) => continue,
             (None, Some(Bug::GroupsListNoBlobs)) if b"BI".contains(&key[0]) => continue,
             (None, Some(Bug::BorrowersAreNotListed)) if key[0] == b'H' => continue,
-            (Some(b'i'), Some(Bug::CopiesLackNames)) if key[8] > 1 && key[18] == b'd' => continue,
+            (Some(b'u'), Some(Bug::HistoryLacksNames))
+                if key[10] == b'i' && key.windows(2).any(|pair| pair[1] == b'd') =>
+            {
+                continue;
+            }
+            // It hides the record in a copy's base.
+            (Some(b'b'), _) if record::decode::<()>(&value).is_ok() => {}
             (None, Some(Bug::LogsAreAcknowledgedUnwritten)) if key[0] == b'K' => {
                 value = record::stored(&Witness { barrier: u64::MAX, ..record::decode(&value).unwrap() });
             }
@@ -84,8 +90,9 @@ fn commit(store: &mut Store, world: &World, batch: Batch) -> Result<bool> {
             ),
             _ => {}
         }
-        if kind(&key) == Some(b'b') {
-            let blob: Blob = record::decode(&value).unwrap();
+        if kind(&key) == Some(b'b')
+            && let Some(blob) = record::decode::<Option<Blob>>(&value).unwrap()
+        {
             world.recorded.lock().insert(blob.id, blob);
         }
         store.leased.extend(batch.lease.map(|lease| (key.clone(), lease.0)));
