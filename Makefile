@@ -63,7 +63,7 @@ bench-model:
 
 bench-scale: build
 	scripts/install.sh unit
-	cargo build --release --locked --package millrace --example scale
+	cargo build --release --locked --package millrace --package millrace-simulation --bins --example scale --example large_pools
 	e2e/benchmarks/scale.sh
 
 bench-operator: build

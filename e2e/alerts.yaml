@@ -180,14 +180,14 @@ tests:
             exp_annotations: {summary: "fast will soon take no new files.", runbook_url: "docs/runbooks.md#millracemetadatanearlyfull"}
   - interval: 1m
     input_series:
-      - {series: 'millrace_pool_backup_time_seconds{storage_cluster="fast"}', values: '0+60x60 -5000x60'}
+      - {series: 'millrace_pool_backup_time_seconds{storage_cluster="fast"}', values: '0+60x60 -90000x60'}
     alert_rule_test:
       - {alertname: MillraceMetadataBackupStale, eval_time: 58m, exp_alerts: []}
       - alertname: MillraceMetadataBackupStale
         eval_time: 115m
         exp_alerts:
           - exp_labels: {storage_cluster: "fast", severity: "warning"}
-            exp_annotations: {summary: "The metadata of fast has not been backed up for 90 minutes.", runbook_url: "docs/runbooks.md#millracemetadatabackupstale"}
+            exp_annotations: {summary: "The metadata of fast has had no full backup for 26 hours.", runbook_url: "docs/runbooks.md#millracemetadatabackupstale"}
   - interval: 1m
     input_series:
       - {series: 'millrace_mount_oldest_request_seconds{storage_cluster="fast",volume="v",workload_namespace="ns",workload_pod="p",node="n"}', values: '2x60 90x60'}

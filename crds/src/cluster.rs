@@ -60,9 +60,10 @@ pub struct StorageClusterSpec {
     #[x_kube(validation = Rule::new("!has(self.attachments) || size(self.attachments) == 0 || (has(self.storage) && size(self.storage) > 0)")
         .message("attachments needs storage, which names their interfaces: try storage: ['net*']"))]
     pub network: Network,
-    /// What holds file names and the pool's map. Immutable.
+    /// What holds file names and the pool's map. Adding postgres moves them there from etcd, while the pool is in use.
     #[serde(default)]
-    #[x_kube(validation = Rule::new("self == oldSelf").message("metadata is immutable"))]
+    #[x_kube(validation = Rule::new("self.directory == oldSelf.directory").message("metadata is immutable, except to add postgres"))]
+    #[x_kube(validation = Rule::new("has(self.postgres) || self == oldSelf").message("metadata is immutable, except to add postgres"))]
     #[x_kube(validation = Rule::new("!has(self.postgres) || !has(self.members)").message("members is for etcd: leave it out with postgres"))]
     pub metadata: Metadata,
     /// With metadata.postgres: go on after a failover to an asynchronous standby, as long as no loss is seen. Changes of
@@ -422,6 +423,9 @@ pub struct ClusterStatus {
     /// How often etcd has been reset by the annotation millrace.dev/reset-metadata.
     #[serde(default)]
     pub metadata_resets: i32,
+    /// Whether the metadata has moved from etcd to PostgreSQL.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub metadata_moved: bool,
     /// How many drives are in each state.
     #[serde(default)]
     pub drive_states: BTreeMap<String, i32>,
@@ -433,6 +437,7 @@ pub struct ClusterStatus {
     pub unused_drives: Vec<DriveStatus>,
     /// Ready: volumes can be used. Healthy: nothing is down. Writable: a write would succeed. UpToDate: every pod has the current image, spec and
     /// keys. DrainAllowed: any one storage node can be drained. ArchiveReady, Drained, Erasing: present when the spec asks for them.
+    /// MetadataMoved: present from when a move to PostgreSQL is asked for.
     /// NodesEmptied: present, and false, while a node that is being removed has something that the pool needs.
     #[serde(default)]
     pub conditions: Vec<Condition>,

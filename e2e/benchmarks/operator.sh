@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # `make bench-operator`: the operator at rest beside COUNT Nodes, Datasets and claims. It fails if the operator writes.
 #
-# The Nodes have no kubelets. One Dataset in 125 is imported, and the others read it.
+# The Nodes have no kubelets. Each has a pod of the pool, and 30 pods of others. One Dataset in 125 is imported, and the others read it.
 set -euo pipefail
 # shellcheck source=scripts/environment.sh
 source "$(dirname "${BASH_SOURCE[0]}")/../../scripts/environment.sh"
@@ -33,6 +33,14 @@ for ((n = 0; n < COUNT; n++)); do
   spec: {storageClassName: fast, accessModes: [ReadWriteMany], resources: {requests: {storage: 1Gi}}}}
 END
 done | sed 's/^{api/# Flow style\n&/' | kubectl create --validate=false -f - >/dev/null
+
+for ((n = 0; n < COUNT; n++)); do
+    spec="{nodeName: idle-$n, tolerations: [{operator: Exists}], containers: [{name: idle, image: idle}]}"
+    echo "{apiVersion: v1, kind: Pod, spec: $spec, metadata: {name: idle-$n, namespace: millrace-system, labels: {millrace.dev/cluster: fast}}}"
+    for ((other = 0; other < 30; other++)); do
+        echo "{apiVersion: v1, kind: Pod, spec: $spec, metadata: {name: idle-$n-$other}}"
+    done
+done | sed 's/^{api/---\n# Flow style\n&/' | kubectl create --validate=false -f - >/dev/null
 
 until ready=$(kubectl get mds,pvc --no-headers | grep -cE ' (Ready|Bound) ' || true) && ((ready == 3 * COUNT)); do
     ((SECONDS - began < 3600)) || die "only $ready of $((3 * COUNT)) objects are ready"

@@ -6,12 +6,17 @@ use k8s_openapi::api::core::v1::{Node, PersistentVolume, PersistentVolumeClaim};
 use kube::runtime::reflector::Store;
 use millrace_crds::dataset::Dataset;
 
-use crate::{kube::Kubernetes, pool::Pools, settings::Settings};
+use crate::{
+    kube::Kubernetes,
+    pool::{Pools, pod_cache::PodCache},
+    settings::Settings,
+};
 
 pub struct Context {
     pub settings: Settings,
     pub kubernetes: Kubernetes,
     pub nodes: Store<Node>,
+    pub pods: PodCache,
     pub datasets: Store<Dataset>,
     /// The claims that were made for Datasets.
     pub dataset_claims: Store<PersistentVolumeClaim>,

@@ -18,7 +18,7 @@ use crate::{
         relay::{self, RelaySettings},
         token,
     },
-    pool::Pools,
+    pool::{Pools, pod_cache::PodCache},
     settings::Settings,
     survey, volume,
 };
@@ -81,9 +81,11 @@ async fn load_context(settings: Settings, kubernetes: Kubernetes) -> Result<Cont
     let (dataset_claims, dataset_volumes) =
         tokio::try_join!(cache(client, UID_LABEL), cache(client, UID_LABEL))?;
 
+    let pods = PodCache::start(&kubernetes, &settings.namespace).await?;
+
     let pools = Arc::new(Pools::new(client.clone(), settings.namespace.clone(), clusters));
     let csi = millrace_csi::controller::Controller(pools.clone());
-    Ok(Context { settings, kubernetes, nodes, datasets, dataset_claims, dataset_volumes, pools, csi })
+    Ok(Context { settings, kubernetes, nodes, pods, datasets, dataset_claims, dataset_volumes, pools, csi })
 }
 
 /// Everything that only the leader does.

@@ -259,7 +259,9 @@ spec:
               metadata:
                 default:
                   directory: /var/lib/millrace/metadata
-                description: What holds file names and the pool's map. Immutable.
+                description: >-
+                  What holds file names and the pool's map. Adding postgres moves them there from
+                  etcd, while the pool is in use.
                 properties:
                   directory:
                     default: /var/lib/millrace/metadata
@@ -295,8 +297,10 @@ spec:
                     type: object
                 type: object
                 x-kubernetes-validations:
-                - message: metadata is immutable
-                  rule: self == oldSelf
+                - message: metadata is immutable, except to add postgres
+                  rule: self.directory == oldSelf.directory
+                - message: metadata is immutable, except to add postgres
+                  rule: has(self.postgres) || self == oldSelf
                 - message: "members is for etcd: leave it out with postgres"
                   rule: "!has(self.postgres) || !has(self.members)"
               network:
@@ -632,6 +636,7 @@ spec:
                 description: |-
                   Ready: volumes can be used. Healthy: nothing is down. Writable: a write would succeed. UpToDate: every pod has the current image, spec and
                   keys. DrainAllowed: any one storage node can be drained. ArchiveReady, Drained, Erasing: present when the spec asks for them.
+                  MetadataMoved: present from when a move to PostgreSQL is asked for.
                   NodesEmptied: present, and false, while a node that is being removed has something that the pool needs.
                 items:
                   description: >-
@@ -723,6 +728,9 @@ spec:
                   - node
                   type: object
                 type: array
+              metadataMoved:
+                description: Whether the metadata has moved from etcd to PostgreSQL.
+                type: boolean
               metadataResets:
                 default: 0
                 description: How often etcd has been reset by the annotation millrace.dev/reset-metadata.

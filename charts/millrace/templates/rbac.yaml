@@ -52,7 +52,7 @@ rules:
   - {apiGroups: [apps], resources: [daemonsets], verbs: [get, list, create, patch, delete]}
   - {apiGroups: [""], resources: [secrets, services, configmaps], verbs: [get, create, patch]}
   # To restart outdated pods in a safe order, and to guard nodes against unsafe drains.
-  - {apiGroups: [""], resources: [pods], verbs: [get, create, patch, delete]}
+  - {apiGroups: [""], resources: [pods], verbs: [get, watch, create, patch, delete]}
   - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [get, create, patch]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, create, patch, update]}
   # To tell the Prometheus Operator that the metrics' token has been made or replaced.

@@ -3,11 +3,12 @@
 use std::{collections::BTreeSet, time::Duration};
 
 use millrace_core::{
-    ids::{BlobId, PoolId, TargetId, VolumeId},
+    ids::{BlobId, InodeId, PoolId, TargetId, VolumeId},
     layout::Protection,
 };
 use millrace_protocol::{
     dataset::{DatasetUpdate, cache_report::CacheReport},
+    division::Redivision,
     error::{Error, Result},
     inode::Name,
     lease::Lease,
@@ -50,6 +51,12 @@ impl MetadataClient {
     /// Raises a volume's quota to at least `quota_bytes`.
     pub async fn expand_volume(&self, volume: VolumeId, quota_bytes: u64) -> Result<Usage> {
         self.call(Request::Namespace(volume, Call::Expand { quota_bytes })).await
+    }
+
+    /// Splits a volume into this many parts, with these folders wide, and keeps it so. With one part, the volume is
+    /// again split only when it is busy.
+    pub async fn divide_volume(&self, volume: VolumeId, parts: u8, widen: Vec<InodeId>) -> Result<()> {
+        self.call(Request::Namespace(volume, Call::Divide(Redivision { parts, widen, replaces: None }))).await
     }
 
     pub async fn label_volume(&self, volume: VolumeId, label: Label) -> Result<()> {

@@ -60,7 +60,7 @@ enum Route {
     Catalog,
     /// Another server would have to send everything again.
     News(Scope),
-    Volume(VolumeId),
+    Owner(VolumeId, u8),
 }
 
 #[derive(Default)]
@@ -79,7 +79,7 @@ struct Answer {
 /// A client of one pool's metadata servers. It connects on first use.
 pub struct MetadataClient {
     peers: Peers,
-    seed: Seed,
+    seed: Mutex<Seed>,
     routes: Mutex<Routes>,
     replicas: Mutex<HashMap<Scope, Arc<Replica>>>,
     /// How long a call keeps trying.
@@ -99,7 +99,13 @@ impl MetadataClient {
         io_timeout: Duration,
     ) -> Self {
         let peers = Peers::new(Mode::Tcp, transport, identity.credential.clone());
-        Self { peers, seed, routes: Mutex::default(), replicas: Mutex::default(), io_timeout }
+        Self {
+            peers,
+            seed: Mutex::new(seed),
+            routes: Mutex::default(),
+            replicas: Mutex::default(),
+            io_timeout,
+        }
     }
 
     /// Sends any request, and expects a reply of type `T`. Prefer the typed methods, which know the type.
@@ -117,6 +123,11 @@ impl MetadataClient {
         let view = self.follow(Scope::Pool, wait, Picture::view).await?;
         self.routes.lock().servers = view.nodes.iter().map(|node| node.metadata).collect();
         Ok(view)
+    }
+
+    /// Replaces the seed with one server, for a client that was made before that had its address.
+    pub fn note_server(&self, server: SocketAddr) {
+        *self.seed.lock() = Seed::Addresses(vec![server]);
     }
 
     /// The latest view that any call has fetched.
@@ -149,7 +160,8 @@ impl MetadataClient {
     /// After an error, a mutation may or may not have been applied.
     pub async fn exchange(&self, request: &Request) -> Result<Response> {
         let route = match *request {
-            Request::Namespace(volume, _) => Route::Volume(volume),
+            Request::Namespace(volume, _) => Route::Owner(volume, 0),
+            Request::Part(part, _) => Route::Owner(part.volume, part.index),
             Request::Follow(scope, _) => Route::News(scope),
             _ => Route::Catalog,
         };
@@ -161,13 +173,18 @@ impl MetadataClient {
         let timeout = if reads_archive { ARCHIVE_TIMEOUT } else { CALL_TIMEOUT };
         let mut server = if reads_archive { None } else { self.routes.lock().preferred.get(&route).copied() };
 
+        let mut has_been_redirected = false;
         loop {
             let message = millrace_transport::Request { head: head.clone(), ..Default::default() };
             let trouble = match self.attempt(server.take(), message, timeout).await {
                 Err(trouble) => trouble,
                 Ok(Answer { from, response }) => match response.reply {
                     Err(Error::NotOwner(owner)) => {
+                        let is_first_redirect = !std::mem::replace(&mut has_been_redirected, true);
                         server = Some(owner);
+                        if is_first_redirect {
+                            continue;
+                        }
                         Error::Unavailable(format!("the volume's owner at {owner} does not answer"))
                     }
                     // Another server may be serving, or the right metadata may be put back.
@@ -218,7 +235,8 @@ impl MetadataClient {
             return Ok(address);
         }
 
-        let seeded = match self.seed.resolve().await {
+        let seed = self.seed.lock().clone();
+        let seeded = match seed.resolve().await {
             Ok(addresses) => {
                 fastrand::choice(addresses).ok_or_else(|| io::Error::other("no server is known"))
             }

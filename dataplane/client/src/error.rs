@@ -34,6 +34,11 @@ impl Error {
         Self::Metadata(MetadataError::Errno(number))
     }
 
+    /// Whether a call was refused because the volume has been divided anew.
+    pub fn is_redivision(&self) -> bool {
+        matches!(self, Self::Metadata(MetadataError::Divided(_)))
+    }
+
     /// The error number that an application is given.
     pub fn errno(&self) -> i32 {
         match self {

@@ -37,7 +37,7 @@ id! {
     VolumeId(u64)
 }
 id! {
-    /// An inode's number within its volume. The top 16 bits are zero, reserved for splitting a volume among servers.
+    /// An inode's number within its volume. In a volume that is split among servers, its top 16 bits say which part has it.
     InodeId(u64)
 }
 id! {

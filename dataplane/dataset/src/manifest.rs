@@ -11,6 +11,7 @@ use std::{borrow::Cow, cmp::Ordering};
 use anyhow::{Context, Result, bail, ensure};
 use millrace_core::record;
 use serde::{Deserialize, Serialize};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 /// Files are cut into pieces of this size, each with its own digest, so that an import's workers can divide a large
 /// one between them.
@@ -79,7 +80,21 @@ pub(crate) fn piece_len(size: u64, number: u64) -> u64 {
 }
 
 /// Where a piece's bytes are, and what they must be.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    Serialize,
+    Deserialize,
+    FromBytes,
+    IntoBytes,
+    Immutable,
+    KnownLayout,
+)]
+#[repr(C)]
 pub struct Location {
     pub pack: u64,
     pub offset: u64,
@@ -111,7 +126,7 @@ impl Piece {
 
     /// Adds the piece to a revision's digest. That covers only paths, modes and contents, so the same files give the
     /// same revision anywhere.
-    pub(crate) fn add_to(&self, revision: &mut blake3::Hasher) {
+    pub fn add_to(&self, revision: &mut blake3::Hasher) {
         let Object { path, kind, size, .. } = &self.object;
         revision.update(path).update(&[0]).update(&kind.mode().to_le_bytes()).update(&size.to_le_bytes());
         revision.update(&self.place.unwrap_or_default().digest);

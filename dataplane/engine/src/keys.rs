@@ -2,7 +2,7 @@
 //!
 //! The metadata crate's `keys.rs` says what every key's value is, these included.
 
-use std::ops::Range;
+use std::{ops::Range, time::Duration};
 
 pub use millrace_protocol::picture::keys::{OWNERS, POOL};
 
@@ -15,6 +15,24 @@ pub const HALTED_POOL: &[u8] = b"halted-pool";
 pub const EXPORTS: &[u8] = b"X";
 
 pub const SPLIT_KEYS: &[u8] = b"W";
+
+/// These sort after every other key, so a restore leaves them alone.
+pub const MOVE_GATE: &[u8] = b"\xffgate";
+pub const MOVE_MARKER: &[u8] = b"\xffmarker";
+
+pub fn is_of_move(key: &[u8]) -> bool {
+    key.starts_with(&[0xff])
+}
+
+pub fn all_but_move() -> Range<Key> {
+    vec![0]..vec![0xff]
+}
+
+/// The leased keys that a move carries over, and a time that is no shorter than their leases.
+pub fn leased() -> [(Range<Key>, Duration); 5] {
+    [(&b"C"[..], 20), (b"L", 60), (b"M", 10), (b"manager", 10), (b"mirror", 10)]
+        .map(|(prefix, seconds)| (under(prefix), Duration::from_secs(seconds)))
+}
 
 /// The keys that a [`crate::Watch`] follows: those that describe the pool, its nodes and its volumes. PostgreSQL's
 /// `functions.sql` repeats them.

@@ -13,9 +13,10 @@
 pub mod embedded;
 pub mod etcd;
 pub mod keys;
+pub mod movable;
 pub mod postgres;
 
-use std::{collections::BTreeMap, ops::Range, time::Duration};
+use std::{any::Any, collections::BTreeMap, ops::Range, time::Duration};
 
 use async_trait::async_trait;
 use millrace_core::record;
@@ -121,7 +122,7 @@ pub trait Watch: Send {
 
 /// A store for metadata. The crate's documentation has the rules that every one keeps.
 #[async_trait]
-pub trait Engine: Send + Sync {
+pub trait Engine: Any + Send + Sync {
     async fn get(&self, key: &[u8]) -> Result<Option<Value>>;
     /// The values of at most `MAX_BATCH_WRITES` keys, in one round trip where the engine has any.
     async fn get_many(&self, keys: &[Key]) -> Result<Vec<Option<Value>>> {
@@ -161,6 +162,8 @@ pub trait Engine: Send + Sync {
     async fn maintain(&self) -> Result<()>;
     /// True when so little room is left that only deletion is safe.
     fn nearly_full(&self) -> bool;
+    /// Forgets which store this has reached, since an administrator may have emptied it or named another.
+    fn start_afresh(&self) {}
 }
 
 impl dyn Engine + '_ {

@@ -1,7 +1,8 @@
 //! Every key in the engine: the reference for what is stored where.
 //!
 //! Numbers are big-endian, so that keys sort as the numbers do. A *leased* key vanishes when its writer stops renewing
-//! its lease, and is in no backup. The bytes of a key are part of the stored format, so a few keep an earlier name.
+//! its lease, and is in no backup. The bytes of a key are part of the stored format, so a few keep an earlier name. The
+//! `O` and `n` keys of a volume's first part leave the part out.
 //!
 //! Any server may write the pool-wide keys:
 //!
@@ -32,7 +33,7 @@
 //! | `V` volume | its description |
 //! | `U` data parity volume | that the volume uses this protection |
 //! | `U` data parity blob | that the blob was written with this narrower protection |
-//! | `O` volume | its owner's membership id and the owner epoch, on which the owner's batches are guarded |
+//! | `O` volume part | that part's owner's membership id and the owner epoch, on which the owner's batches are guarded |
 //! | `H` blob volume | the record of a blob that the volume has from another, as a flattened copy or as a Dataset's import |
 //! | `H` blob volume era | the record of a blob that the volume has only in its history |
 //! | `e` volume | the volume's lineage: its era, the last era that a copy has, and what it is a copy of; its owner's batches are guarded on it |
@@ -49,6 +50,7 @@
 //! | `Z` volume blob count | consecutive blobs whose small files may be worth moving into a bundle |
 //! | `S` target | how far its scrub has come |
 //! | `X` lease | an export under way, whose revision must be kept (leased; etcd only) |
+//! | 0xff `gate`, 0xff `marker` | in the engine that the metadata moves from, how far the move is; in the one that it moves to, what it has been given |
 //! | `W` | the split keys, at which long scans are cut (leased; etcd only) |
 //!
 //! A volume's namespace is written by its owner, except while the volume is being made, flattened or purged. The
@@ -57,7 +59,8 @@
 //! | Key | Value |
 //! |---|---|
 //! | `v` volume `t` | the volume's totals and counters |
-//! | `v` volume `n` | how many batches its owners have committed, on which the next is guarded |
+//! | `v` volume `t` part | what one part of a split volume adds to those |
+//! | `v` volume `n` part | how many batches the part's owners have committed, on which the next is guarded |
 //! | `v` volume `b` blob | a blob's record |
 //! | `v` volume `r` blob inode | how many of that inode's extents refer to the blob |
 //! | `v` volume `s` session | a session, with its client's name and its live writer id |
@@ -66,10 +69,12 @@
 //! | `v` volume `o` inode | a file with no name, kept until no session has it open |
 //! | `v` volume `h` inode | a locally owned file, whose bytes are in a node's local tier |
 //! | `v` volume `w` inode | an inode with an unfinished edit |
+//! | `v` volume `g` blob inode | a blob that a file of a split volume has let go, and that another part may have let go too |
 //! | `v` volume `k` era copy | a pin: that the copy is of this volume as it was in that era |
 //! | `v` volume `u` key era | history: the value that one of the volume's keys had until that era |
 //! | `v` volume `i` inode `i` | the inode |
 //! | `v` volume `i` inode `d` cookie name | a directory entry |
+//! | `v` volume `i` inode `n` name | the same entry, if the directory has an index by name |
 //! | `v` volume `i` inode `e` end | an extent, by where it ends |
 //! | `v` volume `i` inode `x` name | an extended attribute |
 //! | `v` volume `i` inode `l` | the file's locks |
@@ -122,6 +127,7 @@ const NAMESPACES: &[u8] = b"v";
 pub mod kind {
     pub const BLOB: u8 = b'b';
     pub const DELEGATION: u8 = b'd';
+    pub const LET_GO: u8 = b'g';
     pub const LOCALLY_OWNED: u8 = b'h';
     pub const INODE: u8 = b'i';
     pub const PIN: u8 = b'k';
@@ -141,6 +147,7 @@ pub mod part {
     pub const EXTENT: u8 = b'e';
     pub const INODE: u8 = b'i';
     pub const LOCKS: u8 = b'l';
+    pub const NAME: u8 = b'n';
     pub const XATTR: u8 = b'x';
 }
 
@@ -182,8 +189,13 @@ pub fn lineage(volume: VolumeId) -> Key {
     with(LINEAGES, volume.0)
 }
 
-pub fn owner(volume: VolumeId) -> Key {
-    with(OWNERS, volume.0)
+fn with_part(mut key: Key, part: u8) -> Key {
+    key.extend((part > 0).then_some(part));
+    key
+}
+
+pub fn owner(volume: VolumeId, part: u8) -> Key {
+    with_part(with(OWNERS, volume.0), part)
 }
 
 /// A key of a pin that format 1 left. `prefix` is `PINS`, `BORROWED` or `GARBAGE`.
@@ -221,6 +233,11 @@ pub const SUFFIX_START: usize = 9;
 /// The [`kind`] of a key, or `None` if the key is in no volume's namespace.
 pub fn namespace_kind(key: &[u8]) -> Option<u8> {
     key.strip_prefix(NAMESPACES)?.get(8).copied()
+}
+
+/// What all keys of an inode begin with, if this is one of them.
+pub fn inode_prefix(key: &[u8]) -> Option<Key> {
+    key.get(..SUFFIX_START + 9).filter(|_| namespace_kind(key) == Some(kind::INODE)).map(<[u8]>::to_vec)
 }
 
 /// The volume that a key describes, or is in the namespace of.
@@ -261,8 +278,16 @@ impl NamespaceKeys {
         self.kind(kind::TOTALS)
     }
 
-    pub fn sequence(self) -> Key {
-        self.kind(kind::SEQUENCE)
+    pub fn totals_of(self, part: u8) -> Key {
+        [&self.totals()[..], &[part]].concat()
+    }
+
+    pub fn let_go(self, blob: BlobId, inode: InodeId) -> Key {
+        with(&with_blob(&self.kind(kind::LET_GO), blob), inode.0)
+    }
+
+    pub fn sequence(self, part: u8) -> Key {
+        with_part(self.kind(kind::SEQUENCE), part)
     }
 
     pub fn blobs(self) -> Key {
@@ -357,6 +382,11 @@ impl NamespaceKeys {
 
     pub fn entry(self, directory: InodeId, name: &[u8]) -> Key {
         [&with(&self.entries(directory), millrace_protocol::inode::cookie(name)), name].concat()
+    }
+
+    /// With an empty name, this is the prefix of the directory's index.
+    pub fn indexed_name(self, directory: InodeId, name: &[u8]) -> Key {
+        [&self.of_inode(directory, part::NAME), name].concat()
     }
 
     pub fn extents(self, inode: InodeId) -> Key {

@@ -12,7 +12,7 @@ use millrace_protocol::{
     error::{Error, Result},
     lease::Lease,
     picture::Picture,
-    view::{DriveReport, NodeReport},
+    view::{DriveReport, Moving, NodeReport},
 };
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -32,6 +32,11 @@ const ROUTINE_REPORTS_PER_SECOND: u32 = 16;
 pub struct MembershipId(u64, u64);
 
 impl MembershipId {
+    pub(crate) fn of_key(key: &[u8]) -> Option<Self> {
+        let ([began, random], []) = key.strip_prefix(keys::STORAGE_NODES)?.as_chunks() else { return None };
+        Some(Self(u64::from_be_bytes(*began), u64::from_be_bytes(*random)))
+    }
+
     pub(crate) fn key(self) -> Key {
         keys::with(&keys::with(keys::STORAGE_NODES, self.0), self.1)
     }
@@ -79,6 +84,10 @@ impl Membership {
 
     pub fn set_archive(&self, outcome: std::result::Result<(), String>) {
         self.report.lock().archive = Some(outcome);
+    }
+
+    pub fn set_moving(&self, moving: Moving) {
+        self.report.lock().moving = Some(moving);
     }
 
     /// Has the next renewal publish that shards are served over RDMA at this address.
@@ -177,9 +186,11 @@ impl Membership {
 
     /// Returns once this node is seen not to be the manager. An engine that does not answer deposes nobody.
     pub async fn until_deposed(&self, mirror: &Mirror) {
-        let is_manager =
-            |picture: &Picture| picture.get(keys::MANAGER).is_some_and(|id| self.is_named_by(&id));
-        mirror.until(|picture| (!is_manager(picture)).then_some(())).await;
+        mirror.until(|picture| (!self.is_manager_in(picture)).then_some(())).await;
+    }
+
+    pub fn is_manager_in(&self, picture: &Picture) -> bool {
+        picture.get(keys::MANAGER).is_some_and(|id| self.is_named_by(&id))
     }
 
     fn is_named_by(&self, value: &[u8]) -> bool {

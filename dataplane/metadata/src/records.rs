@@ -1,6 +1,6 @@
 //! Stored records that never leave a metadata server. [`crate::keys`] says where each is kept.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use millrace_core::{
     blob::Blob,
@@ -10,12 +10,14 @@ use millrace_core::{
 };
 use millrace_protocol::{
     error::Result,
-    inode::{Attr, Extent},
+    inode::{Attr, Extent, Time},
     metadata::{Reply, Tenure},
     volume::Usage,
 };
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, Serializer};
 use serde_bytes::ByteBuf;
+
+use crate::membership::MembershipId;
 
 /// What an inode records for the local tier and the archive.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -30,7 +32,7 @@ pub(crate) struct Tiering {
 }
 
 /// An inode as it is stored: the attributes that clients see, and what only the owner needs.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Deserialize)]
 pub(crate) struct Inode {
     pub attr: Attr,
     /// A directory's parent. Other inodes can have several, and record none.
@@ -41,8 +43,35 @@ pub(crate) struct Inode {
     pub xattrs: u32,
     /// The part of an accepted edit that did not fit its batch. See `namespace::extents`.
     pub pending: Vec<Replacement>,
-    #[serde(default, skip_serializing_if = "millrace_core::record::is_default")]
+    #[serde(default)]
     pub tiering: Tiering,
+    #[serde(default)]
+    pub index: NameIndex,
+}
+
+/// The last fields are left out together, since each is known by its position.
+impl Serialize for Inode {
+    fn serialize<S: Serializer>(&self, serializer: S) -> std::result::Result<S::Ok, S::Error> {
+        let Self { attr, parent, target, xattrs, pending, tiering, index } = self;
+        if record::is_default(tiering) && *index == NameIndex::Absent {
+            (attr, parent, target, xattrs, pending).serialize(serializer)
+        } else {
+            (attr, parent, target, xattrs, pending, tiering, index).serialize(serializer)
+        }
+    }
+}
+
+/// Whether a directory's entries are also stored in the order of their names. See `namespace::name_index`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum NameIndex {
+    #[default]
+    #[serde(rename = "a")]
+    Absent,
+    /// Changes are made to it, and it lacks some of the older entries.
+    #[serde(rename = "b")]
+    Building,
+    #[serde(rename = "w")]
+    Whole,
 }
 
 impl Inode {
@@ -60,6 +89,7 @@ impl Inode {
             xattrs: 0,
             pending: Vec::new(),
             tiering: Tiering::default(),
+            index: NameIndex::Absent,
         }
     }
 }
@@ -85,15 +115,44 @@ impl From<Extent> for Replacement {
 }
 
 /// A volume's usage, and the counters from which it numbers things.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+///
+/// Each part of a split volume has one too. Its usage is [`PART_ZERO`] plus what the part has added, which may be less
+/// than nothing, and its quota is how far it may go without asking the others.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Totals {
     pub usage: Usage,
     pub last_inode: u64,
     /// Session ids and writer ids are both numbered from this counter.
     pub last_writer: u64,
     /// How much the volume has given up of the blobs that it inherited.
-    #[serde(default, skip_serializing_if = "millrace_core::record::is_default")]
+    #[serde(default)]
     pub abandoned_bytes: u64,
+    /// In a part's: what it has done to each wide folder, and that the folder's inode does not show.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub folders: BTreeMap<InodeId, FolderChanges>,
+}
+
+pub(crate) const PART_ZERO: u64 = 1 << 62;
+
+impl Totals {
+    /// The totals of a whole volume, given its parts'.
+    pub fn with_parts<'a>(mut self, parts: impl IntoIterator<Item = &'a Self>) -> Self {
+        let add = |sum: u64, part: u64| sum.wrapping_add(part).wrapping_sub(PART_ZERO);
+        for part in parts {
+            self.usage.stored_bytes = add(self.usage.stored_bytes, part.usage.stored_bytes);
+            self.usage.inodes = add(self.usage.inodes, part.usage.inodes);
+            self.last_inode = self.last_inode.max(part.last_inode);
+            self.abandoned_bytes += part.abandoned_bytes;
+        }
+        self
+    }
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct FolderChanges {
+    pub entries: i64,
+    pub subfolders: i64,
+    pub latest: Time,
 }
 
 /// A client's session with a volume.
@@ -136,4 +195,14 @@ pub(crate) struct Garbage {
     /// Targets that may have it besides those that the map gives it.
     #[serde(rename = "holders")]
     pub targets: BTreeSet<TargetId>,
+}
+
+/// The value of a volume's owner key.
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct OwnerRecord {
+    #[serde(rename = "member")]
+    pub node: MembershipId,
+    /// Rises with each takeover, so that even the same node's earlier batches are fenced.
+    #[serde(rename = "epoch")]
+    pub owner_epoch: u64,
 }

@@ -13,14 +13,16 @@ use std::{
 };
 
 use async_trait::async_trait;
+use millrace_admin::connection::MetadataClient;
 use millrace_core::{
     blob::MAX_BLOB_BYTES,
     ids::{BlobId, VolumeId},
     record,
 };
 use millrace_protocol::{
+    division::MAX_PARTS,
     error::{Error, Result},
-    metadata::{Call, Mutation, Reply, Request, Response},
+    metadata::{Call, Mutation, Part, Reply, Request, Response},
     picture::Scope,
     volume::Volume,
 };
@@ -37,13 +39,17 @@ use crate::{
     archive::Archive,
     catalog::Catalog,
     keys,
+    keys::kind,
     membership::Membership,
     mirror::Mirror,
     namespace::cache_grants::CacheGrants,
-    owner::{Job, Owner, OwnerRecord, QUEUE_DEPTH},
+    owner::{Job, Owner, QUEUE_DEPTH},
+    records::OwnerRecord,
 };
 
 pub const DEFAULT_SESSION_TIMEOUT: Duration = Duration::from_secs(60);
+/// About a third of what one core can answer.
+pub const DEFAULT_BUSY_CALLS_PER_SECOND: u32 = 20_000;
 
 const MAX_ARCHIVE_READ_BYTES: u32 = 2 << 20;
 
@@ -74,9 +80,11 @@ enum RequestKind {
 impl RequestKind {
     fn of(request: &Request) -> Self {
         match request {
-            Request::Namespace(_, Call::Query(..) | Call::QueryWithGrant { .. }) => Self::Query,
-            Request::Namespace(_, Call::Mutate(..)) => Self::Mutation,
-            Request::Namespace(..) => Self::Session,
+            Request::Namespace(_, call) | Request::Part(_, call) => match call {
+                Call::Query(..) | Call::QueryWithGrant { .. } => Self::Query,
+                Call::Mutate(..) => Self::Mutation,
+                _ => Self::Session,
+            },
             Request::ReadArchive { .. } => Self::Archive,
             _ => Self::Catalog,
         }
@@ -99,16 +107,24 @@ impl RequestKind {
 
 /// The volumes that were found to have no work undone, each with the owner that it last had.
 #[derive(Default)]
-pub struct Examined(BTreeMap<VolumeId, Option<OwnerRecord>>);
+pub struct Examined(BTreeMap<(VolumeId, u8), Option<OwnerRecord>>);
+
+#[derive(Clone, Copy)]
+pub struct Settings {
+    pub session_timeout: Duration,
+    pub trash_retention: Duration,
+    /// An owner that answers this many queries and mutations asks for its volume to be split.
+    pub busy_calls_per_second: u32,
+}
 
 pub struct Server {
     catalog: Catalog,
     mirror: Arc<Mirror>,
     membership: Arc<Membership>,
-    session_timeout: Duration,
-    trash_retention: Duration,
-    owners: Mutex<HashMap<VolumeId, OwnerHandle>>,
-    interrupted: Arc<Mutex<BTreeSet<VolumeId>>>,
+    peers: Arc<MetadataClient>,
+    settings: Settings,
+    owners: Mutex<HashMap<(VolumeId, u8), OwnerHandle>>,
+    interrupted: Arc<Mutex<BTreeSet<(VolumeId, u8)>>>,
     /// The pool's archive, if it has one. It is set before the server listens.
     pub archive: OnceLock<Archive>,
 }
@@ -118,15 +134,15 @@ impl Server {
         catalog: Catalog,
         mirror: Arc<Mirror>,
         membership: Arc<Membership>,
-        session_timeout: Duration,
-        trash_retention: Duration,
+        peers: MetadataClient,
+        settings: Settings,
     ) -> Arc<Self> {
         Arc::new(Self {
             catalog,
             mirror,
             membership,
-            session_timeout,
-            trash_retention,
+            peers: Arc::new(peers),
+            settings,
             owners: Mutex::default(),
             interrupted: Arc::default(),
             archive: OnceLock::new(),
@@ -142,27 +158,31 @@ impl Server {
     ) -> io::Result<Listener> {
         let listener = transport.listen(address, service).await.map_err(io::Error::other)?;
         self.membership.set_metadata_address(listener.address);
+        self.peers.note_server(listener.address);
         Ok(listener)
     }
 
     /// The queue of the volume's owner on this server. It starts an owner if none is running.
-    fn owner(&self, volume: VolumeId) -> mpsc::Sender<Job> {
+    fn owner(&self, volume: VolumeId, part: u8) -> mpsc::Sender<Job> {
         let mut owners = self.owners.lock();
-        if let Some(running) = owners.get(&volume).filter(|owner| !owner.queue.is_closed()) {
+        if let Some(running) = owners.get(&(volume, part)).filter(|owner| !owner.queue.is_closed()) {
             return running.queue.clone();
         }
 
         owners.retain(|_, owner| !owner.queue.is_closed() || !owner.grants.lock().is_empty());
-        let grants = owners.remove(&volume).map(|stopped| stopped.grants).unwrap_or_default();
+        let grants = owners.remove(&(volume, part)).map(|stopped| stopped.grants).unwrap_or_default();
         let (queue, jobs) = mpsc::channel(QUEUE_DEPTH);
-        owners.insert(volume, OwnerHandle { queue: queue.clone(), grants: grants.clone() });
+        owners.insert((volume, part), OwnerHandle { queue: queue.clone(), grants: grants.clone() });
         let owner = Owner {
             catalog: self.catalog.clone(),
             membership: self.membership.clone(),
             volume,
             grants,
             interrupted: self.interrupted.clone(),
-            session_timeout: self.session_timeout,
+            part,
+            peers: self.peers.clone(),
+            busy_calls_per_second: self.settings.busy_calls_per_second,
+            session_timeout: self.settings.session_timeout,
         };
         tokio::spawn(owner.run(jobs));
         queue
@@ -171,8 +191,8 @@ impl Server {
     /// Starts the owners again that an error stopped, and that no client has asked for since.
     pub fn resume_interrupted(&self) {
         let interrupted = std::mem::take(&mut *self.interrupted.lock());
-        for volume in interrupted {
-            self.owner(volume);
+        for (volume, part) in interrupted {
+            self.owner(volume, part);
         }
     }
 
@@ -180,32 +200,42 @@ impl Server {
     /// sessions expire and their deleted files give back their space. A volume is looked into once for each owner.
     pub async fn adopt_abandoned(&self, examined: &mut Examined) -> Result<()> {
         let earlier = std::mem::take(&mut examined.0);
-        for volume in self.catalog.known_volumes()?.into_iter().filter(Volume::exists) {
+        let volumes = self.catalog.known_volumes()?.into_iter().filter(Volume::exists);
+        for (volume, part) in
+            volumes.flat_map(|volume| (0..volume.division.parts).map(move |part| (volume.id, part)))
+        {
             let (owner, is_alive) = self.mirror.read(|picture| {
-                let owner = picture.record::<OwnerRecord>(&keys::owner(volume.id))?;
+                let owner = picture.record::<OwnerRecord>(&keys::owner(volume, part))?;
                 Ok((owner, owner.is_some_and(|owner| picture.get(&owner.node.key()).is_some())))
             })?;
             if is_alive {
                 continue;
             }
-            if earlier.get(&volume.id) != Some(&owner) {
-                let namespace = keys::namespace(volume.id);
-                let lists = [namespace.sessions(), namespace.orphans(), namespace.unfinished()];
-                let layers = self.catalog.layers(volume.id).await?;
-                let found = layers.scan_many(&lists.map(|prefix| (keys::under(&prefix), 1))).await?;
-                if found.iter().any(|list| !list.is_empty()) {
-                    self.owner(volume.id);
-                    continue;
-                }
+            if earlier.get(&(volume, part)) != Some(&owner) && self.has_work_undone(volume).await? {
+                self.owner(volume, part);
+            } else {
+                examined.0.insert((volume, part), owner);
             }
-            examined.0.insert(volume.id, owner);
         }
         Ok(())
     }
 
-    async fn forward(&self, volume: VolumeId, call: Call) -> Response {
+    async fn has_work_undone(&self, volume: VolumeId) -> Result<bool> {
+        let kinds = [kind::SESSION, kind::ORPHAN, kind::UNFINISHED, kind::LET_GO];
+        let lists = kinds.map(|kind| (keys::under(&keys::namespace(volume).kind(kind)), 1));
+        Ok(self.catalog.layers(volume).await?.scan_many(&lists).await?.iter().any(|list| !list.is_empty()))
+    }
+
+    async fn forward(&self, volume: VolumeId, part: Option<Part>, call: Call) -> Response {
         let (caller, response) = oneshot::channel();
-        let _ = self.owner(volume).send(Job { call, caller }).await;
+        let index = part.map_or(0, |part| part.index);
+        if index >= MAX_PARTS {
+            return Err(Error::Invalid("no volume has that part".into())).into();
+        }
+        let _ = self
+            .owner(volume, index)
+            .send(Job { call, generation: part.map(|part| part.generation), caller })
+            .await;
         response.await.unwrap_or_else(|_| Err(Error::Unavailable("the volume's owner stopped".into())).into())
     }
 
@@ -229,7 +259,8 @@ impl Server {
 
     /// Refuses to let an import borrow from any volume but the one that the operator has named for it.
     async fn check_lender(&self, peer: Permissions, request: &Request) -> Result<()> {
-        if let Request::Namespace(volume, Call::Mutate(_, _, Mutation::Borrow { source, .. })) = *request
+        if let Request::Namespace(volume, ref call) | Request::Part(Part { volume, .. }, ref call) = *request
+            && let Call::Mutate(_, _, Mutation::Borrow { source, .. }) = *call
             && peer != Permissions::Cluster
         {
             let lender = self.catalog.volume(volume).await?.volume.dataset.lender;
@@ -255,7 +286,8 @@ impl Server {
         self.check_lender(peer, &request).await?;
         let catalog = &self.catalog;
         let reply: Reply = match request {
-            Request::Namespace(volume, call) => return Ok(self.forward(volume, call).await),
+            Request::Namespace(volume, call) => return Ok(self.forward(volume, None, call).await),
+            Request::Part(part, call) => return Ok(self.forward(part.volume, Some(part), call).await),
             Request::Follow(scope, question) => self.mirror.answer(scope, question).await?.into(),
             Request::Cover(protection) => catalog.cover(protection).await?.into(),
             Request::CreateVolume { spec, .. }
@@ -274,10 +306,10 @@ impl Server {
             Request::GetVolume(volume) => catalog.volume(volume).await?.into(),
             Request::ListVolumes => catalog.volumes().await?.into(),
             Request::DeleteVolume(volume) => {
-                let trashed = catalog.trash_volume(volume, self.trash_retention).await;
+                let trashed = catalog.trash_volume(volume, self.settings.trash_retention).await;
                 if matches!(trashed, Err(Error::Mounted(_))) {
                     // Only an owner ends the sessions of clients that have died.
-                    self.owner(volume);
+                    self.owner(volume, 0);
                 }
                 trashed?.into()
             }
@@ -286,7 +318,7 @@ impl Server {
             Request::PurgeVolume(volume) => catalog.purge_volume(volume).await?.into(),
             Request::LabelVolume(volume, label) => catalog.label_volume(volume, label).await?.into(),
             Request::AdoptDataset { volume, name } => {
-                catalog.adopt_dataset(volume, &name, self.trash_retention).await?.into()
+                catalog.adopt_dataset(volume, &name, self.settings.trash_retention).await?.into()
             }
             Request::UpdateDataset(volume, update) => catalog.update_dataset(volume, update).await?.into(),
             Request::ReportCache { report, lease } => catalog.report_cache(report, lease).await?.into(),
@@ -306,10 +338,13 @@ fn allows(peer: Permissions, request: &Request) -> bool {
     match request {
         Request::Follow(Scope::Pool, _) => true,
         Request::UpdateDataset(_, update) if !update.is_an_importers() => peer == Permissions::Cluster,
-        Request::Namespace(_, Call::Expand { .. } | Call::CopyVolume(_)) => peer == Permissions::Cluster,
-        Request::GetVolume(volume) | Request::UpdateDataset(volume, _) | Request::Namespace(volume, _) => {
-            peer.allows(*volume)
-        }
+        Request::Namespace(volume, call) | Request::Part(Part { volume, .. }, call) => match call {
+            Call::Expand { .. } | Call::CopyVolume(_) | Call::Divide(_) | Call::Loan(..) => {
+                peer == Permissions::Cluster
+            }
+            _ => peer.allows(*volume),
+        },
+        Request::GetVolume(volume) | Request::UpdateDataset(volume, _) => peer.allows(*volume),
         _ => peer == Permissions::Cluster,
     }
 }

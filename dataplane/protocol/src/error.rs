@@ -5,6 +5,8 @@ use std::net::SocketAddr;
 use millrace_core::record::DecodeError;
 use serde::{Deserialize, Serialize};
 
+use crate::division::Division;
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
 pub enum Error {
     /// A file system's ordinary refusal, as a Linux error number.
@@ -43,6 +45,9 @@ pub enum Error {
     SharedMemory { client: String },
     #[error("the volume is served from {0}")]
     NotOwner(SocketAddr),
+    /// The call was not run, and must be routed by this division.
+    #[error("the volume has been divided anew among its servers")]
+    Divided(Box<Division>),
     /// Worth retrying. A mutation may or may not have been applied.
     #[error("metadata is unavailable: {0}")]
     Unavailable(String),

@@ -10,6 +10,7 @@
 #![cfg_attr(not(test), deny(clippy::disallowed_methods))]
 
 pub mod dataset;
+pub mod division;
 pub mod error;
 pub mod etcd;
 pub mod inode;

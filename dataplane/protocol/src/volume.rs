@@ -10,7 +10,7 @@ use millrace_core::{
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
-use crate::{dataset::DatasetState, error::Error, inode::Striping};
+use crate::{dataset::DatasetState, division::Division, error::Error, inode::Striping};
 
 pub const DEFAULT_STRIPE_COUNT: u8 = 8;
 pub const MAX_STRIPE_COUNT: u8 = 64;
@@ -147,8 +147,10 @@ pub struct Volume {
     #[serde(default)]
     pub label: Label,
     /// It has been deleted, and keeps what its copies have of it.
-    #[serde(default, skip_serializing_if = "millrace_core::record::is_default")]
+    #[serde(default)]
     pub is_retained: bool,
+    #[serde(default, skip_serializing_if = "millrace_core::record::is_default")]
+    pub division: Division,
 }
 
 /// When a volume was deleted, and until when it is kept, in seconds since the Unix epoch.
@@ -194,6 +196,7 @@ impl Volume {
             trashed: None,
             label: Label::default(),
             is_retained: false,
+            division: Division::default(),
         }
     }
 

@@ -8,7 +8,7 @@ use std::{
 };
 
 use millrace_core::archive::ArchiveStore;
-use millrace_metadata::server::DEFAULT_SESSION_TIMEOUT;
+use millrace_metadata::server::{DEFAULT_BUSY_CALLS_PER_SECOND, DEFAULT_SESSION_TIMEOUT};
 use millrace_target::{
     drive::Drive,
     select::{Device, Selector},
@@ -23,6 +23,8 @@ use crate::backup::files::Files;
 pub struct Timing {
     /// How long a silent client keeps its locks and open files.
     pub session_timeout: Duration,
+    /// An owner that answers this many queries and mutations asks for its volume to be split.
+    pub busy_calls_per_second: u32,
     /// How long a node may be down before its drives are rebuilt.
     pub rebuild_delay: Duration,
     /// The time from the end of one scrub of a drive to the start of the next.
@@ -41,6 +43,7 @@ impl Default for Timing {
     fn default() -> Self {
         Self {
             session_timeout: DEFAULT_SESSION_TIMEOUT,
+            busy_calls_per_second: DEFAULT_BUSY_CALLS_PER_SECOND,
             rebuild_delay: Duration::from_mins(10),
             scrub_interval: Duration::from_hours(168),
             sweep_interval: Duration::from_hours(24),

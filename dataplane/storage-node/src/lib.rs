@@ -39,4 +39,5 @@ mod lazy_mount;
 mod listeners;
 mod maintenance;
 mod manager;
+mod moving;
 mod standby;

@@ -12,7 +12,7 @@ use millrace_metadata::{
     catalog::Catalog,
     membership::Membership,
     mirror::{Follower, Mirror},
-    server::Server as MetadataServer,
+    server::{Server as MetadataServer, Settings},
 };
 use millrace_protocol::{picture::Picture, view::NodeReport};
 use millrace_target::server::Server as TargetServer;
@@ -21,11 +21,11 @@ use tokio::task::JoinSet;
 
 use crate::{
     archive,
-    config::{Config, Hardware},
+    config::{Config, Hardware, Timing},
     drives::{Drives, OpenDrives},
     listeners::ShardListeners,
     manager::Manager,
-    standby,
+    moving, standby,
 };
 
 /// The I/O timeout of the node's own client. Background work skips what it cannot reach, and comes back to it.
@@ -86,7 +86,7 @@ impl StorageNode {
         let metadata_address = metadata.address;
 
         let mut tasks = JoinSet::new();
-        let peers = startup.metadata_client(metadata_address);
+        let peers = startup.metadata_client(vec![metadata_address]);
         let engine = catalog.engine.clone();
         tasks.spawn(Follower { mirror: mirror.clone(), engine, peers, address: metadata_address }.run());
 
@@ -97,6 +97,7 @@ impl StorageNode {
 
         tasks.spawn(membership.clone().keep(mirror.clone()));
         tasks.spawn(keep_resuming(server.clone()));
+        tasks.spawn(moving::run(catalog.engine.clone(), membership.clone(), mirror.clone()));
         tasks.spawn(drives.clone().keep_scanning(open_drives));
         if let Some(archive) = server.archive.get() {
             tasks.spawn(archive::keep_checking(archive.clone(), catalog.clone(), membership.clone()));
@@ -171,18 +172,20 @@ impl Startup<'_> {
             drives: Vec::new(),
             rails: shards.rails.clone(),
             archive: None,
+            moving: None,
         };
         Arc::new(Membership::new(self.catalog.engine.clone(), report))
     }
 
     fn metadata_server(self, membership: &Arc<Membership>) -> Arc<MetadataServer> {
-        let timing = self.config.timing;
+        let Timing { session_timeout, trash_retention, busy_calls_per_second, .. } = self.config.timing;
+        let peers = self.metadata_client(Vec::new());
         let server = MetadataServer::new(
             self.catalog.clone(),
             self.mirror.clone(),
             membership.clone(),
-            timing.session_timeout,
-            timing.trash_retention,
+            peers,
+            Settings { session_timeout, trash_retention, busy_calls_per_second },
         );
         if let Some(store) = self.config.archive.clone() {
             server.archive.get_or_init(|| Archive { store, pool: self.pool });
@@ -211,8 +214,8 @@ impl Startup<'_> {
         Ok(open_drives)
     }
 
-    fn metadata_client(self, own_address: SocketAddr) -> MetadataClient {
-        let seed = Seed::Addresses(vec![own_address]);
+    fn metadata_client(self, servers: Vec<SocketAddr>) -> MetadataClient {
+        let seed = Seed::Addresses(servers);
         MetadataClient::over(
             self.hardware.tls.clone(),
             seed,
@@ -229,7 +232,7 @@ impl Startup<'_> {
         let is_background = true;
 
         persist("read the pool map", async || {
-            let metadata = self.metadata_client(metadata_address);
+            let metadata = self.metadata_client(vec![metadata_address]);
             let peers = Peers::new(transport, tcp.clone(), identity.credential.clone()).with_tls(tls.clone());
             Ok(PoolClient::over(metadata, peers, is_background).await?)
         })

@@ -3,9 +3,12 @@
 //! `SIMULATION_SEEDS=from..to` runs other seeds, and a failure prints its history.
 #![cfg(test)]
 
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::{
+    sync::atomic::{AtomicU64, Ordering},
+    time::Duration,
+};
 
-use millrace_simulation::simulation::{Bug, Checker, run};
+use millrace_simulation::simulation::{Bug, Checker, run, scale};
 
 #[test]
 fn no_seed_breaks_a_promise() {
@@ -48,6 +51,31 @@ fn the_runs_have_bundles_of_both_kinds() {
 }
 
 #[test]
+fn the_runs_split_their_volumes_and_move_their_metadata() {
+    let has_both = |seed| {
+        let world = run(seed, None);
+        world.has_moved() && *world.split_commits.lock() > 20
+    };
+    assert!((0..30).any(has_both));
+}
+
+#[test]
+fn mounts_cost_an_idle_engine_nothing_and_nodes_cost_it_alike() {
+    let idle = |nodes, mounts| scale::measure(nodes, mounts, "2+1".parse().unwrap()).idle.traffic;
+    let [small, many_mounts, many_nodes] = [idle(8, 8), idle(8, 80), idle(32, 8)];
+    let printed = format!("{small:?}, {many_mounts:?}, {many_nodes:?}");
+    assert!(many_mounts.engine_requests < small.engine_requests * 11 / 10, "{printed}");
+    assert!(many_nodes.engine_requests < 4 * small.engine_requests, "{printed}");
+    assert!(many_nodes.engine_bytes < 4 * small.engine_bytes, "{printed}");
+}
+
+#[test]
+fn eight_servers_share_one_folder() {
+    let [one, eight] = [1, 8].map(|parts| scale::servers::measure(parts, 6000, Duration::from_micros(500)));
+    assert!(eight.creates > 6.0 * one.creates && eight.lookups > 6.0 * one.lookups, "{one:?}, {eight:?}");
+}
+
+#[test]
 fn a_seed_replays_exactly() {
     let prints = [1, 2, 3, 1, 2, 3].map(|seed| run(seed, None).fingerprint());
     assert!(prints[..3] == prints[3..] && prints[0] != prints[1]);
@@ -71,6 +99,7 @@ fn each_checker_catches_its_bug() {
         (Bug::ChangesLackDeletions, Checker::BackupsAreOneInstant),
         (Bug::ChangesAreLate, Checker::BackupsKeepUp),
         (Bug::HaltsAreDropped, Checker::OldMetadataHalts),
+        (Bug::DestinationsDropNames, Checker::MovesFinish),
         (Bug::RecallsAreEmpty, Checker::AcknowledgedDataSurvives),
     ] {
         let caught =

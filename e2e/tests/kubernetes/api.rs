@@ -177,12 +177,8 @@ fn a_second_cluster_says_what_it_lacks_and_leaves_the_first_ones_drives_alone() 
 #[test]
 #[ignore = "needs the test cluster: make test-kubernetes"]
 fn a_cluster_on_postgres_with_tls_and_a_storage_network_serves_is_restored_and_is_erased() {
-    sh(
-        "cluster run setsid --fork bash -c 'echo $$ >$0.pid && exec $1 10.200.0.1 5432 $0' $CLUSTER_DIR/live/postgres $PWD/e2e/testbed/postgres.sh </dev/null &>$CLUSTER_DIR/live/postgres.log",
-    );
-    eventually("PostgreSQL is set up", || {
-        try_sh("cd $CLUSTER_DIR/live/postgres && kubectl -n millrace-system create secret generic postgres --from-file=uri --from-file=ca.crt").is_ok()
-    });
+    start_postgres();
+    eventually("PostgreSQL is set up", make_postgres_secret);
     sh("cluster on node-1 ip address add 198.18.1.1/32 dev lo");
     let rclone = format!("cluster run e2e/testbed/s3.sh rclone {S3_ADDRESS}");
     let keys = "--from-literal=AWS_ACCESS_KEY_ID=millrace --from-literal=AWS_SECRET_ACCESS_KEY=millrace-test";
@@ -239,7 +235,65 @@ fn a_cluster_on_postgres_with_tls_and_a_storage_network_serves_is_restored_and_i
     assert_eq!(sh(&format!("{rclone} lsf -R --files-only s3:sql")), "millrace-v1/other/object");
     assert_eq!(psql("SELECT count(to_regclass('millrace_sql.entries'))"), "0");
     eventually("its pods are gone", || get("-A pods -l millrace.dev/cluster=sql")["items"] == json!([]));
-    sh("kill -QUIT $(<$CLUSTER_DIR/live/postgres.pid) && rm $CLUSTER_DIR/live/postgres.pid");
+    stop_postgres();
+}
+
+fn start_postgres() {
+    sh(
+        "cluster run setsid --fork bash -c 'echo $$ >$0.pid && exec $1 10.200.0.1 5432 $0' $CLUSTER_DIR/live/postgres $PWD/e2e/testbed/postgres.sh </dev/null &>$CLUSTER_DIR/live/postgres.log",
+    );
+}
+
+fn make_postgres_secret() -> bool {
+    try_sh("cd $CLUSTER_DIR/live/postgres && kubectl -n millrace-system create secret generic postgres --from-file=uri --from-file=ca.crt").is_ok()
+}
+
+fn stop_postgres() {
+    sh(
+        "cd $CLUSTER_DIR/live && kill -QUIT $(<postgres.pid) && tail --pid $(<postgres.pid) -f /dev/null && rm -r postgres postgres.pid",
+    );
+    sh("kubectl -n millrace-system delete secret/postgres");
+}
+
+#[test]
+#[ignore = "needs the test cluster: make test-kubernetes"]
+fn a_pool_moves_from_etcd_to_postgres_under_a_writing_pod() {
+    start_postgres();
+    let node = json!({"kubernetes.io/hostname": "node-1"});
+    let spec = json!({
+        "storage": [{"name": "s", "nodeSelector": node, "drives": {"directories": ["/var/lib/grown0", "/var/lib/grown1"]}}],
+        "clients": {"nodeSelector": node}, "protection": {"data": 1, "parity": 1, "failureDomain": "Drive"},
+        "network": {"port": 7800},
+    });
+    must(try_apply("", &storage_cluster("grown", spec)));
+    let here = Namespace::new("grown");
+    sh("kubectl wait --for=condition=Healthy --timeout=240s msc/grown");
+    here.apply(&claim("v", "grown", "1Gi"));
+    here.start(&pod("p", 1, "v"));
+    here.exec("p", "(n=0; until test -e /tmp/stop; do n=$((n+1)); echo $n >/v/f$n || exit; sleep 0.2; done; echo $n >/tmp/count) >/dev/null 2>&1 &");
+
+    let patch =
+        |spec| try_sh(&format!("kubectl patch msc/grown --type=merge -p '{}'", json!({"spec": spec})));
+    eventually("PostgreSQL is set up", make_postgres_secret);
+    must(patch(json!({"metadata": {"postgres": {"secretName": "postgres"}}})));
+    sh("kubectl wait --for=condition=MetadataMoved --timeout=240s msc/grown");
+    eventually("etcd has gone", || !sh("kubectl -n millrace-system get pods -o name").contains("grown-etcd"));
+    fails_with(patch(json!({"metadata": {"postgres": null}})), "metadata is immutable");
+
+    let check = "n=$(cat /tmp/count) && test $(cat /v/f* | sort -u | wc -l) = $n && echo whole";
+    eventually("the writer has ended", || {
+        here.exec("p", "touch /tmp/stop; cat /tmp/count || true").parse::<u32>().is_ok()
+    });
+    assert_eq!(here.exec("p", check), "whole");
+
+    let volume = here.bound("v");
+    here.kubectl(&format!("delete pod/p pvc/v && kubectl wait --for=delete --timeout=240s pv/{volume}"));
+    must(patch(json!({"deletionPolicy": "Erase", "erasePoolId": get("msc/grown")["status"]["poolId"]})));
+    expect_condition("msc/grown", "Armed");
+    sh("kubectl delete msc/grown --timeout=240s");
+    assert_eq!(sh("cluster on node-1 find /var/lib/millrace/metadata/grown -name db"), "");
+    eventually("its pods are gone", || get("-A pods -l millrace.dev/cluster=grown")["items"] == json!([]));
+    stop_postgres();
 }
 
 #[test]

@@ -8,7 +8,6 @@ use super::{
     error::Error,
     fleet::Fleet,
     keys::{self, Keyring, KeysPlan},
-    labels,
     members::EtcdChoice,
     objects::{self, Objects},
 };
@@ -49,7 +48,7 @@ pub async fn workloads(
     let mut wanted = vec![daemon_set(kubernetes, fleet, objects.client()).await?];
     kubernetes.ensure(objects.service()).await?;
     kubernetes.ensure(objects.storage_class()).await?;
-    if spec::uses_etcd(objects.cluster) {
+    if spec::uses_etcd(objects.cluster) || (objects.erase.is_some() && spec::has_used_etcd(objects.cluster)) {
         wanted.push(daemon_set(kubernetes, fleet, objects.etcd()).await?);
     }
     if fleet.knows_domains() {
@@ -62,7 +61,7 @@ pub async fn workloads(
     }
 
     let daemon_sets = kubernetes.within::<DaemonSet>(objects.names.namespace);
-    for found in daemon_sets.list(&labels::of_cluster(objects.names)).await? {
+    for found in daemon_sets.list(&objects.names.selector()).await? {
         if fleet.knows_domains() && !wanted.contains(&found.uid()) {
             kubernetes.delete(&found).await?;
         }

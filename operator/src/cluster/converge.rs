@@ -2,10 +2,7 @@
 
 use std::sync::Arc;
 
-use k8s_openapi::{
-    api::core::v1::{Node, Pod},
-    jiff::Timestamp,
-};
+use k8s_openapi::{api::core::v1::Node, jiff::Timestamp};
 use kube::ResourceExt;
 use millrace_core::layout::Protection;
 use millrace_crds::cluster::StorageCluster;
@@ -16,7 +13,7 @@ use super::{
     exchange,
     fleet::Fleet,
     guards,
-    labels::{self, Component, FORMAT_ANNOTATION, LINEAGE_ANNOTATION},
+    labels::{Component, FORMAT_ANNOTATION, LINEAGE_ANNOTATION},
     members::EtcdChoice,
     objects::Objects,
     observed::Observed,
@@ -57,7 +54,7 @@ pub async fn converge(
         return Ok(());
     }
 
-    let pods = kubernetes.within::<Pod>(names.namespace).list(&labels::of_cluster(&names)).await?.items;
+    let pods = context.pods.pods(kubernetes, &names).await?;
     observed.fleet =
         Fleet::new(Timestamp::now().as_second(), nodes, domains.clone().unwrap_or_default(), pods);
     let etcd = observed.etcd.clone();
@@ -156,7 +153,8 @@ async fn disrupt(
     observed: &mut Observed,
 ) -> Result<(), Error> {
     let fleet = &observed.fleet;
-    let plan = disruption::plan(fleet, &objects.etcd.members, observed.view.as_deref(), &observed.caches);
+    let needed_members = if spec::has_moved(objects.cluster) { &[] } else { &objects.etcd.members[..] };
+    let plan = disruption::plan(fleet, needed_members, observed.view.as_deref(), &observed.caches);
     observed.tiered = plan.tiered.first().map(ToString::to_string);
     observed.leaving =
         plan.undrainable.iter().filter(|node| fleet.is_leaving(node)).map(ToString::to_string).collect();

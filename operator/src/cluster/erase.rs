@@ -103,7 +103,7 @@ fn erasers<'a>(cluster: &StorageCluster, fleet: &'a Fleet, members: &'a [Metadat
     let mut erasers = Vec::new();
     for node in fleet.domains.keys() {
         erasers.push(Eraser { component: Storage, node });
-        if spec::uses_etcd(cluster) {
+        if spec::has_used_etcd(cluster) {
             erasers.push(Eraser { component: Etcd, node });
         }
     }

@@ -20,16 +20,21 @@ pub struct Fleet {
     /// The storage nodes. It is empty while a mistake in their labels or in the spec hides them.
     pub domains: Domains,
     /// The cluster's pods, by node.
-    pods: BTreeMap<String, Vec<Pod>>,
+    pods: BTreeMap<String, Vec<Arc<Pod>>>,
     /// For each workload, the digest of what its pods should be.
     templates: BTreeMap<String, String>,
 }
 
 impl Fleet {
-    pub fn new(now_s: i64, nodes: Vec<Arc<Node>>, domains: Domains, all_pods: Vec<Pod>) -> Self {
+    pub fn new(
+        now_s: i64,
+        nodes: Vec<Arc<Node>>,
+        domains: Domains,
+        all_pods: Vec<impl Into<Arc<Pod>>>,
+    ) -> Self {
         let nodes = nodes.into_iter().map(|node| (node.name_any(), node)).collect();
         let mut fleet = Self { now_s, nodes, domains, ..Self::default() };
-        for pod in all_pods {
+        for pod in all_pods.into_iter().map(Into::into) {
             fleet.pods.entry(pods::node(&pod).into()).or_default().push(pod);
         }
         fleet
@@ -73,7 +78,7 @@ impl Fleet {
     }
 
     pub fn pods(&self) -> impl Iterator<Item = &Pod> {
-        self.pods.values().flatten()
+        self.pods.values().flatten().map(Arc::as_ref)
     }
 
     pub fn pods_of(&self, component: Component) -> impl Iterator<Item = &Pod> {
@@ -92,7 +97,7 @@ impl Fleet {
 
     /// The node's pod of this component, unless it is being deleted.
     pub fn pod(&self, component: Component, node: &str) -> Option<&Pod> {
-        self.pods.get(node)?.iter().find(|pod| component.includes(pod) && !is_deleted(*pod))
+        self.pods.get(node)?.iter().map(Arc::as_ref).find(|pod| component.includes(pod) && !is_deleted(*pod))
     }
 
     pub fn is_ready(&self, component: Component, node: &str) -> bool {

@@ -3,12 +3,11 @@
 use std::fmt;
 
 use k8s_openapi::api::core::v1::Pod;
-use kube::{ResourceExt, api::ListParams};
+use kube::ResourceExt;
 
-use crate::{kube::build::COMPONENT_LABEL, pool::names::Names};
+use crate::kube::build::COMPONENT_LABEL;
+pub use crate::pool::names::CLUSTER_LABEL;
 
-/// The name of the StorageCluster that an object was made for.
-pub const CLUSTER_LABEL: &str = "millrace.dev/cluster";
 /// The name of a pod's workload: its DaemonSet, or the cluster's guards.
 pub const INSTANCE_LABEL: &str = "app.kubernetes.io/instance";
 /// Marks the guard of a node whose local tier was in use when the node last reported.
@@ -57,9 +56,4 @@ impl fmt::Display for Component {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.name())
     }
-}
-
-/// Selects the objects that were made for a cluster.
-pub fn of_cluster(names: &Names) -> ListParams {
-    ListParams::default().labels(&format!("{CLUSTER_LABEL}={}", names.cluster))
 }

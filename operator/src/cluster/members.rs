@@ -8,13 +8,17 @@ use k8s_openapi::api::core::v1::Node;
 use kube::ResourceExt;
 use millrace_crds::cluster::{ClusterStatus, MetadataMember, StorageCluster};
 
-use super::{fleet::Fleet, labels::Component::Etcd, placement::member_on};
+use super::{
+    fleet::Fleet,
+    labels::Component::{Etcd, Storage},
+    placement::member_on,
+};
 use crate::{
     kube::{
         conditions::{Reason, has_reason},
         digest, nodes, pods,
     },
-    pool::spec::drains_node,
+    pool::spec::{drains_node, has_moved},
 };
 
 /// The annotation with which an administrator asks for a reset. Its value must be the [`reset_token`].
@@ -60,6 +64,13 @@ impl EtcdChoice {
     /// The choice that should follow this one, which is usually the same.
     pub fn next(&self, cluster: &StorageCluster, fleet: &Fleet) -> Self {
         let mut next = self.clone();
+        if has_moved(cluster) {
+            // An outdated storage pod that restarts still asks etcd where the metadata is.
+            let is_done_with = fleet
+                .pods_of(Storage)
+                .all(|pod| !fleet.is_outdated(pod) || !fleet.is_in_reach(pods::node(pod)));
+            return if is_done_with { Self::default() } else { next };
+        }
         if self.has_quorum(fleet) {
             next.members = change_one(cluster, fleet, &self.members);
             next.founding = false;

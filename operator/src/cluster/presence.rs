@@ -11,7 +11,7 @@ use crate::{
 
 pub async fn keep(kubernetes: &Kubernetes, objects: &Objects<'_>, fleet: &Fleet) -> Result<(), WriteError> {
     // Any storage node may have been an etcd member once, and still have data to erase.
-    let is_erasing_etcd = objects.erase.is_some() && spec::uses_etcd(objects.cluster);
+    let is_erasing_etcd = objects.erase.is_some() && spec::has_used_etcd(objects.cluster);
     let member_count = objects.etcd.members.len().to_string();
     let member_value = |node: &str| {
         let runs_etcd = objects.etcd.includes(node) || (is_erasing_etcd && fleet.is_storage_node(node));

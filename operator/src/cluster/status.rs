@@ -7,7 +7,7 @@ use millrace_crds::cluster::{ClusterStatus, DriveStatus, StorageCluster};
 use millrace_protocol::{
     dataset::cache_report::CacheReport,
     report::Standing,
-    view::{PoolView, Room},
+    view::{Moving, PoolView, Room},
 };
 
 use super::{labels::Component::Etcd, members, observed::Observed, verdicts};
@@ -38,6 +38,7 @@ pub fn plan(cluster: &StorageCluster, protection: Protection, observed: Observed
         metadata_chosen_at: observed.etcd.chosen_s,
         metadata_founding: observed.etcd.founding,
         metadata_resets: observed.etcd.resets,
+        metadata_moved: earlier.metadata_moved || verdicts::moving(&observed) == Some(&Moving::Done),
         conditions: verdicts::conditions(cluster, &observed, &earlier.conditions),
         ..ClusterStatus::default()
     };
@@ -74,7 +75,7 @@ fn next_cache_directory<'a>(cluster: &'a StorageCluster, observed: &Observed) ->
 fn can_lose(cluster: &StorageCluster, observed: &Observed, view: &PoolView) -> Option<String> {
     let domain = spec::failure_domain(cluster);
     let mut count = view.can_lose()?;
-    if domain != FailureDomain::Drive && spec::uses_etcd(cluster) {
+    if domain != FailureDomain::Drive && spec::uses_etcd(cluster) && !spec::has_moved(cluster) {
         count = count.min(etcd_margin(observed, view));
     }
 

@@ -201,6 +201,7 @@ impl Scene {
                     drives,
                     rails: Vec::new(),
                     archive: None,
+                    moving: None,
                 });
             }
         }
@@ -322,7 +323,12 @@ fn a_node_whose_tier_was_in_use_stays_undrainable_while_it_has_no_client_pod() {
         "spec": {"nodeName": "n7", "containers": []},
     });
     let nodes = Scene::new().observe().fleet.nodes.into_values().collect();
-    let fleet = Fleet::new(NOW_S, nodes, Default::default(), vec![serde_json::from_value(guard).unwrap()]);
+    let fleet = Fleet::new(
+        NOW_S,
+        nodes,
+        Default::default(),
+        vec![serde_json::from_value::<k8s_openapi::api::core::v1::Pod>(guard).unwrap()],
+    );
     assert_eq!(Vec::from_iter(disruption::plan(&fleet, &[], None, &[]).undrainable), ["n7"]);
 }
 

@@ -2,7 +2,7 @@
 
 use k8s_openapi::{api::core::v1::Pod, apimachinery::pkg::apis::meta::v1::Condition};
 use millrace_crds::cluster::StorageCluster;
-use millrace_protocol::view::{Health, PoolView};
+use millrace_protocol::view::{Health, Moving, PoolView};
 
 use super::{
     labels::Component::{Client, Guard},
@@ -39,6 +39,9 @@ pub fn conditions(cluster: &StorageCluster, observed: &Observed, earlier: &[Cond
     }
     if cluster.spec.archive.is_some() {
         add("ArchiveReady", view.map_or_else(not_serving, archive_ready));
+    }
+    if spec::has_moved(cluster) || (cluster.spec.metadata.postgres.is_some() && spec::uses_etcd(cluster)) {
+        add("MetadataMoved", metadata_moved(cluster, observed));
     }
     if let Some(erasing) = &observed.erasing {
         add("Erasing", erasing.clone());
@@ -211,4 +214,26 @@ fn archive_ready(view: &PoolView) -> Verdict {
         Some(Err(reason)) => Err(Reason::Failing.with(reason)),
         None => Err(Reason::Starting.with("no storage pod has checked the archive yet")),
     }
+}
+
+/// The most telling of what the storage nodes say of moving the metadata.
+pub fn moving(observed: &Observed) -> Option<&Moving> {
+    observed.view.as_ref()?.nodes.iter().filter_map(|node| node.moving.as_ref()).max()
+}
+
+fn metadata_moved(cluster: &StorageCluster, observed: &Observed) -> Verdict {
+    if !spec::uses_etcd(cluster) {
+        return Ok(Reason::Moved.with("the metadata is in PostgreSQL, and etcd has been stopped"));
+    }
+    Err(match (spec::has_moved(cluster), moving(observed)) {
+        (true, _) | (_, Some(Moving::Done)) => Reason::Moving
+            .with("the metadata is in PostgreSQL; etcd stops once the storage pods have restarted"),
+        (_, Some(Moving::Failing(cause))) => {
+            Reason::Failing.with(format!("the pool stays on etcd for now: {cause}"))
+        }
+        (_, Some(Moving::Working(progress))) => Reason::Moving.with(progress),
+        (_, Some(Moving::Ready) | None) => {
+            Reason::Moving.with("waiting for every storage pod to reach PostgreSQL")
+        }
+    })
 }

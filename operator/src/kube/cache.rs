@@ -18,8 +18,16 @@ pub async fn cache<K>(client: &Client, selector: &str) -> anyhow::Result<Store<K
 where
     K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + Sync + 'static,
 {
+    cache_in(Api::all(client.clone()), selector).await
+}
+
+/// The same, of the objects that one API serves.
+pub async fn cache_in<K>(api: Api<K>, selector: &str) -> anyhow::Result<Store<K>>
+where
+    K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + Sync + 'static,
+{
     let (store, writer) = reflector::store();
-    let events = watcher(Api::<K>::all(client.clone()), watcher::Config::default().labels(selector))
+    let events = watcher(api, watcher::Config::default().labels(selector))
         .default_backoff()
         .modify(|object| object.managed_fields_mut().clear())
         .reflect(writer);

@@ -1,5 +1,7 @@
 //! The connection to the API server, and the recording of events.
 
+use std::sync::atomic::{AtomicU64, Ordering};
+
 use kube::{
     Api, Client, Resource,
     client::ClientBuilder,
@@ -22,6 +24,7 @@ static REQUESTS: Counter<1> =
 pub struct Kubernetes {
     pub client: Client,
     recorder: Recorder,
+    pod_writes: AtomicU64,
 }
 
 fn count(request: http::Request<kube::client::Body>) -> http::Request<kube::client::Body> {
@@ -42,7 +45,16 @@ impl Kubernetes {
         let config = kube::Config::infer().await?;
         let client = ClientBuilder::try_from(config)?.with_layer(&MapRequestLayer::new(count)).build();
         let reporter = Reporter { controller: MANAGER.into(), instance: Some(instance.into()) };
-        Ok(Self { recorder: Recorder::new(client.clone(), reporter), client })
+        Ok(Self { recorder: Recorder::new(client.clone(), reporter), client, pod_writes: AtomicU64::new(0) })
+    }
+
+    /// How often this process has set out to change a pod.
+    pub fn pod_writes(&self) -> u64 {
+        self.pod_writes.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn note_write<K: Resource<DynamicType = ()>>(&self) {
+        self.pod_writes.fetch_add((K::kind(&()) == "Pod").into(), Ordering::Relaxed);
     }
 
     /// The API of a kind, across the whole Kubernetes cluster.

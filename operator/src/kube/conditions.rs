@@ -55,6 +55,10 @@ pub enum Reason {
     OnlyMember,
     Emptying,
 
+    // Of its MetadataMoved.
+    Moved,
+    Moving,
+
     // Of its Erasing.
     Armed,
     Erasing,
@@ -94,6 +98,7 @@ const EXPECTED: &[Reason] = &[
     Reason::Draining,
     Reason::Importing,
     Reason::InUse,
+    Reason::Moving,
     Reason::Refreshing,
     Reason::RollingOut,
     Reason::RotatingKeys,

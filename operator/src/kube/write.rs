@@ -56,11 +56,16 @@ impl Kubernetes {
         K::Scope::api(self, object)
     }
 
+    fn api_to_change<K: Object>(&self, object: &K) -> Api<K> {
+        self.note_write::<K>();
+        self.api_of(object)
+    }
+
     /// Applies the object as the field manager `manager`, and returns what the server then has.
     pub async fn apply_as<K: Object>(&self, manager: &str, object: &K) -> Result<K, WriteError> {
         let name = object.name_any();
         let parameters = PatchParams::apply(manager).force();
-        let applied = self.api_of(object).patch(&name, &parameters, &Patch::Apply(object)).await;
+        let applied = self.api_to_change(object).patch(&name, &parameters, &Patch::Apply(object)).await;
         applied.map_err(|error| WriteError::Apply { kind: K::kind(&()).into(), name, source: plain(error) })
     }
 
@@ -102,7 +107,11 @@ impl Kubernetes {
         });
 
         let parameters = PatchParams::apply(MANAGER).force();
-        match self.api_of(object).patch_status(&object.name_any(), &parameters, &Patch::Apply(&body)).await {
+        match self
+            .api_to_change(object)
+            .patch_status(&object.name_any(), &parameters, &Patch::Apply(&body))
+            .await
+        {
             Ok(_) => Ok(()),
             // The change that got in the way will be reconciled in its turn.
             Err(error) if is_not_found(&error) || is_conflict(&error) => Ok(()),
@@ -112,14 +121,16 @@ impl Kubernetes {
 
     /// Changes the object by a JSON merge patch, in which a null removes a field.
     pub async fn merge<K: Object>(&self, object: &K, patch: Value) -> kube::Result<()> {
-        self.api_of(object).patch(&object.name_any(), &PatchParams::default(), &Patch::Merge(patch)).await?;
+        self.api_to_change(object)
+            .patch(&object.name_any(), &PatchParams::default(), &Patch::Merge(patch))
+            .await?;
         Ok(())
     }
 
     /// Changes the object by a strategic merge patch, which can add or remove one item of a list.
     pub async fn merge_strategically<K: Object>(&self, object: &K, patch: Value) -> kube::Result<()> {
         let patch = Patch::Strategic(patch);
-        self.api_of(object).patch(&object.name_any(), &PatchParams::default(), &patch).await?;
+        self.api_to_change(object).patch(&object.name_any(), &PatchParams::default(), &patch).await?;
         Ok(())
     }
 
@@ -137,7 +148,7 @@ impl Kubernetes {
 
     async fn delete_if<K: Object>(&self, object: &K, preconditions: Preconditions) -> kube::Result<()> {
         let parameters = DeleteParams::background().preconditions(preconditions);
-        match self.api_of(object).delete(&object.name_any(), &parameters).await {
+        match self.api_to_change(object).delete(&object.name_any(), &parameters).await {
             Err(error) if !is_not_found(&error) => Err(error),
             _ => Ok(()),
         }

@@ -2,6 +2,7 @@
 //! to its metadata servers.
 
 pub mod names;
+pub mod pod_cache;
 pub mod spec;
 
 mod connections;

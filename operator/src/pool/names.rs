@@ -55,3 +55,13 @@ impl<'a> Names<'a> {
         format!("metadata.millrace.dev/{}", self.cluster)
     }
 }
+
+/// The name of the StorageCluster that an object was made for.
+pub const CLUSTER_LABEL: &str = "millrace.dev/cluster";
+
+impl Names<'_> {
+    /// Selects the objects that were made for the cluster.
+    pub fn selector(&self) -> kube::api::ListParams {
+        kube::api::ListParams::default().labels(&format!("{CLUSTER_LABEL}={}", self.cluster))
+    }
+}

@@ -28,10 +28,21 @@ pub fn protection(cluster: &StorageCluster) -> Result<Protection, InvalidProtect
     Protection::new(wanted.data as u8, wanted.parity as u8)
 }
 
-/// Whether the metadata is in etcd, and not in PostgreSQL. An empty list of etcd members does not tell, since the list
-/// is also empty until the members have been chosen.
+/// Whether the pool has etcd members, or is to have them. An empty list of members does not tell, since the list is also
+/// empty until they have been chosen.
 pub fn uses_etcd(cluster: &StorageCluster) -> bool {
     cluster.spec.metadata.postgres.is_none()
+        || cluster.status.as_ref().is_some_and(|status| !status.metadata_members.is_empty())
+}
+
+/// Whether the metadata is known to have moved from etcd to PostgreSQL.
+pub fn has_moved(cluster: &StorageCluster) -> bool {
+    cluster.status.as_ref().is_some_and(|status| status.metadata_moved)
+}
+
+/// Whether the pool's nodes may have etcd's data.
+pub fn has_used_etcd(cluster: &StorageCluster) -> bool {
+    uses_etcd(cluster) || has_moved(cluster)
 }
 
 /// The pool's UUID, or `None` until the pool has served.

@@ -6,6 +6,7 @@ mod entry;
 mod purge;
 mod recall;
 mod remove;
+mod split;
 mod undelete;
 
 use anyhow::Result;
@@ -22,6 +23,8 @@ pub enum Command {
     Snapshot(copy::Copy),
     /// Make a new volume from a volume or a snapshot, without copying its data
     Clone(copy::Copy),
+    /// Share a volume among several metadata servers, as a busy one is by itself
+    Split(split::Split),
     /// Move a volume or a snapshot to the trash, unless it is mounted; its copies are not harmed
     ///
     /// In Kubernetes, only one that no claim or PersistentVolume names.
@@ -39,6 +42,7 @@ impl Command {
             Self::Recall(recall) => recall.run().await,
             Self::Snapshot(copy) => copy.run(CopyKind::Snapshot).await,
             Self::Clone(copy) => copy.run(CopyKind::Clone).await,
+            Self::Split(split) => split.run().await,
             Self::Remove(remove) => remove.run().await,
             Self::Undelete(undelete) => undelete.run().await,
             Self::Purge(purge) => purge.run().await,

@@ -13,7 +13,7 @@ use millrace_core::{
 };
 use millrace_protocol::{
     inode::{Attr, Extent},
-    metadata::{Call, Commit, MAX_TOUCHED, Mutation, Page, Piece, Query, Written},
+    metadata::{Commit, Mutation, Page, Piece, Query, Written},
 };
 
 use super::{
@@ -52,10 +52,7 @@ impl FileSystem {
             let opened = std::mem::take(&mut table.opened);
             Vec::from_iter(BTreeSet::from_iter(table.files.keys().copied().chain(opened)))
         };
-        for inodes in used.chunks(MAX_TOUCHED) {
-            session.call::<()>(&mut Context::default(), Call::Touch(session.tenure, inodes.into())).await?;
-        }
-        Ok(())
+        session.touch(&mut Context::default(), &used).await
     }
 
     /// Moves a file to the archive, and returns how many bytes moved. It fails with EAGAIN if the file comes into use.
@@ -139,7 +136,7 @@ impl FileSystem {
         let context = &mut Context::default();
         let mut backoff = Backoff::new(self.pool.metadata.io_timeout);
         while offset < u64::MAX {
-            session.call::<()>(context, Call::Touch(session.tenure, vec![inode])).await?;
+            session.touch(context, &[inode]).await?;
             let page: Page = session.query(context, Query::Map { inode, offset }).await?;
             let mut old = window(&page, offset, true);
             // Small stripes make for small blobs.

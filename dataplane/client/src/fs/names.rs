@@ -55,6 +55,28 @@ impl FileSystem {
         self.query(&mut Context::default(), Query::List { directory, after, limit, with_attrs: false }).await
     }
 
+    /// A page of a directory's entries in the order of their names' bytes, from `from` on. The first such listing of a
+    /// large directory builds its index, which takes about as long as reading and writing all of its entries.
+    pub async fn list_by_name(
+        &self,
+        directory: InodeId,
+        from: &[u8],
+        limit: u32,
+        with_attrs: bool,
+    ) -> Result<Listing> {
+        let query = Query::ListByName { directory, from: Name::from(from), limit, with_attrs };
+        loop {
+            match self.query::<Listing>(&mut Context::default(), query.clone()).await {
+                Err(error) if error.errno() == libc::EINPROGRESS => {}
+                Ok(listing) => {
+                    let attrs = listing.attrs.into_iter().map(|attr| self.show(attr)).collect();
+                    return Ok(Listing { attrs, ..listing });
+                }
+                refused => return refused,
+            }
+        }
+    }
+
     pub async fn list_with_attrs(
         &self,
         context: &mut Context,
@@ -121,7 +143,7 @@ impl FileSystem {
         let new_name = Name::from(to.name);
         let rename = Mutation::Rename { parent: from.parent, name, new_parent: to.parent, new_name, mode };
         let session = self.session().await?;
-        let _renaming = session.begin_rename(from, to);
+        let _renaming = session.begin_rename(from, to).await;
         session.mutate(context, rename).await
     }
 

@@ -2,14 +2,41 @@
 
 use std::{sync::Weak, time::Duration};
 
+use futures::future::try_join_all;
 use millrace_core::ids::InodeId;
 use millrace_protocol::{error::Error as MetadataError, metadata::Call};
+use tokio::time::timeout;
 
 use super::{Context, FileSystem};
-use crate::error::Error;
+use crate::{
+    error::{Error, Result},
+    session::Session,
+};
 
 const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(1);
+const PART_TIMEOUT: Duration = Duration::from_secs(2);
 const TICK: Duration = Duration::from_millis(200);
+
+/// Sends each part of the volume a heartbeat, and returns their nameless files. The first part keeps the session alive,
+/// and must not wait long for the others.
+async fn beat(session: &Session, released: Vec<InodeId>) -> Result<Vec<InodeId>> {
+    let parts = session.parts();
+    let mut calls = Vec::new();
+    for part in &parts.all {
+        let released =
+            released.iter().copied().filter(|inode| parts.division.home(*inode) == part.index).collect();
+        let call = Call::Heartbeat { tenure: session.tenure, released };
+        calls.push(async move {
+            let context = &mut Context::default();
+            let answer = session.call_part::<Vec<InodeId>>(context, part, call);
+            match part.index {
+                0 => answer.await,
+                _ => timeout(PART_TIMEOUT, answer).await.unwrap_or(Ok(Vec::new())),
+            }
+        });
+    }
+    Ok(try_join_all(calls).await?.concat())
+}
 
 /// Keeps the session alive, and tells the owner which nameless files this client does not have open.
 pub async fn send_heartbeats(fs: Weak<FileSystem>) {
@@ -21,8 +48,7 @@ pub async fn send_heartbeats(fs: Weak<FileSystem>) {
         let Some(fs) = fs.upgrade() else { return };
         let round = async {
             let session = fs.session().await?;
-            let call = Call::Heartbeat { tenure: session.tenure, released: std::mem::take(&mut released) };
-            let nameless: Vec<InodeId> = session.call(&mut Context::default(), call).await?;
+            let nameless = beat(&session, std::mem::take(&mut released)).await?;
             session.forget_nameless(&nameless);
             session.tidy_cache();
             fs.report_use().await?;
@@ -31,7 +57,7 @@ pub async fn send_heartbeats(fs: Weak<FileSystem>) {
         match round.await {
             Ok(nameless) if nameless.is_empty() => fs.table.lock().releasing.clear(),
             Ok(nameless) => {
-                if let Ok(_none_is_being_made) = tokio::time::timeout(TICK, fs.creating.write()).await {
+                if let Ok(_none_is_being_made) = timeout(TICK, fs.creating.write()).await {
                     let mut table = fs.table.lock();
                     released =
                         nameless.into_iter().filter(|inode| !table.files.contains_key(inode)).collect();
@@ -39,6 +65,7 @@ pub async fn send_heartbeats(fs: Weak<FileSystem>) {
                 }
             }
             Err(Error::Metadata(MetadataError::NoSuchVolume)) => return,
+            Err(error) if error.is_redivision() => {}
             Err(_) if *fs.closed.lock().await => return,
             Err(error) => tracing::warn!(%error, "a heartbeat failed"),
         }

@@ -1,4 +1,4 @@
-//! The client's side of a session: its calls to one volume's owner.
+//! The client's side of a session: its calls to one volume's owner, or to those of its [`parts`].
 //!
 //! # Each mutation applies once
 //!
@@ -25,9 +25,11 @@
 
 mod cache;
 mod context;
+mod parts;
 mod queries;
 mod recalls;
 mod relaxed;
+mod renaming;
 mod round_trips;
 mod slots;
 mod walking;
@@ -42,32 +44,38 @@ use std::{
 };
 
 use millrace_admin::backoff::DrainWait;
-use millrace_core::ids::{BlobId, VolumeId};
+use millrace_core::ids::{BlobId, InodeId, VolumeId};
 use millrace_protocol::{
+    division::Division,
     error::{Error as MetadataError, Result as MetadataResult},
     inode::Time,
-    metadata::{Call, Mutation, Opened, Reply, Request, Response, Tenure, Ticket, is_background},
+    metadata::{
+        Call, MAX_TOUCHED, Mutation, Opened, Reply, Request, Response, Tenure, Ticket, is_background,
+    },
     volume::{Durability, Volume},
 };
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 use tokio::time::Instant;
 
-use self::{
-    cache::Cache,
-    relaxed::Relaxed,
-    slots::{RequestSlot, RequestSlots, Sending},
-};
 pub use self::{
     cache::StaleName,
     context::Context,
+    parts::{Part, Parts},
     recalls::{InKernel, KernelNames},
     relaxed::Extension,
+};
+use self::{
+    relaxed::Relaxed,
+    renaming::Renames,
+    slots::{RequestSlot, RequestSlots, Sending},
 };
 use crate::{
     blob::draft::BlobIds,
     error::{Error, Result},
     pool::PoolClient,
 };
+
+const DIVISION_DELAY: Duration = Duration::from_millis(5);
 
 /// What to do about a session that the same client already has.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -88,7 +96,9 @@ pub struct Session {
     slots: RequestSlots,
     /// Work in the background reads each file once, so grants would only make others wait for their recall.
     wants_grants: bool,
-    cache: Mutex<Cache>,
+    parts: RwLock<Arc<Parts>>,
+    /// How many renames have no answer yet, and whether the volume has been divided anew since there were none.
+    renames: Mutex<Renames>,
     /// The kernel that is promised names and attributes, if there is one.
     kernel: OnceLock<Arc<dyn KernelNames>>,
     /// `None` if every change is durable when it returns.
@@ -116,14 +126,15 @@ impl Session {
         let open = Call::Open { client: client.into(), resume: predecessor == Predecessor::Resume };
         round_trips::count(&open);
         let opened: Box<Opened> = pool.metadata.call(Request::Namespace(volume, open)).await?;
-        let Opened { tenure, volume, wait_ms, answered } = *opened;
-        tokio::time::sleep(Duration::from_millis(wait_ms)).await;
+        let Opened { tenure, volume, answered } = *opened;
 
         // The volume's groups may be newer than this client's map.
         let incarnation = pool.refresh().await?.map.pool.incarnation;
         let first_blob = BlobId { volume: volume.id, incarnation, writer: tenure.writer, serial: 0 };
         let is_relaxed = volume.spec.tiers.durability == Durability::Relaxed && !volume.is_snapshot();
         Ok(Self {
+            parts: Parts::new(volume.id, volume.division.clone()).into(),
+            renames: Mutex::default(),
             pool,
             volume,
             tenure,
@@ -134,7 +145,6 @@ impl Session {
             relaxed: is_relaxed.then(|| Relaxed::new(tenure.session)),
             slots: RequestSlots::new(),
             wants_grants: !is_background(client),
-            cache: Cache::new().into(),
             kernel: OnceLock::new(),
             has_ended: false.into(),
             is_outdated: false.into(),
@@ -177,7 +187,7 @@ impl Session {
     /// Lets a kernel be promised names and attributes.
     pub fn use_kernel(self: &Arc<Self>, kernel: Arc<dyn KernelNames>) {
         let _ = self.kernel.set(kernel);
-        self.watch();
+        self.watch(self.parts().home(InodeId::ROOT));
     }
 
     /// Ends the session, and with it its cache grants.
@@ -186,27 +196,82 @@ impl Session {
         self.call(&mut Context::default(), Call::Close(self.tenure)).await
     }
 
+    pub fn parts(&self) -> Arc<Parts> {
+        self.parts.read().clone()
+    }
+
     /// Makes one call. An error means that no answer came: a refusal is within the response.
-    async fn send(&self, context: &mut Context, call: Call) -> Result<Response> {
+    async fn send(&self, context: &mut Context, part: &Part, call: Call) -> Result<Response> {
         round_trips::count(&call);
         context.round_trips = context.round_trips.saturating_add(1);
         let sent = Instant::now();
-        let response = self.pool.metadata.exchange(&Request::Namespace(self.volume.id, call)).await?;
+        let response = self.pool.metadata.exchange(&part.request(call)).await?;
         context.cache_until = Some(sent + Duration::from_millis(response.cache_ms));
         context.advice = response.advice;
-        if matches!(response.reply, Err(MetadataError::SessionEnded)) {
-            self.has_ended.store(true, Ordering::Relaxed);
+        match &response.reply {
+            Err(MetadataError::SessionEnded) => self.has_ended.store(true, Ordering::Relaxed),
+            Err(MetadataError::Divided(division)) if !self.adopt(division) => {
+                // Either this part was out of date already, or its owner has yet to notice that it is.
+                tokio::time::sleep(DIVISION_DELAY).await;
+            }
+            _ => {}
         }
         Ok(response)
     }
 
-    /// Makes a call that is neither a query nor a mutation.
+    /// Routes by a division from now on, if it is a later one. Returns whether it is.
+    fn adopt(&self, division: &Division) -> bool {
+        let mut parts = self.parts.write();
+        let is_later = division.generation > parts.division.generation;
+        if is_later {
+            self.renames.lock().note_redivision();
+            *parts = Parts::new(self.volume.id, division.clone());
+        }
+        is_later
+    }
+
+    /// Makes a call that is neither a query nor a mutation, to the part that it concerns.
     pub async fn call<T: TryFrom<Reply, Error = MetadataError>>(
         &self,
         context: &mut Context,
         call: Call,
     ) -> Result<T> {
-        Ok(self.send(context, call).await?.reply?.try_into()?)
+        loop {
+            let parts = self.parts();
+            match self.call_part(context, parts.get(parts.division.part_of(&call)), call.clone()).await {
+                Err(error) if error.is_redivision() => {}
+                outcome => return outcome,
+            }
+        }
+    }
+
+    /// Makes such a call to one part. It fails if the volume has been divided anew.
+    pub async fn call_part<T: TryFrom<Reply, Error = MetadataError>>(
+        &self,
+        context: &mut Context,
+        part: &Part,
+        call: Call,
+    ) -> Result<T> {
+        Ok(self.send(context, part, call).await?.reply?.try_into()?)
+    }
+
+    /// Says that files are in use, so that they are not archived.
+    pub async fn touch(&self, context: &mut Context, inodes: &[InodeId]) -> Result<()> {
+        let parts = self.parts();
+        for part in &parts.all {
+            let own = Vec::from_iter(
+                inodes.iter().copied().filter(|inode| parts.division.home(*inode) == part.index),
+            );
+            for some in own.chunks(MAX_TOUCHED) {
+                match self.call_part::<()>(context, part, Call::Touch(self.tenure, some.into())).await {
+                    Err(error) if error.is_redivision() => {
+                        return Box::pin(self.touch(context, inodes)).await;
+                    }
+                    outcome => outcome?,
+                }
+            }
+        }
+        Ok(())
     }
 
     /// Applies a mutation once. If a context carries several, only the last one's result outlives a crash.
@@ -247,9 +312,10 @@ impl Session {
         let slot = self.pool.in_time(self.slots.acquire()).await?;
 
         let mut sending = Sending::new(&self.slots);
-        let reply = self.send_through(sending.guard(slot), context, mutation).await?;
+        let slot = sending.guard(slot);
+        let reply = self.send_through(slot, context, mutation).await?;
+        self.watch(self.parts().get(Some(slot.part)));
         context.retain(sending.answered());
-        self.watch();
         Ok(reply?)
     }
 
@@ -265,10 +331,21 @@ impl Session {
             slot.sequence += 1;
             let time = Some(context.time.unwrap_or_else(Time::now));
             let ticket = Ticket { slot: slot.number, sequence: slot.sequence, origin: context.origin, time };
-            let sent = self.cache.lock().sending();
-            let response = self.send(context, Call::Mutate(self.tenure, ticket, mutation.clone())).await?;
-            let outdated = self.cache.lock().apply(sent, &response);
-            self.revoke_own(outdated);
+            let response = loop {
+                // A barrier must reach the part that the doubtful mutation was sent to.
+                let parts = self.parts();
+                let part = parts.get(parts.division.part_of_mutation(&mutation).or(Some(slot.part)));
+                slot.part = part.index;
+                let sent = part.cache.lock().sending();
+                let response =
+                    self.send(context, part, Call::Mutate(self.tenure, ticket, mutation.clone())).await?;
+                if !matches!(response.reply, Err(MetadataError::Divided(_))) {
+                    let outdated = part.cache.lock().apply(sent, &response);
+                    self.revoke_own(outdated);
+                    self.forget_elsewhere(&parts, part, &response);
+                    break response;
+                }
+            };
             if !drain.after(response.reply.as_ref().err()).await {
                 return Ok(response.reply);
             }

@@ -7,14 +7,14 @@ use millrace_core::ids::InodeId;
 use millrace_protocol::{
     error::{Error as MetadataError, Result as MetadataResult},
     inode::Attr,
-    metadata::{Call, DirectoryName, Query, Reply},
+    metadata::{Call, DirectoryName, Listing, MAX_LISTED_ATTRS, MAX_LISTED_NAMES, Query, Reply},
 };
 use millrace_telemetry::metrics::Counter;
 use parking_lot::MutexGuard;
 use tokio::time::Instant;
 
 use super::{
-    Context, Session,
+    Context, Part, Parts, Session,
     cache::{Asking, Cache},
 };
 use crate::error::{Error, Result};
@@ -22,25 +22,13 @@ use crate::error::{Error, Result};
 static REUSED: Counter<0> =
     Counter::new("client_leased_answers", "Queries answered under a cache grant, with no request", []);
 
-/// Keeps a kernel from being promised either of a rename's names, until it is dropped.
-pub struct Renaming<'a> {
-    session: &'a Session,
-    names: [DirectoryName<'a>; 2],
-}
-
-impl Drop for Renaming<'_> {
-    fn drop(&mut self) {
-        let mut cache = self.session.cache.lock();
-        for DirectoryName { parent, name } in self.names {
-            cache.promises.end_rename(parent, name);
-        }
-    }
-}
+/// How often a lookup is made again, if its file has gone before its attributes are read.
+const LOOKUP_ATTEMPTS: usize = 8;
 
 impl Session {
     /// The cache, unless it could be out of date: a mutation that is in doubt may have changed anything.
-    pub(super) fn usable_cache(&self) -> Option<MutexGuard<'_, Cache>> {
-        (!self.has_ended() && !self.slots.has_doubts()).then(|| self.cache.lock())
+    pub(super) fn usable_cache<'a>(&self, part: &'a Part) -> Option<MutexGuard<'a, Cache>> {
+        (!self.has_ended() && !self.slots.has_doubts()).then(|| part.cache.lock())
     }
 
     /// Answers a query. If its file is locally owned, it waits for the local-tier drain.
@@ -76,17 +64,109 @@ impl Session {
 
     /// Answers a query as the owner would, who knows nothing of what is still in a change log.
     pub(super) async fn query_owner(self: &Arc<Self>, context: &mut Context, query: Query) -> Result<Reply> {
-        let reply = match query {
-            Query::Lookup { .. } | Query::GetAttr(_) | Query::Map { .. } | Query::List { .. } => {
-                self.reuse_or_ask(context, query).await?
+        loop {
+            let parts = self.parts();
+            let reply = match query {
+                Query::Lookup { parent, ref name } if parts.division.is_split() => {
+                    Box::pin(self.look_up_across(context, &parts, DirectoryName { parent, name })).await?
+                }
+                Query::List { directory, after, limit, with_attrs } if parts.division.is_wide(directory) => {
+                    Box::pin(self.list_across(context, &parts, directory, after, limit, with_attrs)).await?
+                }
+                _ => {
+                    self.query_part(context, parts.get(parts.division.part_of_query(&query)), query.clone())
+                        .await?
+                }
+            };
+            if !matches!(reply, Err(MetadataError::Divided(_))) {
+                return Ok(reply?);
             }
-            _ => self.send(context, Call::Query(self.tenure, query)).await?.reply,
-        };
-        Ok(reply?)
+        }
     }
 
-    fn reuse(&self, context: &mut Context, query: &Query) -> Option<MetadataResult<Reply>> {
-        let mut cache = self.usable_cache()?;
+    async fn query_part(
+        self: &Arc<Self>,
+        context: &mut Context,
+        part: &Arc<Part>,
+        query: Query,
+    ) -> Result<MetadataResult<Reply>> {
+        match query {
+            Query::Lookup { .. } | Query::GetAttr(_) | Query::Map { .. } | Query::List { .. } => {
+                self.reuse_or_ask(context, part, query).await
+            }
+            _ => Ok(self.send(context, part, Call::Query(self.tenure, query)).await?.reply),
+        }
+    }
+
+    /// Looks up a name whose inode may be with another part.
+    async fn look_up_across(
+        self: &Arc<Self>,
+        context: &mut Context,
+        parts: &Parts,
+        at: DirectoryName<'_>,
+    ) -> Result<MetadataResult<Reply>> {
+        let part = parts.of_name(at.parent, at.name);
+        for _ in 0..LOOKUP_ATTEMPTS {
+            let known = self.usable_cache(part).and_then(|cache| cache.child(at.parent, at.name));
+            let child = match known {
+                Some(child) => child,
+                None => match self
+                    .reuse_or_ask(
+                        context,
+                        part,
+                        Query::Lookup { parent: at.parent, name: at.name.to_vec().into() },
+                    )
+                    .await?
+                {
+                    Ok(Reply::Child(child)) => child,
+                    whole => return Ok(whole),
+                },
+            };
+            let query = Query::GetAttr(child.inode);
+            match self.reuse_or_ask(context, parts.get(parts.division.part_of_query(&query)), query).await? {
+                Err(MetadataError::Errno(libc::ESTALE)) => {}
+                Ok(Reply::Attr(attr)) if attr.links == 0 => {}
+                found => return Ok(found),
+            }
+            // The session's own removal may have been committed, and not yet answered.
+            part.cache.lock().forget_changed_elsewhere(at.parent, &mut Default::default());
+        }
+        Ok(Err(MetadataError::Errno(libc::ESTALE)))
+    }
+
+    /// Lists a wide folder. Each part has a range of its cookies.
+    async fn list_across(
+        self: &Arc<Self>,
+        context: &mut Context,
+        parts: &Parts,
+        directory: InodeId,
+        mut after: u64,
+        limit: u32,
+        with_attrs: bool,
+    ) -> Result<MetadataResult<Reply>> {
+        let limit = limit.min(if with_attrs { MAX_LISTED_ATTRS } else { MAX_LISTED_NAMES }) as usize;
+        let mut page = Listing { parent: directory, entries: Vec::new(), attrs: Vec::new() };
+        for part in &parts.all[parts.division.part_of_cookie(after).into()..] {
+            let limit = (limit - page.entries.len()) as u32;
+            let listing =
+                match self.ask(context, part, Query::List { directory, after, limit, with_attrs }).await? {
+                    Ok(Reply::Listing(listing)) => listing,
+                    refused => return Ok(refused),
+                };
+            let is_full = listing.entries.len() == limit as usize;
+            page.parent = listing.parent;
+            page.entries.extend(listing.entries);
+            page.attrs.extend(listing.attrs);
+            if is_full {
+                break;
+            }
+            after = 0;
+        }
+        Ok(Ok(page.into()))
+    }
+
+    fn reuse(&self, context: &mut Context, part: &Part, query: &Query) -> Option<MetadataResult<Reply>> {
+        let mut cache = self.usable_cache(part)?;
         let reply = cache.answer(query)?;
         context.cache_until = Some(cache.fixed_until);
         REUSED.with([]).inc();
@@ -96,23 +176,24 @@ impl Session {
     async fn reuse_or_ask(
         self: &Arc<Self>,
         context: &mut Context,
+        part: &Arc<Part>,
         query: Query,
     ) -> Result<MetadataResult<Reply>> {
-        self.await_listing(&query).await;
-        if let Some(reply) = self.reuse(context, &query) {
+        Self::await_listing(part, &query).await;
+        if let Some(reply) = self.reuse(context, part, &query) {
             return Ok(reply);
         }
-        let prefetch = self.usable_cache().and_then(|mut cache| cache.prefetch_for(&query));
+        let prefetch = self.usable_cache(part).and_then(|mut cache| cache.prefetch_for(&query));
         if let Some(listing) = prefetch {
             // A refusal may be about another file of the directory.
-            let _ = self.ask(context, listing).await?;
-            if let Some(reply) = self.reuse(context, &query) {
+            let _ = self.ask(context, part, listing).await?;
+            if let Some(reply) = self.reuse(context, part, &query) {
                 return Ok(reply);
             }
         }
 
-        let widened = self.cache.lock().widen(query.clone());
-        let mut reply = self.ask(context, widened).await?;
+        let widened = part.cache.lock().widen(query.clone());
+        let mut reply = self.ask(context, part, widened).await?;
         if let (Query::List { limit, .. }, Ok(Reply::Listing(listing))) = (query, &mut reply) {
             listing.entries.truncate(limit as usize);
             listing.attrs.truncate(limit as usize);
@@ -124,10 +205,11 @@ impl Session {
     pub(super) async fn ask(
         self: &Arc<Self>,
         context: &mut Context,
+        part: &Arc<Part>,
         query: Query,
     ) -> Result<MetadataResult<Reply>> {
-        let sent = self.cache.lock().sending();
-        let asking = self.cache.lock().asking();
+        let sent = part.cache.lock().sending();
+        let asking = part.cache.lock().asking();
         let with_maps = asking.as_ref().is_some_and(|asking| asking.with_maps);
         let call = match asking {
             Some(Asking { grantee, with_maps }) => {
@@ -135,46 +217,41 @@ impl Session {
             }
             None => Call::Query(self.tenure, query.clone()),
         };
-        let response = self.send(context, call).await?;
-        self.cache.lock().learn(sent, &query, with_maps, &response);
-        self.watch();
+        let response = self.send(context, part, call).await?;
+        part.cache.lock().learn(sent, &query, with_maps, &response);
+        self.watch(part);
         Ok(response.reply)
     }
 
     /// A file's attributes, if they are under a cache grant.
     pub(super) fn granted_attr(&self, inode: InodeId) -> Option<Attr> {
-        self.usable_cache()?.attr(inode)
+        self.usable_cache(self.parts().home(inode))?.attr(inode)
     }
 
     /// Until when the kernel may keep these attributes. It is made to forget them if they are recalled before then.
     pub fn promise_attr(&self, attr: &Attr) -> Option<Instant> {
-        self.kernel.get().and(self.usable_cache())?.promise_attr(attr)
-    }
-
-    /// Until when the kernel may keep a name as leading to `found`, or as missing.
-    pub fn promise_name(&self, at: DirectoryName<'_>, found: Option<InodeId>) -> Option<Instant> {
-        self.kernel.get().and(self.usable_cache())?.promise_name(at.parent, at.name, found)
-    }
-
-    /// Must be called before a rename is sent, and the result kept until it is answered.
-    pub fn begin_rename<'a>(&'a self, from: DirectoryName<'a>, to: DirectoryName<'a>) -> Renaming<'a> {
-        let names = [from, to];
-        self.cache.lock().promises.begin_rename(names);
-        Renaming { session: self, names }
+        self.kernel.get()?;
+        self.usable_cache(self.parts().home(attr.id))?.promise_attr(attr)
     }
 
     /// Must be called before the owner is told that these nameless files are not open.
     pub fn forget_nameless(&self, inodes: &[InodeId]) {
-        self.cache.lock().forget_nameless(inodes);
+        for part in &self.parts().all {
+            part.cache.lock().forget_nameless(inodes);
+        }
     }
 
     /// Has every query go to the owner once more.
     pub fn forget_answers(&self) {
-        self.cache.lock().forget_everything();
+        for part in &self.parts().all {
+            part.cache.lock().forget_everything();
+        }
     }
 
     /// Frees the parts of the cache that are no longer of use.
     pub fn tidy_cache(&self) {
-        self.cache.lock().tidy();
+        for part in &self.parts().all {
+            part.cache.lock().tidy();
+        }
     }
 }

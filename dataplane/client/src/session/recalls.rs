@@ -8,11 +8,11 @@ use std::{io, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 use millrace_core::ids::InodeId;
-use millrace_protocol::metadata::{Call, Recalls};
+use millrace_protocol::metadata::{Call, Recalls, Response};
 use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 
 use super::{
-    Context, Session,
+    Context, Part, Parts, Session,
     cache::{Revoked, StaleName},
 };
 
@@ -39,27 +39,27 @@ pub trait KernelNames: Send + Sync {
 
 impl Session {
     /// Starts watching for recalls, unless a task already is. The first watch also makes the session a grantee.
-    pub(super) fn watch(self: &Arc<Self>) {
-        if self.wants_grants && !self.has_ended() && self.cache.lock().start_watching() {
-            tokio::spawn(self.clone().watch_for_recalls());
+    pub(super) fn watch(self: &Arc<Self>, part: &Arc<Part>) {
+        if self.wants_grants && !self.has_ended() && part.cache.lock().start_watching() {
+            tokio::spawn(self.clone().watch_for_recalls(part.clone()));
         }
     }
 
     /// Runs while the owner takes the session's term to be running.
-    async fn watch_for_recalls(self: Arc<Self>) {
+    async fn watch_for_recalls(self: Arc<Self>, part: Arc<Part>) {
         loop {
-            let (grantee, done) = self.cache.lock().position();
+            let (grantee, done) = part.cache.lock().position();
             let watch = Call::Watch { tenure: self.tenure, grantee, done };
-            let Ok(recalls) = self.call::<Recalls>(&mut Context::default(), watch).await else {
-                return self.cache.lock().note_failed_watch();
+            let Ok(recalls) = self.call_part::<Recalls>(&mut Context::default(), &part, watch).await else {
+                return part.cache.lock().note_failed_watch();
             };
 
             let must_report = !recalls.recalls.is_empty();
-            let revoked = self.cache.lock().hear(recalls);
+            let revoked = part.cache.lock().hear(recalls);
             if let Some(kernel) = self.kernel.get() {
-                self.revoke(&**kernel, revoked).await;
+                Self::revoke(&part, &**kernel, revoked).await;
             }
-            if !must_report && !self.cache.lock().keep_watching() {
+            if !must_report && !part.cache.lock().keep_watching() {
                 return;
             }
         }
@@ -73,12 +73,47 @@ impl Session {
         }
     }
 
+    /// Forgets what one of the session's own mutations has changed in other parts than the one that ran it. Those recall
+    /// nothing from the writer.
+    pub(super) fn forget_elsewhere(&self, parts: &Parts, ran_at: &Part, response: &Response) {
+        if !parts.division.is_split() {
+            return;
+        }
+        let mut revoked = Revoked::default();
+        let Some(grant) = &response.grant else {
+            for part in &parts.all {
+                let mut cache = part.cache.lock();
+                cache.forget_everything();
+                cache.promises.revoke_after_doubt(&mut revoked);
+            }
+            return self.revoke_own(revoked);
+        };
+        let inodes = grant
+            .withheld
+            .iter()
+            .filter(|inode| !parts.division.is_wide(**inode))
+            .map(|inode| (parts.home(*inode), *inode));
+        let folders = grant
+            .bindings
+            .iter()
+            .map(|binding| (parts.of_name(binding.parent, &binding.name), binding.parent));
+        for (part, inode) in inodes.chain(folders).filter(|(part, _)| part.index != ran_at.index) {
+            part.cache.lock().forget_changed_elsewhere(inode, &mut revoked);
+        }
+        self.revoke_own(revoked);
+    }
+
     /// Returns once nothing is cached that a mutation in doubt could have changed. A kernel drops a name whose removal was
     /// abandoned, but keeps a name as missing although its creation was.
     pub(super) async fn forget_after_doubt(&self) {
         self.forget_answers();
         let mut revoked = Revoked::default();
-        let missing_until = self.cache.lock().promises.revoke_after_doubt(&mut revoked);
+        let parts = self.parts();
+        let missing_until = parts
+            .all
+            .iter()
+            .filter_map(|part| part.cache.lock().promises.revoke_after_doubt(&mut revoked))
+            .max();
         self.revoke_own(revoked);
         if let Some(until) = missing_until {
             sleep_until(until + KERNEL_DELAY).await;
@@ -86,7 +121,7 @@ impl Session {
     }
 
     /// Returns once the kernel has forgotten all of it, or the promises have run out.
-    async fn revoke(&self, kernel: &dyn KernelNames, Revoked { attrs, names, names_until }: Revoked) {
+    async fn revoke(part: &Part, kernel: &dyn KernelNames, Revoked { attrs, names, names_until }: Revoked) {
         // First, since a kernel drops an inode with its last name.
         for (inode, promised) in attrs {
             // A kernel that does not have the inode may be about to take in the answer that has it.
@@ -107,7 +142,7 @@ impl Session {
                 tracing::debug!(%error, "cannot have the kernel forget names");
                 sleep_until(deadline).await;
             }
-            Err(_) if could_wait => self.cache.lock().promises.become_wary(directories),
+            Err(_) if could_wait => part.cache.lock().promises.become_wary(directories),
             Err(_) => {}
         }
     }

@@ -19,6 +19,8 @@ pub struct RequestSlot {
     pub number: u16,
     /// The sequence number of the last mutation that was sent in it.
     pub sequence: u64,
+    /// The part of the volume that it was sent to.
+    pub part: u8,
     free: Arc<Mutex<Vec<FreeSlot>>>,
     _permit: OwnedSemaphorePermit,
 }
@@ -67,7 +69,7 @@ impl RequestSlots {
     pub async fn acquire(&self) -> RequestSlot {
         let permit = self.permits.clone().acquire_owned().await.expect("never closed");
         let FreeSlot { number, sequence } = self.free.lock().pop().expect("one for each permit");
-        RequestSlot { number, sequence, free: self.free.clone(), _permit: permit }
+        RequestSlot { number, sequence, part: 0, free: self.free.clone(), _permit: permit }
     }
 }
 

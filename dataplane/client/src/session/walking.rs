@@ -10,7 +10,7 @@ use millrace_protocol::{
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
-use super::{Context, Session};
+use super::{Context, Part, Session};
 
 /// A listing waits this long for one that is on its way, and then asks for itself.
 const PATIENCE: Duration = Duration::from_secs(1);
@@ -23,10 +23,12 @@ impl Session {
     /// Notes a page that a program has listed, and starts to fetch the directories that it is likely to list next.
     pub fn note_listed(self: &Arc<Self>, directory: InodeId, after: u64, entries: &[Entry]) {
         // The owner does not have the directories that are still in a change log.
-        if self.is_delegated() {
+        // In a split volume, the next directories are with other parts.
+        let parts = self.parts();
+        let ([part], false) = (&parts.all[..], self.is_delegated()) else { return };
+        let Some(mut cache) = self.usable_cache(part).filter(|cache| cache.asking().is_some()) else {
             return;
-        }
-        let Some(mut cache) = self.usable_cache().filter(|cache| cache.asking().is_some()) else { return };
+        };
         for next in cache.walk.note_page(directory, after, entries) {
             if cache.has_listing(next) || cache.listings_on_their_way.contains_key(&next) {
                 continue;
@@ -34,19 +36,20 @@ impl Session {
             let arrived = CancellationToken::new();
             cache.listings_on_their_way.insert(next, arrived.clone());
             let session = self.clone();
+            let part = part.clone();
             tokio::spawn(async move {
                 // A failure is for the directory's own listing to find.
-                let _ = session.ask(&mut Context::default(), first_page(next)).await;
-                session.cache.lock().listings_on_their_way.remove(&next);
+                let _ = session.ask(&mut Context::default(), &part, first_page(next)).await;
+                part.cache.lock().listings_on_their_way.remove(&next);
                 arrived.cancel();
             });
         }
     }
 
     /// Waits a while if the query is for a listing that is being fetched ahead.
-    pub(super) async fn await_listing(&self, query: &Query) {
+    pub(super) async fn await_listing(part: &Part, query: &Query) {
         let &Query::List { directory, after: ..FIRST_COOKIE, .. } = query else { return };
-        let arrived = self.cache.lock().listings_on_their_way.get(&directory).cloned();
+        let arrived = part.cache.lock().listings_on_their_way.get(&directory).cloned();
         if let Some(arrived) = arrived {
             let _ = timeout(PATIENCE, arrived.cancelled()).await;
         }

@@ -19,13 +19,13 @@ use super::{
     tree::Tree,
 };
 use crate::{
-    index::Index,
+    index::{Index, Scratch},
     store::{self, MANIFEST, Readahead},
 };
 
 /// Reads the disk's copy, and checks it against the tree's digest.
 pub fn load(tree: &Tree) -> Result<Index> {
-    Index::read(BufReader::new(File::open(tree.manifest())?), tree.digest())
+    Index::read(BufReader::new(File::open(tree.manifest())?), tree.digest(), Scratch::new(&tree.drafts()))
 }
 
 /// Reads the pool's manifest, and keeps a copy of it if it is right and there is room.
@@ -36,7 +36,7 @@ pub fn download(cache: &CacheState, tree: &Tree, manifest: store::File, runtime:
     let copy = if reservation.is_some() { create_draft(tree, &draft).ok() } else { None };
 
     let mut download = Download { manifest, offset: 0, unread: Bytes::new(), copy, runtime };
-    let index = Index::read(&mut download, tree.digest());
+    let index = Index::read(&mut download, tree.digest(), Scratch::new(&tree.drafts()));
     if index.is_ok() && download.copy.is_some() {
         cache.room.change(|change| {
             if fs::rename(&draft, tree.manifest()).is_ok() {

@@ -34,6 +34,8 @@ use crate::{
 };
 
 const CONCURRENT_BATCHES: usize = 4;
+/// It bounds the memory that batches take.
+const GROUPED_AT_ONCE: usize = 1 << 20;
 const CONCURRENT_PIECES: usize = 4;
 /// The least time between two passes over a tree, so that waiting for another task's files does not spin.
 const PASS_INTERVAL: Duration = Duration::from_millis(50);
@@ -167,8 +169,8 @@ fn check_digest(hasher: &blake3::Hasher, expected: [u8; 32]) -> Result<()> {
 /// What a look at the whole tree found.
 enum Survey {
     Whole,
-    /// The batches that are missing. There are none if the tree changed before it could be sealed.
-    Partial(Vec<Vec<u32>>),
+    /// The entries that are missing. There are none if the tree changed before it could be sealed.
+    Partial(Vec<u32>),
 }
 
 impl Contents {
@@ -178,17 +180,22 @@ impl Contents {
     pub async fn fill(self: &Arc<Self>, pace: &Pace) -> Result<u64> {
         let mut least_lacking = u64::MAX;
         loop {
-            let batches = match self.on_disk(|contents| contents.seal_or_list_missing()).await? {
+            let missing = match self.on_disk(|contents| contents.seal_or_list_missing()).await? {
                 Survey::Whole => return Ok(0),
-                Survey::Partial(batches) => batches,
+                Survey::Partial(missing) => missing,
             };
 
             let began = Instant::now();
-            let lacking = stream::iter(batches)
-                .map(|ids| self.stage_batch(ids, pace))
-                .buffer_unordered(CONCURRENT_BATCHES)
-                .try_fold(0u64, |sum, lacking| ready(Ok(sum.saturating_add(lacking))))
-                .await?;
+            let mut lacking = 0u64;
+            for some in missing.chunks(GROUPED_AT_ONCE) {
+                let some = some.to_vec();
+                let batches = self.on_disk(|contents| Ok(batches::group(&contents.index, some))).await?;
+                lacking = stream::iter(batches)
+                    .map(|ids| self.stage_batch(ids, pace))
+                    .buffer_unordered(CONCURRENT_BATCHES)
+                    .try_fold(lacking, |sum, lacking| ready(Ok(sum.saturating_add(lacking))))
+                    .await?;
+            }
             if lacking >= least_lacking {
                 return Ok(lacking);
             }
@@ -220,7 +227,7 @@ impl Contents {
         if missing.is_empty() && (self.tree.is_whole() || self.tree.seal(&before)?) {
             return Ok(Survey::Whole);
         }
-        Ok(Survey::Partial(batches::group(&self.index, missing)))
+        Ok(Survey::Partial(missing))
     }
 
     /// Stages one batch, and returns how many bytes there was no room for.

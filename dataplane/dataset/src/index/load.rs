@@ -3,11 +3,12 @@
 use std::io::Read;
 
 use anyhow::{Context, Result, ensure};
+use zerocopy::FromZeros;
 
-use super::{Index, Node, ROOT};
+use super::{Index, KINDS, ROOT, Row, Scratch, column::Column};
 use crate::manifest::{Kind, Object, PAGE_HEADER_BYTES, Page, Piece, piece_count};
 
-// These bound what a tenant's manifest can take of a node's memory, and keep every offset within a `u32`.
+// These bound what a tenant's manifest can take of a node's disk, and keep every offset within a `u32`.
 const MAX_ENTRIES: usize = 50_000_000;
 const MAX_NAMES_BYTES: usize = 4_000_000_000;
 
@@ -52,8 +53,8 @@ fn next_page(manifest: &mut impl Read) -> Result<Option<Page>> {
 
 impl Index {
     /// Reads a manifest, which must be a tree, in order, with this digest. This blocks.
-    pub(crate) fn read(mut manifest: impl Read, digest: &str) -> Result<Self> {
-        let mut builder = Builder::new();
+    pub fn read(mut manifest: impl Read, digest: &str, scratch: Scratch) -> Result<Self> {
+        let mut builder = Builder::new(scratch);
         let mut hasher = blake3::Hasher::new();
         while let Some(page) = next_page(&mut manifest)? {
             for piece in page.pieces {
@@ -74,15 +75,21 @@ struct Builder {
     index: Index,
     /// The path to the node that was added last, from a child of the root down to that node.
     trail: Vec<u32>,
+    scratch: Scratch,
 }
 
 impl Builder {
-    fn new() -> Self {
-        let root =
-            Node { size: 0, kind: Kind::Directory, parent: ROOT, name_len: 0, name_at: 0, first_location: 0 };
-        let index =
-            Index { nodes: vec![root], names: Vec::new(), locations: Vec::new(), children: Vec::new() };
-        Self { index, trail: Vec::new() }
+    fn new(scratch: Scratch) -> Self {
+        let index = Index {
+            rows: Column::new(),
+            names: Column::new(),
+            locations: Column::new(),
+            children: Column::new(),
+        };
+        let mut builder = Self { index, trail: Vec::new(), scratch };
+        builder.add_node(b"", Kind::Directory, 0);
+        builder.trail.clear();
+        builder
     }
 
     /// Whether the last node has all its pieces.
@@ -100,12 +107,13 @@ impl Builder {
             self.add_object(object)?;
         }
         if object.size > 0 {
-            self.index.locations.push(piece.place.context("it has no location")?);
+            let place = piece.place.context("it has no location")?;
+            self.index.locations.extend(&[place], &self.scratch);
         }
 
-        let Index { nodes, names, locations, .. } = &self.index;
+        let Index { rows, names, locations, .. } = &self.index;
         ensure!(
-            nodes.len().max(locations.len()) <= MAX_ENTRIES && names.len() <= MAX_NAMES_BYTES,
+            rows.len().max(locations.len()) <= MAX_ENTRIES && names.len() <= MAX_NAMES_BYTES,
             "it is too large"
         );
         Ok(())
@@ -139,25 +147,43 @@ impl Builder {
     /// Adds a child to the end of the trail.
     fn add_node(&mut self, name: &[u8], kind: Kind, size: u64) {
         debug_assert!(name.len() <= u8::MAX.into(), "decoding a page bounds its names");
-        let node = Node {
+        let row = Row {
             size,
-            kind,
+            kind: KINDS.iter().position(|known| *known == kind).expect("every kind is listed") as u16,
             parent: self.trail.last().copied().unwrap_or(ROOT),
-            name_len: name.len() as u8,
+            name_len: name.len() as u16,
             name_at: self.index.names.len() as u32,
             first_location: self.index.locations.len() as u32,
+            ..Row::new_zeroed()
         };
+        if let Some(parent) = self.index.rows.get_mut(row.parent as usize) {
+            parent.child_count += 1;
+            self.index.children.extend(&[ROOT], &self.scratch);
+        }
         self.trail.push(self.index.len());
-        self.index.names.extend(name);
-        self.index.nodes.push(node);
+        self.index.names.extend(name, &self.scratch);
+        self.index.rows.extend(&[row], &self.scratch);
     }
 
+    /// Gives each directory its part of `children`, and fills that in. A directory comes before its children, which are
+    /// in order of name.
     fn finish(self) -> Index {
-        let index = self.index;
-        let mut children: Vec<u32> = (1..index.len()).collect();
-        // The sort is stable, so each directory's children stay in order of name.
-        children.sort_by_key(|&child| index.node(child).parent);
-        Index { children, ..index }
+        let mut index = self.index;
+        let rows = &mut *index.rows;
+        let children = &mut *index.children;
+        let mut taken = 0;
+        for id in 0..rows.len() {
+            if rows[id].child_count > 0 {
+                rows[id].first_child = taken;
+                taken += std::mem::take(&mut rows[id].child_count);
+            }
+            if id != ROOT as usize {
+                let parent = rows[id].parent as usize;
+                children[(rows[parent].first_child + rows[parent].child_count) as usize] = id as u32;
+                rows[parent].child_count += 1;
+            }
+        }
+        index
     }
 }
 
@@ -180,7 +206,11 @@ mod tests {
         for piece in page.pieces.iter().skip(damage.into()) {
             piece.add_to(&mut digest);
         }
-        Index::read(&page.encode()?[..], &digest.finalize().to_string())
+        // Columns of all sizes go to the disk, and grow there, unless it refuses them.
+        let folder =
+            if paths[0].len().is_multiple_of(3) { "/dev/null/refused".into() } else { std::env::temp_dir() };
+        let scratch = Scratch { folder, from_bytes: paths.concat().len() % 8 * 40 };
+        Index::read(&page.encode()?[..], &digest.finalize().to_string(), scratch)
     }
 
     #[test]

@@ -1,8 +1,9 @@
-//! A manifest in memory, as a tree. It takes about 90 bytes and a name for each file.
+//! A manifest as a tree. It takes 84 bytes and a name for each file, which a large one keeps on the cache's disk.
 //!
 //! Each file and directory is a [`Node`], whose *id* is its number in the manifest's order. Ids therefore depend only
 //! on the revision, and can serve as inode numbers across restarts.
 
+mod column;
 mod load;
 
 use std::{
@@ -13,6 +14,10 @@ use std::{
     time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+
+use self::column::Column;
+pub use self::column::Scratch;
 pub(crate) use self::load::check_size;
 pub use crate::manifest::Kind;
 use crate::manifest::{Location, piece_count};
@@ -28,57 +33,77 @@ pub struct Node {
     pub kind: Kind,
     /// The directory that it is in. The root is its own parent.
     pub parent: u32,
-    name_len: u8,
+}
+
+/// A node as the index keeps it.
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+struct Row {
+    size: u64,
+    parent: u32,
     /// Where its name begins in `Index::names`.
     name_at: u32,
     /// Where its pieces begin in `Index::locations`.
     first_location: u32,
+    /// Its part of `Index::children`.
+    first_child: u32,
+    child_count: u32,
+    name_len: u16,
+    /// Its place in [`KINDS`].
+    kind: u16,
 }
+
+const KINDS: [Kind; 3] = [Kind::File, Kind::Executable, Kind::Directory];
 
 /// A revision's tree. Every method but `get` panics on an id that is not from this index.
 pub struct Index {
     /// In the manifest's order, so a directory comes before its contents.
-    nodes: Vec<Node>,
-    names: Vec<u8>,
-    locations: Vec<Location>,
+    rows: Column<Row>,
+    names: Column<u8>,
+    locations: Column<Location>,
     /// Every node but the root, by parent and then by name.
-    children: Vec<u32>,
+    children: Column<u32>,
 }
 
 impl Index {
     /// How many nodes there are, with the root.
     pub(crate) fn len(&self) -> u32 {
-        self.nodes.len() as u32
+        self.rows.len() as u32
     }
 
-    pub fn get(&self, id: u32) -> Option<&Node> {
-        self.nodes.get(id as usize)
+    pub fn get(&self, id: u32) -> Option<Node> {
+        (id < self.len()).then(|| self.node(id))
     }
 
-    pub fn node(&self, id: u32) -> &Node {
-        &self.nodes[id as usize]
+    fn row(&self, id: u32) -> &Row {
+        &self.rows[id as usize]
+    }
+
+    pub fn node(&self, id: u32) -> Node {
+        let &Row { size, kind, parent, .. } = self.row(id);
+        Node { size, kind: KINDS[usize::from(kind)], parent }
     }
 
     pub fn name(&self, id: u32) -> &[u8] {
-        let node = self.node(id);
-        &self.names[node.name_at as usize..][..node.name_len.into()]
+        let row = self.row(id);
+        &self.names[row.name_at as usize..][..row.name_len.into()]
     }
 
     /// The location of each of a file's pieces. An empty file or a directory has none.
     pub(crate) fn locations(&self, id: u32) -> &[Location] {
-        &self.locations[self.node(id).first_location as usize..self.locations_end(id) as usize]
+        &self.locations[self.row(id).first_location as usize..self.locations_end(id) as usize]
     }
 
     fn locations_end(&self, id: u32) -> u64 {
-        let node = self.node(id);
-        let count = if node.size == 0 { 0 } else { piece_count(node.size) };
-        u64::from(node.first_location) + count
+        let row = self.row(id);
+        let count = if row.size == 0 { 0 } else { piece_count(row.size) };
+        u64::from(row.first_location) + count
     }
 
     /// A directory's children, in order of name.
     pub fn children(&self, id: u32) -> &[u32] {
-        let start_of = |parent: u32| self.children.partition_point(|&child| self.node(child).parent < parent);
-        &self.children[start_of(id)..start_of(id + 1)]
+        let row = self.row(id);
+        &self.children[row.first_child as usize..][..row.child_count as usize]
     }
 
     pub fn child(&self, id: u32, name: &[u8]) -> Option<u32> {

@@ -4,7 +4,10 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use async_trait::async_trait;
 use millrace_protocol::error::Result;
-use tokio::{sync::watch::Receiver, time::sleep_until};
+use tokio::{
+    sync::watch::Receiver,
+    time::{Instant, sleep_until},
+};
 
 use super::Shared;
 use crate::{Key, Value, Watch, Writes, keys, unavailable};
@@ -43,7 +46,7 @@ impl Watch for EmbeddedWatch {
         let mut news = self.news.clone();
         tokio::select! {
             _ = news.changed() => {}
-            Some(()) = async { sleep_until(next_end?.into()).await.into() } => {}
+            () = sleep_until(next_end.map_or_else(Instant::now, Instant::from)), if next_end.is_some() => {}
         }
     }
 

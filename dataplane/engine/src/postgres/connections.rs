@@ -1,8 +1,11 @@
 //! Finding the primary, and sharing a few connections to it among all of a process's requests.
 
 use std::{
-    sync::atomic::{AtomicUsize, Ordering},
-    time::Duration,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering},
+    },
+    time::{Duration, SystemTime},
 };
 
 use futures::{StreamExt, stream::FuturesUnordered};
@@ -44,7 +47,9 @@ pub(super) struct Connections {
     primary: AtomicUsize,
     /// Only the first connection may make the tables, and others wait for it, so that tables that vanish while this
     /// process runs are not made again.
-    has_tables: OnceCell<()>,
+    has_tables: Mutex<Arc<OnceCell<()>>>,
+    /// When the server of the newest connection started.
+    newest_server: Mutex<Option<SystemTime>>,
 }
 
 impl Connections {
@@ -55,8 +60,20 @@ impl Connections {
             permits: Semaphore::new(CONNECTIONS),
             renewing: Semaphore::new(1),
             primary: AtomicUsize::new(0),
-            has_tables: OnceCell::new(),
+            has_tables: Mutex::default(),
+            newest_server: Mutex::default(),
         }
+    }
+
+    /// Has the next request begin as a new process's would.
+    pub fn start_afresh(&self) {
+        self.idle.lock().clear();
+        *self.has_tables.lock() = Arc::default();
+    }
+
+    /// Whether a later connection has found another server. A deposed primary may go on answering reads.
+    pub fn is_superseded(&self, connection: &Connection) -> bool {
+        *self.newest_server.lock() != Some(connection.started)
     }
 
     /// Connects to whichever host first shows that it is the primary.
@@ -96,13 +113,15 @@ impl Connections {
                 let connection = first.insert(self.find_primary().await?);
                 schema::create_or_upgrade(&connection.client, &connection.schema).await
             };
-            self.has_tables.get_or_try_init(|| create).await?;
+            let has_tables = self.has_tables.lock().clone();
+            has_tables.get_or_try_init(|| create).await?;
             let connection = match first {
                 Some(connection) => connection,
                 None => self.find_primary().await?,
             };
             schema::check(&connection.client, &connection.schema).await?;
             failover::check(&connection, self.settings.accepts_asynchronous_failover).await?;
+            *self.newest_server.lock() = Some(connection.started);
             Ok(connection)
         };
         timeout(CONNECT_TIMEOUT, connecting).await.map_err(|_| unavailable("PostgreSQL does not answer"))?

@@ -56,10 +56,15 @@ impl Postgres {
     /// Checks the settings. The connection, and the schema if there is none, are made on first use.
     pub fn new(settings: Settings) -> Result<Self> {
         settings.read()?;
+        Ok(Self::unchecked(settings))
+    }
+
+    /// Leaves any mistake in the settings to be the error of each request, until it is put right.
+    pub fn unchecked(settings: Settings) -> Self {
         let connections = Arc::new(Connections::new(settings));
         let leases = Arc::new(Leases::new(connections.clone()));
         let _reaper = AbortOnDropHandle::new(tokio::spawn(leases.clone().reap()));
-        Ok(Self { connections, leases, _reaper })
+        Self { connections, leases, _reaper }
     }
 
     /// Destroys all metadata.
@@ -170,5 +175,9 @@ impl Engine for Postgres {
     /// Its disk cannot be seen from here.
     fn nearly_full(&self) -> bool {
         false
+    }
+
+    fn start_afresh(&self) {
+        self.connections.start_afresh();
     }
 }

@@ -66,6 +66,9 @@ impl Watch for PostgresWatch {
         };
         let Following { connection, position } = self.following.insert(following);
 
+        if self.connections.is_superseded(connection) {
+            return Err(unavailable("PostgreSQL has restarted or failed over"));
+        }
         let news = reads::changes(connection, position, reads::Among::Watched);
         let news = timeout(super::REQUEST_TIMEOUT, news).await.map_err(late)?.map_err(failed)?;
         let news = news.ok_or_else(|| unavailable("PostgreSQL no longer has the latest changes"))?;

@@ -172,3 +172,18 @@ async fn a_failover_that_a_pooler_hides_still_halts_the_pool() {
     })
     .await;
 }
+
+#[tokio::test]
+#[ignore = "needs initdb on PATH: make test-unit"]
+async fn a_watch_leaves_a_deposed_primary_that_still_answers() {
+    let pair = Pair::new().await;
+    let engine = pair.pool("watched", true).await.engine;
+    let mut watch = engine.watch();
+    watch.catch_up().await.unwrap();
+
+    pair.until("standby/uri", "SELECT to_regclass('watched.entries') IS NOT NULL");
+    pair.sh("psql $(<standby/uri) -c 'SELECT pg_promote()'; cp standby/uri uri");
+    eventually("a connection to the new primary", async || engine.maintain().await.is_ok()).await;
+    assert!(watch.catch_up().await.is_err());
+    engine.watch().catch_up().await.unwrap();
+}

@@ -6,4 +6,5 @@ mod bed;
 mod contract;
 mod etcd;
 mod failover;
+mod moving;
 mod postgres;

@@ -91,15 +91,21 @@ impl Catalog {
 
     /// A mirror that has the engine's head has the engine's map, so this seldom needs another node.
     pub(super) async fn stored_map(&self) -> Result<Option<StoredMap>> {
-        if self.mirror.is_some() {
-            let Some(head) = self.head().await? else { return Ok(None) };
-            if let Ok(Some(known)) = self.known(StoredMap::of)
-                && known.head == head
-            {
-                return Ok(Some(known));
-            }
+        if self.mirror.is_none() {
+            return self.look(StoredMap::of).await;
         }
-        self.look(StoredMap::of).await
+        let Some(head) = self.head().await? else { return Ok(None) };
+        if let Ok(Some(known)) = self.known(StoredMap::of)
+            && known.head == head
+        {
+            return Ok(Some(known));
+        }
+        match self.look(StoredMap::of).await? {
+            Some(known) if known.head.pool == head.pool && known.head.epoch < head.epoch => {
+                Err(Error::Unavailable("this node's copy of the pool map is behind the engine's".into()))
+            }
+            known => Ok(known),
+        }
     }
 
     pub async fn find_map(&self) -> Result<Option<PoolMap>> {

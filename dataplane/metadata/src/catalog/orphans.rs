@@ -68,6 +68,17 @@ pub struct Expired {
 }
 
 impl Catalog {
+    /// Whether one of the first orphans has been set aside since the backup of this serial was asked for.
+    pub async fn has_orphans_since(&self, backup: u64) -> Result<bool> {
+        for prefix in [keys::ORPHAN_SHARDS, keys::ORPHAN_OBJECTS] {
+            let page = self.engine.records::<SetAside>(keys::under(prefix), PAGE).await?;
+            if page.iter().any(|(_, entry)| entry.backup >= backup) {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
     /// Each blob's standing, and a map that is no older.
     pub async fn standings(&self, pool: PoolId, blobs: &[BlobId]) -> Result<(Vec<Standing>, PoolMap)> {
         let (records, map) = self.locate(pool, blobs).await?;
@@ -134,7 +145,6 @@ impl Catalog {
         pool: PoolId,
         location: Location,
         grace: Duration,
-        backup_interval: Duration,
         after: Option<BlobId>,
     ) -> Result<Expired> {
         let mut range = keys::under(&location.prefix());
@@ -152,15 +162,7 @@ impl Catalog {
         if due.is_empty() {
             return Ok(expired);
         }
-        let (backed_up, backed_up_s) =
-            self.view().await?.backup().map_or((0, 0), |stamp| (stamp.serial, stamp.unix_s));
-        // A pool that changes little seldom makes one by itself.
-        let wanted = self.engine.record(keys::BACKUP_WANTED).await?.unwrap_or(0u64);
-        if due.iter().any(|entry| entry.backup >= wanted)
-            && backed_up_s + backup_interval.as_secs() <= unix_seconds()
-        {
-            self.ask_for_backup().await?;
-        }
+        let backed_up = self.view().await?.backup().map_or(0, |stamp| stamp.serial);
         let due: Vec<BlobId> =
             due.iter().filter(|entry| entry.backup < backed_up).map(|entry| entry.blob).collect();
         let mut spared = Vec::new();

@@ -36,10 +36,13 @@ impl Stored {
         batch.guard(key.clone(), Some(self.value)).put(key, &self.volume);
     }
 
-    /// Fences its owner and frees its name.
+    /// Fences its owners and frees its name.
     fn withdraw(&self, batch: &mut Batch) {
         if self.volume.exists() {
-            batch.delete(keys::volume_name(&self.volume.spec.name)).delete(keys::owner(self.volume.id));
+            batch.delete(keys::volume_name(&self.volume.spec.name));
+            batch.writes.extend(
+                (0..self.volume.division.parts).map(|part| (keys::owner(self.volume.id, part), None)),
+            );
         }
     }
 }
@@ -63,7 +66,7 @@ impl Catalog {
             // Nodes that stage a Dataset have sessions too, and stop once it has gone.
             if !stored.volume.spec.is_dataset {
                 // Read first, so that a session that opens from here on fails the batch.
-                batch.guard(namespace.sequence(), self.engine.get(&namespace.sequence()).await?);
+                batch.guard(namespace.sequence(0), self.engine.get(&namespace.sequence(0)).await?);
                 let sessions = self.engine.all::<Session>(keys::under(&namespace.sessions())).await?;
                 let mut clients = sessions.into_iter().map(|session| session.client);
                 if let Some(client) =

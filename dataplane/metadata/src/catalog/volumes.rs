@@ -3,8 +3,9 @@
 use std::time::Duration;
 
 use millrace_core::ids::{InodeId, VolumeId};
-use millrace_engine::{Batch, MAX_BATCH_WRITES, decode};
+use millrace_engine::{Batch, MAX_BATCH_WRITES, decode, decode_all};
 use millrace_protocol::{
+    division::MAX_PARTS,
     error::{Error, Result},
     inode::{Attr, Time},
     volume::{Usage, Volume, VolumeInfo, VolumeSpec},
@@ -52,7 +53,7 @@ impl Catalog {
                 .put(keys::volume(id), &volume);
             batch.put(
                 keys::namespace(id).totals(),
-                &Totals { usage, last_inode: InodeId::ROOT.0, last_writer: 0, abandoned_bytes: 0 },
+                &Totals { usage, last_inode: InodeId::ROOT.0, ..Totals::default() },
             );
             batch.put(keys::namespace(id).inode(InodeId::ROOT), &root);
             batch.put(keys::user_of(spec.layout.protection, id), &id);
@@ -73,8 +74,7 @@ impl Catalog {
     }
 
     pub(crate) async fn usage(&self, id: VolumeId) -> Result<Usage> {
-        let totals = self.engine.record::<Totals>(&keys::namespace(id).totals()).await?;
-        Ok(totals.map(|totals| totals.usage).unwrap_or_default())
+        Ok(self.usages(&[id]).await?.pop().unwrap_or_default())
     }
 
     pub async fn volumes(&self) -> Result<Vec<VolumeInfo>> {
@@ -92,11 +92,12 @@ impl Catalog {
     pub async fn usages(&self, volumes: &[VolumeId]) -> Result<Vec<Usage>> {
         let mut usages = Vec::new();
         for page in volumes.chunks(MAX_BATCH_WRITES) {
-            let wanted: Vec<_> = page.iter().map(|id| keys::namespace(*id).totals()).collect();
-            for totals in self.engine.get_many(&wanted).await? {
-                usages.push(
-                    decode::<Totals>(totals.as_deref())?.map(|totals| totals.usage).unwrap_or_default(),
-                );
+            let scan =
+                |id: &VolumeId| (keys::under(&keys::namespace(*id).totals()), 1 + usize::from(MAX_PARTS));
+            for found in self.engine.scan_many(&Vec::from_iter(page.iter().map(scan))).await? {
+                let mut records = decode_all::<Totals>(found)?.into_iter().map(|(_, totals)| totals);
+                let whole = records.next().unwrap_or_default();
+                usages.push(whole.with_parts(&Vec::from_iter(records)).usage);
             }
         }
         Ok(usages)

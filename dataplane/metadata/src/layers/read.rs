@@ -130,12 +130,19 @@ impl Layers {
         self.scan_from(range, limit, Top::Own).await
     }
 
-    /// Several scans. They share a round trip if the volume has never been a copy, nor had one.
+    /// Several scans. They share a round trip, unless the volume is a copy or has lately been one.
     pub async fn scan_many(&self, scans: &[Scan]) -> Result<Vec<Found>> {
-        if self.chain().own.value.is_none() && !scans.is_empty() {
-            return self.engine.scan_many(scans).await;
+        if self.chain().bases.is_empty() && !scans.is_empty() {
+            let found = self.engine.scan_many(scans).await?;
+            if found.iter().flatten().all(|(_, value)| !is_whiteout(value)) {
+                return Ok(found);
+            }
         }
-        try_join_all(scans.iter().map(|(range, limit)| self.scan(range.clone(), *limit))).await
+        let mut each = Vec::new();
+        for (range, limit) in scans {
+            each.push(self.scan(range.clone(), *limit));
+        }
+        try_join_all(each).await
     }
 
     /// The first entries of what the volume inherits, whether or not it has replaced that.

@@ -58,6 +58,9 @@ impl Namespace {
     pub(super) async fn touch(&mut self, inodes: &[InodeId]) -> Result<()> {
         let Some(after_s) = self.volume.spec.tiers.archive_after_s else { return Ok(()) };
         for id in inodes.iter().take(MAX_TOUCHED) {
+            if !self.store.territory.has_attr(*id) {
+                continue;
+            }
             let inode = self.find_inode(*id).await?;
             if let Some(mut inode) = inode.filter(|inode| inode.idle_s() >= after_s / 8) {
                 inode.tiering.used_s = millrace_core::clock::unix_seconds();

@@ -184,6 +184,9 @@ impl Namespace {
         let is_plain = |inode: &Inode| {
             inode.attr.is_file() && inode.pending.is_empty() && !inode.attr.ownership.exists()
         };
+        if !self.store.territory.is_home(member.inode) {
+            return Ok(None);
+        }
         let Some(inode) = self.find_inode(member.inode).await?.filter(is_plain) else { return Ok(None) };
         let Ok(placement) = Placement::of(&member.pieces, inode.attr.size) else { return Ok(None) };
         if member.pieces.is_empty() || placement.has_overlaps() {

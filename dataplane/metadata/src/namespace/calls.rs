@@ -42,7 +42,11 @@ impl Namespace {
         let reply = self.dispatch(call).await;
         self.sessions.excuse(self.last_call.elapsed());
         match reply {
-            Err(error @ Error::Unavailable(_)) => return Err(error),
+            Err(error @ Error::Unavailable(_)) => {
+                // After a read that was only deferred, the owner goes on.
+                self.roll_back();
+                return Err(error);
+            }
             Err(_) => self.roll_back(),
             Ok(_) => {}
         }
@@ -80,12 +84,10 @@ impl Namespace {
         })
     }
 
-    /// Reads the names that these calls will look up, and then their inodes, in two round trips for all of them.
-    pub async fn anticipate(&mut self, calls: impl Iterator<Item = &Call>) -> Result<()> {
-        let entry_key = |call: &Call| match call {
-            Call::Query(_, Query::Lookup { parent, name })
-            | Call::QueryWithGrant { query: Query::Lookup { parent, name }, .. }
-            | Call::Mutate(
+    /// Reads the names that these mutations will look up, and then their inodes, in two round trips for all of them.
+    pub async fn anticipate(&mut self, calls: &[&Call]) -> Result<()> {
+        let entry_key = |call: &&Call| match call {
+            Call::Mutate(
                 ..,
                 Mutation::Create { parent, name, .. }
                 | Mutation::Remove { parent, name, .. }
@@ -93,20 +95,29 @@ impl Namespace {
             ) if name.len() <= MAX_NAME_BYTES => Some(self.keys.entry(*parent, name)),
             _ => None,
         };
-        let entries: Vec<_> = calls.filter_map(entry_key).collect();
-        if entries.len() < 2 {
+        let mut wanted = Vec::new();
+        for call in calls {
+            if let Call::Mutate(tenure, ticket, mutation) = call {
+                wanted.push(self.keys.slot(tenure.session, tenure.writer, ticket.slot));
+                if let Mutation::Commit(commit) = mutation {
+                    wanted.push(self.keys.inode(commit.inode));
+                    wanted.extend(commit.blobs.first().map(|written| self.keys.blob(written.blob.id)));
+                }
+            }
+        }
+        let entries: Vec<_> = calls.iter().filter_map(entry_key).collect();
+        if wanted.len() < 4 {
             return Ok(());
         }
         self.store.prefetch(entries.clone()).await?;
 
-        let mut inodes = Vec::new();
         for key in &entries {
             // A damaged entry is for its own call to report.
             if let Ok(Some(entry)) = self.store.get::<Entry>(key).await {
-                inodes.push(self.keys.inode(entry.inode));
+                wanted.push(self.keys.inode(entry.inode));
             }
         }
-        self.store.prefetch(inodes).await
+        self.store.prefetch(wanted).await
     }
 
     /// Whether the call only reads, so that it can run while the batch commits.
@@ -122,9 +133,15 @@ impl Namespace {
             return false;
         }
         match query {
-            Query::Lookup { .. } | Query::GetAttr(_) | Query::ReadLink(_) | Query::List { .. } => true,
+            // These may read other parts' keys from the engine.
+            Query::GetAttr(inode) => self.store.territory.has_attr(*inode),
+            Query::List { with_attrs, .. } => !with_attrs || !self.store.territory.is_split(),
+            Query::Lookup { .. } | Query::ReadLink(_) => true,
             // Reading a map finishes the file's pending edit, and so writes.
-            Query::Map { inode, .. } => self.inode(*inode).await.is_ok_and(|inode| inode.pending.is_empty()),
+            Query::Map { inode, .. } => {
+                self.store.is_committed(&self.keys.inode(*inode))
+                    && self.inode(*inode).await.is_ok_and(|inode| inode.pending.is_empty())
+            }
             _ => false,
         }
     }
@@ -136,10 +153,12 @@ impl Namespace {
                 let raise = |totals: &mut Totals| {
                     totals.usage.quota_bytes = totals.usage.quota_bytes.map(|old| old.max(quota_bytes))
                 };
-                self.update_totals(raise).await?.usage.into()
+                self.update_volume_totals(raise).await?;
+                self.whole_usage().await?.into()
             }
             Call::Heartbeat { tenure, released } => self.heartbeat(tenure, released).await?.into(),
             Call::CopyVolume(request) => self.copy_volume(request).await?.into(),
+            Call::Divide(request) => self.divide(request).await?.into(),
             Call::Demand(tenure, demand) => {
                 self.sessions.check(tenure)?;
                 let mounts = self.sessions.count();
@@ -154,7 +173,11 @@ impl Namespace {
                 self.grants.lock().release(tenure.writer);
                 self.end_session(tenure.session).await?.into()
             }
-            Call::Watch { .. } | Call::AwaitRecall(_) | Call::Follow { .. } | Call::AwaitReaders(..) => {
+            Call::Watch { .. }
+            | Call::AwaitRecall(_)
+            | Call::Follow { .. }
+            | Call::AwaitReaders(..)
+            | Call::Loan(..) => {
                 unreachable!("the owner keeps these calls open, and never dispatches them")
             }
             Call::Query(tenure, query) | Call::QueryWithGrant { tenure, query, .. } => {
@@ -170,13 +193,16 @@ impl Namespace {
 
     async fn query(&mut self, session: SessionId, query: Query) -> Result<Reply> {
         Ok(match query {
-            Query::Lookup { parent, name } => self.lookup(parent, &name).await?.into(),
-            Query::GetAttr(inode) => self.inode(inode).await?.attr.into(),
+            Query::Lookup { parent, name } => self.lookup(parent, &name).await?,
+            Query::GetAttr(inode) => self.attr(inode).await?.into(),
             Query::ReadLink(inode) => {
                 self.inode(inode).await?.target.ok_or(Error::Errno(libc::EINVAL))?.into()
             }
             Query::List { directory, after, limit, with_attrs } => {
                 self.list(directory, after, limit, with_attrs).await?.into()
+            }
+            Query::ListByName { directory, from, limit, with_attrs } => {
+                self.list_by_name(directory, &from, limit, with_attrs).await?.into()
             }
             Query::Map { inode, offset } => {
                 self.readers.note_interest(session, inode);
@@ -185,8 +211,8 @@ impl Namespace {
             Query::GetXattr { inode, name } => self.get_xattr(inode, &name).await?.into(),
             Query::ListXattrs(inode) => self.list_xattrs(inode).await?.into(),
             Query::TestLock { inode, lock } => self.test_lock(session, inode, lock).await?.into(),
-            Query::Kept(inode) => self.sessions.keeps(session, inode).then_some(inode).into(),
-            Query::Usage => self.usage().await?.into(),
+            Query::Kept(inode) => self.sessions.orphans.keeps(session, inode).then_some(inode).into(),
+            Query::Usage => self.whole_usage().await?.into(),
         })
     }
 }

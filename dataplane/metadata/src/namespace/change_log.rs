@@ -73,7 +73,7 @@ impl Namespace {
         self.edited = None;
         if let Err(error) = outcome {
             for inode in std::mem::take(&mut progress).unnamed {
-                self.sessions.remove_orphan(inode);
+                self.sessions.orphans.remove(inode);
             }
             if error != Error::Moved {
                 return Err(error);

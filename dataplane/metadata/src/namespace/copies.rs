@@ -4,7 +4,11 @@
 
 use std::time::Duration;
 
-use millrace_core::{blob::Blob, clock::unix_seconds, ids::VolumeId, record};
+use millrace_core::{
+    blob::Blob,
+    clock::unix_seconds,
+    ids::{InodeId, VolumeId},
+};
 use millrace_engine::{Batch, decode};
 use millrace_protocol::{
     error::{Error, Result},
@@ -41,8 +45,12 @@ pub struct Copies {
 impl Namespace {
     /// Whether a copy is waiting for local tiers to drain. No file becomes locally owned then, or the wait might
     /// never end.
-    pub(super) fn is_awaiting_drains(&self) -> bool {
+    pub fn is_awaiting_drains(&self) -> bool {
         self.copies.awaiting_drains.is_some_and(|asked| asked.elapsed() < ASKS_AGAIN_WITHIN)
+    }
+
+    pub fn note_copy_waiting(&mut self) {
+        self.copies.awaiting_drains = Some(Instant::now());
     }
 
     /// Makes the copy and returns it, or returns `None` if the caller must ask again.
@@ -52,27 +60,24 @@ impl Namespace {
         if let Some(found) = self.find_copy(&request).await? {
             return Ok(Some(found));
         }
-        let totals = self.totals().await?;
+        let totals = self.whole_totals().await?;
         self.check_copyable(&request, totals.usage)?;
 
         if let Some((_, id)) = self.store.scan(keys::under(&self.keys.locally_owned()), 1).await?.pop() {
-            self.copies.awaiting_drains = Some(Instant::now());
+            self.note_copy_waiting();
             let inode = self.inode(id).await?;
             self.check_in_pool(&inode)?;
         }
         // Even a snapshot would have to finish an unfinished edit, with keys of its own.
-        if self.advance_unfinished().await? {
+        self.advance_unfinished().await?;
+        if !self.store.scan::<InodeId>(keys::under(&self.keys.unfinished()), 1).await?.is_empty() {
             return Ok(None);
         }
         self.copies.awaiting_drains = None;
         self.store.commit().await?;
 
         let chain = self.store.layers.reload().await?;
-        let mut batch = self.store.fence.batch();
-        batch.guard(
-            self.store.sequence.key.clone(),
-            self.store.sequence.committed.as_ref().map(record::stored),
-        );
+        let mut batch = self.store.fenced();
         batch.guard(keys::lineage(self.volume.id), chain.own.value.clone());
         if chain.bases.len() >= DEEP {
             Request::add(keys::FLATTENINGS, self.volume.id, &mut batch);
@@ -202,7 +207,12 @@ impl Namespace {
             return Ok(());
         }
         let totals = self.update_totals(|totals| totals.abandoned_bytes += blob.len).await?;
-        if ABANDONED_PARTS * totals.abandoned_bytes >= totals.usage.stored_bytes {
+        let mut whole = totals.clone();
+        if self.store.territory.is_split() {
+            whole = self.volume_totals().await?.with_parts([&totals]);
+            whole.abandoned_bytes *= u64::from(self.store.territory.division.parts);
+        }
+        if ABANDONED_PARTS * whole.abandoned_bytes >= whole.usage.stored_bytes {
             let (key, request) = Request::new(keys::FLATTENINGS, self.volume.id);
             self.store.put(key, &request);
         }

@@ -6,13 +6,17 @@ use millrace_protocol::{
     inode::{Attr, Entry, MAX_LINKS},
     metadata::{
         Binding, Child, DirectoryName, Listing, MAX_LISTED_ATTRS, MAX_LISTED_NAMES, NewInode, RenameMode,
+        Reply,
     },
     names::{check_name, initial_size},
 };
 use serde_bytes::ByteBuf;
 
-use super::{Namespace, attributes::FEW_XATTRS};
-use crate::{keys, records::Inode};
+use super::{Namespace, attributes::FEW_XATTRS, territory::Territory};
+use crate::{
+    keys,
+    records::{Inode, NameIndex},
+};
 
 /// The inodes that have a rename's two names.
 pub(super) struct Renaming {
@@ -22,7 +26,7 @@ pub(super) struct Renaming {
 
 impl Namespace {
     /// A directory that has not been removed. One that has gives ENOENT, as on a local disk.
-    async fn directory(&mut self, id: InodeId) -> Result<Inode> {
+    pub(super) async fn directory(&mut self, id: InodeId) -> Result<Inode> {
         match self.find_inode(id).await? {
             Some(inode) if !inode.attr.is_directory() => errno(libc::ENOTDIR),
             Some(inode) if inode.attr.links > 0 => Ok(inode),
@@ -41,11 +45,19 @@ impl Namespace {
         Ok(())
     }
 
-    /// The inode that has a name, if any has. It fails if no inode could have that name.
-    async fn find(&mut self, DirectoryName { parent, name }: DirectoryName<'_>) -> Result<Option<Inode>> {
+    /// The entry of a name, if it has one. It fails if no inode could have that name.
+    pub(super) async fn entry(
+        &mut self,
+        DirectoryName { parent, name }: DirectoryName<'_>,
+    ) -> Result<Option<Entry>> {
         check_name(name).map_err(Error::Errno)?;
         self.check_directory(parent).await?;
-        match self.store.get::<Entry>(&self.keys.entry(parent, name)).await? {
+        self.store.get(&self.keys.entry(parent, name)).await
+    }
+
+    /// The inode that has a name, if any has.
+    async fn find(&mut self, at: DirectoryName<'_>) -> Result<Option<Inode>> {
+        match self.entry(at).await? {
             Some(entry) => self.inode(entry.inode).await.map(Some),
             None => Ok(None),
         }
@@ -56,7 +68,7 @@ impl Namespace {
     }
 
     pub(super) async fn check_absent(&mut self, at: DirectoryName<'_>) -> Result<()> {
-        if self.find(at).await?.is_some() { errno(libc::EEXIST) } else { Ok(()) }
+        if self.entry(at).await?.is_some() { errno(libc::EEXIST) } else { Ok(()) }
     }
 
     async fn check_free(&mut self, at: DirectoryName<'_>) -> Result<()> {
@@ -77,8 +89,12 @@ impl Namespace {
         child: &mut Inode,
     ) -> Result<()> {
         let mut directory = self.directory(parent).await?;
-        directory.attr.add_entry(&child.attr, self.now);
-        self.save(&directory);
+        if self.store.territory.division.is_wide(parent) {
+            self.note_wide_change(parent, &child.attr, 1).await?;
+        } else {
+            directory.attr.add_entry(&child.attr, self.now);
+            self.save(&directory);
+        }
 
         if child.parent.is_some() {
             child.parent = Some(parent);
@@ -88,6 +104,9 @@ impl Namespace {
 
         let entry = Entry { name: ByteBuf::from(name), inode: child.attr.id, format: child.attr.format() };
         self.store.put(self.keys.entry(parent, name), &entry);
+        if directory.index != NameIndex::Absent {
+            self.store.put(self.keys.indexed_name(parent, name), &entry);
+        }
         self.note_binding(DirectoryName { parent, name }, Some(Child::from(&child.attr)));
         Ok(())
     }
@@ -99,9 +118,16 @@ impl Namespace {
         child: &Inode,
     ) -> Result<()> {
         let mut directory = self.directory(parent).await?;
-        directory.attr.remove_entry(&child.attr, self.now);
-        self.save(&directory);
+        if self.store.territory.division.is_wide(parent) {
+            self.note_wide_change(parent, &child.attr, -1).await?;
+        } else {
+            directory.attr.remove_entry(&child.attr, self.now);
+            self.save(&directory);
+        }
         self.store.delete(self.keys.entry(parent, name));
+        if directory.index != NameIndex::Absent {
+            self.store.delete(self.keys.indexed_name(parent, name));
+        }
         self.note_binding(DirectoryName { parent, name }, None);
         Ok(())
     }
@@ -121,8 +147,14 @@ impl Namespace {
         Ok(())
     }
 
-    pub(super) async fn lookup(&mut self, parent: InodeId, name: &[u8]) -> Result<Attr> {
-        Ok(self.existing(DirectoryName { parent, name }).await?.attr)
+    pub(super) async fn lookup(&mut self, parent: InodeId, name: &[u8]) -> Result<Reply> {
+        let Entry { inode, format, .. } =
+            self.entry(DirectoryName { parent, name }).await?.ok_or(Error::Errno(libc::ENOENT))?;
+        if self.store.territory.has_attr(inode) {
+            Ok(self.inode(inode).await?.attr.into())
+        } else {
+            Ok(Child { inode, format }.into())
+        }
     }
 
     pub(super) async fn list(
@@ -133,15 +165,18 @@ impl Namespace {
         with_attrs: bool,
     ) -> Result<Listing> {
         let parent = self.directory(id).await?.parent.unwrap_or(id);
-        let range = keys::from(&self.keys.entries(id), after.saturating_add(1));
+        let prefix = self.keys.entries(id);
+        let Territory { division, part } = &self.store.territory;
+        let cookies = if division.is_wide(id) { division.cookies(*part) } else { 0..u64::MAX };
+        let first = after.saturating_add(1).max(cookies.start);
+        if first >= cookies.end {
+            return Ok(Listing { parent, entries: Vec::new(), attrs: Vec::new() });
+        }
+        let range = keys::with(&prefix, first)..keys::with(&prefix, cookies.end);
         let limit = limit.min(if with_attrs { MAX_LISTED_ATTRS } else { MAX_LISTED_NAMES });
         let entries: Vec<Entry> =
             self.store.scan(range, limit as usize).await?.into_iter().map(|(_, entry)| entry).collect();
-
-        let wanted = entries.iter().filter(|_| with_attrs).map(|entry| self.keys.inode(entry.inode));
-        let inodes = self.store.get_many::<Inode>(wanted.collect()).await?;
-        let attr = |inode: Option<Inode>| inode.map(|inode| inode.attr).ok_or(Error::Errno(libc::ESTALE));
-        let attrs = inodes.into_iter().map(attr).collect::<Result<_>>()?;
+        let attrs = if with_attrs { self.attrs_of(&entries).await? } else { Vec::new() };
         Ok(Listing { parent, entries, attrs })
     }
 
@@ -184,8 +219,10 @@ impl Namespace {
                 totals.usage.inodes += 1;
             })
             .await?;
-        self.store.note_unused(&self.keys.of(InodeId(totals.last_inode)));
-        Ok(directory.new_child(InodeId(totals.last_inode), new, self.now))
+        let Territory { division, part } = &self.store.territory;
+        let id = division.number(*part, totals.last_inode, new.mode & libc::S_IFMT == libc::S_IFDIR);
+        self.store.note_unused(&self.keys.of(id));
+        Ok(directory.new_child(id, new, self.now))
     }
 
     /// Gives a file another name. A file with none can get one while it is kept for the session, since only the
@@ -201,7 +238,7 @@ impl Namespace {
             return errno(libc::EPERM);
         }
         match inode.attr.links {
-            0 if !self.sessions.keeps(session, id) => return errno(libc::ENOENT),
+            0 if !self.sessions.orphans.keeps(session, id) => return errno(libc::ENOENT),
             MAX_LINKS.. => return errno(libc::EMLINK),
             _ => inode.attr.links += 1,
         }
@@ -210,7 +247,7 @@ impl Namespace {
         self.attach(at, &mut inode).await?;
         if inode.attr.links == 1 {
             self.store.delete(self.keys.orphan(id));
-            self.sessions.remove_orphan(id);
+            self.sessions.orphans.remove(id);
         }
         Ok(inode.attr)
     }
@@ -241,9 +278,11 @@ impl Namespace {
             (Some(_), RenameMode::NoReplace) => return errno(libc::EEXIST),
             (None, RenameMode::Exchange) => return errno(libc::ENOENT),
             (Some(other), _) if other.attr.id == moved.attr.id => return Ok(None),
+            _ if from.parent == to.parent => {}
             _ => self.check_outside(&moved.attr, to.parent).await?,
         }
         match &other {
+            Some(_) if mode == RenameMode::Exchange && from.parent == to.parent => {}
             Some(other) if mode == RenameMode::Exchange => {
                 self.check_outside(&other.attr, from.parent).await?
             }

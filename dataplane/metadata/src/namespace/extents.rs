@@ -24,7 +24,7 @@ use millrace_protocol::{
     metadata::{PAGE_EXTENTS, Page},
 };
 
-use super::Namespace;
+use super::{Namespace, territory::Keeper};
 use crate::{
     catalog::compaction::Note,
     keys,
@@ -33,6 +33,10 @@ use crate::{
 
 /// How many extents one step of an edit may remove or add. Each costs at most five writes.
 const STEP_EXTENTS: usize = 384;
+/// Few edits are unfinished at once, so a part reads those of all to find its own.
+const UNFINISHED_IN_ALL_PARTS: usize = 1 << 20;
+/// The pages of a longer map are not kept, since they would push out the keys of many small files.
+const MAX_KEPT_EXTENTS: u64 = 1 << 15;
 /// How many extents are fetched first, since most ranges overlap no more.
 const FEW_EXTENTS: usize = 4;
 
@@ -52,7 +56,7 @@ fn is_one_dense_extent(attr: &Attr) -> bool {
 }
 
 /// Passes over what is missing or damaged, which is for a call that asks for it alone to report.
-fn if_sound<T>(found: Result<Option<T>>) -> Result<Option<T>> {
+pub(super) fn if_sound<T>(found: Result<Option<T>>) -> Result<Option<T>> {
     match found {
         Err(error @ Error::Unavailable(_)) => Err(error),
         found => Ok(found.ok().flatten()),
@@ -86,15 +90,15 @@ impl Namespace {
         Ok(found.into_iter().map(|(_, extent)| extent).take_while(|extent| extent.offset < end).collect())
     }
 
-    /// Scans a file's map. The pages of a long map come from the engine, since to keep them would push out the keys of
-    /// many small files. The few extents that an edit displaces need not.
+    /// Scans a file's map. The pages of a very long map come from the engine. The few extents that an edit displaces
+    /// need not.
     async fn scan_map(
         &mut self,
         inode: &Inode,
         range: Range<Key>,
         limit: usize,
     ) -> Result<Vec<(Key, Extent)>> {
-        if limit > FEW_EXTENTS && inode.attr.extents > PAGE_EXTENTS as u64 {
+        if limit > FEW_EXTENTS && inode.attr.extents > MAX_KEPT_EXTENTS {
             self.store.scan_afresh(range, limit).await
         } else {
             self.store.scan(range, limit).await
@@ -229,7 +233,9 @@ impl Namespace {
     /// Does one step of any file's pending edit, and returns whether there may be more to do.
     pub(super) async fn advance_unfinished(&mut self) -> Result<bool> {
         if self.has_unfinished {
-            match self.store.scan::<InodeId>(keys::under(&self.keys.unfinished()), 1).await?.pop() {
+            let limit = if self.store.territory.is_split() { UNFINISHED_IN_ALL_PARTS } else { 1 };
+            let unfinished = self.store.scan::<InodeId>(keys::under(&self.keys.unfinished()), limit).await?;
+            match unfinished.into_iter().find(|(_, id)| self.store.territory.is_home(*id)) {
                 Some((_, id)) => {
                     let mut inode = self.inode(id).await?;
                     self.advance(&mut inode).await?;
@@ -316,19 +322,31 @@ impl Namespace {
         }
 
         self.store.delete(key);
-        if self.store.scan::<u64>(keys::under(&references), 1).await?.is_empty() {
-            let record = self.blob(blob).await?;
-            self.store.delete(self.keys.blob(blob));
-            if let Some(key) = self.keys.borrowed(blob) {
-                self.store.delete(key);
-            }
-            self.note_given_up(&record).await?;
-            // A move that ends before the garbage is sorted leaves the blob on its old target.
-            let targets = record.targets(&self.map);
-            self.discard(record, targets);
-        } else {
-            self.note_thinned_blob(blob);
+        if !self.store.territory.is_home(inode) {
+            self.forget_blob(blob);
         }
+        let Some((other, _)) = self.store.scan::<u64>(keys::under(&references), 1).await?.pop() else {
+            let record = self.blob(blob).await?;
+            return self.give_up(record).await;
+        };
+        self.note_thinned_blob(blob);
+        // The other file's part may be letting the blob go at this moment, and see this reference still there.
+        if self.store.territory.keeper(&other) != Keeper::Own || !self.store.territory.is_home(inode) {
+            self.store.put(self.keys.let_go(blob, inode), &blob);
+        }
+        Ok(())
+    }
+
+    /// Removes the record of a blob that no file refers to, and queues its deletion.
+    pub(super) async fn give_up(&mut self, blob: Blob) -> Result<()> {
+        self.store.delete(self.keys.blob(blob.id));
+        if let Some(key) = self.keys.borrowed(blob.id) {
+            self.store.delete(key);
+        }
+        self.note_given_up(&blob).await?;
+        // A move that ends before the garbage is sorted leaves the blob on its old target.
+        let targets = blob.targets(&self.map);
+        self.discard(blob, targets);
         Ok(())
     }
 

@@ -118,6 +118,12 @@ impl Namespace {
         }
         self.check_gaps(&source, &extents, start..end).await?;
 
+        if !self.store.territory.is_home(from.inode) {
+            for extent in &extents {
+                self.forget_blob(extent.blob);
+            }
+        }
+
         let copied_end = end_of(to.offset, end - start)?;
         let mut replacements = vec![Replacement::hole(to.offset, copied_end)];
         for extent in extents.iter().filter_map(|extent| extent.clip(start, end)) {

@@ -77,7 +77,7 @@ impl Namespace {
         let found = match reply {
             Ok(Reply::Attr(attr) | Reply::Page(Page { attr, .. })) => std::slice::from_ref(attr),
             Ok(Reply::Listing(listing)) => &listing.attrs,
-            Err(Error::Errno(libc::ENOENT)) => &[],
+            Ok(Reply::Child(_)) | Err(Error::Errno(libc::ENOENT)) => &[],
             _ => return Ok(None),
         };
         let Some(mut grant) = self.grants.lock().renew(writer) else { return Ok(None) };
@@ -87,7 +87,10 @@ impl Namespace {
 
         let mut granted = Vec::new();
         for attr in found {
-            if self.is_steady(attr).await? && self.grants.lock().grant(writer, attr.id) {
+            if self.store.territory.has_attr(attr.id)
+                && self.is_steady(attr).await?
+                && self.grants.lock().grant(writer, attr.id)
+            {
                 granted.push(*attr);
             } else {
                 grant.withheld.push(attr.id);
@@ -111,7 +114,8 @@ impl Namespace {
         inodes.sort();
         inodes.dedup();
         for id in inodes {
-            if let Some(inode) = self.find_inode(id).await?
+            if self.store.territory.has_attr(id)
+                && let Some(inode) = self.find_inode(id).await?
                 && self.is_steady(&inode.attr).await?
                 && self.grants.lock().grant(writer, id)
             {

@@ -65,6 +65,18 @@ impl ProvenHoles {
         }
     }
 
+    pub fn forget(&mut self, inode: InodeId) {
+        self.files.pop(&inode);
+    }
+
+    pub fn retain(&mut self, is_kept: impl Fn(InodeId) -> bool) {
+        for inode in
+            Vec::from_iter(self.files.iter().map(|(inode, _)| *inode).filter(|inode| !is_kept(*inode)))
+        {
+            self.forget(inode);
+        }
+    }
+
     fn cover(&mut self, inode: InodeId, gaps: &[Range<u64>]) -> bool {
         self.files.get(&inode).is_some_and(|holes| gaps.iter().all(|gap| holes.gaps(gap).next().is_none()))
     }

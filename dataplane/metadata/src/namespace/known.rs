@@ -153,6 +153,24 @@ impl Known {
         self.evict();
     }
 
+    /// Stops knowing anything of a range.
+    pub fn forget(&mut self, range: &Range<Key>) {
+        let start = &range.start[..];
+        let end = &range.end[..];
+        if !self.marks.contains_key(end) && self.at_or_before(end).is_some_and(|(_, mark)| mark.is_gap_empty)
+        {
+            self.insert(end, Mark { fact: Fact::Absent, is_gap_empty: true, is_used: false.into() });
+        }
+        let within = self.marks.range::<[u8], _>((Included(start), Excluded(end)));
+        for key in Vec::from_iter(within.map(|(key, _)| key.clone())) {
+            self.remove(&key);
+        }
+        if self.before(start).is_some_and(|mark| mark.is_gap_empty) {
+            self.insert(start, Mark { fact: Fact::Unknown, is_gap_empty: false, is_used: false.into() });
+        }
+        self.evict();
+    }
+
     fn at_or_before(&self, key: &[u8]) -> Option<(&[u8], &Mark)> {
         let (marked, mark) = self.marks.range::<[u8], _>((Unbounded, Included(key))).next_back()?;
         Some((marked, mark))
@@ -235,7 +253,12 @@ mod tests {
                 let range = key.clone()..any_key(random).max(key.clone());
                 let entries =
                     Vec::from_iter(engine.range(range.clone()).map(|(k, v)| (k.clone(), v.clone())));
-                match random.u8(..6) {
+                match random.u8(..7) {
+                    6 if !range.is_empty() => {
+                        known.forget(&range);
+                        engine.retain(|key, _| !range.contains(key));
+                        engine.insert(key, vec![step as u8]);
+                    }
                     0 => {
                         let value = vec![step as u8; random.usize(..9)];
                         known.learn(&key, Some(&value));

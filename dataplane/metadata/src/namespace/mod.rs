@@ -1,19 +1,20 @@
 //! One volume's file system logic, written once over the engine.
 //!
-//! A [`Namespace`] is the state of a volume's owner. The other files of this folder add its operations, one subject
+//! A [`Namespace`] is the state of the owner of a volume, or of one part of it. The other files of this folder add its operations, one subject
 //! to a file.
 //!
 //! | Files | Subject |
 //! |---|---|
 //! | `calls`, `mutations` | The way in: choosing a call's operation, and applying a mutation once. |
-//! | `directories`, `orphans` | Creating files, folders and symlinks; linking, renaming, removing and listing. |
+//! | `directories`, `name_index`, `orphans` | Creating files, folders and symlinks; linking, renaming, removing and listing. |
 //! | `attributes`, `locks` | Modes, times, extended attributes and locks. |
 //! | `commits`, `bundles`, `refusal`, `files` | Changing a file's bytes, and the quota. |
 //! | `extents`, `holes`, `history` | A file's map, and who lately changed it. |
-//! | `sessions`, `rate_shares`, `local_ownership` | What each client has. |
+//! | `sessions`, `releases`, `rate_shares`, `local_ownership` | What each client has. |
 //! | `cache_grants`, `cache_term`, `grantable`, `recalls`, `readers` | Keeping clients' caches right. |
 //! | `delegation`, `change_log` | Letting one mount of a relaxed volume make its changes first, and send them later. |
 //! | `copies`, `borrowing` | Snapshots, clones, and Datasets that share a volume's blobs. |
+//! | `territory`, `parts`, `wide` | Serving one part of a volume that is split among servers. |
 //! | `transaction`, `known`, `neighbours` | Reading and writing the engine, and sparing it reads. |
 //!
 //! Operations run one at a time. Each reads and writes a [`Transaction`], and is rolled back if it fails. What is
@@ -24,6 +25,8 @@
 //! Permissions are the mounting kernel's to check.
 
 pub mod cache_grants;
+pub mod parts;
+pub mod territory;
 pub mod transaction;
 
 mod attributes;
@@ -45,15 +48,18 @@ mod known;
 mod local_ownership;
 mod locks;
 mod mutations;
+mod name_index;
 mod neighbours;
 mod orphans;
 mod rate_shares;
 mod readers;
 mod recalls;
 mod refusal;
+mod releases;
 mod sessions;
+mod wide;
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use millrace_core::{
     ids::{InodeId, PoolId},
@@ -62,17 +68,19 @@ use millrace_core::{
 };
 use millrace_protocol::{
     error::{Error, Result, errno},
-    inode::Time,
+    inode::{Attr, Time},
     metadata::{CachedFile, RELEASE_DELAY},
     volume::{Usage, Volume},
 };
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
+pub use self::neighbours::Scan;
 use self::{
     bundles::LatelyNoted, cache_grants::CacheGrants, copies::Copies, delegation::Delegation,
-    grantable::Effects, history::History, holes::ProvenHoles, locks::Closing, rate_shares::RateShares,
-    readers::Readers, sessions::Sessions, transaction::Transaction,
+    grantable::Effects, history::History, holes::ProvenHoles, locks::Closing, name_index::Indexing,
+    rate_shares::RateShares, readers::Readers, sessions::Sessions, territory::Territory,
+    transaction::Transaction,
 };
 use crate::{
     catalog::{Catalog, volumes::USAGE_MARK_INTERVAL},
@@ -109,6 +117,14 @@ pub struct Namespace {
     has_unfinished: bool,
     holes: ProvenHoles,
     lately_noted: LatelyNoted,
+    /// For each directory whose index is being built, the first entry that it may lack.
+    indexing: Indexing,
+    /// The attributes of wide folders, as read since the calls in hand arrived.
+    pub composed: BTreeMap<InodeId, Attr>,
+    /// When to look next for the blobs that several parts have let go.
+    let_go_due: Instant,
+    /// Whether this owner has divided the volume anew, and so must stop once that is committed.
+    pub is_redivided: bool,
     /// When the volume was last marked as one whose usage has changed.
     usage_marked: Option<Instant>,
     last_call: Instant,
@@ -130,7 +146,7 @@ impl Namespace {
     ) -> Result<Self> {
         let keys = keys::namespace(volume.id);
         let map = catalog.map().await?;
-        let sessions = Sessions::load(&store.layers, keys, session_timeout).await?;
+        let sessions = Sessions::load(&store.layers, keys, &store.territory, session_timeout).await?;
         let delegation = Delegation::load(&*store.engine, &volume, session_timeout).await?;
         Ok(Self {
             store,
@@ -152,6 +168,10 @@ impl Namespace {
             has_unfinished: true,
             holes: ProvenHoles::new(),
             lately_noted: LatelyNoted::new(),
+            indexing: Indexing::default(),
+            composed: BTreeMap::new(),
+            let_go_due: Instant::now(),
+            is_redivided: false,
             usage_marked: None,
             last_call: Instant::now(),
         })
@@ -164,12 +184,17 @@ impl Namespace {
         self.expire_sessions().await?;
         self.tend_delegation().await?;
 
+        self.collect_let_go().await?;
         let is_reaping = self.reap_orphans().await?;
         Ok(self.advance_unfinished().await? || is_reaping)
     }
 
     pub fn pool(&self) -> PoolId {
         self.map.pool
+    }
+
+    pub fn session_count(&self) -> usize {
+        self.sessions.count()
     }
 
     pub fn is_idle(&self) -> bool {
@@ -203,8 +228,14 @@ impl Namespace {
         }
     }
 
+    fn totals_key(&self) -> Vec<u8> {
+        let Territory { division, part } = &self.store.territory;
+        if division.is_split() { self.keys.totals_of(*part) } else { self.keys.totals() }
+    }
+
+    /// The totals that this owner keeps: in a split volume, those of its part.
     async fn totals(&mut self) -> Result<Totals> {
-        self.store.get(&self.keys.totals()).await?.ok_or(Error::NoSuchVolume)
+        self.store.get(&self.totals_key()).await?.ok_or(Error::NoSuchVolume)
     }
 
     async fn usage(&mut self) -> Result<Usage> {
@@ -221,7 +252,7 @@ impl Namespace {
             self.store.put(keys::with(keys::USAGE_CHANGES, self.volume.id.0), &self.volume.id);
             self.usage_marked = Some(Instant::now());
         }
-        self.store.put(self.keys.totals(), &totals);
+        self.store.put(self.totals_key(), &totals);
         Ok(totals)
     }
 

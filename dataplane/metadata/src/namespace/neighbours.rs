@@ -36,7 +36,8 @@ const AFTER_INODE: usize = AFTER_KIND + 8;
 const AFTER_SLOT_WRITER: usize = AFTER_KIND + 16;
 const AFTER_BLOB_WRITER: usize = AFTER_KIND + 20;
 
-pub(super) struct Scan {
+#[derive(Clone)]
+pub struct Scan {
     pub range: Range<Key>,
     pub limit: usize,
 }

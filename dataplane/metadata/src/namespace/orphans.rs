@@ -18,7 +18,10 @@ const ORPHANS_PER_ROUND: usize = 128;
 impl Namespace {
     pub(super) fn add_orphan(&mut self, id: InodeId) {
         self.store.put(self.keys.orphan(id), &id);
-        self.sessions.add_orphan(id);
+        // Another part finds out when its loan is returned.
+        if self.store.territory.is_home(id) {
+            self.sessions.orphans.add(id);
+        }
     }
 
     /// Removes as many of an inode's extended attributes as one step may. The caller saves the inode.
@@ -47,8 +50,10 @@ impl Namespace {
 
     /// Removes some of the orphans that no session has open, and returns whether there may be more.
     pub(super) async fn reap_orphans(&mut self) -> Result<bool> {
+        let next = self.sessions.orphans.released.iter().take(ORPHANS_PER_ROUND);
+        self.store.prefetch(next.map(|id| self.keys.inode(*id)).collect()).await?;
         for _ in 0..ORPHANS_PER_ROUND {
-            let Some(id) = self.sessions.first_released() else { return Ok(false) };
+            let Some(id) = self.sessions.orphans.released.first().copied() else { return Ok(false) };
             let mut inode = self.inode(id).await?;
             self.end_local_ownership(&mut inode).await?;
             if inode.pending.is_empty() {
@@ -62,7 +67,7 @@ impl Namespace {
             if is_emptied {
                 self.erase(&mut inode).await?;
                 self.store.delete(self.keys.orphan(id));
-                self.sessions.forget_released(id);
+                self.sessions.orphans.released.remove(&id);
                 self.grants.lock().remove(id);
             } else {
                 // Its data is partly gone, so no reader may take the rest for the file.

@@ -261,7 +261,8 @@ impl Namespace {
         }
 
         let session = tenure.session;
-        let listed = &listed[..listed.len().min(MAX_FOLLOWED)];
+        let own = listed.iter().filter(|file| self.store.territory.is_home(file.inode));
+        let listed = &Vec::from_iter(own.take(MAX_FOLLOWED).copied());
         let doubtful: Vec<_> =
             listed.iter().filter(|file| !self.readers.is_current(session, file.inode)).collect();
         self.store.prefetch(doubtful.iter().map(|file| self.keys.inode(file.inode)).collect()).await?;

@@ -1,13 +1,16 @@
 //! Which inodes and names a mutation changes, and so which cache grants must be recalled before it runs.
 
+use std::collections::BTreeMap;
+
+use millrace_core::ids::WriterId;
 use millrace_protocol::{
     error::{Error, Result},
     inode::Name,
-    metadata::{DirectoryName, GranteeId, Mutation, Response, Stamp, Tenure},
+    metadata::{Change, DirectoryName, GranteeId, Mutation, Response, Stamp, Tenure},
 };
 use tokio::sync::oneshot;
 
-use super::{Namespace, cache_grants::Change};
+use super::Namespace;
 
 fn name_change(DirectoryName { parent, name }: DirectoryName<'_>) -> Change {
     Change { inode: parent, name: Some(Name::from(name)) }
@@ -29,29 +32,42 @@ impl Namespace {
         }
     }
 
-    /// Recalls the cache grants that stand in a mutation's way, and returns whether it can go ahead now.
-    /// A mutation whose session has ended goes ahead, to be refused.
-    pub async fn make_way(&mut self, tenure: Tenure, mutation: &Mutation) -> Result<bool> {
+    /// What a mutation would change, by the part that gives the grants on it. It is empty for a mutation that will be
+    /// refused: a kernel that forgets a folder's name also unmounts what is mounted beneath it, so nothing may be
+    /// recalled for a change that will not happen.
+    pub async fn changes_by_part(
+        &mut self,
+        tenure: Tenure,
+        mutation: &Mutation,
+    ) -> Result<BTreeMap<u8, Vec<Change>>> {
+        let mut parts: BTreeMap<u8, Vec<Change>> = BTreeMap::new();
         if self.sessions.check(tenure).is_err() {
-            return Ok(true);
+            return Ok(parts);
         }
-
         let changes = match self.changes(mutation).await {
-            Ok(changes) if changes.is_empty() => return Ok(true),
-            Ok(changes) => changes,
             Err(error @ Error::Unavailable(_)) => return Err(error),
-            // The mutation makes the same checks, and is refused. A kernel that forgets a folder's name also unmounts
-            // what is mounted beneath it, so nothing may be recalled for a change that will not happen.
-            Err(_) => return Ok(true),
+            changes => changes.unwrap_or_default(),
         };
+        let division = &self.store.territory.division;
+        for change in changes {
+            let part = match &change.name {
+                Some(name) => division.part_of_name(change.inode, name),
+                None => division.home(change.inode),
+            };
+            parts.entry(part).or_default().push(change);
+        }
+        Ok(parts)
+    }
 
+    /// Recalls the cache grants that stand in the way of changes to this part, and returns whether they can go ahead now.
+    pub fn make_way(&mut self, writer: WriterId, changes: &[Change]) -> bool {
         let mut grants = self.grants.lock();
         for change in changes.iter().filter(|change| change.name.is_none()) {
-            for session in grants.other_sessions(tenure.writer, change.inode) {
+            for session in grants.other_sessions(writer, change.inode) {
                 self.readers.note_interest(session, change.inode);
             }
         }
-        Ok(grants.recall(tenure.writer, &changes))
+        grants.recall(writer, changes)
     }
 
     /// What a mutation would change. It fails only if the mutation would.
@@ -81,7 +97,8 @@ impl Namespace {
             }
             Mutation::Commit(ref commit) => vec![commit.inode.into()],
             Mutation::CommitBundle(ref bundle) => {
-                bundle.members.iter().map(|member| member.inode.into()).collect()
+                let own = bundle.members.iter().filter(|member| self.store.territory.is_home(member.inode));
+                own.map(|member| member.inode.into()).collect()
             }
             Mutation::SetAttr(inode, _)
             | Mutation::Allocate { inode, .. }

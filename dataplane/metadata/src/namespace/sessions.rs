@@ -3,6 +3,9 @@
 //! Opens are not recorded, since each would cost a commit. Instead a file with no name becomes an *orphan*.
 //! Heartbeats tell each session of it, and it is released once every session has answered that it does not have it
 //! open. A new owner simply asks again.
+//!
+//! In a split volume, only the first part starts and ends sessions, under a loan of all the others. Every part therefore
+//! knows exactly which are live, and asks them about its own orphans.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -10,13 +13,14 @@ use std::{
 };
 
 use millrace_core::ids::{InodeId, SessionId, WriterId};
+use millrace_engine::Key;
 use millrace_protocol::{
     error::{Error, Result},
     metadata::{Opened, SLOTS, Tenure},
 };
 use tokio::time::Instant;
 
-use super::{Namespace, transaction::Fence};
+use super::{Namespace, releases::Releases, territory::Territory, transaction::Fence};
 use crate::{
     catalog::crashes::Crash,
     keys,
@@ -29,9 +33,9 @@ const MAX_SESSIONS: usize = 65_536;
 /// give out the same blob ids again.
 const MAX_WRITER_ID_STEP: u64 = 1 << 24;
 const MAX_CLIENT_NAME_BYTES: usize = 4400;
-const ORPHANS_PER_HEARTBEAT: usize = 16_384;
 /// A session keeps the request slots of several earlier writer ids, for requests that outlive several crashes.
 const KEPT_SLOTS: usize = 8 * SLOTS as usize;
+const EXPIRED_AT_ONCE: usize = 256;
 
 struct LiveSession {
     record: Session,
@@ -42,26 +46,48 @@ struct LiveSession {
 pub struct Sessions {
     live: BTreeMap<SessionId, LiveSession>,
     timeout: Duration,
-    /// For each orphan, the sessions that may have it open.
-    orphans: BTreeMap<InodeId, BTreeSet<SessionId>>,
-    /// Orphans that no session has open.
-    released: BTreeSet<InodeId>,
+    by_client: BTreeMap<String, SessionId>,
+    pub(super) orphans: Releases,
 }
 
 impl Sessions {
-    pub async fn load(layers: &Layers, keys: keys::NamespaceKeys, timeout: Duration) -> Result<Self> {
-        let stored = layers.all::<Session>(keys::under(&keys.sessions())).await?;
-        let orphans = layers.all::<InodeId>(keys::under(&keys.orphans())).await?;
-        let now = Instant::now();
-        let live: BTreeMap<_, _> = stored
-            .into_iter()
-            .map(|record| (record.tenure.session, LiveSession { record, heard: now }))
-            .collect();
-        let mut sessions = Self { live, timeout, orphans: BTreeMap::new(), released: BTreeSet::new() };
-        for inode in orphans {
-            sessions.add_orphan(inode);
+    pub async fn load(
+        layers: &Layers,
+        keys: keys::NamespaceKeys,
+        territory: &Territory,
+        timeout: Duration,
+    ) -> Result<Self> {
+        let mut sessions =
+            Self { live: BTreeMap::new(), timeout, by_client: BTreeMap::new(), orphans: Releases::default() };
+        for record in layers.all::<Session>(keys::under(&keys.sessions())).await? {
+            sessions.insert(record);
+        }
+        for inode in layers.all::<InodeId>(keys::under(&keys.orphans())).await? {
+            if territory.is_home(inode) {
+                sessions.orphans.add(inode);
+            }
         }
         Ok(sessions)
+    }
+
+    pub(super) fn insert(&mut self, record: Session) {
+        let id = record.tenure.session;
+        self.by_client.insert(record.client.clone(), id);
+        self.live.insert(id, LiveSession { record, heard: Instant::now() });
+        self.orphans.join(id);
+    }
+
+    pub(super) fn remove(&mut self, id: SessionId) {
+        if let Some(ended) = self.live.remove(&id)
+            && self.by_client.get(&ended.record.client) == Some(&id)
+        {
+            self.by_client.remove(&ended.record.client);
+        }
+        self.orphans.leave(id);
+    }
+
+    fn silent(&self) -> impl Iterator<Item = &Session> {
+        self.live.values().filter(|live| live.heard.elapsed() > self.timeout).map(|live| &live.record)
     }
 
     pub fn count(&self) -> usize {
@@ -77,7 +103,7 @@ impl Sessions {
     }
 
     pub fn has_client(&self, client: &str) -> bool {
-        self.live.values().any(|live| live.record.client == client)
+        self.by_client.contains_key(client)
     }
 
     pub fn is_live(&self, session: SessionId) -> bool {
@@ -100,43 +126,6 @@ impl Sessions {
             }
         }
     }
-
-    pub fn add_orphan(&mut self, inode: InodeId) {
-        if self.live.is_empty() {
-            self.released.insert(inode);
-        } else {
-            self.orphans.insert(inode, self.ids());
-        }
-    }
-
-    pub fn remove_orphan(&mut self, inode: InodeId) {
-        self.orphans.remove(&inode);
-    }
-
-    /// Whether the inode is an orphan that the session has not released.
-    pub fn keeps(&self, session: SessionId, inode: InodeId) -> bool {
-        self.orphans.get(&inode).is_some_and(|sessions| sessions.contains(&session))
-    }
-
-    /// Notes that the session does not have these orphans open.
-    fn release(&mut self, session: SessionId, inodes: Vec<InodeId>) {
-        for inode in inodes {
-            let Some(sessions) = self.orphans.get_mut(&inode) else { continue };
-            if sessions.remove(&session) && sessions.is_empty() {
-                self.orphans.remove(&inode);
-                self.released.insert(inode);
-            }
-        }
-    }
-
-    /// An orphan that no session has open.
-    pub fn first_released(&self) -> Option<InodeId> {
-        self.released.first().copied()
-    }
-
-    pub fn forget_released(&mut self, inode: InodeId) {
-        self.released.remove(&inode);
-    }
 }
 
 impl Namespace {
@@ -149,8 +138,7 @@ impl Namespace {
             )));
         }
 
-        let mut earlier =
-            self.sessions.live.iter().find(|(_, live)| live.record.client == client).map(|(id, _)| *id);
+        let mut earlier = self.sessions.by_client.get(&client).copied();
         if let Some(id) = earlier {
             self.note_crash(self.sessions.live[&id].record.tenure);
         }
@@ -159,13 +147,13 @@ impl Namespace {
         }
 
         let step = fastrand::u64(1..=MAX_WRITER_ID_STEP);
-        let number = self.update_totals(|totals| totals.last_writer += step).await?.last_writer;
+        let number = self.update_volume_totals(|totals| totals.last_writer += step).await?.last_writer;
         let tenure = Tenure { session: earlier.unwrap_or(SessionId(number)), writer: WriterId(number) };
 
-        let mut slots = self
-            .store
-            .scan::<RequestSlot>(keys::under(&self.keys.slots(tenure.session)), 2 * KEPT_SLOTS)
-            .await?;
+        let mut slots = match earlier {
+            Some(id) => self.slots_of(id).await?,
+            None => Vec::new(),
+        };
         let surplus = slots.len().saturating_sub(KEPT_SLOTS);
         for (key, _) in slots.drain(..surplus) {
             self.store.delete(key);
@@ -174,19 +162,25 @@ impl Namespace {
 
         let session = Session { tenure, client };
         self.store.put(self.keys.session(tenure.session), &session);
-        self.sessions.live.insert(tenure.session, LiveSession { record: session, heard: Instant::now() });
+        self.sessions.insert(session);
 
-        Ok(Box::new(Opened { tenure, volume: self.volume.clone(), wait_ms: 0, answered }))
+        Ok(Box::new(Opened { tenure, volume: self.volume.clone(), answered }))
     }
 
     /// Keeps a session alive, and returns the orphans that it has yet to release.
     pub(super) async fn heartbeat(&mut self, tenure: Tenure, released: Vec<InodeId>) -> Result<Vec<InodeId>> {
         self.sessions.check(tenure)?;
         self.check_still_owner().await?;
-        self.sessions.release(tenure.session, released);
-        let unanswered =
-            self.sessions.orphans.iter().filter(|(_, sessions)| sessions.contains(&tenure.session));
-        Ok(unanswered.map(|(inode, _)| *inode).take(ORPHANS_PER_HEARTBEAT).collect())
+        Ok(self.sessions.orphans.exchange(tenure.session, &released))
+    }
+
+    /// Every part writes them.
+    async fn slots_of(&mut self, session: SessionId) -> Result<Vec<(Key, RequestSlot)>> {
+        let range = keys::under(&self.keys.slots(session));
+        if self.store.territory.is_split() {
+            self.store.forget_under(&range.start);
+        }
+        self.store.scan(range, 2 * KEPT_SLOTS).await
     }
 
     /// Deleting a volume only fences its batches, which a client that just reads would never notice. The engine is asked
@@ -197,7 +191,7 @@ impl Namespace {
         if is_known == Ok(true) { Ok(()) } else { self.check_fence().await }
     }
 
-    pub(super) async fn check_fence(&self) -> Result<()> {
+    pub async fn check_fence(&self) -> Result<()> {
         let Fence { key, value } = &self.store.fence;
         if self.store.engine.get(key).await?.as_ref() == Some(value) {
             Ok(())
@@ -215,23 +209,28 @@ impl Namespace {
 
     /// Ends a session. Its locks need no visit, since those of a session that is not live count for nothing.
     pub(super) async fn end_session(&mut self, id: SessionId) -> Result<()> {
-        for (key, _) in
-            self.store.scan::<RequestSlot>(keys::under(&self.keys.slots(id)), 2 * KEPT_SLOTS).await?
-        {
+        for (key, _) in self.slots_of(id).await? {
             self.store.delete(key);
         }
         self.store.delete(self.keys.session(id));
         self.store.keep().await?;
 
-        self.sessions.live.remove(&id);
+        self.sessions.remove(id);
         self.readers.forget(id);
-        self.sessions.release(id, self.sessions.orphans.keys().copied().collect());
         Ok(())
     }
 
-    pub(super) async fn expire_sessions(&mut self) -> Result<()> {
-        let silent = self.sessions.live.values().filter(|live| live.heard.elapsed() > self.sessions.timeout);
-        for session in silent.map(|live| live.record.clone()).collect::<Vec<_>>() {
+    /// Whether any session is due to expire, which is for the first part to say.
+    pub fn has_silent_sessions(&self) -> bool {
+        self.store.territory.part == 0 && self.sessions.silent().next().is_some()
+    }
+
+    /// Ends some of the sessions that have been silent for too long, provided that the owner holds every part.
+    pub async fn expire_sessions(&mut self) -> Result<()> {
+        if self.store.territory.part > 0 || !self.store.holds_all() {
+            return Ok(());
+        }
+        for session in self.sessions.silent().take(EXPIRED_AT_ONCE).cloned().collect::<Vec<_>>() {
             tracing::warn!(volume = self.volume.spec.name, client = session.client, "a session expired");
             self.note_crash(session.tenure);
             self.end_session(session.tenure.session).await?;

@@ -1,18 +1,26 @@
-//! Owning a volume: the one task that runs the volume's operations.
+//! Owning a volume, or one part of a volume that has been split: the one task that runs its operations.
 //!
 //! An owner takes the volume over (`takeover`), and then serves its calls one at a time, many to a batch
 //! (`rounds`, `gathering`). An answer waits until the batch that it may rest on has committed, and is given only while the
 //! node's membership is valid. Queries that the batch does not bear on are answered meanwhile.
 //!
+//! The owner of a part borrows other parts for the calls that span them (`loans`). An owner that is busy asks for its
+//! volume to be split further (`load`).
+//!
 //! After any doubt about a commit, the owner stops. The next request starts another with a new owner epoch, which
 //! fences the doubtful batch, and reads the truth from the engine.
 
+mod borrowing;
 mod gathering;
+mod lending;
+mod load;
+mod loans;
 mod rounds;
 mod takeover;
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
+use millrace_admin::connection::MetadataClient;
 use millrace_core::ids::VolumeId;
 use millrace_protocol::{
     error::{Error, Result},
@@ -22,7 +30,6 @@ use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot};
 
 use self::rounds::Rounds;
-pub use self::takeover::OwnerRecord;
 use crate::{
     catalog::Catalog,
     membership::Membership,
@@ -34,6 +41,8 @@ pub const QUEUE_DEPTH: usize = 1024;
 /// A call, and where its response goes.
 pub struct Job {
     pub call: Call,
+    /// The generation of the volume's division by which the call was routed, if it was sent to a part.
+    pub generation: Option<u32>,
     pub caller: oneshot::Sender<Response>,
 }
 
@@ -47,9 +56,13 @@ pub struct Owner {
     pub catalog: Catalog,
     pub membership: Arc<Membership>,
     pub volume: VolumeId,
+    pub part: u8,
+    /// For reaching the volume's other owners.
+    pub peers: Arc<MetadataClient>,
+    pub busy_calls_per_second: u32,
     pub grants: Arc<Mutex<CacheGrants>>,
     /// The volumes whose owner on this server stopped with work perhaps undone.
-    pub interrupted: Arc<Mutex<BTreeSet<VolumeId>>>,
+    pub interrupted: Arc<Mutex<BTreeSet<(VolumeId, u8)>>>,
     pub session_timeout: Duration,
 }
 
@@ -60,9 +73,9 @@ impl Owner {
         let mut namespace = None;
         let error = match self.serve(&mut namespace, &mut queue, &mut waiting).await {
             Ok(()) => Error::Unavailable("the volume's owner went idle".into()),
-            Err(error @ (Error::NoSuchVolume | Error::NotOwner(_))) => error,
+            Err(error @ (Error::NoSuchVolume | Error::NotOwner(_) | Error::Divided(_))) => error,
             Err(error) => {
-                self.interrupted.lock().insert(self.volume);
+                self.interrupted.lock().insert((self.volume, self.part));
                 error
             }
         };
@@ -99,6 +112,6 @@ impl Owner {
     ) -> Result<()> {
         let id = self.membership.current()?;
         let namespace = loaded.insert(self.take_over(id).await?);
-        Rounds::new(&self.membership, id, namespace, queue, waiting).run().await
+        Rounds::new(self, id, namespace, queue, waiting).run().await
     }
 }

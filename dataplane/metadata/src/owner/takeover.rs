@@ -7,7 +7,6 @@ use millrace_protocol::{
     view::NodeReport,
     volume::{Volume, VolumeInfo},
 };
-use serde::{Deserialize, Serialize};
 
 use super::Owner;
 use crate::{
@@ -15,29 +14,24 @@ use crate::{
     membership::MembershipId,
     namespace::{
         Namespace,
+        territory::Territory,
         transaction::{Fence, Sequence, Transaction},
     },
+    records::OwnerRecord,
 };
-
-/// The value of a volume's owner key.
-#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub struct OwnerRecord {
-    #[serde(rename = "member")]
-    pub node: MembershipId,
-    /// Rises with each takeover, so that even the same node's earlier batches are fenced.
-    #[serde(rename = "epoch")]
-    owner_epoch: u64,
-}
 
 impl Owner {
     /// Fences any earlier owner, and loads the volume. It fails with `NotOwner` if another live node owns it.
     pub(super) async fn take_over(&self, node: MembershipId) -> Result<Namespace> {
         let engine = &self.catalog.engine;
-        let key = keys::owner(self.volume);
+        let key = keys::owner(self.volume, self.part);
         let volume_value = engine.get(&keys::volume(self.volume)).await?;
         let old = engine.get(&key).await?;
         let volume =
             decode::<Volume>(volume_value.as_deref())?.filter(Volume::exists).ok_or(Error::NoSuchVolume)?;
+        if self.part >= volume.division.parts {
+            return Err(Error::Divided(Box::new(volume.division)));
+        }
         let previous = decode::<OwnerRecord>(old.as_deref())?;
         if let Some(previous) = &previous
             && previous.node != node
@@ -50,6 +44,8 @@ impl Owner {
             // The volume has been restored or undeleted, so what this server granted may no longer be true.
             self.grants.lock().inherit();
         }
+
+        self.grants.lock().enter_generation(volume.division.generation);
 
         let owner_epoch = previous.map_or(1, |previous| previous.owner_epoch + 1);
         let ownership = OwnerRecord { node, owner_epoch };
@@ -64,11 +60,12 @@ impl Owner {
         }
         tracing::debug!(volume = %self.volume, epoch = owner_epoch, "took a volume");
 
-        let sequence_key = keys::namespace(self.volume).sequence();
+        let sequence_key = keys::namespace(self.volume).sequence(self.part);
         let sequence = Sequence { committed: engine.record(&sequence_key).await?, key: sequence_key };
         let fence = Fence { key, value: record::stored(&ownership) };
-        let transaction =
-            Transaction::new(engine.clone(), self.catalog.layers(self.volume).await?, fence, sequence);
+        let territory = Territory { division: volume.division.clone(), part: self.part };
+        let layers = self.catalog.layers(self.volume).await?;
+        let transaction = Transaction::new(engine.clone(), layers, fence, sequence, territory);
         Namespace::load(transaction, self.catalog.clone(), volume, self.grants.clone(), self.session_timeout)
             .await
     }

@@ -6,11 +6,13 @@ use serde::{Deserialize, Serialize};
 use super::{
     following::CachedFile,
     grant::{GranteeId, Stamp},
+    loan::{LoanId, LoanStep},
     lock::Lock,
     mutation::Mutation,
     session::{Tenure, Ticket},
 };
 use crate::{
+    division::Redivision,
     inode::Name,
     volume::{Rates, VolumeCopy},
 };
@@ -30,7 +32,7 @@ pub enum Call {
     Expand {
         quota_bytes: u64,
     },
-    /// Begins a snapshot or a clone, or asks how it is going.
+    /// Makes a snapshot or a clone, unless it must be asked for again.
     #[serde(rename = "Fork")]
     CopyVolume(VolumeCopy),
     /// Keeps the session alive. `released` are orphans from the last reply that it does not have open.
@@ -73,11 +75,31 @@ pub enum Call {
     /// Waits a while for other sessions to drop the pages that they have of the file's earlier versions.
     AwaitReaders(Tenure, CachedFile),
     Mutate(Tenure, Ticket, Mutation),
+    /// Splits the volume among servers, or merges it.
+    Divide(Redivision),
+    /// From the owner of another part.
+    Loan(LoanId, LoanStep),
+}
+
+impl Call {
+    /// Whether the call goes to the volume's first part, however the volume is divided.
+    pub fn is_for_whole_volume(&self) -> bool {
+        matches!(
+            self,
+            Self::Open { .. }
+                | Self::Close(_)
+                | Self::Demand(..)
+                | Self::Expand { .. }
+                | Self::CopyVolume(_)
+                | Self::Divide(_)
+        )
+    }
 }
 
 /// A question about a volume's files. It is safe to repeat.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Query {
+    /// The answer is the attributes, or only the `Child` if another part of the volume has those.
     Lookup {
         parent: InodeId,
         name: Name,
@@ -88,6 +110,14 @@ pub enum Query {
     List {
         directory: InodeId,
         after: u64,
+        limit: u32,
+        with_attrs: bool,
+    },
+    /// The entries whose names are `from` or come after it, in the order of their bytes. It fails with EINPROGRESS
+    /// while a large directory's index is being built, and each such call builds some more of it.
+    ListByName {
+        directory: InodeId,
+        from: Name,
         limit: u32,
         with_attrs: bool,
     },

@@ -13,10 +13,12 @@ mod commit;
 mod delegation;
 mod following;
 mod grant;
+mod loan;
 mod lock;
 mod mutation;
 mod reply;
 mod request;
+mod routing;
 mod session;
 
 pub use self::{
@@ -27,6 +29,7 @@ pub use self::{
     delegation::{Delegated, MAX_BATCH_CHANGES, MAX_LOG_BATCHES},
     following::{CachedFile, MAX_FOLLOWED, Stale, StaleFile},
     grant::{Binding, Child, Grant, GranteeId, MAX_GRANTED_EXTENTS, Recall, Recalls, Stamp, WholeMap},
+    loan::{Change, LoanId, LoanStep},
     lock::{Lock, LockMode, MappedPages, RELEASE_DELAY},
     mutation::{
         Changes, DelegationStep, FileVersion, LogBatch, LoggedChange, Mutation, OwnershipStep, RenameMode,
@@ -35,6 +38,6 @@ pub use self::{
     reply::{
         Advice, Listing, MAX_LISTED_ATTRS, MAX_LISTED_NAMES, Opened, PAGE_EXTENTS, Page, Reply, Response,
     },
-    request::Request,
+    request::{Part, Request},
     session::{ARCHIVER, BUNDLER, COMPACTOR, SLOTS, Tenure, Ticket, drainer, is_background},
 };

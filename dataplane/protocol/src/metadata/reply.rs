@@ -8,7 +8,7 @@ use super::{
     bundle::Verdict,
     delegation::Delegated,
     following::Stale,
-    grant::{Grant, Recalls},
+    grant::{Child, Grant, Recalls},
     lock::Lock,
     session::Tenure,
 };
@@ -31,8 +31,6 @@ pub const MAX_LISTED_NAMES: u32 = 4096;
 pub struct Opened {
     pub tenure: Tenure,
     pub volume: Volume,
-    /// How long to wait before the first mutation. Only an owner of version 0.1.0 asks for that, during an upgrade.
-    pub wait_ms: u64,
     /// What the session's earlier processes were last told, by origin.
     pub answered: Vec<(u64, Result<Reply>)>,
 }
@@ -133,6 +131,7 @@ replies! {
     Opened(Box<Opened>),
     Orphans(Vec<InodeId>),
     Attr(Attr),
+    Child(Child),
     Bytes(ByteBuf),
     Names(Vec<Name>),
     Listing(Listing),

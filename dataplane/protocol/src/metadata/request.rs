@@ -68,6 +68,16 @@ pub enum Request {
         offset: u64,
         len: u32,
     },
-    /// For the volume's owner.
+    /// For the owner of a volume that is not split, or about the whole of one that is.
     Namespace(VolumeId, Call),
+    /// For the owner of one part of a split volume.
+    Part(Part, Call),
+}
+
+/// One part of a volume, as one generation of its division has it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Part {
+    pub volume: VolumeId,
+    pub generation: u32,
+    pub index: u8,
 }

@@ -20,7 +20,7 @@ use millrace_core::{
 
 pub use self::{
     health::{Health, Room},
-    node_report::{Activity, DriveReport, DriveState, NodeReport, Stamp},
+    node_report::{Activity, DriveReport, DriveState, Moving, NodeReport, Stamp},
 };
 
 /// What every daemon should know besides the map.

@@ -79,6 +79,20 @@ pub struct NodeReport {
     /// How its last check of the archive went.
     #[serde(default)]
     pub archive: Option<Result<(), String>>,
+    /// Its part in moving the metadata to another engine, if it has been given one.
+    #[serde(default)]
+    pub moving: Option<Moving>,
+}
+
+/// In the order of how much each says of the whole pool.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Moving {
+    /// It can reach the new engine.
+    Ready,
+    /// It is moving the metadata, and has come this far.
+    Working(String),
+    Failing(String),
+    Done,
 }
 
 impl NodeReport {

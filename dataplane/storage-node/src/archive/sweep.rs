@@ -61,10 +61,7 @@ impl Archiver<'_> {
         let grace = self.timing.trash_retention;
         let mut after = None;
         loop {
-            let expired = self
-                .catalog
-                .expired_orphans(archive.pool, Location::Archive, grace, self.timing.backup_interval, after)
-                .await?;
+            let expired = self.catalog.expired_orphans(archive.pool, Location::Archive, grace, after).await?;
             if !expired.blobs.is_empty() {
                 self.renew_token(archive).await?;
                 delete_objects(archive, &expired.blobs).await?;

@@ -39,10 +39,7 @@ impl Maintenance {
 
         let location = Location::Drive(self.target);
         let grace = self.timing.trash_retention;
-        let expired = self
-            .catalog
-            .expired_orphans(self.pool, location, grace, self.timing.backup_interval, state.after)
-            .await?;
+        let expired = self.catalog.expired_orphans(self.pool, location, grace, state.after).await?;
         self.drive.remove(&expired.blobs).await?;
         self.catalog.forget_orphans(location, &expired.blobs).await?;
 

@@ -48,8 +48,10 @@ impl Manager {
         sleep((REST_FACTOR * began.elapsed()).clamp(interval, MAX_REST_INTERVALS * interval)).await;
         while began.elapsed() < MAX_AGE_INTERVALS * interval
             && !self.client.view().activities().any(|drive| drive.has_long_log)
+            // An orphan is deleted only after a later backup.
+            && !self.catalog.has_orphans_since(serial).await?
         {
-            sleep(POLL_INTERVAL).await;
+            sleep(interval / 4).await;
         }
         Ok(())
     }

@@ -155,7 +155,8 @@ struct Visit<'a> {
     client: &'a PoolClient,
     mount: &'a mut LazyMount,
     volume: Volume,
-    gathered: Gathered,
+    /// A bundle is committed by one part of the volume, so each part has its own.
+    gathered: BTreeMap<u8, Gathered>,
     /// The large files that have been weighed for compaction. Each may have many blobs.
     weighed: BTreeSet<InodeId>,
     /// When the last rest ended.
@@ -181,10 +182,11 @@ impl Visit<'_> {
                     self.move_alone(&candidate).await?;
                     continue;
                 }
-                if !self.gathered.has_room_for(self.volume.spec.layout, &candidate) {
-                    self.write_bundle().await?;
+                let part = self.volume.division.home(candidate.attr.id);
+                if !self.gathered.entry(part).or_default().has_room_for(self.volume.spec.layout, &candidate) {
+                    self.write_bundle(part).await?;
                 }
-                self.gathered.add(candidate);
+                self.gathered.entry(part).or_default().add(candidate);
             }
             self.rest_if_busy().await;
         }
@@ -201,9 +203,16 @@ impl Visit<'_> {
         Ok(())
     }
 
-    /// Moves the files gathered so far, if that saves space.
-    async fn write_bundle(&mut self) -> Result<()> {
-        let gathered = std::mem::take(&mut self.gathered);
+    async fn write_bundles(&mut self) -> Result<()> {
+        while let Some(&part) = self.gathered.keys().next() {
+            self.write_bundle(part).await?;
+        }
+        Ok(())
+    }
+
+    /// Moves the files of one part that have been gathered so far, if that saves space.
+    async fn write_bundle(&mut self, part: u8) -> Result<()> {
+        let gathered = self.gathered.remove(&part).unwrap_or_default();
         if gathered.is_worthwhile(self.volume.spec.layout) {
             let fs = self.mount.mount(self.volume.id).await?;
             fs.rebundle(gathered.files.into_values().collect()).await?;
@@ -270,7 +279,7 @@ impl<'a> Bundler<'a> {
             self.client.view().has_whole_group(protection),
             "too few drives are up for {protection}"
         );
-        let gathered = Gathered::default();
+        let gathered = BTreeMap::new();
         Ok(Visit {
             catalog: self.catalog,
             client: self.client,
@@ -295,7 +304,7 @@ impl<'a> Bundler<'a> {
                 blobs.sort_by_key(|blob| blob.id);
                 blobs.dedup_by_key(|blob| blob.id);
                 visit.gather(&blobs).await?;
-                visit.write_bundle().await?;
+                visit.write_bundles().await?;
             }
             Err(MetadataError::NoSuchVolume) => {}
             Err(error) => return Err(error.into()),
@@ -361,7 +370,7 @@ impl<'a> Bundler<'a> {
             let SurveyPage { blobs, next } = self.catalog.survey_page(cursor.volume, start).await?;
             visit.gather(&blobs).await?;
             if next.is_none() || allowance.is_spent() {
-                visit.write_bundle().await?;
+                visit.write_bundles().await?;
                 return Ok(next.map(|next| Cursor { volume: cursor.volume, start: Some(next) }));
             }
             start = next;

@@ -46,6 +46,8 @@ static BACKUP_CURRENT: Gauge<0> = Gauge::new(
 static USED: Gauge<1> = Gauge::new("volume_used_bytes", "The bytes in a volume's files", ["volume"]);
 static QUOTA: Gauge<1> = Gauge::new("volume_quota_bytes", "A volume's size", ["volume"]);
 static INODES: Gauge<1> = Gauge::new("volume_inodes", "A volume's files and folders", ["volume"]);
+static PARTS: Gauge<1> =
+    Gauge::new("volume_parts", "Among how many metadata servers a volume is split", ["volume"]);
 
 /// Withdraws every gauge, when this node is no longer the manager.
 pub(super) fn withdraw() {
@@ -115,6 +117,8 @@ pub(super) fn set_volumes(volumes: &[VolumeInfo]) {
     USED.replace(volume_series(volumes, |usage| Some(usage.stored_bytes)));
     QUOTA.replace(volume_series(volumes, |usage| usage.quota_bytes));
     INODES.replace(volume_series(volumes, |usage| Some(usage.inodes)));
+    let parts = |info: &VolumeInfo| ([info.volume.spec.name.clone()], info.volume.division.parts.into());
+    PARTS.replace(volumes.iter().map(parts).collect::<Series<1>>());
 }
 
 fn volume_series(volumes: &[VolumeInfo], value: fn(&Usage) -> Option<u64>) -> Series<1> {

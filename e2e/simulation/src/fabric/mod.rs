@@ -43,7 +43,7 @@ use self::{
 pub use self::{costs::Costs, streams::Measured};
 use crate::{
     client::Client,
-    simulation::{Attached, Disk, ENGINE_HOST, Process, RemoteEngine, World},
+    simulation::{Attached, Disk, ENGINE_HOST, Process, World, connect_engine},
 };
 
 const STORAGE_NODE: Resources =
@@ -130,7 +130,7 @@ async fn start_node(
         archive: None,
         known_pool: None,
     };
-    let engine = Arc::new(RemoteEngine(Process::new(world, ENGINE_HOST)));
+    let engine = connect_engine(&Process::new(world, ENGINE_HOST));
     StorageNode::start_on(hardware, config, engine).await.unwrap()
 }
 

@@ -1,6 +1,6 @@
 //! Two clients against a small reference model of names, bytes and times. They write and map files, and give up calls
 //! as killed processes do, while replies are dropped, commits end in doubt, and
-//! nodes and clients restart. `MODEL_SEEDS=from..to` runs other seeds. A seed fixes the operations and the
+//! nodes and clients restart. Odd seeds also split the volume and merge it. `MODEL_SEEDS=from..to` runs other seeds. A seed fixes the operations and the
 //! restarts; which request a fault lands on also depends on timing.
 
 use std::{
@@ -14,6 +14,7 @@ use std::{
 };
 
 use async_trait::async_trait;
+use millrace_admin::connection::MetadataClient;
 use millrace_client::{
     error::Result,
     fs::{HandleOffset, Placement},
@@ -22,7 +23,7 @@ use millrace_core::{endpoint::Endpoint, ids::InodeId};
 use millrace_metadata::{
     membership::Membership,
     mirror::{Follower, Mirror},
-    server::Server,
+    server::{Server, Settings},
 };
 use millrace_protocol::{
     inode::Time,
@@ -300,33 +301,31 @@ async fn run_seed(seed: u64) {
         drives: Vec::new(),
         rails: Vec::new(),
         archive: None,
+        moving: None,
     };
     let membership = Arc::new(Membership::new(bed.engine.clone(), member));
     let mirror = Arc::new(Mirror::default());
+    let peers = || MetadataClient::new(bed.seed(), &bed.keys.identity(), Duration::from_secs(60)).unwrap();
     let server = Server::new(
         bed.catalog.mirrored(mirror.clone()),
         mirror.clone(),
         membership.clone(),
-        Duration::from_secs(600),
-        Duration::ZERO,
+        peers(),
+        Settings {
+            session_timeout: Duration::from_secs(600),
+            trash_retention: Duration::ZERO,
+            busy_calls_per_second: u32::MAX,
+        },
     );
     let lossy = Arc::new(Lossy(server.clone(), 0.into()));
     let tls = Tcp::tls_server(&bed.keys).unwrap();
     let service = Service::new(bed.keys.cluster_key.clone(), lossy.clone());
     let listener = server.listen(&tls, address, service).await.unwrap();
     let renewing = tokio::spawn(membership.clone().keep(mirror.clone()));
-    let peers =
-        millrace_admin::connection::MetadataClient::new(bed.seed(), &bed.keys.identity(), Duration::ZERO)
-            .unwrap();
-    let follower = Follower { mirror, engine: bed.engine.clone(), peers, address: listener.address };
+    let follower = Follower { mirror, engine: bed.engine.clone(), peers: peers(), address: listener.address };
     let _following = AbortOnDropHandle::new(tokio::spawn(follower.run()));
     std::fs::write(bed.dir.path().join("seed"), listener.address.to_string()).unwrap();
-    let direct = millrace_admin::connection::MetadataClient::new(
-        bed.seed(),
-        &bed.keys.identity(),
-        Duration::from_secs(60),
-    )
-    .unwrap();
+    let direct = peers();
     let call = millrace_protocol::metadata::Call::Expand { quota_bytes: 0 };
     let _: millrace_protocol::volume::Usage =
         direct.call(millrace_protocol::metadata::Request::Namespace(bed.volume, call)).await.unwrap();
@@ -351,6 +350,9 @@ async fn run_seed(seed: u64) {
                 clients[who].0.unmount().await.unwrap();
                 clients[who] = bed.client(&who.to_string()).await;
                 caches[who] = PageCache::of(&clients[who], bed.dir.path().into());
+            }
+            12 | 13 if seed % 2 == 1 => {
+                direct.divide_volume(bed.volume, rng.u8(1..5), vec![InodeId::ROOT]).await.unwrap();
             }
             2..6 => clients[who].0.compact().await,
             6..12 => map_together(&mut rng, &clients, &caches, &mut model).await,

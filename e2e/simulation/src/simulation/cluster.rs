@@ -32,23 +32,25 @@ use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
 use super::{
     disk::{Attached, Disk},
-    engine::RemoteEngine,
-    network::Network,
+    engine,
+    network::{DATA_PORT, METADATA_PORT, Network},
+    store::Store,
     tiers::{Bucket, LocalDisk, LocalSpoolFolder, blob_of},
     workload::Model,
-    world::{Bug, ENGINE_HOST, Process, World},
+    world::{Bug, ENGINE_HOST, HostId, Process, World},
 };
 use crate::client::Client;
 
 pub const VOLUME: VolumeId = VolumeId(1);
-const FIRST_CLIENT_HOST: u8 = 100;
+pub const FIRST_CLIENT_HOST: HostId = 10_000;
 const MAX_NODES: usize = 12;
 
 static KEYS: LazyLock<Keys> = LazyLock::new(|| Keys::generate(&[]).unwrap());
 
 /// Nothing real is ever sent to these.
-fn address(host: u8, port: u16) -> SocketAddr {
-    ([192, 0, 2, host], port).into()
+fn address(host: HostId, port: u16) -> SocketAddr {
+    let [high, low] = host.to_be_bytes();
+    ([198, 18, high, low], port).into()
 }
 
 pub struct Host {
@@ -76,7 +78,7 @@ pub struct Cluster {
 }
 
 pub fn metadata(process: &Arc<Process>) -> MetadataClient {
-    let seed = Seed::Addresses((0..MAX_NODES as u8).map(|host| address(host, 2)).collect());
+    let seed = Seed::Addresses((0..MAX_NODES as HostId).map(|host| address(host, METADATA_PORT)).collect());
     let io_timeout = if process.world.bug == Some(Bug::ClientsGiveUpAtOnce) {
         Duration::from_millis(500)
     } else {
@@ -89,7 +91,7 @@ pub async fn mount(process: &Arc<Process>, volume: VolumeId) -> Client {
     mount_as(process, volume, &process.host.to_string()).await
 }
 
-async fn connect(process: &Arc<Process>) -> Arc<PoolClient> {
+pub async fn connect(process: &Arc<Process>) -> Arc<PoolClient> {
     loop {
         let peers = Peers::new(Mode::Tcp, Arc::new(Network(process.clone())), KEYS.identity().credential);
         if let Ok(pool) = PoolClient::over(metadata(process), peers, false).await {
@@ -108,8 +110,26 @@ pub async fn mount_as(process: &Arc<Process>, volume: VolumeId, name: &str) -> C
 }
 
 impl Cluster {
+    /// A cluster with no nodes and no clients.
+    pub fn new(outsider: &Arc<Process>, protection: Protection, timing: Timing, model: Arc<Model>) -> Self {
+        Self {
+            world: outsider.world.clone(),
+            catalog: Catalog::new(engine::connect(outsider)),
+            protection,
+            timing,
+            model,
+            disks: Vec::new(),
+            nodes: Vec::new(),
+            clients: Vec::new(),
+            local_disks: Vec::new(),
+            stop_clients: CancellationToken::new(),
+            harmed: BTreeSet::new(),
+            exposed: Vec::new(),
+        }
+    }
+
     fn node(&self, number: usize, at: Instant) -> Host {
-        let process = Process::new(&self.world, number as u8);
+        let process = Process::new(&self.world, number as HostId);
         let name = number.to_string();
         let network = Arc::new(Network(process.clone()));
         let disk = self.disks[number].clone();
@@ -122,8 +142,8 @@ impl Cluster {
             node: name.clone(),
             domain: Domain::Named(name),
             sources: Sources::default(),
-            data_address: address(process.host, 1),
-            metadata_address: address(process.host, 2),
+            data_address: address(process.host, DATA_PORT),
+            metadata_address: address(process.host, METADATA_PORT),
             storage_addresses: Vec::new(),
             transport: Mode::Tcp,
             data_tls: false,
@@ -132,7 +152,7 @@ impl Cluster {
             archive: Some(Arc::new(Bucket(process.clone()))),
             known_pool: None,
         };
-        let engine = Arc::new(RemoteEngine(process.clone()));
+        let engine = engine::connect(&process);
         let world = self.world.clone();
         let run = async move {
             sleep_until(at).await;
@@ -140,7 +160,7 @@ impl Cluster {
                 let node =
                     StorageNode::start_on(hardware.clone(), config.clone(), engine.clone()).await.unwrap();
                 // A real drive's label keeps it out of a new pool, and these have none.
-                config.known_pool = Some(world.truth(|store| store.map().pool.uuid.to_string()));
+                config.known_pool = Some(world.truth(Store::pool).uuid.to_string());
                 node.orphaned().await;
                 node.stop().await;
             }
@@ -154,7 +174,7 @@ impl Cluster {
     }
 
     pub fn client(&self, number: usize, at: Instant) -> Host {
-        let process = Process::new(&self.world, FIRST_CLIENT_HOST + number as u8);
+        let process = Process::new(&self.world, FIRST_CLIENT_HOST + number as HostId);
         let own = process.clone();
         let model = self.model.clone();
         let stop = self.stop_clients.clone();
@@ -185,7 +205,7 @@ impl Cluster {
         Host { process, task: AbortOnDropHandle::new(tokio::task::spawn_local(run)) }
     }
 
-    fn crash(&mut self, node: usize, power: bool, until: Instant) {
+    pub fn crash(&mut self, node: usize, power: bool, until: Instant) {
         self.nodes[node].process.dead.cancel();
         if power {
             self.disks[node].lose_power();
@@ -234,7 +254,7 @@ impl Cluster {
         let has_room = self.nodes.len() < MAX_NODES;
         let a = *fastrand::choice(&hosts).unwrap();
         let b = *fastrand::choice(&hosts).unwrap();
-        let cut = |world: &World, pairs: Vec<(u8, u8)>| {
+        let cut = |world: &World, pairs: Vec<(HostId, HostId)>| {
             world.cuts.lock().extend(pairs.into_iter().filter(|(a, b)| a != b).map(|pair| (pair, until)))
         };
         let what = match fastrand::u8(..16) {

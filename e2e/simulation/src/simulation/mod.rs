@@ -10,6 +10,8 @@ mod disk;
 mod engine;
 mod network;
 mod restores;
+pub mod scale;
+mod splits;
 mod store;
 mod tiers;
 mod workload;
@@ -18,7 +20,6 @@ mod world;
 use std::{sync::Arc, time::Duration};
 
 use millrace_core::{ids::InodeId, layout::Protection};
-use millrace_metadata::catalog::Catalog;
 use millrace_protocol::{
     view::Health,
     volume::{VolumeInfo, VolumeSpec},
@@ -26,14 +27,14 @@ use millrace_protocol::{
 use millrace_storage_node::config::Timing;
 use tokio::time::{Instant, sleep};
 
-pub use self::world::{Bug, Checker, World};
+pub use self::world::{Bug, Checker, Traffic, World};
 use self::{
     cluster::{Cluster, VOLUME, mount, mount_as},
     workload::{LOG, Model},
 };
 pub(crate) use self::{
     disk::{Attached, Disk},
-    engine::RemoteEngine,
+    engine::connect as connect_engine,
     world::{ENGINE_HOST, Process},
 };
 
@@ -70,24 +71,11 @@ async fn scenario(world: Arc<World>) {
         bundling_delay: seconds(2..5),
         ..Timing::default()
     };
-    let catalog = Catalog::new(Arc::new(RemoteEngine(outsider.clone())));
+    *world.moves_from.lock() = (fastrand::u8(..3) == 0).then(|| Instant::now() + seconds(0..STORM.as_secs()));
     let model = Model::new(world.clone(), is_strict);
-    let mut cluster = Cluster {
-        world: world.clone(),
-        catalog: catalog.clone(),
-        protection,
-        timing,
-        model: model.clone(),
-        disks: Default::default(),
-        nodes: Default::default(),
-        clients: Default::default(),
-        local_disks: Vec::from_iter(
-            (0..if fastrand::u8(..3) == 0 { 2 } else { 0 }).map(|_| Default::default()),
-        ),
-        stop_clients: Default::default(),
-        harmed: Default::default(),
-        exposed: Default::default(),
-    };
+    let mut cluster = Cluster::new(&outsider, protection, timing, model.clone());
+    cluster.local_disks.resize_with(if fastrand::u8(..3) == 0 { 2 } else { 0 }, Default::default);
+    let catalog = cluster.catalog.clone();
     for _ in 0..protection.width() + fastrand::u8(..3) {
         cluster.add_node();
     }
@@ -107,6 +95,7 @@ async fn scenario(world: Arc<World>) {
     let calm = Instant::now() + STORM;
     let gap_s = fastrand::u64(3..14);
     let copier = tokio::task::spawn_local(copies::make(outsider.clone(), model.clone(), spec, calm));
+    let splitter = fastrand::bool().then(|| tokio::task::spawn_local(splits::make(outsider.clone(), calm)));
     let mut earlier = world.store.lock().clone();
     while Instant::now() < calm {
         restores::watch_backups(&cluster, Instant::now() + seconds(0..gap_s)).await;
@@ -125,6 +114,13 @@ async fn scenario(world: Arc<World>) {
     .await;
 
     let copies = copier.await.unwrap();
+    if let Some(splitter) = splitter {
+        splitter.await.unwrap();
+    }
+    settle(&world, Checker::MovesFinish, async || {
+        (world.moves_from.lock().is_some() && !world.has_moved()).then(|| "the metadata has not moved".into())
+    })
+    .await;
     settle(&world, Checker::BacklogsDrain, backlog).await;
     // Sessions that crashes left behind may outlast the run, unless they are replaced.
     for VolumeInfo { volume, .. } in catalog.volumes().await.unwrap() {
@@ -173,16 +169,25 @@ async fn scenario(world: Arc<World>) {
     .await;
 }
 
-pub fn run(seed: u64, bug: Option<Bug>) -> Arc<World> {
+/// Runs a scenario in a new world, until it ends or a promise is broken.
+fn simulate<T>(
+    seed: u64,
+    bug: Option<Bug>,
+    scenario: impl AsyncFnOnce(Arc<World>) -> T,
+) -> (Arc<World>, Option<T>) {
     fastrand::seed(seed);
     let runtime =
         tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
-    let world = tokio::task::LocalSet::new().block_on(&runtime, async {
+    let (world, outcome) = tokio::task::LocalSet::new().block_on(&runtime, async {
         let world = World::new(bug);
-        world.violated.run_until_cancelled(scenario(world.clone())).await;
-        world
+        let outcome = world.violated.run_until_cancelled(scenario(world.clone())).await;
+        (world, outcome)
     });
     drop(runtime);
     world.listeners.lock().clear();
-    world
+    (world, outcome)
+}
+
+pub fn run(seed: u64, bug: Option<Bug>) -> Arc<World> {
+    simulate(seed, bug, scenario).0
 }

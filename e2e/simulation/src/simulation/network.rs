@@ -18,6 +18,9 @@ use tokio_util::sync::CancellationToken;
 
 use super::world::{Bug, Process};
 
+pub const DATA_PORT: u16 = 1;
+pub const METADATA_PORT: u16 = 2;
+
 pub struct Network(pub Arc<Process>);
 
 struct Link {
@@ -25,6 +28,7 @@ struct Link {
     server: Arc<Process>,
     service: Service,
     gate: Gate,
+    is_metadata: bool,
     closed: CancellationToken,
 }
 
@@ -56,6 +60,7 @@ impl Transport for Network {
             server,
             gate: service.gate(Some(route)),
             service,
+            is_metadata: address.port() == METADATA_PORT,
         }))
     }
 
@@ -97,6 +102,7 @@ impl Connection for Link {
         let handler = self.service.handler.clone();
         let closed = self.closed.clone();
         let gate = self.gate.clone();
+        let is_metadata = self.is_metadata;
         // A task of its own, since a request may arrive after its sender has given up or died.
         let delivery = tokio::spawn(async move {
             let world = &server.world;
@@ -110,6 +116,9 @@ impl Connection for Link {
                 return lost();
             }
             server.step().await;
+            if is_metadata {
+                server.queue().await;
+            }
             let payload = request.payload.map(|bytes| Buffer::copy_of(&bytes));
             let mut pass = gate
                 .admit(head.len() + payload.as_deref().map_or(0, <[u8]>::len) + request.reply_capacity)
@@ -117,6 +126,8 @@ impl Connection for Link {
             let mut reply = pass
                 .handle(handler.handle(Permissions::Cluster, Message { head: request.head, payload }))
                 .await;
+            world.traffic.lock().messages += 1;
+            world.traffic.lock().message_bytes += (head.len() + reply.head.len()) as u64;
             if world.bug == Some(Bug::ChecksumsFollowTheBytes) {
                 forge(&head, &mut reply);
             }

@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use futures::TryStreamExt;
 use millrace_core::{blob::Blob, ids::DriveId, record};
-use millrace_engine::Writes;
+use millrace_engine::{Writes, keys::is_of_move};
 use millrace_metadata::catalog::barrier::is_unlogged;
 use millrace_storage_node::{backup::format, restore};
 use tokio::time::{Instant, sleep};
@@ -13,12 +13,12 @@ use super::{
     cluster::Cluster,
     disk::{Attached, Disk},
     settle,
-    store::{Store, kind},
+    store::{Side, Store, kind},
     world::{Checker, World},
 };
 
 /// What a restore would load now, and the revision that this claims to be of.
-async fn best_backup(disks: &[Arc<Disk>]) -> Option<(Writes, usize)> {
+async fn best_backup(disks: &[Arc<Disk>]) -> Option<(Writes, Side, usize)> {
     let mut found = Vec::new();
     for disk in disks {
         let files = Attached(disk.clone(), None);
@@ -29,19 +29,23 @@ async fn best_backup(disks: &[Arc<Disk>]) -> Option<(Writes, usize)> {
     let (files, summary) =
         found.into_iter().max_by_key(|(_, summary)| (summary.cut.barrier, summary.cut.serial))?;
     let pages: Vec<Writes> = format::pages(&files, &summary).try_collect().await.unwrap();
-    Some((pages.into_iter().flatten().collect(), summary.position?.revision_in(0)? as usize))
+    let position = summary.position?;
+    let found = |side: Side| Some((side, position.revision_in(side as u64)? as usize));
+    let (side, revision) = found(Side::Origin).or(found(Side::Destination))?;
+    Some((pages.into_iter().flatten().collect(), side, revision))
 }
 
 fn live(mut writes: Writes) -> Writes {
-    writes.retain(|key, value| value.is_some() && !is_unlogged(key));
+    writes.retain(|key, value| value.is_some() && !is_unlogged(key) && !is_of_move(key));
     writes
 }
 
 /// Checks the backup that a restore would choose at this instant.
 pub async fn check_backup(world: &World, disks: &[Arc<Disk>]) {
-    let Some((backup, revision)) = best_backup(disks).await else { return };
+    let Some((backup, side, revision)) = best_backup(disks).await else { return };
     let backup = live(backup);
-    let then = world.store.lock().history[..revision].iter().flat_map(|(_, writes)| writes.clone()).collect();
+    let then =
+        world.store_of(side).history[..revision].iter().flat_map(|(_, writes)| writes.clone()).collect();
     if backup != live(then) {
         return world.violate(Checker::BackupsAreOneInstant, format!("it differs from revision {revision}"));
     }
@@ -70,7 +74,9 @@ async fn check_lag(cluster: &Cluster) {
     *cluster.world.is_calm.lock() = true;
     cluster.catalog.ask_for_backup().await.unwrap();
     sleep(Duration::from_secs(5)).await;
-    let revision = best_backup(&cluster.disks).await.map_or(0, |(_, revision)| revision);
+    let revision = best_backup(&cluster.disks).await;
+    let present = cluster.world.store.lock().side;
+    let revision = revision.filter(|(_, side, _)| *side == present).map_or(0, |(.., revision)| revision);
     let is_overdue = |(at, writes): &(Instant, Writes)| {
         at.elapsed() >= Duration::from_secs(5) && !writes.keys().all(|key| is_unlogged(key))
     };
@@ -84,6 +90,8 @@ pub async fn lose_and_restore(cluster: &Cluster, earlier: Option<Store>) {
     let world = &cluster.world;
     check_lag(cluster).await;
     let pool = world.store.lock().map().pool;
+    let present = world.store.lock().side;
+    let earlier = earlier.filter(|store| store.side == present);
     let is_rollback = earlier.is_some();
     world.note(format!("FAULT the metadata is {}", if is_rollback { "put back" } else { "lost" }));
     let lost = world.store.lock().replace(earlier.unwrap_or_default());

@@ -2,14 +2,26 @@
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use millrace_core::{blob::Blob, pool_map::PoolMap, record};
+use millrace_core::{blob::Blob, ids::PoolId, pool_map::PoolMap, record};
 use millrace_engine::{Key, Value, Writes, keys};
-use millrace_protocol::picture::Picture;
+use millrace_protocol::{
+    picture::{Head, Picture},
+    view::PoolView,
+};
 use tokio::{sync::Notify, time::Instant};
+
+/// Which of the two engines of a move.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Side {
+    #[default]
+    Origin,
+    Destination,
+}
 
 /// The keys, the leases and the history of changes.
 #[derive(Clone, Default)]
 pub struct Store {
+    pub side: Side,
     pub keys: BTreeMap<Key, Value>,
     /// The lease of each key that has one.
     pub leased: BTreeMap<Key, i64>,
@@ -37,9 +49,23 @@ pub fn kind(key: &[u8]) -> Option<u8> {
 }
 
 impl Store {
+    /// Its leases are not the origin's.
+    pub fn destination() -> Self {
+        Self { side: Side::Destination, last_lease: 1 << 32, ..Self::default() }
+    }
+
     /// `blob` is an id as keys have it.
     pub fn is_set_aside(&self, blob: &[u8]) -> bool {
         self.keys.range(b"A".to_vec()..b"B".to_vec()).any(|(key, _)| key.ends_with(blob))
+    }
+
+    pub fn pool(&self) -> PoolId {
+        Head::decode(&self.keys[keys::POOL]).unwrap().pool
+    }
+
+    pub fn view(&self) -> Arc<PoolView> {
+        let watched = keys::watched().into_iter().flat_map(|range| self.keys.range(range));
+        Picture::of(watched.map(|(key, value)| (key.clone(), value.clone())), false).view().unwrap()
     }
 
     pub fn map(&self) -> PoolMap {
@@ -71,10 +97,9 @@ impl Store {
         let last_lease = self.last_lease;
         self.announcer.notify_waiters();
         let announcer = self.announcer.clone();
-        std::mem::replace(
-            self,
-            Self { last_lease, life: self.life + 1, announcer, next_expiry: None, ..other },
-        )
+        let next =
+            Self { side: self.side, last_lease, life: self.life + 1, announcer, next_expiry: None, ..other };
+        std::mem::replace(self, next)
     }
 
     /// Tells the watches of a change to a key, if it is a watched one.

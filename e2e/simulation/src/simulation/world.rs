@@ -13,13 +13,15 @@ use millrace_core::{
     ids::{BlobId, DriveId},
 };
 use millrace_transport::Service;
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 use tokio::time::{Instant, sleep, sleep_until};
 use tokio_util::sync::CancellationToken;
 
-use super::store::Store;
+use super::store::{Side, Store};
 
-pub const ENGINE_HOST: u8 = 255;
+pub type HostId = u16;
+
+pub const ENGINE_HOST: HostId = HostId::MAX;
 
 /// A server, what it serves, and what closes its connections.
 pub type Listening = (Arc<Process>, Service, CancellationToken);
@@ -39,6 +41,7 @@ pub enum Checker {
     BackupsAreOneInstant,
     BackupsKeepUp,
     OldMetadataHalts,
+    MovesFinish,
 }
 
 /// Planted to show that a checker sees what it should.
@@ -60,6 +63,7 @@ pub enum Bug {
     ChangesAreLate,
     HaltsAreDropped,
     RecallsAreEmpty,
+    DestinationsDropNames,
 }
 
 /// How many blobs have been committed into several files at once.
@@ -71,10 +75,32 @@ pub struct Bundles {
     pub settled: u32,
 }
 
+/// What has been sent since this was last reset.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Traffic {
+    pub engine_requests: u64,
+    /// The keys and values that were sent to the engine, or by it.
+    pub engine_bytes: u64,
+    pub engine_written_bytes: u64,
+    /// Between processes, with their replies, and without their payloads.
+    pub messages: u64,
+    pub message_bytes: u64,
+}
+
 pub struct World {
     pub bug: Option<Bug>,
     pub began: Instant,
+    /// The engine that has the metadata.
     pub store: Mutex<Store>,
+    /// The engine that the metadata is to move to, or has moved from.
+    pub other_store: Mutex<Store>,
+    /// From when the destination answers, if the metadata is to move.
+    pub moves_from: Mutex<Option<Instant>>,
+    /// How often a split volume has committed a batch.
+    pub split_commits: Mutex<u32>,
+    pub traffic: Mutex<Traffic>,
+    /// How long a metadata server takes over each request, one at a time.
+    pub service_time: Mutex<Duration>,
     /// From when the store is emptied or put back until it is restored: what it contained.
     pub lost_store: Mutex<Option<Store>>,
     /// The faults are over, and the pool has settled.
@@ -83,7 +109,7 @@ pub struct World {
     pub objects: Mutex<BTreeMap<String, bytes::Bytes>>,
     pub listeners: Mutex<BTreeMap<SocketAddr, Listening>>,
     /// Messages from the first host to the second are lost until then.
-    pub cuts: Mutex<BTreeMap<(u8, u8), Instant>>,
+    pub cuts: Mutex<BTreeMap<(HostId, HostId), Instant>>,
     /// Until then, any message may be lost or very late.
     pub lossy_until: Mutex<Instant>,
     /// Blobs that were deleted while they had no record, and that must therefore never get one. With each are the
@@ -104,6 +130,11 @@ impl World {
             bug,
             began,
             store: Mutex::default(),
+            other_store: Store::destination().into(),
+            moves_from: Mutex::default(),
+            split_commits: Mutex::default(),
+            traffic: Mutex::default(),
+            service_time: Mutex::default(),
             lost_store: Mutex::default(),
             is_calm: Mutex::default(),
             objects: Mutex::default(),
@@ -134,6 +165,15 @@ impl World {
         }
     }
 
+    pub fn has_moved(&self) -> bool {
+        self.store.lock().side == Side::Destination
+    }
+
+    /// Looks at one engine, whether or not it has the metadata.
+    pub(super) fn store_of(&self, side: Side) -> MutexGuard<'_, Store> {
+        if self.store.lock().side == side { self.store.lock() } else { self.other_store.lock() }
+    }
+
     pub fn note_freed(&self, blob: BlobId, drive: Option<DriveId>) {
         self.freed.lock().entry(blob).or_default().push(drive);
     }
@@ -149,7 +189,7 @@ impl World {
     }
 
     /// Waits as a message does, and says whether it arrived.
-    pub async fn carry(&self, from: u8, to: u8) -> bool {
+    pub async fn carry(&self, from: HostId, to: HostId) -> bool {
         let is_lossy = Instant::now() < *self.lossy_until.lock() && from != to;
         let delay_ms = if is_lossy && fastrand::u8(..40) == 0 {
             fastrand::u64(..9000)
@@ -167,19 +207,35 @@ impl World {
 /// One run of a daemon or a client. All that it does to the world passes `step` first.
 pub struct Process {
     pub world: Arc<World>,
-    pub host: u8,
+    pub host: HostId,
     pub paused_until: Mutex<Instant>,
     pub dead: CancellationToken,
+    /// When its metadata server will have dealt with the requests that it has.
+    busy_until: Mutex<Instant>,
 }
 
 impl Process {
-    pub fn new(world: &Arc<World>, host: u8) -> Arc<Self> {
+    pub fn new(world: &Arc<World>, host: HostId) -> Arc<Self> {
         Arc::new(Self {
             world: world.clone(),
             host,
             paused_until: Instant::now().into(),
             dead: CancellationToken::new(),
+            busy_until: Instant::now().into(),
         })
+    }
+
+    /// Waits for the metadata server to come to a request.
+    pub async fn queue(&self) {
+        let turn = {
+            let mut busy_until = self.busy_until.lock();
+            let turn = Instant::now().max(*busy_until);
+            *busy_until = turn + *self.world.service_time.lock();
+            turn
+        };
+        if turn > Instant::now() {
+            sleep_until(turn).await;
+        }
     }
 
     /// Never returns to a process that has died.

@@ -367,6 +367,12 @@ async fn an_extent_that_is_lost_after_its_long_map_was_read_is_an_error_too() {
         batch.delete(key);
         bed.engine.commit(batch).await.unwrap();
         let read = bed.client("third").await.load(name).await;
+        assert!(
+            read.as_ref().is_ok_and(|read| *read == expected) || read.is_err(),
+            "the owner may still have it"
+        );
+        bed.restart_owner(&client).await;
+        let read = bed.client("fourth").await.load(name).await;
         assert_eq!(read.map(drop).map_err(|error| error.errno()), Err(libc::EIO), "{name}");
     }
 }

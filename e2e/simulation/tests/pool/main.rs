@@ -14,6 +14,7 @@ mod relaxed;
 mod restoring;
 mod scale;
 mod space;
+mod splits;
 mod streams;
 mod tiers;
 mod trash;

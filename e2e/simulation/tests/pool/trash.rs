@@ -141,12 +141,7 @@ async fn what_a_crashed_writer_left_is_kept_for_the_grace_period_whatever_is_bac
     let location = millrace_metadata::catalog::orphans::Location::Drive(millrace_core::ids::TargetId(0));
     for (grace, count) in [(DAY, 0), (Duration::ZERO, 1)] {
         assert_eq!(
-            bed.catalog
-                .expired_orphans(pool, location, grace, Duration::from_hours(1), None)
-                .await
-                .unwrap()
-                .blobs
-                .len(),
+            bed.catalog.expired_orphans(pool, location, grace, None).await.unwrap().blobs.len(),
             count
         );
     }

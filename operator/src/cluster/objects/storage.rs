@@ -112,6 +112,7 @@ impl Objects<'_> {
 
     /// Tells the daemon where the metadata is.
     fn add_engine(&self, daemon: &mut Daemon) {
+        let needs_etcd = spec::uses_etcd(self.cluster) && !spec::has_moved(self.cluster);
         if let Some(postgres) = &self.cluster.spec.metadata.postgres {
             let accepts_failover = self.cluster.spec.accept_asynchronous_failover.to_string();
             daemon.env.extend([
@@ -119,8 +120,12 @@ impl Objects<'_> {
                 env_var("MILLRACE_POSTGRES_SCHEMA", &format!("millrace_{}", self.names.cluster)),
                 env_var("MILLRACE_POSTGRES_ACCEPT_ASYNCHRONOUS_FAILOVER", &accepts_failover),
             ]);
-            daemon.mounts.push(Mount::secret(private_secret(&postgres.secret_name), POSTGRES_DIR));
-        } else {
+            // A pool that still runs on etcd does not stop for want of it.
+            let optional = needs_etcd.then_some(true);
+            let secret = SecretVolumeSource { optional, ..private_secret(&postgres.secret_name) };
+            daemon.mounts.push(Mount::secret(secret, POSTGRES_DIR));
+        }
+        if needs_etcd {
             let port = self.names.port(Port::EtcdClient);
             let urls: Vec<String> =
                 self.etcd.members.iter().map(|member| format!("https://{}:{port}", member.address)).collect();

@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use futures::future::join_all;
+use futures::future::{join_all, select_all};
 use millrace_core::ranges::Ranges;
 use millrace_protocol::{
     error::Error as MetadataError,
@@ -19,6 +19,7 @@ use tokio::time::timeout;
 use crate::{
     error::{Error, Result},
     fs::{Context, FileSystem, state::OpenFile},
+    session::{Part, Parts},
 };
 
 /// A file whose pages take longer to drop does not hold up the news of others.
@@ -122,19 +123,28 @@ impl FileSystem {
     }
 }
 
-/// Waits for one answer from the owner, and acts on it. Returns `None` once the file system is gone.
-async fn round(fs: &Weak<FileSystem>, heard: &mut u64) -> Option<Result<()>> {
-    let (session, files) = {
+/// Waits for one answer from a part's owner, and acts on it. Returns `None` once the part is no longer the mount's.
+async fn round(
+    fs: &Weak<FileSystem>,
+    parts: &Arc<Parts>,
+    part: &Part,
+    heard: &mut u64,
+) -> Option<Result<()>> {
+    let (session, mut files) = {
         let fs = fs.upgrade()?;
         if *fs.closed.lock().await {
             return None;
         }
         (fs.session().await, fs.cached_files())
     };
+    if session.as_ref().is_ok_and(|session| !Arc::ptr_eq(&session.parts(), parts)) {
+        return None;
+    }
+    files.retain(|file| parts.division.home(file.inode) == part.index);
     let follow = async {
         let session = session?;
         let call = Call::Follow { tenure: session.tenure, heard: *heard, files };
-        let Stale { serial, files } = session.call(&mut Context::default(), call).await?;
+        let Stale { serial, files } = session.call_part(&mut Context::default(), part, call).await?;
         if *heard != 0 && serial != heard.wrapping_add(1) {
             // A new owner takes the next list to be whole, so no more files may be opened under the last one's grants.
             session.forget_answers();
@@ -148,17 +158,38 @@ async fn round(fs: &Weak<FileSystem>, heard: &mut u64) -> Option<Result<()>> {
     Some(follow.await)
 }
 
-/// Follows other mounts' writes for as long as the mount lasts.
-pub(super) async fn run(fs: Weak<FileSystem>) {
+/// Follows other mounts' writes to the files of one part, for as long as that is one of the mount's. It returns false if
+/// the volume has gone.
+async fn follow_part(fs: &Weak<FileSystem>, parts: &Arc<Parts>, part: &Part) -> bool {
     let mut heard = 0;
-    while let Some(outcome) = round(&fs, &mut heard).await {
+    while let Some(outcome) = round(fs, parts, part, &mut heard).await {
         match outcome {
-            Ok(()) | Err(Error::Metadata(MetadataError::SessionEnded)) => {}
-            Err(Error::Metadata(MetadataError::NoSuchVolume)) => return,
+            Ok(()) | Err(Error::Metadata(MetadataError::SessionEnded | MetadataError::Divided(_))) => {}
+            Err(Error::Metadata(MetadataError::NoSuchVolume)) => return false,
             Err(error) => {
                 tracing::debug!(%error, "cannot follow other mounts' writes");
                 tokio::time::sleep(RETRY_INTERVAL).await;
             }
+        }
+    }
+    true
+}
+
+/// Follows other mounts' writes for as long as the mount lasts.
+pub(super) async fn run(weak: Weak<FileSystem>) {
+    while let Some(fs) = weak.upgrade() {
+        if *fs.closed.lock().await {
+            return;
+        }
+        let parts = fs.session.read().parts();
+        drop(fs);
+        let mut followers = Vec::new();
+        for part in &parts.all {
+            followers.push(Box::pin(follow_part(&weak, &parts, part)));
+        }
+        // They all end for the same reason, and the others may be waiting for owners that have gone.
+        if !select_all(followers).await.0 {
+            return;
         }
     }
 }

@@ -1,6 +1,9 @@
 //! The batches of small files that wait to be stored. [`crate::fs::bundles`] has the design.
 
-use std::sync::{Arc, Weak};
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, Weak},
+};
 
 use millrace_core::bundle;
 use millrace_protocol::{
@@ -65,8 +68,9 @@ fn has_room(gathered: &[Waiting], batch: &SmallBatch) -> bool {
 
 pub struct Lanes {
     free: Semaphore,
-    /// Weak, since the batches must go with the task that leads them.
-    latest: Mutex<Weak<Gathering>>,
+    /// For each part of the volume, since one part commits a bundle. Weak, since the batches must go with the task that
+    /// leads them.
+    latest: Mutex<BTreeMap<u8, Weak<Gathering>>>,
 }
 
 impl Lanes {
@@ -76,7 +80,10 @@ impl Lanes {
 
     /// Adds a batch to the latest gathering. If that has closed or is full, it returns a new one for the caller to lead.
     pub fn join(&self, waiting: Waiting) -> Option<Arc<Gathering>> {
+        let file = &waiting.batch.file;
+        let part = file.session.parts().division.home(file.inode);
         let mut latest = self.latest.lock();
+        let latest = latest.entry(part).or_default();
         if let Some(gathering) = latest.upgrade()
             && let mut gathered = gathering.0.lock()
             && has_room(&gathered, &waiting.batch)

@@ -73,6 +73,11 @@ impl Known {
         Some(found.map(|child| child.inode))
     }
 
+    /// What a name is known to lead to.
+    pub fn child(&self, parent: InodeId, name: &[u8]) -> Option<Child> {
+        self.directory(parent)?.find(name)?
+    }
+
     pub fn answer(&self, query: &Query) -> Option<Result<Reply>> {
         Some(match *query {
             Query::GetAttr(inode) => Ok((*self.attr(inode)?).into()),
@@ -229,6 +234,9 @@ impl Known {
                 self.bind(*parent, name, Some(attr.into()), grant);
                 self.set_attr(attr, grant);
                 self.set_parent(attr.id, *parent, grant);
+            }
+            (Query::Lookup { parent, name }, Ok(Reply::Child(child))) => {
+                self.bind(*parent, name, Some(*child), grant)
             }
             (Query::Lookup { parent, name }, Err(Error::Errno(libc::ENOENT))) => {
                 self.bind(*parent, name, None, grant)

@@ -23,7 +23,7 @@ use millrace_core::ids::InodeId;
 use millrace_protocol::{
     error::Result,
     inode::Attr,
-    metadata::{Grant, GranteeId, Query, Recall, Recalls, Reply, Response, Stamp},
+    metadata::{Child, Grant, GranteeId, Query, Recall, Recalls, Reply, Response, Stamp},
 };
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
@@ -117,6 +117,17 @@ impl Cache {
 
     pub fn attr(&self, inode: InodeId) -> Option<Attr> {
         self.term().and_then(|_| self.known.attr(inode).copied())
+    }
+
+    pub fn child(&self, parent: InodeId, name: &[u8]) -> Option<Child> {
+        self.term().and_then(|_| self.known.child(parent, name))
+    }
+
+    /// Forgets an inode that the session has changed through another part, and whatever answers are on their way.
+    pub fn forget_changed_elsewhere(&mut self, inode: InodeId, revoked: &mut Revoked) {
+        self.known.forget(inode, Stamp::default());
+        self.generation += 1;
+        self.promises.revoke_attr(inode, revoked);
     }
 
     /// Whether the start of a directory's listing is known, with attributes.

@@ -107,9 +107,9 @@ impl Promises {
     }
 
     /// Gives both of a rename's names the later of their promises, since the kernel moves a name with its time. No more
-    /// is promised of either until the answer.
-    pub fn begin_rename(&mut self, names: [DirectoryName<'_>; 2]) {
-        let keys = names.map(|at| (at.parent, Name::from(at.name)));
+    /// is promised of either until the answer. It returns when that promise runs out.
+    pub fn begin_rename(&mut self, names: &[DirectoryName<'_>]) -> Option<Instant> {
+        let keys = Vec::from_iter(names.iter().map(|at| (at.parent, Name::from(at.name))));
         let until = keys
             .iter()
             .filter_map(|key| self.names.get(key).filter(|promise| !promise.is_missing)?.until)
@@ -122,6 +122,7 @@ impl Promises {
                 promise.is_missing = false;
             }
         }
+        until
     }
 
     pub fn end_rename(&mut self, parent: InodeId, name: &[u8]) {

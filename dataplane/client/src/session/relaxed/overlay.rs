@@ -218,7 +218,7 @@ impl Overlay {
             | Query::ListXattrs(inode)
             | Query::TestLock { inode, .. }
             | Query::Kept(inode) => inode,
-            Query::Usage => return Source::Owner { after: last_change },
+            Query::Usage | Query::ListByName { .. } => return Source::Owner { after: last_change },
         };
         let Some(Inode { attr, changed_by }) = self.inodes.get(&id) else {
             return Source::Owner { after: 0 };

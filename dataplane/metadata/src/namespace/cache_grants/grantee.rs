@@ -8,12 +8,11 @@ use std::{
 use millrace_core::ids::{InodeId, SessionId};
 use millrace_protocol::{
     inode::Name,
-    metadata::{GranteeId, Recall, Recalls, Reply, Response, Stamp},
+    metadata::{Change, GranteeId, Recall, Recalls, Reply, Response, Stamp},
 };
 use millrace_telemetry::metrics::Counter;
 use tokio::{sync::oneshot, time::Instant};
 
-use super::Change;
 use crate::namespace::cache_term::TERM;
 
 /// A grantee that is this far behind is told to forget everything, which makes further recalls needless.

@@ -32,10 +32,7 @@ use std::{
 };
 
 use millrace_core::ids::{InodeId, SessionId, WriterId};
-use millrace_protocol::{
-    inode::Name,
-    metadata::{Binding, Grant, GranteeId, Response, Stamp, Tenure},
-};
+use millrace_protocol::metadata::{Binding, Change, Grant, GranteeId, Response, Stamp, Tenure};
 use tokio::{sync::oneshot, time::Instant};
 
 use self::grantee::Grantee;
@@ -48,18 +45,6 @@ const LEAST_SHARE: usize = 1024;
 const LINGER: Duration = Duration::from_secs(3);
 /// A grantee whose term ended this long ago is forgotten.
 const FORGOTTEN_AFTER: Duration = Duration::from_secs(120);
-
-/// An inode that a mutation changes, with the name that changes in it if it is a directory.
-pub struct Change {
-    pub inode: InodeId,
-    pub name: Option<Name>,
-}
-
-impl From<InodeId> for Change {
-    fn from(inode: InodeId) -> Self {
-        Self { inode, name: None }
-    }
-}
 
 /// Who has lately changed a contended inode, or is waiting to.
 struct LastChange {
@@ -88,12 +73,25 @@ pub struct CacheGrants {
     last_stamp: Stamp,
     /// When the grants that another server gave have run out.
     inherited: Option<Instant>,
+    /// The generation of the volume's division under which they were given.
+    generation: u32,
 }
 
 impl CacheGrants {
     /// Voids this server's grants, since another has had the volume, and makes mutations wait for that server's.
     pub fn inherit(&mut self) {
-        *self = Self { inherited: Some(Instant::now() + HONOURED), ..Self::default() };
+        *self = Self {
+            inherited: Some(Instant::now() + HONOURED),
+            generation: self.generation,
+            ..Self::default()
+        };
+    }
+
+    /// Does the same if the volume has been divided anew, since other parts may then have granted these inodes.
+    pub fn enter_generation(&mut self, generation: u32) {
+        if std::mem::replace(&mut self.generation, generation) != generation {
+            self.inherit();
+        }
     }
 
     pub fn is_empty(&mut self) -> bool {

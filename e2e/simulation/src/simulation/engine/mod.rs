@@ -6,7 +6,10 @@ use std::{ops::Range, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 use millrace_core::{blob::Blob, record};
-use millrace_engine::{Batch, Changes, EXPORT_PAGE, Engine, Key, Position, Value, Watch, Writes};
+use millrace_engine::{
+    Batch, Changes, EXPORT_PAGE, Engine, Key, Position, Value, Watch, Writes, keys,
+    movable::{self, Movable},
+};
 use millrace_metadata::catalog::trust::Witness;
 use millrace_protocol::{
     error::{Error, Result},
@@ -16,7 +19,7 @@ use tokio::{sync::mpsc, time::Instant};
 
 use self::watch::RemoteWatch;
 use super::{
-    store::{Store, kind},
+    store::{Side, Store, kind},
     world::{Bug, Checker, ENGINE_HOST, Process, World},
 };
 
@@ -39,7 +42,7 @@ fn count_bundles(world: &World, writes: &Writes) {
 }
 
 /// Applies a batch if its guards pass, with any planted bug, and checks that it commits no blob that was freed.
-fn commit(store: &mut Store, world: &World, batch: Batch) -> Result<bool> {
+fn commit(store: &mut Store, world: &World, batch: Batch, has_metadata: bool) -> Result<bool> {
     if batch.lease.is_some_and(|lease| !store.terms.contains_key(&lease.0)) {
         return Err(Error::Unavailable("the lease has ended".into()));
     }
@@ -50,7 +53,10 @@ fn commit(store: &mut Store, world: &World, batch: Batch) -> Result<bool> {
         return Ok(true);
     }
     let written: Vec<Key> = batch.writes.keys().cloned().collect();
-    let is_restoring = store.keys.contains_key(&b"restore"[..]);
+    // A restore or a move copies what was committed earlier.
+    let is_restoring = !has_metadata || store.keys.contains_key(&b"restore"[..]);
+    let is_of_later_part = |key: &Key| kind(key) == Some(b'n') && key.len() > 10;
+    *world.split_commits.lock() += u32::from(has_metadata && written.iter().any(is_of_later_part));
     if !is_restoring {
         count_bundles(world, &batch.writes);
     }
@@ -70,6 +76,7 @@ fn commit(store: &mut Store, world: &World, batch: Batch) -> Result<bool> {
             {
                 continue;
             }
+            (Some(b'i'), Some(Bug::DestinationsDropNames)) if !has_metadata && key[18] == b'd' => continue,
             // It hides the record in a copy's base.
             (Some(b'b'), _) if record::decode::<()>(&value).is_ok() => {}
             (None, Some(Bug::LogsAreAcknowledgedUnwritten)) if key[0] == b'K' => {
@@ -90,7 +97,8 @@ fn commit(store: &mut Store, world: &World, batch: Batch) -> Result<bool> {
             ),
             _ => {}
         }
-        if kind(&key) == Some(b'b')
+        if has_metadata
+            && kind(&key) == Some(b'b')
             && let Some(blob) = record::decode::<Option<Blob>>(&value).unwrap()
         {
             world.recorded.lock().insert(blob.id, blob);
@@ -104,23 +112,60 @@ fn commit(store: &mut Store, world: &World, batch: Batch) -> Result<bool> {
     Ok(true)
 }
 
-pub struct RemoteEngine(pub Arc<Process>);
+fn weight<'a>(entries: impl IntoIterator<Item = (&'a Key, Option<&'a Value>)>) -> u64 {
+    entries.into_iter().map(|(key, value)| (key.len() + value.map_or(0, Vec::len)) as u64).sum()
+}
+
+fn note_read(world: &World, writes: &Writes) {
+    world.traffic.lock().engine_bytes += weight(writes.iter().map(|(key, value)| (key, value.as_ref())));
+}
+
+/// A process's engine, as a cluster's daemon has it.
+pub fn connect(process: &Arc<Process>) -> Arc<dyn Engine> {
+    let side = |side| Arc::new(RemoteEngine(process.clone(), side)) as Arc<dyn Engine>;
+    let destination = process.world.moves_from.lock().map(|_| side(Side::Destination));
+    Arc::new(Movable::new(side(Side::Origin), destination))
+}
+
+#[derive(Clone)]
+struct RemoteEngine(Arc<Process>, Side);
 
 impl RemoteEngine {
     async fn call<T: Send + 'static>(
         &self,
         work: impl FnOnce(&mut Store, &World) -> Result<T> + Send + 'static,
     ) -> Result<T> {
+        self.exchange(|store, world, _| work(store, world)).await
+    }
+
+    /// `work` is told whether its store has the metadata.
+    async fn exchange<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&mut Store, &World, bool) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
         self.0.step().await;
         let world = self.0.world.clone();
         let host = self.0.host;
+        let side = self.1;
+        if side == Side::Destination && *world.moves_from.lock() > Some(Instant::now()) {
+            return Err(Error::Unavailable("the destination has not started".into()));
+        }
+        world.traffic.lock().engine_requests += 1;
         let deadline = Instant::now() + TIMEOUT;
         let exchange = tokio::spawn(async move {
             world.carry(host, ENGINE_HOST).await.then_some(())?;
             let outcome = {
-                let mut store = world.store.lock();
+                let has_metadata = world.store.lock().side == side;
+                let mut store = world.store_of(side);
                 store.expire();
-                work(&mut store, &world)
+                let outcome = work(&mut store, &world, has_metadata);
+                if has_metadata
+                    && store.keys.get(keys::MOVE_GATE).is_some_and(|gate| movable::says_moved(gate))
+                {
+                    world.note("the metadata has moved".into());
+                    std::mem::swap(&mut *store, &mut world.other_store.lock());
+                }
+                outcome
             };
             world.carry(ENGINE_HOST, host).await.then_some(outcome)
         });
@@ -137,29 +182,47 @@ impl RemoteEngine {
 #[async_trait]
 impl Engine for RemoteEngine {
     async fn get(&self, key: &[u8]) -> Result<Option<Value>> {
-        let key = key.to_vec();
-        self.call(move |store, _| Ok(store.keys.get(&key).cloned())).await
+        Ok(self.get_many(&[key.to_vec()]).await?.pop().flatten())
     }
 
     async fn get_many(&self, keys: &[Key]) -> Result<Vec<Option<Value>>> {
         let keys = keys.to_vec();
-        self.call(move |store, _| Ok(keys.iter().map(|key| store.keys.get(key).cloned()).collect())).await
+        self.call(move |store, world| {
+            note_read(world, &store.values_of(&keys));
+            Ok(keys.iter().map(|key| store.keys.get(key).cloned()).collect())
+        })
+        .await
     }
 
     async fn scan(&self, range: Range<Key>, limit: usize) -> Result<Vec<(Key, Value)>> {
-        if range.is_empty()
-            || (self.0.world.bug == Some(Bug::LeasesLookEnded) && kind(&range.start) == Some(b's'))
-        {
-            return Ok(Vec::new());
-        }
-        self.call(move |store, _| {
-            Ok(store.keys.range(range).take(limit).map(|(key, value)| (key.clone(), value.clone())).collect())
+        Ok(self.scan_many(&[(range, limit)]).await?.remove(0))
+    }
+
+    async fn scan_many(&self, scans: &[(Range<Key>, usize)]) -> Result<Vec<Vec<(Key, Value)>>> {
+        let scans = scans.to_vec();
+        self.call(move |store, world| {
+            let scan = |(range, limit): (Range<Key>, usize)| {
+                let is_of_sessions = kind(&range.start) == Some(b's') && limit > 1;
+                if range.is_empty() || (world.bug == Some(Bug::LeasesLookEnded) && is_of_sessions) {
+                    return Vec::new();
+                }
+                let asked = (range.start.len() + range.end.len()) as u64;
+                let found = store.keys.range(range).take(limit);
+                world.traffic.lock().engine_bytes +=
+                    asked + weight(found.clone().map(|(key, value)| (key, Some(value))));
+                found.map(|(key, value)| (key.clone(), value.clone())).collect()
+            };
+            Ok(scans.into_iter().map(scan).collect())
         })
         .await
     }
 
     async fn commit(&self, batch: Batch) -> Result<bool> {
-        self.call(move |store, world| commit(store, world, batch)).await
+        let entries = batch.writes.iter().chain(batch.guards.iter().map(|(key, value)| (key, value)));
+        let bytes = weight(entries.map(|(key, value)| (key, value.as_ref())));
+        self.0.world.traffic.lock().engine_bytes += bytes;
+        self.0.world.traffic.lock().engine_written_bytes += bytes;
+        self.exchange(move |store, world, has_metadata| commit(store, world, batch, has_metadata)).await
     }
 
     async fn grant(&self, ttl: Duration) -> Result<Lease> {
@@ -200,6 +263,7 @@ impl Engine for RemoteEngine {
                     .collect())
             })
             .await?;
+        self.0.world.traffic.lock().engine_bytes += weight(all.iter().map(|(key, value)| (key, Some(value))));
         for page in all.chunks(EXPORT_PAGE) {
             pages.send(page.to_vec()).await.map_err(|error| Error::Unavailable(error.to_string()))?;
         }
@@ -207,11 +271,13 @@ impl Engine for RemoteEngine {
     }
 
     async fn position(&self) -> Result<Position> {
-        self.call(|store, _| Ok(Position::numbered(0, store.history.len() as u64))).await
+        self.call(|store, _| Ok(Position::numbered(store.side as u64, store.history.len() as u64))).await
     }
 
     async fn changes(&self, after: &Position) -> Result<Option<Changes>> {
-        let after = after.revision_in(0).unwrap() as usize;
+        let Some(after) = after.revision_in(self.1 as u64).map(|revision| revision as usize) else {
+            return Ok(None);
+        };
         let changes = self
             .call(move |store, world| {
                 let Some(batches) = store.history.get(after..).filter(|_| after >= store.floor) else {
@@ -219,7 +285,11 @@ impl Engine for RemoteEngine {
                 };
                 let mut writes: Writes = batches.iter().flat_map(|(_, writes)| writes.clone()).collect();
                 writes.retain(|_, value| value.is_some() || world.bug != Some(Bug::ChangesLackDeletions));
-                Ok(Some(Changes { writes, until: Position::numbered(0, (after + batches.len()) as u64) }))
+                note_read(world, &writes);
+                Ok(Some(Changes {
+                    writes,
+                    until: Position::numbered(store.side as u64, (after + batches.len()) as u64),
+                }))
             })
             .await;
         // Earlier, it would hold up all freeing, which another checker sees first.
@@ -230,7 +300,7 @@ impl Engine for RemoteEngine {
     }
 
     fn watch(&self) -> Box<dyn Watch> {
-        Box::new(RemoteWatch::new(self.0.clone()))
+        Box::new(RemoteWatch::new(self.clone()))
     }
 
     async fn maintain(&self) -> Result<()> {

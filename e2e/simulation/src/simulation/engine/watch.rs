@@ -1,13 +1,13 @@
 //! The simulated engine's watch. A wake-up crosses the faulty network, and can be lost.
 
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
 use async_trait::async_trait;
 use millrace_engine::{Watch, Writes, keys};
 use millrace_protocol::error::{Error, Result};
 use tokio::time::{Instant, timeout_at};
 
-use super::RemoteEngine;
+use super::{RemoteEngine, note_read};
 use crate::simulation::world::{ENGINE_HOST, Process};
 
 /// How much of which store's news has been given out.
@@ -23,8 +23,8 @@ pub struct RemoteWatch {
 }
 
 impl RemoteWatch {
-    pub fn new(process: Arc<Process>) -> Self {
-        Self { engine: RemoteEngine(process), seen: None }
+    pub(super) fn new(engine: RemoteEngine) -> Self {
+        Self { engine, seen: None }
     }
 }
 
@@ -34,7 +34,7 @@ impl Watch for RemoteWatch {
         let Process { world, host, .. } = &*self.engine.0;
         loop {
             let (announcer, next_expiry) = {
-                let mut store = world.store.lock();
+                let mut store = world.store_of(self.engine.1);
                 store.expire();
                 if self.seen != Some(Seen { life: store.life, news: store.news.len() }) {
                     break;
@@ -56,7 +56,7 @@ impl Watch for RemoteWatch {
         let seen = self.seen;
         let (writes, reached) = self
             .engine
-            .call(move |store, _| {
+            .call(move |store, world| {
                 let writes = match seen {
                     Some(seen) if seen.life != store.life => {
                         return Err(Error::Unavailable("the watch ended".into()));
@@ -69,6 +69,7 @@ impl Watch for RemoteWatch {
                             .map(|(key, _)| key),
                     ),
                 };
+                note_read(world, &writes);
                 Ok((writes, Seen { life: store.life, news: store.news.len() }))
             })
             .await?;
