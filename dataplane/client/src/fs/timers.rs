@@ -1,11 +1,15 @@
 //! The timers of a mount. Each task ends when the mount is dropped.
 
-use std::{sync::Weak, time::Duration};
+use std::{
+    sync::{Arc, Weak},
+    time::Duration,
+};
 
-use futures::future::try_join_all;
+use futures::future::join_all;
 use millrace_core::ids::InodeId;
 use millrace_protocol::{error::Error as MetadataError, metadata::Call};
 use tokio::time::timeout;
+use tokio_util::task::AbortOnDropHandle;
 
 use super::{Context, FileSystem};
 use crate::{
@@ -17,9 +21,16 @@ const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(1);
 const PART_TIMEOUT: Duration = Duration::from_secs(2);
 const TICK: Duration = Duration::from_millis(200);
 
-/// Sends each part of the volume a heartbeat, and returns their nameless files. The first part keeps the session alive,
-/// and must not wait long for the others.
-async fn beat(session: &Session, released: Vec<InodeId>) -> Result<Vec<InodeId>> {
+/// What the volume's parts have answered to a heartbeat.
+struct Answers {
+    nameless: Vec<InodeId>,
+    /// Whether all have. If not, a release may still be on its way.
+    are_all_in: bool,
+}
+
+/// Sends each part of the volume a heartbeat. The first part keeps the session alive, and must not wait long for the
+/// others.
+async fn beat(session: &Session, released: Vec<InodeId>) -> Result<Answers> {
     let parts = session.parts();
     let mut calls = Vec::new();
     for part in &parts.all {
@@ -30,17 +41,21 @@ async fn beat(session: &Session, released: Vec<InodeId>) -> Result<Vec<InodeId>>
             let context = &mut Context::default();
             let answer = session.call_part::<Vec<InodeId>>(context, part, call);
             match part.index {
-                0 => answer.await,
-                _ => timeout(PART_TIMEOUT, answer).await.unwrap_or(Ok(Vec::new())),
+                0 => answer.await.map(Some),
+                _ => timeout(PART_TIMEOUT, answer).await.ok().transpose(),
             }
         });
     }
-    Ok(try_join_all(calls).await?.concat())
+    // A refusal by one part must not cut short the first part's heartbeat.
+    let answers = join_all(calls).await.into_iter().collect::<Result<Vec<_>>>()?;
+    let are_all_in = answers.iter().all(Option::is_some);
+    Ok(Answers { nameless: answers.into_iter().flatten().flatten().collect(), are_all_in })
 }
 
 /// Keeps the session alive, and tells the owner which nameless files this client does not have open.
 pub async fn send_heartbeats(fs: Weak<FileSystem>) {
     let mut released = Vec::new();
+    let mut chores: Option<AbortOnDropHandle<()>> = None;
     loop {
         if released.is_empty() {
             tokio::time::sleep(HEARTBEAT_INTERVAL).await;
@@ -48,20 +63,26 @@ pub async fn send_heartbeats(fs: Weak<FileSystem>) {
         let Some(fs) = fs.upgrade() else { return };
         let round = async {
             let session = fs.session().await?;
-            let nameless = beat(&session, std::mem::take(&mut released)).await?;
-            session.forget_nameless(&nameless);
+            let answers = beat(&session, std::mem::take(&mut released)).await?;
+            session.forget_nameless(&answers.nameless);
             session.tidy_cache();
-            fs.report_use().await?;
-            session.settle_doubts().await.map(|()| nameless)
+            if chores.as_ref().is_none_or(AbortOnDropHandle::is_finished) {
+                chores = Some(AbortOnDropHandle::new(tokio::spawn(do_chores(fs.clone(), session))));
+            }
+            Result::Ok(answers)
         };
         match round.await {
-            Ok(nameless) if nameless.is_empty() => fs.table.lock().releasing.clear(),
-            Ok(nameless) => {
-                if let Ok(_none_is_being_made) = timeout(TICK, fs.creating.write()).await {
+            Ok(Answers { nameless, are_all_in }) => {
+                if are_all_in && nameless.is_empty() {
+                    fs.table.lock().releasing.clear();
+                } else if let Ok(_none_is_being_made) = timeout(TICK, fs.creating.write()).await {
                     let mut table = fs.table.lock();
                     released =
                         nameless.into_iter().filter(|inode| !table.files.contains_key(inode)).collect();
-                    table.releasing = released.iter().copied().collect();
+                    if are_all_in {
+                        table.releasing.clear();
+                    }
+                    table.releasing.extend(&released);
                 }
             }
             Err(Error::Metadata(MetadataError::NoSuchVolume)) => return,
@@ -69,6 +90,13 @@ pub async fn send_heartbeats(fs: Weak<FileSystem>) {
             Err(_) if *fs.closed.lock().await => return,
             Err(error) => tracing::warn!(%error, "a heartbeat failed"),
         }
+    }
+}
+
+/// These can wait long for a part that is out of reach, so they run beside the heartbeats.
+async fn do_chores(fs: Arc<FileSystem>, session: Arc<Session>) {
+    if let Err(error) = fs.report_use().await.and(session.settle_doubts().await) {
+        tracing::debug!(%error, "a mount's chores are left for its next heartbeat");
     }
 }
 

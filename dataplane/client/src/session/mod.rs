@@ -205,11 +205,17 @@ impl Session {
         round_trips::count(&call);
         context.round_trips = context.round_trips.saturating_add(1);
         let sent = Instant::now();
-        let response = self.pool.metadata.exchange(&part.request(call)).await?;
+        let mut response = self.pool.metadata.exchange(&part.request(call)).await?;
         context.cache_until = Some(sent + Duration::from_millis(response.cache_ms));
         context.advice = response.advice;
         match &response.reply {
             Err(MetadataError::SessionEnded) => self.has_ended.store(true, Ordering::Relaxed),
+            Err(MetadataError::Divided(division))
+                if self.has_ended.load(Ordering::Relaxed)
+                    && division.generation < self.parts().division.generation =>
+            {
+                response.reply = Err(MetadataError::SessionEnded);
+            }
             Err(MetadataError::Divided(division)) if !self.adopt(division) => {
                 // Either this part was out of date already, or its owner has yet to notice that it is.
                 tokio::time::sleep(DIVISION_DELAY).await;

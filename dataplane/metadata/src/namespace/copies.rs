@@ -60,8 +60,8 @@ impl Namespace {
         if let Some(found) = self.find_copy(&request).await? {
             return Ok(Some(found));
         }
-        let totals = self.whole_totals().await?;
-        self.check_copyable(&request, totals.usage)?;
+        let usage = self.whole_totals().await?.usage;
+        self.check_copyable(&request, usage)?;
 
         if let Some((_, id)) = self.store.scan(keys::under(&self.keys.locally_owned()), 1).await?.pop() {
             self.note_copy_waiting();
@@ -76,6 +76,7 @@ impl Namespace {
         self.copies.awaiting_drains = None;
         self.store.commit().await?;
 
+        let totals = self.whole_totals().await?;
         let chain = self.store.layers.reload().await?;
         let mut batch = self.store.fenced();
         batch.guard(keys::lineage(self.volume.id), chain.own.value.clone());

@@ -325,7 +325,12 @@ impl Namespace {
         if !self.store.territory.is_home(inode) {
             self.forget_blob(blob);
         }
-        let Some((other, _)) = self.store.scan::<u64>(keys::under(&references), 1).await?.pop() else {
+        let mut others = self.store.scan::<u64>(keys::under(&references), 1).await?;
+        if others.is_empty() && self.store.territory.is_split() {
+            // Other parts can pass the blob on among themselves, which this one does not hear of.
+            others = self.store.scan_afresh(keys::under(&references), 1).await?;
+        }
+        let Some((other, _)) = others.pop() else {
             let record = self.blob(blob).await?;
             return self.give_up(record).await;
         };

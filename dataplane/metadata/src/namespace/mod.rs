@@ -62,7 +62,7 @@ mod wide;
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use millrace_core::{
-    ids::{InodeId, PoolId},
+    ids::{InodeId, PoolId, SessionId},
     pool_map::PoolMap,
     ranges::Ranges,
 };
@@ -184,9 +184,9 @@ impl Namespace {
         self.expire_sessions().await?;
         self.tend_delegation().await?;
 
-        self.collect_let_go().await?;
+        let is_collecting = self.let_go_due <= Instant::now() && self.collect_let_go().await?;
         let is_reaping = self.reap_orphans().await?;
-        Ok(self.advance_unfinished().await? || is_reaping)
+        Ok(self.advance_unfinished().await? || is_reaping || is_collecting)
     }
 
     pub fn pool(&self) -> PoolId {
@@ -195,6 +195,10 @@ impl Namespace {
 
     pub fn session_count(&self) -> usize {
         self.sessions.count()
+    }
+
+    pub fn has_session(&self, session: SessionId) -> bool {
+        self.sessions.is_live(session)
     }
 
     pub fn is_idle(&self) -> bool {

@@ -370,10 +370,10 @@ impl Namespace {
     }
 
     /// Gives up the blobs whose last files were in different parts, neither of which could know that it was the last.
-    /// Only the first part does this, so that no blob is given up twice.
-    pub(super) async fn collect_let_go(&mut self) -> Result<()> {
-        if self.store.territory.part > 0 || self.let_go_due > Instant::now() {
-            return Ok(());
+    /// Only the first part does this, so that no blob is given up twice. Returns whether there were any.
+    pub async fn collect_let_go(&mut self) -> Result<bool> {
+        if self.store.territory.part > 0 {
+            return Ok(false);
         }
         let notes =
             self.store.scan::<BlobId>(keys::under(&self.keys.kind(kind::LET_GO)), LET_GO_PER_ROUND).await?;
@@ -383,6 +383,7 @@ impl Namespace {
                 if self.store.territory.is_split() { LET_GO_INTERVAL } else { Duration::from_hours(24) };
             self.let_go_due = Instant::now() + rest;
         }
+        let has_any = !notes.is_empty();
         for (note, blob) in notes {
             self.forget_blob(blob);
             let is_unused =
@@ -394,7 +395,7 @@ impl Namespace {
             self.store.delete(note);
             self.store.keep().await?;
         }
-        Ok(())
+        Ok(has_any)
     }
 
     /// Stops knowing a blob's record and references, which other parts may have written.

@@ -39,10 +39,21 @@ struct Borrowing {
 }
 
 impl Rounds<'_> {
-    /// Has the volume merged if this is the first part of one that split by itself, and returns whether it will be.
-    pub fn merge_idle_volume(&mut self) -> bool {
+    /// Whether an idle owner can stop. The first part collects what the others have let go, so they wake it as they stop.
+    pub async fn may_retire(&mut self) -> Result<bool> {
+        if self.owner.part > 0 {
+            let nothing = LoanStep::Return { written: Vec::new(), is_redivided: false };
+            tokio::spawn(self.ask::<()>(0, LoanId(0), nothing));
+            return Ok(true);
+        }
+        let is_split = self.namespace.store.territory.is_split();
+        Ok(!(is_split && (self.namespace.collect_let_go().await? || self.merge_idle_volume())))
+    }
+
+    /// Has the volume merged if it split by itself, and returns whether it will be.
+    fn merge_idle_volume(&mut self) -> bool {
         let division = &self.namespace.store.territory.division;
-        let will_merge = self.owner.part == 0 && division.is_split() && !division.is_chosen;
+        let will_merge = !division.is_chosen;
         if will_merge {
             let merge = Redivision { parts: 1, widen: Vec::new(), replaces: Some(division.generation) };
             self.loans.add_crossing(Job {

@@ -117,7 +117,7 @@ impl<'a> Rounds<'a> {
 
             let is_quiet =
                 !self.is_housekeeping_due && self.arrived.is_empty() && self.loans.next_due().is_none();
-            if is_quiet && self.namespace.is_idle() && !self.merge_idle_volume() {
+            if is_quiet && self.namespace.is_idle() && self.may_retire().await? {
                 break;
             }
         }
@@ -216,6 +216,13 @@ impl<'a> Rounds<'a> {
             None => !division.is_split() || job.call.is_for_whole_volume(),
         };
         if !is_current {
+            // A restore can bring back an earlier division, which no session adopts.
+            if let Call::Heartbeat { tenure, .. } = job.call
+                && *part == 0
+                && !self.namespace.has_session(tenure.session)
+            {
+                return Err(Error::SessionEnded);
+            }
             return Err(Error::Divided(Box::new(division.clone())));
         }
         if division.is_split() && division.part_of(&job.call).is_some_and(|wanted| wanted != *part) {

@@ -11,6 +11,7 @@ use millrace_core::ids::{InodeId, VolumeId};
 use millrace_engine::Engine;
 use millrace_protocol::{
     error::{Error as MetadataError, Result as MetadataResult},
+    metadata::Changes,
     volume::{VolumeCopy, VolumeSpec},
 };
 use millrace_simulation::{
@@ -216,4 +217,23 @@ async fn clones_of_clones_go_on_for_ever() {
     for depth in 0..24 {
         assert_eq!(last.load(&depth.to_string()).await.unwrap(), b"bytes");
     }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_copy_is_not_charged_for_what_an_unfinished_edit_frees() {
+    let bed = Bed::new(3, "2+1", None).await;
+    let client = bed.client("a").await;
+    let inode = client.create("f").await.unwrap().id;
+    let handle = client.open("f").await.unwrap();
+    for piece in (0..700).rev() {
+        client.write(handle, piece * 40, &[7; 10]).await.unwrap();
+    }
+    client.0.release(handle).await.unwrap();
+
+    let spec =
+        VolumeSpec { name: "copy".into(), ..bed.catalog.volume(bed.volume).await.unwrap().volume.spec };
+    let pool = bed.pool(Duration::from_secs(60)).await;
+    client.0.set_attr(&mut cx(), inode, None, Changes { size: Some(5), ..Changes::default() }).await.unwrap();
+    let request = VolumeCopy { spec, quota_bytes: None, is_snapshot: false };
+    assert_eq!(pool.metadata.copy_volume(bed.volume, request).await.unwrap().usage.stored_bytes, 5);
 }

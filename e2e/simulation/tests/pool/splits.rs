@@ -3,7 +3,9 @@
 use std::{collections::BTreeSet, time::Duration};
 
 use futures::future::join_all;
+use millrace_client::fs::HandleOffset;
 use millrace_core::ids::InodeId;
+use millrace_engine::{Batch, Engine, Writes, keys::under};
 use millrace_protocol::{
     division::Division,
     error::Error,
@@ -225,4 +227,73 @@ async fn a_volume_has_up_to_64_parts() {
     client.save("f", b"bytes").await.unwrap();
     assert!(matches!(divide(&bed, 65).await, Err(Error::Invalid(why)) if why.contains("1 to 64 parts")));
     assert_eq!(bed.client("b").await.load("f").await.unwrap(), b"bytes");
+}
+
+async fn copy(client: &Client, from: &str, to: &str) {
+    let [from, to] = [client.open(from).await.unwrap(), client.open(to).await.unwrap()];
+    let at_start = |handle| HandleOffset { handle, offset: 0 };
+    client.0.copy(&mut cx(), at_start(from), at_start(to), 1 << 20).await.unwrap();
+    for handle in [from, to] {
+        client.0.release(handle).await.unwrap();
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_blob_that_other_parts_have_passed_on_outlives_the_files_of_its_first_part() {
+    let bed = Bed::new(3, "2+1", None).await;
+    let client = bed.client("a").await;
+    let division = divide(&bed, 3).await.unwrap();
+    let in_part = |part, count| {
+        let names = (0..).map(|number: u32| number.to_string());
+        Vec::from_iter(
+            names.filter(|name| division.part_of_name(InodeId::ROOT, name.as_bytes()) == part).take(count),
+        )
+    };
+    let [between, first, last] = [in_part(0, 1), in_part(1, 60), in_part(2, 1)];
+    let bytes = random_bytes(1, 300_000);
+    client.save(&first[0], &bytes).await.unwrap();
+    for name in first[1..].iter().chain(&between) {
+        client.create(name).await.unwrap();
+        copy(&client, &first[0], name).await;
+    }
+    client.create(&last[0]).await.unwrap();
+    copy(&client, &between[0], &last[0]).await;
+
+    for (names, inodes) in [(&between, 62), (&first, 2)] {
+        for name in names {
+            client.remove(name).await.unwrap();
+        }
+        let usage = async || bed.catalog.volume(bed.volume).await.unwrap().usage;
+        eventually("the files are reaped", async || usage().await.inodes == inodes).await;
+    }
+    assert!(bed.client("b").await.load(&last[0]).await.unwrap() == bytes);
+    client.remove(&last[0]).await.unwrap();
+    bed.expect_no_shards().await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_mount_does_not_hang_when_an_earlier_division_comes_back_without_its_session() {
+    let mut bed = Bed::new(3, "2+1", None).await;
+    let keys_of_volume = async |bed: &Bed| {
+        let ranges = [b"O", b"V", b"v"].map(|prefix| (under(prefix), 1000));
+        bed.engine.scan_many(&ranges).await.unwrap().concat()
+    };
+    let earlier = keys_of_volume(&bed).await;
+    let client = bed.client("a").await;
+    divide(&bed, 3).await.unwrap();
+    client.create("f").await.unwrap();
+
+    for node in 0..3 {
+        bed.nodes[node].take().unwrap().stop().await;
+    }
+    let mut writes: Writes = keys_of_volume(&bed).await.into_iter().map(|(key, _)| (key, None)).collect();
+    writes.extend(earlier.into_iter().map(|(key, value)| (key, Some(value))));
+    assert!(bed.engine.commit(Batch { writes, ..Batch::default() }).await.unwrap());
+    for node in 0..3 {
+        bed.start(node).await;
+    }
+    let is_gone = async || client.stat("f").await.is_err_and(|error| error.errno() == libc::ENOENT);
+    tokio::time::timeout(Duration::from_secs(60), eventually("the mount sees the old names", is_gone))
+        .await
+        .unwrap();
 }

@@ -23,7 +23,8 @@ use crate::{
 
 const NODES: usize = 8;
 const MOUNTS: usize = 32;
-const CALLS_IN_FLIGHT: usize = 8;
+/// Enough that eight servers never wait for work.
+const CALLS_IN_FLIGHT: usize = 32;
 
 /// A second's operations.
 #[derive(Debug)]
