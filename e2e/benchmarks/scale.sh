@@ -31,7 +31,7 @@ await() { timeout 120 bash -c "until $1; do sleep 0.2; done" 2>/dev/null || die 
 
 keys=run/keys seed=127.0.0.1:7401
 in_etcd=--etcd=https://127.0.0.1:2379 in_postgres=--postgres=run/postgres
-measure() { "$scale" $keys --seed "$seed" "$@"; }
+measure() { "$scale" "$keys" --seed "$seed" "$@"; }
 size_of() { echo "the engine's files take $(du -sm "$1" | cut -f1) MiB"; }
 
 start_etcd() {

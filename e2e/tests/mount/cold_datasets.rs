@@ -40,8 +40,13 @@ fn a_listing_saves_the_lookups_and_nothing_is_asked_twice() {
     let lookups = requests(&["\"lookup\""]);
     assert!((2..10).contains(&lookups) && requests(&["\"read\""]) == 200, "{lookups}");
 
-    let before = requests(&[]);
-    pool.sh(work);
-    assert_eq!(requests(&[]), before);
+    // The kernel sends its releases after the program has ended, so one may be counted in the next round.
+    let is_free = |_| {
+        let before = requests(&[]);
+        pool.sh(work);
+        requests(&[]) == before
+    };
+    assert!((0..3).any(is_free));
+    assert_eq!(requests(&["\"read\""]), 200);
     node.unpublish("pod");
 }

@@ -15,7 +15,7 @@ fn json(pool: &Pool, arguments: &str) -> Value {
 fn lists_and_stripes_follow_the_pool() {
     let pool = Pool::new(&["--data-tls"]);
     let other = Pool::new(&[]);
-    pool.sh("mkdir a/d; head -c 9M /dev/urandom > a/d/f; $MILLRACE dataset stage --state state -f $REPOSITORY/examples/local-dataset.yaml");
+    pool.sh("mkdir a/d; dd if=/dev/urandom of=a/d/f bs=1M count=9 iflag=fullblock status=none; $MILLRACE dataset stage --state state -f $REPOSITORY/examples/local-dataset.yaml");
     let layout = json(&pool, "stripe a/d/f");
     let sum = |field: &str| {
         layout["drives"].as_array().unwrap().iter().map(|drive| drive[field].as_u64().unwrap()).sum::<u64>()

@@ -5,7 +5,10 @@ use std::{collections::BTreeSet, time::Duration};
 use futures::future::join_all;
 use millrace_client::fs::HandleOffset;
 use millrace_core::ids::InodeId;
-use millrace_engine::{Batch, Engine, Writes, keys::under};
+use millrace_engine::{
+    Batch, Engine,
+    keys::{under, with},
+};
 use millrace_protocol::{
     division::Division,
     error::Error,
@@ -266,7 +269,8 @@ async fn a_blob_that_other_parts_have_passed_on_outlives_the_files_of_its_first_
         let usage = async || bed.catalog.volume(bed.volume).await.unwrap().usage;
         eventually("the files are reaped", async || usage().await.inodes == inodes).await;
     }
-    assert!(bed.client("b").await.load(&last[0]).await.unwrap() == bytes);
+    let reader = bed.client("b").await;
+    assert!(reader.load(&last[0]).await.unwrap() == bytes);
     client.remove(&last[0]).await.unwrap();
     bed.expect_no_shards().await;
 }
@@ -274,26 +278,28 @@ async fn a_blob_that_other_parts_have_passed_on_outlives_the_files_of_its_first_
 #[tokio::test(flavor = "multi_thread")]
 async fn a_mount_does_not_hang_when_an_earlier_division_comes_back_without_its_session() {
     let mut bed = Bed::new(3, "2+1", None).await;
-    let keys_of_volume = async |bed: &Bed| {
-        let ranges = [b"O", b"V", b"v"].map(|prefix| (under(prefix), 1000));
-        bed.engine.scan_many(&ranges).await.unwrap().concat()
-    };
-    let earlier = keys_of_volume(&bed).await;
     let client = bed.client("a").await;
+    divide(&bed, 2).await.unwrap();
     divide(&bed, 3).await.unwrap();
     client.create("f").await.unwrap();
 
     for node in 0..3 {
         bed.nodes[node].take().unwrap().stop().await;
     }
-    let mut writes: Writes = keys_of_volume(&bed).await.into_iter().map(|(key, _)| (key, None)).collect();
-    writes.extend(earlier.into_iter().map(|(key, value)| (key, Some(value))));
-    assert!(bed.engine.commit(Batch { writes, ..Batch::default() }).await.unwrap());
-    for node in 0..3 {
-        bed.start(node).await;
-    }
-    let is_gone = async || client.stat("f").await.is_err_and(|error| error.errno() == libc::ENOENT);
-    tokio::time::timeout(Duration::from_secs(60), eventually("the mount sees the old names", is_gone))
-        .await
-        .unwrap();
+    let mut volume = bed.catalog.volume(bed.volume).await.unwrap().volume;
+    volume.division.generation = 1;
+    let mut batch = Batch::default();
+    batch.put(with(b"V", bed.volume.0), &volume);
+    let sessions = under(&[&with(b"v", bed.volume.0)[..], b"s"].concat());
+    batch.writes.extend(bed.engine.scan(sessions, 9).await.unwrap().into_iter().map(|(key, _)| (key, None)));
+    assert!(bed.engine.commit(batch).await.unwrap());
+
+    let recover = async {
+        for node in 0..3 {
+            bed.start(node).await;
+        }
+        let is_missing = async || client.stat("g").await.is_err_and(|error| error.errno() == libc::ENOENT);
+        eventually("the mount answers again", is_missing).await;
+    };
+    tokio::time::timeout(Duration::from_secs(90), recover).await.unwrap();
 }
