@@ -112,6 +112,8 @@ roll_back() {
         drive_files >"$WORK/drives.before"
         grep -q /shards/ "$WORK/drives.before" || die "found no shard on the drives"
         system delete quota no-pods >/dev/null
+        # The DaemonSet controller would otherwise back off for minutes after its refusals.
+        system annotate daemonsets --all --overwrite "unblocked=$component" >/dev/null
 
         if [[ $component == etcd ]]; then
             eventually "the release's etcd serves or refuses" serves_or_refuses etcd downgrade

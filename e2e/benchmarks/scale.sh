@@ -53,7 +53,7 @@ start_storage() {
     done
     start "$millrace" storage "${@:2}" "${drives[@]}" --node one --keys $keys --domain-per-drive --mount-root run \
         --data-address 127.0.0.1:7400 --metadata-address "$seed" --metrics-address 127.0.0.1:7402
-    await 'echo >/dev/tcp/127.0.0.1/7401 && sleep 2'
+    await 'curl --silent --fail http://127.0.0.1:7402/readyz >/dev/null && sleep 2'
 }
 
 stop_storage() {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use millrace_simulation::simulation::scale::{self, Figures, Phase, servers};
+use millrace_simulation::simulation::scale::{self, Figure, Phase, servers};
 
 const DRIVE_BYTES: f64 = 30e12;
 /// What a rebuild may take of one drive, and of its node's link.
@@ -21,6 +21,25 @@ fn print_phase(name: &str, Phase { traffic, took }: Phase) {
     );
 }
 
+fn print_figure(figure: Figure) {
+    match figure {
+        Figure::Idle(phase) => print_phase("idle", phase),
+        Figure::Burst(phase) => print_phase("burst", phase),
+        Figure::Restart(phase) => print_phase("restart", phase),
+        Figure::Rebuild(phase, duties) => {
+            print_phase("rebuild", phase);
+            let time = duties.time(DRIVE_BYTES, REBUILD_BYTES_PER_SECOND);
+            println!(
+                "  {} drives rebuild 30 TB in {} min; the chance of loss is {:.0e} a year, and {:.1}% if three fail at once",
+                duties.helpers,
+                time.as_secs() / 60,
+                duties.yearly_loss(REBUILD_DELAY + time, YEARLY_FAILURES),
+                100.0 * duties.loss_at_once(),
+            );
+        }
+    }
+}
+
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     let [one, eight] = [1, 8].map(|parts| servers::measure(parts, 40_000, Duration::from_micros(200)));
     println!(
@@ -31,20 +50,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
 
     for argument in std::env::args().skip(1) {
         let nodes = argument.parse()?;
-        let Figures { idle, burst, restart, rebuild, duties } =
-            scale::measure(nodes, 10 * nodes, "8+2".parse()?);
         println!("{nodes} nodes and {} mounts", 10 * nodes);
-        for (name, phase) in [("idle", idle), ("burst", burst), ("restart", restart), ("rebuild", rebuild)] {
-            print_phase(name, phase);
-        }
-        let time = duties.time(DRIVE_BYTES, REBUILD_BYTES_PER_SECOND);
-        println!(
-            "  {} drives rebuild 30 TB in {} min; the chance of loss is {:.0e} a year, and {:.1}% if three fail at once",
-            duties.helpers,
-            time.as_secs() / 60,
-            duties.yearly_loss(REBUILD_DELAY + time, YEARLY_FAILURES),
-            100.0 * duties.loss_at_once(),
-        );
+        scale::measure(nodes, 10 * nodes, "8+2".parse()?, print_figure);
     }
     Ok(())
 }

@@ -61,7 +61,15 @@ fn the_runs_split_their_volumes_and_move_their_metadata() {
 
 #[test]
 fn mounts_cost_an_idle_engine_nothing_and_nodes_cost_it_alike() {
-    let idle = |nodes, mounts| scale::measure(nodes, mounts, "2+1".parse().unwrap()).idle.traffic;
+    let idle = |nodes, mounts| {
+        let traffic = std::cell::Cell::new(None);
+        scale::measure(nodes, mounts, "2+1".parse().unwrap(), |figure| {
+            if let scale::Figure::Idle(phase) = figure {
+                traffic.set(Some(phase.traffic));
+            }
+        });
+        traffic.get().unwrap()
+    };
     let [small, many_mounts, many_nodes] = [idle(8, 8), idle(8, 80), idle(32, 8)];
     let printed = format!("{small:?}, {many_mounts:?}, {many_nodes:?}");
     assert!(many_mounts.engine_requests < small.engine_requests * 11 / 10, "{printed}");

@@ -37,15 +37,15 @@ pub struct Phase {
     pub took: Duration,
 }
 
-pub struct Figures {
-    pub idle: Phase,
+/// What a run reports, in this order.
+pub enum Figure {
+    Idle(Phase),
     /// Every mount saves one file, at once.
-    pub burst: Phase,
+    Burst(Phase),
+    /// From a drive's death until the pool is whole again.
+    Rebuild(Phase, rebuild::Duties),
     /// Up to 256 nodes crash and start again, at once.
-    pub restart: Phase,
-    /// From when a drive is given up until the pool is whole again.
-    pub rebuild: Phase,
-    pub duties: rebuild::Duties,
+    Restart(Phase),
 }
 
 async fn start(world: &Arc<World>, nodes: usize, protection: Protection, timing: Timing) -> Cluster {
@@ -99,27 +99,25 @@ async fn until_whole(cluster: &Cluster, is_wanted: impl Fn(&PoolMap) -> bool) {
     }
 }
 
-async fn scenario(world: Arc<World>, nodes: usize, mounts: usize, protection: Protection) -> Figures {
+async fn scenario(
+    world: Arc<World>,
+    nodes: usize,
+    mounts: usize,
+    protection: Protection,
+    report: impl Fn(Figure),
+) {
     let timing = Timing { rebuild_delay: REBUILD_DELAY, ..Timing::default() };
     let mut cluster = start(&world, nodes, protection, timing).await;
     let clients = mount_many(&world, mounts, |number| number.to_string()).await;
     sleep(QUIETING).await;
-    let idle = phase(&world, sleep(IDLE)).await;
+    report(Figure::Idle(phase(&world, sleep(IDLE)).await));
 
-    let bytes = random_bytes(1, 2 * usize::from(protection.data()) * CELL_BYTES as usize);
+    let bytes = random_bytes(1, usize::from(protection.data()) * CELL_BYTES as usize);
     let save =
         async |(number, client): (usize, &Client)| client.save(&number.to_string(), &bytes).await.unwrap();
     let burst = phase(&world, async { drop(join_all(clients.iter().enumerate().map(save)).await) }).await;
+    report(Figure::Burst(burst));
     sleep(QUIETING).await;
-
-    let restart = phase(&world, async {
-        for node in 0..nodes.min(256) {
-            cluster.crash(node, false, Instant::now() + Duration::from_secs(10));
-        }
-        sleep(Duration::from_secs(10) + QUIETING).await;
-        until_whole(&cluster, |_| true).await;
-    })
-    .await;
 
     let before = world.store.lock().map();
     let disk = cluster.disks.last().unwrap();
@@ -129,13 +127,25 @@ async fn scenario(world: Arc<World>, nodes: usize, mounts: usize, protection: Pr
     let rebuild = phase(&world, until_whole(&cluster, is_replaced)).await;
     let duties = rebuild::Duties::between(&before, &world.store.lock().map(), lost, protection);
 
+    report(Figure::Rebuild(rebuild, duties));
+
+    let restart = phase(&world, async {
+        for node in 0..256.min(nodes - 1) {
+            cluster.crash(node, false, Instant::now() + Duration::from_secs(10));
+        }
+        sleep(Duration::from_secs(10) + QUIETING).await;
+        until_whole(&cluster, |_| true).await;
+    })
+    .await;
+    report(Figure::Restart(restart));
+
     for number in (0..mounts).step_by(mounts.div_ceil(100)) {
         assert!(clients[0].load(&number.to_string()).await.unwrap() == bytes, "file {number}");
     }
-    Figures { idle, burst, restart, rebuild, duties }
 }
 
-pub fn measure(nodes: usize, mounts: usize, protection: Protection) -> Figures {
-    let (world, figures) = simulate(1, None, async |world| scenario(world, nodes, mounts, protection).await);
-    figures.unwrap_or_else(|| panic!("{:?}", world.violation.lock()))
+pub fn measure(nodes: usize, mounts: usize, protection: Protection, report: impl Fn(Figure)) {
+    let (world, ended) =
+        simulate(1, None, async |world| scenario(world, nodes, mounts, protection, report).await);
+    assert!(ended.is_some(), "{:?}", world.violation.lock());
 }
