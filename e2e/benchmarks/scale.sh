@@ -62,6 +62,14 @@ stop_storage() {
     processes=("${processes[@]:1}")
 }
 
+# fill ENGINE_FILES COUNT...: grows the volume, notes in `before` what it then is, and stops the storage daemon.
+fill() {
+    measure files --pid "${processes[0]}" "${@:2}"
+    size_of "$1"
+    before=$(measure describe)
+    stop_storage
+}
+
 stage_embedded() {
     start "$millrace" local --state run/pool --mount run/mount
     await 'mountpoint -q run/mount'
@@ -73,14 +81,11 @@ stage_embedded() {
 }
 
 stage_etcd() {
+    local before began
     start_etcd
     start_storage 6 $in_etcd
-    measure files --pid "${processes[0]}" "${files[@]}"
-    size_of run/etcd/member/snap
+    fill run/etcd/member/snap "${files[@]}"
 
-    local before began
-    before=$(measure describe)
-    stop_storage
     start_postgres
     began=$SECONDS
     start_storage 6 $in_etcd $in_postgres
@@ -93,14 +98,11 @@ stage_etcd() {
 }
 
 stage_postgres() {
+    local before began
     start_postgres
     start_storage 6 $in_postgres
-    measure files --pid "${processes[0]}" "${postgres_files[@]}"
-    size_of run/postgres/data/base
+    fill run/postgres/data/base "${postgres_files[@]}"
 
-    local before began
-    before=$(measure describe)
-    stop_storage
     "$(dirname "$(realpath "$(command -v initdb)")")/psql" -q "$(<run/postgres/uri)" -c 'DROP SCHEMA millrace CASCADE' 2>>log
     start_storage 6 $in_postgres
     began=$SECONDS

@@ -12,7 +12,7 @@ use millrace_core::{
 };
 use millrace_protocol::{
     inode::{Attr, Extent},
-    metadata::{Call, Commit, Mutation, Opened, Piece, Request, Ticket, Written},
+    metadata::{Call, Commit, Mutation, Piece, Request, Ticket, Written},
     volume::Volume,
 };
 
@@ -50,8 +50,7 @@ pub async fn fill(fs: &FileSystem, pool: &PoolClient, petabytes: f64) -> Result<
     let volume = volume(pool).await?;
     let view = pool.refresh().await?;
     let call = |call| Request::Namespace(volume.id, call);
-    let opened: Box<Opened> =
-        pool.metadata.call(call(Call::Open { client: "blobs".into(), resume: false })).await?;
+    let opened = pool.metadata.open_session(volume.id, "blobs", false).await?;
     let tenure = opened.tenure;
 
     let files = (petabytes * 1e15 / (BLOBS_PER_FILE * BLOB_BYTES) as f64).ceil() as u64;

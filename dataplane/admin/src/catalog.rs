@@ -84,7 +84,8 @@ impl MetadataClient {
 impl MetadataClient {
     /// Opens a session named `client`. An earlier one of that name is resumed if `resume` is set, and otherwise ended.
     pub async fn open_session(&self, volume: VolumeId, client: &str, resume: bool) -> Result<Box<Opened>> {
-        self.call(Request::Namespace(volume, Call::Open { client: client.into(), resume })).await
+        let open = Call::Open { client: client.into(), resume, nonce: fastrand::u64(1..) };
+        self.call(Request::Namespace(volume, open)).await
     }
 
     /// Reads part of an archived blob's object through a storage node. The caller verifies its frames.

@@ -23,7 +23,7 @@ use parking_lot::Mutex;
 
 use crate::{
     backoff::Backoff,
-    following::{NewsSource, Replica},
+    following::{LocalPicture, NewsSource, Replica},
 };
 
 /// How long one server gets to answer, before another is tried.
@@ -82,6 +82,7 @@ pub struct MetadataClient {
     seed: Mutex<Seed>,
     routes: Mutex<Routes>,
     replicas: Mutex<HashMap<Scope, Arc<Replica>>>,
+    local: Option<Arc<dyn LocalPicture>>,
     /// How long a call keeps trying.
     pub io_timeout: Duration,
 }
@@ -104,8 +105,14 @@ impl MetadataClient {
             seed: Mutex::new(seed),
             routes: Mutex::default(),
             replicas: Mutex::default(),
+            local: None,
             io_timeout,
         }
+    }
+
+    /// Has the client take its views from a picture in this process. It then does not wait for a change.
+    pub fn with_local(self, picture: Arc<dyn LocalPicture>) -> Self {
+        Self { local: Some(picture), ..self }
     }
 
     /// Sends any request, and expects a reply of type `T`. Prefer the typed methods, which know the type.
@@ -120,7 +127,11 @@ impl MetadataClient {
 
     /// The pool once `wait` is over. The servers are learned from it.
     pub async fn view_after(&self, wait: Wait) -> Result<Arc<PoolView>> {
-        let view = self.follow(Scope::Pool, wait, Picture::view).await?;
+        let view = match (&self.local, wait) {
+            (Some(local), Wait::UntilCurrent) => local.make_current().await.and_then(|()| local.view())?,
+            (Some(local), Wait::ForChange) => local.view()?,
+            (None, _) => self.follow(Scope::Pool, wait, Picture::view).await?,
+        };
         self.routes.lock().servers = view.nodes.iter().map(|node| node.metadata).collect();
         Ok(view)
     }
@@ -132,7 +143,10 @@ impl MetadataClient {
 
     /// The latest view that any call has fetched.
     pub fn known_view(&self) -> Result<Arc<PoolView>> {
-        self.replicas.lock().entry(Scope::Pool).or_default().picture.lock().view()
+        match &self.local {
+            Some(local) => local.view(),
+            None => self.replicas.lock().entry(Scope::Pool).or_default().picture.lock().view(),
+        }
     }
 
     /// Brings this client's picture of a scope up to date, and looks at it.

@@ -1,10 +1,12 @@
 //! Keeping a picture of the pool in step with a metadata server's, by asking only for what has changed.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
+use async_trait::async_trait;
 use millrace_protocol::{
     error::{Error, Result},
-    picture::{Cursor, Extent, News, Picture, Question, Update, Wait},
+    picture::{Cursor, Extent, Head, News, Picture, Question, Update, Wait},
+    view::PoolView,
 };
 use parking_lot::Mutex;
 use tokio::time::{Instant, timeout};
@@ -14,34 +16,50 @@ pub trait NewsSource: Sync {
     fn ask(&self, question: Question) -> impl Future<Output = Result<News>> + Send;
 }
 
+/// A picture of the pool that this process keeps anyway, and that its client therefore need not copy.
+#[async_trait]
+pub trait LocalPicture: Send + Sync {
+    /// Returns once the picture has all that the engine had when this was called.
+    async fn make_current(&self) -> Result<()>;
+
+    fn view(&self) -> Result<Arc<PoolView>>;
+}
+
 /// How many times a fetch starts over before it gives up, when the server changes or forgets between pages.
 const ATTEMPTS: usize = 4;
 
-/// Fetches what takes a picture from `after` to a state of the server's, and returns that state's cursor with it.
-pub async fn fetch(source: &impl NewsSource, after: Option<Cursor>, wait: Wait) -> Result<(Update, Cursor)> {
+/// Fetches what takes a picture from `after` to a state of the server's, and returns that state's cursor with it. `map`
+/// is the picture's sound head.
+pub async fn fetch(
+    source: &impl NewsSource,
+    after: Option<Cursor>,
+    map: Option<Head>,
+    wait: Wait,
+) -> Result<(Update, Cursor)> {
     let mut update = Update::default();
-    let mut news = source.ask(Question::Since(after, wait)).await?;
+    let mut news = source.ask(Question::Since { after, wait, map }).await?;
     for _ in 0..ATTEMPTS {
         let cursor = news.cursor;
-        let mut next = match take_in(&mut update, news, true) {
-            Extent::Changes | Extent::Page { next: None } => return Ok((update, cursor)),
-            Extent::Page { next } => next,
+        let Extent::Page { next: mut next @ Some(_), has_map } = take_in(&mut update, news, true) else {
+            return Ok((update, cursor));
         };
         let mut is_one_source = true;
-        while let Some(from) = next {
-            let page = source.ask(Question::From(from)).await?;
+        while let Some(key) = next {
+            let page = source.ask(Question::From { key, has_map }).await?;
             is_one_source &= page.cursor.source == cursor.source;
-            next = if let Extent::Page { next } = take_in(&mut update, page, false) { next } else { None };
+            next =
+                if let Extent::Page { next, .. } = take_in(&mut update, page, false) { next } else { None };
         }
-        news = source.ask(Question::Since(is_one_source.then_some(cursor), Wait::UntilCurrent)).await?;
+        let after = is_one_source.then_some(cursor);
+        news = source.ask(Question::Since { after, wait: Wait::UntilCurrent, map }).await?;
     }
     Err(Error::Unavailable("the pool changes faster than it can be read".into()))
 }
 
 /// Adds news to an update. A page that `is_first` begins the update afresh.
 fn take_in(update: &mut Update, news: News, is_first: bool) -> Extent {
-    if is_first && news.extent != Extent::Changes {
-        *update = Update { is_whole: true, ..Update::default() };
+    if is_first && let Extent::Page { has_map, .. } = news.extent {
+        *update = Update { is_whole: true, keeps_map: !has_map, ..Update::default() };
     }
     for (key, value) in news.entries {
         update.writes.insert(key.into_vec(), value.map(|value| value.into_vec()));
@@ -76,11 +94,12 @@ impl Replica {
         };
         let mut progress = turn().await?;
         let after = progress.cursor;
+        let map = self.picture.lock().sound_head();
 
         let (update, cursor) = if wait == Wait::ForChange && after.is_some() {
             // Others must not wait behind this, and so may have overtaken it when it ends.
             drop(progress);
-            let fetched = fetch(source, after, wait).await?;
+            let fetched = fetch(source, after, map, wait).await?;
             progress = turn().await?;
             if progress.cursor != after {
                 return Ok(());
@@ -90,7 +109,7 @@ impl Replica {
             return Ok(());
         } else {
             let began = Instant::now();
-            let fetched = fetch(source, after, Wait::UntilCurrent).await?;
+            let fetched = fetch(source, after, map, Wait::UntilCurrent).await?;
             progress.current_as_of = Some(began);
             fetched
         };

@@ -138,3 +138,17 @@ impl PoolMap {
         grouping.include_all()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_map_of_a_huge_pool_stays_bounded_and_its_rebuilds_stay_wide() {
+        let protection = Protection::new(8, 2).unwrap();
+        for targets in [1_000, 8_000, 32_000] {
+            let memberships = groups_per_target(targets, protection);
+            assert!(memberships >= 40 && memberships * targets as u64 / 10 <= MOST_GROUPS, "{targets}");
+        }
+    }
+}

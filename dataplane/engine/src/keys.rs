@@ -29,10 +29,13 @@ pub fn all_but_move() -> Range<Key> {
 }
 
 /// The leased keys that a move carries over, and a time that is no shorter than their leases.
-pub fn leased() -> [(Range<Key>, Duration); 5] {
-    [(&b"C"[..], 20), (b"L", 60), (b"M", 10), (b"manager", 10), (b"mirror", 10)]
-        .map(|(prefix, seconds)| (under(prefix), Duration::from_secs(seconds)))
-}
+pub const LEASED: [(&[u8], Duration); 5] = [
+    (b"C", Duration::from_secs(20)),
+    (b"L", Duration::from_secs(60)),
+    (b"M", Duration::from_secs(10)),
+    (b"manager", Duration::from_secs(10)),
+    (b"mirror", Duration::from_secs(10)),
+];
 
 /// The keys that a [`crate::Watch`] follows: those that describe the pool, its nodes and its volumes. PostgreSQL's
 /// `functions.sql` repeats them.

@@ -180,17 +180,32 @@ impl dyn Engine + '_ {
     }
 
     /// Every record of a range, read in pages and so not all at one instant.
-    pub async fn all<T: DeserializeOwned>(&self, mut range: Range<Key>) -> Result<Vec<T>> {
-        const PAGE: usize = 512;
-        let mut found = Vec::new();
-        loop {
-            let page = self.records(range.clone(), PAGE).await?;
-            let next = page.get(PAGE - 1).map(|(key, _)| successor(key));
-            found.extend(page.into_iter().map(|(_, value)| value));
-            let Some(next) = next else { return Ok(found) };
-            range.start = next;
-        }
+    pub async fn all<T: DeserializeOwned>(&self, range: Range<Key>) -> Result<Vec<T>> {
+        decode_values(in_pages(range, |range, limit| self.scan(range, limit)).await?)
     }
+}
+
+/// Every entry of a range, which `scan` reads a page at a time.
+pub async fn in_pages<Page>(
+    mut range: Range<Key>,
+    scan: impl Fn(Range<Key>, usize) -> Page,
+) -> Result<Vec<(Key, Value)>>
+where
+    Page: Future<Output = Result<Vec<(Key, Value)>>>,
+{
+    const PAGE: usize = 1024;
+    let mut found = Vec::new();
+    loop {
+        let page = scan(range.clone(), PAGE).await?;
+        let next = page.get(PAGE - 1).map(|(key, _)| successor(key));
+        found.extend(page);
+        let Some(next) = next else { return Ok(found) };
+        range.start = next;
+    }
+}
+
+pub fn decode_values<T: DeserializeOwned>(entries: Vec<(Key, Value)>) -> Result<Vec<T>> {
+    entries.iter().map(|(_, value)| Ok(record::decode(value)?)).collect()
 }
 
 pub fn decode<T: DeserializeOwned>(value: Option<&[u8]>) -> Result<Option<T>> {

@@ -160,6 +160,9 @@ pub(crate) struct FolderChanges {
 pub(crate) struct Session {
     pub tenure: Tenure,
     pub client: String,
+    /// That of the call which gave the session its tenure.
+    #[serde(default, skip_serializing_if = "millrace_core::record::is_default")]
+    pub nonce: u64,
 }
 
 /// The last mutation made through a request slot, and its result.

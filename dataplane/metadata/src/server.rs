@@ -1,8 +1,8 @@
 //! The metadata server that every storage node runs.
 //!
 //! The server checks each request against its peer's permissions. It answers a request about the pool from the
-//! catalog, and passes a call about a volume to that volume's owner, which it starts if need be. An owner that
-//! finds the volume to be another node's answers with that node's address.
+//! catalog, and passes a call about a volume to that volume's owner, which it starts if need be. If the mirror shows
+//! the volume to be another node's, or the owner finds that in the engine, the answer is that node's address.
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
@@ -24,6 +24,7 @@ use millrace_protocol::{
     error::{Error, Result},
     metadata::{Call, Mutation, Part, Reply, Request, Response},
     picture::Scope,
+    view::NodeReport,
     volume::Volume,
 };
 use millrace_telemetry::metrics::{Counter, Histogram, outcome};
@@ -162,6 +163,25 @@ impl Server {
         Ok(listener)
     }
 
+    fn running_owner(&self, volume: VolumeId, part: u8) -> Option<mpsc::Sender<Job>> {
+        self.owners
+            .lock()
+            .get(&(volume, part))
+            .map(|owner| owner.queue.clone())
+            .filter(|queue| !queue.is_closed())
+    }
+
+    /// The other live server that owns a part, by the mirror. A thousand mounts that look for it thus cost the engine nothing.
+    fn owner_elsewhere(&self, volume: VolumeId, part: u8) -> Option<SocketAddr> {
+        let own = self.membership.current().ok()?;
+        let report =
+            self.mirror.read(|picture| match picture.record::<OwnerRecord>(&keys::owner(volume, part))? {
+                Some(owner) if owner.node != own => picture.record::<NodeReport>(&owner.node.key()),
+                _ => Ok(None),
+            });
+        Some(report.ok()??.metadata)
+    }
+
     /// The queue of the volume's owner on this server. It starts an owner if none is running.
     fn owner(&self, volume: VolumeId, part: u8) -> mpsc::Sender<Job> {
         let mut owners = self.owners.lock();
@@ -232,10 +252,14 @@ impl Server {
         if index >= MAX_PARTS {
             return Err(Error::Invalid("no volume has that part".into())).into();
         }
-        let _ = self
-            .owner(volume, index)
-            .send(Job { call, generation: part.map(|part| part.generation), caller })
-            .await;
+        let queue = match self.running_owner(volume, index) {
+            Some(queue) => queue,
+            None => match self.owner_elsewhere(volume, index) {
+                Some(address) => return Err(Error::NotOwner(address)).into(),
+                None => self.owner(volume, index),
+            },
+        };
+        let _ = queue.send(Job { call, generation: part.map(|part| part.generation), caller }).await;
         response.await.unwrap_or_else(|_| Err(Error::Unavailable("the volume's owner stopped".into())).into())
     }
 

@@ -224,7 +224,7 @@ impl Startup<'_> {
         )
     }
 
-    /// Makes the client with which the node does its background work. It finds the pool through the node's own server.
+    /// Makes the client with which the node does its background work. It sees the pool through the node's mirror.
     async fn connect(self, metadata_address: SocketAddr) -> Result<Arc<PoolClient>> {
         let Hardware { tcp, tls, .. } = self.hardware;
         let transport = self.config.transport;
@@ -232,7 +232,7 @@ impl Startup<'_> {
         let is_background = true;
 
         persist("read the pool map", async || {
-            let metadata = self.metadata_client(vec![metadata_address]);
+            let metadata = self.metadata_client(vec![metadata_address]).with_local(self.mirror.clone());
             let peers = Peers::new(transport, tcp.clone(), identity.credential.clone()).with_tls(tls.clone());
             Ok(PoolClient::over(metadata, peers, is_background).await?)
         })

@@ -4,11 +4,12 @@
 #![cfg(test)]
 
 use std::{
+    cell::RefCell,
     sync::atomic::{AtomicU64, Ordering},
     time::Duration,
 };
 
-use millrace_simulation::simulation::{Bug, Checker, run, scale};
+use millrace_simulation::simulation::{Bug, Checker, Traffic, run, scale, scale::Figure};
 
 #[test]
 fn no_seed_breaks_a_promise() {
@@ -59,22 +60,43 @@ fn the_runs_split_their_volumes_and_move_their_metadata() {
     assert!((0..30).any(has_both));
 }
 
+#[derive(Debug, Default)]
+struct Costs {
+    idle: Traffic,
+    burst: Traffic,
+    death: Traffic,
+    restart: Traffic,
+}
+
+fn costs(nodes: usize, mounts: usize) -> Costs {
+    let costs = RefCell::new(Costs::default());
+    scale::measure(nodes, mounts, "2+1".parse().unwrap(), |figure| match figure {
+        Figure::Idle(phase) => costs.borrow_mut().idle = phase.traffic,
+        Figure::Burst(phase) => costs.borrow_mut().burst = phase.traffic,
+        Figure::Death(phase) => costs.borrow_mut().death = phase.traffic,
+        Figure::Restart(phase) => costs.borrow_mut().restart = phase.traffic,
+        Figure::Rebuild(..) => {}
+    });
+    costs.into_inner()
+}
+
 #[test]
-fn mounts_cost_an_idle_engine_nothing_and_nodes_cost_it_alike() {
-    let idle = |nodes, mounts| {
-        let traffic = std::cell::Cell::new(None);
-        scale::measure(nodes, mounts, "2+1".parse().unwrap(), |figure| {
-            if let scale::Figure::Idle(phase) = figure {
-                traffic.set(Some(phase.traffic));
-            }
-        });
-        traffic.get().unwrap()
-    };
-    let [small, many_mounts, many_nodes] = [idle(8, 8), idle(8, 80), idle(32, 8)];
-    let printed = format!("{small:?}, {many_mounts:?}, {many_nodes:?}");
-    assert!(many_mounts.engine_requests < small.engine_requests * 11 / 10, "{printed}");
-    assert!(many_nodes.engine_requests < 4 * small.engine_requests, "{printed}");
-    assert!(many_nodes.engine_bytes < 4 * small.engine_bytes, "{printed}");
+fn mounts_cost_an_idle_engine_nothing_and_share_its_requests_when_they_save_or_look_for_an_owner() {
+    let [few, many] = [costs(8, 8), costs(8, 200)];
+    println!("{few:#?}, {many:#?}");
+    assert!(many.idle.engine_requests < few.idle.engine_requests * 11 / 10);
+    assert!(many.burst.engine_requests < few.burst.engine_requests + 200);
+    assert!(many.death.engine_bytes < few.death.engine_bytes * 3 / 2);
+    assert!(many.restart.engine_requests < few.restart.engine_requests + 200);
+}
+
+#[test]
+fn nodes_cost_the_engine_alike_and_do_not_all_turn_to_it_when_the_roots_die() {
+    let [few, many] = [costs(8, 8), costs(32, 8)];
+    println!("{few:#?}, {many:#?}");
+    assert!(many.idle.engine_requests < 4 * few.idle.engine_requests);
+    assert!(many.idle.engine_bytes < 4 * few.idle.engine_bytes);
+    assert!(many.restart.engine_pictures < 12);
 }
 
 #[test]

@@ -269,3 +269,34 @@ fn cached_pages_give_way_to_another_clients_writes() {
         assert_eq!(&bytes[..len], expected.as_bytes());
     }
 }
+
+#[test]
+#[ignore = "needs root and FUSE: make test-mount"]
+fn a_tree_and_its_locks_are_the_same_to_both_mounts_as_the_volume_is_split_and_merged() {
+    let (_b, pool) = pair(&[]);
+    let split =
+        |parts: &str| pool.try_sh(&format!("millrace volume split --state pool default --parts {parts}"));
+    fails_with(split("65"), "1..=64");
+    pool.sh("mkdir plain && echo 0 > a/counter");
+
+    for (round, parts) in ["4", "2", "1"].into_iter().enumerate() {
+        assert!(split(parts).unwrap().starts_with(&format!("default has {parts} part")));
+        for root in ["plain", "a"] {
+            pool.sh(&format!(
+                "mkdir -p {root}/tree/{round} && cd {root}/tree/{round} && for n in 1 2 3 4 5 6; do mkdir $n && \
+                 seq $n 999 > $n/f && ln $n/f link$n && mv $n/f moved$n; done && mv 1 2 3/ && rmdir 4 && rm link5"
+            ));
+        }
+        let listing =
+            |root| pool.sh(&format!("cd {root}/tree && find . -type f -printf '%p %n %s\\n' | sort"));
+        assert_eq!(listing("b"), listing("plain"));
+        pool.sh("diff -r plain/tree b/tree");
+        on_both(|side| {
+            let add_one = format!(
+                "flock {side}/lock sh -c 'n=$(cat {side}/counter); echo $((n + 1)) > {side}/counter'"
+            );
+            pool.sh(&format!("for n in $(seq 10); do {add_one}; done"));
+        });
+    }
+    assert_eq!(fs::read_to_string(pool.path("b/counter")).unwrap(), "60\n");
+}

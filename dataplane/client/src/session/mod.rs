@@ -123,7 +123,8 @@ impl Session {
         client: &str,
         predecessor: Predecessor,
     ) -> Result<Self> {
-        let open = Call::Open { client: client.into(), resume: predecessor == Predecessor::Resume };
+        let resume = predecessor == Predecessor::Resume;
+        let open = Call::Open { client: client.into(), resume, nonce: fastrand::u64(1..) };
         round_trips::count(&open);
         let opened: Box<Opened> = pool.metadata.call(Request::Namespace(volume, open)).await?;
         let Opened { tenure, volume, answered } = *opened;

@@ -15,8 +15,8 @@ use tokio::{
 
 use super::{Gate, LONGEST_PAUSE, Marker, Movable, end_pause};
 use crate::{
-    Batch, Engine, Key, MAX_BATCH_BYTES, MAX_BATCH_WRITES, Position, Value, Writes, decode, keys, successor,
-    unavailable,
+    Batch, Engine, Key, MAX_BATCH_BYTES, MAX_BATCH_WRITES, Position, Value, Writes, decode, in_pages, keys,
+    successor, unavailable,
 };
 
 /// The pool is paused only once a round of catching up has taken less than this.
@@ -52,19 +52,12 @@ struct Attempt<'a> {
 }
 
 fn is_copied(key: &[u8]) -> bool {
-    !keys::is_of_move(key) && !keys::leased().iter().any(|(range, _)| range.contains(&key.to_vec()))
+    !keys::is_of_move(key) && !keys::LEASED.iter().any(|(prefix, _)| key.starts_with(prefix))
 }
 
-/// All of a range, read in pages.
-async fn entries(engine: &dyn Engine, mut range: Range<Key>) -> Result<Writes> {
-    let mut entries = Writes::new();
-    loop {
-        let page = engine.scan(range.clone(), PAGE).await?;
-        let next = page.get(PAGE - 1).map(|(key, _)| successor(key));
-        entries.extend(page.into_iter().map(|(key, value)| (key, Some(value))));
-        let Some(next) = next else { return Ok(entries) };
-        range.start = next;
-    }
+async fn entries(engine: &dyn Engine, range: Range<Key>) -> Result<Writes> {
+    let found = in_pages(range, |range, limit| engine.scan(range, limit)).await?;
+    Ok(found.into_iter().map(|(key, value)| (key, Some(value))).collect())
 }
 
 async fn vacant_marker(destination: &dyn Engine) -> Result<Option<Value>> {
@@ -257,7 +250,7 @@ impl Attempt<'_> {
         }
 
         let finish = async {
-            let leased = keys::leased().map(|(range, ttl)| self.copy_leased(range, ttl));
+            let leased = keys::LEASED.map(|(prefix, ttl)| self.copy_leased(keys::under(prefix), ttl));
             tokio::try_join!(biased; self.catch_up(), futures::future::try_join_all(leased))?;
             let mut batch = Batch::default();
             batch.put(keys::MOVE_MARKER.to_vec(), &Marker { complete: Some(attempt), ..self.marker });

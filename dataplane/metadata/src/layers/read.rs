@@ -6,7 +6,7 @@ use std::{collections::BTreeMap, ops::Range};
 
 use futures::future::try_join_all;
 use millrace_core::record;
-use millrace_engine::{Key, MAX_BATCH_WRITES, Value, decode, decode_all, successor};
+use millrace_engine::{Key, MAX_BATCH_WRITES, Value, decode, decode_all, decode_values, in_pages, successor};
 use millrace_protocol::error::{Error, Result};
 use serde::de::DeserializeOwned;
 
@@ -228,15 +228,7 @@ impl Layers {
     }
 
     /// Every record of a range, read in pages and so not all at one instant.
-    pub async fn all<T: DeserializeOwned>(&self, mut range: Range<Key>) -> Result<Vec<T>> {
-        const PAGE: usize = 512;
-        let mut found = Vec::new();
-        loop {
-            let page = self.records(range.clone(), PAGE).await?;
-            let next = page.get(PAGE - 1).map(|(key, _)| successor(key));
-            found.extend(page.into_iter().map(|(_, value)| value));
-            let Some(next) = next else { return Ok(found) };
-            range.start = next;
-        }
+    pub async fn all<T: DeserializeOwned>(&self, range: Range<Key>) -> Result<Vec<T>> {
+        decode_values(in_pages(range, |range, limit| self.scan(range, limit)).await?)
     }
 }

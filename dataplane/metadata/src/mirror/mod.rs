@@ -10,12 +10,15 @@
 mod news;
 mod upstream;
 
-use std::{collections::VecDeque, net::SocketAddr, time::Duration};
+use std::{collections::VecDeque, net::SocketAddr, sync::Arc, time::Duration};
 
+use async_trait::async_trait;
+use millrace_admin::following::LocalPicture;
 use millrace_engine::Key;
 use millrace_protocol::{
     error::{Error, Result},
     picture::{Picture, Update},
+    view::PoolView,
 };
 use parking_lot::Mutex;
 use tokio::{
@@ -132,6 +135,17 @@ impl Mirror {
             state.floor = forgotten;
         }
         self.changes.notify_waiters();
+    }
+}
+
+#[async_trait]
+impl LocalPicture for Mirror {
+    async fn make_current(&self) -> Result<()> {
+        self.make_current().await
+    }
+
+    fn view(&self) -> Result<Arc<PoolView>> {
+        self.read(Picture::view)
     }
 }
 

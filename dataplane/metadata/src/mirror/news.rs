@@ -51,12 +51,12 @@ impl State {
         (entries.iter().map(bytes_of).sum::<usize>() <= PAGE_BYTES).then_some(entries)
     }
 
-    fn page(&self, scope: Scope, from: &[u8]) -> (Extent, Vec<Entry>) {
+    fn page(&self, scope: Scope, from: &[u8], has_map: bool) -> (Extent, Vec<Entry>) {
         let mut entries = Vec::new();
         let mut bytes = 0;
-        for (key, value) in self.picture.entries_in(scope, from) {
+        for (key, value) in self.picture.entries_in(scope, from, has_map) {
             if bytes > PAGE_BYTES {
-                return (Extent::Page { next: Some(key.into()) }, entries);
+                return (Extent::Page { next: Some(key.into()), has_map }, entries);
             }
             let entry = entry(scope, key, Some(value));
             if entry.1.is_some() {
@@ -64,7 +64,7 @@ impl State {
                 entries.push(entry);
             }
         }
-        (Extent::Page { next: None }, entries)
+        (Extent::Page { next: None, has_map }, entries)
     }
 
     /// Only a root has the client nodes' reports. Only a root leads storage nodes, so that none follow each other in a
@@ -80,10 +80,13 @@ impl State {
 impl Mirror {
     pub(crate) async fn answer(&self, scope: Scope, question: Question) -> Result<News> {
         self.state.lock().check_serves(scope)?;
-        let (after, wait) = match question {
-            Question::From(key) => return self.news(scope, |state| state.page(scope, &key)),
-            Question::Since(after, wait) => (after.filter(|after| after.source == self.id), wait),
+        let (after, wait, map) = match question {
+            Question::From { key, has_map } => {
+                return self.news(scope, |state| state.page(scope, &key, has_map));
+            }
+            Question::Since { after, wait, map } => (after, wait, map),
         };
+        let after = after.filter(|after| after.source == self.id);
 
         // One who comes from another server must not be taken back in time.
         match after.filter(|_| wait == Wait::ForChange) {
@@ -92,7 +95,7 @@ impl Mirror {
         }
         self.news(scope, |state| match after.and_then(|after| state.changes(scope, after.serial)) {
             Some(entries) => (Extent::Changes, entries),
-            None => state.page(scope, &[]),
+            None => state.page(scope, &[], map.is_none() || map != state.picture.sound_head()),
         })
     }
 
@@ -121,5 +124,56 @@ impl Mirror {
         let (extent, entries) = select(&state);
         let cursor = Cursor { source: self.id, serial: state.serial };
         Ok(News { cursor, extent, entries, is_metadata_full: state.picture.is_metadata_full() })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use millrace_admin::following::{NewsSource, fetch};
+    use millrace_core::{
+        ids::{GroupId, PoolId},
+        pool_map::{Group, PoolMap},
+    };
+    use millrace_protocol::picture::{Head, Picture, Update, digest};
+
+    use super::*;
+
+    impl NewsSource for Mirror {
+        async fn ask(&self, question: Question) -> Result<News> {
+            let meet_demand = async {
+                tokio::task::yield_now().await;
+                for demand in self.demands.lock().drain(..) {
+                    demand.send(Ok(())).unwrap();
+                }
+            };
+            tokio::join!(biased; self.answer(Scope::StorageNode, question), meet_demand).0
+        }
+    }
+
+    /// A map of one group, and enough other keys for several pages.
+    fn entries(pool: PoolId, generation: u32) -> Vec<(Key, Value)> {
+        let protection = "1+0".parse().unwrap();
+        let group = Group { id: GroupId(0), protection, targets: vec![], generation, moves: vec![] };
+        let group = record::stored(&group);
+        let head = record::stored(&Head::of(&PoolMap::new(pool), digest(&group)));
+        let filler = (0..4).map(|number| (keys::with(keys::OWNERS, number), vec![0; PAGE_BYTES]));
+        filler.chain([(keys::group(GroupId(0)), group), (keys::POOL.to_vec(), head)]).collect()
+    }
+
+    #[tokio::test]
+    async fn a_follower_from_another_server_is_sent_the_map_only_if_its_own_differs() {
+        let pool = PoolId::generate();
+        let mirror = Mirror::default();
+        let writes = entries(pool, 1).into_iter().map(|(key, value)| (key, Some(value))).collect();
+        mirror.apply(Update { is_whole: true, writes, ..Update::default() });
+
+        for generation in [0, 1] {
+            let gone = (keys::MANAGER.to_vec(), vec![1]);
+            let mut picture = Picture::of(entries(pool, generation).into_iter().skip(1).chain([gone]), false);
+            let (update, _) = fetch(&mirror, None, picture.sound_head(), Wait::UntilCurrent).await.unwrap();
+            assert_eq!(update.writes.contains_key(&keys::group(GroupId(0))), generation == 0);
+            picture.apply(update);
+            assert!(picture.entries_in(Scope::StorageNode, &[], true).eq(entries(pool, 1)));
+        }
     }
 }

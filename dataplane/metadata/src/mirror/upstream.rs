@@ -1,8 +1,9 @@
 //! Choosing what a mirror follows, and following it.
 //!
 //! A root holds one of a few leased keys, which has its address. A node takes such a key if one is free, and otherwise
-//! follows a root. If it can reach none, it watches the engine itself until it can. Which it does changes only the cost,
-//! and never the picture.
+//! follows a root. If it can reach none, it takes the key of one, so that the loss of every root does not send the whole
+//! pool to the engine. A node that has lately done so watches the engine itself until it can reach a root. Which it does
+//! changes only the cost, and never the picture.
 
 use std::{convert::Infallible, net::SocketAddr, pin::pin, sync::Arc, time::Duration};
 
@@ -16,9 +17,9 @@ use millrace_protocol::{
     error::Result,
     lease::Lease,
     metadata::Request,
-    picture::{Cursor, News, Picture, Question, Scope, Update, Wait},
+    picture::{Cursor, Head, News, Picture, Question, Scope, Update, Wait},
 };
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
 use super::{Demand, Mirror, Upstream};
 use crate::keys;
@@ -27,6 +28,8 @@ const ROOTS: u8 = 3;
 const ROOT_TTL: Duration = Duration::from_secs(8);
 /// How often a root renews its key, and checks that its watch is alive.
 const CHECK_INTERVAL: Duration = Duration::from_secs(2);
+/// A node takes a key that is held at most this often, since it may itself be the one that is cut off.
+const SEIZING_INTERVAL: Duration = Duration::from_secs(60);
 /// Changes that come within this of one another share an update.
 const GATHERING: Duration = Duration::from_millis(5);
 /// A follower rests this long for each node of the pool between updates, so that a root answers a bounded number.
@@ -64,7 +67,7 @@ struct Root<'a> {
 
 impl NewsSource for Root<'_> {
     async fn ask(&self, question: Question) -> Result<News> {
-        let is_prompt = matches!(question, Question::Since(Some(_), Wait::UntilCurrent));
+        let is_prompt = matches!(question, Question::Since { after: Some(_), wait: Wait::UntilCurrent, .. });
         let request = Request::Follow(Scope::StorageNode, question);
         self.peers.call_server(self.address, &request, if is_prompt { PROMPT_TIMEOUT } else { TIMEOUT }).await
     }
@@ -78,6 +81,13 @@ fn has_free_slot(picture: &Picture) -> bool {
     picture.under(keys::ROOTS).count() < ROOTS.into()
 }
 
+/// Following any of the roots that have not failed.
+fn follower_among(taken: &[Option<Value>], failed_roots: &[SocketAddr]) -> Role {
+    let roots = taken.iter().flatten().filter_map(|value| record::decode(value).ok());
+    let untried: Vec<SocketAddr> = roots.filter(|root| !failed_roots.contains(root)).collect();
+    fastrand::choice(untried).map_or(Role::Alone, Role::Follows)
+}
+
 fn settle(demands: Vec<Demand>, outcome: &Result<()>) {
     for demand in demands {
         let _ = demand.send(outcome.clone());
@@ -89,11 +99,16 @@ impl Follower {
     pub async fn run(self) {
         let mut failed_roots = Vec::new();
         let mut next = None;
+        let mut seized: Option<Instant> = None;
         loop {
-            let role = match next.take() {
+            let mut role = match next.take() {
                 Some(role) => Ok(role),
                 None => self.choose(&failed_roots).await,
             };
+            if matches!(role, Ok(Role::Alone)) && seized.is_none_or(|at| at.elapsed() > SEIZING_INTERVAL) {
+                seized = Some(Instant::now());
+                role = self.seize(&failed_roots).await.or(role);
+            }
             let outcome = match role {
                 Ok(role) => self.play(role).await,
                 Err(ref error) => Err(error.clone()),
@@ -127,9 +142,27 @@ impl Follower {
         if let Ok(Some(role)) = self.claim(&mut taken).await {
             return Ok(role);
         }
-        let roots = taken.iter().flatten().filter_map(|value| record::decode(value).ok());
-        let untried: Vec<SocketAddr> = roots.filter(|root| !failed_roots.contains(root)).collect();
-        Ok(fastrand::choice(untried).map_or(Role::Alone, Role::Follows))
+        Ok(follower_among(&taken, failed_roots))
+    }
+
+    /// Takes the key of a root that has failed, unless another node has just done so.
+    async fn seize(&self, failed_roots: &[SocketAddr]) -> Result<Role> {
+        let taken = self.read_slots().await?;
+        if let role @ Role::Follows(_) = follower_among(&taken, failed_roots) {
+            return Ok(role);
+        }
+        let slot = fastrand::u8(..ROOTS);
+        match self.take(slot, &taken, self.engine.grant(ROOT_TTL).await?).await? {
+            Some(role) => Ok(role),
+            None => self.choose(failed_roots).await,
+        }
+    }
+
+    /// Takes a slot, unless it no longer holds what `taken` says.
+    async fn take(&self, slot: u8, taken: &[Option<Value>], lease: Lease) -> Result<Option<Role>> {
+        let mut batch = Batch { lease: Some(lease), ..Batch::default() };
+        batch.guard(slot_key(slot), taken[usize::from(slot)].clone()).put(slot_key(slot), &self.address);
+        Ok(self.engine.commit(batch).await?.then_some(Role::Root { slot, lease }))
     }
 
     async fn read_slots(&self) -> Result<Vec<Option<Value>>> {
@@ -147,11 +180,8 @@ impl Follower {
                 Some(lease) => lease,
                 None => *granted.insert(self.engine.grant(ROOT_TTL).await?),
             };
-            let key = slot_key(slot as u8);
-            let mut batch = Batch { lease: Some(lease), ..Batch::default() };
-            batch.guard(key.clone(), taken[slot].clone()).put(key, &self.address);
-            if self.engine.commit(batch).await? {
-                return Ok(Some(Role::Root { slot: slot as u8, lease }));
+            if let Some(role) = self.take(slot as u8, taken, lease).await? {
+                return Ok(Some(role));
             }
             *taken = self.read_slots().await?;
         }
@@ -217,7 +247,7 @@ impl Follower {
             sleep(CHECK_INTERVAL).await;
             match self.choose(&[]).await? {
                 Role::Follows(address) => {
-                    let nothing = Question::From(vec![0xff].into());
+                    let nothing = Question::From { key: vec![0xff].into(), has_map: false };
                     if (Root { peers: &self.peers, address }).ask(nothing).await.is_ok() {
                         return Ok(Role::Follows(address));
                     }
@@ -247,7 +277,15 @@ impl Follower {
         loop {
             self.meet_demands(async {
                 let writes = watch.catch_up().await?;
-                Ok((Update { is_whole, writes, is_metadata_full: self.engine.nearly_full() }, ()))
+                Ok((
+                    Update {
+                        is_whole,
+                        keeps_map: false,
+                        writes,
+                        is_metadata_full: self.engine.nearly_full(),
+                    },
+                    (),
+                ))
             })
             .await?;
             is_whole = false;
@@ -269,10 +307,11 @@ impl Follower {
         let mut cursor = self.catch_up_with(&root, None).await?;
         loop {
             let after = cursor;
+            let map = self.sound_head();
             let nodes = self.mirror.state.lock().picture.node_count() as u32;
             let mut change = pin!(async {
                 sleep(GATHERING.max(REST_PER_NODE * nodes)).await;
-                fetch(&root, Some(after), Wait::ForChange).await
+                fetch(&root, Some(after), map, Wait::ForChange).await
             });
             let (update, reached) = loop {
                 tokio::select! {
@@ -290,6 +329,10 @@ impl Follower {
     }
 
     async fn catch_up_with(&self, root: &Root<'_>, after: Option<Cursor>) -> Result<Cursor> {
-        self.meet_demands(fetch(root, after, Wait::UntilCurrent)).await
+        self.meet_demands(fetch(root, after, self.sound_head(), Wait::UntilCurrent)).await
+    }
+
+    fn sound_head(&self) -> Option<Head> {
+        self.mirror.state.lock().picture.sound_head()
     }
 }

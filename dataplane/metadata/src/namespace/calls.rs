@@ -5,7 +5,7 @@ use millrace_core::ids::SessionId;
 use millrace_protocol::{
     error::{Error, Result},
     inode::{Entry, MAX_NAME_BYTES},
-    metadata::{Advice, CachedFile, Call, Mutation, Query, Reply, Response, Verdict},
+    metadata::{Advice, CachedFile, Call, Mutation, Query, Reply, Response, Verdict, Written},
 };
 use tokio::time::Instant;
 
@@ -84,7 +84,8 @@ impl Namespace {
         })
     }
 
-    /// Reads the names that these mutations will look up, and then their inodes, in two round trips for all of them.
+    /// Reads the names that these mutations will look up, their inodes, and what is known of their writers' blobs, in
+    /// three round trips for all of them.
     pub async fn anticipate(&mut self, calls: &[&Call]) -> Result<()> {
         let entry_key = |call: &&Call| match call {
             Call::Mutate(
@@ -96,19 +97,28 @@ impl Namespace {
             _ => None,
         };
         let mut wanted = Vec::new();
+        let mut new_blobs = Vec::new();
         for call in calls {
             if let Call::Mutate(tenure, ticket, mutation) = call {
                 wanted.push(self.keys.slot(tenure.session, tenure.writer, ticket.slot));
-                if let Mutation::Commit(commit) = mutation {
-                    wanted.push(self.keys.inode(commit.inode));
-                    wanted.extend(commit.blobs.first().map(|written| self.keys.blob(written.blob.id)));
+                let blobs = match mutation {
+                    Mutation::Commit(commit) => {
+                        wanted.push(self.keys.inode(commit.inode));
+                        &commit.blobs[..]
+                    }
+                    Mutation::CommitBundle(bundle) => &bundle.blobs,
+                    _ => &[],
+                };
+                if let Some(Written { blob, .. }) = blobs.first() {
+                    new_blobs.extend([self.keys.blob(blob.id), self.keys.references(blob.id)]);
                 }
             }
         }
         let entries: Vec<_> = calls.iter().filter_map(entry_key).collect();
-        if wanted.len() < 4 {
+        if wanted.len() + new_blobs.len() / 2 < 4 {
             return Ok(());
         }
+        self.store.prefetch_from(&new_blobs).await?;
         self.store.prefetch(entries.clone()).await?;
 
         for key in &entries {
@@ -148,7 +158,7 @@ impl Namespace {
 
     async fn dispatch(&mut self, call: Call) -> Result<Reply> {
         Ok(match call {
-            Call::Open { client, resume } => self.open_session(client, resume).await?.into(),
+            Call::Open { client, resume, nonce } => self.open_session(client, resume, nonce).await?.into(),
             Call::Expand { quota_bytes } => {
                 let raise = |totals: &mut Totals| {
                     totals.usage.quota_bytes = totals.usage.quota_bytes.map(|old| old.max(quota_bytes))

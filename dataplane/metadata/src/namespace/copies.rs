@@ -167,7 +167,8 @@ impl Namespace {
         batch: &mut Batch,
     ) -> Result<VolumeInfo> {
         let pins = keys::namespace(base.volume).pins();
-        if self.catalog.known(|picture| Ok(picture.under(keys::VOLUMES).nth(MAX_COPIES).is_some()))?
+        // The mirror may lag, so the pins are counted long before it shows that many volumes.
+        if self.catalog.known(|picture| Ok(picture.under(keys::VOLUMES).nth(MAX_COPIES / 2).is_some()))?
             && self.store.engine.scan(keys::under(&pins), MAX_COPIES).await?.len() == MAX_COPIES
         {
             return Err(Error::Invalid(format!(

@@ -129,42 +129,54 @@ impl Sessions {
 }
 
 impl Namespace {
-    /// Starts or resumes the client's session, under a new writer id that shuts out any earlier process.
-    pub(super) async fn open_session(&mut self, client: String, resume: bool) -> Result<Box<Opened>> {
-        if client.len() > MAX_CLIENT_NAME_BYTES || self.sessions.live.len() >= MAX_SESSIONS {
+    /// Starts or resumes the client's session, unless a call with this nonce has done so already.
+    pub(super) async fn open_session(
+        &mut self,
+        client: String,
+        resume: bool,
+        nonce: u64,
+    ) -> Result<Box<Opened>> {
+        let earlier = self.sessions.by_client.get(&client).map(|id| self.sessions.live[id].record.clone());
+        if client.len() > MAX_CLIENT_NAME_BYTES
+            || (earlier.is_none() && self.sessions.count() >= MAX_SESSIONS)
+        {
             return Err(Error::Invalid(format!(
                 "a volume can have {MAX_SESSIONS} mounts, each with a name of up to {MAX_CLIENT_NAME_BYTES} \
                  bytes"
             )));
         }
-
-        let mut earlier = self.sessions.by_client.get(&client).copied();
-        if let Some(id) = earlier {
-            self.note_crash(self.sessions.live[&id].record.tenure);
-        }
-        if let Some(id) = earlier.take_if(|_| !resume) {
-            self.end_session(id).await?;
-        }
-
-        let step = fastrand::u64(1..=MAX_WRITER_ID_STEP);
-        let number = self.update_volume_totals(|totals| totals.last_writer += step).await?.last_writer;
-        let tenure = Tenure { session: earlier.unwrap_or(SessionId(number)), writer: WriterId(number) };
-
-        let mut slots = match earlier {
-            Some(id) => self.slots_of(id).await?,
-            None => Vec::new(),
+        let tenure = match &earlier {
+            Some(earlier) if earlier.nonce == nonce => earlier.tenure,
+            _ => self.begin_tenure(earlier.map(|earlier| earlier.tenure), resume).await?,
         };
+
+        let is_resumed = tenure.session.0 != tenure.writer.0;
+        let mut slots = if is_resumed { self.slots_of(tenure.session).await? } else { Vec::new() };
         let surplus = slots.len().saturating_sub(KEPT_SLOTS);
         for (key, _) in slots.drain(..surplus) {
             self.store.delete(key);
         }
         let answered = slots.iter().filter_map(|(_, slot)| Some((slot.origin?, slot.reply()))).collect();
 
-        let session = Session { tenure, client };
+        let session = Session { tenure, client, nonce };
         self.store.put(self.keys.session(tenure.session), &session);
         self.sessions.insert(session);
 
         Ok(Box::new(Opened { tenure, volume: self.volume.clone(), answered }))
+    }
+
+    /// Gives out a new writer id, which shuts out the process that had the earlier tenure.
+    async fn begin_tenure(&mut self, mut earlier: Option<Tenure>, resume: bool) -> Result<Tenure> {
+        if let Some(earlier) = earlier {
+            self.note_crash(earlier);
+        }
+        if let Some(replaced) = earlier.take_if(|_| !resume) {
+            self.end_session(replaced.session).await?;
+        }
+        let step = fastrand::u64(1..=MAX_WRITER_ID_STEP);
+        let number = self.update_volume_totals(|totals| totals.last_writer += step).await?.last_writer;
+        let session = earlier.map_or(SessionId(number), |earlier| earlier.session);
+        Ok(Tenure { session, writer: WriterId(number) })
     }
 
     /// Keeps a session alive, and returns the orphans that it has yet to release.

@@ -11,6 +11,7 @@ use millrace_protocol::{
 use serde_bytes::ByteBuf;
 use tokio::{
     sync::oneshot,
+    task::JoinHandle,
     time::{Instant, timeout},
 };
 use tokio_util::task::AbortOnDropHandle;
@@ -42,8 +43,7 @@ impl Rounds<'_> {
     /// Whether an idle owner can stop. The first part collects what the others have let go, so they wake it as they stop.
     pub async fn may_retire(&mut self) -> Result<bool> {
         if self.owner.part > 0 {
-            let nothing = LoanStep::Return { written: Vec::new(), is_redivided: false };
-            tokio::spawn(self.ask::<()>(0, LoanId(0), nothing));
+            self.wake(0);
             return Ok(true);
         }
         let is_split = self.namespace.store.territory.is_split();
@@ -82,6 +82,11 @@ impl Rounds<'_> {
         );
         let peers = self.owner.peers.clone();
         async move { peers.call(request).await }
+    }
+
+    /// Starts a part's owner if it has none, by returning a loan that was never made. The task ends when the part answers.
+    fn wake(&self, part: u8) -> JoinHandle<Result<()>> {
+        tokio::spawn(self.ask(part, LoanId(0), LoanStep::Return { written: Vec::new(), is_redivided: false }))
     }
 
     /// Waits for a lender, and meanwhile turns away those who must not wait for this part.
@@ -193,9 +198,7 @@ impl Rounds<'_> {
                     Ok(Err(Error::Errno(_))) => {}
                     Ok(Err(Error::Divided(_) | Error::NoSuchVolume)) => self.namespace.check_fence().await?,
                     Ok(Err(_)) | Err(_) => {
-                        let nothing = LoanStep::Return { written: Vec::new(), is_redivided: false };
-                        let probe = self.ask::<()>(part, LoanId(0), nothing);
-                        let probe = tokio::spawn(async move { drop(probe.await) });
+                        let probe = self.wake(part);
                         self.loans.unreachable.insert(part, AbortOnDropHandle::new(probe));
                     }
                 }

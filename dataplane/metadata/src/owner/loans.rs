@@ -67,7 +67,7 @@ pub(super) struct Loans {
     /// The last loans that were returned, perhaps before their `Lend` arrived.
     pub returned: VecDeque<LoanId>,
     /// The parts that have failed to answer, each with a task that ends when it does.
-    pub unreachable: BTreeMap<u8, AbortOnDropHandle<()>>,
+    pub unreachable: BTreeMap<u8, AbortOnDropHandle<Result<()>>>,
 }
 
 impl Loans {
@@ -81,7 +81,13 @@ impl Loans {
         }
     }
 
+    /// Calls that are put off run in any order, so a client's later `Open` takes the place of its earlier one.
     pub fn add_crossing(&mut self, job: Job) {
+        if let Call::Open { client, .. } = &job.call {
+            self.crossings.retain(
+                |crossing| !matches!(&crossing.job.call, Call::Open { client: other, .. } if other == client),
+            );
+        }
         self.crossings.push(Crossing { job, due: Instant::now(), rest: FIRST_REST });
     }
 

@@ -27,6 +27,8 @@ pub enum Call {
     Open {
         client: String,
         resume: bool,
+        /// Random, so that a repeat of the call is known, and does not end the session that the call began.
+        nonce: u64,
     },
     /// Raises the quota to at least this.
     Expand {

@@ -40,6 +40,8 @@ type Value = Vec<u8>;
 pub struct Update {
     /// Whether the keys that it does not name are gone.
     pub is_whole: bool,
+    /// Whether the targets and groups that it does not name stay all the same.
+    pub keeps_map: bool,
     pub writes: BTreeMap<Key, Option<Value>>,
     pub is_metadata_full: bool,
 }
@@ -70,9 +72,12 @@ impl Picture {
     }
 
     /// Applies an update, and returns the keys whose values that has changed.
-    pub fn apply(&mut self, Update { is_whole, mut writes, is_metadata_full }: Update) -> Vec<Key> {
+    pub fn apply(
+        &mut self,
+        Update { is_whole, keeps_map, mut writes, is_metadata_full }: Update,
+    ) -> Vec<Key> {
         if is_whole {
-            for (key, _) in self.entries(&[], true) {
+            for (key, _) in self.entries(&[], !keeps_map) {
                 writes.entry(key).or_insert(None);
             }
         }
@@ -120,10 +125,14 @@ impl Picture {
         Ok(self.get(key).map(|value| record::decode(&value)).transpose()?)
     }
 
-    /// Every key of a scope from this one on, in order, with its value.
-    pub fn entries_in<'a>(&'a self, scope: Scope, from: &'a [u8]) -> impl Iterator<Item = (Key, Value)> + 'a {
-        let has_map = scope.has(keys::GROUPS);
-        self.entries(from, has_map).filter(move |(key, _)| scope.has(key))
+    /// Every key of a scope from this one on, in order, with its value. Targets and groups are among them if `has_map`.
+    pub fn entries_in<'a>(
+        &'a self,
+        scope: Scope,
+        from: &'a [u8],
+        has_map: bool,
+    ) -> impl Iterator<Item = (Key, Value)> + 'a {
+        self.entries(from, has_map && scope.has(keys::GROUPS)).filter(move |(key, _)| scope.has(key))
     }
 
     fn entries<'a>(&'a self, from: &'a [u8], has_map: bool) -> impl Iterator<Item = (Key, Value)> + 'a {
@@ -158,6 +167,11 @@ impl Picture {
 
     pub fn head(&self) -> Result<Option<Head>> {
         self.others.get(keys::POOL).map(|value| Head::decode(value)).transpose()
+    }
+
+    /// The head, if the picture has the whole map that goes with it.
+    pub fn sound_head(&self) -> Option<Head> {
+        self.map().ok()?.and(self.head().ok()?)
     }
 
     /// The pool map, unless the engine holds no pool.

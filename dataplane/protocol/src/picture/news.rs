@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
-use super::keys;
+use super::{Head, keys};
 
 /// Which keys a follower wants.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -62,9 +62,14 @@ pub enum Wait {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Question {
     /// Asks what has changed. The answer is the first page of everything, if the server cannot say.
-    Since(Option<Cursor>, Wait),
+    Since {
+        after: Option<Cursor>,
+        wait: Wait,
+        /// The head of the map that the follower has. If the server's is the same, the pages leave its records out.
+        map: Option<Head>,
+    },
     /// Asks for the next page of everything.
-    From(ByteBuf),
+    From { key: ByteBuf, has_map: bool },
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -72,7 +77,7 @@ pub enum Extent {
     /// The entries are what has changed.
     Changes,
     /// The entries are a page of everything. Pages are not of one instant, until the changes since the first follow.
-    Page { next: Option<ByteBuf> },
+    Page { next: Option<ByteBuf>, has_map: bool },
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

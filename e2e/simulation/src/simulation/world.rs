@@ -82,6 +82,8 @@ pub struct Traffic {
     /// The keys and values that were sent to the engine, or by it.
     pub engine_bytes: u64,
     pub engine_written_bytes: u64,
+    /// How often the engine has sent a whole picture of the pool.
+    pub engine_pictures: u64,
     /// Between processes, with their replies, and without their payloads.
     pub messages: u64,
     pub message_bytes: u64,

@@ -262,7 +262,7 @@ async fn the_owner_judges_each_member_and_answers_a_repeat_from_its_slot() {
     let good = client.create("good").await.unwrap().id;
     let overlapping = client.create("overlapping").await.unwrap().id;
     let pool = bed.pool(Duration::from_secs(60)).await;
-    let open = Call::Open { client: "raw".into(), resume: false };
+    let open = Call::Open { client: "raw".into(), resume: false, nonce: 1 };
     let opened: Box<Opened> = pool.metadata.call(Request::Namespace(bed.volume, open)).await.unwrap();
 
     let mut blob = blobs(&bed).await.remove(0);

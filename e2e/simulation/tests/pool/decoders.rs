@@ -253,7 +253,8 @@ async fn servers_answer_forged_requests_and_keep_serving() {
         });
         (tokio::time::timeout(Duration::from_secs(60), call).await.expect(&shown).unwrap().head, shown)
     };
-    let open = Request::Namespace(bed.volume, Call::Open { client: "forger".into(), resume: false });
+    let open =
+        Request::Namespace(bed.volume, Call::Open { client: "forger".into(), resume: false, nonce: 1 });
     let tenure =
         bed.pool(Duration::from_secs(60)).await.metadata.call::<Box<Opened>>(open).await.unwrap().tenure;
     let mut calls = calls(tenure, file, &blob, &view.map);

@@ -163,7 +163,7 @@ async fn a_token_reaches_only_its_own_volume() {
     client.save("pack", b"mine").await.unwrap();
 
     for request in [
-        Request::Namespace(bed.volume, Call::Open { client: "x".into(), resume: false }),
+        Request::Namespace(bed.volume, Call::Open { client: "x".into(), resume: false, nonce: 1 }),
         Request::GetVolume(bed.volume),
         Request::ListVolumes,
         Request::DeleteVolume(own),
@@ -172,7 +172,7 @@ async fn a_token_reaches_only_its_own_volume() {
         Request::UndeleteVolume { volume: own, name: "mine".into() },
         Request::AdoptDataset { volume: bed.volume, name: "tenant".into() },
         Request::UpdateDataset(own, DatasetUpdate::WantProof(false)),
-        Request::Follow(Scope::Datasets, Question::From(Default::default())),
+        Request::Follow(Scope::Datasets, Question::From { key: Default::default(), has_map: true }),
         Request::SetDraining(Default::default()),
         Request::SetLeaving(Default::default()),
         Request::BackUp,

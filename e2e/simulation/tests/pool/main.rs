@@ -8,6 +8,7 @@ mod decoders;
 mod engine_costs;
 mod failures;
 mod healing;
+mod limits;
 mod mappings;
 mod namespace;
 mod relaxed;

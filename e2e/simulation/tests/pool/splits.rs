@@ -13,7 +13,7 @@ use millrace_protocol::{
     division::Division,
     error::Error,
     inode::cookie,
-    metadata::{DirectoryName, NewInode, RenameMode},
+    metadata::{Call, DirectoryName, Lock, LockMode, NewInode, Opened, RenameMode, Request},
     volume::{VolumeCopy, VolumeSpec},
 };
 use millrace_simulation::{
@@ -272,6 +272,9 @@ async fn a_blob_that_other_parts_have_passed_on_outlives_the_files_of_its_first_
     let reader = bed.client("b").await;
     assert!(reader.load(&last[0]).await.unwrap() == bytes);
     client.remove(&last[0]).await.unwrap();
+    for mount in [client, reader] {
+        mount.0.unmount().await.unwrap();
+    }
     bed.expect_no_shards().await;
 }
 
@@ -302,4 +305,55 @@ async fn a_mount_does_not_hang_when_an_earlier_division_comes_back_without_its_s
         eventually("the mount answers again", is_missing).await;
     };
     tokio::time::timeout(Duration::from_secs(90), recover).await.unwrap();
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_repeated_open_gets_the_same_session_and_a_later_one_replaces_it() {
+    let bed = Bed::new(3, "2+1", None).await;
+    let pool = bed.pool(Duration::from_secs(60)).await;
+    let open = async |nonce| {
+        let open = Call::Open { client: "a".into(), resume: false, nonce };
+        pool.metadata.call::<Box<Opened>>(Request::Namespace(bed.volume, open)).await.unwrap().tenure
+    };
+    let first = open(1).await;
+    assert_eq!(open(1).await, first);
+    divide(&bed, 3).await.unwrap();
+    assert_eq!(open(1).await, first);
+    let (second, repeat) = tokio::join!(open(2), open(2));
+    assert!(second == repeat && second.session != first.session);
+}
+
+async fn try_lock(client: &Client, handle: u64, mode: LockMode) -> Result<(), i32> {
+    let lock =
+        Lock { is_flock: true, mode, owner: handle, handle, pid: 0, start: 0, end: 0, guards_memory: false };
+    client.0.set_lock(&mut cx(), lock, None).await.map_err(|error| error.errno())
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn locks_hold_through_splits_and_a_crash_and_end_with_their_session() {
+    let mut bed = Bed::new(4, "2+1", None).await;
+    let [a, b] = [bed.client("a").await, bed.client("b").await];
+    let mut rivals = Vec::new();
+    for parts in [1, 4, 3] {
+        divide(&bed, parts).await.unwrap();
+        for number in 0..6 {
+            let name = format!("{parts}-{number}");
+            a.create(&name).await.unwrap();
+            try_lock(&a, a.open(&name).await.unwrap(), LockMode::Exclusive).await.unwrap();
+            rivals.push(b.open(&name).await.unwrap());
+        }
+    }
+    let owner = bed.owner().await;
+    bed.nodes[owner] = None;
+    bed.start(owner).await;
+    for &handle in &rivals {
+        assert_eq!(try_lock(&b, handle, LockMode::Shared).await, Err(libc::EAGAIN));
+    }
+
+    drop(a);
+    let _successor = bed.client("a").await;
+    for &handle in &rivals {
+        let is_free = async || try_lock(&b, handle, LockMode::Exclusive).await.is_ok();
+        eventually("every part knows that the session has ended", is_free).await;
+    }
 }

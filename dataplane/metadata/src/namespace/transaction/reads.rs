@@ -205,6 +205,12 @@ impl Transaction {
         Ok(())
     }
 
+    /// Learns, for many writers together, the keys from those of a new blob on.
+    pub async fn prefetch_from(&mut self, keys: &[Key]) -> Result<()> {
+        let unknown = keys.iter().filter(|key| self.remembered(key).is_none());
+        self.load_all(unknown.filter_map(|key| neighbours::after_absent(key)).collect()).await
+    }
+
     /// Notes that no committed key has this prefix, because it has a number that was never given out before. That
     /// stays true if the operation is rolled back.
     pub fn note_unused(&mut self, prefix: &[u8]) {

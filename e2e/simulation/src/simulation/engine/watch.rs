@@ -70,6 +70,7 @@ impl Watch for RemoteWatch {
                     ),
                 };
                 note_read(world, &writes);
+                world.traffic.lock().engine_pictures += u64::from(seen.is_none());
                 Ok((writes, Seen { life: store.life, news: store.news.len() }))
             })
             .await?;

@@ -28,6 +28,8 @@ const CELL_BYTES: u32 = 4096;
 const IDLE: Duration = Duration::from_secs(60);
 /// Long enough for what a phase has set off to have ended.
 const QUIETING: Duration = Duration::from_secs(20);
+/// Long enough for every drive to have looked into a crash.
+const AFTERMATH: Duration = Duration::from_secs(5);
 const REBUILD_DELAY: Duration = Duration::from_secs(60);
 
 /// What one phase sent, what it would have sent at rest included.
@@ -42,9 +44,11 @@ pub enum Figure {
     Idle(Phase),
     /// Every mount saves one file, at once.
     Burst(Phase),
+    /// One mount has died, and is replaced.
+    Death(Phase),
     /// From a drive's death until the pool is whole again.
     Rebuild(Phase, rebuild::Duties),
-    /// Up to 256 nodes crash and start again, at once.
+    /// Of every 1,000 nodes, 256 crash at once and start again. The roots are among them.
     Restart(Phase),
 }
 
@@ -108,7 +112,7 @@ async fn scenario(
 ) {
     let timing = Timing { rebuild_delay: REBUILD_DELAY, ..Timing::default() };
     let mut cluster = start(&world, nodes, protection, timing).await;
-    let clients = mount_many(&world, mounts, |number| number.to_string()).await;
+    let mut clients = mount_many(&world, mounts, |number| number.to_string()).await;
     sleep(QUIETING).await;
     report(Figure::Idle(phase(&world, sleep(IDLE)).await));
 
@@ -118,6 +122,13 @@ async fn scenario(
     let burst = phase(&world, async { drop(join_all(clients.iter().enumerate().map(save)).await) }).await;
     report(Figure::Burst(burst));
     sleep(QUIETING).await;
+
+    clients.pop();
+    let replace = async {
+        clients.extend(mount_many(&world, 1, |_| (mounts - 1).to_string()).await);
+        sleep(AFTERMATH).await;
+    };
+    report(Figure::Death(phase(&world, replace).await));
 
     let before = world.store.lock().map();
     let disk = cluster.disks.last().unwrap();
@@ -130,7 +141,7 @@ async fn scenario(
     report(Figure::Rebuild(rebuild, duties));
 
     let restart = phase(&world, async {
-        for node in 0..256.min(nodes - 1) {
+        for node in 0..nodes * 256 / 1000 {
             cluster.crash(node, false, Instant::now() + Duration::from_secs(10));
         }
         sleep(Duration::from_secs(10) + QUIETING).await;
