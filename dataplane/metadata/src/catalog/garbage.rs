@@ -5,8 +5,11 @@
 
 use std::collections::BTreeMap;
 
-use millrace_core::ids::{BlobId, PoolId, TargetId};
-use millrace_engine::{Batch, MAX_BATCH_WRITES, Writes, successor};
+use millrace_core::{
+    ids::{BlobId, PoolId, TargetId},
+    record,
+};
+use millrace_engine::{Batch, Key, MAX_BATCH_WRITES, Value, Writes, successor};
 use millrace_protocol::{
     error::{Error, Result},
     picture::no_pool,
@@ -47,11 +50,12 @@ impl Catalog {
         let mut range = keys::under(keys::GARBAGE);
         let mut found = Vec::new();
         for _ in 0..PAGES_PER_BARRIER {
-            let page = self.engine.records::<Garbage>(range.clone(), PAGE).await?;
+            let page = self.engine.scan(range.clone(), PAGE).await?;
             let Some((last, _)) = page.last() else { break };
             range.start = successor(last);
+            let page = self.sound_garbage(page).await?;
             let ids: Vec<BlobId> = page.iter().map(|(_, garbage)| garbage.blob.id).collect();
-            found.extend(page.into_iter().zip(self.records(&ids).await?));
+            found.extend(page.into_iter().zip(self.stored_records(&ids).await?));
         }
         if found.is_empty() {
             return Ok(false);
@@ -90,6 +94,19 @@ impl Catalog {
             }
         }
         self.give_orders(sorted, &stored).await.map(|()| true)
+    }
+
+    /// Decodes a page of garbage. A damaged record is dropped, which leaves its shards to the sweeps.
+    async fn sound_garbage(&self, page: Vec<(Key, Value)>) -> Result<Vec<(Key, Garbage)>> {
+        let mut sound = Vec::new();
+        let mut damaged = Batch::default();
+        for (key, value) in page {
+            match record::decode(&value) {
+                Ok(garbage) => sound.push((key, garbage)),
+                Err(_) => _ = damaged.guard(key.clone(), Some(value)).delete(key),
+            }
+        }
+        self.apply(damaged).await.map(|_| sound)
     }
 
     /// A restore changes the map's head, so a manager that was paused across one orders nothing in the restored metadata.

@@ -6,8 +6,7 @@
 use std::{collections::BTreeSet, ops::Range};
 
 use millrace_core::{
-    blob::Blob,
-    ids::{PoolId, VolumeId},
+    ids::{BlobId, PoolId, VolumeId},
     record,
 };
 use millrace_engine::{Batch, Key, MAX_BATCH_BYTES, Value, successor};
@@ -58,15 +57,26 @@ pub(super) fn unpin(copy: VolumeId, base: Base, batch: &mut Batch) {
     Request::add(keys::PRUNINGS, base.volume, batch);
 }
 
+/// The blob whose record this entry is, if it is one. The id is the key's, since the value may be damaged.
+fn recorded_blob(key: &[u8], value: &[u8]) -> Option<BlobId> {
+    let is_record = keys::namespace_kind(key) == Some(kind::BLOB) && !is_whiteout(value);
+    is_record.then(|| key[keys::SUFFIX_START + 1..].try_into().ok().map(BlobId::from_bytes))?
+}
+
+/// Adds the write that gives up the blob of a record. The shards of a damaged one are left to the sweeps.
+fn give_up(garbage: Key, record: &[u8], batch: &mut Batch) {
+    if let Ok(blob) = record::decode(record) {
+        batch.put(garbage, &Garbage { blob, targets: BTreeSet::new() });
+    }
+}
+
 /// Adds the writes that remove one of a volume's own keys for good, with the blob if it is a blob's record.
-pub(super) fn discard(namespace: NamespaceKeys, key: Key, value: &[u8], batch: &mut Batch) -> Result<()> {
-    if keys::namespace_kind(&key) == Some(kind::BLOB) && !is_whiteout(value) {
-        let blob: Blob = record::decode(value)?;
-        batch.writes.extend(namespace.borrowed(blob.id).map(|key| (key, None)));
-        batch.put(namespace.garbage(blob.id), &Garbage { blob, targets: BTreeSet::new() });
+pub(super) fn discard(namespace: NamespaceKeys, key: Key, value: &[u8], batch: &mut Batch) {
+    if let Some(blob) = recorded_blob(&key, value) {
+        batch.writes.extend(namespace.borrowed(blob).map(|key| (key, None)));
+        give_up(namespace.garbage(blob), value, batch);
     }
     batch.delete(key);
-    Ok(())
 }
 
 impl Catalog {
@@ -167,11 +177,9 @@ impl Catalog {
             let (key, until) = history::parse(namespace, &stored)?;
             let since = record::stamp_of(&value).unwrap_or(0).min(until);
             if until <= lineage.era && pinned.range(since..until).next().is_none() {
-                if keys::namespace_kind(&key) == Some(kind::BLOB) && !is_whiteout(&value) {
-                    let blob: Blob = record::decode(&value)?;
-                    batch.delete(namespace.remembered(keys::BORROWED, blob.id, until));
-                    let key = namespace.remembered(keys::GARBAGE, blob.id, until);
-                    batch.put(key, &Garbage { blob, targets: BTreeSet::new() });
+                if let Some(blob) = recorded_blob(&key, &value) {
+                    batch.delete(namespace.remembered(keys::BORROWED, blob, until));
+                    give_up(namespace.remembered(keys::GARBAGE, blob, until), &value, batch);
                 }
                 batch.delete(stored);
             }
@@ -188,8 +196,10 @@ impl Catalog {
         };
         for kind in INHERITED_KINDS {
             let prune_key = |key: Key, value: Value, batch: &mut Batch| {
-                let is_later = record::stamp_of(&value).is_ok_and(|stamp| stamp > last_pinned);
-                if is_later { discard(namespace, key, &value, batch) } else { Ok(()) }
+                if record::stamp_of(&value).is_ok_and(|stamp| stamp > last_pinned) {
+                    discard(namespace, key, &value, batch);
+                }
+                Ok(())
             };
             self.edit_pages(pool, keys::under(&namespace.kind(kind)), prune_key).await?;
         }
@@ -249,10 +259,8 @@ impl Catalog {
             let mut batch = self.batch_in(pool).await?;
             batch.guard(keys::volume(volume), record).guard(keys::lineage(volume), chain.own.value.clone());
             for ((key, value), _) in page.into_iter().zip(own).filter(|(_, own)| own.is_none()) {
-                if keys::namespace_kind(&key) == Some(kind::BLOB) {
-                    let blob: Blob = record::decode(&value)?;
-                    batch.writes.extend(namespace.borrowed(blob.id).map(|key| (key, Some(value.clone()))));
-                }
+                let borrowed = recorded_blob(&key, &value).and_then(|blob| namespace.borrowed(blob));
+                batch.writes.extend(borrowed.map(|key| (key, Some(value.clone()))));
                 batch.guard(key.clone(), None).writes.insert(key, Some(value));
             }
             if batch.writes.is_empty() || self.engine.commit(batch).await? {

@@ -85,7 +85,7 @@ impl Catalog {
             }
         }
         for (key, value) in page {
-            discard(namespace, key, &value, batch)?;
+            discard(namespace, key, &value, batch);
         }
         Ok(())
     }

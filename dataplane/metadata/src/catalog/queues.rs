@@ -173,6 +173,11 @@ impl Catalog {
     /// Each blob's record, if the volume that it was written to has it, or any copy does. In that order: a volume gains
     /// a blob only while another holds it, so one that neither read finds is gone for good.
     pub(super) async fn records(&self, blobs: &[BlobId]) -> Result<Vec<Option<Blob>>> {
+        self.stored_records(blobs).await?.iter().map(|value| decode(value.as_deref())).collect()
+    }
+
+    /// The same, not decoded.
+    pub(super) async fn stored_records(&self, blobs: &[BlobId]) -> Result<Vec<Option<Value>>> {
         if blobs.is_empty() {
             return Ok(Vec::new());
         }
@@ -187,9 +192,7 @@ impl Catalog {
             !scans.is_empty() && !self.engine.scan(keys::under(keys::BORROWED), 1).await?.is_empty();
         let mut borrowed =
             if has_copies { self.engine.scan_many(&scans).await? } else { Vec::new() }.into_iter();
-        let record =
-            |home: Option<Value>| decode(home.or_else(|| Some(borrowed.next()?.pop()?.1)).as_deref());
-        homes.into_iter().map(record).collect()
+        Ok(homes.into_iter().map(|home| home.or_else(|| Some(borrowed.next()?.pop()?.1))).collect())
     }
 
     /// Each blob's record if it has one, and a map that is no older. Empty or restored metadata would have

@@ -10,7 +10,7 @@ use millrace_engine::{Key, MAX_BATCH_WRITES, Value, decode, decode_all, decode_v
 use millrace_protocol::error::{Error, Result};
 use serde::de::DeserializeOwned;
 
-use super::{Base, Chain, Layers, history, is_inherited, is_whiteout, moved};
+use super::{Base, Chain, INHERITED_KINDS, Layers, history, is_inherited, is_whiteout, moved};
 use crate::keys;
 
 type Scan = (Range<Key>, usize);
@@ -24,9 +24,13 @@ fn only(key: Key) -> Scan {
     (key..end, 1)
 }
 
-/// A value of a base's, if it had been written by the base's era.
-fn as_of(base: Base, value: &[u8]) -> Result<Option<Value>> {
-    Ok(if record::stamp_of(value)? <= base.era { Some(record::stamped(value, 0)?) } else { None })
+/// A value of a base's, if it had been written by the base's era. A damaged one is passed on, and so fails only those who
+/// decode it.
+fn as_of(base: Base, value: &[u8]) -> Option<Value> {
+    match record::stamp_of(value) {
+        Ok(stamp) if stamp > base.era => None,
+        _ => Some(record::stamped(value, 0).unwrap_or_else(|_| value.to_vec())),
+    }
 }
 
 fn shown(value: Option<Value>) -> Option<Value> {
@@ -92,7 +96,7 @@ impl Layers {
             for &base in chain.bases.iter().filter(|_| is_inherited(key)) {
                 for stored in [found.next().flatten(), found.next().flatten()].into_iter().flatten() {
                     if value.is_none() {
-                        value = as_of(base, &stored)?;
+                        value = as_of(base, &stored);
                     }
                 }
             }
@@ -128,6 +132,20 @@ impl Layers {
     /// The first `limit` entries of a range, which must be within one kind of key.
     pub async fn scan(&self, range: Range<Key>, limit: usize) -> Result<Found> {
         self.scan_from(range, limit, Top::Own).await
+    }
+
+    /// The same as of one instant, however many of the range's keys are hidden. It is for short ranges that others write.
+    pub async fn scan_at_once(&self, range: Range<Key>, limit: usize) -> Result<Found> {
+        let mut page = limit;
+        loop {
+            let Some((mut found, end)) = self.scan_page(&range, page, Top::Own).await? else { continue };
+            found.retain(|(_, value)| !is_whiteout(value));
+            if found.len() >= limit || end >= range.end {
+                found.truncate(limit);
+                return Ok(found);
+            }
+            page = 4 * page + 16;
+        }
     }
 
     /// Several scans. They share a round trip, unless the volume is a copy or has lately been one.
@@ -167,7 +185,10 @@ impl Layers {
     async fn scan_page(&self, range: &Range<Key>, page: usize, top: Top) -> Result<Option<(Found, Key)>> {
         let chain = self.chain();
         let end_of = |found: &Found| found.get(page - 1).map(|(last, _)| successor(&moved(last, self.keys)));
-        if top == Top::Own && (chain.bases.is_empty() || !is_inherited(&range.start)) {
+        // A range that begins at a lock, which is not inherited, can go on to keys that are.
+        let may_inherit =
+            keys::namespace_kind(&range.start).is_some_and(|kind| INHERITED_KINDS.contains(&kind));
+        if top == Top::Own && (chain.bases.is_empty() || !may_inherit) {
             let found = self.engine.scan(range.clone(), page).await?;
             let end = end_of(&found).unwrap_or_else(|| range.end.clone());
             return Ok(Some((found, end)));
@@ -189,7 +210,7 @@ impl Layers {
         for (&base, [live, past]) in chain.bases.iter().zip(found.as_chunks::<2>().0) {
             end = end.clone().min(end_of(live).unwrap_or(end));
             for (key, value) in live.iter().filter(|(key, _)| is_inherited(key)) {
-                if let Some(value) = as_of(base, value)? {
+                if let Some(value) = as_of(base, value) {
                     merged.entry(moved(key, self.keys)).or_insert(value);
                 }
             }
@@ -199,7 +220,7 @@ impl Layers {
                     end = end.min(successor(&key));
                     cut.push(key.clone());
                 }
-                if let Some(value) = as_of(base, value)?.filter(|_| until > base.era) {
+                if let Some(value) = as_of(base, value).filter(|_| until > base.era) {
                     merged.entry(key).or_insert(value);
                 }
             }

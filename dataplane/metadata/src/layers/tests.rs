@@ -47,7 +47,20 @@ impl Model {
     /// Some keys begin with others, and have zeros where the history's keys end.
     fn any_key(&mut self, volume: VolumeId) -> Key {
         let name = Vec::from_iter((0..self.random.usize(..3)).map(|_| [0, 1, 0xff][self.random.usize(..3)]));
-        [keys::namespace(volume).xattrs(InodeId(self.random.u64(..2))), name].concat()
+        [keys::namespace(volume).xattrs(InodeId(self.random.u64(..3))), name].concat()
+    }
+
+    /// Takes or drops a lock, which is among the inherited keys and is not one of them.
+    async fn lock(&mut self, volume: VolumeId) {
+        let key = keys::namespace(volume).locks(InodeId(self.random.u64(..3)));
+        let value = self.random.bool().then(|| record::stored(&1));
+        let Modelled { layers, plain } = self.volumes.get_mut(&volume).unwrap();
+        let batch = Batch { writes: [(key.clone(), value.clone())].into(), ..Batch::default() };
+        assert!(layers.commit(batch, &Writes::new()).await.unwrap().is_some());
+        match value {
+            Some(value) => plain.insert(key, value),
+            None => plain.remove(&key),
+        };
     }
 
     async fn add_volume(&mut self, source: Option<VolumeId>) {
@@ -66,7 +79,7 @@ impl Model {
                 &Lineage { base: Some(Base { volume: source, era }), ..Lineage::default() },
             );
             batch.put(keys::namespace(source).pin(era, id), &Pin { era, copy: id });
-            let copied = self.volumes[&source].plain.iter();
+            let copied = self.volumes[&source].plain.iter().filter(|(key, _)| super::is_inherited(key));
             plain.extend(copied.map(|(key, value)| (moved(key, keys::namespace(id)), value.clone())));
         }
         self.catalog.engine.commit(batch).await.unwrap();
@@ -138,6 +151,9 @@ impl Model {
         let Modelled { layers, plain } = &self.volumes[&volume];
 
         let found = layers.scan(range.clone(), limit).await.unwrap();
+        if !range.is_empty() {
+            assert_eq!(layers.scan_at_once(range.clone(), limit).await.unwrap(), found);
+        }
         let expected = plain.range(range).take(limit).map(|(key, value)| (key.clone(), value.clone()));
         assert_eq!(
             Vec::from_iter(found.iter().map(|(key, value)| (key.clone(), unstamped(value)))),
@@ -170,6 +186,7 @@ impl Model {
                 self.catalog.engine.commit(batch).await.unwrap();
             }
             5 | 6 => self.tend().await,
+            7..10 => self.lock(volume).await,
             _ => self.write().await,
         }
     }

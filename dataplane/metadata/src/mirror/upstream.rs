@@ -109,6 +109,7 @@ impl Follower {
                 seized = Some(Instant::now());
                 role = self.seize(&failed_roots).await.or(role);
             }
+            let began = Instant::now();
             let outcome = match role {
                 Ok(role) => self.play(role).await,
                 Err(ref error) => Err(error.clone()),
@@ -120,7 +121,10 @@ impl Follower {
                 }
                 (Err(error), Ok(Role::Follows(root))) => {
                     tracing::debug!(%root, %error, "cannot follow another node");
-                    if failed_roots.len() == 2 * usize::from(ROOTS) {
+                    if began.elapsed() > 2 * TIMEOUT {
+                        // This root has served for a while, so the other failures are old.
+                        failed_roots.clear();
+                    } else if failed_roots.len() == 2 * usize::from(ROOTS) {
                         failed_roots.remove(0);
                     }
                     failed_roots.push(root);

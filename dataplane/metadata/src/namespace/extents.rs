@@ -325,12 +325,12 @@ impl Namespace {
         if !self.store.territory.is_home(inode) {
             self.forget_blob(blob);
         }
-        let mut others = self.store.scan::<u64>(keys::under(&references), 1).await?;
-        if others.is_empty() && self.store.territory.is_split() {
+        let mut other = self.store.scan::<u64>(keys::under(&references), 1).await?.pop().map(|(key, _)| key);
+        if other.is_none() && self.store.territory.is_split() {
             // Other parts can pass the blob on among themselves, which this one does not hear of.
-            others = self.store.scan_afresh(keys::under(&references), 1).await?;
+            other = self.store.first_at_once(keys::under(&references)).await?;
         }
-        let Some((other, _)) = others.pop() else {
+        let Some(other) = other else {
             let record = self.blob(blob).await?;
             return self.give_up(record).await;
         };

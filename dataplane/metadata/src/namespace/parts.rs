@@ -387,8 +387,7 @@ impl Namespace {
         for (note, blob) in notes {
             self.forget_blob(blob);
             let is_unused =
-                self.store.scan::<u64>(keys::under(&self.keys.references(blob)), 1).await?.is_empty();
-            self.store.forget(&self.keys.blob(blob));
+                self.store.first_at_once(keys::under(&self.keys.references(blob))).await?.is_none();
             if is_unused && let Some(record) = self.store.get(&self.keys.blob(blob)).await? {
                 self.give_up(record).await?;
             }

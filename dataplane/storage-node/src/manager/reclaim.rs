@@ -42,9 +42,10 @@ impl Manager {
     /// Purges deleted volumes, and sorts garbage into each target's list of deletions, until neither is left.
     pub(super) async fn sort_garbage(&self) -> Result<()> {
         loop {
-            let has_purged = self.catalog.purge_volumes(self.pool).await?;
+            // Trouble with one volume must not hold up the rest of the garbage.
+            let has_purged = self.catalog.purge_volumes(self.pool).await;
             let has_sorted = self.catalog.sort_garbage(self.pool).await?;
-            if !has_purged && !has_sorted {
+            if !has_purged? && !has_sorted {
                 return Ok(());
             }
             tokio::task::yield_now().await;

@@ -8,7 +8,10 @@ use std::{
 use futures::future::try_join_all;
 use millrace_client::fs::{FileSystem, Options};
 use millrace_core::ids::{InodeId, VolumeId};
-use millrace_engine::Engine;
+use millrace_engine::{
+    Batch, Engine,
+    keys::{under, with},
+};
 use millrace_protocol::{
     error::{Error as MetadataError, Result as MetadataResult},
     metadata::Changes,
@@ -236,4 +239,37 @@ async fn a_copy_is_not_charged_for_what_an_unfinished_edit_frees() {
     client.0.set_attr(&mut cx(), inode, None, Changes { size: Some(5), ..Changes::default() }).await.unwrap();
     let request = VolumeCopy { spec, quota_bytes: None, is_snapshot: false };
     assert_eq!(pool.metadata.copy_volume(bed.volume, request).await.unwrap().usage.stored_bytes, 5);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn damaged_records_fail_only_their_own_files_in_a_copy_and_hold_up_no_deletion() {
+    let bed = Bed::new(3, "2+1", None).await;
+    let writer = bed.client("a").await;
+    for name in ["0", "1", "2"] {
+        writer.save(name, &random_bytes(1, 200_000)).await.unwrap();
+    }
+    let damaged_inode = writer.stat("1").await.unwrap().id;
+    writer.0.unmount().await.unwrap();
+    let source = bed.volume;
+    let clone = copy_volume_as(&bed, source, "clone", false).await.unwrap();
+
+    let prefix = |kind: &[u8]| [&with(b"v", source.0)[..], kind].concat();
+    let mut damage = Batch::default();
+    for under_which in [prefix(b"b"), with(&prefix(b"i"), damaged_inode.0)] {
+        let (key, _) = bed.engine.scan(under(&under_which), 1).await.unwrap().remove(0);
+        damage.writes.insert(key, Some(vec![0xc1]));
+    }
+    damage.writes.insert(b"G".to_vec(), Some(vec![0xc1]));
+    assert!(bed.engine.commit(damage).await.unwrap());
+
+    let reader = reader_of(&bed, clone).await;
+    assert!(reader.load("2").await.unwrap() == random_bytes(1, 200_000));
+    assert_eq!(reader.load("0").await.unwrap_err().errno(), libc::EIO);
+    assert_eq!(reader.load("1").await.unwrap_err().errno(), libc::EIO);
+
+    bed.delete(source).await;
+    eventually("the clone is flattened", async || !bed.has_keys(&prefix(b"")..&prefix(b"z")).await).await;
+    assert!(reader.load("2").await.unwrap() == random_bytes(1, 200_000));
+    bed.delete(clone).await;
+    eventually("only the damaged blob's shards are left", async || bed.shard_files() == 3).await;
 }

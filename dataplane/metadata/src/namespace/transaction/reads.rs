@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, ops::Range};
 use futures::{StreamExt, TryStreamExt, stream};
 use millrace_engine::{Key, Value, decode, decode_all, successor};
 use millrace_protocol::error::{Error, Result};
-use serde::de::DeserializeOwned;
+use serde::de::{DeserializeOwned, IgnoredAny};
 
 use super::Transaction;
 use crate::{
@@ -248,6 +248,12 @@ impl Transaction {
     ) -> Result<Vec<(Key, T)>> {
         let committed = self.layers.scan(range.clone(), limit + self.deletions(&range)).await?;
         self.overlay(committed, range, limit)
+    }
+
+    /// The first key of a range that other parts write too, by what the engine has at one instant.
+    pub async fn first_at_once(&mut self, range: Range<Key>) -> Result<Option<Key>> {
+        let committed = self.layers.scan_at_once(range.clone(), 1 + self.deletions(&range)).await?;
+        Ok(self.overlay::<IgnoredAny>(committed, range, 1)?.pop().map(|(key, _)| key))
     }
 
     /// The writes within a range that are not committed, with those that count last.

@@ -82,6 +82,10 @@ fn commit(store: &mut Store, world: &World, batch: Batch, has_metadata: bool) ->
             (None, Some(Bug::LogsAreAcknowledgedUnwritten)) if key[0] == b'K' => {
                 value = record::stored(&Witness { barrier: u64::MAX, ..record::decode(&value).unwrap() });
             }
+            // An old copy of the metadata names freed blobs already, and can be flattened for a moment before it is halted.
+            (Some(b'b'), _) if world.lost_store.lock().is_some() && key[1..9] != key[10..18] => {
+                world.note("old metadata has flattened a copy".into());
+            }
             (Some(b'b'), _)
                 if !is_restoring
                     && world.freed.lock().contains_key(&record::decode::<Blob>(&value).unwrap().id) =>
