@@ -130,6 +130,10 @@ impl Pods {
         pods
     }
 
+    pub(crate) fn places(&self) -> Arc<Places> {
+        self.known.lock().places.clone()
+    }
+
     /// Reads the plugin's list again. If that is empty, the pods stay as they were.
     pub fn refresh(&self) {
         let mounts = self.listed.as_ref().map(PodMounts::list).unwrap_or_default();

@@ -63,19 +63,20 @@ impl ServedConnection {
         }
 
         let invalidating = Arc::new(RwLock::new(()));
-        let page_cache = PageCache {
+        let page_cache = Arc::new(PageCache {
             server: server.clone(),
             plugin,
             pods: pods.clone(),
             invalidating: invalidating.clone(),
-        };
-        fs.use_page_cache(Arc::new(page_cache), baselines);
+        });
+        fs.use_page_cache(page_cache.clone(), baselines);
 
         let leaving = CancellationToken::new();
         let native = Native::new(fs.clone());
         let handler = VolumeHandler {
             fs: fs.clone(),
             server: server.clone(),
+            page_cache,
             group,
             pods,
             native: native.clone(),

@@ -124,3 +124,19 @@ fn a_change_that_is_refused_unmounts_nothing_on_another_mount() {
     assert!(pool.path("b/d/secrets/key").exists());
     pool.sh("umount b/d/secrets");
 }
+
+#[test]
+#[ignore = "needs root and FUSE: make test-mount"]
+fn a_folder_that_another_mount_has_moved_can_be_moved_on_or_back() {
+    let (_b, pool) = pair(&[]);
+    for (case, destination) in ["third", "first"].into_iter().enumerate() {
+        let path = |side: &str, name: &str| pool.path(&format!("{side}/{case}/{name}"));
+        for folder in ["first/old/inner", "second", "third"] {
+            fs::create_dir_all(path("b", folder)).unwrap();
+        }
+        fs::metadata(path("a", "first/old/inner")).unwrap();
+        fs::rename(path("b", "first/old"), path("b", "second/moved")).unwrap();
+        fs::rename(path("a", "second/moved"), path("a", destination).join("last")).unwrap();
+        assert!(path("b", destination).join("last/inner").is_dir());
+    }
+}

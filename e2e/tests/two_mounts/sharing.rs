@@ -281,6 +281,7 @@ fn a_tree_and_its_locks_are_the_same_to_both_mounts_as_the_volume_is_split_and_m
 
     for (round, parts) in ["4", "2", "1"].into_iter().enumerate() {
         assert!(split(parts).unwrap().starts_with(&format!("default has {parts} part")));
+        assert_eq!(pool.status()["volumes"][0]["parts"].as_u64().unwrap_or(1).to_string(), parts);
         for root in ["plain", "a"] {
             pool.sh(&format!(
                 "mkdir -p {root}/tree/{round} && cd {root}/tree/{round} && for n in 1 2 3 4 5 6; do mkdir $n && \

@@ -216,9 +216,8 @@ fn archive_ready(view: &PoolView) -> Verdict {
     }
 }
 
-/// The most telling of what the storage nodes say of moving the metadata.
 pub fn moving(observed: &Observed) -> Option<&Moving> {
-    observed.view.as_ref()?.nodes.iter().filter_map(|node| node.moving.as_ref()).max()
+    observed.view.as_ref()?.moving()
 }
 
 fn metadata_moved(cluster: &StorageCluster, observed: &Observed) -> Verdict {

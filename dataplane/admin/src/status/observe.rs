@@ -4,7 +4,7 @@ use millrace_core::{clock::unix_seconds, layout::Protection};
 use millrace_protocol::{
     dataset::cache_report::{CacheReport, StagedCopy},
     error::Result,
-    view::{Health, PoolView, Room},
+    view::{Health, Moving, PoolView, Room},
     volume::{Volume, VolumeInfo},
 };
 
@@ -27,6 +27,7 @@ impl VolumeStatus {
             max_bandwidth: volume.spec.limits.bytes_per_second,
             max_iops: volume.spec.limits.requests_per_second,
             durability: volume.spec.tiers.durability,
+            parts: volume.division.is_split().then_some(volume.division.parts),
             used_bytes: usage.stored_bytes,
             inodes: usage.inodes,
             trash,
@@ -65,6 +66,15 @@ impl Capacity {
     }
 }
 
+fn describe_move(moving: &Moving) -> Option<String> {
+    match moving {
+        Moving::Ready => Some("waiting for every storage node to reach PostgreSQL".into()),
+        Moving::Working(progress) => Some(progress.clone()),
+        Moving::Failing(cause) => Some(format!("failing: {cause}")),
+        Moving::Done => None,
+    }
+}
+
 impl Status {
     /// The report on a pool that does not answer.
     pub fn unavailable(protection: String, reason: String) -> Self {
@@ -76,6 +86,7 @@ impl Status {
             backup_age_seconds: None,
             backup_is_current: false,
             archive: None,
+            metadata_move: None,
             protection,
             can_lose: 0,
             capacity: Capacity::default(),
@@ -119,6 +130,7 @@ impl Status {
             backup_age_seconds: view.backup().map(|stamp| unix_seconds().saturating_sub(stamp.unix_s)),
             backup_is_current: view.is_backup_current(),
             archive: view.archive().map(|outcome| outcome.err().unwrap_or("working".into())),
+            metadata_move: view.moving().and_then(describe_move),
             protection: protection.to_string(),
             can_lose: view.can_lose().unwrap_or(0),
             capacity,

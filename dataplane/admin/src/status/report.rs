@@ -29,6 +29,9 @@ pub struct Status {
     /// The state of the archive, if there is one: `working`, or what is wrong with it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub archive: Option<String>,
+    /// How the move of the metadata to PostgreSQL stands, while there is one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub metadata_move: Option<String>,
     pub protection: String,
     /// How many more failure domains can be lost. A local pool's failure domains are its drives.
     pub can_lose: u32,
@@ -73,6 +76,9 @@ pub struct VolumeStatus {
     pub max_iops: Option<u64>,
     #[serde(default)]
     pub durability: Durability,
+    /// Present only for a volume that is split.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub parts: Option<u8>,
     /// Present only for a volume in the trash.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub trash: Option<TrashStatus>,

@@ -34,6 +34,9 @@ impl Status {
             let log = if self.backup_is_current { "with every change since" } else { "and behind" };
             writeln!(f, "backup      of metadata, {age} s old, {log}")?;
         }
+        if let Some(progress) = &self.metadata_move {
+            writeln!(f, "metadata    moving to PostgreSQL; {progress}")?;
+        }
         if let Some(archive) = &self.archive {
             writeln!(f, "archive     {archive}")?;
         }
@@ -47,12 +50,9 @@ impl Status {
         }
         for volume in &self.volumes {
             let name = volume.claim.as_ref().unwrap_or(&volume.name);
-            writeln!(
-                f,
-                "volume      {name}  {}, {} inodes",
-                size::display(volume.used_bytes),
-                volume.inodes
-            )?;
+            let parts = volume.parts.map(|parts| format!(", in {parts} parts")).unwrap_or_default();
+            let used = size::display(volume.used_bytes);
+            writeln!(f, "volume      {name}  {used}, {} inodes{parts}", volume.inodes)?;
         }
         if !self.trash.is_empty() {
             writeln!(f, "trash       {} deleted, which `millrace volumes` lists", self.trash.len())?;

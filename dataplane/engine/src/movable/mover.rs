@@ -67,7 +67,8 @@ async fn vacant_marker(destination: &dyn Engine) -> Result<Option<Value>> {
         return Ok(marker);
     }
     Err(Error::Conflict(
-        "PostgreSQL already has a pool's metadata in this schema: use another database, or drop the schema"
+        "PostgreSQL already has a pool's metadata in this schema: use another database, or drop the schema \
+         if that pool is gone for good"
             .into(),
     ))
 }

@@ -54,6 +54,22 @@ fn hosts_of(config: &Config) -> Option<Vec<Host>> {
     (!hosts.is_empty()).then_some(hosts)
 }
 
+/// A mistake after which part of a password could be taken for a host's or a database's name, and so be shown.
+fn check_shape(uri: &str) -> std::result::Result<(), &'static str> {
+    let Some((scheme, rest)) = uri.split_once("://") else {
+        return if uri.is_empty() { Err("it is empty") } else { Ok(()) };
+    };
+    if rest.contains('\n') {
+        Err("it has more than one line")
+    } else if !matches!(scheme, "postgres" | "postgresql") {
+        Err("it does not begin with postgresql://, so remove any quotes or other text before that")
+    } else if rest.matches('@').count() > 1 {
+        Err("it has more than one @, so write each @ of the user's name or the password as %40")
+    } else {
+        Ok(())
+    }
+}
+
 /// What is wrong with a URI. Only the name of an option is repeated from it.
 fn fault_of(uri: &str, error: &tokio_postgres::Error) -> String {
     let cause = error.source().map(ToString::to_string).unwrap_or_default();
@@ -88,9 +104,11 @@ impl Settings {
         let uri = fs::read_to_string(self.folder.join("uri")).map_err(|error| invalid("uri", &error))?;
         // Both modes are checked as fully as `verify-full` asks, which the library has no name for.
         let uri = uri
+            .trim_start_matches('\u{feff}')
             .trim()
             .replace("sslmode=verify-full", "sslmode=require")
             .replace("sslmode=verify-ca", "sslmode=require");
+        check_shape(&uri).map_err(|fault| invalid("uri", &format!("{fault}; {URI_FORM}")))?;
         let mut config: Config = uri.parse().map_err(|error| invalid("uri", &fault_of(&uri, &error)))?;
         let hosts = hosts_of(&config).ok_or_else(|| invalid("uri", &URI_FORM))?;
         if config.get_ssl_mode() != SslMode::Disable {

@@ -53,6 +53,11 @@ async fn postgres_keeps_pools_apart_and_refuses_a_strange_or_unsafe_server() {
         (format!("{}?sslrootcert=/secret.pem", uri.trim()), &known, "remove sslrootcert"),
         (format!("{}?sslmode=require&colour=secret", uri.trim()), &known, "the option colour"),
         ("postgresql:///secret".into(), &known, "write it as postgresql://"),
+        (uri.replace("millrace-test", "a@secret"), &known, "as %40"),
+        (format!("{uri}\n{uri}").replace("millrace-test", "secret"), &known, "more than one line"),
+        (format!("'{}'", uri.trim()), &known, "remove any quotes"),
+        ("\n".into(), &known, "it is empty"),
+        (format!("\u{feff}{}\r\n", uri.trim()), &strange, "UnknownIssuer"),
         (uri.clone(), &String::new(), "in PEM"),
     ] {
         std::fs::write(folder.path().join("uri"), uri)

@@ -3,7 +3,8 @@
 //! A request names an inode by its number, and the metadata has no way from a file to its folder. But the kernel learns
 //! every number from an answer to a lookup, a listing or a create, so the latest of those are remembered here.
 //!
-//! This serves only reports, and may be incomplete or behind. A request about a forgotten file counts for no folder. A
+//! This serves reports, and finding the kernel's old name for a folder that has moved. It may be incomplete or behind.
+//! A request about a forgotten file counts for no folder. A
 //! folder whose name is not known, as just after a hand-over, is shown by its number. One that another mount has renamed
 //! keeps its old name until it is next looked up.
 
@@ -111,6 +112,16 @@ impl Places {
             _ => return known.place_of(inode),
         }
         Some(known.inside(inode))
+    }
+
+    /// Where the kernel last saw a folder, if that was in another folder than `parent`.
+    pub fn elsewhere(&self, folder: u64, parent: u64) -> Option<(u64, Box<[u8]>)> {
+        let mut known = self.known.lock();
+        let last = known.folders.peek(&folder).filter(|last| last.parent != parent)?;
+        let parent = last.parent;
+        let name = last.name.clone();
+        // The kernel may have given the name to another folder since.
+        (known.folder_at(Link { parent, name: &name }) == Some(folder)).then_some((parent, name))
     }
 
     /// A folder's path from the volume's root, or else from the number of the first folder whose name is not known.

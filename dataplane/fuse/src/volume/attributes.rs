@@ -26,7 +26,10 @@ impl VolumeHandler {
 
     pub(super) async fn lookup(&self, context: &mut Context, at: DirectoryName<'_>) -> Result<Reply> {
         match self.fs.lookup(context, at.parent, at.name).await {
-            Ok(attr) => Ok(Reply::entry(for_kernel(&attr, self.group), self.times(context, at, &attr))),
+            Ok(attr) => {
+                self.drop_former_name(&attr, at).await;
+                Ok(Reply::entry(for_kernel(&attr, self.group), self.times(context, at, &attr)))
+            }
             // The dots are asked for only to open a file by its handle, and the kernel takes no missing name there.
             Err(error) if error.errno() == libc::ENOENT && !matches!(at.name, b"." | b"..") => {
                 match self.fs.name_time(context, at, None) {

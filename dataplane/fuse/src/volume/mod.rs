@@ -11,6 +11,7 @@ mod data;
 mod handler;
 mod listing;
 mod locks;
+mod moved;
 mod open;
 mod operations;
 mod set_id;
@@ -21,11 +22,12 @@ use std::sync::Arc;
 use millrace_client::fs::FileSystem;
 use tokio_util::sync::CancellationToken;
 
-use crate::{kernel::server::Server, native::Native, pods::Pods};
+use crate::{kernel::server::Server, native::Native, page_cache::PageCache, pods::Pods};
 
 pub struct VolumeHandler {
     pub fs: Arc<FileSystem>,
     pub server: Arc<Server>,
+    pub page_cache: Arc<PageCache>,
     /// The group that every file appears to belong to: the pods' `fsGroup`.
     pub group: Option<u32>,
     pub pods: Arc<Pods>,

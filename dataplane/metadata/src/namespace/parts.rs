@@ -240,7 +240,7 @@ impl Namespace {
         if self.volume.spec.is_dataset {
             Some("a Dataset is read from its packs, and has little metadata to share out")
         } else if self.volume.spec.tiers.durability == Durability::Relaxed && !self.volume.is_snapshot() {
-            Some("a relaxed volume is delegated as a whole: use one with strict durability")
+            Some("its durability is relaxed, and only strict volumes can be split")
         } else {
             None
         }

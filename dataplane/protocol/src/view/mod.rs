@@ -165,6 +165,11 @@ impl PoolView {
         self.served.iter().filter(move |(_, drive)| has_left(drive)).map(|(target, _)| *target)
     }
 
+    /// The most telling of what the storage nodes say of moving the metadata.
+    pub fn moving(&self) -> Option<&Moving> {
+        self.nodes.iter().filter_map(|node| node.moving.as_ref()).max()
+    }
+
     pub fn activities(&self) -> impl Iterator<Item = &Activity> {
         self.served.values().map(|drive| &drive.activity)
     }
