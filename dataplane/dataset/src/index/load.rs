@@ -9,7 +9,7 @@ use super::{Index, KINDS, ROOT, Row, Scratch, column::Column};
 use crate::manifest::{Kind, Object, PAGE_HEADER_BYTES, Page, Piece, piece_count};
 
 // These bound what a tenant's manifest can take of a node's disk, and keep every offset within a `u32`.
-const MAX_ENTRIES: usize = 50_000_000;
+const MAX_ENTRIES: usize = 100_000_000;
 const MAX_NAMES_BYTES: usize = 4_000_000_000;
 
 fn components(path: &[u8]) -> impl Iterator<Item = &[u8]> {
@@ -192,7 +192,7 @@ mod tests {
     use std::os::unix::ffi::OsStrExt;
 
     use super::*;
-    use crate::manifest::{Location, order};
+    use crate::manifest::{Location, PIECE_BYTES, order};
 
     fn index(paths: &[Vec<u8>], damage: bool) -> Result<Index> {
         let piece = |path: &Vec<u8>| Piece {
@@ -211,6 +211,15 @@ mod tests {
             if paths[0].len().is_multiple_of(3) { "/dev/null/refused".into() } else { std::env::temp_dir() };
         let scratch = Scratch { folder, from_bytes: paths.concat().len() % 8 * 40 };
         Index::read(&page.encode()?[..], &digest.finalize().to_string(), scratch)
+    }
+
+    #[test]
+    fn a_revision_has_room_above_fifty_million_files_and_is_refused_past_its_limit() {
+        // A piece counts as a file does, so one large object stands for many.
+        let check = |pieces: u64| check_size(&[Object::new(b"a", Kind::File, pieces * PIECE_BYTES, "")]);
+        check(100_000_000).unwrap();
+        let refusal = check(100_000_001).unwrap_err().to_string();
+        assert!(refusal.contains("narrow spec.include"), "{refusal}");
     }
 
     #[test]
