@@ -25,6 +25,7 @@ fn print_figure(figure: Figure) {
     match figure {
         Figure::Idle(phase) => print_phase("idle", phase),
         Figure::Burst(phase) => print_phase("burst", phase),
+        Figure::Settling(phase) => print_phase("after the burst", phase),
         Figure::Death(phase) => print_phase("a mount's death", phase),
         Figure::Restart(phase) => print_phase("restart", phase),
         Figure::Rebuild(phase, duties) => {

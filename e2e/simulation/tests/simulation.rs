@@ -75,7 +75,7 @@ fn costs(nodes: usize, mounts: usize) -> Costs {
         Figure::Burst(phase) => costs.borrow_mut().burst = phase.traffic,
         Figure::Death(phase) => costs.borrow_mut().death = phase.traffic,
         Figure::Restart(phase) => costs.borrow_mut().restart = phase.traffic,
-        Figure::Rebuild(..) => {}
+        Figure::Settling(_) | Figure::Rebuild(..) => {}
     });
     costs.into_inner()
 }

@@ -44,6 +44,8 @@ pub enum Figure {
     Idle(Phase),
     /// Every mount saves one file, at once.
     Burst(Phase),
+    /// The time after the burst, in which each drive that took shards advances its witness.
+    Settling(Phase),
     /// One mount has died, and is replaced.
     Death(Phase),
     /// From a drive's death until the pool is whole again.
@@ -121,7 +123,7 @@ async fn scenario(
         async |(number, client): (usize, &Client)| client.save(&number.to_string(), &bytes).await.unwrap();
     let burst = phase(&world, async { drop(join_all(clients.iter().enumerate().map(save)).await) }).await;
     report(Figure::Burst(burst));
-    sleep(QUIETING).await;
+    report(Figure::Settling(phase(&world, sleep(QUIETING)).await));
 
     clients.pop();
     let replace = async {
