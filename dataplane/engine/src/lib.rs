@@ -147,8 +147,10 @@ pub trait Engine: Any + Send + Sync {
     /// Renews a lease, or returns false if it has ended.
     async fn renew(&self, lease: Lease) -> Result<bool>;
     async fn revoke(&self, lease: Lease) -> Result<()>;
-    /// Sends every key that has no lease, as they all were at one instant, in order and in pages of at most
-    /// `EXPORT_PAGE`. It fails if the receiver goes.
+    /// Sends every key that has no lease, in order and in pages of at most `EXPORT_PAGE`. It fails if the receiver goes.
+    ///
+    /// A key that changes meanwhile is sent as it was at any time during the call. To have all keys as of one instant,
+    /// apply over them the `changes` from before the call until after it.
     async fn export(&self, pages: mpsc::Sender<Vec<(Key, Value)>>) -> Result<()>;
     /// The present instant.
     async fn position(&self) -> Result<Position>;

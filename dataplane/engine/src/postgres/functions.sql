@@ -41,6 +41,13 @@ BEGIN
     END LOOP;
 END $$;
 
+CREATE FUNCTION millrace_export(started timestamptz, start bytea, most bigint) RETURNS TABLE (key bytea, value bytea)
+LANGUAGE plpgsql STABLE {settings} AS $$
+BEGIN
+    PERFORM millrace_check(started);
+    RETURN QUERY SELECT e.key, e.value FROM entries e WHERE e.key >= start AND e.lease IS NULL ORDER BY e.key LIMIT most;
+END $$;
+
 -- Whether many batches at once may be guarded on a key. To share a row's lock costs a multixact each time, of which a
 -- database has few, so these keys are locked through 64 advisory locks instead. Those also form a fair queue.
 CREATE FUNCTION millrace_is_shared(key bytea) RETURNS boolean LANGUAGE sql IMMUTABLE AS $$

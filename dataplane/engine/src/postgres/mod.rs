@@ -29,7 +29,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 pub use self::settings::Settings;
 use self::{connection::Connection, connections::Connections, leases::Leases, reads::Among};
-use crate::{Batch, Changes, EXPORT_PAGE, Engine, Key, Position, Value, Watch, unavailable};
+use crate::{Batch, Changes, EXPORT_PAGE, Engine, Key, Position, Value, Watch, successor, unavailable};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(4);
@@ -123,33 +123,21 @@ impl Engine for Postgres {
         self.connections.call(async |on| on.call("revoke", &[(&lease.0, Type::INT8)]).await).await.map(drop)
     }
 
+    /// Each page is a transaction of its own. While a snapshot is held, the server keeps every version of the keys that
+    /// each batch rewrites, and reads through them all, so commits would slow down for as long as the export ran.
     async fn export(&self, pages: mpsc::Sender<Vec<(Key, Value)>>) -> Result<()> {
+        // With one connection, all the pages are of one server.
         let connection = self.connections.connect().await?;
-        let Connection { client, schema, .. } = &connection;
-        let begin = format!(
-            "BEGIN READ ONLY; SET LOCAL idle_in_transaction_session_timeout = '5min';
-            SET LOCAL enable_seqscan = off; SET LOCAL enable_bitmapscan = off; SET LOCAL jit = off;
-            DECLARE export NO SCROLL CURSOR FOR
-                SELECT key, value FROM {schema}.entries WHERE lease IS NULL ORDER BY key"
-        );
-        let declare = async {
-            client.batch_execute(&begin).await?;
-            connection.call("check", &[]).await
-        };
-        timeout(CONNECT_TIMEOUT, declare).await.map_err(unavailable)?.map_err(failed)?;
-
-        let fetch = format!("FETCH {EXPORT_PAGE} FROM export");
+        let limit = EXPORT_PAGE as i64;
+        let mut from = Key::new();
         loop {
-            let rows =
-                timeout(CONNECT_TIMEOUT, client.query_typed(&fetch, &[])).await.map_err(unavailable)?;
-            match rows.and_then(entries).map_err(failed)? {
-                page if page.is_empty() => break,
-                page => pages.send(page).await.map_err(unavailable)?,
-            }
+            let arguments = [(&from as _, Type::BYTEA), (&limit as _, Type::INT8)];
+            let rows = timeout(CONNECT_TIMEOUT, connection.call("export", &arguments)).await;
+            let page = rows.map_err(unavailable)?.and_then(entries).map_err(failed)?;
+            let Some((last, _)) = page.last() else { return Ok(()) };
+            from = successor(last);
+            pages.send(page).await.map_err(unavailable)?;
         }
-        // A pooler can use the session again only once its transaction has ended.
-        let _ = timeout(REQUEST_TIMEOUT, client.batch_execute("COMMIT")).await;
-        Ok(())
     }
 
     async fn position(&self) -> Result<Position> {

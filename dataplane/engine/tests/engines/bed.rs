@@ -169,6 +169,13 @@ impl Bed {
     }
 }
 
+/// Runs a script in a folder, with PostgreSQL's programs on its path.
+pub fn sh(dir: &Path, script: &str) {
+    let script = format!("PATH=$(dirname $(realpath $(command -v initdb))):$PATH; {script}");
+    let status = Command::new("bash").args(["-ec", &script]).current_dir(dir).stdout(Stdio::null()).status();
+    assert!(status.unwrap().success(), "{script}");
+}
+
 pub fn writing(entries: &[(&[u8], Option<&[u8]>)]) -> Batch {
     let writes = entries.iter().map(|(key, value)| (key.to_vec(), value.map(<[u8]>::to_vec))).collect();
     Batch { writes, ..Batch::default() }

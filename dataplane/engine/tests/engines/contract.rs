@@ -145,26 +145,35 @@ async fn ends_leased_keys_with_their_lease(bed: Bed) {
     assert!(put(b"late", short).await.is_err());
 }
 
-async fn exports_one_instant_without_leased_keys(bed: Bed) {
-    let write = async |value: u8| {
-        let writes =
-            (0..3 * EXPORT_PAGE as u64).map(|n| (n.to_be_bytes().to_vec(), Some(vec![value]))).collect();
+async fn an_export_and_its_changes_give_one_instant_without_leased_keys(bed: Bed) {
+    let write = async |value: u8, step: usize| {
+        let numbers = (0..6 * EXPORT_PAGE as u64).step_by(step);
+        let writes = numbers.map(|n| (n.to_be_bytes().to_vec(), Some(vec![value]))).collect();
         assert!(bed.engine.commit(Batch { writes, ..Batch::default() }).await.unwrap());
     };
-    write(1).await;
+    write(1, 1).await;
     let lease = Some(bed.engine.grant(Duration::from_secs(600)).await.unwrap());
     bed.engine.commit(Batch { lease, ..writing(&[(b"leased", Some(b"x"))]) }).await.unwrap();
+    let mut position = bed.engine.position().await.unwrap();
     let (sender, mut pages) = mpsc::channel::<Vec<(Key, Value)>>(1);
     let receive = async {
-        let mut values = Vec::new();
+        let (mut copy, mut log) = (Vec::new(), Writes::new());
         while let Some(page) = pages.recv().await {
-            values.extend(page.into_iter().flat_map(|(_, value)| value));
-            write(2).await;
+            assert!(page.len() <= EXPORT_PAGE);
+            copy.extend(page);
+            write(2, 2).await;
             bed.engine.maintain().await.unwrap();
+            let changes = bed.engine.changes(&position).await.unwrap().unwrap();
+            position = changes.until;
+            log.extend(changes.writes);
         }
-        values
+        (copy, log)
     };
-    assert_eq!(tokio::join!(bed.engine.export(sender), receive), (Ok(()), vec![1; 3 * EXPORT_PAGE]));
+    let (exported, (copy, log)) = tokio::join!(bed.engine.export(sender), receive);
+    assert_eq!(exported, Ok(()));
+    assert!(copy.is_sorted_by(|(first, _), (second, _)| first < second));
+    let all: Writes = copy.into_iter().map(|(key, value)| (key, Some(value))).chain(log).collect();
+    assert_eq!(Vec::from_iter(all.into_values().flatten().flatten()), [2, 1].repeat(3 * EXPORT_PAGE));
     let (unheard, _) = mpsc::channel(1);
     assert!(bed.engine.export(unheard).await.is_err());
     assert_eq!(bed.engine.scan(keys::under(keys::EXPORTS), 1).await.unwrap(), []);
@@ -305,7 +314,7 @@ suite!(
     lets_no_fenced_batch_land_after_its_fence,
     takes_the_largest_batch_and_no_larger,
     ends_leased_keys_with_their_lease,
-    exports_one_instant_without_leased_keys,
+    an_export_and_its_changes_give_one_instant_without_leased_keys,
     gives_changes_as_consistent_cuts_and_says_when_it_has_forgotten_them,
     watches_whole_batches_and_leases_and_nothing_else
 );

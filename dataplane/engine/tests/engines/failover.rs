@@ -2,8 +2,6 @@
 
 use std::{
     net::{SocketAddr, TcpListener},
-    path::Path,
-    process::{Command, Stdio},
     sync::Arc,
 };
 
@@ -14,19 +12,13 @@ use millrace_engine::{
 use millrace_metadata::catalog::Catalog;
 use tempfile::TempDir;
 
-use crate::bed::{Bed, Server, eventually, writing};
+use crate::bed::{Bed, Server, eventually, sh, writing};
 
 /// A primary and its standby. Clients are given both servers' addresses.
 struct Pair {
     primary: Option<Server>,
     _standby: Server,
     dir: TempDir,
-}
-
-fn sh(dir: &Path, script: &str) {
-    let script = format!("PATH=$(dirname $(realpath $(command -v initdb))):$PATH; {script}");
-    let status = Command::new("bash").args(["-ec", &script]).current_dir(dir).stdout(Stdio::null()).status();
-    assert!(status.unwrap().success(), "{script}");
 }
 
 impl Pair {

@@ -4,12 +4,12 @@ use std::{process::Command, time::Duration};
 
 use futures::future::join_all;
 use millrace_engine::{
-    Batch, Engine,
+    Batch, EXPORT_PAGE, Engine,
     postgres::{Postgres, Settings},
 };
 use millrace_transport::keys::Keys;
 
-use crate::bed::{Bed, Server, eventually, postgres_in, writing};
+use crate::bed::{Bed, Server, eventually, postgres_in, sh, writing};
 
 #[tokio::test]
 #[ignore = "needs initdb on PATH: make test-unit"]
@@ -136,4 +136,22 @@ async fn a_direct_watch_sleeps_until_it_is_notified() {
     assert!(tokio::time::timeout(Duration::from_secs(1), watch.changed()).await.is_err());
     bed.engine.commit(writing(&[(b"V", Some(b"x"))])).await.unwrap();
     tokio::time::timeout(Duration::from_secs(60), watch.changed()).await.unwrap();
+}
+
+/// A held snapshot keeps old versions of rows, which makes each commit slower than the one before.
+#[tokio::test]
+#[ignore = "needs initdb on PATH: make test-unit"]
+async fn an_export_from_postgres_holds_no_snapshot() {
+    let bed = Bed::postgres(tempfile::tempdir().unwrap()).await;
+    let writes = (0..4 * EXPORT_PAGE).map(|n| (n.to_be_bytes().to_vec(), Some(vec![1]))).collect();
+    bed.engine.commit(Batch { writes, ..Batch::default() }).await.unwrap();
+    let (sender, mut pages) = tokio::sync::mpsc::channel(1);
+    let stall = async {
+        pages.recv().await.unwrap();
+        tokio::time::sleep(Duration::from_millis(500)).await;
+        let query = "SELECT count(*) FROM pg_stat_activity WHERE state = 'idle in transaction'";
+        sh(bed.dir.path(), &format!("[[ $(psql $(<uri) -Atc \"{query}\") == 0 ]]"));
+        while pages.recv().await.is_some() {}
+    };
+    tokio::join!(bed.engine.export(sender), stall).0.unwrap();
 }

@@ -2,9 +2,11 @@
 //! rebuilt after the pool itself is lost.
 //!
 //! `index/head` names a generation and how many parts it has. Each part, `index/GENERATION/NUMBER`, is a page of keys
-//! and values. Every object is one record after its length in four little-endian bytes. The head is written last.
+//! and values. The pages `index/GENERATION/changes-NUMBER` have what changed while those were read, and are loaded after
+//! them, which gives one instant. Every object is one record after its length in four little-endian bytes. The head is
+//! written last.
 
-use std::{collections::BTreeSet, io};
+use std::{collections::BTreeSet, io, time::Duration};
 
 use millrace_core::{
     blob::Blob,
@@ -12,33 +14,77 @@ use millrace_core::{
     ids::{InodeId, VolumeId},
     record,
 };
-use millrace_engine::{Batch, Key, MAX_BATCH_BYTES, MAX_BATCH_WRITES, Value};
+use millrace_engine::{Batch, Key, MAX_BATCH_BYTES, MAX_BATCH_WRITES, Position, Value};
 use millrace_protocol::{
     error::{Error, Result},
     inode::{Attr, Entry, Extent},
 };
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_bytes::ByteBuf;
-use tokio::sync::mpsc;
+use tokio::{sync::mpsc, time::Instant};
 
 use super::Archive;
 use crate::{catalog::Catalog, keys, records::Inode};
 
 const INDEX: &str = "index/";
 const HEAD: &str = "index/head";
+/// Well within the minute for which an engine remembers changes.
+const FOLLOW_INTERVAL: Duration = Duration::from_secs(5);
 
 #[derive(Serialize, Deserialize)]
 struct Head {
     generation: u64,
     parts: u64,
     unix_s: u64,
+    /// How many parts of changes there are.
+    #[serde(default)]
+    changes: u64,
 }
 
-/// Small enough to load in one batch.
-type Part = Vec<(ByteBuf, ByteBuf)>;
+/// Keys with their values, or with `None` for a key that was deleted. It is small enough to load in one batch.
+type Part = Vec<(ByteBuf, Option<ByteBuf>)>;
 
-fn part_name(generation: u64, number: u64) -> String {
-    format!("{INDEX}{generation:016x}/{number}")
+/// One of a generation's two runs of parts.
+struct Series {
+    prefix: String,
+    /// How many parts have been stored.
+    count: u64,
+    unstored: Part,
+    unstored_bytes: usize,
+}
+
+impl Series {
+    /// The copy, and then the changes.
+    fn both(generation: u64) -> [Self; 2] {
+        ["", "changes-"].map(|kind| Self {
+            prefix: format!("{INDEX}{generation:016x}/{kind}"),
+            count: 0,
+            unstored: Part::new(),
+            unstored_bytes: 0,
+        })
+    }
+
+    fn name(&self, number: u64) -> String {
+        format!("{}{number}", self.prefix)
+    }
+
+    async fn add(&mut self, archive: &Archive, key: Key, value: Option<Value>) -> io::Result<()> {
+        self.unstored_bytes += key.len() + value.as_ref().map_or(0, Vec::len);
+        self.unstored.push((key.into(), value.map(Into::into)));
+        if self.unstored.len() == MAX_BATCH_WRITES || self.unstored_bytes > MAX_BATCH_BYTES / 2 {
+            self.store(archive).await?;
+        }
+        Ok(())
+    }
+
+    async fn store(&mut self, archive: &Archive) -> io::Result<()> {
+        if !self.unstored.is_empty() {
+            archive.put_record(&self.name(self.count), &std::mem::take(&mut self.unstored)).await?;
+            self.unstored_bytes = 0;
+            self.count += 1;
+        }
+        Ok(())
+    }
 }
 
 /// An inode as the index has it.
@@ -67,7 +113,6 @@ impl Archive {
 
     /// Replaces the index with one of these volumes. The archive must have been claimed.
     pub async fn write_index(&self, catalog: &Catalog, volumes: &BTreeSet<VolumeId>) -> io::Result<()> {
-        let mut head = Head { generation: fastrand::u64(..), parts: 0, unix_s: unix_seconds() };
         // A copy reads through its bases. It may lose them meanwhile, and gains none.
         let mut bases = BTreeSet::new();
         for &volume in volumes {
@@ -78,9 +123,11 @@ impl Archive {
             let is_of_base = |volume| bases.contains(&volume) && !key.starts_with(keys::VOLUMES);
             keys::volume_of(key).is_some_and(|volume| volumes.contains(&volume) || is_of_base(volume))
         };
+        let before = catalog.engine.position().await.map_err(io::Error::other)?;
         let (sender, pages) = mpsc::channel(2);
         let export = async { catalog.engine.export(sender).await.map_err(io::Error::other) };
-        tokio::try_join!(biased; export, self.write_parts(&mut head, is_wanted, pages))?;
+        let ((), head) =
+            tokio::try_join!(biased; export, self.write_parts(catalog, before, is_wanted, pages))?;
         // Emptied metadata must not replace the index.
         catalog.await_backups(self.pool).await.map_err(io::Error::other)?;
         self.put_record(HEAD, &head).await?;
@@ -99,40 +146,50 @@ impl Archive {
         }
     }
 
+    /// Stores the wanted keys of an export that began after `position`, and those that change until it has ended.
     async fn write_parts(
         &self,
-        head: &mut Head,
+        catalog: &Catalog,
+        mut position: Position,
         is_wanted: impl Fn(&[u8]) -> bool,
         mut pages: mpsc::Receiver<Vec<(Key, Value)>>,
-    ) -> io::Result<()> {
-        let mut part = Part::new();
-        let mut bytes = 0;
-        let mut put = async |part: Part| {
-            head.parts += 1;
-            self.put_record(&part_name(head.generation, head.parts - 1), &part).await
-        };
-        while let Some(page) = pages.recv().await {
-            for (key, value) in page {
-                if is_wanted(&key) {
-                    bytes += key.len() + value.len();
-                    part.push((key.into(), value.into()));
-                }
-                if part.len() == MAX_BATCH_WRITES || bytes > MAX_BATCH_BYTES / 2 {
-                    put(std::mem::take(&mut part)).await?;
-                    bytes = 0;
+    ) -> io::Result<Head> {
+        let generation = fastrand::u64(..);
+        let [mut copy, mut log] = Series::both(generation);
+        let mut followed = Instant::now();
+        let mut has_ended = false;
+        while !has_ended {
+            let page = pages.recv().await;
+            has_ended = page.is_none();
+            for (key, value) in page.into_iter().flatten().filter(|(key, _)| is_wanted(key)) {
+                copy.add(self, key, Some(value)).await?;
+            }
+            if has_ended || followed.elapsed() > FOLLOW_INTERVAL {
+                followed = Instant::now();
+                let changes = catalog.engine.changes(&position).await.map_err(io::Error::other)?;
+                let changes =
+                    changes.ok_or_else(|| io::Error::other("the index fell behind the metadata"))?;
+                position = changes.until;
+                for (key, value) in changes.writes.into_iter().filter(|(key, _)| is_wanted(key)) {
+                    log.add(self, key, value).await?;
                 }
             }
         }
-        put(part).await
+        let unix_s = unix_seconds();
+        copy.store(self).await?;
+        log.store(self).await?;
+        Ok(Head { generation, parts: copy.count, unix_s, changes: log.count })
     }
 
     /// Loads the index into an empty engine. Returns when it was written, in seconds since the Unix epoch.
     pub async fn load_index(&self, catalog: &Catalog) -> io::Result<u64> {
         let head: Head = self.get_record(HEAD).await?;
-        for number in 0..head.parts {
-            let part: Part = self.get_record(&part_name(head.generation, number)).await?;
+        let [copy, log] = Series::both(head.generation);
+        let copied = (0..head.parts).map(|number| copy.name(number));
+        for name in copied.chain((0..head.changes).map(|number| log.name(number))) {
+            let part: Part = self.get_record(&name).await?;
             let writes =
-                part.into_iter().map(|(key, value)| (key.into_vec(), Some(value.into_vec()))).collect();
+                part.into_iter().map(|(key, value)| (key.into_vec(), value.map(ByteBuf::into_vec))).collect();
             catalog.engine.commit(Batch { writes, ..Batch::default() }).await.map_err(io::Error::other)?;
         }
         Ok(head.unix_s)

@@ -1,6 +1,7 @@
 //! Scenarios on a pool of real storage nodes and clients in one process, and damaged input for its decoders.
 #![cfg(test)]
 
+mod archive_index;
 mod bundles;
 mod cache_grants;
 mod copies;
