@@ -63,8 +63,8 @@ pub async fn measure(
     let after = time_lookups(uncached, directories).await?;
     let [median, longest] = [waits.len() / 2, waits.len() - 1].map(|place| waits[place]);
     println!(
-        "amid {SNAPSHOTS} snapshots, a create takes {median:.1?} and at most {longest:.1?}; a lookup takes {before:.0?} \
-         before them and {after:.0?} after"
+        "amid {SNAPSHOTS} snapshots, a create takes {median:.1?} and at most {longest:.1?}; a lookup takes {before:.2?} \
+         before them and {after:.2?} after"
     );
     Ok(())
 }
