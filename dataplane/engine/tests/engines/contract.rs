@@ -157,7 +157,8 @@ async fn an_export_and_its_changes_give_one_instant_without_leased_keys(bed: Bed
     let mut position = bed.engine.position().await.unwrap();
     let (sender, mut pages) = mpsc::channel::<Vec<(Key, Value)>>(1);
     let receive = async {
-        let (mut copy, mut log) = (Vec::new(), Writes::new());
+        let mut copy = Vec::new();
+        let mut log = Writes::new();
         while let Some(page) = pages.recv().await {
             assert!(page.len() <= EXPORT_PAGE);
             copy.extend(page);
