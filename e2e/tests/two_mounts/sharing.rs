@@ -275,7 +275,7 @@ fn cached_pages_give_way_to_another_clients_writes() {
 fn a_tree_and_its_locks_are_the_same_to_both_mounts_as_the_volume_is_split_and_merged() {
     let (_b, pool) = pair(&[]);
     let split =
-        |parts: &str| pool.try_sh(&format!("millrace volume split --state pool default --parts {parts}"));
+        |parts: &str| pool.try_sh(&format!("$MILLRACE volume split --state state default --parts {parts}"));
     fails_with(split("65"), "1..=64");
     pool.sh("mkdir plain && echo 0 > a/counter");
 
