@@ -8,7 +8,7 @@ DIST ?= dist
 PREFIX ?= /usr/local
 SUITES := unit arm64 mount rdma old-kernel selinux kubernetes
 
-.PHONY: build install image dist crds docs demo demo-down chaos bench bench-limits bench-native bench-model bench-scale bench-operator bench-clones bench-tier bench-datasets lint test test-long test-ipv6 test-upgrade test-install $(addprefix test-,$(SUITES) libraries arm64-long)
+.PHONY: build install image dist crds docs demo demo-down chaos bench bench-limits bench-native bench-model bench-scale bench-operator bench-clones bench-tier bench-datasets lint test test-long test-ipv6 test-upgrade test-disaster test-install $(addprefix test-,$(SUITES) libraries arm64-long)
 .NOTPARALLEL:
 
 build:
@@ -84,7 +84,7 @@ lint:
 	scripts/install.sh build lint
 	cargo fmt --all --check
 	cargo clippy --workspace --all-targets --locked -- -D warnings
-	shellcheck --external-sources --check-sourced .ci/run scripts/kubectl_complete-millrace $(wildcard scripts/*.sh image/*.sh e2e/*.sh e2e/testbed/*.sh e2e/benchmarks/*.sh)
+	shellcheck --external-sources --check-sourced .ci/run scripts/kubectl_complete-millrace $(wildcard scripts/*.sh image/*.sh e2e/*.sh e2e/programs/*.sh e2e/testbed/*.sh e2e/benchmarks/*.sh)
 	ruff check --no-cache . && ruff format --no-cache --check .
 	mypy --strict --cache-dir=/dev/null --ignore-missing-imports e2e/benchmarks e2e/testbed examples python/millrace
 	helm lint --strict charts/millrace
@@ -109,6 +109,12 @@ test-ipv6:
 
 test-upgrade:
 	e2e/upgrade.sh
+
+test-disaster:
+	scripts/install.sh build image cluster
+	cargo build --workspace --all-targets --locked
+	image/build.sh localhost/millrace:0.1.0 $(MILLRACE_CACHE)/test-image.tar $(CARGO_TARGET_DIR)/debug/millrace
+	e2e/disaster.sh $(MILLRACE_CACHE)/test-image.tar
 
 # Builds the last commit as a user with no checkout would.
 test-install:

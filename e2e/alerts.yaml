@@ -344,3 +344,14 @@ tests:
         exp_alerts:
           - exp_labels: {storage_cluster: "fast", severity: "warning"}
             exp_annotations: {summary: "The drives of fast are not logging its metadata's changes.", runbook_url: "docs/runbooks.md#millracemetadatalogbehind"}
+  - interval: 1m
+    input_series:
+      - {series: 'millrace_protection_age_seconds{kind="Backup",workload_namespace="vision",name="nightly"}', values: '3600+60x120'}
+      - {series: 'millrace_protection_interval_seconds{kind="Backup",workload_namespace="vision",name="nightly"}', values: '3600x120'}
+    alert_rule_test:
+      - {alertname: MillraceProtectionLate, eval_time: 58m, exp_alerts: []}
+      - alertname: MillraceProtectionLate
+        eval_time: 115m
+        exp_alerts:
+          - exp_labels: {kind: "Backup", workload_namespace: "vision", name: "nightly", severity: "warning"}
+            exp_annotations: {summary: "The Backup vision/nightly has made no good copy for two intervals.", runbook_url: "docs/runbooks.md#millraceprotectionlate"}

@@ -100,7 +100,8 @@ for group; do
             ;;
         mount)
             debian fusermount3=fuse3 mkfs.xfs=xfsprogs fio=fio rsync=rsync git=git sfdisk=fdisk mkfs.ext4=e2fsprogs \
-                xz=xz-utils cryptsetup=cryptsetup-bin pvcreate=lvm2 openssl=openssl /usr/include/sys/acl.h=libacl1-dev
+                xz=xz-utils cryptsetup=cryptsetup-bin pvcreate=lvm2 openssl=openssl /usr/include/sys/acl.h=libacl1-dev \
+                setfacl=acl getfattr=attr jq=jq curl=curl
             python_databases
             conda minio minio-server
             conda rclone rclone
@@ -177,7 +178,8 @@ for group; do
         client) conda helm kubernetes-helm; conda kubectl kubernetes-client ;;
         cluster)
             debian /bin/busybox=busybox-static catatonit=catatonit /usr/bin/containerd=containerd /usr/lib/cni/bridge=containernetworking-plugins \
-                curl=curl ip=iproute2 iptables=iptables nft=nftables openssl=openssl sysctl=procps runc=runc mkfs.xfs=xfsprogs lua5.1=lua5.1
+                curl=curl ip=iproute2 iptables=iptables nft=nftables openssl=openssl sysctl=procps runc=runc mkfs.xfs=xfsprogs lua5.1=lua5.1 \
+                setfacl=acl getfattr=attr rsync=rsync
             python_databases
             # The cluster's machines see only /usr and this prefix, so these cannot come from PATH.
             conda_prefix cluster kubernetes-{server,node,client}="$KUBERNETES_VERSION" etcd coredns

@@ -30,9 +30,19 @@ pub enum Command {
     /// Stage or remove a local pool's Datasets, or have one in Kubernetes adopt earlier data
     #[command(subcommand)]
     Dataset(commands::dataset::Command),
-    /// Create, snapshot, clone, recall, remove, undelete or purge a volume
+    /// Create, snapshot, clone, lock, recall, remove, undelete or purge a volume
     #[command(subcommand)]
     Volume(commands::volume::Command),
+    /// In Kubernetes: make a new claim from a Snapshot
+    #[command(subcommand)]
+    Snapshot(commands::snapshot::Command),
+    /// Show the size of a folder of a mounted volume, or give it a quota
+    Folder(commands::folder::Folder),
+    /// Send snapshots and Datasets to S3 as encrypted backups, or list, check, prune and restore those
+    ///
+    /// It takes MILLRACE_BACKUP_KEY, AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY, AWS_ENDPOINT_URL, AWS_REGION and AWS_CA_BUNDLE.
+    #[command(subcommand)]
+    Offsite(commands::offsite::Command),
     /// Wait until every closed or synced file beneath a path is in the pool, and not only in a node's local tier
     Wait(commands::wait::Wait),
     /// Copy a folder to S3 as plain objects, leaving out those that are there already
@@ -47,6 +57,8 @@ pub enum Command {
     Volumes(commands::volumes::Volumes),
     /// List a pool's Datasets
     Datasets(commands::datasets::Datasets),
+    /// In Kubernetes: show the space, the cache and the I/O of each namespace
+    Usage(commands::usage::Usage),
     /// Show which drives hold a file
     Stripe(commands::stripe::Stripe),
     /// Show I/O as it happens, by pod and volume
@@ -93,6 +105,9 @@ pub enum Command {
     /// In Kubernetes: import one Dataset
     #[command(hide = true)]
     Import(daemons::import::ImportJob),
+    /// In Kubernetes: make one backup, or restore one into a new volume
+    #[command(hide = true)]
+    OffsiteJob(daemons::offsite::OffsiteJob),
     /// Print the CustomResourceDefinitions
     Crds,
 }
@@ -140,6 +155,11 @@ impl Command {
             Self::Mount(mount) => mount.run(stop_on_signal()?).await,
             Self::Dataset(command) => command.run().await,
             Self::Volume(command) => command.run().await,
+            Self::Snapshot(command) => command.run().await,
+            Self::Folder(folder) => folder.run(),
+            Self::Offsite(command) => command.run().await,
+            Self::Usage(usage) => usage.run().await,
+            Self::OffsiteJob(job) => job.run(stop_on_signal()?).await,
             Self::Wait(wait) => wait.run(),
             Self::Export(export) => export.run(stop_on_signal()?).await,
             Self::Status(status) => status.run().await,

@@ -59,11 +59,6 @@ pub fn bytes(count: Option<u64>) -> String {
     count.map(millrace_core::size::display).unwrap_or_default()
 }
 
-/// Seconds since the Unix epoch, as a time in UTC.
-pub fn time(unix_s: u64) -> String {
-    jiff::Timestamp::from_second(unix_s as i64).map(|time| time.to_string()).unwrap_or_default()
-}
-
 /// Says that a volume or a Dataset has gone to the trash, and what can be done with it there.
 pub fn note_trashed(name: &str) {
     eprintln!(

@@ -2,12 +2,15 @@
 
 use std::collections::BTreeMap;
 
-use k8s_openapi::{api::core::v1::Toleration, apimachinery::pkg::apis::meta::v1::Condition};
+use k8s_openapi::{
+    api::core::v1::Toleration,
+    apimachinery::pkg::apis::meta::v1::{Condition, Time},
+};
 use kube::{CustomResource, KubeSchema};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{Interval, Quantity, requirement::NodeRequirement};
+use crate::{Interval, Quantity, requirement::NodeRequirement, team::NamespacePolicy};
 
 pub const NODE_DOMAIN: &str = "kubernetes.io/hostname";
 pub const DEFAULT_SCRUB_INTERVAL: &str = "168h";
@@ -80,6 +83,10 @@ pub struct StorageClusterSpec {
     /// Where volumes whose class has archiveAfter send their unused files. It can be added, but not removed.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub archive: Option<Archive>,
+    /// What each namespace may use, besides the space that its ResourceQuota gives it.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 1024), extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["name"]))]
+    pub namespaces: Vec<NamespacePolicy>,
     /// Nodes and drives to empty. They can be removed once the condition Drained is true.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 1024))]
@@ -425,6 +432,8 @@ pub struct ClusterStatus {
     /// Whether the pool is serving and its archive passes its check, which shows that no copy has claimed it. `Erase` deletes
     /// archived objects only if so.
     pub owns_archive: Option<bool>,
+    /// When the last lock on a snapshot or a revision ends. Erase waits until then.
+    pub locked_until: Option<Time>,
     /// What is being rebuilt, drained or balanced, and how far that is.
     pub progress: Option<String>,
     /// Where etcd runs.

@@ -40,8 +40,8 @@ const MIN_BYTES_PER_SECOND: u64 = 1024;
 #[kube(printcolumn = r#"{"name": "Revision", "type": "string", "jsonPath": ".status.revision"}"#)]
 #[kube(printcolumn = r#"{"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"}"#)]
 #[x_kube(validation = Rule::new("has(self.cluster) == has(oldSelf.cluster) && (!has(self.cluster) || self.cluster == oldSelf.cluster)").message("cluster is immutable"))]
-#[x_kube(validation = Rule::new("!has(self.source.dataset) || !(has(self.include) || has(self.exclude) || has(self.__import__) || has(self.refresh) || has(self.revisionHistoryLimit) || has(self.shareWith))")
-    .message("with source.dataset, include, exclude, import, refresh, revisionHistoryLimit and shareWith are the owner's to set"))]
+#[x_kube(validation = Rule::new("!has(self.source.dataset) || !(has(self.include) || has(self.exclude) || has(self.__import__) || has(self.refresh) || has(self.revisionHistoryLimit) || has(self.locks) || has(self.shareWith))")
+    .message("with source.dataset, include, exclude, import, refresh, revisionHistoryLimit, locks and shareWith are the owner's to set"))]
 #[serde(rename_all = "camelCase")]
 pub struct DatasetSpec {
     /// The StorageCluster that holds the Dataset. Optional where there is only one. Immutable.
@@ -72,10 +72,14 @@ pub struct DatasetSpec {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 0, max = MAX_HISTORY))]
     pub revision_history_limit: Option<i32>,
+    /// Revisions that nothing may remove before a time. A lock can only move later, and outlasts its entry here.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 256))]
+    pub locks: Vec<RevisionLock>,
     /// The nodes to stage on ahead of time. Any other client node stages files as pods there read them.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub warm: Option<Warm>,
-    /// When a node's cache is full, a Dataset takes room from those of lower priority; 0 by default.
+    /// When a node's cache is full, a Dataset takes room from those of lower priority; 0 by default. Against other namespaces it counts only as far as the StorageCluster allows.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub priority: Option<i32>,
     /// The namespaces that may read this Dataset, through source.dataset of one of their own; "*" is all.
@@ -172,6 +176,15 @@ impl Default for Import {
 }
 
 #[derive(JsonSchema, Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct RevisionLock {
+    /// One of status.revisions.
+    #[schemars(pattern("^[0-9a-f]{6,64}$"))]
+    pub revision: String,
+    /// A time such as 2030-01-31T00:00:00Z.
+    pub until: Time,
+}
+
+#[derive(JsonSchema, Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Refresh {
     /// How long after each import to start the next, such as 24h.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -191,7 +204,7 @@ pub struct Warm {
     /// The bytes a second at which each node may warm, such as 500Mi. What pods read is not limited.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub bandwidth: Option<Quantity>,
-    /// Never evict it from those nodes, and evict any Dataset that is neither pinned nor in use to fit it.
+    /// Never evict it from those nodes, and evict any Dataset of this namespace that is neither pinned nor in use to fit it.
     #[serde(default)]
     pub pinned: bool,
 }
@@ -239,6 +252,7 @@ pub struct DatasetStatus {
 }
 
 #[derive(JsonSchema, Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
 pub struct RevisionStatus {
     /// As spec.revision takes it.
     pub revision: String,
@@ -249,4 +263,7 @@ pub struct RevisionStatus {
     /// The Hugging Face commit that it was read from.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub commit: Option<String>,
+    /// Until when it is locked.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub locked_until: Option<Time>,
 }

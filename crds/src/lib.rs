@@ -12,12 +12,16 @@
 //! The API server checks objects by the rules in their schemas, so there is no webhook to run. A file that is read
 //! without Kubernetes gets no such check, so [`manifest`] repeats the rules that matter there.
 
+pub mod backup;
 pub mod cluster;
 pub mod dataset;
+pub mod grant;
 pub mod manifest;
 pub mod refusal;
 pub mod requirement;
+pub mod snapshot;
 pub mod source;
+pub mod team;
 
 mod interval;
 mod quantity;
@@ -27,13 +31,24 @@ use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{CustomR
 use kube::{CustomResourceExt, ResourceExt};
 pub use quantity::Quantity;
 
+pub const GROUP: &str = "storage.millrace.dev";
 pub const API_VERSION: &str = "storage.millrace.dev/v1alpha1";
 
 /// On each definition: the version of Millrace that it came from.
 pub const VERSION_ANNOTATION: &str = "millrace.dev/version";
 
-pub fn definitions() -> [CustomResourceDefinition; 2] {
-    [cluster::StorageCluster::crd(), dataset::Dataset::crd()].map(|mut definition| {
+pub fn definitions() -> [CustomResourceDefinition; 8] {
+    let all = [
+        cluster::StorageCluster::crd(),
+        dataset::Dataset::crd(),
+        snapshot::Snapshot::crd(),
+        snapshot::SnapshotSchedule::crd(),
+        grant::VolumeGrant::crd(),
+        grant::SharedVolume::crd(),
+        backup::Backup::crd(),
+        backup::Restore::crd(),
+    ];
+    all.map(|mut definition| {
         definition.annotations_mut().insert(VERSION_ANNOTATION.into(), env!("CARGO_PKG_VERSION").into());
         default_status(&mut definition);
         definition

@@ -106,6 +106,9 @@ fn check(spec: &DatasetSpec) -> Result<(), String> {
             "spec.source.pvc and spec.source.dataset need Kubernetes; here a source is {SOURCES}"
         ));
     }
+    if !spec.locks.is_empty() {
+        return Err("spec.locks needs Kubernetes: a local pool is a folder that its user can remove".into());
+    }
     let given = [s3.is_some(), hugging_face.is_some(), http.is_some(), directory.is_some()];
     if given.into_iter().filter(|is_given| *is_given).count() != 1 {
         return Err(format!("spec.source must have exactly one of {SOURCES}"));
@@ -122,6 +125,10 @@ fn check(spec: &DatasetSpec) -> Result<(), String> {
     Ok(())
 }
 
+fn is_known(kind: &str) -> bool {
+    crate::definitions().iter().any(|definition| definition.spec.names.kind == kind)
+}
+
 fn parse(item: Value) -> Result<Option<NamedDataset>, String> {
     let api_version = item["apiVersion"].as_str();
     let ours = api_version.is_none_or(|version| version.contains("millrace"));
@@ -129,7 +136,7 @@ fn parse(item: Value) -> Result<Option<NamedDataset>, String> {
         _ if item.is_null() => return Ok(None),
         None => return Err("it has no kind".into()),
         Some("Dataset") if ours => {}
-        Some(kind) if api_version == Some(API_VERSION) && kind != "StorageCluster" => {
+        Some(kind) if api_version == Some(API_VERSION) && !is_known(kind) => {
             return Err(format!("the kind {kind:?} is unknown; write Dataset"));
         }
         Some(_) => return Ok(None),

@@ -16,6 +16,13 @@ impl Quantity {
     pub fn bytes(&self) -> Result<u64, String> {
         millrace_core::size::parse(&self.0.0).map_err(|error| error.to_string())
     }
+
+    /// The schema without its rule, which the API server finds too costly for each item of a long list.
+    pub(crate) fn schema_in_list(generator: &mut SchemaGenerator) -> Schema {
+        let mut schema = Self::json_schema(generator);
+        schema.remove("x-kubernetes-validations");
+        schema
+    }
 }
 
 impl fmt::Display for Quantity {

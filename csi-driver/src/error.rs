@@ -19,8 +19,10 @@ pub enum Error {
     StorageClassParameter { reason: String },
     #[error("a VolumeSnapshotClass has no parameters: remove {key:?}")]
     SnapshotClassParameter { key: String },
-    #[error("Millrace has no mutable parameters: remove volumeAttributesClassName from the claim")]
-    MutableParameters,
+    #[error("VolumeAttributesClass parameters: {reason}")]
+    AttributesClassParameter { reason: String },
+    #[error("{0}")]
+    OverQuota(String),
     #[error("Millrace has no block volumes: set volumeMode to Filesystem")]
     BlockVolume,
     #[error("the mount option {0:?} is unknown: mountOptions can have ro and noexec")]
@@ -81,10 +83,11 @@ pub enum Error {
 impl Error {
     fn code(&self) -> Code {
         match self {
+            Self::OverQuota(_) => Code::ResourceExhausted,
             Self::Missing(_)
             | Self::StorageClassParameter { .. }
             | Self::SnapshotClassParameter { .. }
-            | Self::MutableParameters
+            | Self::AttributesClassParameter { .. }
             | Self::BlockVolume
             | Self::UnknownMountOption(_)
             | Self::MalformedMountGroup(_)

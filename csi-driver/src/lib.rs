@@ -19,7 +19,7 @@
 mod access;
 mod call;
 pub mod controller;
-mod error;
+pub mod error;
 pub mod handle;
 mod node;
 pub mod server;

@@ -5,7 +5,8 @@
 //!
 //! | Module | Job |
 //! |---|---|
-//! | `cluster`, `dataset`, `volume` | The reconcilers. |
+//! | `cluster`, `dataset`, `volume`, `snapshot`, `grant`, `backup` | The reconcilers. |
+//! | `team` | Holding each namespace to its quota and its limits. |
 //! | `survey`, `scheduling` | Polling the pools, and labelling nodes by the answers. |
 //! | `pool` | The connections to the pools, and the names that each is reached by. |
 //! | `kube` | What the reconcilers share of the Kubernetes API. |
@@ -24,9 +25,13 @@
 //! A pool's state is in no Kubernetes object, so it is polled, and a status can be a few seconds old. In return the
 //! data plane knows nothing of Kubernetes, and keeps serving while the operator is down.
 
+mod accounting;
+mod backup;
 mod cluster;
 mod context;
+mod csi;
 mod dataset;
+mod grant;
 mod kube;
 mod monitoring;
 mod pod_options;
@@ -34,7 +39,9 @@ mod pool;
 mod run;
 mod scheduling;
 mod settings;
+mod snapshot;
 mod survey;
+mod team;
 mod volume;
 
 pub use crate::{monitoring::relay::RelaySettings, pod_options::PodOptions, run::run, settings::Settings};

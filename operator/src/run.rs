@@ -4,15 +4,22 @@ use std::{sync::Arc, time::Duration};
 
 use anyhow::{Context as _, Result, bail};
 use k8s_openapi::api::batch::v1::Job;
-use kube::runtime::{Controller, watcher};
+use kube::runtime::watcher;
 use kube_lease_manager::LeaseManagerBuilder;
 use millrace_telemetry::metrics::Gauge;
 
 use crate::{
-    cluster,
+    accounting, backup, cluster,
     context::Context,
+    csi::KnownClusters,
     dataset::{self, names::UID_LABEL},
-    kube::{Kubernetes, cache::cache, controller::drive, definitions},
+    grant,
+    kube::{
+        Kubernetes,
+        cache::cache,
+        controller::{drive, watching},
+        definitions,
+    },
     monitoring::{
         gauges,
         relay::{self, RelaySettings},
@@ -20,7 +27,9 @@ use crate::{
     },
     pool::{Pools, pod_cache::PodCache},
     settings::Settings,
-    survey, volume,
+    snapshot, survey,
+    team::Quotas,
+    volume,
 };
 
 const LEASE_NAME: &str = "millrace-operator";
@@ -86,21 +95,52 @@ async fn load_context(settings: Settings, kubernetes: Kubernetes) -> Result<Cont
     let pods = PodCache::start(&kubernetes, &settings.namespace).await?;
 
     let pools = Arc::new(Pools::new(client.clone(), settings.namespace.clone(), clusters));
-    let csi = millrace_csi::controller::Controller(pools.clone());
-    Ok(Context { settings, kubernetes, nodes, pods, datasets, dataset_claims, dataset_volumes, pools, csi })
+    let (volumes, snapshots, schedules, grants, shared_volumes) = tokio::try_join!(
+        cache(client, ""),
+        cache(client, ""),
+        cache(client, ""),
+        cache(client, ""),
+        cache(client, "")
+    )?;
+    let backups = cache(client, "").await?;
+    let quotas = Arc::new(Quotas::start(client).await?);
+    let known = KnownClusters { client: client.clone(), pools: pools.clone(), quotas: quotas.clone() };
+    Ok(Context {
+        csi: millrace_csi::controller::Controller(Arc::new(known)),
+        settings,
+        kubernetes,
+        nodes,
+        pods,
+        datasets,
+        dataset_claims,
+        dataset_volumes,
+        volumes,
+        snapshots,
+        schedules,
+        backups,
+        grants,
+        shared_volumes,
+        quotas,
+        pools,
+    })
 }
 
 /// Everything that only the leader does.
 async fn reconcile_all(context: &Arc<Context>) {
     let kubernetes = &context.kubernetes;
-    let clusters = Controller::new(kubernetes.all(), watcher::Config::default());
-    let datasets = Controller::new(kubernetes.all(), watcher::Config::default())
-        .owns(kubernetes.all::<Job>(), watcher::Config::default().labels(UID_LABEL));
+    let datasets =
+        watching(kubernetes).owns(kubernetes.all::<Job>(), watcher::Config::default().labels(UID_LABEL));
     let dataset_state = Arc::new(dataset::State::new(context.clone()));
     tokio::join!(
-        drive("cluster", clusters, context.clone(), cluster::reconcile),
+        drive("cluster", watching(kubernetes), context.clone(), cluster::reconcile),
         drive("dataset", datasets, dataset_state.clone(), dataset::reconcile),
+        drive("snapshot", watching(kubernetes), context.clone(), snapshot::reconcile),
+        drive("schedule", watching(kubernetes), context.clone(), snapshot::reconcile_schedule),
+        drive("backup", watching(kubernetes), context.clone(), backup::reconcile),
         dataset::sweep::run(context),
+        snapshot::sweep::run(context),
+        grant::run(context),
+        accounting::run(context),
         survey::run(context, &dataset_state.rests),
         gauges::run(context),
         token::keep(&kubernetes.client, &context.settings.namespace),
@@ -108,15 +148,14 @@ async fn reconcile_all(context: &Arc<Context>) {
     );
 }
 
-/// Provisions, expands and reclaims volumes, unless the upstream sidecars do that.
+/// Provisions, changes and reclaims volumes. The upstream sidecars, if they run, leave only some claims to this.
 async fn reconcile_volumes(context: &Arc<Context>) {
+    let claims = drive("claim", watching(&context.kubernetes), context.clone(), volume::reconcile_claim);
     if context.settings.sidecars {
-        return;
+        return claims.await;
     }
-    let claims = Controller::new(context.kubernetes.all(), watcher::Config::default());
-    let volumes = Controller::new(context.kubernetes.all(), watcher::Config::default());
     tokio::join!(
-        drive("claim", claims, context.clone(), volume::reconcile_claim),
-        drive("volume", volumes, context.clone(), volume::reconcile_volume),
+        claims,
+        drive("volume", watching(&context.kubernetes), context.clone(), volume::reconcile_volume)
     );
 }

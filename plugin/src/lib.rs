@@ -12,6 +12,7 @@
 
 pub mod doctor;
 pub mod profile;
+pub mod snapshots;
 pub mod status;
 pub mod usage;
 pub mod volumes;

@@ -4,9 +4,14 @@ use std::collections::HashMap;
 
 use anyhow::Result;
 use millrace_admin::status::Status;
-use millrace_crds::cluster::StorageCluster;
+use millrace_crds::{cluster::StorageCluster, dataset::Dataset};
 
-use crate::{claims::Binding, cluster::Cluster, error::ApiError};
+use crate::{
+    claims::Binding,
+    cluster::{Cluster, full_name},
+    error::ApiError,
+    volumes::dataset_volume,
+};
 
 /// What the operator last said of a pool, if that was that it is not ready.
 async fn reported_outage(cluster: &Cluster, storage_cluster: &str) -> Option<Status> {
@@ -36,6 +41,23 @@ async fn claims_by_volume(
     Ok(claims)
 }
 
+/// The Snapshots, and the Datasets whether or not they have a revision yet, as NAMESPACE/NAME by their names in the pool.
+async fn unbound_objects(
+    cluster: &Cluster,
+    status: &Status,
+    namespace: Option<&str>,
+) -> Vec<(String, String)> {
+    let api = namespace.map_or_else(|| cluster.all::<Dataset>(), |namespace| cluster.in_namespace(namespace));
+    let datasets = cluster.list(api).await.unwrap_or_default();
+    let mut names =
+        Vec::from_iter(datasets.iter().map(|dataset| (dataset_volume(dataset), full_name(dataset))));
+
+    let snapshots = status.volumes.iter().filter(|volume| volume.snapshot_of.is_some());
+    let owned = snapshots.filter_map(|snapshot| Some((snapshot.name.clone(), snapshot.claim.clone()?)));
+    names.extend(owned.filter(|(_, owner)| namespace.is_none() || owner.split('/').next() == namespace));
+    names
+}
+
 /// Asks a storage pod for the status. If none answers, the operator's word stands in. With a `namespace`, it keeps only
 /// the volumes and Datasets that are claimed there.
 pub async fn observe(cluster: &Cluster, namespace: Option<&str>) -> Result<Status> {
@@ -46,6 +68,7 @@ pub async fn observe(cluster: &Cluster, namespace: Option<&str>) -> Result<Statu
     };
 
     let mut claims = claims_by_volume(cluster, &storage.storage_cluster, namespace).await?;
+    claims.extend(unbound_objects(cluster, &status, namespace).await);
     if namespace.is_some() {
         status.volumes.retain(|volume| claims.contains_key(&volume.name));
         status.datasets.retain(|dataset| claims.contains_key(&dataset.name));

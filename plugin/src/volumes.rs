@@ -14,7 +14,7 @@ use crate::{
 /// What the name of a Dataset object's volume begins with, before the object's UID.
 pub const DATASET_VOLUME_PREFIX: &str = "dataset-";
 
-fn dataset_volume(dataset: &impl ResourceExt) -> String {
+pub(crate) fn dataset_volume(dataset: &impl ResourceExt) -> String {
     format!("{DATASET_VOLUME_PREFIX}{}", dataset.uid().unwrap_or_default())
 }
 

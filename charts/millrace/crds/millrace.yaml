@@ -346,6 +346,70 @@ spec:
                   rule: has(self.postgres) || self == oldSelf
                 - message: "members is for etcd: leave it out with postgres"
                   rule: "!has(self.postgres) || !has(self.members)"
+              namespaces:
+                description: What each namespace may use, besides the space that its ResourceQuota gives it.
+                items:
+                  properties:
+                    cacheSize:
+                      description: The most of each node's cache that its Datasets may have.
+                      minimum: 0.0
+                      nullable: true
+                      pattern: ^[0-9]{1,19}(\.[0-9]{1,9})?( ?([KMGTP]iB?|[kMGTP]B?|K?B)|[eE]1?[0-9])?$
+                      x-kubernetes-int-or-string: true
+                    longestLock:
+                      description: >-
+                        How far ahead it may lock a snapshot or a revision; 8784h, which is 366 days,
+                        by default.
+                      maxLength: 32
+                      nullable: true
+                      type: string
+                      x-kubernetes-validations:
+                      - message: >-
+                          must be a duration of at least 10s and at most 100 years, such as 30m or 24h;
+                          there is no unit for days
+                        rule: >-
+                          self.matches('^([0-9]*[.]?[0-9]+(h|m|s|ms|us|ns))+$') && duration(self) >=
+                          duration('10s')
+                    maxBandwidth:
+                      description: >-
+                        The bytes a second that all of its pods may read from and write to volumes,
+                        such as 10Gi; at least 1Mi.
+                      minimum: 1048576.0
+                      nullable: true
+                      pattern: ^([1-9][0-9]{0,9}(\.[0-9]{1,9})?[MGTP]|0\.[0-9]{1,2}[GTP])i?B?$
+                      x-kubernetes-int-or-string: true
+                    maxIops:
+                      description: The operations a second that all of its pods may make on volumes.
+                      format: int64
+                      minimum: 10.0
+                      nullable: true
+                      type: integer
+                    maxPriority:
+                      description: >-
+                        The highest priority that its Datasets have against those of other namespaces;
+                        0 by default.
+                      format: int32
+                      nullable: true
+                      type: integer
+                    mayPin:
+                      description: Whether its Datasets may set warm.pinned; true by default.
+                      nullable: true
+                      type: boolean
+                    name:
+                      description: >-
+                        A namespace, or "*" for all. A field that a namespace's own entry leaves out is
+                        taken from "*".
+                      maxLength: 63
+                      pattern: ^(\*|[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?)$
+                      type: string
+                  required:
+                  - name
+                  type: object
+                maxItems: 1024
+                type: array
+                x-kubernetes-list-map-keys:
+                - name
+                x-kubernetes-list-type: map
               network:
                 default:
                   port: 7400
@@ -798,6 +862,11 @@ spec:
                 type: string
               layout:
                 description: Data and parity cells in a stripe.
+                nullable: true
+                type: string
+              lockedUntil:
+                description: When the last lock on a snapshot or a revision ends. Erase waits until then.
+                format: date-time
                 nullable: true
                 type: string
               metadataChosenAt:
@@ -1289,10 +1358,31 @@ spec:
                   type: string
                 maxItems: 256
                 type: array
+              locks:
+                description: >-
+                  Revisions that nothing may remove before a time. A lock can only move later,
+                  and outlasts its entry here.
+                items:
+                  properties:
+                    revision:
+                      description: One of status.revisions.
+                      pattern: ^[0-9a-f]{6,64}$
+                      type: string
+                    until:
+                      description: A time such as 2030-01-31T00:00:00Z.
+                      format: date-time
+                      type: string
+                  required:
+                  - revision
+                  - until
+                  type: object
+                maxItems: 256
+                type: array
               priority:
                 description: >-
                   When a node's cache is full, a Dataset takes room from those of lower priority;
-                  0 by default.
+                  0 by default. Against other namespaces it counts only as far as the
+                  StorageCluster allows.
                 format: int32
                 nullable: true
                 type: integer
@@ -1596,8 +1686,8 @@ spec:
                   pinned:
                     default: false
                     description: >-
-                      Never evict it from those nodes, and evict any Dataset that is neither pinned
-                      nor in use to fit it.
+                      Never evict it from those nodes, and evict any Dataset of this namespace that
+                      is neither pinned nor in use to fit it.
                     type: boolean
                 type: object
             required:
@@ -1609,9 +1699,9 @@ spec:
                 has(self.cluster) == has(oldSelf.cluster) && (!has(self.cluster) ||
                 self.cluster == oldSelf.cluster)
             - message: >-
-                with source.dataset, include, exclude, import, refresh, revisionHistoryLimit
-                and shareWith are the owner's to set
-              rule: "!has(self.source.dataset) || !(has(self.include) || has(self.exclude) || has(self.__import__) || has(self.refresh) || has(self.revisionHistoryLimit) || has(self.shareWith))"
+                with source.dataset, include, exclude, import, refresh, revisionHistoryLimit,
+                locks and shareWith are the owner's to set
+              rule: "!has(self.source.dataset) || !(has(self.include) || has(self.exclude) || has(self.__import__) || has(self.refresh) || has(self.revisionHistoryLimit) || has(self.locks) || has(self.shareWith))"
           status:
             default:
               observedGeneration: -1
@@ -1739,6 +1829,11 @@ spec:
                       description: How many files it has.
                       format: int64
                       type: integer
+                    lockedUntil:
+                      description: Until when it is locked.
+                      format: date-time
+                      nullable: true
+                      type: string
                     revision:
                       description: As spec.revision takes it.
                       type: string
@@ -1770,3 +1865,940 @@ spec:
     storage: true
     subresources:
       status: {}
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  annotations:
+    millrace.dev/version: "0.1.0"
+  name: snapshots.storage.millrace.dev
+spec:
+  group: storage.millrace.dev
+  names:
+    categories:
+    - millrace
+    kind: Snapshot
+    plural: snapshots
+    singular: snapshot
+  scope: Namespaced
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .spec.claimName
+      name: Claim
+      type: string
+    - jsonPath: .status.conditions[?(@.type=="Ready")].status
+      name: Ready
+      type: string
+    - jsonPath: .status.conditions[?(@.type=="Ready")].reason
+      name: Reason
+      type: string
+    - jsonPath: .status.time
+      name: Time
+      type: string
+    - jsonPath: .status.size
+      name: Size
+      type: string
+    - jsonPath: .status.lockedUntil
+      name: Locked-until
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: >-
+          A claim's files as they were at one moment. Pods see them at .snapshots/NAME,
+          and a new claim can start with them.
+        properties:
+          spec:
+            description: Which claim to keep, and for how long at least.
+            properties:
+              adopt:
+                description: >-
+                  Take no new snapshot, and stand for the one that an earlier object of this name
+                  has left in the pool.
+                type: boolean
+              claimName:
+                description: The PersistentVolumeClaim, in this namespace. Immutable.
+                maxLength: 253
+                minLength: 1
+                type: string
+              lockedUntil:
+                description: >-
+                  A time such as 2030-01-31T00:00:00Z, before which nothing can remove the
+                  snapshot. It can only move later.
+                format: date-time
+                nullable: true
+                type: string
+            required:
+            - claimName
+            type: object
+            x-kubernetes-validations:
+            - message: claimName is immutable
+              rule: self.claimName == oldSelf.claimName
+          status:
+            default:
+              observedGeneration: -1
+            nullable: true
+            properties:
+              bytes:
+                description: The size of its files.
+                format: int64
+                nullable: true
+                type: integer
+              conditions:
+                default: []
+                description: "Ready: it has been taken, and is locked as the spec asks."
+                items:
+                  description: >-
+                    Condition contains details for one aspect of the current state of this API
+                    Resource.
+                  properties:
+                    lastTransitionTime:
+                      description: >-
+                        lastTransitionTime is the last time the condition transitioned from one status
+                        to another. This should be when the underlying condition changed.  If that is not
+                        known, then using the time when the API field changed is acceptable.
+                      format: date-time
+                      type: string
+                    message:
+                      description: >-
+                        message is a human readable message indicating details about the transition.
+                        This may be an empty string.
+                      type: string
+                    observedGeneration:
+                      description: >-
+                        observedGeneration represents the .metadata.generation that the condition was
+                        set based upon. For instance, if .metadata.generation is currently 12, but the
+                        .status.conditions[x].observedGeneration is 9, the condition is out of date with
+                        respect to the current state of the instance.
+                      format: int64
+                      type: integer
+                    reason:
+                      description: >-
+                        reason contains a programmatic identifier indicating the reason for the
+                        condition's last transition. Producers of specific condition types may define expected
+                        values and meanings for this field, and whether the values are considered a
+                        guaranteed API. The value should be a CamelCase string. This field may not be empty.
+                      type: string
+                    status:
+                      description: status of the condition, one of True, False, Unknown.
+                      type: string
+                    type:
+                      description: type of condition in CamelCase or in foo.example.com/CamelCase.
+                      type: string
+                  required:
+                  - lastTransitionTime
+                  - message
+                  - reason
+                  - status
+                  - type
+                  type: object
+                type: array
+              handle:
+                description: The StorageCluster and the snapshot's name in its pool, as CLUSTER/NAME.
+                nullable: true
+                type: string
+              lockedUntil:
+                description: Until when the pool has it locked.
+                format: date-time
+                nullable: true
+                type: string
+              observedGeneration:
+                description: >-
+                  The metadata.generation that this status is about, or -1 until the operator has
+                  seen the object.
+                format: int64
+                nullable: true
+                type: integer
+              size:
+                description: >-
+                  The size of its files, rounded. A claim that starts with them must ask for at
+                  least `bytes`.
+                nullable: true
+                type: string
+              time:
+                description: When it was taken.
+                format: date-time
+                nullable: true
+                type: string
+            type: object
+        required:
+        - spec
+        title: Snapshot
+        type: object
+        x-kubernetes-validations:
+        - message: lockedUntil can only move later than status.lockedUntil
+          rule: >-
+            self.spec == oldSelf.spec || !has(oldSelf.status) ||
+            !has(oldSelf.status.lockedUntil) || (has(self.spec.lockedUntil) && self.spec.lockedUntil >=
+            oldSelf.status.lockedUntil)
+    served: true
+    storage: true
+    subresources:
+      status: {}
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  annotations:
+    millrace.dev/version: "0.1.0"
+  name: snapshotschedules.storage.millrace.dev
+spec:
+  group: storage.millrace.dev
+  names:
+    categories:
+    - millrace
+    kind: SnapshotSchedule
+    plural: snapshotschedules
+    singular: snapshotschedule
+  scope: Namespaced
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .spec.claimName
+      name: Claim
+      type: string
+    - jsonPath: .spec.interval
+      name: Interval
+      type: string
+    - jsonPath: .spec.keep
+      name: Keep
+      type: integer
+    - jsonPath: .status.conditions[?(@.type=="Ready")].status
+      name: Ready
+      type: string
+    - jsonPath: .status.conditions[?(@.type=="Ready")].reason
+      name: Reason
+      type: string
+    - jsonPath: .status.lastSnapshotTime
+      name: Last
+      type: date
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: Makes a Snapshot of a claim at regular times, and deletes the oldest.
+        properties:
+          spec:
+            description: How often to take snapshots of a claim, and how many to keep.
+            properties:
+              claimName:
+                description: The PersistentVolumeClaim, in this namespace. Immutable.
+                maxLength: 253
+                minLength: 1
+                type: string
+              interval:
+                description: >-
+                  The time between snapshots, such as 1h. They fall on multiples of it, so 24h is
+                  at midnight UTC.
+                maxLength: 32
+                type: string
+                x-kubernetes-validations:
+                - message: >-
+                    must be a duration of at least 10s and at most 100 years, such as 30m or 24h;
+                    there is no unit for days
+                  rule: >-
+                    self.matches('^([0-9]*[.]?[0-9]+(h|m|s|ms|us|ns))+$') && duration(self) >=
+                    duration('10s')
+              keep:
+                description: How many of the newest to keep. Older ones are deleted once they are not locked.
+                format: int32
+                maximum: 1000.0
+                minimum: 1.0
+                type: integer
+              lockFor:
+                description: How long to lock each snapshot for, such as 168h.
+                maxLength: 32
+                nullable: true
+                type: string
+                x-kubernetes-validations:
+                - message: >-
+                    must be a duration of at least 10s and at most 100 years, such as 30m or 24h;
+                    there is no unit for days
+                  rule: >-
+                    self.matches('^([0-9]*[.]?[0-9]+(h|m|s|ms|us|ns))+$') && duration(self) >=
+                    duration('10s')
+            required:
+            - claimName
+            - interval
+            - keep
+            type: object
+            x-kubernetes-validations:
+            - message: claimName is immutable
+              rule: self.claimName == oldSelf.claimName
+          status:
+            default:
+              observedGeneration: -1
+            nullable: true
+            properties:
+              conditions:
+                default: []
+                description: "Ready: the latest snapshot has been taken."
+                items:
+                  description: >-
+                    Condition contains details for one aspect of the current state of this API
+                    Resource.
+                  properties:
+                    lastTransitionTime:
+                      description: >-
+                        lastTransitionTime is the last time the condition transitioned from one status
+                        to another. This should be when the underlying condition changed.  If that is not
+                        known, then using the time when the API field changed is acceptable.
+                      format: date-time
+                      type: string
+                    message:
+                      description: >-
+                        message is a human readable message indicating details about the transition.
+                        This may be an empty string.
+                      type: string
+                    observedGeneration:
+                      description: >-
+                        observedGeneration represents the .metadata.generation that the condition was
+                        set based upon. For instance, if .metadata.generation is currently 12, but the
+                        .status.conditions[x].observedGeneration is 9, the condition is out of date with
+                        respect to the current state of the instance.
+                      format: int64
+                      type: integer
+                    reason:
+                      description: >-
+                        reason contains a programmatic identifier indicating the reason for the
+                        condition's last transition. Producers of specific condition types may define expected
+                        values and meanings for this field, and whether the values are considered a
+                        guaranteed API. The value should be a CamelCase string. This field may not be empty.
+                      type: string
+                    status:
+                      description: status of the condition, one of True, False, Unknown.
+                      type: string
+                    type:
+                      description: type of condition in CamelCase or in foo.example.com/CamelCase.
+                      type: string
+                  required:
+                  - lastTransitionTime
+                  - message
+                  - reason
+                  - status
+                  - type
+                  type: object
+                type: array
+              lastScheduleTime:
+                description: When a Snapshot was last asked for.
+                format: date-time
+                nullable: true
+                type: string
+              lastSnapshotTime:
+                description: When the newest that is kept was taken.
+                format: date-time
+                nullable: true
+                type: string
+              observedGeneration:
+                description: >-
+                  The metadata.generation that this status is about, or -1 until the operator has
+                  seen the object.
+                format: int64
+                nullable: true
+                type: integer
+            type: object
+        required:
+        - spec
+        title: SnapshotSchedule
+        type: object
+        x-kubernetes-validations:
+        - message: the name must have at most 40 characters, since it begins the names of Snapshots
+          rule: size(self.metadata.name) <= 40
+    served: true
+    storage: true
+    subresources:
+      status: {}
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  annotations:
+    millrace.dev/version: "0.1.0"
+  name: volumegrants.storage.millrace.dev
+spec:
+  group: storage.millrace.dev
+  names:
+    categories:
+    - millrace
+    kind: VolumeGrant
+    plural: volumegrants
+    singular: volumegrant
+  scope: Namespaced
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .spec.claimName
+      name: Claim
+      type: string
+    - jsonPath: .spec.path
+      name: Path
+      type: string
+    - jsonPath: .spec.writable
+      name: Writable
+      type: boolean
+    - jsonPath: .status.conditions[?(@.type=="Ready")].status
+      name: Ready
+      type: string
+    - jsonPath: .status.conditions[?(@.type=="Ready")].reason
+      name: Reason
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: >-
+          Lets other namespaces mount a claim, or one folder of it. Deleting it takes
+          that back from running pods too.
+        properties:
+          spec:
+            description: What is offered, and to whom.
+            properties:
+              claimName:
+                description: The PersistentVolumeClaim, in this namespace. Immutable.
+                maxLength: 253
+                minLength: 1
+                type: string
+              namespaces:
+                description: The namespaces that may use it, through a SharedVolume of their own; "*" is all.
+                items:
+                  pattern: ^(\*|[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?)$
+                  type: string
+                maxItems: 128
+                minItems: 1
+                type: array
+              path:
+                description: The folder to offer, from the volume's root. All of the volume by default.
+                maxLength: 4096
+                type: string
+              writable:
+                default: false
+                description: >-
+                  Whether they may change the files. What they write counts against this claim's
+                  size.
+                type: boolean
+            required:
+            - claimName
+            - namespaces
+            type: object
+            x-kubernetes-validations:
+            - message: claimName is immutable
+              rule: self.claimName == oldSelf.claimName
+          status:
+            default:
+              observedGeneration: -1
+            nullable: true
+            properties:
+              conditions:
+                default: []
+                description: "Ready: pods can mount the folder."
+                items:
+                  description: >-
+                    Condition contains details for one aspect of the current state of this API
+                    Resource.
+                  properties:
+                    lastTransitionTime:
+                      description: >-
+                        lastTransitionTime is the last time the condition transitioned from one status
+                        to another. This should be when the underlying condition changed.  If that is not
+                        known, then using the time when the API field changed is acceptable.
+                      format: date-time
+                      type: string
+                    message:
+                      description: >-
+                        message is a human readable message indicating details about the transition.
+                        This may be an empty string.
+                      type: string
+                    observedGeneration:
+                      description: >-
+                        observedGeneration represents the .metadata.generation that the condition was
+                        set based upon. For instance, if .metadata.generation is currently 12, but the
+                        .status.conditions[x].observedGeneration is 9, the condition is out of date with
+                        respect to the current state of the instance.
+                      format: int64
+                      type: integer
+                    reason:
+                      description: >-
+                        reason contains a programmatic identifier indicating the reason for the
+                        condition's last transition. Producers of specific condition types may define expected
+                        values and meanings for this field, and whether the values are considered a
+                        guaranteed API. The value should be a CamelCase string. This field may not be empty.
+                      type: string
+                    status:
+                      description: status of the condition, one of True, False, Unknown.
+                      type: string
+                    type:
+                      description: type of condition in CamelCase or in foo.example.com/CamelCase.
+                      type: string
+                  required:
+                  - lastTransitionTime
+                  - message
+                  - reason
+                  - status
+                  - type
+                  type: object
+                type: array
+              observedGeneration:
+                description: >-
+                  The metadata.generation that this status is about, or -1 until the operator has
+                  seen the object.
+                format: int64
+                nullable: true
+                type: integer
+            type: object
+        required:
+        - spec
+        title: VolumeGrant
+        type: object
+    served: true
+    storage: true
+    subresources:
+      status: {}
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  annotations:
+    millrace.dev/version: "0.1.0"
+  name: sharedvolumes.storage.millrace.dev
+spec:
+  group: storage.millrace.dev
+  names:
+    categories:
+    - millrace
+    kind: SharedVolume
+    plural: sharedvolumes
+    singular: sharedvolume
+  scope: Namespaced
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .spec.grant.namespace
+      name: From
+      type: string
+    - jsonPath: .spec.grant.name
+      name: Grant
+      type: string
+    - jsonPath: .status.conditions[?(@.type=="Ready")].status
+      name: Ready
+      type: string
+    - jsonPath: .status.conditions[?(@.type=="Ready")].reason
+      name: Reason
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: >-
+          Another namespace's volume, or one folder of it, with a PersistentVolumeClaim
+          of the same name.
+        properties:
+          spec:
+            description: Which offer to take up.
+            properties:
+              grant:
+                description: A VolumeGrant that lists this namespace. Immutable.
+                properties:
+                  name:
+                    description: The VolumeGrant's name.
+                    maxLength: 253
+                    minLength: 1
+                    type: string
+                  namespace:
+                    description: The namespace of the volume's owner.
+                    maxLength: 63
+                    minLength: 1
+                    type: string
+                required:
+                - name
+                - namespace
+                type: object
+            required:
+            - grant
+            type: object
+            x-kubernetes-validations:
+            - message: grant is immutable
+              rule: self.grant == oldSelf.grant
+          status:
+            default:
+              observedGeneration: -1
+            nullable: true
+            properties:
+              conditions:
+                default: []
+                description: "Ready: pods can mount the folder."
+                items:
+                  description: >-
+                    Condition contains details for one aspect of the current state of this API
+                    Resource.
+                  properties:
+                    lastTransitionTime:
+                      description: >-
+                        lastTransitionTime is the last time the condition transitioned from one status
+                        to another. This should be when the underlying condition changed.  If that is not
+                        known, then using the time when the API field changed is acceptable.
+                      format: date-time
+                      type: string
+                    message:
+                      description: >-
+                        message is a human readable message indicating details about the transition.
+                        This may be an empty string.
+                      type: string
+                    observedGeneration:
+                      description: >-
+                        observedGeneration represents the .metadata.generation that the condition was
+                        set based upon. For instance, if .metadata.generation is currently 12, but the
+                        .status.conditions[x].observedGeneration is 9, the condition is out of date with
+                        respect to the current state of the instance.
+                      format: int64
+                      type: integer
+                    reason:
+                      description: >-
+                        reason contains a programmatic identifier indicating the reason for the
+                        condition's last transition. Producers of specific condition types may define expected
+                        values and meanings for this field, and whether the values are considered a
+                        guaranteed API. The value should be a CamelCase string. This field may not be empty.
+                      type: string
+                    status:
+                      description: status of the condition, one of True, False, Unknown.
+                      type: string
+                    type:
+                      description: type of condition in CamelCase or in foo.example.com/CamelCase.
+                      type: string
+                  required:
+                  - lastTransitionTime
+                  - message
+                  - reason
+                  - status
+                  - type
+                  type: object
+                type: array
+              observedGeneration:
+                description: >-
+                  The metadata.generation that this status is about, or -1 until the operator has
+                  seen the object.
+                format: int64
+                nullable: true
+                type: integer
+            type: object
+        required:
+        - spec
+        title: SharedVolume
+        type: object
+    served: true
+    storage: true
+    subresources:
+      status: {}
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  annotations:
+    millrace.dev/version: "0.1.0"
+  name: backups.storage.millrace.dev
+spec:
+  group: storage.millrace.dev
+  names:
+    categories:
+    - millrace
+    kind: Backup
+    plural: backups
+    singular: backup
+  scope: Namespaced
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .spec.bucket.url
+      name: Bucket
+      type: string
+    - jsonPath: .spec.interval
+      name: Interval
+      type: string
+    - jsonPath: .status.conditions[?(@.type=="Ready")].status
+      name: Ready
+      type: string
+    - jsonPath: .status.conditions[?(@.type=="Ready")].reason
+      name: Reason
+      type: string
+    - jsonPath: .status.lastBackupTime
+      name: Last-good
+      type: date
+    - jsonPath: .status.sent
+      name: Sent
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: >-
+          Sends a claim or a Dataset to an S3 bucket at regular times, encrypted, and
+          only what has changed.
+        properties:
+          spec:
+            description: What to back up, where to, and how often.
+            properties:
+              bucket:
+                description: Where the backups go. Each Backup needs a prefix of its own.
+                properties:
+                  endpoint:
+                    description: The server, such as https://s3.example.com. AWS by default.
+                    maxLength: 2048
+                    nullable: true
+                    pattern: ^https?://[^/]
+                    type: string
+                  region:
+                    description: The bucket's region; us-east-1 by default.
+                    maxLength: 64
+                    nullable: true
+                    type: string
+                  secretName:
+                    description: >-
+                      A Secret in this namespace, with MILLRACE_BACKUP_KEY, AWS_ACCESS_KEY_ID,
+                      AWS_SECRET_ACCESS_KEY and, unless a public authority vouches for the server, ca.crt.
+                    maxLength: 253
+                    minLength: 1
+                    type: string
+                  url:
+                    description: s3://bucket/prefix/.
+                    maxLength: 2048
+                    pattern: ^s3://[^/]
+                    type: string
+                required:
+                - secretName
+                - url
+                type: object
+              claimName:
+                description: The PersistentVolumeClaim to back up, in this namespace. Immutable.
+                maxLength: 253
+                minLength: 1
+                nullable: true
+                type: string
+              dataset:
+                description: The Dataset whose newest revision to back up, in this namespace. Immutable.
+                maxLength: 253
+                minLength: 1
+                nullable: true
+                type: string
+              interval:
+                description: >-
+                  The time between backups, such as 24h. They fall on multiples of it, so 24h is
+                  at midnight UTC.
+                maxLength: 32
+                type: string
+                x-kubernetes-validations:
+                - message: >-
+                    must be a duration of at least 10s and at most 100 years, such as 30m or 24h;
+                    there is no unit for days
+                  rule: >-
+                    self.matches('^([0-9]*[.]?[0-9]+(h|m|s|ms|us|ns))+$') && duration(self) >=
+                    duration('10s')
+              keep:
+                description: >-
+                  How many of the newest backups to keep in the bucket. Older ones are pruned
+                  once they are not locked.
+                format: int32
+                maximum: 1000.0
+                minimum: 1.0
+                type: integer
+              lockFor:
+                description: >-
+                  How long S3 Object Lock keeps each backup, in compliance mode, such as 720h.
+                  The bucket must have Object Lock.
+                maxLength: 32
+                nullable: true
+                type: string
+                x-kubernetes-validations:
+                - message: >-
+                    must be a duration of at least 10s and at most 100 years, such as 30m or 24h;
+                    there is no unit for days
+                  rule: >-
+                    self.matches('^([0-9]*[.]?[0-9]+(h|m|s|ms|us|ns))+$') && duration(self) >=
+                    duration('10s')
+            required:
+            - bucket
+            - interval
+            - keep
+            type: object
+            x-kubernetes-validations:
+            - message: set exactly one of claimName and dataset
+              rule: has(self.claimName) != has(self.dataset)
+            - message: "claimName, dataset and bucket.url are immutable: make another Backup"
+              rule: "(has(self.claimName) ? has(oldSelf.claimName) && self.claimName == oldSelf.claimName : has(self.dataset) && has(oldSelf.dataset) && self.dataset == oldSelf.dataset) && self.bucket.url == oldSelf.bucket.url"
+          status:
+            default:
+              observedGeneration: -1
+            nullable: true
+            properties:
+              conditions:
+                default: []
+                description: "Ready: the latest backup is in the bucket, and has been read back."
+                items:
+                  description: >-
+                    Condition contains details for one aspect of the current state of this API
+                    Resource.
+                  properties:
+                    lastTransitionTime:
+                      description: >-
+                        lastTransitionTime is the last time the condition transitioned from one status
+                        to another. This should be when the underlying condition changed.  If that is not
+                        known, then using the time when the API field changed is acceptable.
+                      format: date-time
+                      type: string
+                    message:
+                      description: >-
+                        message is a human readable message indicating details about the transition.
+                        This may be an empty string.
+                      type: string
+                    observedGeneration:
+                      description: >-
+                        observedGeneration represents the .metadata.generation that the condition was
+                        set based upon. For instance, if .metadata.generation is currently 12, but the
+                        .status.conditions[x].observedGeneration is 9, the condition is out of date with
+                        respect to the current state of the instance.
+                      format: int64
+                      type: integer
+                    reason:
+                      description: >-
+                        reason contains a programmatic identifier indicating the reason for the
+                        condition's last transition. Producers of specific condition types may define expected
+                        values and meanings for this field, and whether the values are considered a
+                        guaranteed API. The value should be a CamelCase string. This field may not be empty.
+                      type: string
+                    status:
+                      description: status of the condition, one of True, False, Unknown.
+                      type: string
+                    type:
+                      description: type of condition in CamelCase or in foo.example.com/CamelCase.
+                      type: string
+                  required:
+                  - lastTransitionTime
+                  - message
+                  - reason
+                  - status
+                  - type
+                  type: object
+                type: array
+              lastBackup:
+                description: Its name in the bucket, as a Restore takes it.
+                nullable: true
+                type: string
+              lastBackupTime:
+                description: The moment that the last good backup is of.
+                format: date-time
+                nullable: true
+                type: string
+              lastSource:
+                description: The Snapshot, or the Dataset's revision, that it is of.
+                nullable: true
+                type: string
+              observedGeneration:
+                description: >-
+                  The metadata.generation that this status is about, or -1 until the operator has
+                  seen the object.
+                format: int64
+                nullable: true
+                type: integer
+              sent:
+                description: How much it sent.
+                nullable: true
+                type: string
+            type: object
+        required:
+        - spec
+        title: Backup
+        type: object
+        x-kubernetes-validations:
+        - message: the name must have at most 40 characters, since it begins the names of Snapshots
+          rule: size(self.metadata.name) <= 40
+    served: true
+    storage: true
+    subresources:
+      status: {}
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  annotations:
+    millrace.dev/version: "0.1.0"
+  name: restores.storage.millrace.dev
+spec:
+  group: storage.millrace.dev
+  names:
+    categories:
+    - millrace
+    kind: Restore
+    plural: restores
+    singular: restore
+  scope: Namespaced
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .spec.bucket.url
+      name: Bucket
+      type: string
+    - jsonPath: .spec.backup
+      name: Backup
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: >-
+          A backup in an S3 bucket. A new claim that names this in its dataSourceRef
+          starts with the backup's files.
+        properties:
+          spec:
+            description: Which backup to bring back.
+            properties:
+              backup:
+                description: A name that `millrace offsite list` shows. The newest by default.
+                maxLength: 64
+                minLength: 1
+                nullable: true
+                type: string
+              bucket:
+                description: Where the backups are.
+                properties:
+                  endpoint:
+                    description: The server, such as https://s3.example.com. AWS by default.
+                    maxLength: 2048
+                    nullable: true
+                    pattern: ^https?://[^/]
+                    type: string
+                  region:
+                    description: The bucket's region; us-east-1 by default.
+                    maxLength: 64
+                    nullable: true
+                    type: string
+                  secretName:
+                    description: >-
+                      A Secret in this namespace, with MILLRACE_BACKUP_KEY, AWS_ACCESS_KEY_ID,
+                      AWS_SECRET_ACCESS_KEY and, unless a public authority vouches for the server, ca.crt.
+                    maxLength: 253
+                    minLength: 1
+                    type: string
+                  url:
+                    description: s3://bucket/prefix/.
+                    maxLength: 2048
+                    pattern: ^s3://[^/]
+                    type: string
+                required:
+                - secretName
+                - url
+                type: object
+            required:
+            - bucket
+            type: object
+        required:
+        - spec
+        title: Restore
+        type: object
+    served: true
+    storage: true

@@ -196,6 +196,15 @@ groups:
         annotations:
           summary: "{{ $labels.storage_cluster }} cannot move unused files to its archive."
           runbook_url: docs/runbooks.md#millracearchivefailing
+      - alert: MillraceProtectionLate
+        expr: >-
+          max by (kind, workload_namespace, name) (millrace_protection_age_seconds)
+          > 2 * max by (kind, workload_namespace, name) (millrace_protection_interval_seconds)
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "The {{ $labels.kind }} {{ $labels.workload_namespace }}/{{ $labels.name }} has made no good copy for two intervals."
+          runbook_url: docs/runbooks.md#millraceprotectionlate
       - alert: MillraceOperatorDown
         expr: absent(millrace_operator_leader == 1)
         for: 10m

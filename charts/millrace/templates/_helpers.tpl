@@ -107,3 +107,8 @@ allowPrivilegeEscalation: false
 capabilities: {drop: [ALL]}
 seccompProfile: {type: RuntimeDefault}
 {{- end }}
+
+{{/* The resources that a namespace's users make. */}}
+{{- define "millrace.namespacedKinds" -}}
+datasets, snapshots, snapshotschedules, volumegrants, sharedvolumes, backups, restores
+{{- end }}

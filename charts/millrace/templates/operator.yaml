@@ -66,7 +66,7 @@ spec:
         {{- range $name, $image := $images }}
         - name: {{ $name }}
           image: {{ include "millrace.mirrored" (list $ $image) | quote }}
-          args: [--csi-address=/csi/csi.sock, --leader-election, --timeout=30s]
+          args: [--csi-address=/csi/csi.sock, --leader-election, --timeout=30s{{ if eq $name "snapshotter" }}, --extra-create-metadata{{ end }}]
           securityContext:
             {{- include "millrace.unprivileged" . | nindent 12 }}
             {{- /* Their images name no user, and they must share the operator's. OpenShift assigns one to all. */}}

@@ -1,3 +1,4 @@
+{{- $kinds := splitList ", " (include "millrace.namespacedKinds" .) -}}
 # Only the operator talks to the API server. Server-side apply needs both create and patch. Under
 # OwnerReferencesPermissionEnforcement, as on OpenShift, changing the owners of an object needs delete.
 apiVersion: v1
@@ -13,28 +14,33 @@ metadata:
   name: millrace-operator
   {{- include "millrace.metadata" (list $ "operator") | nindent 2 }}
 rules:
-  - {apiGroups: [storage.millrace.dev], resources: [storageclusters, datasets], verbs: [list, watch]}
-  - {apiGroups: [storage.millrace.dev], resources: [storageclusters/status, datasets/status], verbs: [patch]}
+  - {apiGroups: [storage.millrace.dev], resources: [storageclusters, {{ join ", " $kinds }}], verbs: [get, list, watch]}
+  - {apiGroups: [storage.millrace.dev], resources: [storageclusters/status, {{ join "/status, " $kinds }}/status], verbs: [patch]}
+  # For schedules and Backups.
+  - {apiGroups: [storage.millrace.dev], resources: [snapshots], verbs: [create, delete]}
   # For the finalizer of a StorageCluster that is to be erased.
   - {apiGroups: [storage.millrace.dev], resources: [storageclusters], verbs: [patch]}
-  # Helm does not upgrade these.
+  # Helm neither upgrades these nor adds new ones.
   - apiGroups: [apiextensions.k8s.io]
     resources: [customresourcedefinitions]
-    resourceNames: [storageclusters.storage.millrace.dev, datasets.storage.millrace.dev]
+    resourceNames: [storageclusters.storage.millrace.dev, {{ join ".storage.millrace.dev, " $kinds }}.storage.millrace.dev]
     verbs: [get, create, patch]
   # patch labels the nodes that run etcd or hold a Dataset, and lifts the start-up taint.
   - {apiGroups: [""], resources: [nodes], verbs: [list, watch, patch]}
   - {apiGroups: [storage.k8s.io], resources: [storageclasses], verbs: [get, create, patch, delete]}
-  - {apiGroups: [storage.k8s.io], resources: [csinodes], verbs: [get]}
+  - {apiGroups: [storage.k8s.io], resources: [csinodes, volumeattributesclasses], verbs: [get]}
+  # To say that a grant names a namespace which does not exist.
+  - {apiGroups: [""], resources: [namespaces], verbs: [get]}
   - {apiGroups: [""], resources: [persistentvolumes], verbs: [get, list, watch, create, patch, delete]}
   - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [get, list, watch, create, patch, delete]}
   - {apiGroups: [""], resources: [persistentvolumeclaims/status], verbs: [patch]}
   - {apiGroups: [batch], resources: [jobs], verbs: [get, list, watch, create, patch, delete]}
   # To say why an import's pod does not start, and to see whether a Dataset is in use or its source is being written.
   - {apiGroups: [""], resources: [pods, events], verbs: [list]}
-  # To give an import the limits that its namespace demands.
-  - {apiGroups: [""], resources: [resourcequotas, limitranges], verbs: [list]}
-  # One Secret in each namespace that has Datasets, and no other.
+  # To keep a namespace within its quota, and to give its Jobs the limits that it demands.
+  - {apiGroups: [""], resources: [resourcequotas], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [limitranges], verbs: [list]}
+  # One Secret in each namespace that has Datasets or Backups, and no other.
   - {apiGroups: [""], resources: [secrets], resourceNames: [millrace-import-tokens], verbs: [create, patch, delete]}
   - {apiGroups: [events.k8s.io], resources: [events], verbs: [create, patch]}
   {{- if .Values.sidecars.enabled }}

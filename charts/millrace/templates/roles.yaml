@@ -11,7 +11,7 @@ metadata:
   {{- end }}
   {{- include "millrace.metadata" (list $ "rbac" $labels) | nindent 2 }}
 rules:
-  - {apiGroups: [storage.millrace.dev], resources: [datasets], verbs: [{{ $verbs }}]}
+  - {apiGroups: [storage.millrace.dev], resources: [{{ include "millrace.namespacedKinds" $ }}], verbs: [{{ $verbs }}]}
 {{- end }}
 ---
 # For `kubectl millrace top` and `profile`.

@@ -45,7 +45,7 @@ pub async fn make(fs: &FileSystem, parent: InodeId, name: impl ToString, mode: u
         .create(
             &mut Context::default(),
             DirectoryName { parent, name: name.to_string().as_bytes() },
-            NewInode { mode, uid: 0, gid: 0 },
+            NewInode::with_mode(mode),
             0,
             None,
         )

@@ -52,7 +52,10 @@ pub async fn measure(
         for number in 0..SNAPSHOTS {
             let spec = VolumeSpec { name: format!("snapshot{number}"), ..source.spec.clone() };
             pool.metadata
-                .copy_volume(source.id, VolumeCopy { spec, quota_bytes: None, is_snapshot: true })
+                .copy_volume(
+                    source.id,
+                    VolumeCopy { spec, quota_bytes: None, is_snapshot: true, label: Default::default() },
+                )
                 .await?;
         }
         is_done.set(true);

@@ -9,8 +9,8 @@ use crate::{
     output::{bytes, table},
 };
 
-const HEADER: [&str; 8] =
-    ["DATASET", "SIZE", "FILES", "REVISION", "KEPT", "WARM-NODES", "LAST-OBJECT", "FAILURE"];
+const HEADER: [&str; 9] =
+    ["DATASET", "SIZE", "FILES", "REVISION", "KEPT", "STORED", "WARM-NODES", "LAST-OBJECT", "FAILURE"];
 
 #[derive(Args)]
 pub struct Datasets {
@@ -25,6 +25,7 @@ fn row(dataset: &DatasetStatus, location: &Location) -> [String; HEADER.len()] {
         dataset.files.to_string(),
         format!("{:.12}", dataset.revision.as_deref().unwrap_or("none")),
         dataset.revisions.len().to_string(),
+        bytes(Some(dataset.stored_bytes)),
         if location.is_local() { String::new() } else { dataset.warm_nodes.len().to_string() },
         dataset.last_object.clone().unwrap_or_default(),
         dataset.failure.clone().unwrap_or_default(),

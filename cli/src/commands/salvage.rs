@@ -34,7 +34,7 @@ impl Salvage {
             "rebuilt {} files with {}, as they were at {}; {} were not in the archive\n",
             outcome.files,
             size::in_full(outcome.bytes),
-            crate::output::time(outcome.unix_s),
+            millrace_core::clock::date(outcome.unix_s),
             outcome.absent
         ))?;
         ensure!(outcome.failed == 0, "{} files could not be rebuilt", outcome.failed);

@@ -3,14 +3,15 @@
 use anyhow::{Context, Result};
 use clap::Args;
 use millrace_admin::status::VolumeStatus;
+use millrace_core::clock::date;
 use millrace_protocol::volume::Durability;
 
 use crate::{
     options::listing::NamespacedListing,
-    output::{bytes, table, time},
+    output::{bytes, table},
 };
 
-const HEADER: [&str; 12] = [
+const HEADER: [&str; 14] = [
     "VOLUME",
     "CLAIM",
     "LAYOUT",
@@ -21,6 +22,8 @@ const HEADER: [&str; 12] = [
     "MAX-IOPS",
     "DURABILITY",
     "SNAPSHOT-OF",
+    "TAKEN",
+    "LOCKED-UNTIL",
     "IN-TRASH-UNTIL",
     "ID",
 ];
@@ -43,7 +46,9 @@ fn row(volume: &VolumeStatus) -> [String; HEADER.len()] {
         volume.max_iops.map(|most| most.to_string()).unwrap_or_default(),
         if volume.durability == Durability::Strict { String::new() } else { volume.durability.to_string() },
         volume.snapshot_of.clone().unwrap_or_default(),
-        volume.trash.as_ref().map(|trash| time(trash.kept_until)).unwrap_or_default(),
+        volume.taken.map(date).unwrap_or_default(),
+        volume.locked_until.map(date).unwrap_or_default(),
+        volume.trash.as_ref().map(|trash| date(trash.kept_until)).unwrap_or_default(),
         volume.trash.as_ref().map(|trash| trash.id.to_string()).unwrap_or_default(),
     ]
 }

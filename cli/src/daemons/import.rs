@@ -4,41 +4,29 @@ use std::{net::SocketAddr, path::PathBuf};
 
 use anyhow::{Context, Result};
 use clap::Args;
-use millrace_admin::servers::Seed;
-use millrace_client::pool::{DEFAULT_IO_TIMEOUT, PoolClient};
-use millrace_core::ids::VolumeId;
 use millrace_crds::{dataset::DatasetSpec, source::ClaimSource};
 use millrace_dataset::import::{Import, report_failure};
 use millrace_telemetry::access::Access;
-use millrace_transport::{
-    credential::CredentialSource,
-    keys::{Authority, CA_FILE, Identity},
-    peers::Mode,
-};
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    options::source::{self, Means},
+    options::{
+        source::{self, Means},
+        token::TokenAccess,
+    },
     process::serve_probes,
 };
 
 #[derive(Args)]
 pub struct ImportJob {
-    /// A metadata server, or a name for all of them
-    #[arg(long, value_name = "HOST:PORT")]
-    seed: String,
-    /// The Dataset's volume
-    #[arg(long, value_name = "ID")]
-    volume: u64,
+    #[command(flatten)]
+    access: TokenAccess,
     /// The name under which the import was requested
     #[arg(long)]
     run: String,
     /// This pod's name among the import's, which it keeps when it is replaced
     #[arg(long, env = "JOB_COMPLETION_INDEX")]
     worker: String,
-    /// A folder with the files token and ca.crt
-    #[arg(long, value_name = "DIR")]
-    credentials: PathBuf,
     /// A file with the Dataset's spec, as JSON
     #[arg(long, value_name = "FILE")]
     spec: PathBuf,
@@ -64,13 +52,7 @@ impl ImportJob {
         let read = |path: PathBuf| {
             std::fs::read_to_string(&path).with_context(|| format!("cannot read {}", path.display()))
         };
-        let identity = Identity {
-            credential: CredentialSource::File(self.credentials.join("token")),
-            authority: Authority::File(self.credentials.join(CA_FILE)),
-        };
-        let pool =
-            PoolClient::connect(Seed::Name(self.seed), &identity, Mode::Tcp, DEFAULT_IO_TIMEOUT).await?;
-        let volume = VolumeId(self.volume);
+        let (pool, volume) = self.access.connect().await?;
         millrace_telemetry::set_ready(true);
         let import = async {
             let means = Means::Pod { secret: self.secret_dir.as_deref(), claim: self.claim_dir.as_deref() };

@@ -5,6 +5,7 @@ pub mod csi;
 pub mod etcd;
 pub mod guard;
 pub mod import;
+pub mod offsite;
 pub mod operator;
 pub mod storage;
 

@@ -8,4 +8,5 @@ pub mod pod;
 pub mod s3;
 pub mod sizes;
 pub mod source;
+pub mod token;
 pub mod values;

@@ -4,6 +4,9 @@ use std::sync::Arc;
 
 use millrace_admin::connection::MetadataClient;
 use millrace_core::layout::Protection;
+use millrace_protocol::volume::{Label, Volume, VolumeInfo};
+
+use crate::error::Error;
 
 /// A StorageCluster whose pool can be reached.
 #[derive(Clone)]
@@ -27,6 +30,15 @@ pub struct Holders {
 pub trait Clusters: Send + Sync {
     /// The named cluster, or with no name the only one. The error says why there is none.
     async fn find(&self, name: Option<&str>) -> Result<Cluster, String>;
+
+    /// Takes a snapshot, provided that the quota of the source's namespace has room for it.
+    async fn take_snapshot(
+        &self,
+        cluster: &Cluster,
+        source: &Volume,
+        name: String,
+        label: Label,
+    ) -> Result<VolumeInfo, Error>;
 
     fn names(&self) -> Vec<String>;
 

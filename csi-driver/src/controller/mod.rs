@@ -1,4 +1,4 @@
-//! The Controller service: making, growing, copying and deleting volumes.
+//! The Controller service: making, growing, changing, copying and deleting volumes.
 //!
 //! It keeps no state. An id names a cluster and a volume of that cluster's pool, and each call asks the pool afresh. A
 //! cluster that cannot be reached is therefore an error to try again, and never a sign that its volumes are gone.
@@ -61,6 +61,13 @@ impl controller_server::Controller for Controller {
         respond("ControllerExpandVolume", volumes::expand(self.clusters(), request.into_inner())).await
     }
 
+    async fn controller_modify_volume(
+        &self,
+        request: Request<ControllerModifyVolumeRequest>,
+    ) -> Result<Response<ControllerModifyVolumeResponse>, Status> {
+        respond("ControllerModifyVolume", volumes::modify(self.clusters(), request.into_inner())).await
+    }
+
     async fn create_snapshot(
         &self,
         request: Request<CreateSnapshotRequest>,
@@ -93,6 +100,7 @@ impl controller_server::Controller for Controller {
             rpc::Type::CloneVolume,
             rpc::Type::ExpandVolume,
             rpc::Type::SingleNodeMultiWriter,
+            rpc::Type::ModifyVolume,
         ];
         let capabilities = kinds
             .map(|kind| ControllerServiceCapability { r#type: Some(Type::Rpc(Rpc { r#type: kind.into() })) });

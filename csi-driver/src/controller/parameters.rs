@@ -1,4 +1,4 @@
-//! A StorageClass's parameters, checked.
+//! The parameters of a StorageClass and of a VolumeAttributesClass, checked.
 
 use std::collections::HashMap;
 
@@ -7,7 +7,8 @@ use millrace_crds::Interval;
 use millrace_protocol::{
     inode::Striping,
     volume::{
-        Rates, Tiers, VolumeSpec, parse_durability, parse_local_tier, parse_stripe_count, parse_stripe_size,
+        Modification, Rates, Setting, Tiers, VolumeSpec, parse_durability, parse_local_tier,
+        parse_stripe_count, parse_stripe_size,
     },
 };
 
@@ -15,6 +16,8 @@ use crate::error::Error;
 
 const LEAST_BYTES_PER_SECOND: u64 = 1 << 20;
 const LEAST_REQUESTS_PER_SECOND: u64 = 10;
+
+type Parser = fn(&str) -> Result<u64, String>;
 
 #[derive(Debug, Default, PartialEq)]
 pub struct Parameters {
@@ -56,15 +59,8 @@ impl Parameters {
             "maxBandwidth" => self.limits.bytes_per_second = Some(parse_max_bandwidth(value)?),
             "maxIops" => self.limits.requests_per_second = Some(parse_max_iops(value)?),
             "durability" => self.tiers.durability = parse_durability(value)?,
-            "localTier" => {
-                let bytes = parse_local_tier(value).map_err(|reason| format!("localTier {reason}"))?;
-                self.tiers.local_bytes = Some(bytes);
-            }
-            "archiveAfter" => {
-                let after =
-                    Interval(value.into()).duration().map_err(|reason| format!("archiveAfter {reason}"))?;
-                self.tiers.archive_after_s = Some(after.as_secs());
-            }
+            "localTier" => self.tiers.local_bytes = Some(parse_local_bytes(value)?),
+            "archiveAfter" => self.tiers.archive_after_s = Some(parse_archive_after(value)?),
             _ if is_for_sidecars(key) => {}
             _ => {
                 return Err(format!(
@@ -80,6 +76,37 @@ impl Parameters {
 /// Whether a class's parameter is one that Kubernetes reserves for its sidecars. Millrace ignores those.
 pub fn is_for_sidecars(key: &str) -> bool {
     key.starts_with("csi.storage.k8s.io/")
+}
+
+/// Reads a VolumeAttributesClass. What it leaves out stays as it is.
+pub fn parse_modification(given: &HashMap<String, String>) -> Result<Modification, Error> {
+    let mut parsed = Modification::default();
+    for (key, value) in given.iter().filter(|(key, _)| !is_for_sidecars(key)) {
+        let (setting, parse): (_, Parser) = match key.as_str() {
+            "maxBandwidth" => (&mut parsed.bytes_per_second, parse_max_bandwidth),
+            "maxIops" => (&mut parsed.requests_per_second, parse_max_iops),
+            "localTier" => (&mut parsed.local_bytes, parse_local_bytes),
+            "archiveAfter" => (&mut parsed.archive_after_s, parse_archive_after),
+            _ => {
+                let reason =
+                    format!("{key:?} cannot change; maxBandwidth, maxIops, localTier and archiveAfter can");
+                return Err(Error::AttributesClassParameter { reason });
+            }
+        };
+        *setting = match value.as_str() {
+            "none" => Setting::Removed,
+            _ => Setting::To(parse(value).map_err(|reason| Error::AttributesClassParameter { reason })?),
+        };
+    }
+    Ok(parsed)
+}
+
+fn parse_local_bytes(value: &str) -> Result<u64, String> {
+    parse_local_tier(value).map_err(|reason| format!("localTier {reason}"))
+}
+
+fn parse_archive_after(value: &str) -> Result<u64, String> {
+    Ok(Interval(value.into()).duration().map_err(|reason| format!("archiveAfter {reason}"))?.as_secs())
 }
 
 fn parse_max_bandwidth(value: &str) -> Result<u64, String> {
@@ -107,6 +134,26 @@ mod tests {
     fn parse(pairs: &[(&str, &str)]) -> Result<Parameters, String> {
         Parameters::parse(&pairs.iter().map(|(key, value)| (key.to_string(), value.to_string())).collect())
             .map_err(|error| error.to_string())
+    }
+
+    #[test]
+    fn an_attributes_class_sets_removes_and_leaves_alone() {
+        let modification = |pairs: &[(&str, &str)]| {
+            parse_modification(
+                &pairs.iter().map(|(key, value)| (key.to_string(), value.to_string())).collect(),
+            )
+        };
+        let class = [("maxBandwidth", "2Mi"), ("maxIops", "50"), ("archiveAfter", "1h")];
+        let mut spec = parse(&class).unwrap().volume_spec("v", "2+1".parse().unwrap());
+        let change = [("maxBandwidth", "none"), ("localTier", "1Gi"), ("archiveAfter", "none")];
+        modification(&change).unwrap().apply_to(&mut spec);
+
+        assert_eq!(spec.limits, Rates { bytes_per_second: None, requests_per_second: Some(50) });
+        // The archive's index must go on covering a volume that may have files there.
+        assert_eq!((spec.tiers.local_bytes, spec.tiers.archive_after_s), (Some(1 << 30), Some(u64::MAX)));
+        for (key, value) in [("durability", "relaxed"), ("maxIops", "1")] {
+            assert!(modification(&[(key, value)]).unwrap_err().to_string().contains(key));
+        }
     }
 
     #[test]

@@ -1,7 +1,7 @@
 //! The Controller service's calls for snapshots. In the pool, a snapshot is a volume copy that cannot change.
 
 use csi_proto::v1::{list_snapshots_response::Entry, *};
-use millrace_protocol::volume::{VolumeCopy, VolumeInfo, VolumeSpec};
+use millrace_protocol::volume::{Label, VolumeInfo};
 
 use super::{
     capacity::capacity_bytes,
@@ -21,8 +21,9 @@ pub async fn create(
     }
 
     let Found { cluster, volume: source } = find(clusters, IdKind::Volume, &request.source_volume_id).await?;
-    let copy = VolumeCopy { spec: VolumeSpec { name, ..source.spec }, quota_bytes: None, is_snapshot: true };
-    let made = cluster.metadata.copy_volume(source.id, copy).await?;
+    let given = |key: &str| request.parameters.get(&format!("csi.storage.k8s.io/volumesnapshot/{key}"));
+    let owner = given("namespace").zip(given("name")).map(|(namespace, name)| format!("{namespace}/{name}"));
+    let made = clusters.take_snapshot(&cluster, &source, name, Label { owner, ..Label::default() }).await?;
     Ok(CreateSnapshotResponse { snapshot: describe(&cluster.name, made) })
 }
 

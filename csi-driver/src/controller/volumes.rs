@@ -7,7 +7,7 @@ use super::{
     capacity::{QuotaRange, capacity_bytes},
     clusters::{Cluster, Clusters},
     ids::{Found, IdKind, find, name_in_pool},
-    parameters::Parameters,
+    parameters::{Parameters, parse_modification},
 };
 use crate::{access::Access, error::Error, handle::Handle};
 
@@ -18,14 +18,13 @@ pub async fn create(
     let name = name_in_pool(&request.name)?;
     require_some(&request.volume_capabilities)?;
     check_supported(&request.volume_capabilities)?;
-    if !request.mutable_parameters.is_empty() {
-        return Err(Error::MutableParameters);
-    }
+    let modification = parse_modification(&request.mutable_parameters)?;
     let parameters = Parameters::parse(&request.parameters)?;
     let range = QuotaRange::parse(request.capacity_range)?;
 
     let cluster = clusters.find(parameters.cluster.as_deref()).await.map_err(Error::Operator)?;
-    let spec = parameters.volume_spec(&name, cluster.protection);
+    let mut spec = parameters.volume_spec(&name, cluster.protection);
+    modification.apply_to(&mut spec);
     let made = match &request.volume_content_source {
         Some(source) => copy(clusters, &cluster, source, spec, range.quota_bytes).await?,
         None => cluster.metadata.create_volume(spec, range.quota_bytes).await?,
@@ -69,7 +68,7 @@ async fn copy(
     if source.cluster.name != cluster.name {
         return Err(Error::CopyToAnotherPool { source_cluster: source.cluster.name });
     }
-    let copy = VolumeCopy { spec, quota_bytes, is_snapshot: false };
+    let copy = VolumeCopy { spec, quota_bytes, is_snapshot: false, label: Label::default() };
     Ok(cluster.metadata.copy_volume(source.volume.id, copy).await?)
 }
 
@@ -142,6 +141,17 @@ pub async fn expand(
         capacity_bytes: capacity_bytes(usage).max(quota_bytes as i64),
         node_expansion_required: false,
     })
+}
+
+/// Changes a volume's limits and tiers. Its mounts follow within seconds.
+pub async fn modify(
+    clusters: &dyn Clusters,
+    request: ControllerModifyVolumeRequest,
+) -> Result<ControllerModifyVolumeResponse, Error> {
+    let modification = parse_modification(&request.mutable_parameters)?;
+    let Found { cluster, volume } = find(clusters, IdKind::Volume, &request.volume_id).await?;
+    cluster.metadata.modify_volume(volume.id, modification).await?;
+    Ok(ControllerModifyVolumeResponse {})
 }
 
 fn require_some(capabilities: &[VolumeCapability]) -> Result<(), Error> {

@@ -55,7 +55,8 @@ impl FuseMount<'_> {
         // The pool's id changes with a restore.
         let is_same_volume = attachment.pool == self.volume.pool
             && attachment.volume == self.volume.id
-            && attachment.subject.volume == self.handle.name;
+            && attachment.subject.volume == self.handle.name
+            && attachment.guest == self.volume.guest;
         let is_same_namespace = attachment.subject.namespace == self.pod_mount.subject.namespace;
         let is_same_access =
             attachment.group == self.access.group && sharing.is_unwritable == self.is_unwritable();
@@ -133,6 +134,7 @@ impl Mounter {
             init: connection.init.clone(),
             subject: pod_mount.subject.clone(),
             sharing,
+            guest: volume.guest.clone(),
         };
         Ok(self.connections.keep(&handle.cluster, attachment, connection))
     }

@@ -14,7 +14,8 @@ use millrace_protocol::{
     lease::Lease,
     metadata::{Call, Opened, Request},
     picture::{Picture, Scope, Wait, keys, no_pool},
-    volume::{Label, Usage, Volume, VolumeCopy, VolumeInfo, VolumeSpec},
+    teams::TeamLimits,
+    volume::{Guest, Label, Modification, Usage, Volume, VolumeCopy, VolumeInfo, VolumeSpec},
 };
 
 use crate::{backoff::DrainWait, connection::MetadataClient};
@@ -59,6 +60,16 @@ impl MetadataClient {
         self.call(Request::Namespace(volume, Call::Divide(Redivision { parts, widen, replaces: None }))).await
     }
 
+    pub async fn modify_volume(&self, volume: VolumeId, modification: Modification) -> Result<()> {
+        self.call(Request::ModifyVolume(volume, modification)).await
+    }
+
+    /// The record of every volume, with those in the trash and those that are being purged. Only those that have
+    /// changed since the last call are fetched.
+    pub async fn volume_records(&self) -> Result<Vec<Volume>> {
+        self.follow(Scope::Volumes, Wait::UntilCurrent, |picture| picture.records(keys::VOLUMES)).await
+    }
+
     pub async fn label_volume(&self, volume: VolumeId, label: Label) -> Result<()> {
         self.call(Request::LabelVolume(volume, label)).await
     }
@@ -76,6 +87,54 @@ impl MetadataClient {
             }
             tokio::time::sleep(delay).await;
             delay = (2 * delay).min(Duration::from_millis(250));
+        }
+    }
+}
+
+/// Snapshots.
+impl MetadataClient {
+    /// The snapshots that were taken of a volume, oldest first.
+    pub async fn snapshots_of(&self, volume: VolumeId) -> Result<Vec<Volume>> {
+        self.call(Request::ListSnapshots(volume)).await
+    }
+
+    /// Keeps a snapshot until a time, in seconds since the Unix epoch. It fails if the snapshot is locked for longer.
+    pub async fn lock_snapshot(&self, snapshot: VolumeId, until_s: u64) -> Result<()> {
+        self.call(Request::LockSnapshot(snapshot, until_s)).await
+    }
+
+    /// How many bytes these snapshots have, counting once what they share. A volume among them stands for a snapshot
+    /// of it that is taken now.
+    pub async fn measure_snapshots(&self, snapshots: Vec<VolumeId>) -> Result<u64> {
+        self.call(Request::MeasureSnapshots(snapshots)).await
+    }
+
+    /// The volumes to which the blobs of this one were written.
+    pub async fn blob_sources(&self, volume: VolumeId) -> Result<Vec<VolumeId>> {
+        self.call(Request::ListBlobSources(volume)).await
+    }
+}
+
+/// Teams.
+impl MetadataClient {
+    pub async fn set_team_limits(&self, limits: TeamLimits) -> Result<()> {
+        self.call(Request::SetTeamLimits(limits)).await
+    }
+
+    pub async fn find_folder(&self, volume: VolumeId, path: &str) -> Result<InodeId> {
+        self.call(Request::FindFolder(volume, path.into())).await
+    }
+
+    /// Gives a volume exactly these guests. The mounts of any other lose their access within seconds.
+    pub async fn set_guests(&self, volume: VolumeId, guests: Vec<Guest>) -> Result<()> {
+        self.call(Request::SetGuests(volume, guests)).await
+    }
+
+    /// The volume that has a guest of this name.
+    pub async fn find_host(&self, guest: &str) -> Result<Option<VolumeInfo>> {
+        match self.call(Request::FindHost(guest.into())).await {
+            Err(Error::NoSuchVolume) => Ok(None),
+            other => other.map(Some),
         }
     }
 }
@@ -135,6 +194,10 @@ impl MetadataClient {
 
     pub async fn update_dataset(&self, volume: VolumeId, update: DatasetUpdate) -> Result<()> {
         self.call(Request::UpdateDataset(volume, update)).await
+    }
+
+    pub async fn set_dataset_quota(&self, volume: VolumeId, quota_bytes: Option<u64>) -> Result<Usage> {
+        self.call(Request::Namespace(volume, Call::SetQuota(quota_bytes))).await
     }
 
     /// Gives a Dataset's volume to the Dataset whose own volume is called `name`.

@@ -9,6 +9,7 @@ use std::{collections::HashMap, io, net::SocketAddr, sync::Arc, time::Duration};
 use millrace_core::{endpoint::Endpoint, ids::VolumeId, record};
 use millrace_protocol::{
     error::{Error, Result},
+    inode::cookie,
     metadata::{Reply, Request, Response},
     picture::{News, Picture, Question, Scope, Wait},
     view::PoolView,
@@ -42,6 +43,8 @@ enum Route {
     /// Another server would have to send everything again.
     News(Scope),
     Owner(VolumeId, u8),
+    /// By a hash of the team's name.
+    Team(u64),
 }
 
 struct Answer {
@@ -153,6 +156,7 @@ impl MetadataClient {
             Request::Namespace(volume, _) => Route::Owner(volume, 0),
             Request::Part(part, _) => Route::Owner(part.volume, part.index),
             Request::Follow(scope, _) => Route::News(scope),
+            Request::TeamDemand { ref team, .. } => Route::Team(cookie(team.as_bytes())),
             _ => Route::Catalog,
         };
         let head = record::message(request);

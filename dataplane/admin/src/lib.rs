@@ -8,6 +8,7 @@
 //! Tasks that read files are in `millrace-files`.
 #![cfg_attr(not(test), deny(clippy::disallowed_methods))]
 
+pub mod accounts;
 pub mod backoff;
 pub mod backup;
 pub mod connection;

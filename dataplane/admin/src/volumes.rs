@@ -2,7 +2,7 @@
 
 use millrace_protocol::{
     error::Error as MetadataError,
-    volume::{Volume, VolumeCopy, VolumeInfo, VolumeSpec},
+    volume::{Label, Volume, VolumeCopy, VolumeInfo, VolumeSpec},
 };
 
 use crate::{connection::MetadataClient, trash};
@@ -63,6 +63,11 @@ pub async fn copy(
     }
 
     let spec = VolumeSpec { name: name.into(), ..original.spec };
-    let copy = VolumeCopy { spec, quota_bytes: None, is_snapshot: kind == CopyKind::Snapshot };
+    let copy = VolumeCopy {
+        spec,
+        quota_bytes: None,
+        is_snapshot: kind == CopyKind::Snapshot,
+        label: Label::default(),
+    };
     Ok(metadata.copy_volume(original.id, copy).await?)
 }

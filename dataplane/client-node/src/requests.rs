@@ -87,7 +87,7 @@ async fn ask_pool<T, E: Into<anyhow::Error>>(question: impl Future<Output = Resu
     }
 }
 
-/// The volume of this name, or else the Dataset that has a claim of this name.
+/// The volume of this name, or else the Dataset that has a claim of this name, or the volume that has such a guest.
 async fn find_volume(daemon: &Daemon, name: &str) -> Result<Option<VolumeInfo>> {
     let metadata = &daemon.pool.metadata;
     if let Some(found) = metadata.find_volume(name).await? {
@@ -95,7 +95,10 @@ async fn find_volume(daemon: &Daemon, name: &str) -> Result<Option<VolumeInfo>> 
     }
     let datasets = metadata.datasets().await?;
     let found = datasets.into_iter().find(|volume| volume.dataset.claim(name).is_some());
-    Ok(found.map(|volume| VolumeInfo { volume, usage: Usage::default() }))
+    match found {
+        Some(volume) => Ok(Some(VolumeInfo { volume, usage: Usage::default() })),
+        None => Ok(metadata.find_host(name).await?),
+    }
 }
 
 /// Describes what was found under `name`. A Dataset's claim shows as full, with the size of the revision that it has.
@@ -112,6 +115,7 @@ fn describe(daemon: &Daemon, name: &str, VolumeInfo { volume, usage }: VolumeInf
         inodes: usage.inodes,
         trouble: view.trouble(),
         can_share: !volume.spec.is_dataset,
+        guest: volume.guests.iter().find(|guest| guest.name == name).cloned(),
     };
 
     match volume.dataset.claim(name).and_then(|claim| volume.dataset.served(claim)) {

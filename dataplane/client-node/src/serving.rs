@@ -6,13 +6,14 @@ use std::{fs, path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::Result;
 use millrace_client::fs::{BaselineFolder, FileSystem, LocalTier, Options};
+use millrace_core::ids::InodeId;
 use millrace_fuse::{PluginAddress, Pods, ServedConnection, VolumeSettings};
 use millrace_handover::{
     messages::Attachment,
     pod_mounts::{PodMount, PodMounts},
     run_dir::connection_name,
 };
-use millrace_protocol::dataset::Revision;
+use millrace_protocol::{dataset::Revision, teams::Audience};
 
 use crate::{connections::KeptConnection, state::Daemon};
 
@@ -72,29 +73,43 @@ async fn serve_dataset(daemon: &Daemon, kept: &KeptConnection, revision: &Revisi
 }
 
 async fn serve_volume(daemon: &Daemon, kept: &KeptConnection) -> Result<()> {
-    let Attachment { id, volume, ref target, .. } = kept.attachment;
+    let Attachment { id, volume, ref target, ref subject, ref guest, .. } = kept.attachment;
     let journal = journal_folder(daemon, id);
 
     // A successor has the same name for the session, and so resumes it.
     let options = Options { client: format!("{}:{id:016x}", daemon.node), journal: Some(journal.clone()) };
     let fs = FileSystem::mount(daemon.pool.clone(), volume, options).await?;
-    let _tier_user = use_local_tier(daemon, &fs);
+    let team = Some(subject.namespace.clone()).filter(|namespace| !namespace.is_empty());
+    fs.serve(Audience { team, guest: guest.clone() }).await?;
+    let mut terms = fs.watch_terms();
+    let mut tier_user = None;
+    use_local_tier(daemon, &fs, &mut tier_user);
 
     let settings = volume_settings(daemon, kept);
     let start = || ServedConnection::volume(&kept.connection, Some(&journal), fs.clone(), settings);
     let served = daemon.connections.start_server(kept, start)?;
     tracing::info!(%volume, target = %target.display(), "serving a mount");
 
-    served.ended().await;
+    let follow_tiers = async {
+        while terms.changed().await.is_ok() {
+            use_local_tier(daemon, &fs, &mut tier_user);
+        }
+    };
+    tokio::select! {
+        () = served.ended() => {}
+        () = follow_tiers => {}
+    }
     Ok(fs.unmount().await?)
 }
 
-/// Gives the file system the local tier, if its volume has one. The tier counts as in use until the result is dropped.
-fn use_local_tier(daemon: &Daemon, fs: &Arc<FileSystem>) -> Option<Arc<()>> {
-    let limit_bytes = fs.local_tier_bytes()?;
-    let user = daemon.tier.add_user();
-    fs.use_tier(LocalTier { tier: daemon.tier.clone(), limit_bytes });
-    Some(user)
+/// Gives the file system as much of the local tier as its volume now has. Once it has had any, the tier counts as in use
+/// until `user` is dropped.
+fn use_local_tier(daemon: &Daemon, fs: &Arc<FileSystem>, user: &mut Option<Arc<()>>) {
+    let limit_bytes = fs.terms().tiers.local_bytes;
+    if limit_bytes.is_some() || user.is_some() {
+        user.get_or_insert_with(|| daemon.tier.add_user());
+        fs.use_tier(LocalTier { tier: daemon.tier.clone(), limit_bytes: limit_bytes.unwrap_or(0) });
+    }
 }
 
 fn volume_settings(daemon: &Daemon, kept: &KeptConnection) -> VolumeSettings {
@@ -105,6 +120,7 @@ fn volume_settings(daemon: &Daemon, kept: &KeptConnection) -> VolumeSettings {
     });
     VolumeSettings {
         group,
+        top: kept.attachment.guest.as_ref().map_or(InodeId::ROOT, |guest| guest.folder),
         pods: pods.clone(),
         baselines: BaselineFolder::Lasting(baseline_folder(daemon, id)),
         plugin: Some(PluginAddress { socket: daemon.run_dir.plugin_socket(), connection: id }),

@@ -55,3 +55,9 @@ pub fn since_epoch() -> Duration {
 pub fn unix_seconds() -> u64 {
     since_epoch().as_secs()
 }
+
+/// A time in seconds since the Unix epoch, as users see it: `2027-01-31T12:00:00Z`.
+pub fn date(unix_s: u64) -> String {
+    let time = i64::try_from(unix_s).ok().and_then(|seconds| jiff::Timestamp::from_second(seconds).ok());
+    time.unwrap_or(jiff::Timestamp::MAX).to_string()
+}

@@ -11,6 +11,7 @@ use std::{
 };
 
 use millrace_client::fs::{BaselineFolder, FileSystem};
+use millrace_core::ids::InodeId;
 use millrace_handover::{
     bind::{self, Restrictions},
     connection::{Connection, MountOptions, raise_read_ahead},
@@ -66,8 +67,13 @@ pub async fn serve(
 ) -> io::Result<()> {
     let subject = Subject { volume: volume.into(), pod: target.display().to_string(), ..Subject::default() };
     let pods = Pods::new(PodMount { target: target.into(), subject }, None, Incidents::default());
-    let settings =
-        VolumeSettings { group: None, pods, baselines: BaselineFolder::Scratch(scratch), plugin: None };
+    let settings = VolumeSettings {
+        group: None,
+        top: InodeId::ROOT,
+        pods,
+        baselines: BaselineFolder::Scratch(scratch),
+        plugin: None,
+    };
     let options =
         MountOptions { source, is_unwritable: fs.is_snapshot(), restrictions: Restrictions::default() };
     let served = ServedConnection::volume(&mount(options, target)?, None, fs.clone(), settings)?;

@@ -4,6 +4,7 @@
 //! |---|---|
 //! | `kernel` | the protocol, and a server that can stop and be succeeded |
 //! | `volume`, `dataset` | the two handlers, which turn requests into calls |
+//! | `top` | the folder that a mount has as its root |
 //! | `native` | reads and writes that pass the kernel by, through shared memory |
 //! | `served` | a connection's server and handler together, from their start to the hand-over |
 //! | `page_cache` | having the kernel drop the pages and names that another mount has changed |
@@ -34,6 +35,7 @@ mod page_cache;
 mod pods;
 mod recorder;
 mod served;
+mod top;
 mod volume;
 mod watchdog;
 

@@ -16,7 +16,7 @@ use millrace_handover::{
 };
 use tokio::sync::{RwLock, oneshot};
 
-use crate::{kernel::server::Server, pods::Pods};
+use crate::{kernel::server::Server, pods::Pods, top::Top};
 
 /// The plugin waits for reads and write-backs, and those may wait this long for the pool.
 const PLUGIN_TIMEOUT: Duration = millrace_client::pool::DEFAULT_IO_TIMEOUT;
@@ -33,6 +33,7 @@ pub struct PageCache {
     pub server: Arc<Server>,
     pub plugin: Option<PluginAddress>,
     pub pods: Arc<Pods>,
+    pub top: Top,
     /// Read-locked while a thread of this process is dropping pages. A hand-over write-locks it for good.
     pub invalidating: Arc<RwLock<()>>,
 }
@@ -82,12 +83,16 @@ impl PageCache {
 #[async_trait]
 impl KernelNames for PageCache {
     fn forget_attr(&self, inode: InodeId) -> io::Result<InKernel> {
+        let inode = self.top.in_kernel(inode);
         Ok(if forget_attributes(self.server.device(), inode)? { InKernel::Present } else { InKernel::Absent })
     }
 
     async fn forget_names(&self, names: Vec<StaleName>) -> io::Result<()> {
-        let as_message =
-            |StaleName { parent, name, is_missing }| messages::StaleName { parent, name, is_missing };
+        let as_message = |StaleName { parent, name, is_missing }| messages::StaleName {
+            parent: self.top.in_kernel(parent),
+            name,
+            is_missing,
+        };
         for names in names.chunks(MAX_STALE_NAMES) {
             self.drop_stale(Stale::Names(names.iter().cloned().map(as_message).collect())).await?;
         }

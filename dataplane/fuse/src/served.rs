@@ -3,6 +3,7 @@
 use std::{io, path::Path, sync::Arc, time::Duration};
 
 use millrace_client::fs::{BaselineFolder, FileSystem};
+use millrace_core::ids::InodeId;
 use millrace_dataset::cache::Contents;
 use millrace_handover::{connection::Connection, pod_mounts::Subject};
 use tokio::sync::RwLock;
@@ -14,7 +15,8 @@ use crate::{
     native::Native,
     page_cache::{PageCache, PluginAddress},
     pods::Pods,
-    volume::VolumeHandler,
+    top::Top,
+    volume::{Snapshots, VolumeHandler},
 };
 
 /// How long a hand-over waits for the requests in progress, before its flush and again after it.
@@ -24,6 +26,8 @@ const FINISH_WITHIN: Duration = Duration::from_millis(2500);
 pub struct VolumeSettings {
     /// The group that every file appears to belong to: the pods' `fsGroup`.
     pub group: Option<u32>,
+    /// The folder that is the mount's root.
+    pub top: InodeId,
     pub pods: Arc<Pods>,
     pub baselines: BaselineFolder,
     /// The CSI plugin that drops cached pages for this server, if there is one.
@@ -55,7 +59,9 @@ impl ServedConnection {
         fs: Arc<FileSystem>,
         settings: VolumeSettings,
     ) -> io::Result<Self> {
-        let VolumeSettings { group, pods, baselines, plugin } = settings;
+        let VolumeSettings { group, top, pods, baselines, plugin } = settings;
+        let top = Top(top);
+        let snapshots = Snapshots::new(fs.clone(), journal)?;
         let server = Server::new(connection, journal)?;
         let succession = server.take_over::<VolumeHandler>()?;
         if matches!(succession, Succession::RequestsFailed) {
@@ -67,6 +73,7 @@ impl ServedConnection {
             server: server.clone(),
             plugin,
             pods: pods.clone(),
+            top,
             invalidating: invalidating.clone(),
         });
         fs.use_page_cache(page_cache.clone(), baselines);
@@ -78,6 +85,8 @@ impl ServedConnection {
             server: server.clone(),
             page_cache,
             group,
+            top,
+            snapshots,
             pods,
             native: native.clone(),
             leaving: leaving.clone(),

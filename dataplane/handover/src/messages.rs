@@ -13,7 +13,7 @@ use millrace_core::{
     ids::{InodeId, PoolId, VolumeId},
     ranges::Ranges,
 };
-use millrace_protocol::{dataset::Revision, inode::Name};
+use millrace_protocol::{dataset::Revision, inode::Name, volume::Guest};
 use serde::{Deserialize, Serialize};
 
 use crate::pod_mounts::Subject;
@@ -35,7 +35,7 @@ pub enum Request {
     Attach(Box<Attachment>),
     /// Asks for a copy of the connection of this id. The reply is [`Reply::Attached`].
     Fetch(u64),
-    /// Asks about a volume by its name, or about a Dataset by the name of one of its claims. The reply is
+    /// Asks about a volume by its own name or a guest's, or about a Dataset by the name of one of its claims. The reply is
     /// [`Reply::Described`].
     Describe(String),
     /// Records a mount reference to the revision that a claim has, for the mount that is about to be made at `target`.
@@ -130,6 +130,9 @@ pub struct Attachment {
     /// Set if further pods may be given mounts of the connection.
     #[serde(default)]
     pub sharing: Option<Sharing>,
+    /// Set if the pods are another team's than the volume.
+    #[serde(default)]
+    pub guest: Option<Guest>,
 }
 
 /// What the plugin needs to give another pod a mount of a connection.
@@ -156,4 +159,7 @@ pub struct Description {
     /// Whether the daemon can tell apart the pods of one connection.
     #[serde(default)]
     pub can_share: bool,
+    /// Set if the name that was asked about is that of one of the volume's guests.
+    #[serde(default)]
+    pub guest: Option<Guest>,
 }

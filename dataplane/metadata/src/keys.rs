@@ -16,7 +16,7 @@
 //! | `barrier` | a counter by which the backup drives say how far they have logged |
 //! | `K` target | the drive's witness, which shows if the drive or the engine has gone back in time |
 //! | `cluster-keys` | fingerprints of the keys of the cluster that runs the pool |
-//! | `n` letter | a notice to every node: `b`, the backup wanted; `d`, the targets last given deletions; `t`, the bytes in the trash; `f`, that a full pool is freeing space |
+//! | `n` letter | a notice to every node: `b`, the backup wanted; `d`, the targets last given deletions; `t`, the bytes in the trash; `q`, the teams' limits; `f`, that a full pool is freeing space |
 //! | `nr` target, `nu` data parity | a flag: that there may be `R` keys of the target, or `U` keys of the protection |
 //! | `nw` volume writer-id | a writer that has lately crashed |
 //! | `mirror` slot | the address of a node that watches the engine for the others (leased) |
@@ -70,6 +70,8 @@
 //! | `v` volume `h` inode | a locally owned file, whose bytes are in a node's local tier |
 //! | `v` volume `w` inode | an inode with an unfinished edit |
 //! | `v` volume `g` blob inode | a blob that a file of a split volume has let go, and that another part may have let go too |
+//! | `v` volume `f` inode | the size of all that is beneath a folder, but for changes that have yet to be settled |
+//! | `v` volume `j` number part | changes to folders' sizes that have yet to be settled |
 //! | `v` volume `k` era copy | a pin: that the copy is of this volume as it was in that era |
 //! | `v` volume `u` key era | history: the value that one of the volume's keys had until that era |
 //! | `v` volume `i` inode `i` | the inode |
@@ -127,9 +129,11 @@ const NAMESPACES: &[u8] = b"v";
 pub mod kind {
     pub const BLOB: u8 = b'b';
     pub const DELEGATION: u8 = b'd';
+    pub const FOLDER_SIZE: u8 = b'f';
     pub const LET_GO: u8 = b'g';
     pub const LOCALLY_OWNED: u8 = b'h';
     pub const INODE: u8 = b'i';
+    pub const SIZE_CHANGES: u8 = b'j';
     pub const PIN: u8 = b'k';
     pub const SEQUENCE: u8 = b'n';
     pub const ORPHAN: u8 = b'o';
@@ -240,6 +244,11 @@ pub fn inode_prefix(key: &[u8]) -> Option<Key> {
     key.get(..SUFFIX_START + 9).filter(|_| namespace_kind(key) == Some(kind::INODE)).map(<[u8]>::to_vec)
 }
 
+/// The inode that a key is of.
+pub fn inode_of(key: &[u8]) -> Option<InodeId> {
+    Some(InodeId(u64::from_be_bytes(*inode_prefix(key)?.last_chunk()?)))
+}
+
 /// The volume that a key describes, or is in the namespace of.
 pub fn volume_of(key: &[u8]) -> Option<VolumeId> {
     let rest = [NAMESPACES, VOLUMES, LINEAGES].iter().find_map(|prefix| key.strip_prefix(*prefix))?;
@@ -284,6 +293,14 @@ impl NamespaceKeys {
 
     pub fn let_go(self, blob: BlobId, inode: InodeId) -> Key {
         with(&with_blob(&self.kind(kind::LET_GO), blob), inode.0)
+    }
+
+    pub fn folder_size(self, folder: InodeId) -> Key {
+        with(&self.kind(kind::FOLDER_SIZE), folder.0)
+    }
+
+    pub fn size_changes(self, number: u64, part: u8) -> Key {
+        [&with(&self.kind(kind::SIZE_CHANGES), number)[..], &[part]].concat()
     }
 
     pub fn sequence(self, part: u8) -> Key {

@@ -24,4 +24,6 @@ mod keys;
 mod layers;
 mod namespace;
 mod owner;
+mod rate_shares;
 mod records;
+mod team_shares;

@@ -9,12 +9,14 @@ use millrace_core::{
     record,
 };
 use millrace_protocol::{
+    acl::{Acl, HasAcls},
     error::Result,
+    folder::{FolderQuota, FolderSize},
     inode::{Attr, Extent, Time},
     metadata::{Reply, Tenure},
     volume::Usage,
 };
-use serde::{Deserialize, Serialize, Serializer};
+use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
 use crate::membership::MembershipId;
@@ -32,7 +34,7 @@ pub(crate) struct Tiering {
 }
 
 /// An inode as it is stored: the attributes that clients see, and what only the owner needs.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Inode {
     pub attr: Attr,
     /// A directory's parent. Other inodes can have several, and record none.
@@ -47,17 +49,24 @@ pub(crate) struct Inode {
     pub tiering: Tiering,
     #[serde(default)]
     pub index: NameIndex,
+    /// The folders that have its names. It counts towards the size of the first. See `namespace::folder_sizes`.
+    #[serde(default)]
+    pub folders: Vec<InodeId>,
+    #[serde(default, skip_serializing_if = "record::is_default")]
+    pub rules: Rules,
 }
 
-/// The last fields are left out together, since each is known by its position.
-impl Serialize for Inode {
-    fn serialize<S: Serializer>(&self, serializer: S) -> std::result::Result<S::Ok, S::Error> {
-        let Self { attr, parent, target, xattrs, pending, tiering, index } = self;
-        if record::is_default(tiering) && *index == NameIndex::Absent {
-            (attr, parent, target, xattrs, pending).serialize(serializer)
-        } else {
-            (attr, parent, target, xattrs, pending, tiering, index).serialize(serializer)
-        }
+/// What few inodes have.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Rules {
+    pub access_acl: Option<Acl>,
+    pub default_acl: Option<Acl>,
+    pub quota: FolderQuota,
+}
+
+impl Rules {
+    pub fn acls(&self) -> HasAcls {
+        HasAcls { access: self.access_acl.is_some(), default: self.default_acl.is_some() }
     }
 }
 
@@ -90,6 +99,8 @@ impl Inode {
             pending: Vec::new(),
             tiering: Tiering::default(),
             index: NameIndex::Absent,
+            folders: Vec::new(),
+            rules: Rules::default(),
         }
     }
 }
@@ -128,8 +139,46 @@ pub(crate) struct Totals {
     #[serde(default)]
     pub abandoned_bytes: u64,
     /// In a part's: what it has done to each wide folder, and that the folder's inode does not show.
-    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    #[serde(default)]
     pub folders: BTreeMap<InodeId, FolderChanges>,
+    #[serde(default)]
+    pub sizes: SizeTotals,
+}
+
+/// What totals have of folders' sizes. See `namespace::folder_sizes`.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct SizeTotals {
+    /// The latest changes.
+    pub recent: SizeChanges,
+    /// The number of the next key to which those will be moved.
+    pub next_key: u64,
+    /// How many folders have a quota.
+    pub quotas: i64,
+    /// In the volume's own totals only.
+    pub census: Census,
+}
+
+pub(crate) type SizeChanges = BTreeMap<InodeId, FolderSize>;
+
+/// Adds a change, and drops the folder's entry if that comes to nothing.
+pub(crate) fn add_change(changes: &mut SizeChanges, folder: InodeId, change: FolderSize) {
+    let sum = changes.remove(&folder).unwrap_or_default() + change;
+    if sum != FolderSize::default() {
+        changes.insert(folder, sum);
+    }
+}
+
+/// How far the files that version 0.1.0 made have been counted into their folders' sizes.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Census {
+    #[default]
+    #[serde(rename = "n")]
+    NotBegun,
+    /// What follows the volume's prefix in the next key to look at.
+    #[serde(rename = "a")]
+    At(ByteBuf),
+    #[serde(rename = "d")]
+    Done,
 }
 
 pub(crate) const PART_ZERO: u64 = 1 << 62;
@@ -143,6 +192,11 @@ impl Totals {
             self.usage.inodes = add(self.usage.inodes, part.usage.inodes);
             self.last_inode = self.last_inode.max(part.last_inode);
             self.abandoned_bytes += part.abandoned_bytes;
+            self.sizes.next_key = self.sizes.next_key.max(part.sizes.next_key);
+            self.sizes.quotas += part.sizes.quotas;
+            for (&folder, &change) in &part.sizes.recent {
+                add_change(&mut self.sizes.recent, folder, change);
+            }
         }
         self
     }

@@ -25,7 +25,7 @@ use millrace_protocol::{
     metadata::{Call, Mutation, Part, Reply, Request, Response},
     picture::Scope,
     view::NodeReport,
-    volume::Volume,
+    volume::{Modification, Setting, Volume},
 };
 use millrace_telemetry::metrics::{Counter, Histogram, outcome};
 use millrace_transport::{Handler, Listener, Message, Service, Transport, credential::Permissions};
@@ -46,6 +46,7 @@ use crate::{
     namespace::cache_grants::CacheGrants,
     owner::{Job, Owner, QUEUE_DEPTH},
     records::OwnerRecord,
+    team_shares::TeamShares,
 };
 
 pub const DEFAULT_SESSION_TIMEOUT: Duration = Duration::from_secs(60);
@@ -86,6 +87,7 @@ impl RequestKind {
                 Call::Mutate(..) => Self::Mutation,
                 _ => Self::Session,
             },
+            Request::TeamDemand { .. } => Self::Session,
             Request::ReadArchive { .. } => Self::Archive,
             _ => Self::Catalog,
         }
@@ -126,6 +128,7 @@ pub struct Server {
     settings: Settings,
     owners: Mutex<HashMap<(VolumeId, u8), OwnerHandle>>,
     interrupted: Arc<Mutex<BTreeSet<(VolumeId, u8)>>>,
+    team_shares: TeamShares,
     /// The pool's archive, if it has one. It is set before the server listens.
     pub archive: OnceLock<Archive>,
 }
@@ -146,6 +149,7 @@ impl Server {
             settings,
             owners: Mutex::default(),
             interrupted: Arc::default(),
+            team_shares: TeamShares::default(),
             archive: OnceLock::new(),
         })
     }
@@ -281,6 +285,12 @@ impl Server {
         }
     }
 
+    fn check_archive(&self) -> Result<()> {
+        let advice = "set the StorageCluster's spec.archive, or give `millrace local` --archive";
+        let missing = || Error::Invalid(format!("archiveAfter needs an archive: {advice}"));
+        self.archive.get().map(drop).ok_or_else(missing)
+    }
+
     /// Refuses to let an import borrow from any volume but the one that the operator has named for it.
     async fn check_lender(&self, peer: Permissions, request: &Request) -> Result<()> {
         if let Request::Namespace(volume, ref call) | Request::Part(Part { volume, .. }, ref call) = *request
@@ -314,16 +324,10 @@ impl Server {
             Request::Part(part, call) => return Ok(self.forward(part.volume, Some(part), call).await),
             Request::Follow(scope, question) => self.mirror.answer(scope, question).await?.into(),
             Request::Cover(protection) => catalog.cover(protection).await?.into(),
-            Request::CreateVolume { spec, .. }
-                if spec.tiers.archive_after_s.is_some() && self.archive.get().is_none() =>
-            {
-                return Err(Error::Invalid(
-                    "archiveAfter needs an archive: set the StorageCluster's spec.archive, or give \
-                     `millrace local` --archive"
-                        .into(),
-                ));
-            }
             Request::CreateVolume { spec, quota_bytes } => {
+                if spec.tiers.archive_after_s.is_some() {
+                    self.check_archive()?;
+                }
                 catalog.create_volume(spec, quota_bytes).await?.into()
             }
             Request::FindVolume(name) => catalog.find_volume(&name).await?.into(),
@@ -341,6 +345,23 @@ impl Server {
             Request::UndeleteVolume { volume, name } => catalog.undelete_volume(volume, &name).await?.into(),
             Request::PurgeVolume(volume) => catalog.purge_volume(volume).await?.into(),
             Request::LabelVolume(volume, label) => catalog.label_volume(volume, label).await?.into(),
+            Request::ModifyVolume(volume, modification) => {
+                if let Modification { archive_after_s: Setting::To(_), .. } = modification {
+                    self.check_archive()?;
+                }
+                catalog.modify_volume(volume, modification).await?.into()
+            }
+            Request::ListSnapshots(volume) => catalog.snapshots_of(volume).await?.into(),
+            Request::LockSnapshot(volume, until_s) => catalog.lock_snapshot(volume, until_s).await?.into(),
+            Request::MeasureSnapshots(volumes) => catalog.measure_snapshots(&volumes).await?.into(),
+            Request::ListBlobSources(volume) => catalog.blob_sources(volume).await?.into(),
+            Request::FindFolder(volume, path) => catalog.find_folder(volume, &path).await?.into(),
+            Request::SetGuests(volume, guests) => catalog.set_guests(volume, guests).await?.into(),
+            Request::FindHost(guest) => catalog.find_host(&guest).await?.into(),
+            Request::SetTeamLimits(limits) => catalog.set_team_limits(&limits).await?.into(),
+            Request::TeamDemand { team, mount, demand } => {
+                self.team_shares.allot(catalog, self.membership.current()?, team, mount, demand)?.into()
+            }
             Request::AdoptDataset { volume, name } => {
                 catalog.adopt_dataset(volume, &name, self.settings.trash_retention).await?.into()
             }
@@ -363,12 +384,19 @@ fn allows(peer: Permissions, request: &Request) -> bool {
         Request::Follow(Scope::Pool, _) => true,
         Request::UpdateDataset(_, update) if !update.is_an_importers() => peer == Permissions::Cluster,
         Request::Namespace(volume, call) | Request::Part(Part { volume, .. }, call) => match call {
-            Call::Expand { .. } | Call::CopyVolume(_) | Call::Divide(_) | Call::Loan(..) => {
-                peer == Permissions::Cluster
-            }
-            _ => peer.allows(*volume),
+            Call::Expand { .. }
+            | Call::SetQuota(_)
+            | Call::CopyVolume(_)
+            | Call::Divide(_)
+            | Call::Loan(..) => peer == Permissions::Cluster,
+            Call::Mutate(..) => peer.allows(*volume),
+            _ => peer.may_read(*volume),
         },
-        Request::GetVolume(volume) | Request::UpdateDataset(volume, _) => peer.allows(*volume),
+        Request::GetVolume(volume) => peer.may_read(*volume),
+        Request::UpdateDataset(volume, _) => peer.allows(*volume),
+        Request::ReadArchive { blob, .. } if matches!(peer, Permissions::Reader { .. }) => {
+            peer.may_read_blobs_of(blob.volume)
+        }
         _ => peer == Permissions::Cluster,
     }
 }

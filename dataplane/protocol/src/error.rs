@@ -27,6 +27,8 @@ pub enum Error {
          to end"
     )]
     Mounted(String),
+    #[error("{what} is locked until {}, and nothing can remove it before then", millrace_core::clock::date(*.until_s))]
+    Locked { what: String, until_s: u64 },
     #[error("the credential does not allow this")]
     Denied,
     #[error("the session has ended")]

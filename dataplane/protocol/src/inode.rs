@@ -4,6 +4,8 @@ use millrace_core::ids::{BlobId, InodeId};
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
+use crate::acl::HasAcls;
+
 pub const MAX_NAME_BYTES: usize = 255;
 pub const MAX_FILE_BYTES: u64 = i64::MAX as u64;
 pub const MAX_LINKS: u32 = 65_000;
@@ -58,8 +60,10 @@ pub struct Attr {
     #[serde(default, rename = "hold")]
     pub ownership: LocalOwnership,
     /// Format 1 did not record it.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(default)]
     pub born: Option<Time>,
+    #[serde(default, skip_serializing_if = "millrace_core::record::is_default")]
+    pub acls: HasAcls,
 }
 
 /// That a file's bytes are in one node's local tier, and not yet in the pool. The metadata crate's
@@ -97,6 +101,7 @@ impl Attr {
             striping: Striping::default(),
             ownership: LocalOwnership::default(),
             born: Some(now),
+            acls: HasAcls::default(),
         }
     }
 

@@ -9,10 +9,12 @@
 //! conversions, at the price of that care.
 #![cfg_attr(not(test), deny(clippy::disallowed_methods))]
 
+pub mod acl;
 pub mod dataset;
 pub mod division;
 pub mod error;
 pub mod etcd;
+pub mod folder;
 pub mod inode;
 pub mod lease;
 pub mod metadata;
@@ -20,5 +22,6 @@ pub mod names;
 pub mod picture;
 pub mod report;
 pub mod target;
+pub mod teams;
 pub mod view;
 pub mod volume;

@@ -35,9 +35,17 @@ pub fn initial_size(mode: u32, target: Option<&[u8]>) -> Result<u64, i32> {
     }
 }
 
+impl NewInode {
+    /// The same permissions and owner, for a regular file.
+    pub fn as_file(self) -> Self {
+        Self { mode: libc::S_IFREG | (self.mode & 0o7777), ..self }
+    }
+}
+
 impl Attr {
-    /// The attributes of a new inode, with what it inherits from this directory.
-    pub fn new_child(&self, id: InodeId, NewInode { mode, uid, gid }: NewInode, now: Time) -> Self {
+    /// The attributes of a new inode, with what it inherits from this directory other than an ACL.
+    pub fn new_child(&self, id: InodeId, NewInode { mode, uid, gid, umask }: NewInode, now: Time) -> Self {
+        let mode = if self.acls.default { mode } else { mode & !(umask & 0o777) };
         let mut child = Self::new(id, mode & (libc::S_IFMT | 0o7777), uid, gid, now);
         child.striping = self.striping;
         if self.mode & libc::S_ISGID != 0 {

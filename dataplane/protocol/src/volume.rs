@@ -3,7 +3,8 @@
 use std::fmt;
 
 use millrace_core::{
-    ids::VolumeId,
+    clock::unix_seconds,
+    ids::{InodeId, VolumeId},
     layout::{DEFAULT_CELL_BYTES, Layout, MAX_CELL_BYTES, Protection, is_valid_cell_size},
     size,
 };
@@ -36,7 +37,7 @@ pub struct Rates {
     pub requests_per_second: Option<u64>,
 }
 
-/// A volume's settings. They are fixed when it is created, except that the trash changes its name.
+/// A volume's settings. The trash changes its name, and a [`Modification`] its limits and tiers. The rest are fixed.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct VolumeSpec {
     pub name: String,
@@ -60,6 +61,50 @@ pub struct Tiers {
     /// Whether changes may be only in a mount's memory for a while.
     #[serde(default, skip_serializing_if = "millrace_core::record::is_default")]
     pub durability: Durability,
+}
+
+/// What `archive_after_s` is once a volume has stopped archiving. It may still have files in the archive.
+const ARCHIVE_NEVER_S: u64 = u64::MAX;
+
+/// Changes to a volume that may be in use.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Modification {
+    pub bytes_per_second: Setting,
+    pub requests_per_second: Setting,
+    pub local_bytes: Setting,
+    pub archive_after_s: Setting,
+}
+
+/// What becomes of one of a volume's limits or tiers.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Setting {
+    #[default]
+    Unchanged,
+    Removed,
+    To(u64),
+}
+
+impl Setting {
+    fn apply_to(self, value: &mut Option<u64>) {
+        match self {
+            Self::Unchanged => {}
+            Self::Removed => *value = None,
+            Self::To(new) => *value = Some(new),
+        }
+    }
+}
+
+impl Modification {
+    pub fn apply_to(self, spec: &mut VolumeSpec) {
+        self.bytes_per_second.apply_to(&mut spec.limits.bytes_per_second);
+        self.requests_per_second.apply_to(&mut spec.limits.requests_per_second);
+        self.local_bytes.apply_to(&mut spec.tiers.local_bytes);
+        let has_archived = spec.tiers.archive_after_s.is_some();
+        self.archive_after_s.apply_to(&mut spec.tiers.archive_after_s);
+        if has_archived {
+            spec.tiers.archive_after_s.get_or_insert(ARCHIVE_NEVER_S);
+        }
+    }
 }
 
 /// When a volume's changes become durable.
@@ -149,8 +194,10 @@ pub struct Volume {
     /// It has been deleted, and keeps what its copies have of it.
     #[serde(default)]
     pub is_retained: bool,
-    #[serde(default, skip_serializing_if = "millrace_core::record::is_default")]
+    #[serde(default)]
     pub division: Division,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub guests: Vec<Guest>,
 }
 
 /// When a volume was deleted, and until when it is kept, in seconds since the Unix epoch.
@@ -163,13 +210,20 @@ pub struct Trashed {
 /// What Kubernetes knew a volume as, for when its objects have gone.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Label {
-    /// Its claim or its Dataset, as NAMESPACE/NAME.
+    /// Its claim, its Dataset or its Snapshot, as NAMESPACE/NAME.
     pub owner: Option<String>,
     /// For a Dataset: a digest of its source.
     pub source: Option<String>,
-    /// For a Dataset: the UID of the CustomResourceDefinition that its object belongs to. An object that is missing
+    /// For a Dataset or a Snapshot: the UID of the CustomResourceDefinition that its object belongs to. An object that is missing
     /// has been deleted only if that definition still stands.
     pub definition: Option<String>,
+}
+
+impl Label {
+    /// The owner's namespace and name.
+    pub fn owner_parts(&self) -> Option<(&str, &str)> {
+        self.owner.as_ref()?.split_once('/')
+    }
 }
 
 /// What a snapshot or a clone is a copy of.
@@ -183,6 +237,9 @@ pub struct Origin {
     pub paused_ms: u64,
     /// Set only in a copy that version 0.1.0 left unfinished.
     pub fence: Option<ByteBuf>,
+    /// Until when a snapshot cannot be deleted, in seconds since the Unix epoch.
+    #[serde(default, skip_serializing_if = "millrace_core::record::is_default")]
+    pub locked_until_s: u64,
 }
 
 impl Volume {
@@ -197,6 +254,7 @@ impl Volume {
             label: Label::default(),
             is_retained: false,
             division: Division::default(),
+            guests: Vec::new(),
         }
     }
 
@@ -212,6 +270,23 @@ impl Volume {
     pub fn is_snapshot(&self) -> bool {
         self.origin.as_ref().is_some_and(|origin| origin.is_snapshot)
     }
+
+    /// Until when the snapshot, or any of the Dataset's revisions, is locked. It is `None` once that has passed.
+    pub fn locked_until_s(&self) -> Option<u64> {
+        let of_revisions = self.dataset.revisions.iter().map(|revision| revision.locked_until_s);
+        let of_snapshot = self.origin.iter().map(|origin| origin.locked_until_s);
+        of_revisions.chain(of_snapshot).max().filter(|until_s| *until_s > unix_seconds())
+    }
+
+    /// The namespace of its object, if it has had one.
+    pub fn team(&self) -> Option<&str> {
+        self.label.owner_parts().map(|(namespace, _)| namespace)
+    }
+
+    /// What users call it: the name of its object, or else its name in the pool.
+    pub fn short_name(&self) -> &str {
+        self.label.owner_parts().map_or(&self.spec.name, |(_, name)| name)
+    }
 }
 
 /// Asks for a copy of a volume.
@@ -221,6 +296,7 @@ pub struct VolumeCopy {
     /// `None` keeps the source's.
     pub quota_bytes: Option<u64>,
     pub is_snapshot: bool,
+    pub label: Label,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -249,6 +325,16 @@ impl From<VolumeInfo> for (Volume, Usage) {
     fn from(info: VolumeInfo) -> Self {
         (info.volume, info.usage)
     }
+}
+
+/// Another team's way into one folder of a volume.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Guest {
+    /// What its mounts ask for, in place of a volume's name.
+    pub name: String,
+    /// The folder that its mounts have as their root.
+    pub folder: InodeId,
+    pub is_writable: bool,
 }
 
 #[cfg(test)]

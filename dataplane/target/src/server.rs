@@ -101,8 +101,10 @@ impl Server {
         payload: Option<Buffer>,
     ) -> Result<Answer, Error> {
         let Request { drive, background, operation } = request;
+        let is_read = matches!(operation, Operation::Get { .. });
         let target_for = |shard: ShardId| {
-            if !peer.allows(shard.blob.volume) {
+            let volume = shard.blob.volume;
+            if !(peer.allows(volume) || (is_read && peer.may_read_blobs_of(volume))) {
                 return Err(Error::Denied);
             }
             let target = self.target(drive)?;

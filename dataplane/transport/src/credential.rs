@@ -11,24 +11,41 @@ use serde::{Deserialize, Serialize};
 
 use crate::crypto::random_bytes;
 
+/// How many volumes a reader's blobs can have been written to.
+pub const MAX_SOURCES: usize = 16;
+
 /// What a credential allows. Its stored form is what the secret is derived from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Permissions {
     /// Millrace's own daemons.
     Cluster,
-    /// An import Job: one volume, until a time.
+    /// The Job of an import or a restore: one volume, until a time.
     Volume { volume: VolumeId, expires_unix_s: u64 },
+    /// A backup's Job: to read one volume, and the blobs that were written to its `sources`, until a time.
+    Reader { volume: VolumeId, sources: [VolumeId; MAX_SOURCES], expires_unix_s: u64 },
 }
 
 impl Permissions {
     pub fn expired(self) -> bool {
-        matches!(self, Self::Volume { expires_unix_s, .. } if expires_unix_s <= unix_seconds())
+        matches!(self, Self::Volume { expires_unix_s, .. } | Self::Reader { expires_unix_s, .. } if expires_unix_s <= unix_seconds())
     }
 
+    /// Whether the blobs that were written to a volume may be read.
+    pub fn may_read_blobs_of(self, wanted: VolumeId) -> bool {
+        self.allows(wanted) || matches!(self, Self::Reader { sources, .. } if sources.contains(&wanted))
+    }
+
+    /// Whether a volume's names, attributes and maps may be read.
+    pub fn may_read(self, wanted: VolumeId) -> bool {
+        self.allows(wanted) || matches!(self, Self::Reader { volume, .. } if volume == wanted)
+    }
+
+    /// Whether a volume may be read and changed.
     pub fn allows(self, wanted: VolumeId) -> bool {
         match self {
             Self::Cluster => true,
             Self::Volume { volume, .. } => volume == wanted,
+            Self::Reader { .. } => false,
         }
     }
 }

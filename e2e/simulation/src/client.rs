@@ -25,7 +25,7 @@ impl Client {
             .create(
                 &mut cx(),
                 DirectoryName { parent: InodeId::ROOT, name: name.as_bytes() },
-                NewInode { mode: 0o100_644, uid: 0, gid: 0 },
+                NewInode::with_mode(0o100_644),
                 0,
                 None,
             )

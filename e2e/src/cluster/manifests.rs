@@ -20,12 +20,25 @@ pub fn pod(name: &str, node: u32, claim: &str) -> Value {
     }})
 }
 
+/// An object of one of Millrace's own kinds.
+pub fn resource(kind: &str, name: &str, spec: Value) -> Value {
+    json!({"apiVersion": "storage.millrace.dev/v1alpha1", "kind": kind, "metadata": {"name": name}, "spec": spec})
+}
+
+/// A claim that starts with the files of a Snapshot or a Restore.
+pub fn claim_from(name: &str, kind: &str, source: &str) -> Value {
+    let mut claim = claim(name, "fast", "1Gi");
+    claim["spec"]["dataSourceRef"] =
+        json!({"apiGroup": "storage.millrace.dev", "kind": kind, "name": source});
+    claim
+}
+
 pub fn dataset(name: &str, spec: Value) -> Value {
-    json!({"apiVersion": "storage.millrace.dev/v1alpha1", "kind": "Dataset", "metadata": {"name": name}, "spec": spec})
+    resource("Dataset", name, spec)
 }
 
 pub fn storage_cluster(name: &str, spec: Value) -> Value {
-    json!({"apiVersion": "storage.millrace.dev/v1alpha1", "kind": "StorageCluster", "metadata": {"name": name}, "spec": spec})
+    resource("StorageCluster", name, spec)
 }
 
 pub fn storage_class(name: &str, parameters: Value, reclaim: &str, binding: &str) -> Value {

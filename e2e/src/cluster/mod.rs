@@ -11,16 +11,20 @@ mod manifests;
 mod metrics;
 mod namespace;
 mod storage;
+mod team;
 pub use self::{
     checkpoints::Checkpoints,
     commands::{expect_condition, get, kubectl_millrace, sh, try_apply, try_sh},
     daemons::{administer, crash, on_node, signal, wait_for_pods},
     datasets::{Bucket, DIGEST, S3_ADDRESS},
-    manifests::{claim, dataset, dataset_reader, only_node, pod, storage_class, storage_cluster},
+    manifests::{
+        claim, claim_from, dataset, dataset_reader, only_node, pod, resource, storage_class, storage_cluster,
+    },
     metrics::{client_metric, metrics_token, scrape, try_client_metric},
     namespace::{Namespace, claim_again},
     storage::{
         OtherPools, edit_spec, etcd_members, expect_drained, guard_on, purge_trash, shard_files,
         try_evicting, wait_for_health, wait_until,
     },
+    team::Team,
 };

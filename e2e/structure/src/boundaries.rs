@@ -19,6 +19,7 @@ const FORBIDDEN: &[(&str, &[&[&str]])] = &[
     ("millrace-csi", &[ENGINES, FUSE, DATA_PATH, DRIVES]),
     ("millrace-client", &[ENGINES, FUSE, DRIVES, KUBERNETES]),
     ("millrace-client-node", &[ENGINES, DRIVES, KUBERNETES]),
+    ("millrace-offsite", &[ENGINES, FUSE, DRIVES, KUBERNETES]),
     ("millrace-metadata", &[FUSE, DATA_PATH, DRIVES, KUBERNETES]),
     ("millrace-storage-node", &[FUSE, KUBERNETES]),
 ];

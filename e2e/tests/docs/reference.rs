@@ -59,7 +59,7 @@ pub fn schemas() -> Vec<(String, Value)> {
 }
 
 fn resources() -> String {
-    let mut page = "# Resources\n\nGenerated from the CRDs by `make docs`. Both are in `storage.millrace.dev/v1alpha1`.\n".to_owned();
+    let mut page = "# Resources\n\nGenerated from the CRDs by `make docs`. All are in `storage.millrace.dev/v1alpha1`.\n".to_owned();
     for (kind, schema) in schemas() {
         let about = schema["description"].as_str().unwrap();
         page +=

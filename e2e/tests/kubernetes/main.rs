@@ -12,4 +12,5 @@ mod monitoring;
 mod mounts;
 mod plugin;
 mod removal;
+mod teams;
 mod tiers;

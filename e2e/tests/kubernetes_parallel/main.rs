@@ -6,4 +6,5 @@ mod api;
 mod datasets;
 mod monitoring;
 mod mounts;
+mod teams;
 mod volumes;

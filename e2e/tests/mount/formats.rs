@@ -18,6 +18,8 @@ fn expect_whole(pool: &Pool, revision: &str) {
         pool.sh("cat a/hard; tail -c 4 a/sparse; stat -c '%a %s' a/d/numbers a/sparse"),
         "small\nend\n640 108894\n644 1073741828"
     );
+    let size = |folder: &str| pool.sh(&format!("getfattr --only-values -n user.millrace.bytes {folder}"));
+    assert_eq!([size("a/d"), size("a/d/empty")], ["108894", "0"]);
     let mut note = [0; 4];
     rustix::fs::getxattr(pool.path("a/small"), "user.note", &mut note).unwrap();
     assert_eq!(&note, b"kept");

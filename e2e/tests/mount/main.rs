@@ -1,6 +1,7 @@
 //! Real FUSE mounts of a local pool, and the commands that go with one.
 #![cfg(test)]
 
+mod acls;
 mod bench;
 mod cold_datasets;
 mod commands;
@@ -13,6 +14,7 @@ mod formats;
 mod healing;
 mod memory;
 mod native;
+mod offsite;
 mod posix;
 mod profile;
 mod python;
@@ -22,6 +24,7 @@ mod request_counts;
 mod s3;
 mod set_id;
 mod small_shards;
+mod snapshots;
 mod tiers;
 mod user_namespaces;
 mod volumes;

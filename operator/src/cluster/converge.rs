@@ -68,7 +68,15 @@ pub async fn converge(
     let keyring = apply::keyring(cluster, context, &names, &etcd, &observed.fleet).await?;
     observed.is_rotating = keyring.is_rotating(cluster);
 
-    let erase = erase::doomed_pool(cluster).filter(|_| is_deleted(cluster));
+    let metadata = context.pools.connection(cluster, &keyring.keys)?;
+    let mut erase = erase::doomed_pool(cluster).filter(|_| is_deleted(cluster));
+    if erase.is_some() && !erase::has_begun(cluster) {
+        erase::note_locks(&metadata, observed).await;
+        if let Some(obstacle) = erase::locked(observed) {
+            observed.erasing = Some(Err(obstacle));
+            erase = None;
+        }
+    }
     let settings = &context.settings;
     let objects = Objects { cluster, settings, names: &names, etcd: &etcd, keyring: &keyring, erase };
     match apply::workloads(kubernetes, &objects, &mut observed.fleet).await {
@@ -93,8 +101,10 @@ pub async fn converge(
     if observed.unapplied.is_none() {
         restart_incompatible_pods(kubernetes, &objects, &observed.fleet).await?;
     }
-    let metadata = context.pools.connection(cluster, &keyring.keys)?;
     exchange::run(cluster, protection, &metadata, observed).await;
+    if observed.view.is_some() {
+        erase::note_locks(&metadata, observed).await;
+    }
     if !observed.fleet.pods_of(Component::Client).any(pods::is_ready) {
         observed.obstruct(Reason::Starting.with("no client pod is ready: check them, and spec.clients"));
     }

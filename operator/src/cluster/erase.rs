@@ -2,17 +2,21 @@
 //! daemons are replaced by ones that erase, and that become ready when they have.
 
 use kube::ResourceExt;
+use millrace_admin::connection::MetadataClient;
+use millrace_core::clock::{date, unix_seconds};
 use millrace_crds::cluster::{DeletionPolicy, MetadataMember, StorageCluster};
+use millrace_protocol::volume::Volume;
 use serde_json::json;
 
 use super::{
     fleet::Fleet,
     labels::Component::{self, Client, Etcd, Storage},
+    observed::Observed,
 };
 use crate::{
     kube::{
         Kubernetes,
-        conditions::{Reason, Verdict},
+        conditions::{Finding, Reason, Verdict, has_reason},
         has_finalizer, is_deleted, nodes, pods,
     },
     pool::spec,
@@ -42,6 +46,31 @@ pub fn outlook(cluster: &StorageCluster) -> Option<Verdict> {
         message += "; its archived objects stay, unless ArchiveReady is true by then";
     }
     Some(Err(Reason::Armed.with(message)))
+}
+
+/// Whether the pool's daemons have been told to erase.
+pub fn has_begun(cluster: &StorageCluster) -> bool {
+    cluster
+        .status
+        .iter()
+        .flat_map(|status| &status.conditions)
+        .any(|condition| has_reason(condition, &[Reason::Erasing]))
+}
+
+/// Asks the pool when its last lock ends. If it does not answer, what it last said stands.
+pub async fn note_locks(metadata: &MetadataClient, observed: &mut Observed) {
+    if let Ok(records) = metadata.volume_records().await {
+        observed.locked_until_s = records.iter().filter_map(Volume::locked_until_s).max();
+    }
+}
+
+/// Why erasing must wait, if it must.
+pub fn locked(observed: &Observed) -> Option<Finding> {
+    let until = date(observed.locked_until_s.filter(|until_s| *until_s > unix_seconds())?);
+    Some(Reason::Locked.with(format!(
+        "a snapshot or a revision is locked until {until}, and the pool serves until then; deletionPolicy: Retain ends \
+         the wait, and keeps the pool"
+    )))
 }
 
 /// Whether the object should have the finalizer. Kubernetes lets none be added to an object that has been deleted.

@@ -32,6 +32,8 @@ pub struct Observed {
     pub is_rotating: bool,
     /// The condition `Erasing`, if the spec asks for it.
     pub erasing: Option<Verdict>,
+    /// When the last lock on a snapshot or a revision ends.
+    pub locked_until_s: Option<u64>,
 }
 
 impl Observed {

@@ -34,6 +34,7 @@ pub async fn reconcile(cluster: Arc<StorageCluster>, context: Arc<Context>) -> R
     let mut observed = Observed {
         etcd: EtcdChoice::recorded_in(&earlier),
         erasing: erase::outlook(&cluster),
+        locked_until_s: earlier.locked_until.as_ref().map(crate::kube::unix_s_of),
         ..Observed::default()
     };
     if let Err(error) = converge(&cluster, protection, &context, &mut observed).await {

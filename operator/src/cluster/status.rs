@@ -34,6 +34,7 @@ pub fn plan(cluster: &StorageCluster, protection: Protection, observed: Observed
         layout: Some(protection.to_string()),
         pool_id: earlier.pool_id,
         owns_archive,
+        locked_until: observed.locked_until_s.map(crate::kube::time_at),
         cache_directory: Some(next_cache_directory(cluster, &observed).into()),
         metadata_members: observed.etcd.members.clone(),
         metadata_chosen_at: observed.etcd.chosen_s,

@@ -8,12 +8,9 @@
 //! has only a volume of its own, so its token reaches nothing of the orphan's. A claim's name is no proof of whose it
 //! is, so a claim must also list as it did for the orphan.
 
-use k8s_openapi::{
-    apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition,
-    apimachinery::pkg::apis::meta::v1::OwnerReference,
-};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::{
-    CustomResourceExt, ResourceExt,
+    ResourceExt,
     runtime::{events::EventType, reflector::ObjectRef},
 };
 use millrace_crds::dataset::Dataset;
@@ -31,14 +28,8 @@ use super::{
 };
 use crate::{
     context::Context,
-    kube::{Kubernetes, build::owned_by, digest, is_deleted},
+    kube::{Kubernetes, build::owned_by, definitions, digest},
 };
-
-/// The UID of the Datasets' definition, unless that has gone or is going.
-pub async fn standing_definition(kubernetes: &Kubernetes) -> kube::Result<Option<String>> {
-    let found = kubernetes.all::<CustomResourceDefinition>().get_metadata_opt(Dataset::crd_name()).await?;
-    Ok(found.filter(|found| !is_deleted(found)).and_then(|found| found.uid()))
-}
 
 fn label_of(dataset: &Dataset, definition: Option<String>) -> Label {
     // Waiting changes when a source is read, and not which source it is.
@@ -60,7 +51,7 @@ async fn keep_label(
 ) -> Result<(), Error> {
     let definition = match &record.volume.label.definition {
         Some(known) => Some(known.clone()),
-        None => standing_definition(kubernetes).await?,
+        None => definitions::standing::<Dataset>(kubernetes).await?,
     };
     let label = label_of(dataset, definition);
     if label != record.volume.label {

@@ -13,6 +13,7 @@ use super::{
     error::Error,
     hindrance::Hindrance,
     import::{self, Importer},
+    locks,
     names::volume_name,
     objects,
     record::Record,
@@ -22,8 +23,9 @@ use super::{
 };
 use crate::{
     context::Context,
-    kube::{error::describe, nodes},
+    kube::{conditions::Reason, error::describe, nodes, unix_s_of, volumes},
     pool::spec,
+    team::{self, policy},
 };
 
 pub async fn converge(dataset: &Dataset, context: &Context, observed: &mut Observed) -> Result<(), Error> {
@@ -46,16 +48,18 @@ pub async fn converge(dataset: &Dataset, context: &Context, observed: &mut Obser
         sharing::owners_volume(dataset, owner.as_deref(), &cluster, &metadata).await?
     } else {
         let wanted = VolumeSpec { is_dataset: true, ..VolumeSpec::new(&name, spec::protection(&cluster)?) };
-        metadata.create_volume(wanted, None).await?.volume
+        let is_limited = context.quotas.limit(&cluster.name_any(), &dataset.namespace().unwrap_or_default());
+        metadata.create_volume(wanted, is_limited.then_some(0)).await?.volume
     };
     let mut record = Record { metadata: &metadata, volume };
 
     if sharing::is_reader(dataset) {
-        keep_policy(dataset, &observed.selected, &mut record).await?;
+        keep_policy(dataset, &cluster, observed, &mut record).await?;
     } else {
         adoption::advance(dataset, kubernetes, &mut record).await?;
-        // The policy has the pin, and comes first so that a shorter history cannot take the pinned revision.
-        keep_policy(dataset, &observed.selected, &mut record).await?;
+        // The pin and the locks come first, so that a shorter history cannot take their revisions.
+        keep_policy(dataset, &cluster, observed, &mut record).await?;
+        observed.refusal = locks::keep(dataset, &cluster, &mut record).await?.or(observed.refusal.take());
         keep_history(dataset, &mut record).await?;
         let importer = Importer { dataset, context, cluster: &cluster, keys: &keys };
         keep_importing(&importer, &mut record, observed).await?;
@@ -67,7 +71,7 @@ pub async fn converge(dataset: &Dataset, context: &Context, observed: &mut Obser
         observed.caches = metadata.cache_reports().await?;
         observed.claim_is_bound = serving::is_bound(&claim);
         if !observed.claim_is_bound {
-            serving::publish(kubernetes, objects::volume(dataset, &cluster, &claim, revision.bytes)).await?;
+            volumes::publish(kubernetes, objects::volume(dataset, &cluster, &claim, revision.bytes)).await?;
         }
     }
     observed.volume = Some(record.volume);
@@ -85,13 +89,23 @@ fn selected_nodes(dataset: &Dataset, context: &Context, cluster: &StorageCluster
 }
 
 /// Tells the pool which revision the Dataset's claim wants, and which nodes are to stage it.
-async fn keep_policy(dataset: &Dataset, selected: &[String], record: &mut Record<'_>) -> Result<(), Error> {
+async fn keep_policy(
+    dataset: &Dataset,
+    cluster: &StorageCluster,
+    observed: &mut Observed,
+    record: &mut Record<'_>,
+) -> Result<(), Error> {
+    let namespace = dataset.namespace().unwrap_or_default();
+    let pin = dataset.spec.is_pinned().then(|| policy::check_pin(cluster, &namespace));
+    observed.refusal = pin.clone().and_then(Result::err).map(|message| Reason::NotAllowed.with(message));
+    let priority = dataset.spec.priority.unwrap_or(0);
     let name = volume_name(dataset);
     let policy = Policy {
         revision: dataset.spec.revision.clone(),
-        warm_nodes: selected.iter().map(|node| node_key(node)).collect(),
-        pinned: dataset.spec.is_pinned(),
-        priority: dataset.spec.priority.unwrap_or(0),
+        warm_nodes: observed.selected.iter().map(|node| node_key(node)).collect(),
+        pinned: pin == Some(Ok(())),
+        priority,
+        standing: policy::standing(cluster, &namespace, priority),
         bytes_per_second: dataset.spec.bytes_per_second().map_err(Error::InvalidSpec)?,
     };
     if record.volume.dataset.claim(&name).is_none_or(|claim| claim.policy != policy) {
@@ -100,12 +114,15 @@ async fn keep_policy(dataset: &Dataset, selected: &[String], record: &mut Record
     Ok(())
 }
 
-/// Tells the pool how many old revisions to keep. The history is not shortened while `spec.revision` matches none, so
-/// that a mistyped pin cannot lose the revision that was meant.
+/// Tells the pool how many old revisions to keep. The history is not shortened while `spec.revision` or a lock matches none, so
+/// that a typing error cannot lose the revision that was meant.
 async fn keep_history(dataset: &Dataset, record: &mut Record<'_>) -> Result<(), Error> {
     let history = dataset.spec.history().map_err(Error::InvalidSpec)?;
     let state = &record.volume.dataset;
-    let may_shorten = state.revision(dataset.spec.revision.as_deref()).is_some();
+    let mut named = dataset.spec.locks.iter().filter(|lock| unix_s_of(&lock.until) > unix_seconds());
+    let is_locked = |start: &str| state.revision(Some(start)).is_some_and(|kept| kept.locked_until_s > 0);
+    let may_shorten = state.revision(dataset.spec.revision.as_deref()).is_some()
+        && named.all(|lock| is_locked(&lock.revision));
     if state.history < history || (state.history > history && may_shorten) {
         record.update(DatasetUpdate::History(history)).await?;
     }
@@ -130,6 +147,18 @@ async fn keep_importing(
     };
     if lender != record.volume.dataset.lender {
         record.update(DatasetUpdate::Lender(lender)).await?;
+    }
+
+    let stored = record.metadata.volume(record.volume.id).await?;
+    let namespace = dataset.namespace().unwrap_or_default();
+    match context.quotas.fit_dataset(&cluster.name_any(), record.metadata, &namespace, &stored).await {
+        Ok(()) => {}
+        Err(team::Error::Exceeded(shortfall)) => {
+            observed.hindrance = Some(Hindrance::OverQuota(shortfall.to_string()));
+            return importer.end(&record.volume.dataset).await;
+        }
+        Err(team::Error::Kubernetes(error)) => return Err(error.into()),
+        Err(team::Error::Metadata(error)) => return Err(error.into()),
     }
 
     observed.awaited_writer = writers::check(dataset, &context.kubernetes, record).await?;

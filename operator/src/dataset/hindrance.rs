@@ -1,22 +1,17 @@
 //! Why an import's pods are not running, or cannot begin their work.
 
-use k8s_openapi::api::{
-    batch::v1::Job,
-    core::v1::{Event, Pod},
-};
-use kube::{ResourceExt, api::ListParams};
+use k8s_openapi::api::{batch::v1::Job, core::v1::Pod};
+use kube::ResourceExt;
 use millrace_crds::{
     dataset::Dataset,
     refusal::{Workload, explain},
 };
 
 use crate::{
-    kube::{Kubernetes, is_older_than, pods},
+    kube::{Kubernetes, is_older_than, jobs, pods},
     pool::names::{Names, Port},
 };
 
-/// How long a Job may have no pod and no event that says why, before that counts.
-const GRACE_S: i64 = 15;
 /// How long a pod may take to start, before that counts. Its source may have failed to mount.
 const START_S: i64 = 120;
 /// How long a running pod may take to reach the pool, before that counts. It is ready once it has.
@@ -29,6 +24,8 @@ pub enum Hindrance {
     Queued(String),
     /// The API server will take no such Job.
     Invalid(String),
+    /// The import would not fit, and has no Job until it does.
+    OverQuota(String),
     Fault(String),
 }
 
@@ -52,29 +49,13 @@ pub async fn find(
         })));
     }
 
-    let of_job = ListParams::default().labels(&format!("batch.kubernetes.io/job-name={name}"));
-    let pods = kubernetes.beside::<Pod>(dataset).list(&of_job).await?.items;
+    let pods = jobs::pods_of(kubernetes, job).await?;
     let fault = if pods.is_empty() {
-        why_no_pods(dataset, kubernetes, job).await?
+        jobs::why_no_pods(kubernetes, job, |refusal| explain(refusal, workload(dataset))).await?
     } else {
         pods.iter().find_map(|pod| pod_trouble(dataset, pool, pod))
     };
     Ok(fault.map(Hindrance::Fault))
-}
-
-async fn why_no_pods(dataset: &Dataset, kubernetes: &Kubernetes, job: &Job) -> kube::Result<Option<String>> {
-    let fields = format!("involvedObject.uid={},reason=FailedCreate", job.uid().unwrap_or_default());
-    let events = kubernetes.beside::<Event>(job).list(&ListParams::default().fields(&fields)).await?;
-    let latest = events.into_iter().max_by_key(|event| event.last_timestamp.clone());
-    let cause = match latest.and_then(|event| event.message) {
-        // What comes before this names a pod that never existed, and differs at each attempt.
-        Some(message) => {
-            explain(message.rsplit(" is forbidden: ").next().unwrap_or_default(), workload(dataset))
-        }
-        None if is_older_than(job.metadata.creation_timestamp.as_ref(), GRACE_S) => "see its events".into(),
-        None => return Ok(None),
-    };
-    Ok(Some(format!("the Job {} cannot make pods: {cause}", job.name_any())))
 }
 
 fn pod_trouble(dataset: &Dataset, pool: &Names<'_>, pod: &Pod) -> Option<String> {

@@ -1,33 +1,26 @@
 //! Running a Dataset's import Job, watching its pods, and removing it afterwards.
 
-use k8s_openapi::api::{
-    batch::v1::Job,
-    core::v1::{PersistentVolume, PersistentVolumeClaim},
-};
+use k8s_openapi::api::batch::v1::Job;
 use kube::{ResourceExt, api::ListParams};
 use millrace_admin::connection::MetadataClient;
 use millrace_core::{clock::unix_seconds, ids::VolumeId};
 use millrace_crds::{cluster::StorageCluster, dataset::Dataset};
-use millrace_csi::handle::Handle;
 use millrace_protocol::dataset::DatasetState;
 use millrace_transport::{credential::Permissions, keys::Keys};
 
 use super::{
     error::Error,
     hindrance::{self, Hindrance},
-    limits,
     names::{UID_LABEL, uid},
     objects,
     runs::import_spec,
 };
 use crate::{
     context::Context,
-    kube::{Kubernetes, error::describe, is_older_than, volumes},
-    pool::names::Names,
+    kube::{Kubernetes, error::describe, is_older_than, limits, volumes},
+    pool::{names::Names, tokens},
 };
 
-/// A token is replaced this often, and lasts from one to two such periods.
-const TOKEN_PERIOD_S: u64 = 1800;
 /// The imports of a namespace share one Secret, which has room for 1 MiB.
 const MAX_SPEC_BYTES: usize = 256 << 10;
 /// How long a Job may stand finished with nothing to show, before it is run again.
@@ -52,7 +45,7 @@ impl Importer<'_> {
             return Err(Error::SpecTooLarge);
         }
 
-        let expires_unix_s = (unix_seconds() / TOKEN_PERIOD_S + 2) * TOKEN_PERIOD_S;
+        let expires_unix_s = tokens::expiry_s();
         let token = keys.cluster_key.issue(Permissions::Volume { volume, expires_unix_s });
         kubernetes.apply_as(&uid(dataset), &objects::token_secret(dataset, &token, &keys.ca_pem)).await?;
 
@@ -115,16 +108,9 @@ pub async fn lender(
     metadata: &MetadataClient,
 ) -> Result<Option<VolumeId>, Error> {
     let Some(source) = &dataset.spec.source.pvc else { return Ok(None) };
-    let claims = kubernetes.beside::<PersistentVolumeClaim>(dataset);
-    let Some(claim) = claims.get_opt(&source.claim_name).await? else { return Ok(None) };
-    let Some(name) = claim.spec.as_ref().and_then(|spec| spec.volume_name.as_ref()) else { return Ok(None) };
-    let Some(volume) = kubernetes.all::<PersistentVolume>().get_opt(name).await? else { return Ok(None) };
-
-    // A claim can name any volume, but only the volume says whose it is.
-    if volumes::claim_of(&volume).is_none_or(|bound| bound.uid != claim.uid()) {
-        return Ok(None);
-    }
-    let handle = volumes::handle_of(&volume).and_then(Handle::parse);
+    let handle =
+        volumes::behind_claim(kubernetes, &dataset.namespace().unwrap_or_default(), &source.claim_name)
+            .await?;
     let Some(handle) = handle.filter(|handle| handle.cluster == cluster.name_any()) else { return Ok(None) };
     let found = metadata.find_volume(&handle.name).await?;
     Ok(found.filter(|found| !found.volume.spec.is_dataset).map(|found| found.volume.id))

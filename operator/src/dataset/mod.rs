@@ -23,7 +23,7 @@ mod converge;
 mod error;
 mod hindrance;
 mod import;
-mod limits;
+mod locks;
 mod objects;
 mod reconcile;
 mod record;

@@ -10,9 +10,6 @@ use crate::kube::{
 
 /// The label, with the Dataset's UID, of everything that is made for a Dataset.
 pub const UID_LABEL: &str = "millrace.dev/dataset-uid";
-/// The Secret with the tokens and specs of all a namespace's imports, each under its own field manager. With a fixed
-/// name, the operator needs no right over any other Secret there.
-pub const TOKEN_SECRET: &str = "millrace-import-tokens";
 pub const VOLUME_PREFIX: &str = "dataset-";
 pub const NODE_LABEL_PREFIX: &str = "warm.millrace.dev/";
 const MAX_LABEL_NAME_BYTES: usize = 63;

@@ -13,7 +13,7 @@ use super::{
 use crate::{
     context::Context,
     kube::{
-        conditions::{self, Reason, has_reason},
+        conditions::{Reason, has_reason},
         error::WriteError,
         is_deleted,
     },
@@ -55,10 +55,7 @@ pub async fn reconcile(dataset: Arc<Dataset>, state: Arc<State>) -> Result<Actio
 
     let earlier = dataset.status.clone().unwrap_or_default();
     let status = status::plan(&dataset, observed);
-    if status != earlier {
-        context.kubernetes.set_status(&*dataset, &status).await?;
-        conditions::announce(&context.kubernetes, &*dataset, &earlier.conditions, &status.conditions).await;
-    }
+    context.kubernetes.report(&*dataset, &earlier, &status, |status| &status.conditions).await?;
 
     let may_rest = status == earlier && !is_hindered;
     rests.settle(&dataset, basis.filter(|_| may_rest), &status);

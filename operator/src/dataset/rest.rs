@@ -21,7 +21,7 @@ use crate::{
     context::Context,
     kube::{
         conditions::{Reason, has_reason, is_true},
-        nodes,
+        nodes, unix_s_of,
     },
     pool::Survey,
 };
@@ -133,6 +133,9 @@ impl Rests {
         let mut length_s = fastrand::u64(LONGEST_S);
         if let Ok(Some(interval)) = dataset.spec.refresh_interval() {
             length_s = length_s.min(interval.as_secs().saturating_sub(age_s));
+        }
+        for lock in status.revisions.iter().filter_map(|revision| revision.locked_until.as_ref()) {
+            length_s = length_s.min(unix_s_of(lock).saturating_sub(unix_seconds()));
         }
         let until = Instant::now() + Duration::from_secs(length_s);
         self.resting.lock().insert(uid(dataset), Rest { basis, until });

@@ -1,12 +1,12 @@
-//! Giving pods a Dataset's files: which revision its claim serves, and the PersistentVolume that the claim binds to.
+//! Giving pods a Dataset's files: which revision its claim serves.
 
-use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim, Pod};
+use k8s_openapi::api::core::v1::{PersistentVolumeClaim, Pod};
 use kube::{ResourceExt, api::ListParams};
 use millrace_crds::dataset::Dataset;
 use millrace_protocol::dataset::DatasetUpdate;
 
 use super::{error::Error, names::volume_name, record::Record};
-use crate::kube::{Kubernetes, volumes};
+use crate::kube::Kubernetes;
 
 /// The pods that have a claim and have not ended, straight from the API server.
 pub async fn users(kubernetes: &Kubernetes, namespace: &str, claim: &str) -> kube::Result<Vec<Pod>> {
@@ -63,17 +63,4 @@ pub async fn advance(
 
 pub fn is_bound(claim: &PersistentVolumeClaim) -> bool {
     claim.status.as_ref().is_some_and(|status| status.phase.as_deref() == Some("Bound"))
-}
-
-/// Makes the PersistentVolume for a Dataset's unbound claim, unless it exists.
-pub async fn publish(kubernetes: &Kubernetes, wanted: PersistentVolume) -> Result<(), Error> {
-    match kubernetes.all::<PersistentVolume>().get_opt(&wanted.name_any()).await? {
-        // Its claim was deleted, and has been made again. The next reconciliation makes a new one.
-        Some(existing) if volumes::is_released(&existing) => kubernetes.delete(&existing).await?,
-        Some(_) => {}
-        None => {
-            kubernetes.ensure(wanted).await?;
-        }
-    }
-    Ok(())
 }

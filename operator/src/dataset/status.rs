@@ -19,7 +19,10 @@ use super::{
     names::{node_label, volume_name},
     sharing,
 };
-use crate::kube::conditions::{Finding, Reason, Verdict, add_progress, condition};
+use crate::kube::{
+    conditions::{Finding, Reason, Verdict, add_progress, condition},
+    time_at,
+};
 
 const LISTED_REVISIONS: usize = 32;
 
@@ -40,6 +43,8 @@ pub struct Observed {
     pub awaited_writer: Option<String>,
     /// A pod that keeps the claim at its revision.
     pub user: Option<String>,
+    /// A pin or a lock that the spec asks for, and that the Dataset does not get.
+    pub refusal: Option<Finding>,
     /// What kept the rest from being observed.
     pub obstacle: Option<Finding>,
 }
@@ -79,8 +84,7 @@ fn warmth(dataset: &Dataset, observed: &Observed, volume: &Volume, revision: &Re
         Err(Reason::NoNodes.with("no client node matches spec.warm.nodeSelector"))
     } else if let Some((node, StagedCopy::Short(bytes))) = faults.first() {
         let size = size::display(*bytes);
-        let advice =
-            "raise spec.clients.cache.size of the StorageCluster, free its disk, or raise spec.priority";
+        let advice = "raise spec.clients.cache.size of the StorageCluster or this namespace's cacheSize there, free the disk, or raise spec.priority";
         Err(Reason::CacheFull.with(format!("{size} does not fit on {node}{others}: {advice}")))
     } else if let Some((node, StagedCopy::Failed(reason))) = faults.first() {
         let advice = "check spec.clients.cache.directory of the StorageCluster, and its health";
@@ -106,10 +110,15 @@ fn currency(
     match &observed.hindrance {
         Some(Hindrance::Queued(message)) => return Err(Reason::Queued.with(message)),
         Some(Hindrance::Invalid(message)) => return Err(Reason::InvalidSpec.with(message)),
+        Some(Hindrance::OverQuota(message)) => return Err(Reason::QuotaExceeded.with(message)),
         Some(Hindrance::Fault(_)) | None => {}
     }
     if state.requested.is_some() {
         return Err(importing(state, import_failure(dataset, observed, state)));
+    }
+
+    if let Some(refusal) = observed.refusal.clone().filter(|_| served.is_some()) {
+        return Err(refusal);
     }
 
     match state.revision(dataset.spec.revision.as_deref()) {
@@ -194,6 +203,7 @@ fn measure(status: &mut DatasetStatus, observed: &Observed, state: &DatasetState
         files: revision.files as i64,
         bytes: revision.bytes as i64,
         commit: revision.snapshot.clone(),
+        locked_until: (revision.locked_until_s > 0).then(|| time_at(revision.locked_until_s)),
     };
     status.revisions = state.revisions.iter().take(LISTED_REVISIONS).map(listed).collect();
     status.last_refresh_time =
@@ -209,7 +219,7 @@ fn phase(ready: &Verdict, warm: &Verdict) -> &'static str {
         Ok(_) if warm.is_ok() => "Warm",
         Ok(_) => "Ready",
         Err(Finding { reason: Reason::Importing | Reason::Binding, .. }) => "Importing",
-        Err(Finding { reason: Reason::ImportFailed, .. }) => "Failed",
+        Err(Finding { reason: Reason::ImportFailed | Reason::QuotaExceeded, .. }) => "Failed",
         Err(_) => "Pending",
     }
 }

@@ -24,20 +24,19 @@ use millrace_protocol::{
 use serde_json::{Map, Value, json};
 
 use super::{
-    adoption,
     error::Error,
-    names::{TOKEN_SECRET, UID_LABEL, VOLUME_PREFIX, volume_name},
+    names::{UID_LABEL, VOLUME_PREFIX, volume_name},
     serving::users,
     sharing::grants,
 };
 use crate::{
     context::Context,
     kube::{
-        Kubernetes,
+        Kubernetes, definitions,
         error::{describe, is_not_found},
         pods, volumes,
     },
-    pool::spec,
+    pool::{spec, tokens},
 };
 
 const INTERVAL: Duration = Duration::from_secs(5);
@@ -91,7 +90,7 @@ async fn sweep(
     let listed = kubernetes.all::<Dataset>().list(&ListParams::default()).await?;
     let datasets = by_volume_name(listed.into_iter().map(Arc::new));
     // It is read after the objects, since deleting the definition deletes them.
-    let definition = adoption::standing_definition(kubernetes).await?;
+    let definition = definitions::standing::<Dataset>(kubernetes).await?;
     let bound = sweep_persistent_volumes(kubernetes, &datasets).await?;
     let retention = cluster.spec.trash.retention.duration().map_err(Error::InvalidSpec)?;
     let sweep = Sweep { kubernetes, metadata: &metadata, datasets, bound, retention };
@@ -112,7 +111,10 @@ async fn sweep(
 fn is_accounted_for(context: &Context, stored: &[Volume], orphans: &HashSet<VolumeId>) -> bool {
     let datasets = by_volume_name(context.datasets.state());
     let may_stay = |volume: &Volume| {
-        let Some(owner) = datasets.get(&volume.spec.name) else { return orphans.contains(&volume.id) };
+        let is_only_locked = volume.dataset.claims.is_empty() && volume.locked_until_s().is_some();
+        let Some(owner) = datasets.get(&volume.spec.name) else {
+            return is_only_locked || orphans.contains(&volume.id);
+        };
         let is_granted =
             |claim: &Claim| datasets.get(&claim.name).is_some_and(|reader| grants(owner, reader));
         volume.dataset.claims.iter().all(is_granted)
@@ -150,10 +152,10 @@ struct Sweep<'a> {
 }
 
 impl Sweep<'_> {
-    /// Ends the volume's unwanted claims. A deleted Dataset's volume goes to the trash once it has no claim left.
+    /// Ends the volume's unwanted claims. A deleted Dataset's volume goes to the trash once it has no claim and no lock left.
     async fn volume(&self, volume: &Volume) -> Result<(), Error> {
         let is_deleted = !self.datasets.contains_key(&volume.spec.name);
-        if is_deleted && volume.dataset.claims.is_empty() {
+        if is_deleted && volume.dataset.claims.is_empty() && volume.locked_until_s().is_none() {
             tracing::info!(volume = volume.spec.name, "moving a deleted Dataset to the trash");
             self.metadata.delete_volume(volume.id).await?;
             clear_import(self.kubernetes, volume).await?;
@@ -240,7 +242,7 @@ async fn clear_import(kubernetes: &Kubernetes, volume: &Volume) -> kube::Result<
 /// Returns the Secret as it is after a merge patch. A missing Secret counts as an empty one.
 async fn patch_token_secret(kubernetes: &Kubernetes, namespace: &str, patch: Value) -> kube::Result<Secret> {
     let secrets = kubernetes.within::<Secret>(namespace);
-    match secrets.patch(TOKEN_SECRET, &PatchParams::default(), &Patch::Merge(patch)).await {
+    match secrets.patch(tokens::SECRET, &PatchParams::default(), &Patch::Merge(patch)).await {
         Err(error) if is_not_found(&error) => Ok(Secret::default()),
         outcome => outcome,
     }

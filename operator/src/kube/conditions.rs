@@ -7,8 +7,14 @@ use k8s_openapi::{
     jiff::Timestamp,
 };
 use kube::{Resource, runtime::events::EventType};
+use millrace_protocol::error::Error as MetadataError;
+use serde::Serialize;
 
-use super::Kubernetes;
+use super::{
+    client::Kubernetes,
+    error::{WriteError, describe},
+    write::Object,
+};
 
 /// The reason of a condition. Users and alerts see each variant's name as it is written here.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -66,6 +72,7 @@ pub enum Reason {
     // Of its Erasing.
     Armed,
     Erasing,
+    Locked,
     WrongPool,
 
     // Of a Dataset's Ready.
@@ -77,6 +84,7 @@ pub enum Reason {
     InvalidSpec,
     NotShared,
     Queued,
+    QuotaExceeded,
     WaitingForWriters,
 
     // Of its Warm.
@@ -94,11 +102,26 @@ pub enum Reason {
     NoSuchRevision,
     Refreshing,
     RefreshFailed,
+    NotAllowed,
+
+    // Of the Ready of Snapshots, grants and Backups, besides those above.
+    Taken,
+    Taking,
+    Lost,
+    NoSuchClaim,
+    NoSuchFolder,
+    NoSuchNamespace,
+    Granted,
+    BackedUp,
+    BackingUp,
+    BackupFailed,
+    PruneFailed,
 }
 
 /// The reasons for a false condition that are steps on the way, and not faults.
 const EXPECTED: &[Reason] = &[
     Reason::Armed,
+    Reason::BackingUp,
     Reason::Binding,
     Reason::Draining,
     Reason::Importing,
@@ -110,14 +133,20 @@ const EXPECTED: &[Reason] = &[
     Reason::RotatingKeys,
     Reason::Staging,
     Reason::Starting,
+    Reason::Taking,
     Reason::Waiting,
     Reason::WaitingForWriters,
 ];
 /// The reasons that get no event, since they say nothing of their own.
 const SILENT: &[Reason] = &[Reason::NotReady, Reason::NotRequested];
 /// The reasons that get a new event whenever their message changes.
-const FAILURES: &[Reason] =
-    &[Reason::ApplyFailed, Reason::ImportFailed, Reason::RefreshFailed, Reason::StagingFailed];
+const FAILURES: &[Reason] = &[
+    Reason::ApplyFailed,
+    Reason::BackupFailed,
+    Reason::ImportFailed,
+    Reason::RefreshFailed,
+    Reason::StagingFailed,
+];
 /// The reasons that only a change of the spec can put an end to.
 const DEAD_ENDS: &[Reason] = &[Reason::InvalidSpec, Reason::NoSuchRevision, Reason::PortsInUse];
 /// The conditions by which Flux, and other users of the kstatus library, tell whether a change has taken effect.
@@ -141,6 +170,24 @@ impl fmt::Display for Reason {
 pub struct Finding {
     pub reason: Reason,
     pub message: String,
+}
+
+impl From<kube::Error> for Finding {
+    fn from(error: kube::Error) -> Self {
+        Reason::ApplyFailed.with(describe(&error))
+    }
+}
+
+impl From<WriteError> for Finding {
+    fn from(error: WriteError) -> Self {
+        Reason::ApplyFailed.with(describe(&error))
+    }
+}
+
+impl From<MetadataError> for Finding {
+    fn from(error: MetadataError) -> Self {
+        Reason::ClusterNotReady.with(error.to_string())
+    }
 }
 
 /// What a condition says: `Ok` if it is true, and `Err` if it is false.
@@ -169,6 +216,14 @@ pub fn condition(kind: &str, verdict: Verdict, generation: Option<i64>, earlier:
         last_transition_time: unchanged
             .map_or_else(|| Time(Timestamp::now()), |old| old.last_transition_time.clone()),
     }
+}
+
+/// The conditions of an object that has only Ready.
+pub fn only_ready(verdict: Verdict, generation: Option<i64>, earlier: &[Condition]) -> Vec<Condition> {
+    let is_new_spec = earlier.first().is_none_or(|ready| ready.observed_generation != generation);
+    let mut conditions = vec![condition("Ready", verdict, generation, earlier)];
+    add_progress(&mut conditions, earlier, is_new_spec);
+    conditions
 }
 
 /// Whether the condition only repeats another for GitOps tools. It gets no event and no metric, since it is true when the
@@ -206,6 +261,23 @@ pub fn add_progress(conditions: &mut Vec<Condition>, earlier: &[Condition], is_n
 fn is_repeat(new: &Condition, old: &Condition) -> bool {
     let has_same_reason = old.type_ == new.type_ && old.reason == new.reason;
     has_same_reason && (old.message == new.message || !has_reason(new, FAILURES))
+}
+
+impl Kubernetes {
+    /// Writes a status that differs from the earlier one, and records events for what is new in its conditions.
+    pub async fn report<K: Object, S: Serialize + PartialEq>(
+        &self,
+        object: &K,
+        earlier: &S,
+        status: &S,
+        conditions: fn(&S) -> &[Condition],
+    ) -> Result<(), WriteError> {
+        if status != earlier {
+            self.set_status(object, status).await?;
+            announce(self, object, conditions(earlier), conditions(status)).await;
+        }
+        Ok(())
+    }
 }
 
 /// Records an event for each condition that says something new.

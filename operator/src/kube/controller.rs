@@ -18,6 +18,7 @@ use kube::{
         Controller,
         controller::{self, Action},
         reflector::ObjectRef,
+        watcher,
     },
 };
 use millrace_telemetry::metrics::{Counter, Histogram, outcome};
@@ -25,7 +26,7 @@ use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use tracing::Instrument;
 
-use super::{backoff::Backoff, error::describe};
+use super::{Kubernetes, backoff::Backoff, error::describe};
 
 const CONCURRENCY: u16 = 16;
 /// Changes to an object that come within this time of each other are reconciled once.
@@ -35,6 +36,14 @@ static RECONCILES: Counter<2> =
     Counter::new("operator_reconciles", "Reconciliations", ["reconciler", "result"]);
 static SECONDS: Histogram<1> =
     Histogram::seconds("operator_reconcile_seconds", "How long reconciliations took", ["reconciler"]);
+
+/// A controller of every object of a kind.
+pub fn watching<K>(kubernetes: &Kubernetes) -> Controller<K>
+where
+    K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + Sync + 'static,
+{
+    Controller::new(kubernetes.all(), watcher::Config::default())
+}
 
 /// Runs `reconcile` for the controller's objects, for as long as the future is polled.
 pub async fn drive<K, State, Work, E>(

@@ -1,13 +1,14 @@
 //! Upgrading the CustomResourceDefinitions, which Helm installs and never changes.
 
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
-use kube::ResourceExt;
+use kube::{CustomResourceExt, ResourceExt};
 use millrace_crds::VERSION_ANNOTATION;
 use serde_json::json;
 
 use super::{
     client::{Kubernetes, MANAGER},
     error::{WriteError, is_conflict},
+    is_deleted,
 };
 
 /// The major, minor and patch numbers of the release that a definition came from, as far as it gives them.
@@ -28,6 +29,12 @@ pub async fn upgrade(kubernetes: &Kubernetes) -> Result<(), WriteError> {
         }
     }
     Ok(())
+}
+
+/// The UID of a kind's definition, unless that has gone or is going.
+pub async fn standing<K: CustomResourceExt>(kubernetes: &Kubernetes) -> kube::Result<Option<String>> {
+    let found = kubernetes.all::<CustomResourceDefinition>().get_metadata_opt(K::crd_name()).await?;
+    Ok(found.filter(|found| !is_deleted(found)).and_then(|found| found.uid()))
 }
 
 /// Leaves a definition's fields to whoever applies it on the server's side, as Helm 4, Flux and `kubectl apply

@@ -7,8 +7,11 @@ pub mod conditions;
 pub mod controller;
 pub mod definitions;
 pub mod error;
+pub mod jobs;
+pub mod limits;
 pub mod nodes;
 pub mod pods;
+pub mod reserved;
 pub mod volumes;
 
 mod backoff;
@@ -21,5 +24,6 @@ mod write;
 pub use self::{
     client::Kubernetes,
     digest::{digest, digest_object},
-    meta::{has_finalizer, is_deleted, is_older_than},
+    meta::{has_finalizer, is_deleted, is_older_than, time_at, unix_s_of},
+    write::Object,
 };

@@ -1,15 +1,19 @@
-//! The conditions of StorageClusters and Datasets, as metrics.
+//! The conditions of StorageClusters and Datasets, and the ages of backups and scheduled snapshots, as metrics.
 
 use std::{sync::Arc, time::Duration};
 
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
-use kube::ResourceExt;
-use millrace_crds::{cluster::StorageCluster, dataset::Dataset};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
+use kube::{Resource, ResourceExt};
+use millrace_core::clock::unix_seconds;
+use millrace_crds::{Interval, cluster::StorageCluster, dataset::Dataset};
 use millrace_telemetry::metrics::Gauge;
 
 use crate::{
     context::Context,
-    kube::conditions::{is_copy, is_true},
+    kube::{
+        conditions::{is_copy, is_true},
+        unix_s_of,
+    },
 };
 
 const INTERVAL: Duration = Duration::from_secs(5);
@@ -27,10 +31,51 @@ static DATASETS: Gauge<4> = Gauge::new(
 static PINNED: Gauge<2> =
     Gauge::new("dataset_pinned", "1 for each Dataset that is pinned", ["dataset_namespace", "dataset"]);
 
+static AGE: Gauge<3> = Gauge::new(
+    "protection_age_seconds",
+    "How old the last good copy of a Backup or a SnapshotSchedule is; with none, how old the object is",
+    ["kind", "workload_namespace", "name"],
+);
+static PERIOD: Gauge<3> = Gauge::new(
+    "protection_interval_seconds",
+    "The interval of a Backup or a SnapshotSchedule",
+    ["kind", "workload_namespace", "name"],
+);
+
+/// The labels, the age and the interval of a Backup or a SnapshotSchedule.
+fn protection<K: Resource<DynamicType = ()>>(
+    object: &K,
+    last: Option<Time>,
+    interval: &Interval,
+) -> ([String; 3], f64, f64) {
+    let labels = [K::kind(&()).into(), object.namespace().unwrap_or_default(), object.name_any()];
+    let since_s = last.or(object.creation_timestamp()).as_ref().map_or(0, unix_s_of);
+    (
+        labels,
+        unix_seconds().saturating_sub(since_s) as f64,
+        interval.duration().unwrap_or_default().as_secs_f64(),
+    )
+}
+
+fn publish_protections(context: &Context) {
+    let mut all = Vec::new();
+    for backup in context.backups.state() {
+        let last = backup.status.as_ref().and_then(|status| status.last_backup_time.clone());
+        all.push(protection(&*backup, last, &backup.spec.interval));
+    }
+    for schedule in context.schedules.state() {
+        let last = schedule.status.as_ref().and_then(|status| status.last_snapshot_time.clone());
+        all.push(protection(&*schedule, last, &schedule.spec.interval));
+    }
+    AGE.replace(Vec::from_iter(all.iter().map(|(labels, age, _)| (labels.clone(), *age))));
+    PERIOD.replace(Vec::from_iter(all.into_iter().map(|(labels, _, interval)| (labels, interval))));
+}
+
 pub async fn run(context: &Context) {
     loop {
         publish_clusters(&context.pools.clusters.state());
         publish_datasets(&context.datasets.state());
+        publish_protections(context);
         tokio::time::sleep(INTERVAL).await;
     }
 }

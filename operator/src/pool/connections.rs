@@ -10,12 +10,14 @@ use kube::{
 };
 use millrace_admin::{connection::MetadataClient, servers::Seed};
 use millrace_crds::cluster::StorageCluster;
-use millrace_csi::controller::{Cluster, Clusters, Holders};
 use millrace_transport::keys::Keys;
 use parking_lot::Mutex;
 
-use super::{names::Names, spec};
-use crate::kube::{error::describe, volumes};
+use super::names::Names;
+use crate::kube::{
+    conditions::{Finding, Reason},
+    error::describe,
+};
 
 /// It is short, since a reconciler would rather report and come back than wait.
 const IO_TIMEOUT: Duration = Duration::from_secs(3);
@@ -47,6 +49,13 @@ pub enum ConnectError {
 pub struct StoredKeys {
     pub keys: Keys,
     pub secret: ObjectMeta,
+}
+
+/// A StorageCluster, and the way to its pool.
+pub struct Reached {
+    pub cluster: Arc<StorageCluster>,
+    pub keys: Keys,
+    pub metadata: Arc<MetadataClient>,
 }
 
 struct Connection {
@@ -121,6 +130,20 @@ impl Pools {
         Ok(metadata)
     }
 
+    /// Connects to the cluster of a name. The error is for the status of whatever needs it.
+    pub async fn reach(&self, name: &str) -> Result<Reached, Finding> {
+        let cluster =
+            self.cluster(Some(name)).map_err(|error| Reason::ClusterNotReady.with(error.to_string()))?;
+        let (keys, metadata) =
+            self.connect(&cluster).await.map_err(|error| Reason::ClusterNotReady.with(describe(&error)))?;
+        Ok(Reached { cluster, keys, metadata })
+    }
+
+    /// The connection that was last made to a cluster, at no cost to the API server.
+    pub fn known_connection(&self, cluster: &str) -> Option<Arc<MetadataClient>> {
+        self.connections.lock().get(cluster).map(|connection| connection.metadata.clone())
+    }
+
     /// Reads the cluster's keys, and returns them with the connection that uses them.
     pub async fn connect(
         &self,
@@ -131,23 +154,5 @@ impl Pools {
         };
         let metadata = self.connection(cluster, &keys)?;
         Ok((keys, metadata))
-    }
-}
-
-#[tonic::async_trait]
-impl Clusters for Pools {
-    fn names(&self) -> Vec<String> {
-        self.clusters.state().iter().map(|cluster| cluster.name_any()).collect()
-    }
-
-    async fn holders(&self, volume_id: &str) -> Result<Holders, String> {
-        volumes::holders(&self.client, volume_id).await.map_err(|error| describe(&error))
-    }
-
-    async fn find(&self, name: Option<&str>) -> Result<Cluster, String> {
-        let cluster = self.cluster(name).map_err(|error| error.to_string())?;
-        let (_, metadata) = self.connect(&cluster).await.map_err(|error| describe(&error))?;
-        let protection = spec::protection(&cluster).map_err(|error| error.to_string())?;
-        Ok(Cluster { name: cluster.name_any(), protection, metadata })
     }
 }

@@ -4,11 +4,12 @@
 pub mod names;
 pub mod pod_cache;
 pub mod spec;
+pub mod tokens;
 
 mod connections;
 mod survey;
 
 pub use self::{
-    connections::{ConnectError, LookupError, Pools, StoredKeys},
+    connections::{ConnectError, LookupError, Pools, Reached, StoredKeys},
     survey::Survey,
 };

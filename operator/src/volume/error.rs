@@ -16,6 +16,8 @@ pub enum Error {
 
     #[error("the claim has no storageClassName")]
     NoClass,
+    #[error("there is no VolumeAttributesClass {name} with the driverName csi.millrace.dev")]
+    NoAttributesClass { name: String },
     #[error("the claim asks for no storage")]
     NoSize,
     #[error(transparent)]
@@ -26,12 +28,14 @@ pub enum Error {
     HasSelector,
 
     #[error(
-        "dataSource must be a claim of this namespace; a VolumeSnapshot needs the chart's sidecars.enabled \
+        "dataSource must be a claim, a Snapshot or a Restore of this namespace; a VolumeSnapshot needs the chart's sidecars.enabled \
          and sidecars.snapshots"
     )]
     UnsupportedSource,
     #[error("the dataSource {claim} does not exist")]
     MissingSource { claim: String },
+    #[error("the Snapshot {name} has not been taken: see its conditions")]
+    UntakenSnapshot { name: String },
     #[error("the dataSource {claim} is not bound yet")]
     UnboundSource { claim: String },
     #[error("the dataSource {claim} is not a Millrace volume: copy its files, or make a Dataset of it")]

@@ -1,5 +1,7 @@
 //! What a claim becomes: a request to the CSI Controller service, and a PersistentVolume.
 
+use std::collections::HashMap;
+
 use csi_proto::v1::{
     CapacityRange, CreateVolumeRequest, VolumeCapability, VolumeContentSource,
     volume_capability::{AccessMode, AccessType, BlockVolume, MountVolume, access_mode::Mode},
@@ -18,7 +20,7 @@ use kube::{Resource, ResourceExt, api::ObjectMeta};
 use millrace_core::size;
 use millrace_csi::DRIVER_NAME;
 
-use super::error::Error;
+use super::{attributes, error::Error};
 use crate::kube::build::{storage, text_map};
 
 /// The annotation that names the driver that made a PersistentVolume.
@@ -65,6 +67,7 @@ pub fn create_request(
     spec: &PersistentVolumeClaimSpec,
     class: &StorageClass,
     source: Option<VolumeContentSource>,
+    mutable_parameters: HashMap<String, String>,
 ) -> Result<CreateVolumeRequest, Error> {
     if spec.selector.is_some() {
         return Err(Error::HasSelector);
@@ -77,14 +80,13 @@ pub fn create_request(
         }),
     };
     let access_modes = spec.access_modes.iter().flatten();
-    let attributes_class = spec.volume_attributes_class_name.iter().filter(|name| !name.is_empty());
     Ok(CreateVolumeRequest {
         name: name.into(),
         capacity_range: Some(requested_size(spec)?.range),
         volume_capabilities: access_modes.map(|mode| capability(mode, &access_type)).collect(),
         parameters: class.parameters.clone().unwrap_or_default().into_iter().collect(),
         volume_content_source: source,
-        mutable_parameters: attributes_class.map(|name| ("class".into(), name.clone())).collect(),
+        mutable_parameters,
     })
 }
 
@@ -106,6 +108,7 @@ pub fn persistent_volume(
         capacity: Some(storage(requested_size(spec)?.quantity.clone())),
         claim_ref: Some(claim.object_ref(&())),
         storage_class_name: Some(class.name_any()),
+        volume_attributes_class_name: attributes::class_name(spec).map(String::from),
         mount_options: class.mount_options.clone(),
         persistent_volume_reclaim_policy: class.reclaim_policy.clone(),
         csi: Some(CSIPersistentVolumeSource {

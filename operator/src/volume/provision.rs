@@ -1,21 +1,29 @@
 //! Making the volume and the PersistentVolume of a new claim, and undoing that if it is left half done.
 
+use std::{collections::HashMap, time::Duration};
+
 use csi_proto::v1::{
     DeleteVolumeRequest, VolumeContentSource,
     controller_server::Controller,
-    volume_content_source::{Type, VolumeSource},
+    volume_content_source::{SnapshotSource, Type, VolumeSource},
 };
 use k8s_openapi::api::{
     core::v1::{PersistentVolume, PersistentVolumeClaim, PersistentVolumeClaimSpec},
     storage::v1::StorageClass,
 };
-use kube::{ResourceExt, api::PostParams, runtime::events::EventType};
+use kube::{
+    ResourceExt,
+    api::PostParams,
+    runtime::{controller::Action, events::EventType},
+};
+use millrace_crds::{GROUP, backup::Restore, snapshot::Snapshot};
 use millrace_csi::handle::Handle;
 use serde_json::json;
 use tonic::Request;
 
-use super::{error::Error, objects};
+use super::{attributes, error::Error, objects};
 use crate::{
+    backup::restore,
     context::Context,
     kube::{Kubernetes, has_finalizer, volumes},
     pool::spec::has_served,
@@ -23,6 +31,8 @@ use crate::{
 
 /// The finalizer of a claim whose volume may exist with no PersistentVolume to name it.
 const PROVISIONING: &str = "millrace.dev/provisioning";
+
+const RESTORE_INTERVAL: Duration = Duration::from_secs(3);
 
 pub fn is_under_way(claim: &PersistentVolumeClaim) -> bool {
     has_finalizer(claim, PROVISIONING)
@@ -32,18 +42,23 @@ pub async fn provision(
     claim: &PersistentVolumeClaim,
     spec: &PersistentVolumeClaimSpec,
     context: &Context,
-) -> Result<(), Error> {
+) -> Result<Action, Error> {
     let kubernetes = &context.kubernetes;
     let name = objects::volume_name(claim);
     let volumes = kubernetes.all::<PersistentVolume>();
     if volumes.get_opt(&name).await?.is_some() {
-        return Ok(());
+        return Ok(Action::await_change());
     }
 
     let class_name = spec.storage_class_name.as_deref().ok_or(Error::NoClass)?;
     let class = kubernetes.all::<StorageClass>().get(class_name).await?;
-    let source = clone_source(claim, spec, kubernetes).await?;
-    let request = objects::create_request(&name, spec, &class, source)?;
+    let restore = restore_of(claim, spec, kubernetes).await?;
+    let source = if restore.is_some() { None } else { clone_source(claim, spec, kubernetes).await? };
+    let attributes = match attributes::class_name(spec) {
+        Some(name) => attributes::parameters(kubernetes, name).await?,
+        None => HashMap::new(),
+    };
+    let request = objects::create_request(&name, spec, &class, source, attributes)?;
 
     if !is_under_way(claim) {
         let patch = json!({"metadata": {"uid": claim.uid(), "finalizers": [PROVISIONING]}});
@@ -51,15 +66,47 @@ pub async fn provision(
     }
     let created = context.csi.create_volume(Request::new(request)).await?;
     let handle = created.into_inner().volume.ok_or(Error::NoVolume)?.volume_id;
+    if let Some(restore) = &restore {
+        let handle = Handle::parse(&handle).ok_or(Error::NoVolume)?;
+        let progress = restore::advance(context, claim, restore, &handle).await;
+        let (kind, reason, note) = match &progress {
+            Ok(_) => (EventType::Normal, "Restoring", format!("restoring from {}", restore.spec.bucket.url)),
+            Err(trouble) => (EventType::Warning, "RestoreFailed", trouble.message.clone()),
+        };
+        kubernetes.event(claim, kind, reason, &note).await;
+        if !matches!(progress, Ok(true)) {
+            return Ok(Action::requeue(RESTORE_INTERVAL));
+        }
+    }
     let volume = objects::persistent_volume(claim, spec, &class, &handle)?;
     volumes.create(&PostParams::default(), &volume).await?;
 
     let note = format!("made the volume {handle}");
     kubernetes.event(claim, EventType::Normal, "ProvisioningSucceeded", &note).await;
-    Ok(())
+    if restore.is_some()
+        && let Err(trouble) = restore::end(context, claim).await
+    {
+        tracing::warn!("cannot remove the Job of a restore: {}", trouble.message);
+    }
+    Ok(Action::await_change())
 }
 
-/// The volume of the claim that this one is to be a clone of, if it names one.
+/// The Restore that the claim names as its source, if it names one.
+async fn restore_of(
+    claim: &PersistentVolumeClaim,
+    spec: &PersistentVolumeClaimSpec,
+    kubernetes: &Kubernetes,
+) -> Result<Option<Restore>, Error> {
+    let Some(source) = &spec.data_source_ref else { return Ok(None) };
+    let is_local = source.namespace.is_none() || source.namespace == claim.namespace();
+    if source.api_group.as_deref() != Some(GROUP) || source.kind != "Restore" || !is_local {
+        return Ok(None);
+    }
+    let found = kubernetes.beside::<Restore>(claim).get_opt(&source.name).await?;
+    found.map(Some).ok_or_else(|| Error::MissingSource { claim: source.name.clone() })
+}
+
+/// The volume or the snapshot that the claim is to be a clone of, if it names one.
 async fn clone_source(
     claim: &PersistentVolumeClaim,
     spec: &PersistentVolumeClaimSpec,
@@ -67,14 +114,22 @@ async fn clone_source(
 ) -> Result<Option<VolumeContentSource>, Error> {
     // The API server copies dataSource here.
     let Some(reference) = &spec.data_source_ref else { return Ok(None) };
-    let is_claim = reference.kind == "PersistentVolumeClaim"
-        && reference.api_group.as_deref().unwrap_or_default().is_empty();
+    let name = &reference.name;
     let is_local = reference.namespace.is_none() || reference.namespace == claim.namespace();
-    if !is_claim || !is_local {
-        return Err(Error::UnsupportedSource);
+    match (reference.api_group.as_deref().unwrap_or_default(), reference.kind.as_str()) {
+        ("", "PersistentVolumeClaim") if is_local => {}
+        (GROUP, "Snapshot") if is_local => {
+            let snapshot = kubernetes.beside::<Snapshot>(claim).get_opt(name).await?;
+            let status = snapshot.ok_or_else(|| Error::MissingSource { claim: name.clone() })?.status;
+            let handle = status.and_then(|status| status.handle);
+            let snapshot_id = handle.ok_or_else(|| Error::UntakenSnapshot { name: name.clone() })?;
+            return Ok(Some(VolumeContentSource {
+                r#type: Some(Type::Snapshot(SnapshotSource { snapshot_id })),
+            }));
+        }
+        _ => return Err(Error::UnsupportedSource),
     }
 
-    let name = &reference.name;
     let source = kubernetes.beside::<PersistentVolumeClaim>(claim).get_opt(name).await?;
     let source = source.ok_or_else(|| Error::MissingSource { claim: name.clone() })?;
     let unbound = || Error::UnboundSource { claim: name.clone() };

@@ -3,6 +3,7 @@
 mod copy;
 mod create;
 mod entry;
+mod lock;
 mod purge;
 mod recall;
 mod remove;
@@ -23,6 +24,8 @@ pub enum Command {
     Snapshot(copy::Copy),
     /// Make a new volume from a volume or a snapshot, without copying its data
     Clone(copy::Copy),
+    /// Keep a snapshot from being removed before a time, which can then only move later
+    Lock(lock::Lock),
     /// Share a volume among several metadata servers, as a busy one is by itself
     Split(split::Split),
     /// Move a volume or a snapshot to the trash, unless it is mounted; its copies are not harmed
@@ -42,6 +45,7 @@ impl Command {
             Self::Recall(recall) => recall.run().await,
             Self::Snapshot(copy) => copy.run(CopyKind::Snapshot).await,
             Self::Clone(copy) => copy.run(CopyKind::Clone).await,
+            Self::Lock(lock) => lock.run().await,
             Self::Split(split) => split.run().await,
             Self::Remove(remove) => remove.run().await,
             Self::Undelete(undelete) => undelete.run().await,

@@ -34,7 +34,7 @@ impl Remove {
         } else {
             ensure!(
                 !volume.is_snapshot() || !volumes::is_from_kubernetes(&name),
-                "Kubernetes made {name}: delete its VolumeSnapshot"
+                "Kubernetes made {name}: delete its Snapshot or its VolumeSnapshot"
             );
             ensure!(
                 unclaimed,

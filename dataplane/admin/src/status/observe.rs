@@ -18,10 +18,14 @@ impl VolumeStatus {
             kept_until: trashed.until_s,
             is_dataset: volume.spec.is_dataset,
         });
+        let locked_until = volume.locked_until_s();
+        let snapshot = volume.origin.filter(|origin| origin.is_snapshot);
         Self {
-            snapshot_of: volume.origin.filter(|origin| origin.is_snapshot).map(|origin| origin.source_name),
+            taken: snapshot.as_ref().map(|origin| origin.unix_s),
+            locked_until,
             name: volume.spec.name,
-            claim: volume.label.owner.filter(|_| trash.is_some()),
+            claim: volume.label.owner.filter(|_| trash.is_some() || snapshot.is_some()),
+            snapshot_of: snapshot.map(|origin| origin.source_name),
             protection: volume.spec.layout.protection.to_string(),
             quota_bytes: usage.quota_bytes,
             max_bandwidth: volume.spec.limits.bytes_per_second,
@@ -36,7 +40,8 @@ impl VolumeStatus {
 }
 
 impl DatasetStatus {
-    fn new(Volume { id, spec, dataset, label, .. }: Volume, caches: &[CacheReport]) -> Self {
+    fn new(VolumeInfo { volume, usage }: VolumeInfo, caches: &[CacheReport]) -> Self {
+        let Volume { id, spec, dataset, label, .. } = volume;
         let current = dataset.claims.first().and_then(|claim| dataset.served(claim));
         let is_warm = |cache: &&CacheReport| {
             current.and_then(|revision| cache.staged_copy(id, &revision.digest)) == Some(&StagedCopy::Whole)
@@ -49,6 +54,7 @@ impl DatasetStatus {
             revisions: dataset.revisions.iter().map(|revision| revision.digest.clone()).collect(),
             files: current.map_or(0, |revision| revision.files),
             bytes: current.map_or(0, |revision| revision.bytes),
+            stored_bytes: usage.stored_bytes,
             failure: dataset.failure,
         }
     }
@@ -138,7 +144,7 @@ impl Status {
             capacity,
             drives: view.drives(),
             volumes: volumes.into_iter().map(VolumeStatus::new).collect(),
-            datasets: datasets.into_iter().map(|info| DatasetStatus::new(info.volume, &caches)).collect(),
+            datasets: datasets.into_iter().map(|info| DatasetStatus::new(info, &caches)).collect(),
             trash: trash.into_iter().map(VolumeStatus::new).collect(),
         })
     }

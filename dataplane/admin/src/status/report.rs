@@ -68,6 +68,11 @@ pub struct VolumeStatus {
     pub claim: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub snapshot_of: Option<String>,
+    /// When a snapshot was taken, and until when it is locked, in seconds since the Unix epoch.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub taken: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub locked_until: Option<u64>,
     pub protection: String,
     pub used_bytes: u64,
     pub inodes: u64,
@@ -109,6 +114,9 @@ pub struct DatasetStatus {
     pub revisions: Vec<String>,
     pub files: u64,
     pub bytes: u64,
+    /// What it takes in the pool, with every kept revision and all that an unfinished import has copied.
+    #[serde(default)]
+    pub stored_bytes: u64,
     /// The nodes that have staged all of the revision. A local pool has none.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub warm_nodes: Vec<String>,

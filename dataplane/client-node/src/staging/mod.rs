@@ -225,7 +225,7 @@ impl Stager {
         }
 
         self.cache.set_ranks(|key| self.goals.get(key).map(|goal| goal.rank).unwrap_or_default());
-        trees.sort_by_key(|planned| Reverse(planned.goal.rank));
+        trees.sort_by_key(|planned| Reverse((planned.goal.rank.precedence, planned.goal.rank.order())));
         Ok(trees)
     }
 

@@ -44,7 +44,7 @@ impl FileSystem {
     /// Tells the owner which files are open, or have been since it was last told.
     pub(super) async fn report_use(&self) -> Result<()> {
         let session = self.session.read().clone();
-        if session.volume.spec.tiers.archive_after_s.is_none() {
+        if self.terms().tiers.archive_after_s.is_none() {
             return Ok(());
         }
         let used = {

@@ -50,7 +50,14 @@ impl FileSystem {
         if let Some(newer) =
             self.table.lock().committed.peek(&attr.id).filter(|newer| newer.data_version > attr.data_version)
         {
-            attr = Attr { mode: attr.mode, uid: attr.uid, gid: attr.gid, links: attr.links, ..*newer };
+            attr = Attr {
+                mode: attr.mode,
+                uid: attr.uid,
+                gid: attr.gid,
+                links: attr.links,
+                acls: attr.acls,
+                ..*newer
+            };
         }
         if let Some(file) = file {
             *file.striping.lock() = attr.striping;

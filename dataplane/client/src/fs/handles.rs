@@ -98,7 +98,7 @@ impl FileSystem {
 
         let handle = {
             let mut table = self.table.lock();
-            if file.session.volume.spec.tiers.archive_after_s.is_some() {
+            if self.terms().tiers.archive_after_s.is_some() {
                 table.opened.insert(attr.id);
             }
             table.last_handle = table.last_handle.wrapping_add(1);
@@ -203,10 +203,10 @@ impl FileSystem {
         &self,
         context: &mut Context,
         parent: InodeId,
-        NewInode { mode: permissions, uid, gid }: NewInode,
+        new: NewInode,
     ) -> Result<Opened> {
         let _creating = self.creating.read().await;
-        let attr = self.mutate(context, Mutation::CreateNameless { parent, permissions, uid, gid }).await?;
+        let attr = self.mutate(context, Mutation::CreateNameless { parent, new }).await?;
         self.open_created(attr, true)
     }
 

@@ -3,7 +3,7 @@
 //! Only a file that is empty when it is first written goes there, so a spool is always the whole file. Whatever a
 //! spool cannot take seals it and goes to the pool, where the owner makes it wait for the drain.
 
-use std::sync::Arc;
+use std::sync::{Arc, atomic::Ordering};
 
 use bytes::Bytes;
 use millrace_core::ids::InodeId;
@@ -22,14 +22,16 @@ use crate::{
 };
 
 impl FileSystem {
-    /// Has new files go to the node's local tier. It must be called before the first request.
+    /// Has new files go to the node's local tier, or with a limit of zero no longer. A mount that may have spools from
+    /// an earlier process must call this before its first request.
     pub fn use_tier(&self, local: LocalTier) {
-        let _ = self.local.set(local);
+        self.local_limit_bytes.store(local.limit_bytes, Ordering::Relaxed);
+        let _ = self.local.set(local.tier);
     }
 
-    /// How much the volume's class lets it keep in a node's local tier.
-    pub fn local_tier_bytes(&self) -> Option<u64> {
-        self.session.read().volume.spec.tiers.local_bytes
+    fn local_tier(&self) -> Option<LocalTier> {
+        let limit_bytes = self.local_limit_bytes.load(Ordering::Relaxed);
+        Some(LocalTier { tier: self.local.get()?.clone(), limit_bytes })
     }
 
     /// The spool that has a file with this ownership record and data version.
@@ -39,9 +41,9 @@ impl FileSystem {
         ownership: LocalOwnership,
         data_version: u64,
     ) -> Option<Arc<Spool>> {
-        let local = self.local.get()?;
+        let tier = self.local.get()?;
         let session = self.session.read().clone();
-        local.tier.find(&session, inode, ownership, data_version)
+        tier.find(&session, inode, ownership, data_version)
     }
 
     /// The spool that has the file as this client last saw it.
@@ -56,7 +58,7 @@ impl FileSystem {
 
     /// Seals the file's spool, if it has one, which sends it on its way to the pool.
     pub(super) fn spill(&self, inode: InodeId) {
-        if let Some(local) = self.local.get()
+        if let Some(local) = self.local_tier()
             && let Some(file) = self.file(inode)
             && let Some(spool) = self.local_copy(&file)
         {
@@ -73,7 +75,7 @@ impl FileSystem {
         placement: Placement,
         bytes: &[u8],
     ) -> Result<bool> {
-        let Some(local) = self.local.get() else { return Ok(false) };
+        let Some(local) = self.local_tier() else { return Ok(false) };
         let file = &handle.file;
         if context.is_urgent {
             self.spill(file.inode);
@@ -121,7 +123,12 @@ impl FileSystem {
                 size = reads.size;
                 version = reads.data_version;
             }
-            if spool.is_some() || offset.is_none() || size > 0 || state.tried == Some(version) {
+            if spool.is_some()
+                || offset.is_none()
+                || size > 0
+                || local.limit_bytes == 0
+                || state.tried == Some(version)
+            {
                 if let Some(spool) = &spool {
                     local.tier.seal(spool);
                 }
@@ -148,7 +155,7 @@ impl FileSystem {
         data_version: u64,
         writer: Option<&str>,
     ) -> Result<()> {
-        let Some(local) = self.local.get() else { return Ok(()) };
+        let Some(local) = self.local_tier() else { return Ok(()) };
         let Some(spool) = local.begin(writer, file.session.volume.id, file.inode, data_version).await? else {
             return Ok(());
         };
@@ -204,7 +211,7 @@ impl FileSystem {
         offset: u64,
         len: u32,
     ) -> Result<Option<Vec<Bytes>>> {
-        let Some(local) = self.local.get() else { return Ok(None) };
+        let Some(local) = self.local_tier() else { return Ok(None) };
         let Some(spool) = self.local_copy(file) else { return Ok(None) };
         let synced = file.reads.lock().ownership.synced;
         match spool.read(synced, offset, len).await {

@@ -5,7 +5,7 @@
 //!
 //! | Modules | Job |
 //! |---|---|
-//! | `names`, `edits`, `set_id`, `xattrs`, `locks` | operations that the volume's owner carries out |
+//! | `names`, `edits`, `set_id`, `xattrs`, `folders`, `locks` | operations that the volume's owner carries out |
 //! | `handles`, `attributes` | opening and releasing files, and what the mount knows of them |
 //! | `read`, `read_ahead`, `extents` | reads, and fetching ahead of them |
 //! | `write`, `commit`, `joint`, `bundles` | buffered writes, and their commits |
@@ -15,8 +15,8 @@
 //! | `kernel_times` | how long the kernel may keep names and attributes |
 //! | `pages` | keeping the kernel's page cache and mappings coherent with other mounts |
 //! | `journal`, `resume` | what a successor must know after a crash, and how it takes over |
-//! | `timers`, `throttle` | heartbeats, periodic work on open files, and the mount's share of the volume's limits |
-//! | `compaction`, `archiving`, `check`, `locate` | work on whole files, mostly for storage nodes and commands |
+//! | `timers`, `terms`, `throttle` | heartbeats, periodic work on open files, settings that change, and the mount's share of its limits |
+//! | `compaction`, `archiving`, `check`, `locate`, `snapshots` | work on whole files, mostly for storage nodes and commands |
 //!
 //! A mount outlives its sessions, but a handle does not. When a session ends, its locks are gone and its uncommitted
 //! writes cannot commit, so its handles fail rather than carry on as if nothing had happened.
@@ -29,6 +29,7 @@ mod commit;
 mod compaction;
 mod edits;
 mod extents;
+mod folders;
 mod handles;
 mod joint;
 mod journal;
@@ -44,7 +45,9 @@ mod read_ahead;
 mod relaxed;
 mod resume;
 mod set_id;
+mod snapshots;
 mod state;
+mod terms;
 mod throttle;
 mod timers;
 mod write;
@@ -58,15 +61,16 @@ use std::{
 use millrace_core::ids::VolumeId;
 use millrace_protocol::{
     error::Error as MetadataError,
-    metadata::{Mutation, Query, Reply},
-    view::Room,
-    volume::{Rates, Usage},
+    metadata::{BROWSER_PREFIX, Mutation, Query, Reply},
+    teams::{Audience, Terms},
 };
 use parking_lot::{Mutex, RwLock};
+use tokio::sync::watch;
 
 pub use self::{
     check::{Checked, Finding},
     edits::HandleOffset,
+    folders::Space,
     handles::Opened,
     locate::{TargetBytes, Whereabouts},
     native::NativeAccess,
@@ -88,6 +92,7 @@ pub use crate::{
 };
 use crate::{
     error::{Error, Result},
+    local_tier::Tier,
     pool::PoolClient,
     session::{Predecessor, Session},
 };
@@ -98,13 +103,6 @@ pub struct Options {
     pub client: String,
     /// A folder in which to record open and unsynced files, for a successor after a crash.
     pub journal: Option<PathBuf>,
-}
-
-/// A volume's capacity, as `statfs` shows it.
-pub struct Space {
-    pub total_bytes: u64,
-    pub free_bytes: u64,
-    pub inodes: u64,
 }
 
 /// One mount of a volume.
@@ -119,8 +117,12 @@ pub struct FileSystem {
     journal_folder: Option<PathBuf>,
     table: Mutex<Table>,
     lanes: Lanes,
-    throttle: Option<Throttle>,
-    local: OnceLock<LocalTier>,
+    audience: Mutex<Audience>,
+    terms: watch::Sender<Terms>,
+    throttle: Throttle,
+    local: OnceLock<Arc<Tier>>,
+    /// The most that the volume may have in that tier.
+    local_limit_bytes: AtomicU64,
     page_cache: OnceLock<PageCache>,
     /// How often the owner has answered `Follow`.
     follow_answers: AtomicU64,
@@ -140,7 +142,10 @@ impl FileSystem {
         let fs = Arc::new(Self {
             pool,
             client: options.client,
-            throttle: (session.volume.spec.limits != Rates::default()).then(Throttle::new),
+            audience: Mutex::default(),
+            terms: watch::Sender::new(terms::at_first(&session.volume)),
+            throttle: Throttle::new(),
+            local_limit_bytes: 0.into(),
             session: session.into(),
             journal_folder: options.journal.clone(),
             closed: false.into(),
@@ -154,10 +159,8 @@ impl FileSystem {
         });
         fs.restore_handles()?;
 
-        if fs.throttle.is_some() {
-            fs.renew_share().await?;
-            tokio::spawn(throttle::run(Arc::downgrade(&fs)));
-        }
+        fs.renew_share().await?;
+        fs.start_throttle();
         tokio::spawn(timers::send_heartbeats(Arc::downgrade(&fs)));
         tokio::spawn(timers::tend_files(Arc::downgrade(&fs)));
         tokio::spawn(compaction::run(Arc::downgrade(&fs)));
@@ -241,11 +244,14 @@ impl FileSystem {
         self.session().await?.mutate(context, mutation).await
     }
 
-    pub async fn space(&self) -> Result<Space> {
-        let usage: Usage = self.query(&mut Context::default(), Query::Usage).await?;
-        let protection = self.session.read().volume.spec.layout.protection;
-        let Room { total_bytes, free_bytes } = self.pool.view().room(protection, usage);
-        Ok(Space { total_bytes, free_bytes, inodes: usage.inodes })
+    /// Mounts a snapshot of this volume, in a session that does not keep the snapshot from being deleted.
+    pub async fn browse(&self, snapshot: VolumeId) -> Result<Arc<Self>> {
+        let options = Options { client: format!("{BROWSER_PREFIX}{}", self.client), journal: None };
+        Self::mount(self.pool.clone(), snapshot, options).await
+    }
+
+    pub fn volume(&self) -> VolumeId {
+        self.session.read().volume.id
     }
 
     pub fn pool(&self) -> &PoolClient {

@@ -98,17 +98,17 @@ impl FileSystem {
         session.note_listed(directory, after, entries);
     }
 
-    /// Makes an inode and its name. `mode` includes the type. `device` is for device nodes, and `target` for symbolic
+    /// Makes an inode and its name. The mode includes the type. `device` is for device nodes, and `target` for symbolic
     /// links.
     pub async fn create(
         &self,
         context: &mut Context,
         DirectoryName { parent, name }: DirectoryName<'_>,
-        NewInode { mode, uid, gid }: NewInode,
+        new: NewInode,
         device: u32,
         target: Option<Name>,
     ) -> Result<Attr> {
-        let create = Mutation::Create { parent, name: Name::from(name), mode, uid, gid, device, target };
+        let create = Mutation::Create { parent, name: Name::from(name), new, device, target };
         Ok(self.observe(self.mutate(context, create).await?))
     }
 

@@ -91,6 +91,7 @@ impl FileSystem {
     /// The handle must [check each read](Self::check_each_read). Once this has returned, nothing more is written to the
     /// place.
     pub async fn read_native(self: &Arc<Self>, handle: u64, offset: u64, place: &Span) -> Result<usize> {
+        self.check_readable()?;
         if place.len() <= PART_BYTES {
             return self.read_part(handle, offset, place).await;
         }
@@ -162,6 +163,7 @@ impl FileSystem {
         offset: u64,
         parts: Vec<Buffer>,
     ) -> Result<impl Future<Output = Result<()>> + use<>> {
+        self.check_writable()?;
         if self.has_set_id(handle) {
             self.clear_set_id(handle).await?;
         }

@@ -1,8 +1,14 @@
-//! Keeping a mount to its share of the volume's limits. A request waits until earlier ones have been paid for.
+//! Keeping a mount to its share of the volume's limits, and of its team's. A request waits until earlier ones have been paid for.
 
-use std::{sync::Weak, time::Duration};
+use std::{
+    sync::{Arc, Once, Weak},
+    time::Duration,
+};
 
-use millrace_protocol::{metadata::Call, volume::Rates};
+use millrace_protocol::{
+    metadata::{Call, Request},
+    volume::Rates,
+};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
@@ -33,6 +39,15 @@ impl Bucket {
         (-self.balance / rate).max(0.0)
     }
 
+    fn set_rate(&mut self, per_second: Option<u64>) {
+        // What was used without a limit is no debt.
+        if self.per_second.is_none() {
+            self.balance = 0.0;
+            self.filled = Instant::now();
+        }
+        self.per_second = per_second;
+    }
+
     fn charge(&mut self, amount: u64) {
         self.balance -= amount as f64;
         self.used += amount;
@@ -50,13 +65,15 @@ pub struct Throttle {
     /// For bytes, and for requests.
     buckets: Mutex<[Bucket; 2]>,
     queue: tokio::sync::Mutex<()>,
+    /// Starts the task that renews the share.
+    renewing: Once,
 }
 
 impl Throttle {
     pub(super) fn new() -> Self {
         let bucket =
             |()| Bucket { per_second: None, balance: 0.0, filled: Instant::now(), used: 0, was_short: false };
-        Self { buckets: [(); 2].map(bucket).into(), queue: Default::default() }
+        Self { buckets: [(); 2].map(bucket).into(), queue: Default::default(), renewing: Once::new() }
     }
 
     /// Counts one request for so many bytes, in its turn.
@@ -83,28 +100,59 @@ impl Throttle {
     }
 }
 
+/// The lower of two rates in each respect.
+fn tighter(a: Rates, b: Rates) -> Rates {
+    let least = |a: Option<u64>, b| a.into_iter().chain(b).min();
+    Rates {
+        bytes_per_second: least(a.bytes_per_second, b.bytes_per_second),
+        requests_per_second: least(a.requests_per_second, b.requests_per_second),
+    }
+}
+
 impl FileSystem {
-    /// The mount's throttle, or `None` if the volume has no limits.
+    /// The mount's throttle, or `None` while neither the volume nor the team has limits.
     pub fn throttle(&self) -> Option<&Throttle> {
-        self.throttle.as_ref()
+        let terms = self.terms();
+        (terms.limits != Rates::default() || terms.is_team_limited).then_some(&self.throttle)
+    }
+
+    /// Has the share renewed from now on, once there are limits.
+    pub(super) fn start_throttle(self: &Arc<Self>) {
+        if let Some(throttle) = self.throttle() {
+            throttle.renewing.call_once(|| drop(tokio::spawn(run(Arc::downgrade(self)))));
+        }
     }
 
     pub(super) async fn renew_share(&self) -> Result<()> {
-        let Some(throttle) = &self.throttle else { return Ok(()) };
-        let session = self.session().await?;
-        let [bytes_per_second, requests_per_second] = throttle.buckets.lock().each_mut().map(Bucket::demand);
-        let demand = Call::Demand(session.tenure, Rates { bytes_per_second, requests_per_second });
-        let share: Rates = session.call(&mut Context::default(), demand).await?;
-        let [bytes, requests] = &mut *throttle.buckets.lock();
-        bytes.per_second = share.bytes_per_second;
-        requests.per_second = share.requests_per_second;
+        let [bytes_per_second, requests_per_second] =
+            self.throttle.buckets.lock().each_mut().map(Bucket::demand);
+        let demand = Rates { bytes_per_second, requests_per_second };
+        let terms = self.terms();
+        let session = self.session.read().clone();
+
+        let mut share = Rates::default();
+        if terms.limits != Rates::default() {
+            share = session.call(&mut Context::default(), Call::Demand(session.tenure, demand)).await?;
+        }
+        let team = self.audience.lock().team.clone();
+        if let Some(team) = team.filter(|_| terms.is_team_limited) {
+            // What the volume's limits keep this mount from using is left to the team's other mounts.
+            let demand = tighter(demand, share);
+            let mount = session.volume.id.0.rotate_right(24) ^ session.tenure.session.0;
+            share =
+                tighter(share, self.pool.metadata.call(Request::TeamDemand { team, mount, demand }).await?);
+        }
+
+        let [bytes, requests] = &mut *self.throttle.buckets.lock();
+        bytes.set_rate(share.bytes_per_second);
+        requests.set_rate(share.requests_per_second);
         Ok(())
     }
 }
 
 /// Renews the mount's share for as long as the mount lasts. While the owner is out of reach, the last share stays in
 /// force.
-pub async fn run(fs: Weak<FileSystem>) {
+async fn run(fs: Weak<FileSystem>) {
     loop {
         tokio::time::sleep(INTERVAL).await;
         let Some(fs) = fs.upgrade() else { return };

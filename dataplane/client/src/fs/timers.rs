@@ -7,7 +7,11 @@ use std::{
 
 use futures::future::join_all;
 use millrace_core::ids::InodeId;
-use millrace_protocol::{error::Error as MetadataError, metadata::Call};
+use millrace_protocol::{
+    error::Error as MetadataError,
+    metadata::{Beat, Call},
+    teams::{Audience, Terms},
+};
 use tokio::time::timeout;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -24,22 +28,23 @@ const TICK: Duration = Duration::from_millis(200);
 /// What the volume's parts have answered to a heartbeat.
 struct Answers {
     nameless: Vec<InodeId>,
+    terms: Option<Terms>,
     /// Whether all have. If not, a release may still be on its way.
     are_all_in: bool,
 }
 
 /// Sends each part of the volume a heartbeat. The first part keeps the session alive, and must not wait long for the
 /// others.
-async fn beat(session: &Session, released: Vec<InodeId>) -> Result<Answers> {
+async fn beat(session: &Session, released: Vec<InodeId>, audience: Audience) -> Result<Answers> {
     let parts = session.parts();
     let mut calls = Vec::new();
     for part in &parts.all {
         let released =
             released.iter().copied().filter(|inode| parts.division.home(*inode) == part.index).collect();
-        let call = Call::Heartbeat { tenure: session.tenure, released };
+        let call = Call::Heartbeat { tenure: session.tenure, released, audience: audience.clone() };
         calls.push(async move {
             let context = &mut Context::default();
-            let answer = session.call_part::<Vec<InodeId>>(context, part, call);
+            let answer = session.call_part::<Beat>(context, part, call);
             match part.index {
                 0 => answer.await.map(Some),
                 _ => timeout(PART_TIMEOUT, answer).await.ok().transpose(),
@@ -49,7 +54,9 @@ async fn beat(session: &Session, released: Vec<InodeId>) -> Result<Answers> {
     // A refusal by one part must not cut short the first part's heartbeat.
     let answers = join_all(calls).await.into_iter().collect::<Result<Vec<_>>>()?;
     let are_all_in = answers.iter().all(Option::is_some);
-    Ok(Answers { nameless: answers.into_iter().flatten().flatten().collect(), are_all_in })
+    let terms = answers.iter().flatten().next().map(|beat| beat.terms);
+    let nameless = answers.into_iter().flatten().flat_map(|beat| beat.nameless).collect();
+    Ok(Answers { nameless, terms, are_all_in })
 }
 
 /// Keeps the session alive, and tells the owner which nameless files this client does not have open.
@@ -63,7 +70,11 @@ pub async fn send_heartbeats(fs: Weak<FileSystem>) {
         let Some(fs) = fs.upgrade() else { return };
         let round = async {
             let session = fs.session().await?;
-            let answers = beat(&session, std::mem::take(&mut released)).await?;
+            let audience = fs.audience.lock().clone();
+            let answers = beat(&session, std::mem::take(&mut released), audience).await?;
+            if let Some(terms) = answers.terms {
+                fs.adopt_terms(terms);
+            }
             session.forget_nameless(&answers.nameless);
             session.tidy_cache();
             if chores.as_ref().is_none_or(AbortOnDropHandle::is_finished) {
@@ -72,7 +83,7 @@ pub async fn send_heartbeats(fs: Weak<FileSystem>) {
             Result::Ok(answers)
         };
         match round.await {
-            Ok(Answers { nameless, are_all_in }) => {
+            Ok(Answers { nameless, are_all_in, .. }) => {
                 if are_all_in && nameless.is_empty() {
                     fs.table.lock().releasing.clear();
                 } else if let Ok(_none_is_being_made) = timeout(TICK, fs.creating.write()).await {

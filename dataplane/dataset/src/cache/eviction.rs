@@ -30,6 +30,7 @@ pub enum Trim {
 impl CacheState {
     /// Evicts until the cache is within its limits, or no tree is left that may give way.
     pub fn relieve(&self) {
+        self.keep_allowances();
         self.room.measure();
         loop {
             let excess = self.room.excess_bytes();
@@ -41,6 +42,9 @@ impl CacheState {
 
     /// Reserves room in `tree`, and evicts from lower trees if it must. `None` if that does not make enough room.
     pub fn reserve(&self, tree: &Tree, bytes: u64) -> io::Result<Option<Reservation>> {
+        if !tree.charge(bytes) {
+            return Ok(None);
+        }
         loop {
             let lacking_bytes = match self.room.reserve(bytes)? {
                 Reserved::Granted(reservation) => return Ok(Some(reservation)),
@@ -48,6 +52,7 @@ impl CacheState {
             };
             let could_ever_fit = bytes <= self.room.capacity_bytes();
             if !could_ever_fit || !self.evict(lacking_bytes, Some(tree)) {
+                tree.refund(bytes);
                 return Ok(None);
             }
         }
@@ -58,7 +63,8 @@ impl CacheState {
     fn evict(&self, bytes: u64, taker: Option<&Tree>) -> bool {
         let mut victims = self.trees.evictable(taker);
         victims.retain(|victim| victim.tree.exists());
-        victims.sort_by_cached_key(|victim| (victim.rank, victim.tree.used()));
+        victims
+            .sort_by_cached_key(|victim| (victim.rank.precedence, victim.rank.order(), victim.tree.used()));
 
         let bytes = bytes.max(self.room.capacity_bytes() / LEAST_EVICTION_DIVISOR);
         for victim in &victims {
@@ -84,6 +90,7 @@ impl CacheState {
 
         let removed = unsealed.and_then(|()| self.room.change(|change| remove_files(tree, bytes, change)));
         tree.end_eviction();
+        tree.forget_charges();
         removed.map(|()| Trim::Done)
     }
 }

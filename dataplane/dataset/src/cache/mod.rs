@@ -15,6 +15,7 @@
 //! - A tree takes room only from trees of a lower [`Rank`], and never from itself. LRU would give no hits at all on
 //!   training epochs that are larger than the cache.
 
+mod allowance;
 mod batches;
 mod contents;
 mod disk;
@@ -50,7 +51,7 @@ pub use self::{
     contents::Contents,
     pace::Pace,
     read::Read,
-    room::Limits,
+    room::{Limits, estimate},
     tree::{Key, Rank, Tree},
 };
 use self::{

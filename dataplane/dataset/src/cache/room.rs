@@ -7,13 +7,14 @@ use std::{
     fs::{self, Metadata},
     io,
     os::unix::fs::MetadataExt,
-    path::PathBuf,
+    path::{Path, PathBuf},
     sync::{
         Arc,
         atomic::{AtomicBool, AtomicI64, Ordering::Relaxed},
     },
 };
 
+use millrace_protocol::dataset::Revision;
 use parking_lot::{Mutex, RwLock};
 use rustix::fs::{StatVfs, statvfs};
 use walkdir::{DirEntry, WalkDir};
@@ -48,6 +49,17 @@ fn entry_cost(entry: Metadata) -> u64 {
     }
     let blocks = file_cost(entry.len()) - ENTRY_BYTES;
     blocks / entry.nlink().max(1) + ENTRY_BYTES
+}
+
+/// The room that a folder takes.
+pub fn size_of(folder: &Path) -> u64 {
+    WalkDir::new(folder).into_iter().filter_map(|entry| entry.ok()?.metadata().ok()).map(entry_cost).sum()
+}
+
+/// The room that a revision's tree takes at most, if it has a folder for every sixteen files.
+pub fn estimate(revision: &Revision) -> u64 {
+    let per_file = BLOCK_BYTES + ENTRY_BYTES + DIRECTORY_BYTES / 16;
+    revision.bytes.saturating_add(revision.files.saturating_mul(per_file))
 }
 
 #[derive(Clone, Copy, Default)]

@@ -48,8 +48,8 @@ pub struct Key {
     pub digest: String,
 }
 
-/// A tree's standing when room is short. A lower rank gives way to a higher, and the fields count in this order.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+/// A tree's standing when room is short. Within a team, a lower rank gives way to a higher, and the first four fields count in this order.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Rank {
     /// A pinned tree is never evicted.
     pub pinned: bool,
@@ -59,12 +59,30 @@ pub struct Rank {
     pub in_use: bool,
     /// Whether the tree is to be staged on this node ahead of use.
     pub warm: bool,
+    /// Tells teams apart. Between them, only `precedence` counts.
+    pub team: u64,
+    pub precedence: i32,
+    /// The most that the tree may have, if its team's part of the cache cannot take all of it.
+    pub allowance_bytes: Option<u64>,
 }
 
 impl Rank {
+    /// The fields that count within a team.
+    pub fn order(self) -> impl Ord {
+        (self.pinned, self.priority, self.in_use, self.warm)
+    }
+
     /// Whether a tree of this rank may be evicted for one of rank `taker`, or for the cache's limits if that is `None`.
     pub(super) fn gives_way_to(self, taker: Option<Self>) -> bool {
-        !self.pinned && !self.in_use && taker.is_none_or(|taker| self < taker)
+        let is_lower = |taker: Self| {
+            let is_wanted = |rank: Self| rank.warm || rank.in_use;
+            match taker.team == self.team {
+                true => self.order() < taker.order(),
+                // What another team neither uses nor keeps warm is there for the taking.
+                false => (is_wanted(self), self.precedence) < (is_wanted(taker), taker.precedence),
+            }
+        };
+        !self.pinned && !self.in_use && taker.is_none_or(is_lower)
     }
 }
 
@@ -73,6 +91,8 @@ pub struct Tree {
     pub key: Key,
     pub(super) folder: PathBuf,
     rank: Mutex<Rank>,
+    /// What it has been given of its allowance. It is `None` until that has been counted.
+    pub(super) charged_bytes: Mutex<Option<u64>>,
     /// Whether reads may have staged files since the last `take_grown`.
     grown: AtomicBool,
     /// Raised as an eviction begins and again as it ends, and so odd during one. It is locked before `expected`.
@@ -102,6 +122,7 @@ impl Tree {
             key,
             folder,
             rank: Mutex::default(),
+            charged_bytes: Mutex::default(),
             grown: AtomicBool::new(true),
             evictions: Mutex::default(),
             expected: Mutex::default(),

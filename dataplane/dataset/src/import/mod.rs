@@ -20,6 +20,7 @@ mod parts;
 mod plan;
 mod planning;
 mod reuse;
+mod room;
 mod sha256;
 mod work;
 mod workspace;
@@ -142,6 +143,7 @@ impl Import<'_> {
         if let Err(error) = outcome {
             match PlanFate::after(&error) {
                 PlanFate::Void => workspace.void_plan().await?,
+                PlanFate::Keep if room::is_lacking(&error) => self.give_up_room(&workspace).await?,
                 PlanFate::Keep => {}
             }
             return Err(error);

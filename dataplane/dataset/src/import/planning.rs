@@ -9,6 +9,7 @@ use super::{
     Import, LOCK, POLL_INTERVAL, pause_after_report,
     plan::{PAGES, Plan},
     reuse::Reusable,
+    room::room_for,
     sha256::Sha256,
     workspace::{DONE_PREFIX, Workspace},
 };
@@ -158,6 +159,7 @@ impl Import<'_> {
 
         let source_id = self.source_id();
         let reusable = find_reusable(root, state, &abandoned, &source_id, objects).await?;
+        self.await_room(room_for(reusable.pieces())).await?;
         let directory = root.make_child(&name).await?;
         reusable.link_packs(&directory).await?;
         Plan::write(&directory, revision, &source_id, reusable.pieces()).await?;

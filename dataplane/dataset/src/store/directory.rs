@@ -61,7 +61,7 @@ impl Directory {
             .create(
                 &mut Context::default(),
                 DirectoryName { parent: self.inode, name: name.as_bytes() },
-                NewInode { mode, uid: 0, gid: 0 },
+                NewInode::with_mode(mode),
                 0,
                 None,
             )

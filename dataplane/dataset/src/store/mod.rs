@@ -15,14 +15,15 @@ use millrace_client::pool::PoolClient;
 use millrace_core::ids::VolumeId;
 use millrace_protocol::dataset::DatasetUpdate;
 
-pub(crate) use self::{
-    directory::{Directory, Draft},
+pub use self::{
+    directory::Directory,
     file::{File, Readahead},
-    packs::{Packs, pack_name},
+    packs::Packs,
 };
+pub(crate) use self::{directory::Draft, packs::pack_name};
 
 /// The name of a revision's manifest, in the pool and in a node's cache.
-pub(crate) const MANIFEST: &str = "manifest";
+pub const MANIFEST: &str = "manifest";
 
 /// Removes a directory that the catalog has retired, and then tells the catalog. It can be repeated after a failure.
 pub async fn remove_retired(pool: &Arc<PoolClient>, volume: VolumeId, name: &str) -> Result<()> {

@@ -223,6 +223,23 @@ impl Listing {
         offset: u64,
         times: impl FnOnce() -> CacheTimes,
     ) -> bool {
+        self.try_add_entry(attr, name, offset, || entry_out(attr, times()))
+    }
+
+    /// Adds an entry whose attributes the kernel must look up if it wants them.
+    #[must_use]
+    pub fn try_add_name(&mut self, inode: u64, mode: u32, name: &[u8], offset: u64) -> bool {
+        let attr = Attr { inode, mode, ..Attr::default() };
+        self.try_add_entry(attr, name, offset, || entry_out(Attr::default(), Duration::ZERO))
+    }
+
+    fn try_add_entry(
+        &mut self,
+        attr: Attr,
+        name: &[u8],
+        offset: u64,
+        entry: impl FnOnce() -> EntryOut,
+    ) -> bool {
         let attr_bytes = self.attr_time.map_or(0, |_| size_of::<EntryOut>());
         let end = self.bytes.len() + attr_bytes + size_of::<Dirent>() + name.len();
         let padded = end.next_multiple_of(size_of::<u64>());
@@ -231,7 +248,7 @@ impl Listing {
         }
 
         if self.attr_time.is_some() {
-            self.bytes.extend_from_slice(entry_out(attr, times()).as_bytes());
+            self.bytes.extend_from_slice(entry().as_bytes());
         }
         // A `DT_*` value is a mode's type bits, shifted down.
         let kind = (attr.mode & libc::S_IFMT) >> 12;

@@ -31,6 +31,7 @@ pub enum Operation<'a> {
     Make {
         name: &'a [u8],
         mode: u32,
+        umask: u32,
         device: u32,
         target: Option<&'a [u8]>,
     },
@@ -84,6 +85,7 @@ pub enum Operation<'a> {
         name: &'a [u8],
         value: Option<&'a [u8]>,
         flags: i32,
+        clears_set_group: bool,
     },
     TestLock(abi::LockIn),
     SetLock {
@@ -106,6 +108,17 @@ pub enum Operation<'a> {
 }
 
 impl Operation<'_> {
+    /// Whether the operation changes the file system, or opens a file in order to.
+    pub fn is_change(&self) -> bool {
+        use Operation::*;
+        match self {
+            Open { flags } => flags & libc::O_ACCMODE != libc::O_RDONLY,
+            SetAttr(_) | Make { .. } | Create(..) | CreateNameless(_) | Remove { .. } | Rename { .. } => true,
+            Link { .. } | Write(..) | SetXattr { .. } | Allocate(_) | Copy(_) => true,
+            _ => false,
+        }
+    }
+
     /// What the operation is counted as.
     pub fn kind(&self) -> Kind {
         use Operation::*;
@@ -185,15 +198,17 @@ impl<'a> Arguments<'a> {
             opcode::SYMLINK => Make {
                 name: self.name()?,
                 mode: libc::S_IFLNK | 0o777,
+                umask: 0,
                 device: 0,
                 target: Some(self.name()?),
             },
             opcode::MKNOD => {
-                let abi::MknodIn { mode, device, .. } = self.next()?;
-                Make { name: self.name()?, mode, device, target: None }
+                let abi::MknodIn { mode, device, umask, .. } = self.next()?;
+                Make { name: self.name()?, mode, umask, device, target: None }
             }
             opcode::MKDIR => {
-                Make { mode: libc::S_IFDIR | self.word()?, name: self.name()?, device: 0, target: None }
+                let [mode, umask] = self.next::<[u32; 2]>()?;
+                Make { mode: libc::S_IFDIR | mode, umask, name: self.name()?, device: 0, target: None }
             }
             opcode::CREATE => Create(self.next()?, self.name()?),
             opcode::TMPFILE => CreateNameless(self.next()?),
@@ -225,10 +240,16 @@ impl<'a> Arguments<'a> {
             opcode::GETXATTR => GetXattr { max_bytes: self.word()?, name: self.name()? },
             opcode::LISTXATTR => ListXattrs { max_bytes: self.word()? },
             opcode::SETXATTR => {
-                let [_len, flags] = self.next::<[i32; 2]>()?;
-                SetXattr { name: self.name()?, value: Some(self.0), flags }
+                let [len, flags] = self.next::<[i32; 2]>()?;
+                // A connection whose first server did not agree to SETXATTR_EXT has the name here.
+                let name_bytes = self.0.len().checked_sub(len as usize + 1)?;
+                let is_extended = self.0[..name_bytes].contains(&0);
+                let clears_set_group = is_extended && self.word()? & abi::XATTR_CLEAR_SET_GROUP != 0;
+                SetXattr { name: self.name()?, value: Some(self.0), flags, clears_set_group }
             }
-            opcode::REMOVEXATTR => SetXattr { name: self.name()?, value: None, flags: 0 },
+            opcode::REMOVEXATTR => {
+                SetXattr { name: self.name()?, value: None, flags: 0, clears_set_group: false }
+            }
             opcode::GETLK => TestLock(self.next()?),
             opcode::SETLK | opcode::SETLKW => {
                 SetLock { lock: self.next()?, may_wait: code == opcode::SETLKW }

@@ -30,6 +30,9 @@ impl VolumeHandler {
                 self.drop_former_name(&attr, at).await;
                 Ok(Reply::entry(for_kernel(&attr, self.group), self.times(context, at, &attr)))
             }
+            Err(error) if error.errno() == libc::ENOENT && self.is_snapshots_name(at) => {
+                self.look_up_snapshots(at.name).await
+            }
             // The dots are asked for only to open a file by its handle, and the kernel takes no missing name there.
             Err(error) if error.errno() == libc::ENOENT && !matches!(at.name, b"." | b"..") => {
                 match self.fs.name_time(context, at, None) {

@@ -29,6 +29,9 @@ impl Handler for VolumeHandler {
         | capability::READDIRPLUS_AUTO
         | capability::DIRECT_IO_ALLOW_MMAP
         | capability::EXPORT_SUPPORT
+        | capability::POSIX_ACL
+        | capability::DONT_MASK
+        | capability::SETXATTR_EXT
         | capability::ALLOW_IDMAP;
 
     fn answer_at_once(&self, request: Request) -> Option<Outcome> {
@@ -58,11 +61,15 @@ impl Handler for VolumeHandler {
         let _timer = class.map(|class| pod.meter.begin(class));
 
         let work = async {
+            self.check_access(request)?;
             self.await_turn(request).await?;
             if let Some(bytes) = charge {
                 pod.await_limits(&self.fs, bytes).await;
             }
-            self.perform(request, context, interrupted, &pod).await
+            match self.perform_in_snapshots(request, &pod).await {
+                Some(outcome) => outcome,
+                None => self.perform(self.top.translate(request), context, interrupted, &pod).await,
+            }
         };
         work.await.map_err(|error| self.note_failure(request, &error))
     }
@@ -77,7 +84,7 @@ impl Handler for VolumeHandler {
         let interrupted = Error::from_errno(libc::EINTR);
         let outcome = match request.operation {
             Operation::Write(_, bytes) if context.is_accepted => Ok(Reply::count(bytes.len())),
-            Operation::Write(io, bytes) if io.uses_page_cache() => {
+            Operation::Write(io, bytes) if io.uses_page_cache() && self.fs.check_writable().is_ok() => {
                 context.is_urgent = true;
                 if self.must_clear_set_id(&io) {
                     let fs = self.fs.clone();
@@ -96,7 +103,8 @@ impl VolumeHandler {
     /// Accepts a write straight from the reader's buffer, which saves a copy, unless it has to wait.
     fn write_at_once(&self, request: Request, io: abi::IoIn, bytes: &[u8]) -> Option<Outcome> {
         let syncs_or_appends = io.write_flags() & (libc::O_DSYNC | libc::O_APPEND) != 0;
-        if syncs_or_appends || self.fs.throttle().is_some() || self.must_clear_set_id(&io) {
+        let is_restricted = self.fs.throttle().is_some() || self.fs.check_writable().is_err();
+        if syncs_or_appends || is_restricted || self.must_clear_set_id(&io) {
             return None;
         }
 

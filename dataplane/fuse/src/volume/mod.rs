@@ -8,6 +8,7 @@
 mod accounting;
 mod attributes;
 mod data;
+mod guests;
 mod handler;
 mod listing;
 mod locks;
@@ -15,6 +16,7 @@ mod moved;
 mod open;
 mod operations;
 mod set_id;
+mod snapshots;
 mod xattrs;
 
 use std::sync::Arc;
@@ -22,7 +24,8 @@ use std::sync::Arc;
 use millrace_client::fs::FileSystem;
 use tokio_util::sync::CancellationToken;
 
-use crate::{kernel::server::Server, native::Native, page_cache::PageCache, pods::Pods};
+pub use self::snapshots::Snapshots;
+use crate::{kernel::server::Server, native::Native, page_cache::PageCache, pods::Pods, top::Top};
 
 pub struct VolumeHandler {
     pub fs: Arc<FileSystem>,
@@ -30,6 +33,8 @@ pub struct VolumeHandler {
     pub page_cache: Arc<PageCache>,
     /// The group that every file appears to belong to: the pods' `fsGroup`.
     pub group: Option<u32>,
+    pub top: Top,
+    pub snapshots: Arc<Snapshots>,
     pub pods: Arc<Pods>,
     pub native: Arc<Native>,
     /// Cancelled in a hand-over. Writes that have not been accepted by then are left for the successor.

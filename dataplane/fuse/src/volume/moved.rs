@@ -23,7 +23,8 @@ impl VolumeHandler {
         if !found.is_directory() || matches!(at.name, b"." | b"..") {
             return;
         }
-        let Some((parent, name)) = self.pods.places().elsewhere(found.id.0, at.parent.0) else { return };
+        let here = self.top.in_kernel(at.parent);
+        let Some((parent, name)) = self.pods.places().elsewhere(found.id.0, here.0) else { return };
         let former =
             StaleName { parent: InodeId(parent), name: Name::from(name.into_vec()), is_missing: false };
         let kernel = self.page_cache.clone();

@@ -42,7 +42,7 @@ impl VolumeHandler {
             .create(
                 context,
                 DirectoryName { parent: InodeId(directory), name },
-                NewInode { mode, uid, gid },
+                NewInode { mode, uid, gid, umask: asked.umask },
                 0,
                 None,
             )
@@ -71,7 +71,11 @@ impl VolumeHandler {
         let abi::InHeader { inode: directory, uid, gid, .. } = header;
         let opened = self
             .fs
-            .open_nameless(context, InodeId(directory), NewInode { mode: asked.mode, uid, gid })
+            .open_nameless(
+                context,
+                InodeId(directory),
+                NewInode { mode: asked.mode, uid, gid, umask: asked.umask },
+            )
             .await?;
         // The kernel takes one link off.
         let attr = for_kernel(&Attr { links: 1, ..opened.attr }, self.group);

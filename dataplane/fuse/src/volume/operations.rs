@@ -8,12 +8,13 @@ use millrace_client::{
 };
 use millrace_core::ids::InodeId;
 use millrace_protocol::{
+    acl::ACCESS_XATTR,
     inode::Name,
     metadata::{DirectoryName, NewInode, RenameMode},
 };
 use tokio_util::sync::CancellationToken;
 
-use super::VolumeHandler;
+use super::{VolumeHandler, xattrs};
 use crate::{
     kernel::{
         abi,
@@ -22,9 +23,6 @@ use crate::{
     },
     pods::Pod,
 };
-
-/// Inode numbers are not a fixed stock, but `df -i` needs a figure.
-const FREE_INODES: u64 = 1 << 40;
 
 impl VolumeHandler {
     pub(super) async fn perform(
@@ -41,13 +39,13 @@ impl VolumeHandler {
         match request.operation {
             // Names.
             Lookup(name) => self.lookup(context, DirectoryName { parent: inode, name }).await,
-            Make { name, mode, device, target } => {
+            Make { name, mode, umask, device, target } => {
                 let target = target.map(Name::from);
                 let made = fs
                     .create(
                         context,
                         DirectoryName { parent: inode, name },
-                        NewInode { mode, uid, gid },
+                        NewInode { mode, uid, gid, umask },
                         device,
                         target,
                     )
@@ -81,12 +79,15 @@ impl VolumeHandler {
                 let asked = self.interpret_empty(request.header, asked).await?;
                 self.set_attr(context, inode, asked).await
             }
-            GetXattr { name, max_bytes } => self.get_xattr(inode, name, max_bytes).await,
-            ListXattrs { max_bytes } => self.list_xattrs(request.header, max_bytes).await,
-            SetXattr { name, value, flags } => {
-                self.set_xattr(context, inode, name, value, flags).await.map(done)
+            GetXattr { name, max_bytes } => xattrs::get(fs, inode, name, max_bytes).await,
+            ListXattrs { max_bytes } => xattrs::list(fs, inode, request.header, max_bytes).await,
+            SetXattr { name: ACCESS_XATTR, value, clears_set_group, .. } => {
+                fs.set_access_acl(context, inode, value.map(Name::from), clears_set_group).await.map(done)
             }
-            Statfs => self.statfs().await,
+            SetXattr { name, value, flags, .. } => {
+                self.set_xattr(context, request.header, name, value, flags).await.map(done)
+            }
+            Statfs => self.statfs(inode).await,
 
             // Opening and closing.
             Open { flags } => context.including(self.open(inode, flags)).await,
@@ -124,13 +125,13 @@ impl VolumeHandler {
         }
     }
 
-    async fn statfs(&self) -> Result<Reply> {
-        let space = self.fs.space().await?;
+    pub(super) async fn statfs(&self, inode: InodeId) -> Result<Reply> {
+        let space = self.fs.space_at(inode).await?;
         Ok(Reply::statfs(Space {
             total_bytes: space.total_bytes,
             free_bytes: space.free_bytes,
             used_inodes: space.inodes,
-            free_inodes: FREE_INODES,
+            free_inodes: space.free_inodes,
         }))
     }
 }

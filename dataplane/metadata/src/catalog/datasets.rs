@@ -19,8 +19,8 @@ const CACHE_REPORT_TTL: Duration = Duration::from_secs(20);
 
 impl Catalog {
     pub async fn update_dataset(&self, id: VolumeId, update: DatasetUpdate) -> Result<()> {
-        self.update(&keys::volume(id), Error::NoSuchVolume, |volume: &mut Volume, _| {
-            if !volume.exists() || !volume.spec.is_dataset {
+        self.update_volume(id, |volume| {
+            if !volume.spec.is_dataset {
                 return Err(Error::NoSuchVolume);
             }
             volume.dataset.apply(update.clone())

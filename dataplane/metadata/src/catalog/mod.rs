@@ -26,6 +26,8 @@ mod datasets;
 mod garbage;
 mod map;
 mod purge;
+mod snapshots;
+mod teams;
 mod upgrade;
 
 use std::{collections::BTreeSet, sync::Arc};

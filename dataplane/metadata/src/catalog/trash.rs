@@ -12,7 +12,7 @@ use millrace_core::{clock::unix_seconds, ids::VolumeId, record};
 use millrace_engine::{Batch, MAX_BATCH_WRITES, Value};
 use millrace_protocol::{
     error::{Error, Result},
-    metadata::{ARCHIVER, BUNDLER, COMPACTOR},
+    metadata::gives_way_to_deletion,
     view::PoolView,
     volume::{Label, Trashed, Volume, VolumeInfo, VolumeSpec},
 };
@@ -36,6 +36,12 @@ impl Stored {
         batch.guard(key.clone(), Some(self.value)).put(key, &self.volume);
     }
 
+    fn check_unlocked(&self) -> Result<()> {
+        let Some(until_s) = self.volume.locked_until_s() else { return Ok(()) };
+        let kind = if self.volume.spec.is_dataset { "a revision of the Dataset" } else { "the snapshot" };
+        Err(Error::Locked { what: format!("{kind} {}", self.volume.short_name()), until_s })
+    }
+
     /// Fences its owners and frees its name.
     fn withdraw(&self, batch: &mut Batch) {
         if self.volume.exists() {
@@ -55,13 +61,14 @@ impl Catalog {
         Ok((!volume.deleting).then_some(Stored { volume, value }))
     }
 
-    /// Moves a volume to the trash, unless it is mounted. One that is already there, or has gone, is no error.
+    /// Moves a volume to the trash, unless it is mounted or locked. One that is already there, or has gone, is no error.
     pub async fn trash_volume(&self, id: VolumeId, retention: Duration) -> Result<()> {
         let namespace = keys::namespace(id);
         loop {
             let Some(mut stored) = self.stored(id).await?.filter(|stored| stored.volume.exists()) else {
                 return Ok(());
             };
+            stored.check_unlocked()?;
             let mut batch = Batch::default();
             // Nodes that stage a Dataset have sessions too, and stop once it has gone.
             if !stored.volume.spec.is_dataset {
@@ -69,14 +76,13 @@ impl Catalog {
                 batch.guard(namespace.sequence(0), self.engine.get(&namespace.sequence(0)).await?);
                 let sessions = self.engine.all::<Session>(keys::under(&namespace.sessions())).await?;
                 let mut clients = sessions.into_iter().map(|session| session.client);
-                if let Some(client) =
-                    clients.find(|client| ![ARCHIVER, BUNDLER, COMPACTOR].contains(&&**client))
-                {
+                if let Some(client) = clients.find(|client| !gives_way_to_deletion(client)) {
                     return Err(Error::Mounted(client));
                 }
             }
             stored.withdraw(&mut batch);
             let unix_s = unix_seconds();
+            stored.volume.guests.clear();
             stored.volume.trashed = Some(Trashed { unix_s, until_s: unix_s + retention.as_secs() });
             stored.save(&mut batch);
             if self.engine.commit(batch).await? {
@@ -100,6 +106,7 @@ impl Catalog {
             if !is_due(&stored.volume) {
                 return Err(Error::Conflict("the volume is not in the trash".into()));
             }
+            stored.check_unlocked()?;
             let mut batch = Batch::default();
             stored.withdraw(&mut batch);
             batch.delete(keys::user_of(stored.volume.spec.layout.protection, id));

@@ -8,13 +8,13 @@ use millrace_protocol::{
     division::MAX_PARTS,
     error::{Error, Result},
     inode::{Attr, Time},
-    volume::{Usage, Volume, VolumeInfo, VolumeSpec},
+    volume::{Modification, Usage, Volume, VolumeInfo, VolumeSpec},
 };
 
 use super::{Catalog, flags::Flag};
 use crate::{
     keys,
-    records::{Inode, Totals},
+    records::{Census, Inode, SizeTotals, Totals},
 };
 
 pub const USAGE_MARK_INTERVAL: Duration = Duration::from_secs(8);
@@ -45,6 +45,7 @@ impl Catalog {
             // Open to all, as an emptyDir is: a pod's user is not known when its volume is made.
             let root =
                 Inode::new(Attr::new(InodeId::ROOT, libc::S_IFDIR | 0o777, 0, 0, Time::now()), InodeId::ROOT);
+            let sizes = SizeTotals { census: Census::Done, ..SizeTotals::default() };
             let mut batch = Batch::default();
             batch.guard(keys::LAST_VOLUME.to_vec(), last).guard(keys::volume_name(&spec.name), None);
             batch
@@ -53,7 +54,7 @@ impl Catalog {
                 .put(keys::volume(id), &volume);
             batch.put(
                 keys::namespace(id).totals(),
-                &Totals { usage, last_inode: InodeId::ROOT.0, ..Totals::default() },
+                &Totals { usage, last_inode: InodeId::ROOT.0, sizes, ..Totals::default() },
             );
             batch.put(keys::namespace(id).inode(InodeId::ROOT), &root);
             batch.put(keys::user_of(spec.layout.protection, id), &id);
@@ -62,6 +63,30 @@ impl Catalog {
                 return Ok(VolumeInfo { volume, usage });
             }
         }
+    }
+
+    /// Changes a volume's record, provided that the volume exists.
+    pub(super) async fn update_volume(
+        &self,
+        id: VolumeId,
+        change: impl Fn(&mut Volume) -> Result<()>,
+    ) -> Result<()> {
+        self.update(&keys::volume(id), Error::NoSuchVolume, |volume: &mut Volume, _| {
+            if volume.exists() { change(volume) } else { Err(Error::NoSuchVolume) }
+        })
+        .await
+    }
+
+    /// Changes a volume's limits and tiers. Its owners and its mounts follow within seconds.
+    pub async fn modify_volume(&self, id: VolumeId, modification: Modification) -> Result<()> {
+        self.update_volume(id, |volume| {
+            if volume.spec.is_dataset {
+                return Err(Error::Invalid("a Dataset has no limits or tiers".into()));
+            }
+            modification.apply_to(&mut volume.spec);
+            volume.spec.check()
+        })
+        .await
     }
 
     pub async fn find_volume(&self, name: &str) -> Result<VolumeInfo> {

@@ -43,8 +43,16 @@ use crate::keys::{self, NamespaceKeys, kind, part};
 pub const MAX_DEPTH: usize = 16;
 
 /// The kinds of key that a copy has from its source.
-pub const INHERITED_KINDS: [u8; 6] =
-    [kind::BLOB, kind::LET_GO, kind::INODE, kind::ORPHAN, kind::REFERENCE, kind::UNFINISHED];
+pub const INHERITED_KINDS: [u8; 8] = [
+    kind::BLOB,
+    kind::FOLDER_SIZE,
+    kind::LET_GO,
+    kind::INODE,
+    kind::SIZE_CHANGES,
+    kind::ORPHAN,
+    kind::REFERENCE,
+    kind::UNFINISHED,
+];
 
 /// A volume as it was in one of its eras.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -2,7 +2,9 @@
 
 use millrace_core::ids::InodeId;
 use millrace_protocol::{
+    acl::{ACCESS_XATTR, AclKind, DEFAULT_XATTR},
     error::{Error, Result, errno},
+    folder::FolderXattr,
     inode::{Attr, MAX_FILE_BYTES, MAX_NAME_BYTES, Name},
     metadata::{Changes, MAX_TOUCHED},
     volume::{parse_stripe_count, parse_stripe_size},
@@ -76,11 +78,16 @@ impl Namespace {
     }
 
     pub(super) async fn get_xattr(&mut self, id: InodeId, name: &[u8]) -> Result<ByteBuf> {
+        if let Some(xattr) = FolderXattr::of(name) {
+            return self.get_folder_xattr(id, xattr).await;
+        }
         let inode = self.inode(id).await?;
         let (layout, stripe_count) = self.volume.spec.striped(inode.attr.striping);
         let value = match name {
             STRIPE_COUNT => Some(ByteBuf::from(stripe_count.to_string())),
             STRIPE_SIZE => Some(ByteBuf::from(layout.cell_bytes.to_string())),
+            ACCESS_XATTR => inode.acl(AclKind::Access),
+            DEFAULT_XATTR => inode.acl(AclKind::Default),
             _ if inode.xattrs == 0 => None,
             _ => self.store.get(&self.xattr_key(id, name)).await?,
         };
@@ -88,10 +95,13 @@ impl Namespace {
     }
 
     pub(super) async fn list_xattrs(&mut self, id: InodeId) -> Result<Vec<Name>> {
-        let count = self.inode(id).await?.xattrs;
+        let inode = self.inode(id).await?;
         let prefix = self.keys.xattrs(id);
-        let found = self.store.scan::<ByteBuf>(keys::under(&prefix), count as usize).await?;
-        Ok(found.into_iter().map(|(key, _)| Name::from(&key[prefix.len()..])).collect())
+        let found = self.store.scan::<ByteBuf>(keys::under(&prefix), inode.xattrs as usize).await?;
+        let mut names = Vec::from_iter(found.into_iter().map(|(key, _)| Name::from(&key[prefix.len()..])));
+        names.extend(inode.attr.acls.access.then(|| Name::from(ACCESS_XATTR)));
+        names.extend(inode.attr.acls.default.then(|| Name::from(DEFAULT_XATTR)));
+        Ok(names)
     }
 
     pub(super) async fn set_xattr(
@@ -101,8 +111,13 @@ impl Namespace {
         value: Option<&ByteBuf>,
         must_exist: Option<bool>,
     ) -> Result<()> {
+        if let Some(xattr) = FolderXattr::of(name) {
+            return self.set_folder_quota(id, xattr, value).await;
+        }
         let mut inode = self.inode(id).await?;
         match name {
+            ACCESS_XATTR => inode.set_acl(AclKind::Access, value)?,
+            DEFAULT_XATTR => inode.set_acl(AclKind::Default, value)?,
             STRIPE_COUNT => inode.attr.striping.0 = parse_striping(value, parse_stripe_count)?,
             STRIPE_SIZE => inode.attr.striping.1 = parse_striping(value, parse_stripe_size)?,
             _ if name.starts_with(RESERVED) => return errno(libc::EINVAL),

@@ -208,7 +208,9 @@ impl Namespace {
             MemberSource::Writes(_) => {
                 let usage = self.usage().await?;
                 let added: u64 = member.pieces.iter().map(|piece| piece.extent.len).sum();
-                !exceeds_quota(usage, usage.stored_bytes.saturating_add(added)) && self.check_room().is_ok()
+                !exceeds_quota(usage, usage.stored_bytes.saturating_add(added))
+                    && self.check_room().is_ok()
+                    && self.folders_have_room(&inode, added).await?
             }
             MemberSource::Extents(read) => {
                 placement.size == inode.attr.size

@@ -51,6 +51,7 @@ impl Namespace {
             Ok(_) => {}
         }
         self.holes.keep();
+        self.quotas.keep();
         self.store.keep().await?;
 
         let is_fixed = is_query && self.volume.is_snapshot() && matches!(reply, Ok(_) | Err(Error::Errno(_)));
@@ -166,13 +167,21 @@ impl Namespace {
                 self.update_volume_totals(raise).await?;
                 self.whole_usage().await?.into()
             }
-            Call::Heartbeat { tenure, released } => self.heartbeat(tenure, released).await?.into(),
+            Call::SetQuota(_) if !self.volume.spec.is_dataset => {
+                return Err(Error::Invalid("only a Dataset's quota can fall".into()));
+            }
+            Call::SetQuota(quota_bytes) => {
+                self.update_totals(|totals| totals.usage.quota_bytes = quota_bytes).await?.usage.into()
+            }
+            Call::Heartbeat { tenure, released, audience } => {
+                self.heartbeat(tenure, released, &audience).await?.into()
+            }
             Call::CopyVolume(request) => self.copy_volume(request).await?.into(),
             Call::Divide(request) => self.divide(request).await?.into(),
             Call::Demand(tenure, demand) => {
                 self.sessions.check(tenure)?;
                 let mounts = self.sessions.count();
-                self.shares.allot(self.volume.spec.limits, tenure.session, demand, mounts).into()
+                self.shares.allot(self.volume.spec.limits, tenure.session.0, demand, mounts).into()
             }
             Call::Touch(tenure, inodes) => {
                 self.sessions.check(tenure)?;
@@ -223,6 +232,10 @@ impl Namespace {
             Query::TestLock { inode, lock } => self.test_lock(session, inode, lock).await?.into(),
             Query::Kept(inode) => self.sessions.orphans.keeps(session, inode).then_some(inode).into(),
             Query::Usage => self.whole_usage().await?.into(),
+            Query::QuotasOver(inode) => self.quotas_over(inode).await?.into(),
+            Query::ChangedSince { earlier, from } => {
+                self.catalog.changed_since(&self.volume, earlier, &from).await?.into()
+            }
         })
     }
 }

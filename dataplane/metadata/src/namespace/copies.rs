@@ -102,8 +102,10 @@ impl Namespace {
         let spec = &request.spec;
         let is_same =
             |origin: &Origin| origin.source == self.volume.id && origin.is_snapshot == request.is_snapshot;
+        // The source's limits and tiers, which a snapshot is asked for with, may have changed since.
+        let is_alike = |found: &VolumeInfo| request.is_snapshot || found.volume.spec == *spec;
         match self.catalog.find_volume(&spec.name).await {
-            Ok(found) if found.volume.spec == *spec && found.volume.origin.as_ref().is_some_and(is_same) => {
+            Ok(found) if is_alike(&found) && found.volume.origin.as_ref().is_some_and(is_same) => {
                 Ok(Some(found))
             }
             Ok(_) => Err(Error::Conflict(format!("the name {} is taken", spec.name))),
@@ -185,8 +187,9 @@ impl Namespace {
             unix_s: unix_seconds(),
             paused_ms: began.elapsed().as_millis() as u64,
             fence: None,
+            locked_until_s: 0,
         };
-        let volume = Volume { origin: Some(origin), ..Volume::new(id, request.spec) };
+        let volume = Volume { origin: Some(origin), label: request.label, ..Volume::new(id, request.spec) };
         let usage = Usage { quota_bytes: request.quota_bytes.or(totals.usage.quota_bytes), ..totals.usage };
 
         let name = keys::volume_name(&volume.spec.name);

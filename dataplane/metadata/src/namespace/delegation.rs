@@ -124,7 +124,7 @@ impl Delegation {
         let is_over = self.is_recalled || self.held.is_none();
         let due = self.watcher.take_if(|watcher| is_over || watcher.since.elapsed() > LONGEST_WAIT);
         if let Some(Watcher { caller, .. }) = due {
-            let _ = caller.send(Ok(Reply::DelegationRecalled(is_over)).into());
+            let _ = caller.send(Ok(Reply::Whether(is_over)).into());
         }
     }
 
@@ -137,7 +137,7 @@ impl Delegation {
         self.held.is_some_and(|held| held.session != session)
     }
 
-    fn recall(&mut self) {
+    pub(super) fn recall(&mut self) {
         if self.held.is_some() && !self.is_recalled {
             self.is_recalled = true;
             self.overdue_at = Some(Instant::now() + OVERDUE);
@@ -171,7 +171,9 @@ impl Namespace {
         self.tend_delegation().await?;
         let is_patient = match call {
             // The kubelet asks every mount for its usage, however idle its pods are.
-            Call::Query(_, Query::Usage) | Call::Mutate(_, _, Mutation::Barrier) => return Ok(true),
+            Call::Query(_, Query::Usage | Query::QuotasOver(_)) | Call::Mutate(_, _, Mutation::Barrier) => {
+                return Ok(true);
+            }
             Call::Query(tenure, _) | Call::QueryWithGrant { tenure, .. } | Call::Mutate(tenure, ..) => {
                 // A session that has ended goes ahead, to be refused.
                 if !self.delegation.excludes(tenure.session) || self.sessions.check(*tenure).is_err() {
@@ -223,7 +225,7 @@ impl Namespace {
                 self.delegation.watcher = Some(Watcher { caller, since: Instant::now() });
             }
             checked => {
-                let _ = caller.send(checked.map(|()| Reply::DelegationRecalled(true)).into());
+                let _ = caller.send(checked.map(|()| Reply::Whether(true)).into());
             }
         }
     }
@@ -246,8 +248,10 @@ impl Namespace {
         step: &DelegationStep,
     ) -> Result<Option<Delegated>> {
         let session = tenure.session;
+        // A holder could not tell whether a change fits a folder's quota.
+        let has_quotas = self.totals().await?.sizes.quotas > 0;
         let held = match (step, self.delegation.held_by(session)) {
-            (&DelegationStep::Take { applied }, None) if self.make_exclusive(tenure) => {
+            (&DelegationStep::Take { applied }, None) if !has_quotas && self.make_exclusive(tenure) => {
                 Held { session, applied }
             }
             (_, None) => return Ok(None),

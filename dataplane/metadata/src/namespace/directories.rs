@@ -100,6 +100,7 @@ impl Namespace {
             child.parent = Some(parent);
         }
         child.attr.changed = self.now;
+        self.count_name(child, parent).await?;
         self.save(child);
 
         let entry = Entry { name: ByteBuf::from(name), inode: child.attr.id, format: child.attr.format() };
@@ -111,12 +112,13 @@ impl Namespace {
         Ok(())
     }
 
-    /// Takes the name from `child`, and saves the directory.
+    /// Takes the name from `child`, and saves the directory. The caller saves the child.
     async fn detach(
         &mut self,
         DirectoryName { parent, name }: DirectoryName<'_>,
-        child: &Inode,
+        child: &mut Inode,
     ) -> Result<()> {
+        self.uncount_name(child, parent).await?;
         let mut directory = self.directory(parent).await?;
         if self.store.territory.division.is_wide(parent) {
             self.note_wide_change(parent, &child.attr, -1).await?;
@@ -189,30 +191,29 @@ impl Namespace {
     ) -> Result<Attr> {
         let size = initial_size(new.mode, target.as_deref().map(Vec::as_slice)).map_err(Error::Errno)?;
         self.check_free(at).await?;
-        let attr = Attr { device, size, ..self.new_attr(at.parent, new).await? };
-        let mut inode = Inode { target, ..Inode::new(attr, at.parent) };
+        let mut inode = Inode { target, ..self.new_inode(at.parent, new).await? };
+        inode.attr.device = device;
+        inode.attr.size = size;
+        if inode.attr.is_directory() {
+            self.check_depth(at.parent).await?;
+        }
         self.attach(at, &mut inode).await?;
+        self.check_folder_quotas().await?;
         Ok(inode.attr)
     }
 
-    pub(super) async fn create_nameless(
-        &mut self,
-        parent: InodeId,
-        permissions: u32,
-        uid: u32,
-        gid: u32,
-    ) -> Result<Attr> {
+    pub(super) async fn create_nameless(&mut self, parent: InodeId, new: NewInode) -> Result<Attr> {
         self.check_room()?;
-        let mode = libc::S_IFREG | (permissions & 0o7777);
-        let attr = Attr { links: 0, ..self.new_attr(parent, NewInode { mode, uid, gid }).await? };
-        self.save(&Inode::new(attr, parent));
-        self.add_orphan(attr.id);
-        Ok(attr)
+        let mut inode = self.new_inode(parent, new.as_file()).await?;
+        inode.attr.links = 0;
+        self.save(&inode);
+        self.add_orphan(inode.attr.id);
+        Ok(inode.attr)
     }
 
     /// Numbers a new inode, and gives it what it inherits from its directory.
-    async fn new_attr(&mut self, parent: InodeId, new: NewInode) -> Result<Attr> {
-        let directory = self.directory(parent).await?.attr;
+    async fn new_inode(&mut self, parent: InodeId, new: NewInode) -> Result<Inode> {
+        let directory = self.directory(parent).await?;
         let totals = self
             .update_totals(|totals| {
                 totals.last_inode += 1;
@@ -222,7 +223,10 @@ impl Namespace {
         let Territory { division, part } = &self.store.territory;
         let id = division.number(*part, totals.last_inode, new.mode & libc::S_IFMT == libc::S_IFDIR);
         self.store.note_unused(&self.keys.of(id));
-        Ok(directory.new_child(id, new, self.now))
+
+        let mut inode = Inode::new(directory.attr.new_child(id, new, self.now), parent);
+        inode.inherit_acls(&directory);
+        Ok(inode)
     }
 
     /// Gives a file another name. A file with none can get one while it is kept for the session, since only the
@@ -245,6 +249,7 @@ impl Namespace {
 
         self.check_free(at).await?;
         self.attach(at, &mut inode).await?;
+        self.check_folder_quotas().await?;
         if inode.attr.links == 1 {
             self.store.delete(self.keys.orphan(id));
             self.sessions.orphans.remove(id);
@@ -260,8 +265,8 @@ impl Namespace {
     }
 
     pub(super) async fn remove(&mut self, at: DirectoryName<'_>, as_directory: bool) -> Result<()> {
-        let inode = self.removable(at, as_directory).await?;
-        self.detach(at, &inode).await?;
+        let mut inode = self.removable(at, as_directory).await?;
+        self.detach(at, &mut inode).await?;
         self.unlinked(inode).await
     }
 
@@ -301,16 +306,22 @@ impl Namespace {
         let Some(Renaming { mut moved, other }) = self.check_rename(from, to, mode).await? else {
             return Ok(());
         };
-        self.detach(from, &moved).await?;
-        let Some(mut other) = other else { return self.attach(to, &mut moved).await };
+        self.move_contents(&moved, from.parent, to.parent).await?;
+        self.detach(from, &mut moved).await?;
+        let Some(mut other) = other else {
+            self.attach(to, &mut moved).await?;
+            return self.check_folder_quotas().await;
+        };
 
-        self.detach(to, &other).await?;
+        self.detach(to, &mut other).await?;
         self.attach(to, &mut moved).await?;
         if mode == RenameMode::Exchange {
-            self.attach(from, &mut other).await
-        } else {
-            self.unlinked(other).await
+            self.move_contents(&other, to.parent, from.parent).await?;
+            self.attach(from, &mut other).await?;
+            return self.check_folder_quotas().await;
         }
+        self.check_folder_quotas().await?;
+        self.unlinked(other).await
     }
 
     /// Refuses to move a directory into itself. Each kernel checks this too, but only the owner sees the renames of

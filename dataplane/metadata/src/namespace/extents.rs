@@ -210,7 +210,7 @@ impl Namespace {
             added += extent.len;
         }
         inode.attr.stored_bytes += added;
-        self.update_totals(|totals| totals.usage.stored_bytes += added).await?;
+        self.account_bytes(inode, added as i64).await?;
 
         inode.pending = replacements;
         self.step(inode).await?;
@@ -278,7 +278,7 @@ impl Namespace {
             self.note_for_compaction(inode);
         }
         self.save(inode);
-        self.update_totals(|totals| totals.usage.stored_bytes -= freed).await?;
+        self.account_bytes(inode, -(freed as i64)).await?;
         Ok(())
     }
 

@@ -71,6 +71,9 @@ impl Namespace {
         if grew && (exceeds_quota(usage, stored_bytes) || self.check_room().is_err()) {
             return Ok(Room::Lacking);
         }
+        if grew && self.has_outgrown_a_quota(unfreed).await? {
+            return Ok(Room::Lacking);
+        }
         Ok(Room::Enough)
     }
 
@@ -83,7 +86,8 @@ impl Namespace {
 
         let usage = self.usage().await?;
         let needed = len.saturating_sub(inode.attr.stored_bytes);
-        if !punch && needed > 0 && exceeds_quota(usage, usage.stored_bytes.saturating_add(needed)) {
+        let exceeds_volumes = exceeds_quota(usage, usage.stored_bytes.saturating_add(needed));
+        if !punch && needed > 0 && (exceeds_volumes || !self.folders_have_room(&inode, needed).await?) {
             return errno(libc::ENOSPC);
         }
 

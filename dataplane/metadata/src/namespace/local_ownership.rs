@@ -90,8 +90,8 @@ impl Namespace {
         }
 
         let added = stored_bytes.saturating_sub(inode.attr.stored_bytes);
-        let usage = self.update_totals(|totals| totals.usage.stored_bytes += added).await?.usage;
-        if added > 0 && exceeds_quota(usage, usage.stored_bytes) {
+        let usage = self.account_bytes(inode, added as i64).await?;
+        if added > 0 && (exceeds_quota(usage, usage.stored_bytes) || self.has_outgrown_a_quota(0).await?) {
             return errno(libc::ENOSPC);
         }
 
@@ -111,7 +111,7 @@ impl Namespace {
         let freed = inode.tiering.reserved_bytes.min(most);
         inode.tiering.reserved_bytes -= freed;
         inode.attr.stored_bytes -= freed;
-        self.update_totals(|totals| totals.usage.stored_bytes -= freed).await?;
+        self.account_bytes(inode, -(freed as i64)).await?;
         Ok(())
     }
 

@@ -7,10 +7,11 @@
 //! |---|---|
 //! | `calls`, `mutations` | The way in: choosing a call's operation, and applying a mutation once. |
 //! | `directories`, `name_index`, `orphans` | Creating files, folders and symlinks; linking, renaming, removing and listing. |
-//! | `attributes`, `locks` | Modes, times, extended attributes and locks. |
+//! | `attributes`, `acls`, `locks` | Modes, times, extended attributes, ACLs and locks. |
+//! | `folder_sizes`, `folder_quotas`, `folder_census` | How much is beneath each folder, and how much may be. |
 //! | `commits`, `bundles`, `refusal`, `files` | Changing a file's bytes, and the quota. |
 //! | `extents`, `holes`, `history` | A file's map, and who lately changed it. |
-//! | `sessions`, `releases`, `rate_shares`, `local_ownership` | What each client has. |
+//! | `sessions`, `releases`, `terms`, `local_ownership` | What each client has. |
 //! | `cache_grants`, `cache_term`, `grantable`, `recalls`, `readers` | Keeping clients' caches right. |
 //! | `delegation`, `change_log` | Letting one mount of a relaxed volume make its changes first, and send them later. |
 //! | `copies`, `borrowing` | Snapshots, clones, and Datasets that share a volume's blobs. |
@@ -29,6 +30,7 @@ pub mod parts;
 pub mod territory;
 pub mod transaction;
 
+mod acls;
 mod attributes;
 mod borrowing;
 mod bundles;
@@ -41,6 +43,9 @@ mod delegation;
 mod directories;
 mod extents;
 mod files;
+mod folder_census;
+mod folder_quotas;
+mod folder_sizes;
 mod grantable;
 mod history;
 mod holes;
@@ -51,12 +56,12 @@ mod mutations;
 mod name_index;
 mod neighbours;
 mod orphans;
-mod rate_shares;
 mod readers;
 mod recalls;
 mod refusal;
 mod releases;
 mod sessions;
+mod terms;
 mod wide;
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
@@ -78,13 +83,14 @@ use tokio::time::Instant;
 pub use self::neighbours::Scan;
 use self::{
     bundles::LatelyNoted, cache_grants::CacheGrants, copies::Copies, delegation::Delegation,
-    grantable::Effects, history::History, holes::ProvenHoles, locks::Closing, name_index::Indexing,
-    rate_shares::RateShares, readers::Readers, sessions::Sessions, territory::Territory,
-    transaction::Transaction,
+    folder_quotas::Quotas, folder_sizes::FolderSizes, grantable::Effects, history::History,
+    holes::ProvenHoles, locks::Closing, name_index::Indexing, readers::Readers, sessions::Sessions,
+    terms::KnownTeams, territory::Territory, transaction::Transaction,
 };
 use crate::{
     catalog::{Catalog, volumes::USAGE_MARK_INTERVAL},
     keys,
+    rate_shares::RateShares,
     records::{Inode, Totals},
 };
 
@@ -101,6 +107,9 @@ pub struct Namespace {
     map: PoolMap,
     sessions: Sessions,
     shares: RateShares,
+    teams: KnownTeams,
+    sizes: FolderSizes,
+    quotas: Quotas,
     copies: Copies,
     grants: Arc<Mutex<CacheGrants>>,
     pub delegation: Delegation,
@@ -163,6 +172,9 @@ impl Namespace {
             sessions,
             delegation,
             shares: RateShares::default(),
+            teams: KnownTeams::default(),
+            sizes: FolderSizes::new(),
+            quotas: Quotas::default(),
             copies: Copies::default(),
             grants,
             has_unfinished: true,
@@ -186,7 +198,8 @@ impl Namespace {
 
         let is_collecting = self.let_go_due <= Instant::now() && self.collect_let_go().await?;
         let is_reaping = self.reap_orphans().await?;
-        Ok(self.advance_unfinished().await? || is_reaping || is_collecting)
+        let is_settling = self.settle_sizes().await?;
+        Ok(self.advance_unfinished().await? || is_reaping || is_collecting || is_settling)
     }
 
     pub fn pool(&self) -> PoolId {
@@ -208,6 +221,7 @@ impl Namespace {
     /// Forgets the operation in hand.
     fn roll_back(&mut self) {
         self.holes.roll_back();
+        self.quotas.roll_back();
         self.usage_marked.take_if(|marked| *marked >= self.last_call);
         self.store.roll_back();
     }
@@ -223,6 +237,7 @@ impl Namespace {
 
     fn save(&mut self, inode: &Inode) {
         self.store.put(self.keys.inode(inode.attr.id), inode);
+        self.sizes.forget(inode.attr.id);
         self.note_changed(inode.attr.id);
     }
 

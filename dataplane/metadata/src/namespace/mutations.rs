@@ -7,7 +7,7 @@ use millrace_core::ids::SessionId;
 use millrace_protocol::{
     error::{Error, Result, errno},
     inode::Time,
-    metadata::{Allocation, DirectoryName, Mutation, NewInode, Piece, Reply, SLOTS, Tenure, Ticket},
+    metadata::{Allocation, DirectoryName, Mutation, Piece, Reply, SLOTS, Tenure, Ticket},
 };
 
 use super::{
@@ -40,6 +40,7 @@ impl Namespace {
 
         self.now = ticket.time.unwrap_or_else(Time::now);
         self.edited = None;
+        self.quotas.keep();
         self.effects = Some(Effects::default());
         let reply = match self.mutate(tenure, &mutation).await {
             Ok(reply) => {
@@ -118,14 +119,12 @@ impl Namespace {
                 return self.commit_bundle(tenure, bundle).await.map(Reply::from);
             }
             _ if self.volume.is_snapshot() && mutation.changes_files() => errno(libc::EROFS),
-            Mutation::Create { parent, ref name, mode, uid, gid, device, ref target } => {
-                let new = NewInode { mode, uid, gid };
-                self.create(DirectoryName { parent, name }, new, device, target.clone())
-                    .await
-                    .map(Reply::from)
-            }
-            Mutation::CreateNameless { parent, permissions, uid, gid } => {
-                self.create_nameless(parent, permissions, uid, gid).await.map(Reply::from)
+            Mutation::Create { parent, ref name, new, device, ref target } => self
+                .create(DirectoryName { parent, name }, new, device, target.clone())
+                .await
+                .map(Reply::from),
+            Mutation::CreateNameless { parent, new } => {
+                self.create_nameless(parent, new).await.map(Reply::from)
             }
             Mutation::Link { inode, parent, ref name } => {
                 self.link(session, inode, DirectoryName { parent, name }).await.map(Reply::from)
@@ -153,6 +152,10 @@ impl Namespace {
             Mutation::SetXattr { inode, ref name, ref value, must_exist } => {
                 self.set_xattr(inode, name, value.as_ref(), must_exist).await.map(Reply::from)
             }
+            Mutation::SetAccessAcl { inode, ref value, clears_set_group } => {
+                self.set_access_acl(inode, value.as_ref(), clears_set_group).await.map(Reply::from)
+            }
+            Mutation::CountFolders => self.count_folders().await.map(Reply::from),
             Mutation::SetLock { inode, lock, pages, is_closing } => {
                 self.set_lock(session, inode, lock, pages, is_closing).await.map(Reply::from)
             }

@@ -44,7 +44,11 @@ impl Namespace {
         self.store.delete(self.keys.locks(id));
         self.store.delete(self.keys.inode(id));
         self.note_changed(id);
-        self.update_totals(|totals| totals.usage.inodes -= 1).await?;
+        self.update_totals(|totals| {
+            totals.usage.inodes -= 1;
+            totals.sizes.quotas -= i64::from(inode.rules.quota.exists());
+        })
+        .await?;
         Ok(())
     }
 

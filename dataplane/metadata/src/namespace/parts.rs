@@ -6,7 +6,7 @@
 //! | Needs | Calls |
 //! |---|---|
 //! | The parts of its names and inodes | A link, a removal, a rename, a copy of a range. |
-//! | Every part | Starting or ending a session. Changing a wide folder's inode. Moving a folder to another folder, which could make a loop. A write that the part's share of the quota cannot cover. Copying, expanding or dividing the volume. |
+//! | Every part | Starting or ending a session. Changing a wide folder's inode. Moving a folder to another folder, which could make a loop. Setting a folder's quota. A write that the part's share of the quota cannot cover. Copying, expanding or dividing the volume. |
 
 use std::{collections::BTreeSet, time::Duration};
 
@@ -18,6 +18,7 @@ use millrace_engine::{Key, decode};
 use millrace_protocol::{
     division::{Division, MAX_PARTS, MAX_WIDE_FOLDERS, Redivision},
     error::{Error, Result},
+    folder::FolderXattr,
     metadata::{Call, DirectoryName, MemberSource, Mutation, OwnershipStep, Piece, Query},
     volume::{Durability, Usage, Volume},
 };
@@ -27,7 +28,7 @@ use super::{Namespace, exceeds_quota};
 use crate::{
     keys::{self, kind},
     membership::MembershipId,
-    records::{OwnerRecord, PART_ZERO, Session, Totals},
+    records::{OwnerRecord, PART_ZERO, Session, SizeTotals, Totals},
 };
 
 const LET_GO_INTERVAL: Duration = Duration::from_secs(2);
@@ -56,7 +57,8 @@ fn total_len(pieces: &[Piece]) -> u64 {
 /// A part's totals when it has added nothing.
 fn empty_part(volume: &Totals) -> Totals {
     let usage = Usage { quota_bytes: None, stored_bytes: PART_ZERO, inodes: PART_ZERO };
-    Totals { usage, last_inode: volume.last_inode, ..Totals::default() }
+    let sizes = SizeTotals { next_key: volume.sizes.next_key, ..SizeTotals::default() };
+    Totals { usage, last_inode: volume.last_inode, sizes, ..Totals::default() }
 }
 
 /// Shares out what is left of the quota: evenly, or all to one part.
@@ -131,7 +133,13 @@ impl Namespace {
                 }
                 changed.extend(entries.iter().map(|entry| entry.inode));
             }
-            Mutation::SetAttr(inode, _) | Mutation::SetXattr { inode, .. } => changed.push(inode),
+            Mutation::SetXattr { ref name, .. } if FolderXattr::of(name).is_some() => {
+                return Ok(Needs::Everything);
+            }
+            Mutation::CountFolders => return Ok(Needs::Everything),
+            Mutation::SetAttr(inode, _)
+            | Mutation::SetXattr { inode, .. }
+            | Mutation::SetAccessAcl { inode, .. } => changed.push(inode),
             Mutation::Commit(ref commit) if commit.replaces.is_none() && commit.ownership.is_none() => {
                 growth = total_len(&commit.pieces);
             }
@@ -336,7 +344,10 @@ impl Namespace {
                 .and_then(<[u8]>::first_chunk)
                 .map(|bytes| u64::from_be_bytes(*bytes));
             match (keys::namespace_kind(&key), number) {
-                (Some(kind::INODE), Some(inode)) => self.holes.forget(InodeId(inode)),
+                (Some(kind::INODE), Some(inode)) => {
+                    self.holes.forget(InodeId(inode));
+                    self.sizes.forget(InodeId(inode));
+                }
                 (Some(kind::UNFINISHED), _) => self.has_unfinished = true,
                 (Some(kind::ORPHAN), Some(inode)) if !self.store.territory.is_home(InodeId(inode)) => {}
                 (Some(kind::ORPHAN | kind::SESSION), Some(number)) => lists.push((key, number)),

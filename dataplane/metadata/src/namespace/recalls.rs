@@ -105,9 +105,11 @@ impl Namespace {
             | Mutation::Copy { inode, .. }
             | Mutation::Borrow { inode, .. }
             | Mutation::Own(inode, _)
+            | Mutation::SetAccessAcl { inode, .. }
             | Mutation::SetXattr { inode, .. } => vec![inode.into()],
             // No other client can use a grant while the volume is delegated.
             Mutation::Delegation(_)
+            | Mutation::CountFolders
             | Mutation::CreateNameless { .. }
             | Mutation::SetLock { .. }
             | Mutation::DropLocks { .. }

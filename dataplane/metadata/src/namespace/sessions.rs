@@ -16,7 +16,8 @@ use millrace_core::ids::{InodeId, SessionId, WriterId};
 use millrace_engine::Key;
 use millrace_protocol::{
     error::{Error, Result},
-    metadata::{Opened, SLOTS, Tenure},
+    metadata::{Beat, Opened, SLOTS, Tenure},
+    teams::Audience,
 };
 use tokio::time::Instant;
 
@@ -179,11 +180,17 @@ impl Namespace {
         Ok(Tenure { session, writer: WriterId(number) })
     }
 
-    /// Keeps a session alive, and returns the orphans that it has yet to release.
-    pub(super) async fn heartbeat(&mut self, tenure: Tenure, released: Vec<InodeId>) -> Result<Vec<InodeId>> {
+    /// Keeps a session alive.
+    pub(super) async fn heartbeat(
+        &mut self,
+        tenure: Tenure,
+        released: Vec<InodeId>,
+        audience: &Audience,
+    ) -> Result<Beat> {
         self.sessions.check(tenure)?;
         self.check_still_owner().await?;
-        Ok(self.sessions.orphans.exchange(tenure.session, &released))
+        let terms = self.terms(audience)?;
+        Ok(Beat { nameless: self.sessions.orphans.exchange(tenure.session, &released), terms })
     }
 
     /// Every part writes them.

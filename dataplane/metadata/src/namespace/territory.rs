@@ -69,6 +69,8 @@ impl Territory {
         match (keys::namespace_kind(key), key.get(AFTER_INODE)) {
             (Some(kind::INODE), Some(&part::NAME)) | (Some(kind::LET_GO) | None, _) => Keeper::Nobody,
             _ if !self.is_split() => Keeper::Own,
+            (Some(kind::SIZE_CHANGES), _) => Keeper::Nobody,
+            (Some(kind::FOLDER_SIZE), _) => self.of_part(0),
             (Some(kind::INODE), which) => {
                 match (inode.filter(|id| self.division.is_wide(InodeId(*id))), which) {
                     (Some(_), Some(&part::INODE)) => Keeper::Own,

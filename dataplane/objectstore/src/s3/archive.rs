@@ -18,7 +18,7 @@ use crate::{Error, Result, error::with_causes};
 const FOLDER: &str = "millrace-v1/";
 
 /// An [`ArchiveStore`] beneath a bucket's prefix.
-pub struct S3Archive(Objects);
+pub struct S3Archive(pub(super) Objects);
 
 impl S3Archive {
     pub fn new(settings: Settings) -> Result<Self> {
@@ -40,7 +40,7 @@ impl S3Archive {
 }
 
 /// Only the server's word that an object is missing or short becomes `NotFound`. A missing bucket does not.
-fn io_error(error: Error) -> io::Error {
+pub(super) fn io_error(error: Error) -> io::Error {
     match error {
         Error::ObjectChanged => io::Error::new(
             io::ErrorKind::NotFound,

@@ -28,7 +28,7 @@ use object_store::{
     },
     path::Path,
 };
-use percent_encoding::percent_decode_str;
+use percent_encoding::{NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 use reqwest::Url;
 use rusty_s3::Credentials;
 
@@ -64,6 +64,20 @@ impl Objects {
             .build()
             .map_err(|error| Error::NoClient { cause: with_causes(error) })?;
         Ok(Self { bucket, store })
+    }
+
+    /// Sends a request that the library has no call for, or not with these headers.
+    pub async fn request(
+        &self,
+        head: http::request::Builder,
+        path: &str,
+        query: &str,
+        body: Bytes,
+    ) -> anyhow::Result<Bytes> {
+        let path = utf8_percent_encode(escaped(path).as_ref(), NON_ALPHANUMERIC).to_string();
+        let request = head.uri(format!("{PLACEHOLDER}/{path}{query}")).body(body.into())?;
+        let response = Sender(self.bucket.clone()).call(request).await?;
+        Ok(response.into_body().bytes().await?)
     }
 
     /// The bucket's own error, if the library is passing one on. Otherwise the library could not read the answer.

@@ -6,6 +6,7 @@ mod client;
 mod credentials;
 mod leftovers;
 mod upload;
+mod vault;
 pub mod wording;
 
 pub use self::{
@@ -13,4 +14,5 @@ pub use self::{
     bucket::{Bucket, ListedObject, Page, Settings},
     credentials::WebIdentity,
     upload::{File, Uploaded, Uploader},
+    vault::Vault,
 };

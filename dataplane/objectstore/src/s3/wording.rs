@@ -52,6 +52,13 @@ pub(super) const EXPORT: Wording = Wording {
     cold_object: "restore the object from its archive",
 };
 
+pub(super) const BACKUP: Wording = Wording {
+    endpoint: "AWS_ENDPOINT_URL, or in Kubernetes spec.bucket.endpoint",
+    region: "AWS_REGION, or in Kubernetes spec.bucket.region",
+    ca_bundle: "AWS_CA_BUNDLE, or in Kubernetes the Secret's ca.crt",
+    ..EXPORT
+};
+
 pub(super) const ARCHIVE: Wording = Wording {
     url: "the archive's url",
     endpoint: "the archive's endpoint",

@@ -12,12 +12,13 @@ use serde::{Deserialize, Serialize};
 pub use self::update::DatasetUpdate;
 
 pub const MAX_CLAIMS: usize = 128;
+pub const MAX_LOCKED_REVISIONS: usize = 256;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct DatasetState {
     /// Newest first. Each is whole and verified.
     pub revisions: Vec<Revision>,
-    /// How many to keep besides the newest, and besides those that are spared or that a claim names.
+    /// How many to keep besides the newest, and besides those that are spared or locked, or that a claim names.
     pub history: u8,
     /// The name of the import that has been asked for. No other can publish, and it can only once.
     pub requested: Option<String>,
@@ -50,6 +51,9 @@ pub struct Steps {
     /// How many files the listing that is under way has found, before `spec.include` and `spec.exclude`.
     pub found_files: u64,
     pub clearance: Option<Clearance>,
+    /// The quota that the import waits for, in a volume that has one.
+    #[serde(default)]
+    pub wanted_bytes: Option<u64>,
 }
 
 /// How the import of a claim learns, once it has read everything, that no pod or Job is still writing to the claim.
@@ -82,6 +86,9 @@ pub struct Revision {
     pub bytes: u64,
     /// Keys that were left out because they cannot be files.
     pub skipped: u64,
+    /// Until when it cannot be removed, in seconds since the Unix epoch.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub locked_until_s: u64,
 }
 
 impl Revision {
@@ -146,6 +153,18 @@ pub struct Policy {
     pub pinned: bool,
     pub priority: i32,
     pub bytes_per_second: Option<u64>,
+    #[serde(default, skip_serializing_if = "millrace_core::record::is_default")]
+    pub standing: Standing,
+}
+
+/// How a claim's staged copies stand against those of other teams.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Standing {
+    pub team: String,
+    /// It takes room from another team's warm copies only if they have less of this.
+    pub precedence: i32,
+    /// The most of each node's cache that all of the team's claims may have.
+    pub cache_bytes: Option<u64>,
 }
 
 pub fn node_key(node: &str) -> u64 {

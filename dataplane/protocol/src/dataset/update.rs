@@ -1,13 +1,16 @@
 //! The changes to a Dataset's state, and how each applies.
 //!
 //! Every update is safe to repeat. A directory that a revision has had is always either kept or retired, and a
-//! revision that a claim names is never retired. An importer's updates come from a tenant's Job, so each is checked
+//! revision that is locked, or that a claim names, is never retired. An importer's updates come from a tenant's Job, so each is checked
 //! and bounded.
 
 use millrace_core::{clock::unix_seconds, ids::VolumeId};
 use serde::{Deserialize, Serialize};
 
-use super::{Claim, Clearance, DatasetState, MAX_CLAIMS, Policy, Progress, Proof, Revision, Steps, is_word};
+use super::{
+    Claim, Clearance, DatasetState, MAX_CLAIMS, MAX_LOCKED_REVISIONS, Policy, Progress, Proof, Revision,
+    Steps, is_word,
+};
 use crate::error::{Error, Result};
 
 /// Bounds the record, which a tenant's Job can add to.
@@ -54,7 +57,21 @@ pub enum DatasetUpdate {
         run: String,
         question: u64,
     },
+    /// Asks for the volume's quota to be raised to this.
+    AskRoom {
+        run: String,
+        bytes: u64,
+    },
+    /// Retires the import's directory, with all that it has copied.
+    Abandon {
+        run: String,
+    },
     GiveClearance(u64),
+    /// Keeps a revision until this time, unless it is locked for longer already.
+    Lock {
+        digest: String,
+        until_s: u64,
+    },
     WantProof(bool),
     History(u8),
     Lender(Option<VolumeId>),
@@ -73,7 +90,7 @@ pub enum DatasetUpdate {
         claim: String,
         spared_until_s: Option<u64>,
     },
-    /// Stops sparing the revisions whose time is up.
+    /// Stops sparing, and unlocks, the revisions whose time is up.
     Lapse {
         now_s: u64,
     },
@@ -91,6 +108,8 @@ impl DatasetUpdate {
                 | Self::Started { .. }
                 | Self::Listed { .. }
                 | Self::AskClearance { .. }
+                | Self::AskRoom { .. }
+                | Self::Abandon { .. }
                 | Self::Progress { .. }
                 | Self::Failed { .. }
                 | Self::Imported { .. }
@@ -108,6 +127,8 @@ impl DatasetState {
             | Started { run, .. }
             | Listed { run, .. }
             | AskClearance { run, .. }
+            | AskRoom { run, .. }
+            | Abandon { run }
             | Progress { run, .. }
             | Failed { run, .. }
             | Imported { run, .. }
@@ -152,6 +173,16 @@ impl DatasetState {
                 }
             }
             AskClearance { question, .. } => self.steps.clearance = Some(Clearance::Asked(question)),
+            AskRoom { bytes, .. } => self.steps.wanted_bytes = Some(bytes),
+            Abandon { .. } => {
+                if self.retired.len() < MAX_RETIRED
+                    && let Some(directory) = self.importing.take()
+                {
+                    self.retire(directory);
+                    self.progress = None;
+                }
+            }
+            Lock { digest, until_s } => self.lock(&digest, until_s)?,
             GiveClearance(question) => {
                 if self.steps.clearance == Some(Clearance::Asked(question)) {
                     self.steps.clearance = Some(Clearance::Given(question));
@@ -191,7 +222,15 @@ impl DatasetState {
                 }
                 self.claims.retain(|known| known.name != claim);
             }
-            Lapse { now_s } => self.spared.retain(|_, until_s| *until_s > now_s),
+            Lapse { now_s } => {
+                self.spared.retain(|_, until_s| *until_s > now_s);
+                // The caller's clock has no say over a lock.
+                for revision in &mut self.revisions {
+                    if revision.locked_until_s <= unix_seconds() {
+                        revision.locked_until_s = 0;
+                    }
+                }
+            }
             Removed { directory } => self.retired.retain(|name| *name != directory),
         }
         self.prune();
@@ -207,6 +246,19 @@ impl DatasetState {
         for claim in std::mem::take(&mut self.claims) {
             self.spare(&claim, until_s);
         }
+    }
+
+    fn lock(&mut self, digest: &str, until_s: u64) -> Result<()> {
+        let locked = self.revisions.iter().filter(|revision| revision.locked_until_s > 0).count();
+        let revision = self.revisions.iter_mut().find(|revision| revision.digest == digest);
+        let revision = revision.ok_or_else(|| Error::Conflict("that revision is no longer kept".into()))?;
+        if revision.locked_until_s == 0 && locked >= MAX_LOCKED_REVISIONS {
+            return Err(Error::Invalid(format!(
+                "a Dataset can have {MAX_LOCKED_REVISIONS} locked revisions"
+            )));
+        }
+        revision.locked_until_s = revision.locked_until_s.max(until_s);
+        Ok(())
     }
 
     fn spare(&mut self, claim: &Claim, until_s: u64) {
@@ -230,16 +282,16 @@ impl DatasetState {
         {
             return Err(Error::Conflict("the revision is not the one that is being imported".into()));
         }
-        if let Some(at) = known {
-            self.revisions.remove(at);
-        }
-        self.revisions.insert(0, revision);
+        // An import neither lifts a lock nor sets one.
+        let locked_until_s = known.map_or(0, |at| self.revisions.remove(at).locked_until_s);
+        self.revisions.insert(0, Revision { locked_until_s, ..revision });
         if let Some(directory) = self.importing.take() {
             self.retire(directory);
         }
         self.requested = None;
         self.progress = None;
         self.failure = None;
+        self.steps.wanted_bytes = None;
         self.imported = Some((run, unix_seconds()));
         Ok(())
     }
@@ -254,7 +306,8 @@ impl DatasetState {
     fn prune(&mut self) {
         let older = self.revisions.len().min(usize::from(self.history) + 1)..;
         let unwanted = |revision: &mut Revision| {
-            !self.spared.contains_key(&revision.digest)
+            revision.locked_until_s == 0
+                && !self.spared.contains_key(&revision.digest)
                 && !self.claims.iter().any(|claim| claim.names(revision))
         };
         for revision in self.revisions.extract_if(older, unwanted).collect::<Vec<_>>() {
@@ -335,6 +388,33 @@ mod tests {
                 assert!(kept.len() <= 1 + usize::from(state.history) + named);
             }
         }
+    }
+
+    #[test]
+    fn a_locked_revision_outlasts_the_history_and_its_date_only_moves_later() {
+        let mut state = DatasetState::default();
+        let import = |state: &mut DatasetState, run: &str, content, directory: &str| {
+            let revision = Revision { locked_until_s: u64::MAX, ..revision(content, directory) };
+            state.apply(Request { run: run.into() }).unwrap();
+            state.apply(Started { run: run.into(), directory: run.into(), abandoned: Vec::new() }).unwrap();
+            state.apply(Imported { run: run.into(), revision }).unwrap();
+        };
+        let locks =
+            |state: &DatasetState| Vec::from_iter(state.revisions.iter().map(|kept| kept.locked_until_s));
+        let later = unix_seconds() + 1000;
+
+        import(&mut state, "a", 1, "a");
+        for until_s in [later, later - 500] {
+            state.apply(Lock { digest: revision(1, "").digest, until_s }).unwrap();
+        }
+        import(&mut state, "b", 1, "a");
+        import(&mut state, "c", 2, "c");
+        state.apply(Lapse { now_s: u64::MAX }).unwrap();
+        assert_eq!(locks(&state), [0, later]);
+
+        state.revisions[1].locked_until_s = 1;
+        state.apply(Lapse { now_s: 0 }).unwrap();
+        assert!(locks(&state) == [0] && state.retired.contains(&"a".into()));
     }
 
     #[test]

@@ -1,6 +1,7 @@
-//! Groups of arguments that a client packs into a mutation and the owner unpacks. None is sent as it is.
+//! Groups of arguments of mutations.
 
 use millrace_core::ids::InodeId;
+use serde::{Deserialize, Serialize};
 
 /// A name in a directory.
 #[derive(Clone, Copy)]
@@ -10,11 +11,20 @@ pub struct DirectoryName<'a> {
 }
 
 /// The type, permissions and owner that a new inode is asked to have.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct NewInode {
     pub mode: u32,
     pub uid: u32,
     pub gid: u32,
+    /// The caller's. It counts unless the directory has a default ACL.
+    pub umask: u32,
+}
+
+impl NewInode {
+    /// An inode of root's, with exactly this mode.
+    pub const fn with_mode(mode: u32) -> Self {
+        Self { mode, uid: 0, gid: 0, umask: 0 }
+    }
 }
 
 /// The arguments of `fallocate`.

@@ -1,7 +1,8 @@
 //! The calls that a volume's owner answers.
 
-use millrace_core::ids::InodeId;
+use millrace_core::ids::{InodeId, VolumeId};
 use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
 
 use super::{
     following::CachedFile,
@@ -14,6 +15,7 @@ use super::{
 use crate::{
     division::Redivision,
     inode::Name,
+    teams::Audience,
     volume::{Rates, VolumeCopy},
 };
 
@@ -34,6 +36,8 @@ pub enum Call {
     Expand {
         quota_bytes: u64,
     },
+    /// Sets the quota of a Dataset's volume, which can also fall.
+    SetQuota(Option<u64>),
     /// Makes a snapshot or a clone, unless it must be asked for again.
     #[serde(rename = "Fork")]
     CopyVolume(VolumeCopy),
@@ -41,6 +45,7 @@ pub enum Call {
     Heartbeat {
         tenure: Tenure,
         released: Vec<InodeId>,
+        audience: Audience,
     },
     /// Says how much a mount of a limited volume has been using, and asks for its rate share.
     Demand(Tenure, Rates),
@@ -92,6 +97,7 @@ impl Call {
                 | Self::Close(_)
                 | Self::Demand(..)
                 | Self::Expand { .. }
+                | Self::SetQuota(_)
                 | Self::CopyVolume(_)
                 | Self::Divide(_)
         )
@@ -140,4 +146,12 @@ pub enum Query {
     /// The same file, if it has no name and is still being kept for this session.
     Kept(InodeId),
     Usage,
+    /// The quotas of the inode, if it is a folder, and of the folders above it.
+    QuotasOver(InodeId),
+    /// Of a snapshot: a page of the inodes that an earlier snapshot had, and that have changed or gone since. It fails
+    /// with EXDEV if the pool cannot tell. `from` is empty, or is from the last page.
+    ChangedSince {
+        earlier: VolumeId,
+        from: ByteBuf,
+    },
 }

@@ -36,8 +36,12 @@ pub use self::{
         SetTime,
     },
     reply::{
-        Advice, Listing, MAX_LISTED_ATTRS, MAX_LISTED_NAMES, Opened, PAGE_EXTENTS, Page, Reply, Response,
+        Advice, Beat, ChangedInodes, Listing, MAX_LISTED_ATTRS, MAX_LISTED_NAMES, Opened, PAGE_EXTENTS, Page,
+        Reply, Response,
     },
     request::{Part, Request},
-    session::{ARCHIVER, BUNDLER, COMPACTOR, SLOTS, Tenure, Ticket, drainer, is_background},
+    session::{
+        ARCHIVER, BROWSER_PREFIX, BUNDLER, COMPACTOR, SLOTS, Tenure, Ticket, drainer, gives_way_to_deletion,
+        is_background,
+    },
 };

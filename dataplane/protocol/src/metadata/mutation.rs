@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
 use super::{
+    arguments::NewInode,
     bundle::Bundle,
     commit::{Commit, Piece, Written},
     lock::{Lock, MappedPages},
@@ -14,22 +15,18 @@ use crate::inode::{Attr, LocalOwnership, Name, Time};
 /// A change that applies whole or not at all, and only once.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Mutation {
-    /// Any kind of inode, as the type bits of `mode` say.
+    /// Any kind of inode, as the type bits of its mode say.
     Create {
         parent: InodeId,
         name: Name,
-        mode: u32,
-        uid: u32,
-        gid: u32,
+        new: NewInode,
         device: u32,
         target: Option<ByteBuf>,
     },
     /// A regular file that has no name until it is linked.
     CreateNameless {
         parent: InodeId,
-        permissions: u32,
-        uid: u32,
-        gid: u32,
+        new: NewInode,
     },
     Link {
         inode: InodeId,
@@ -83,6 +80,15 @@ pub enum Mutation {
         value: Option<ByteBuf>,
         must_exist: Option<bool>,
     },
+    /// Sets or, with no value, removes an access list. `clears_set_group` is for a caller outside the inode's group.
+    SetAccessAcl {
+        inode: InodeId,
+        value: Option<ByteBuf>,
+        clears_set_group: bool,
+    },
+    /// Counts some more of the files that version 0.1.0 made into their folders' sizes. The answer is
+    /// whether all have now been counted.
+    CountFolders,
     /// Fails with EAGAIN if another's lock is in the way.
     SetLock {
         inode: InodeId,

@@ -1,6 +1,10 @@
 //! What a metadata server answers.
 
-use millrace_core::{blob::Blob, ids::InodeId, record};
+use millrace_core::{
+    blob::Blob,
+    ids::{InodeId, VolumeId},
+    record,
+};
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
@@ -14,9 +18,11 @@ use super::{
 };
 use crate::{
     error::{Error, Result},
+    folder::QuotaUse,
     inode::{Attr, Entry, Extent, Name},
     lease::Lease,
     picture::News,
+    teams::Terms,
     volume::{Rates, Usage, Volume, VolumeInfo},
 };
 
@@ -33,6 +39,22 @@ pub struct Opened {
     pub volume: Volume,
     /// What the session's earlier processes were last told, by origin.
     pub answered: Vec<(u64, Result<Reply>)>,
+}
+
+/// The answer to a heartbeat.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Beat {
+    /// The orphans that the session has yet to release.
+    pub nameless: Vec<InodeId>,
+    pub terms: Terms,
+}
+
+/// A page of the inodes that have changed between two snapshots. An inode can be on several pages.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ChangedInodes {
+    pub inodes: Vec<InodeId>,
+    /// Where the next page begins, if there is one.
+    pub next: Option<ByteBuf>,
 }
 
 /// A page of a directory's entries.
@@ -129,7 +151,12 @@ replies! {
     Volumes(Vec<VolumeInfo>),
     Lease(Lease),
     Opened(Box<Opened>),
-    Orphans(Vec<InodeId>),
+    Beat(Beat),
+    Changed(ChangedInodes),
+    Quotas(Vec<QuotaUse>),
+    Folder(InodeId),
+    Snapshots(Vec<Volume>),
+    Sources(Vec<VolumeId>),
     Attr(Attr),
     Child(Child),
     Bytes(ByteBuf),
@@ -139,10 +166,10 @@ replies! {
     Copied((u64, Attr)),
     Lock(Option<Lock>),
     Usage(Usage),
-    Serial(u64),
+    Number(u64),
     Recalls(Recalls),
     Delegated(Option<Delegated>),
-    DelegationRecalled(bool),
+    Whether(bool),
     Stale(Stale),
     Kept(Option<InodeId>),
     Share(Rates),

@@ -13,7 +13,8 @@ use crate::{
     dataset::{DatasetUpdate, cache_report::CacheReport},
     lease::Lease,
     picture::{Question, Scope},
-    volume::{Label, VolumeSpec},
+    teams::TeamLimits,
+    volume::{Guest, Label, Modification, Rates, VolumeSpec},
 };
 
 /// A message to a metadata server.
@@ -41,6 +42,31 @@ pub enum Request {
     /// Deletes a volume that is in the trash, for good.
     PurgeVolume(VolumeId),
     LabelVolume(VolumeId, Label),
+    ModifyVolume(VolumeId, Modification),
+    /// The snapshots that were taken of a volume, and that are not in the trash.
+    ListSnapshots(VolumeId),
+    /// Keeps a snapshot from being deleted until this time, in seconds since the Unix epoch.
+    LockSnapshot(VolumeId, u64),
+    /// How many bytes these snapshots have, counting once what they share. A volume among them stands for a snapshot
+    /// of it that is taken now.
+    MeasureSnapshots(Vec<VolumeId>),
+    /// The volumes to which the blobs of this one were written.
+    ListBlobSources(VolumeId),
+    /// The folder at a path from a volume's root. No symbolic link is followed.
+    FindFolder(VolumeId, String),
+    /// A volume is to have exactly these guests.
+    SetGuests(VolumeId, Vec<Guest>),
+    /// The volume that has a guest of this name.
+    FindHost(String),
+    SetTeamLimits(TeamLimits),
+    /// Says how much a mount of a limited team has been using, and asks for its rate share. One server answers for each
+    /// team.
+    TeamDemand {
+        team: String,
+        /// A number that tells the team's mounts apart.
+        mount: u64,
+        demand: Rates,
+    },
     /// Gives a Dataset's volume to the Dataset whose own is called `name`.
     AdoptDataset {
         volume: VolumeId,

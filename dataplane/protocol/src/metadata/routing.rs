@@ -1,7 +1,7 @@
 //! Which part of a split volume answers each call.
 
 use super::{Call, Mutation, Query};
-use crate::division::Division;
+use crate::{division::Division, folder::FolderXattr};
 
 impl Division {
     /// The part that must get a query, or `None` if any can answer it for itself.
@@ -11,7 +11,9 @@ impl Division {
                 return None;
             }
             Query::Lookup { parent, ref name } => self.part_of_name(parent, name),
+            Query::GetXattr { ref name, .. } if FolderXattr::of(name).is_some() => 0,
             Query::GetAttr(inode)
+            | Query::QuotasOver(inode)
             | Query::ReadLink(inode)
             | Query::List { directory: inode, .. }
             | Query::ListByName { directory: inode, .. }
@@ -20,7 +22,7 @@ impl Division {
             | Query::ListXattrs(inode)
             | Query::TestLock { inode, .. }
             | Query::Kept(inode) => self.home(inode),
-            Query::Usage => return None,
+            Query::Usage | Query::ChangedSince { .. } => return None,
         })
     }
 
@@ -38,11 +40,12 @@ impl Division {
             | Mutation::Borrow { inode, .. }
             | Mutation::Own(inode, _)
             | Mutation::SetXattr { inode, .. }
+            | Mutation::SetAccessAcl { inode, .. }
             | Mutation::SetLock { inode, .. }
             | Mutation::DropLocks { inode, .. } => self.home(inode),
             Mutation::Commit(ref commit) => self.home(commit.inode),
             Mutation::CommitBundle(ref bundle) => self.home(bundle.members.first()?.inode),
-            Mutation::Delegation(_) => 0,
+            Mutation::Delegation(_) | Mutation::CountFolders => 0,
             Mutation::Barrier => return None,
         })
     }

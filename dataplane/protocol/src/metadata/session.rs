@@ -38,6 +38,14 @@ pub fn drainer(node: &str) -> String {
     format!("tier:{node}")
 }
 
+/// What begins the name of a session that reads a snapshot for a mount of its source, or for a backup.
+pub const BROWSER_PREFIX: &str = "browse:";
+
+/// Whether a volume can go to the trash while it has a session of this name.
+pub fn gives_way_to_deletion(client: &str) -> bool {
+    [ARCHIVER, BUNDLER, COMPACTOR].contains(&client) || client.starts_with(BROWSER_PREFIX)
+}
+
 /// Whether a session of this name is the manager's or a drainer's, and so serves no program.
 pub fn is_background(client: &str) -> bool {
     [ARCHIVER, BUNDLER, COMPACTOR].contains(&client) || client.starts_with(&drainer(""))

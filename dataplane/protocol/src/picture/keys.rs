@@ -15,6 +15,7 @@ pub const ROOTS: &[u8] = b"mirror";
 pub const BACKUP_WANTED: &[u8] = b"nb";
 pub const DELETIONS_ORDERED: &[u8] = b"nd";
 pub const IS_FREEING: &[u8] = b"nf";
+pub const TEAM_LIMITS: &[u8] = b"nq";
 pub const INCOMPLETE: &[u8] = b"nr";
 pub const TRASH_BYTES: &[u8] = b"nt";
 pub const IN_USE: &[u8] = b"nu";

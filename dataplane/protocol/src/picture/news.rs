@@ -12,6 +12,8 @@ pub enum Scope {
     Pool,
     /// The Datasets, and the map's head to say whose they are.
     Datasets,
+    /// Every volume's record, and the map's head.
+    Volumes,
     /// The reports of client nodes. Only a node that follows the engine itself has them.
     Caches,
     /// All that a storage node needs, which is all but those reports.
@@ -35,7 +37,7 @@ impl Scope {
                 keys::TRASH_BYTES,
                 keys::IN_USE,
             ]),
-            Self::Datasets => is_under(&[keys::VOLUMES, keys::POOL]),
+            Self::Datasets | Self::Volumes => is_under(&[keys::VOLUMES, keys::POOL]),
             Self::Caches => is_under(&[keys::CACHES]),
             Self::StorageNode => !is_under(&[keys::CACHES]),
         }

@@ -28,6 +28,7 @@ pub async fn make(process: Arc<Process>, model: Arc<Model>, spec: VolumeSpec, un
             spec: VolumeSpec { name: format!("copy{number}"), ..spec.clone() },
             quota_bytes: None,
             is_snapshot: false,
+            label: Default::default(),
         };
         let (made, files) = match copies.last().filter(|_| fastrand::u8(..3) == 0) {
             Some(Copy(source, files)) => (metadata.copy_volume(*source, request).await, files.clone()),

@@ -110,7 +110,7 @@ async fn switch_to_clone(bed: &mut Bed) {
         VolumeSpec { name: "clone".into(), ..bed.catalog.volume(bed.volume).await.unwrap().volume.spec };
     spec.layout.cell_bytes = CELL_BYTES as u32;
     let pool = bed.pool(Duration::from_secs(60)).await;
-    let request = VolumeCopy { spec, quota_bytes: None, is_snapshot: false };
+    let request = VolumeCopy { spec, quota_bytes: None, is_snapshot: false, label: Default::default() };
     bed.volume = pool.metadata.copy_volume(bed.volume, request).await.unwrap().volume.id;
 }
 
@@ -314,7 +314,7 @@ async fn files_that_a_snapshot_shares_stay_until_a_survey_finds_that_it_has_gone
     let volume = bed.catalog.volume(bed.volume).await.unwrap().volume;
     let spec = VolumeSpec { name: "snapshot".into(), ..volume.spec.clone() };
     let pool = bed.pool(Duration::from_secs(60)).await;
-    let request = VolumeCopy { spec, quota_bytes: None, is_snapshot: true };
+    let request = VolumeCopy { spec, quota_bytes: None, is_snapshot: true, label: Default::default() };
     let snapshot = pool.metadata.copy_volume(bed.volume, request).await.unwrap().volume;
     for volume in [&volume, &snapshot] {
         assert!(bed.catalog.weigh_blobs(volume, &blobs(&bed).await).await.unwrap().candidates.is_empty());

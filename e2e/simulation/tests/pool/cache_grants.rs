@@ -151,8 +151,8 @@ async fn no_answer_is_older_than_one_already_given_whatever_becomes_of_the_owner
     assert!(readers.try_join_next().is_none(), "a reader saw an old size");
 }
 
-const FILE: NewInode = NewInode { mode: 0o100_644, uid: 0, gid: 0 };
-const FOLDER: NewInode = NewInode { mode: 0o040_755, uid: 0, gid: 0 };
+const FILE: NewInode = NewInode::with_mode(0o100_644);
+const FOLDER: NewInode = NewInode::with_mode(0o040_755);
 
 fn at(parent: InodeId, name: &str) -> DirectoryName<'_> {
     DirectoryName { parent, name: name.as_bytes() }

@@ -33,7 +33,7 @@ async fn copy_volume_as(
     let pool = bed.pool(Duration::from_secs(60)).await;
     Ok(pool
         .metadata
-        .copy_volume(source, VolumeCopy { spec, quota_bytes: None, is_snapshot })
+        .copy_volume(source, VolumeCopy { spec, quota_bytes: None, is_snapshot, label: Default::default() })
         .await?
         .volume
         .id)
@@ -237,7 +237,7 @@ async fn a_copy_is_not_charged_for_what_an_unfinished_edit_frees() {
         VolumeSpec { name: "copy".into(), ..bed.catalog.volume(bed.volume).await.unwrap().volume.spec };
     let pool = bed.pool(Duration::from_secs(60)).await;
     client.0.set_attr(&mut cx(), inode, None, Changes { size: Some(5), ..Changes::default() }).await.unwrap();
-    let request = VolumeCopy { spec, quota_bytes: None, is_snapshot: false };
+    let request = VolumeCopy { spec, quota_bytes: None, is_snapshot: false, label: Default::default() };
     assert_eq!(pool.metadata.copy_volume(bed.volume, request).await.unwrap().usage.stored_bytes, 5);
 }
 

@@ -20,8 +20,8 @@ use millrace_protocol::{
     error::Error as MetadataError,
     inode::Attr,
     metadata::{
-        Bundle, Call, Changes, Commit, Lock, LockMode, Member, MemberSource, Mutation, Opened, Query,
-        Request, Response, Tenure, Ticket, Written,
+        Bundle, Call, Changes, Commit, Lock, LockMode, Member, MemberSource, Mutation, NewInode, Opened,
+        Query, Request, Response, Tenure, Ticket, Written,
     },
     picture::Picture,
     target,
@@ -147,9 +147,7 @@ fn calls(tenure: Tenure, file: InodeId, blob: &Blob, map: &PoolMap) -> Vec<Call>
         Mutation::Create {
             parent: InodeId::ROOT,
             name: name(),
-            mode: 0o100_644,
-            uid: 0,
-            gid: 0,
+            new: NewInode::with_mode(0o100_644),
             device: 0,
             target: None,
         },
@@ -157,7 +155,7 @@ fn calls(tenure: Tenure, file: InodeId, blob: &Blob, map: &PoolMap) -> Vec<Call>
         Mutation::Allocate { inode, offset, len, punch: true, keep_size: false },
         Mutation::Copy { source: inode, source_offset: 1, inode, offset, len },
         Mutation::SetLock { inode, lock, pages: Default::default(), is_closing: true },
-        Mutation::CreateNameless { parent: InodeId::ROOT, permissions: 0o600, uid: 0, gid: 0 },
+        Mutation::CreateNameless { parent: InodeId::ROOT, new: NewInode::with_mode(0o600) },
     ];
     let queries = [
         Query::Map { inode, offset },

@@ -85,7 +85,7 @@ async fn a_successor_keeps_open_files_and_reports_lost_writes_and_repeats_nothin
         fs.create(
             &mut context,
             DirectoryName { parent: InodeId::ROOT, name: b"once" },
-            NewInode { mode: 0o100_644, uid: 0, gid: 0 },
+            NewInode::with_mode(0o100_644),
             0,
             None,
         )

@@ -16,7 +16,12 @@ async fn spec_of(bed: &Bed) -> VolumeSpec {
 }
 
 fn copy_named(spec: &VolumeSpec, name: String, is_snapshot: bool) -> VolumeCopy {
-    VolumeCopy { spec: VolumeSpec { name, ..spec.clone() }, quota_bytes: None, is_snapshot }
+    VolumeCopy {
+        spec: VolumeSpec { name, ..spec.clone() },
+        quota_bytes: None,
+        is_snapshot,
+        label: Default::default(),
+    }
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -72,7 +77,7 @@ async fn a_17th_wide_folder_takes_the_place_of_the_oldest_which_keeps_its_names(
     let make = async |parent, number: usize| {
         let name = number.to_string();
         let at = DirectoryName { parent, name: name.as_bytes() };
-        client.0.create(&mut cx(), at, NewInode { mode: 0o40_755, uid: 0, gid: 0 }, 0, None).await.unwrap().id
+        client.0.create(&mut cx(), at, NewInode::with_mode(0o40_755), 0, None).await.unwrap().id
     };
     let mut folders = Vec::new();
     for number in 0..17 {

@@ -114,7 +114,7 @@ async fn a_directory_cannot_move_beneath_itself() {
         .create(
             &mut cx(),
             DirectoryName { parent: InodeId::ROOT, name: b"outer" },
-            NewInode { mode: 0o40_755, uid: 0, gid: 0 },
+            NewInode::with_mode(0o40_755),
             0,
             None,
         )
@@ -125,7 +125,7 @@ async fn a_directory_cannot_move_beneath_itself() {
         .create(
             &mut cx(),
             DirectoryName { parent: outer, name: b"inner" },
-            NewInode { mode: 0o40_755, uid: 0, gid: 0 },
+            NewInode::with_mode(0o40_755),
             0,
             None,
         )

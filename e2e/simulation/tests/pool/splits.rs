@@ -38,7 +38,7 @@ fn named(parent: InodeId, name: &str) -> DirectoryName<'_> {
 }
 
 async fn make_folder(client: &Client, parent: InodeId, name: &str) -> InodeId {
-    let folder = NewInode { mode: 0o40_755, uid: 0, gid: 0 };
+    let folder = NewInode::with_mode(0o40_755);
     client.0.create(&mut cx(), named(parent, name), folder, 0, None).await.unwrap().id
 }
 
@@ -167,7 +167,12 @@ async fn a_snapshot_of_a_split_volume_is_of_one_instant() {
     };
     let copy = async {
         while client.stat("020").await.is_err() {}
-        pool.metadata.copy_volume(bed.volume, VolumeCopy { spec, quota_bytes: None, is_snapshot: true }).await
+        pool.metadata
+            .copy_volume(
+                bed.volume,
+                VolumeCopy { spec, quota_bytes: None, is_snapshot: true, label: Default::default() },
+            )
+            .await
     };
     let copy = tokio::join!(create, copy).1.unwrap();
 

@@ -21,16 +21,14 @@ use millrace_crds::{
 
 use super::secret::{SPEC_FILE, credentials_volume};
 use crate::{
-    dataset::{
-        limits::{self, Limits},
-        names::{labels, metadata},
-    },
+    dataset::names::{labels, metadata},
     kube::{
         build::{
             HOSTNAME_LABEL, app_labels, container_port, env_var, lenient_probe, requesting, selecting,
             unprivileged,
         },
         digest_object,
+        limits::{self, Limits},
     },
     pod_options::{Extras, add_missing},
     settings::Settings,

@@ -8,10 +8,7 @@ use millrace_transport::{credential::Permissions, keys::Keys};
 use serde_json::{Value, json};
 
 use super::*;
-use crate::{
-    dataset::{limits::Limits, runs::new_run},
-    settings::Settings,
-};
+use crate::{dataset::runs::new_run, kube::limits::Limits, settings::Settings};
 
 fn dataset(source: Value) -> Dataset {
     let mut dataset = Dataset::new("d", serde_json::from_value(json!({"source": source})).unwrap());

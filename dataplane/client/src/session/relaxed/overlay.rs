@@ -13,6 +13,7 @@ use std::{
 use millrace_core::ids::InodeId;
 use millrace_protocol::{
     error::{Result, errno},
+    folder::FolderXattr,
     inode::{Attr, Entry, Name, cookie},
     metadata::{Listing, MAX_LISTED_ATTRS, Query, Reply},
     names::check_name,
@@ -209,6 +210,10 @@ impl Overlay {
     /// Answers a query if it can. `last_change` is the sequence number at the end of the log.
     pub fn source(&self, query: &Query, last_change: u64) -> Source {
         let id = match *query {
+            // A folder's size depends on changes anywhere beneath it.
+            Query::GetXattr { ref name, .. } if FolderXattr::of(name).is_some() => {
+                return Source::Owner { after: last_change };
+            }
             Query::Lookup { parent: inode, .. }
             | Query::GetAttr(inode)
             | Query::ReadLink(inode)
@@ -218,7 +223,9 @@ impl Overlay {
             | Query::ListXattrs(inode)
             | Query::TestLock { inode, .. }
             | Query::Kept(inode) => inode,
-            Query::Usage | Query::ListByName { .. } => return Source::Owner { after: last_change },
+            Query::Usage | Query::QuotasOver(_) | Query::ChangedSince { .. } | Query::ListByName { .. } => {
+                return Source::Owner { after: last_change };
+            }
         };
         let Some(Inode { attr, changed_by }) = self.inodes.get(&id) else {
             return Source::Owner { after: 0 };

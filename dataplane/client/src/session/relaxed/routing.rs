@@ -106,6 +106,7 @@ fn footprint(mutation: &Mutation) -> Option<(InodeId, u64)> {
         | Mutation::Own(inode, _)
         | Mutation::Allocate { inode, .. }
         | Mutation::SetXattr { inode, .. }
+        | Mutation::SetAccessAcl { inode, .. }
         | Mutation::SetLock { inode, .. }
         | Mutation::DropLocks { inode, .. } => (inode, 0),
         _ => return None,

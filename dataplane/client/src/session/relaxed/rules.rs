@@ -53,13 +53,11 @@ pub fn is_loggable(mutation: &Mutation) -> bool {
 pub fn decide(overlay: &Overlay, mutation: &Mutation, now: Time) -> Decided<Decision> {
     let mut draft = Draft { overlay, now, effect: Effect::default() };
     let reply = match *mutation {
-        Mutation::Create { parent, ref name, mode, uid, gid, device, ref target } => {
-            let new = NewInode { mode, uid, gid };
+        Mutation::Create { parent, ref name, new, device, ref target } => {
             draft.create(DirectoryName { parent, name }, new, device, target.clone())?.into()
         }
-        Mutation::CreateNameless { parent, permissions, uid, gid } => {
-            let mode = libc::S_IFREG | (permissions & 0o7777);
-            let attr = Attr { links: 0, ..draft.new_attr(parent, NewInode { mode, uid, gid })? };
+        Mutation::CreateNameless { parent, new } => {
+            let attr = Attr { links: 0, ..draft.new_attr(parent, new.as_file())? };
             draft.save(attr).into()
         }
         Mutation::Link { inode, parent, ref name } => {
@@ -169,6 +167,10 @@ impl Draft<'_> {
 
     fn new_attr(&mut self, parent: InodeId, new: NewInode) -> Decided<Attr> {
         let directory = self.directory(parent)?;
+        // Only the owner has the list that the new inode would inherit.
+        if directory.acls.default {
+            return Err(Obstacle::Undecidable);
+        }
         let id = self.overlay.next_inode();
         self.effect.created = Some(id);
         Ok(directory.new_child(id, new, self.now))

@@ -67,15 +67,19 @@ pub mod capability {
     pub const POSIX_LOCKS: u64 = 1 << 1;
     pub const EXPORT_SUPPORT: u64 = 1 << 4;
     pub const BIG_WRITES: u64 = 1 << 5;
+    /// The kernel leaves the umask to the server, which ignores it beneath a default ACL.
+    pub const DONT_MASK: u64 = 1 << 6;
     pub const FLOCK_LOCKS: u64 = 1 << 10;
     pub const AUTO_INVAL_DATA: u64 = 1 << 12;
     pub const DO_READDIRPLUS: u64 = 1 << 13;
     pub const READDIRPLUS_AUTO: u64 = 1 << 14;
     pub const ASYNC_DIO: u64 = 1 << 15;
     pub const PARALLEL_DIROPS: u64 = 1 << 18;
+    pub const POSIX_ACL: u64 = 1 << 20;
     pub const MAX_PAGES: u64 = 1 << 22;
     pub const CACHE_SYMLINKS: u64 = 1 << 23;
     pub const HANDLE_KILLPRIV_V2: u64 = 1 << 28;
+    pub const SETXATTR_EXT: u64 = 1 << 29;
     pub const INIT_EXT: u64 = 1 << 30;
     pub const DIRECT_IO_ALLOW_MMAP: u64 = 1 << 36;
     pub const HAS_RESEND: u64 = 1 << 39;
@@ -110,6 +114,9 @@ pub const IO_WRITE_BACK: u32 = 1 << 0;
 pub const IO_LOCK_OWNER: u32 = 1 << 1;
 /// `FUSE_WRITE_KILL_SUIDGID`: the writer lacks the privilege to keep set-id bits.
 pub const IO_CLEAR_SET_ID: u32 = 1 << 2;
+
+/// `FUSE_SETXATTR_ACL_KILL_SGID`: the caller is outside the group of the inode whose ACL it sets.
+pub const XATTR_CLEAR_SET_GROUP: u32 = 1 << 0;
 
 // The bits of `IoctlIn::flags`.
 pub const IOCTL_DIRECTORY: u32 = 1 << 4;

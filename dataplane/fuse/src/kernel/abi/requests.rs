@@ -58,7 +58,7 @@ pub struct SetattrIn {
 pub struct MknodIn {
     pub mode: u32,
     pub device: u32,
-    pub _umask: u32,
+    pub umask: u32,
     pub _padding: u32,
 }
 
@@ -68,7 +68,7 @@ pub struct MknodIn {
 pub struct CreateIn {
     pub flags: i32,
     pub mode: u32,
-    pub _umask: u32,
+    pub umask: u32,
     pub _open_flags: u32,
 }
 

@@ -81,7 +81,12 @@ async fn call(seed: u64, client: &Client) -> Result<String> {
         0..=6 => {
             let format =
                 [libc::S_IFREG, libc::S_IFREG, libc::S_IFDIR, libc::S_IFDIR, libc::S_IFLNK][rng.usize(..5)];
-            let new = NewInode { mode: format | rng.u32(..0o10000), uid: rng.u32(..3), gid: rng.u32(..3) };
+            let new = NewInode {
+                mode: format | rng.u32(..0o10000),
+                uid: rng.u32(..3),
+                gid: rng.u32(..3),
+                umask: 0o022,
+            };
             let target = (format == libc::S_IFLNK).then(|| Name::from(seed.to_string()));
             fs.create(context, at, new, 0, target).await?
         }

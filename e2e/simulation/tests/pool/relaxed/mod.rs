@@ -26,7 +26,7 @@ use millrace_simulation::{
 };
 use tokio::time::{error::Elapsed, timeout};
 
-const FILE: NewInode = NewInode { mode: libc::S_IFREG | 0o644, uid: 0, gid: 0 };
+const FILE: NewInode = NewInode::with_mode(libc::S_IFREG | 0o644);
 /// A log takes no more changes once one has waited for 2 s, so a test whose machine stalls must start again after this.
 const STUCK_AFTER: Duration = Duration::from_secs(10);
 
@@ -194,7 +194,7 @@ async fn a_snapshot_has_everything_that_had_returned() {
     delegate(&bed, bed.volume, &client).await;
     save(&client, in_root("before"), b"bytes").await.unwrap();
 
-    let copy = VolumeCopy { spec, quota_bytes: None, is_snapshot: true };
+    let copy = VolumeCopy { spec, quota_bytes: None, is_snapshot: true, label: Default::default() };
     bed.volume = pool.metadata.copy_volume(bed.volume, copy).await.unwrap().volume.id;
     save(&client, in_root("after"), b"bytes").await.unwrap();
     let reader = bed.client("reader").await;

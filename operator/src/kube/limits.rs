@@ -1,4 +1,4 @@
-//! The limits that a namespace's quota demands of an import's pods.
+//! The limits that a namespace's quota demands of the pods of an import, a backup or a restore.
 //!
 //! An import has no limits by default, since the memory that it needs grows with the source's listing. But a quota on
 //! limits admits no pod that lacks them.
@@ -9,11 +9,10 @@ use k8s_openapi::{
     api::core::v1::{LimitRange, ResourceQuota, ResourceRequirements},
     apimachinery::pkg::api::resource::Quantity,
 };
-use kube::api::ListParams;
+use kube::{Resource, api::ListParams};
 use millrace_core::size;
-use millrace_crds::dataset::Dataset;
 
-use crate::kube::Kubernetes;
+use super::client::Kubernetes;
 
 const DEFAULT_LIMITS: [(&str, &str); 2] = [("cpu", "1"), ("memory", "2Gi")];
 
@@ -21,8 +20,8 @@ const DEFAULT_LIMITS: [(&str, &str); 2] = [("cpu", "1"), ("memory", "2Gi")];
 pub type Limits = BTreeMap<String, Quantity>;
 
 /// The default for each limit that a quota counts, unless a LimitRange gives one.
-pub async fn demanded(dataset: &Dataset, kubernetes: &Kubernetes) -> kube::Result<Limits> {
-    let quotas = kubernetes.beside::<ResourceQuota>(dataset).list(&ListParams::default()).await?;
+pub async fn demanded(owner: &impl Resource, kubernetes: &Kubernetes) -> kube::Result<Limits> {
+    let quotas = kubernetes.beside::<ResourceQuota>(owner).list(&ListParams::default()).await?;
     let counted = Vec::from_iter(quotas.into_iter().filter_map(|quota| quota.spec?.hard));
     let mut limits = Limits::from(DEFAULT_LIMITS.map(|(name, limit)| (name.into(), Quantity(limit.into()))));
     limits.retain(|name, _| counted.iter().any(|hard| hard.contains_key(&format!("limits.{name}"))));
@@ -30,7 +29,7 @@ pub async fn demanded(dataset: &Dataset, kubernetes: &Kubernetes) -> kube::Resul
         return Ok(limits);
     }
 
-    let ranges = kubernetes.beside::<LimitRange>(dataset).list(&ListParams::default()).await?;
+    let ranges = kubernetes.beside::<LimitRange>(owner).list(&ListParams::default()).await?;
     for range in ranges.into_iter().filter_map(|range| range.spec).flat_map(|spec| spec.limits) {
         limits.retain(|name, _| range.default.iter().all(|given| !given.contains_key(name)));
     }

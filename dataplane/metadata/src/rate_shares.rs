@@ -1,8 +1,7 @@
-//! Rate shares: dividing a volume's limits among its mounts, by what each last asked for.
+//! Rate shares: dividing a volume's or a team's limits among its mounts, by what each last asked for.
 
 use std::{collections::BTreeMap, time::Duration};
 
-use millrace_core::ids::SessionId;
 use millrace_protocol::volume::Rates;
 use tokio::time::Instant;
 
@@ -11,7 +10,8 @@ const HEEDED_FOR: Duration = Duration::from_secs(3);
 
 #[derive(Default)]
 pub struct RateShares {
-    demands: BTreeMap<SessionId, Demand>,
+    /// By any number that tells the mounts apart.
+    demands: BTreeMap<u64, Demand>,
 }
 
 struct Demand {
@@ -38,8 +38,15 @@ fn share(limit: u64, own: u64, mut others: Vec<u64>, mounts: usize) -> u64 {
 }
 
 impl RateShares {
-    pub fn allot(&mut self, limits: Rates, session: SessionId, demand: Rates, mounts: usize) -> Rates {
-        self.demands.retain(|other, demand| *other != session && demand.heard.elapsed() < HEEDED_FOR);
+    /// Whether no mount has asked lately.
+    pub fn is_unused(&self) -> bool {
+        self.demands.values().all(|demand| demand.heard.elapsed() >= HEEDED_FOR)
+    }
+
+    /// A mount's share. `known_mounts` is how many there are at least, whether or not they have asked.
+    pub fn allot(&mut self, limits: Rates, mount: u64, demand: Rates, known_mounts: usize) -> Rates {
+        self.demands.retain(|other, demand| *other != mount && demand.heard.elapsed() < HEEDED_FOR);
+        let mounts = known_mounts.max(self.demands.len() + 1);
         let part = |of: fn(&Rates) -> Option<u64>| {
             let wanted = |rates: &Rates| of(rates).unwrap_or(u64::MAX);
             let limit = of(&limits)?;
@@ -50,7 +57,7 @@ impl RateShares {
             bytes_per_second: part(|rates| rates.bytes_per_second),
             requests_per_second: part(|rates| rates.requests_per_second),
         };
-        self.demands.insert(session, Demand { rates: demand, heard: Instant::now() });
+        self.demands.insert(mount, Demand { rates: demand, heard: Instant::now() });
         allowed
     }
 }

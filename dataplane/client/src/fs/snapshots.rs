@@ -1,0 +1,36 @@
+//! Reading a snapshot by its maps, as a backup does.
+
+use std::{collections::BTreeSet, ops::Range};
+
+use bytes::Bytes;
+use millrace_core::ids::{InodeId, VolumeId};
+use millrace_protocol::metadata::{ChangedInodes, Page, Query};
+
+use super::{Context, FileSystem, extents::fetch};
+use crate::error::Result;
+
+impl FileSystem {
+    /// The page of a file's map that begins at an offset.
+    pub async fn map(&self, inode: InodeId, offset: u64) -> Result<Page> {
+        self.query(&mut Context::default(), Query::Map { inode, offset }).await
+    }
+
+    /// Reads a range that a page of a snapshot's map describes.
+    pub async fn read_mapped(&self, page: &Page, range: Range<u64>) -> Result<Vec<Bytes>> {
+        fetch(&self.pool, page, range.start, range.end).await
+    }
+
+    /// The inodes that an earlier snapshot has, and that this one has changed or lacks. It fails with EXDEV if the pool
+    /// cannot tell.
+    pub async fn changed_since(&self, earlier: VolumeId) -> Result<BTreeSet<InodeId>> {
+        let mut changed = BTreeSet::new();
+        let mut cursor = Some(Default::default());
+        while let Some(from) = cursor {
+            let ChangedInodes { inodes, next } =
+                self.query(&mut Context::default(), Query::ChangedSince { earlier, from }).await?;
+            changed.extend(inodes);
+            cursor = next;
+        }
+        Ok(changed)
+    }
+}
