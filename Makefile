@@ -8,7 +8,7 @@ DIST ?= dist
 PREFIX ?= /usr/local
 SUITES := unit arm64 mount rdma old-kernel selinux kubernetes
 
-.PHONY: build install image dist crds docs demo demo-down chaos bench bench-limits bench-native bench-model bench-scale bench-operator bench-clones bench-tier bench-datasets lint test test-long test-ipv6 test-upgrade test-disaster test-install $(addprefix test-,$(SUITES) libraries arm64-long)
+.PHONY: build install image dist crds docs demo demo-down chaos bench bench-limits bench-native bench-model bench-scale bench-operator bench-clones bench-tier bench-teams bench-datasets lint test test-long test-ipv6 test-upgrade test-disaster test-install $(addprefix test-,$(SUITES) libraries arm64-long)
 .NOTPARALLEL:
 
 build:
@@ -75,6 +75,10 @@ bench-clones: build
 
 bench-tier: build
 	e2e/benchmarks/tier.sh
+
+bench-teams: build
+	scripts/install.sh mount
+	e2e/benchmarks/teams.sh
 
 bench-datasets: build
 	scripts/install.sh bench

@@ -6,15 +6,8 @@ source "$(dirname "${BASH_SOURCE[0]}")/../../scripts/environment.sh"
 ((EUID == 0)) || die "shaping a link and dropping caches need root"
 [[ ${1:-} == inside ]] || exec unshare --net --mount "$0" inside
 : "${MILLRACE:=$CARGO_TARGET_DIR/release/millrace}" "${LINK_MBIT:=1600}" "${ROUNDS:=11}"
-work=$(mktemp -d /var/tmp/millrace-bench.XXXXXX) processes=()
-finish() {
-    for process in "${processes[@]}"; do kill "$process" && wait "$process"; done
-    rm -rf --one-file-system "$work"
-}
-trap finish EXIT
-cd "$work"
-cc -O2 -o worker "$REPOSITORY/e2e/benchmarks/worker.c"
-ip link set lo up
+# shellcheck source=e2e/benchmarks/workspace.sh
+source "$REPOSITORY/e2e/benchmarks/workspace.sh"
 
 # start MOUNT ARGUMENT...: for the pool in the folder $state.
 state=pool

@@ -6,15 +6,8 @@ source "$(dirname "${BASH_SOURCE[0]}")/../../scripts/environment.sh"
 ((EUID == 0)) || die "shaping a link needs root"
 [[ ${1:-} == inside ]] || exec unshare --net --mount "$0" inside
 : "${MILLRACE:=$CARGO_TARGET_DIR/release/millrace}" "${LINK_MBIT:=800}" "${RANKS:=4}" "${MIB_EACH:=128}"
-work=$(mktemp -d /var/tmp/millrace-bench.XXXXXX) processes=()
-finish() {
-    for process in "${processes[@]}"; do kill "$process" && wait "$process"; done
-    rm -rf --one-file-system "$work"
-}
-trap finish EXIT
-cd "$work"
-cc -O2 -o worker "$REPOSITORY/e2e/benchmarks/worker.c"
-ip link set lo up
+# shellcheck source=e2e/benchmarks/workspace.sh
+source "$REPOSITORY/e2e/benchmarks/workspace.sh"
 tc qdisc add dev lo root tbf rate "${LINK_MBIT}mbit" burst 1mb latency 200ms
 mkdir plain
 head -c "${MIB_EACH}M" /dev/urandom >random

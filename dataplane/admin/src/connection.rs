@@ -155,6 +155,7 @@ impl MetadataClient {
         let route = match *request {
             Request::Namespace(volume, _) => Route::Owner(volume, 0),
             Request::Part(part, _) => Route::Owner(part.volume, part.index),
+            Request::FromTeam { volume, part, .. } => Route::Owner(volume, part.map_or(0, |part| part.index)),
             Request::Follow(scope, _) => Route::News(scope),
             Request::TeamDemand { ref team, .. } => Route::Team(cookie(team.as_bytes())),
             _ => Route::Catalog,

@@ -78,7 +78,7 @@ async fn serve_volume(daemon: &Daemon, kept: &KeptConnection) -> Result<()> {
 
     // A successor has the same name for the session, and so resumes it.
     let options = Options { client: format!("{}:{id:016x}", daemon.node), journal: Some(journal.clone()) };
-    let fs = FileSystem::mount(daemon.pool.clone(), volume, options).await?;
+    let fs = FileSystem::mount(daemon.pool.for_team(&subject.namespace), volume, options).await?;
     let team = Some(subject.namespace.clone()).filter(|namespace| !namespace.is_empty());
     fs.serve(Audience { team, guest: guest.clone() }).await?;
     let mut terms = fs.watch_terms();

@@ -1,16 +1,13 @@
 //! Page-aligned buffers that drives and network cards can use without a copy.
 //!
 //! Taking a buffer never waits, so keeping one while taking another cannot deadlock. Memory is bounded
-//! one level up: an operation takes a share of a [`Budget`] once, for all that it will need.
+//! one level up: an operation takes a share of a [`Budget`](crate::budget::Budget) once, for all that it will need.
 #![allow(unsafe_code)]
 
 use std::{
     alloc::{self, Layout},
     ops::{Deref, DerefMut},
-    sync::Arc,
 };
-
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::{
     idle::Idle,
@@ -135,39 +132,6 @@ impl AsRef<[u8]> for Buffer {
 impl From<Buffer> for bytes::Bytes {
     fn from(buffer: Buffer) -> Self {
         Self::from_owner(buffer)
-    }
-}
-
-/// A limit on the bytes that one kind of work may have at once. Waiters are served in order.
-#[derive(Clone)]
-pub struct Budget {
-    semaphore: Arc<Semaphore>,
-    limit_bytes: usize,
-}
-
-/// Some of a [`Budget`]. It is given back when dropped.
-pub type Share = OwnedSemaphorePermit;
-
-impl Budget {
-    pub fn new(limit_bytes: usize) -> Self {
-        Self { semaphore: Arc::new(Semaphore::new(limit_bytes)), limit_bytes }
-    }
-
-    /// A request for more than the whole budget gets the whole budget, rather than waiting for ever.
-    fn clamp(&self, bytes: usize) -> u32 {
-        bytes.min(self.limit_bytes).try_into().unwrap_or(u32::MAX)
-    }
-
-    pub async fn take(&self, bytes: usize) -> Share {
-        self.semaphore.clone().acquire_many_owned(self.clamp(bytes)).await.expect("never closed")
-    }
-
-    pub fn free_bytes(&self) -> usize {
-        self.semaphore.available_permits()
-    }
-
-    pub fn try_take(&self, bytes: usize) -> Option<Share> {
-        self.semaphore.clone().try_acquire_many_owned(self.clamp(bytes)).ok()
     }
 }
 

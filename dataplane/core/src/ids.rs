@@ -48,6 +48,10 @@ id! {
     /// One process's tenure of a session, and so the range of blob ids that it may write.
     WriterId(u64)
 }
+id! {
+    /// A hash of a team's name. Two teams with one hash would only be treated as one when a busy pool is shared.
+    TeamId(u64)
+}
 
 impl InodeId {
     pub const ROOT: Self = Self(1);

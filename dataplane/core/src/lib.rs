@@ -19,11 +19,13 @@
 
 pub mod archive;
 pub mod blob;
+pub mod budget;
 pub mod buffer;
 pub mod bundle;
 pub mod checksum;
 pub mod clock;
 pub mod codec;
+pub mod crowd;
 pub mod endpoint;
 pub mod frames;
 pub mod grouping;

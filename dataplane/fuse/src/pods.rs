@@ -12,7 +12,7 @@ use std::{
 use futures::FutureExt;
 use lru::LruCache;
 use millrace_client::fs::FileSystem;
-use millrace_core::{buffer::Budget, clock::unix_seconds, sizes::Sizes};
+use millrace_core::{budget::Budget, clock::unix_seconds, sizes::Sizes};
 use millrace_handover::{
     pod_mounts::{PodMount, PodMounts, Subject},
     run_dir::mount_name,

@@ -131,6 +131,8 @@ impl ServedConnection {
 
     /// Takes every step even if an earlier one has failed.
     async fn hand_over_volume(&self, volume: &ServedVolume) -> io::Result<()> {
+        // A request that is frozen while it waits for its team's turn would keep the last flush waiting too.
+        volume.fs.pool().stop_yielding();
         // An invalidation needs requests to be read, and this process cannot exit during one. So wait for those in
         // progress, and let no more begin.
         std::mem::forget(volume.invalidating.write().await);

@@ -166,7 +166,8 @@ impl MountPoint {
 
         let session = SessionName::reserve(target)?;
         let options = fs::Options { client: session.name.clone(), journal: None };
-        let fs = FileSystem::mount(pool.clone(), id, options).await?;
+        // With no namespaces, each volume is a team.
+        let fs = FileSystem::mount(pool.for_team(volume), id, options).await?;
         let mut tier = None;
         if let Some(LocalTier { folder, limit_bytes }) = local_tier {
             let node = std::path::absolute(folder)?.display().to_string();

@@ -22,6 +22,7 @@ pub mod server;
 
 mod keys;
 mod layers;
+mod locked_revisions;
 mod namespace;
 mod owner;
 mod rate_shares;

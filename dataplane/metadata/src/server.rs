@@ -16,6 +16,7 @@ use async_trait::async_trait;
 use millrace_admin::connection::MetadataClient;
 use millrace_core::{
     blob::MAX_BLOB_BYTES,
+    crowd::{Crowd, Standing},
     ids::{BlobId, VolumeId},
     record,
 };
@@ -41,6 +42,7 @@ use crate::{
     catalog::Catalog,
     keys,
     keys::kind,
+    locked_revisions::LockedRevisions,
     membership::Membership,
     mirror::Mirror,
     namespace::cache_grants::CacheGrants,
@@ -129,6 +131,8 @@ pub struct Server {
     owners: Mutex<HashMap<(VolumeId, u8), OwnerHandle>>,
     interrupted: Arc<Mutex<BTreeSet<(VolumeId, u8)>>>,
     team_shares: TeamShares,
+    crowd: Crowd,
+    locked_revisions: LockedRevisions,
     /// The pool's archive, if it has one. It is set before the server listens.
     pub archive: OnceLock<Archive>,
 }
@@ -150,6 +154,8 @@ impl Server {
             owners: Mutex::default(),
             interrupted: Arc::default(),
             team_shares: TeamShares::default(),
+            crowd: Crowd::default(),
+            locked_revisions: LockedRevisions::default(),
             archive: OnceLock::new(),
         })
     }
@@ -291,16 +297,18 @@ impl Server {
         self.archive.get().map(drop).ok_or_else(missing)
     }
 
-    /// Refuses to let an import borrow from any volume but the one that the operator has named for it.
-    async fn check_lender(&self, peer: Permissions, request: &Request) -> Result<()> {
+    /// Refuses to let an import change a locked revision, or borrow from any volume but the one that the operator has
+    /// named for it.
+    async fn check_importer(&self, peer: Permissions, request: &Request) -> Result<()> {
         if let Request::Namespace(volume, ref call) | Request::Part(Part { volume, .. }, ref call) = *request
-            && let Call::Mutate(_, _, Mutation::Borrow { source, .. }) = *call
+            && let Call::Mutate(_, _, mutation) = call
             && peer != Permissions::Cluster
         {
-            let lender = self.catalog.volume(volume).await?.volume.dataset.lender;
-            if lender != Some(source.volume) {
+            let dataset = self.catalog.dataset_state(volume).await?;
+            if matches!(mutation, Mutation::Borrow { source, .. } if dataset.lender != Some(source.volume)) {
                 return Err(Error::Denied);
             }
+            self.locked_revisions.check(&self.catalog, volume, &dataset.revisions, mutation).await?;
         }
         Ok(())
     }
@@ -317,11 +325,12 @@ impl Server {
     }
 
     async fn answer(&self, peer: Permissions, request: Request) -> Result<Response> {
-        self.check_lender(peer, &request).await?;
+        self.check_importer(peer, &request).await?;
         let catalog = &self.catalog;
         let reply: Reply = match request {
             Request::Namespace(volume, call) => return Ok(self.forward(volume, None, call).await),
             Request::Part(part, call) => return Ok(self.forward(part.volume, Some(part), call).await),
+            Request::FromTeam { .. } => unreachable!("it is unwrapped before its permissions are checked"),
             Request::Follow(scope, question) => self.mirror.answer(scope, question).await?.into(),
             Request::Cover(protection) => catalog.cover(protection).await?.into(),
             Request::CreateVolume { spec, quota_bytes } => {
@@ -404,12 +413,20 @@ fn allows(peer: Permissions, request: &Request) -> bool {
 #[async_trait]
 impl Handler for Server {
     async fn handle(&self, peer: Permissions, message: Message) -> Message {
-        let response = match record::decode::<Request>(&message.head) {
+        let mut standing = Standing::Clear;
+        let request = record::decode(&message.head).map(|request| match request {
+            Request::FromTeam { sender, volume, part, call } => {
+                standing = self.crowd.count(sender, 1);
+                Request::to_owner(volume, part, call)
+            }
+            request => request,
+        });
+        let response = match request {
             Ok(request) if allows(peer, &request) => self.answer_and_count(peer, request).await,
             Ok(_) => Err(Error::Denied).into(),
             Err(error) => Err(Error::Invalid(error.to_string())).into(),
         };
-        Message { head: response.encode(), payload: None }
+        Message { head: Response { standing, ..response }.encode(), payload: None }
     }
 }
 

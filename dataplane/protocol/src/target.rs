@@ -2,6 +2,7 @@
 
 use millrace_core::{
     checksum::Checksums,
+    crowd::{Sender, Standing},
     ids::{DriveId, ShardId},
 };
 use serde::{Deserialize, Serialize};
@@ -11,8 +12,8 @@ pub struct Request {
     /// The label, not an address, so that a request can never land on the wrong drive or pool.
     pub drive: DriveId,
     pub operation: Operation,
-    /// Repair's own traffic, which repair does not slow down for.
-    pub background: bool,
+    /// `None` for maintenance's own traffic, which repair does not slow down for.
+    pub sender: Option<Sender>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -27,8 +28,14 @@ pub enum Operation {
     Echo { len: u32 },
 }
 
-/// The checksums of the payload, which only `Get` has.
-pub type Reply = Result<Checksums, Error>;
+/// The checksums are those of the payload, which only `Get` has.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Reply {
+    Ok(Checksums),
+    /// The same, for a team whose standing is not clear.
+    Crowded(Checksums, Standing),
+    Err(Error),
+}
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
 pub enum Error {

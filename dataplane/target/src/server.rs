@@ -11,6 +11,7 @@ use async_trait::async_trait;
 use millrace_core::{
     buffer::Buffer,
     checksum::Checksums,
+    crowd::{Crowd, Standing},
     ids::{DriveId, ShardId},
     record,
 };
@@ -21,6 +22,9 @@ use parking_lot::RwLock;
 use tokio::time::Instant;
 
 use crate::{drive::Drive, queue::Queue};
+
+/// What a request costs a node, besides its bytes, when teams' use is compared.
+const REQUEST_COST_BYTES: usize = 32 << 10;
 
 static SECONDS: Histogram<2> = Histogram::seconds(
     "target_request_seconds",
@@ -78,6 +82,7 @@ struct Answer {
 #[derive(Default)]
 pub struct Server {
     targets: RwLock<HashMap<DriveId, Arc<Target>>>,
+    crowd: Crowd,
 }
 
 impl Server {
@@ -100,7 +105,7 @@ impl Server {
         request: Request,
         payload: Option<Buffer>,
     ) -> Result<Answer, Error> {
-        let Request { drive, background, operation } = request;
+        let Request { drive, sender, operation } = request;
         let is_read = matches!(operation, Operation::Get { .. });
         let target_for = |shard: ShardId| {
             let volume = shard.blob.volume;
@@ -108,7 +113,7 @@ impl Server {
                 return Err(Error::Denied);
             }
             let target = self.target(drive)?;
-            if !background {
+            if sender.is_some() {
                 target.drive.client_requests.fetch_add(1, Ordering::Relaxed);
             }
             Ok(target)
@@ -146,6 +151,14 @@ impl Server {
         }
     }
 
+    fn standing(&self, request: &Request, payload: Option<&Buffer>) -> Standing {
+        let bytes = match request.operation {
+            Operation::Get { len, .. } => len as usize,
+            _ => payload.map_or(0, |payload| payload.len()),
+        };
+        request.sender.map_or(Standing::Clear, |sender| self.crowd.count(sender, REQUEST_COST_BYTES + bytes))
+    }
+
     fn target(&self, drive: DriveId) -> Result<Arc<Target>, Error> {
         let target = self.targets.read().get(&drive).cloned();
         target.ok_or_else(|| Error::Unavailable("this node does not have it".into()))
@@ -155,15 +168,21 @@ impl Server {
 #[async_trait]
 impl Handler for Server {
     async fn handle(&self, peer: Permissions, message: Message) -> Message {
+        let mut standing = Standing::Clear;
         let served = match record::decode::<Request>(&message.head) {
-            Ok(request) => self.serve(peer, request, message.payload).await,
+            Ok(request) => {
+                standing = self.standing(&request, message.payload.as_ref());
+                self.serve(peer, request, message.payload).await
+            }
             Err(error) => Err(Error::Invalid(error.to_string())),
         };
-        match served {
-            Ok(Answer { checksums, payload }) => {
-                Message { head: record::message::<Reply>(&Ok(checksums)), payload }
+        let (reply, payload) = match served {
+            Ok(Answer { checksums, payload }) if standing == Standing::Clear => {
+                (Reply::Ok(checksums), payload)
             }
-            Err(error) => Message { head: record::message::<Reply>(&Err(error)), payload: None },
-        }
+            Ok(Answer { checksums, payload }) => (Reply::Crowded(checksums, standing), payload),
+            Err(error) => (Reply::Err(error), None),
+        };
+        Message { head: record::message(&reply), payload }
     }
 }

@@ -14,7 +14,7 @@ use std::{
 };
 
 use millrace_core::{
-    buffer::{Budget, Share},
+    budget::{Budget, Share},
     sizes::Sizes,
 };
 use parking_lot::Mutex;

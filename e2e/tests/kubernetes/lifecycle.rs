@@ -1,9 +1,10 @@
 //! The installation as a whole: upgrades, lost nodes, and starting over.
 
+use millrace_core::clock::{date, unix_seconds};
 use millrace_e2e::{
     cluster::{
         Checkpoints, Namespace, administer, claim, claim_again, dataset, edit_spec, expect_condition, get,
-        kubectl_millrace, pod, sh, shard_files, try_sh, wait_for_health, wait_until,
+        kubectl_millrace, pod, resource, sh, shard_files, try_sh, wait_for_health, wait_until,
     },
     shell::{eventually, fails_with, must, timed},
 };
@@ -184,7 +185,17 @@ fn uninstalling_everything_erases_nothing_and_erasing_needs_the_pools_id() {
     expect_condition("msc/fast", "keeps the pool");
     edit_spec(json!({"erasePoolId": pool}));
     expect_condition("msc/fast", "destroys the pool");
+    // A lock outlasts its object, and holds the erasing up.
+    let until_s = unix_seconds() + 40;
+    here.apply(&resource(
+        "Snapshot",
+        "audit",
+        json!({"claimName": "old-checkpoints", "lockedUntil": date(until_s)}),
+    ));
+    here.kubectl("wait --for=condition=Ready --timeout=240s snapshot/audit");
+    here.kubectl("delete snapshot/audit");
     sh("kubectl delete msc/fast --timeout=240s");
+    assert!(unix_seconds() >= until_s);
     sh(
         "for image in $CLUSTER_DIR/live/node-*/nvme*.img; do cmp -n $(stat -c %s $image) $image /dev/zero; done",
     );

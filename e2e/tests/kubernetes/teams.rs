@@ -4,7 +4,9 @@ use std::time::Instant;
 
 use millrace_core::clock::{date, unix_seconds};
 use millrace_e2e::{
-    cluster::{Bucket, Namespace, Team, claim, edit_spec, get, kubectl_millrace, only_node, pod, sh},
+    cluster::{
+        Bucket, Namespace, Team, claim, crash, edit_spec, get, kubectl_millrace, only_node, pod, resource, sh,
+    },
     shell::eventually,
 };
 use serde_json::{Value, json};
@@ -109,4 +111,23 @@ fn pins_cache_and_locks_are_the_administrators_to_allow() {
     let is_in_trash = || kubectl_millrace("volumes -n cached")[0]["trash"].is_object();
     eventually("the Dataset goes to the trash", is_in_trash);
     assert!(date(unix_seconds()) >= until);
+}
+
+#[test]
+#[ignore = "needs the test cluster: make test-kubernetes"]
+fn a_snapshots_file_stays_open_while_the_client_daemon_crashes() {
+    let here = Namespace::new("browsing");
+    here.apply(&claim("v", "fast", "1Gi"));
+    here.start(&pod("main", 4, "v"));
+    let digest = here.exec("main", "mkdir /v/run; seq 500000 | tee /v/run/f | sha256sum");
+    here.apply(&resource("Snapshot", "monday", json!({"claimName": "v"})));
+    here.kubectl("wait --for=condition=Ready --timeout=240s snapshot/monday");
+    std::thread::scope(|scope| {
+        let script = "rm -r /v/run; cd /v/.snapshots/monday/run; exec 3<f; touch /v/open; until [ -e /v/go ]; do sleep 0.2; done; sha256sum <&3; ls";
+        let reader = scope.spawn(|| here.exec("main", script));
+        eventually("the file is open", || here.try_exec("main", "test -e /v/open").is_ok());
+        crash(4, "client");
+        here.exec("main", "touch /v/go");
+        assert_eq!(reader.join().unwrap(), format!("{digest}\nf"));
+    });
 }

@@ -59,8 +59,19 @@ fn datasets_imports_and_snapshots_count_against_the_resource_quota() {
         .map(|name| usage[name].as_u64().unwrap() >> 20);
     assert!(sizes == [30, 8, 20, 8] && usage["io"].is_object(), "{usage}");
 
+    // A ledger that cannot be replaced stays.
+    let ledgers = || here.kubectl("get pvc -l millrace.dev/usage-of -o name");
+    let before = ledgers();
+    let limits = json!([{"type": "PersistentVolumeClaim", "min": {"storage": "1Gi"}}]);
+    here.apply(&json!({"apiVersion": "v1", "kind": "LimitRange", "metadata": {"name": "large"}, "spec": {"limits": limits}}));
     team.kubectl("delete snapshot first alike");
     team.expect("snapshot/second", "Taken");
+    team.kubectl("delete snapshot second");
+    eventually("the operator is refused", || {
+        sh("kubectl -n millrace-system logs --tail=-1 -l app.kubernetes.io/component=operator")
+            .contains("minimum storage usage")
+    });
+    assert_eq!(ledgers(), before);
 }
 
 #[test]

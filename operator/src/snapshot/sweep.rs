@@ -12,7 +12,10 @@ use kube::{ResourceExt, api::ListParams};
 use millrace_admin::connection::MetadataClient;
 use millrace_core::ids::VolumeId;
 use millrace_crds::snapshot::Snapshot;
-use millrace_protocol::{error::Error as MetadataError, volume::Volume};
+use millrace_protocol::{
+    error::Error as MetadataError,
+    volume::{Label, Volume},
+};
 
 use crate::{
     context::Context,
@@ -22,9 +25,11 @@ use crate::{
 
 const INTERVAL: Duration = Duration::from_secs(3);
 
+/// A pool's snapshots of an earlier definition, each with its label. Adopting one changes that.
+type Orphans = HashMap<VolumeId, Label>;
+
 pub async fn run(context: &Context) {
-    // By cluster: the snapshots of an earlier definition.
-    let mut orphans: HashMap<String, HashSet<VolumeId>> = HashMap::new();
+    let mut orphans: HashMap<String, Orphans> = HashMap::new();
     loop {
         tokio::time::sleep(INTERVAL).await;
         for cluster in context.pools.clusters.state().iter().filter(|cluster| spec::is_serving(cluster)) {
@@ -38,17 +43,13 @@ pub async fn run(context: &Context) {
 }
 
 /// The pool is listed first, and the API server itself after it, so a snapshot's object is either seen or really gone.
-async fn sweep(
-    context: &Context,
-    metadata: &MetadataClient,
-    orphans: &mut HashSet<VolumeId>,
-) -> Result<(), Finding> {
+async fn sweep(context: &Context, metadata: &MetadataClient, orphans: &mut Orphans) -> Result<(), Finding> {
     let cached: HashSet<_> = context.snapshots.state().iter().map(|snapshot| snapshot.uid()).collect();
     let mut suspects = metadata.volume_records().await?;
     suspects.retain(|volume: &Volume| {
         let is_removable = volume.exists() && volume.is_snapshot() && volume.locked_until_s().is_none();
         let may_be_deleted = volume.label.definition.is_some() && !cached.contains(&volume.label.source);
-        is_removable && may_be_deleted && !orphans.contains(&volume.id)
+        is_removable && may_be_deleted && orphans.get(&volume.id) != Some(&volume.label)
     });
     if suspects.is_empty() {
         return Ok(());
@@ -75,7 +76,7 @@ async fn sweep(
             continue;
         }
         if volume.label.definition != definition {
-            orphans.insert(volume.id);
+            orphans.insert(volume.id, volume.label);
             continue;
         }
         match metadata.delete_volume(volume.id).await {

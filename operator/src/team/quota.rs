@@ -78,6 +78,10 @@ async fn holdings_of(metadata: &MetadataClient, namespace: &str) -> Result<Holdi
     Ok(by_team(&metadata.volume_records().await?).remove(namespace).unwrap_or_default())
 }
 
+fn is_over_quota(error: &kube::Error) -> bool {
+    matches!(error, kube::Error::Api(status) if status.code == 403 && status.message.contains("exceeded quota"))
+}
+
 impl Quotas {
     pub async fn start(client: &Client) -> anyhow::Result<Self> {
         let (known, ledgers) = tokio::try_join!(cache(client, ""), cache(client, ledger::LABEL))?;
@@ -157,10 +161,11 @@ impl Quotas {
         if !self.limit(cluster, namespace) {
             return set(None).await;
         }
-        let Some(wanted) = volume.dataset.steps.wanted_bytes.filter(|_| volume.dataset.requested.is_some())
+        let Some(room) = volume.dataset.steps.wanted_room.filter(|_| volume.dataset.requested.is_some())
         else {
             return set(Some(usage.stored_bytes)).await;
         };
+        let wanted = room.quota_bytes(usage.stored_bytes);
         if usage.quota_bytes.is_some_and(|quota| quota >= wanted) {
             return Ok(());
         }
@@ -189,6 +194,10 @@ impl Quotas {
             Some(new) => api.create(&PostParams::default(), &new).await.map(drop),
             None => Ok(()),
         };
+        // After any other refusal, the old one is all that there will be.
+        if created.as_ref().is_err_and(|error| !is_over_quota(error)) {
+            return created.map(|()| false);
+        }
         for old in &outdated {
             let preconditions = Preconditions { uid: old.uid(), resource_version: None };
             api.delete(&old.name_any(), &DeleteParams::default().preconditions(preconditions)).await?;

@@ -59,10 +59,16 @@ impl BlockRange<'_> {
         let generation = |map: &PoolMap| self.blob.group(map, self.stripe).map(|group| group.generation);
         loop {
             let before = generation(&self.pool.view().map);
+            // The wait for a turn must not make a drive seem late.
+            let turn = self.pool.read_window.admit().await;
             let failures = match self.attempt(wanted).await {
-                Ok(bytes) => return Ok(bytes),
+                Ok(bytes) => {
+                    turn.finish_moving(bytes.len());
+                    return Ok(bytes);
+                }
                 Err(failures) => failures,
             };
+            drop(turn);
 
             let view = self.pool.refresh().await?;
             let has_moved = generation(&view.map) != before;
@@ -80,8 +86,13 @@ impl BlockRange<'_> {
         let is_fit = place.len() == self.len(wanted) as usize && self.is_usable(wanted) && !self.is_shared();
         let Some(target) = self.target(wanted).filter(|_| is_fit) else { return false };
         let shard = self.blob.shard(self.stripe, wanted);
+        let turn = self.pool.read_window.admit().await;
         let landing = self.pool.get_into(target, shard, self.blob.layout.cell_bytes, self.start, place);
-        timeout(HEDGE_AFTER, landing).await.unwrap_or(false)
+        let has_landed = timeout(HEDGE_AFTER, landing).await.unwrap_or(false);
+        if has_landed {
+            turn.finish_moving(place.len());
+        }
+        has_landed
     }
 
     /// Asks for the wanted shard, then for as many others as a rebuild needs, then for the rest. No shard is asked for
@@ -102,7 +113,7 @@ impl BlockRange<'_> {
             }
         }
 
-        let _turn = self.pool.rebuilds.acquire().await;
+        let _turn = self.pool.rebuilds().acquire().await;
         // A shard that ends before the range counts as zeros, and costs nothing.
         let unasked = (0..protection.width()).filter(|&index| index != wanted || !is_asked);
         let (empty, mut spare): (Vec<u8>, Vec<u8>) = unasked.partition(|&index| self.len(index) == 0);

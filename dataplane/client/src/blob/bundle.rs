@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use millrace_core::{buffer::Share, bundle::Arrangement};
+use millrace_core::{budget::Share, bundle::Arrangement};
 use millrace_protocol::{inode::Extent, metadata::Piece, volume::VolumeSpec};
 
 use super::{

@@ -309,6 +309,8 @@ async fn send(
         pool.put(target, blob.shard(stripe, index), blob.layout.cell_bytes, bytes).await?;
         Ok(index)
     };
+    let turn = pool.write_window.admit().await;
+    let bytes = pending.iter().map(|shard| shard.bytes.len()).sum();
     let mut in_flight: FuturesUnordered<_> = pending.iter().cloned().map(put).collect();
 
     let began = Instant::now();
@@ -316,7 +318,12 @@ async fn send(
     let mut errors = Vec::new();
     loop {
         match tokio::time::timeout(limit, in_flight.next()).await {
-            Ok(None) => return errors,
+            Ok(None) => {
+                if errors.is_empty() {
+                    turn.finish_moving(bytes);
+                }
+                return errors;
+            }
             Ok(Some(Err(error))) => errors.push(error),
             Ok(Some(Ok(stored))) => {
                 pending.retain(|shard| shard.index != stored);

@@ -18,7 +18,8 @@ use std::sync::{Arc, atomic::Ordering};
 
 use millrace_core::{
     blob::{Blob, Encoding, Location, MAX_BLOB_BYTES, MAX_STRIPES},
-    buffer::{Buffer, Share},
+    budget::Share,
+    buffer::Buffer,
     ids::BlobId,
     layout::Layout,
 };

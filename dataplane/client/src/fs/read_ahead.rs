@@ -28,7 +28,7 @@
 use std::{ops::Range, sync::Arc};
 
 use futures::FutureExt;
-use millrace_core::{buffer::Share, layout::DEFAULT_CELL_BYTES};
+use millrace_core::{budget::Share, layout::DEFAULT_CELL_BYTES};
 use millrace_protocol::metadata::{Page, Query};
 
 use super::{
@@ -73,7 +73,7 @@ impl FileSystem {
     pub(super) fn read_ahead(&self, file: &Arc<OpenFile>, reads: &mut Reads, handle: u64, read: Range<u64>) {
         reads.drop_passed();
         let allowance = Allowance {
-            budget_bytes: self.pool.pace.allowed_bytes(),
+            budget_bytes: self.pool.read_ahead_bytes(),
             stream_bytes: self.pool.sizes.stream_bytes,
             streams: &self.pool.streams,
         };

@@ -27,7 +27,7 @@ impl FileSystem {
     pub async fn serve(self: &Arc<Self>, audience: Audience) -> Result<()> {
         *self.audience.lock() = audience.clone();
         let session = self.session().await?;
-        let call = Call::Heartbeat { tenure: session.tenure, released: Vec::new(), audience };
+        let call = Call::Heartbeat { tenure: session.tenure, released: Vec::new(), audience: Some(audience) };
         let Beat { terms, .. } = session.call(&mut Context::default(), call).await?;
         self.adopt_terms(terms);
         self.renew_share().await

@@ -5,7 +5,7 @@ use std::{
     time::Duration,
 };
 
-use futures::future::join_all;
+use futures::future::{join, join_all};
 use millrace_core::ids::InodeId;
 use millrace_protocol::{
     error::Error as MetadataError,
@@ -28,7 +28,7 @@ const TICK: Duration = Duration::from_millis(200);
 /// What the volume's parts have answered to a heartbeat.
 struct Answers {
     nameless: Vec<InodeId>,
-    terms: Option<Terms>,
+    terms: Terms,
     /// Whether all have. If not, a release may still be on its way.
     are_all_in: bool,
 }
@@ -37,25 +37,25 @@ struct Answers {
 /// others.
 async fn beat(session: &Session, released: Vec<InodeId>, audience: Audience) -> Result<Answers> {
     let parts = session.parts();
-    let mut calls = Vec::new();
-    for part in &parts.all {
+    let call = |index: u8, audience| {
         let released =
-            released.iter().copied().filter(|inode| parts.division.home(*inode) == part.index).collect();
-        let call = Call::Heartbeat { tenure: session.tenure, released, audience: audience.clone() };
-        calls.push(async move {
-            let context = &mut Context::default();
-            let answer = session.call_part::<Beat>(context, part, call);
-            match part.index {
-                0 => answer.await.map(Some),
-                _ => timeout(PART_TIMEOUT, answer).await.ok().transpose(),
-            }
-        });
-    }
+            released.iter().copied().filter(|inode| parts.division.home(*inode) == index).collect();
+        Call::Heartbeat { tenure: session.tenure, released, audience }
+    };
+    let first = async {
+        session.call_part::<Beat>(&mut Context::default(), &parts.all[0], call(0, Some(audience))).await
+    };
+    let others = parts.all[1..].iter().map(async |part| {
+        let context = &mut Context::default();
+        let answer = session.call_part::<Vec<InodeId>>(context, part, call(part.index, None));
+        timeout(PART_TIMEOUT, answer).await.ok().transpose()
+    });
     // A refusal by one part must not cut short the first part's heartbeat.
-    let answers = join_all(calls).await.into_iter().collect::<Result<Vec<_>>>()?;
-    let are_all_in = answers.iter().all(Option::is_some);
-    let terms = answers.iter().flatten().next().map(|beat| beat.terms);
-    let nameless = answers.into_iter().flatten().flat_map(|beat| beat.nameless).collect();
+    let (first, others) = join(first, join_all(Vec::from_iter(others))).await;
+    let Beat { mut nameless, terms } = first?;
+    let others = others.into_iter().collect::<Result<Vec<_>>>()?;
+    let are_all_in = others.iter().all(Option::is_some);
+    nameless.extend(others.into_iter().flatten().flatten());
     Ok(Answers { nameless, terms, are_all_in })
 }
 
@@ -72,9 +72,7 @@ pub async fn send_heartbeats(fs: Weak<FileSystem>) {
             let session = fs.session().await?;
             let audience = fs.audience.lock().clone();
             let answers = beat(&session, std::mem::take(&mut released), audience).await?;
-            if let Some(terms) = answers.terms {
-                fs.adopt_terms(terms);
-            }
+            fs.adopt_terms(answers.terms);
             session.forget_nameless(&answers.nameless);
             session.tidy_cache();
             if chores.as_ref().is_none_or(AbortOnDropHandle::is_finished) {

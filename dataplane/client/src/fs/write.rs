@@ -30,10 +30,7 @@ use futures::{
     FutureExt,
     future::{OptionFuture, join_all},
 };
-use millrace_core::{
-    blob::MAX_BLOB_BYTES,
-    buffer::{Buffer, Share},
-};
+use millrace_core::{blob::MAX_BLOB_BYTES, budget::Share, buffer::Buffer};
 use millrace_protocol::{
     inode::{MAX_FILE_BYTES, Time},
     metadata::MAX_PIECES,

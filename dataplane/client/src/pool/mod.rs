@@ -1,20 +1,23 @@
 //! A client's connection to a pool: its view of the drives, and its requests to them. All of a process's mounts of one
-//! pool share it, and so share its memory limits.
+//! pool share its connections and its memory limits, and each team's mounts share one [`PoolClient`].
 //!
 //! The view follows a server's, and is made current after failures, so it may always be a little out of date. That is safe: a
 //! commit is fenced on the groups that it wrote to, and a reader that finds a shard gone refreshes the view and asks
 //! again.
 
+mod latencies;
 mod pace;
 mod placement;
 mod probes;
 mod shards;
+mod teams;
+mod window;
 
 use std::{
-    collections::HashMap,
+    collections::{BTreeMap, HashMap},
     num::NonZeroUsize,
     sync::{
-        Arc, Weak,
+        Arc, Once, Weak,
         atomic::{AtomicUsize, Ordering},
     },
     time::Duration,
@@ -24,8 +27,9 @@ use bytes::Bytes;
 use lru::LruCache;
 use millrace_admin::{connection::MetadataClient, servers::Seed};
 use millrace_core::{
-    buffer::Budget,
-    ids::{BlobId, TargetId},
+    budget::Budget,
+    crowd::Sender,
+    ids::{BlobId, TargetId, TeamId},
     layout::DEFAULT_CELL_BYTES,
     sizes::Sizes,
 };
@@ -42,7 +46,7 @@ use tokio::{
     time::{Instant, sleep},
 };
 
-use self::pace::Pace;
+use self::{pace::Pace, teams::NO_TEAM, window::Window};
 use crate::error::Result;
 
 /// How long I/O waits for passing trouble before it fails.
@@ -65,13 +69,11 @@ struct ShardKey {
     index: u8,
 }
 
-/// A connection to one pool's metadata servers and targets.
-pub struct PoolClient {
-    pub metadata: Arc<MetadataClient>,
-    pub sizes: Sizes,
+/// What the clients of a process's teams have in common.
+struct Common {
+    metadata: Arc<MetadataClient>,
+    sizes: Sizes,
     peers: Peers,
-    /// Whether its requests are for maintenance, and not for an application.
-    pub(crate) is_background: bool,
     view: RwLock<Arc<PoolView>>,
     /// When each target last failed a request, or was late with one.
     suspects: Mutex<HashMap<TargetId, Instant>>,
@@ -79,6 +81,24 @@ pub struct PoolClient {
     reported: Mutex<LruCache<(TargetId, BlobId), ()>>,
     /// The latest whole cells of stripes that have lost one.
     shared_shards: Mutex<LruCache<ShardKey, SharedShard>>,
+    /// For writes, read-ahead and native calls.
+    budgets: [Budget; 3],
+    /// How much of those budgets may be used now.
+    pace: Pace,
+    rebuilds: Semaphore,
+    teams: Mutex<BTreeMap<TeamId, Weak<PoolClient>>>,
+    /// Starts the task that divides the budgets among the teams.
+    dividing: Once,
+}
+
+/// One team's connection to a pool's metadata servers and targets.
+pub struct PoolClient {
+    common: Arc<Common>,
+    pub metadata: Arc<MetadataClient>,
+    pub sizes: Sizes,
+    team: TeamId,
+    /// Whether its requests are for maintenance, and not for an application.
+    pub(crate) is_background: bool,
     /// For bytes that have been accepted, until their stripes are stored.
     pub(crate) write_budget: Budget,
     pub(crate) read_ahead_budget: Budget,
@@ -86,12 +106,12 @@ pub struct PoolClient {
     pub(crate) streams: Arc<()>,
     /// For the bytes of native calls that are on their way to or from their callers.
     pub native_budget: Budget,
-    /// How much of those three budgets may be used now.
-    pub(crate) pace: Pace,
-    /// Each rebuild has up to a stripe in memory.
-    pub(crate) rebuilds: Semaphore,
     /// How many stripes are being stored, and so will soon give back some of the write budget.
     pub(crate) stripes_in_flight: AtomicUsize,
+    /// For reads of cells, for writes of stripes, and for queries and mutations.
+    pub(crate) read_window: Window,
+    pub(crate) write_window: Window,
+    pub(crate) call_window: Window,
 }
 
 impl PoolClient {
@@ -116,11 +136,8 @@ impl PoolClient {
         let sizes = Sizes::current();
         let cells = sizes.client_bytes / DEFAULT_CELL_BYTES as usize;
         let budgets = [(); 3].map(|()| Budget::new(sizes.client_bytes));
-        let pace = Pace::new(budgets.to_vec(), sizes.client_bytes);
-        let [write_budget, read_ahead_budget, native_budget] = budgets;
-        let pool = Arc::new(Self {
+        let common = Arc::new(Common {
             sizes,
-            is_background,
             view: metadata.view().await?.into(),
             metadata: Arc::new(metadata),
             peers,
@@ -128,19 +145,49 @@ impl PoolClient {
             reported: LruCache::new(REMEMBERED_REPORTS).into(),
             shared_shards: LruCache::new(NonZeroUsize::new(cells).expect("a budget has several cells"))
                 .into(),
+            pace: Pace::new(budgets.to_vec(), sizes.client_bytes),
+            budgets,
+            rebuilds: Semaphore::new(cells / 4),
+            teams: Mutex::default(),
+            dividing: Once::new(),
+        });
+        let pool = Self::of_team(common.clone(), NO_TEAM, is_background);
+        common.teams.lock().insert(NO_TEAM, Arc::downgrade(&pool));
+        for node in &pool.view().nodes {
+            common.peers.set_rails(node.data, &node.rails);
+        }
+        tokio::spawn(keep_up(Arc::downgrade(&common)));
+        Ok(pool)
+    }
+
+    fn of_team(common: Arc<Common>, team: TeamId, is_background: bool) -> Arc<Self> {
+        let [write_budget, read_ahead_budget, native_budget] =
+            common.budgets.each_ref().map(Budget::for_user);
+        Arc::new(Self {
+            metadata: common.metadata.clone(),
+            sizes: common.sizes,
+            common,
+            team,
+            is_background,
             write_budget,
             read_ahead_budget,
             streams: Arc::default(),
             native_budget,
-            pace,
-            rebuilds: Semaphore::new(cells / 4),
             stripes_in_flight: AtomicUsize::new(0),
-        });
-        for node in &pool.view().nodes {
-            pool.peers.set_rails(node.data, &node.rails);
-        }
-        tokio::spawn(keep_up(Arc::downgrade(&pool)));
-        Ok(pool)
+            read_window: Window::new(),
+            write_window: Window::new(),
+            call_window: Window::new(),
+        })
+    }
+
+    /// What a request that has passed this window says of its team. Maintenance has a pace of its own, and says nothing.
+    pub(crate) fn sender(&self, window: &Window) -> Option<Sender> {
+        (!self.is_background).then(|| Sender { team: self.team, faring: window.faring() })
+    }
+
+    /// Each rebuild has up to a stripe in memory.
+    pub(crate) fn rebuilds(&self) -> &Semaphore {
+        &self.common.rebuilds
     }
 
     /// How many stripes are on their way to the drives.
@@ -150,15 +197,23 @@ impl PoolClient {
 
     /// The latest view that the client has, with no request.
     pub fn view(&self) -> Arc<PoolView> {
-        self.view.read().clone()
+        self.common.view.read().clone()
     }
 
     /// A view no older than this call. Concurrent callers share one request.
     pub async fn refresh(&self) -> Result<Arc<PoolView>> {
         self.metadata.view().await?;
-        self.adopt_view()
+        self.common.adopt_view()
     }
 
+    /// Bounds a wait behind other callers, each of which may take a whole I/O timeout of its own.
+    pub(crate) async fn in_time<T>(&self, turn: impl Future<Output = T>) -> Result<T> {
+        let waited = tokio::time::timeout(self.metadata.io_timeout, turn).await;
+        Ok(waited.map_err(|_| MetadataError::Unavailable("earlier requests are still waiting".into()))?)
+    }
+}
+
+impl Common {
     /// Takes over the latest view that the metadata client has, unless it is of another pool.
     fn adopt_view(&self) -> Result<Arc<PoolView>> {
         let mut old = self.view.write();
@@ -174,16 +229,10 @@ impl PoolClient {
         *old = new.clone();
         Ok(new)
     }
-
-    /// Bounds a wait behind other callers, each of which may take a whole I/O timeout of its own.
-    pub(crate) async fn in_time<T>(&self, turn: impl Future<Output = T>) -> Result<T> {
-        let waited = tokio::time::timeout(self.metadata.io_timeout, turn).await;
-        Ok(waited.map_err(|_| MetadataError::Unavailable("earlier requests are still waiting".into()))?)
-    }
 }
 
 /// Follows the pool's changes, and tidies up, for as long as the client is in use.
-async fn keep_up(client: Weak<PoolClient>) {
+async fn keep_up(client: Weak<Common>) {
     let Some(metadata) = client.upgrade().map(|pool| pool.metadata.clone()) else { return };
     let follow = async {
         loop {

@@ -6,7 +6,7 @@
 
 use std::time::Duration;
 
-use millrace_core::buffer::Budget;
+use millrace_core::budget::Budget;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 

@@ -50,13 +50,13 @@ fn is_fit(view: &PoolView, target: TargetId) -> bool {
 impl PoolClient {
     /// Has reads and new stripes avoid a target for a while.
     pub(crate) fn suspect(&self, target: TargetId) {
-        self.suspects.lock().insert(target, Instant::now());
+        self.common.suspects.lock().insert(target, Instant::now());
     }
 
     /// Whether a target is up, and not suspected.
     pub(crate) fn is_usable(&self, view: &PoolView, target: TargetId) -> bool {
         view.served(target).is_some()
-            && self.suspects.lock().get(&target).is_none_or(|since| since.elapsed() > SUSPICION)
+            && self.common.suspects.lock().get(&target).is_none_or(|since| since.elapsed() > SUSPICION)
     }
 
     fn rate(&self, view: &PoolView, group: &Group) -> Rating {

@@ -23,7 +23,8 @@ impl PoolClient {
         let view = self.view();
         let spread = view.nodes.iter().step_by(view.nodes.len().div_ceil(NODES_REACHED).max(1));
         let endpoints: Vec<Endpoint> = spread.map(|node| node.data).collect();
-        let outcomes = join_all(endpoints.iter().map(|endpoint| self.peers.connection(*endpoint))).await;
+        let outcomes =
+            join_all(endpoints.iter().map(|endpoint| self.common.peers.connection(*endpoint))).await;
         match outcomes.first() {
             Some(Err(error)) if outcomes.iter().all(Result::is_err) => Err(error.to_string()),
             _ => Ok(outcomes.iter().flatten().map(|connection| connection.kind()).collect()),
@@ -43,7 +44,7 @@ impl PoolClient {
         let head = record::message(&Request {
             drive: DriveId(Default::default()),
             operation: Operation::Echo { len },
-            background: true,
+            sender: None,
         });
         let request = millrace_transport::Request {
             head,
@@ -52,10 +53,11 @@ impl PoolClient {
             landing: None,
         };
 
-        let reply = self.peers.call(endpoint, request, limit).await.map_err(|error| error.to_string())?;
-        record::decode::<Reply>(&reply.head)
-            .map_err(|error| error.to_string())?
-            .map_err(|error| error.to_string())?;
-        Ok(self.peers.connection(endpoint).await.map_err(|error| error.to_string())?.kind())
+        let reply =
+            self.common.peers.call(endpoint, request, limit).await.map_err(|error| error.to_string())?;
+        if let Reply::Err(error) = record::decode(&reply.head).map_err(|error| error.to_string())? {
+            return Err(error.to_string());
+        }
+        Ok(self.common.peers.connection(endpoint).await.map_err(|error| error.to_string())?.kind())
     }
 }

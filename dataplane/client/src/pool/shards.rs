@@ -55,20 +55,25 @@ impl PoolClient {
             return Err(TargetError::Unavailable("it is down".into()));
         };
         let reply_capacity = if let Operation::Get { len, .. } = operation { len as usize } else { 0 };
-        let head =
-            record::message(&Request { drive: known.drive, operation, background: self.is_background });
+        let window = if payload.is_some() { &self.write_window } else { &self.read_window };
+        let head = record::message(&Request { drive: known.drive, operation, sender: self.sender(window) });
         let bytes = reply_capacity + payload.as_ref().map_or(0, |payload| payload.len());
         let request = millrace_transport::Request { head, payload, reply_capacity, landing };
 
         let began = Instant::now();
-        let outcome = match self.peers.call(served.endpoint, request, TARGET_TIMEOUT).await {
+        let outcome = match self.common.peers.call(served.endpoint, request, TARGET_TIMEOUT).await {
             Ok(reply) => match record::decode::<Reply>(&reply.head) {
-                Ok(decoded) => decoded.map(|checksums| Received { checksums, payload: reply.payload }),
+                Ok(Reply::Ok(checksums)) => Ok(Received { checksums, payload: reply.payload }),
+                Ok(Reply::Crowded(checksums, standing)) => {
+                    window.note_standing(standing);
+                    Ok(Received { checksums, payload: reply.payload })
+                }
+                Ok(Reply::Err(error)) => Err(error),
                 Err(error) => Err(unavailable(error)),
             },
             Err(error) => Err(unavailable(error)),
         };
-        self.pace.note_answer(bytes, began.elapsed());
+        self.common.pace.note_answer(bytes, began.elapsed());
         if let Err(TargetError::Unavailable(_) | TargetError::Full) = outcome {
             self.suspect(target);
         }
@@ -158,12 +163,12 @@ impl PoolClient {
 
     /// The cell through which concurrent reads share one fetch of a whole shard.
     pub(crate) fn shared_shard(&self, ShardId { blob, stripe, index }: ShardId) -> SharedShard {
-        self.shared_shards.lock().get_or_insert(ShardKey { blob, stripe, index }, Arc::default).clone()
+        self.common.shared_shards.lock().get_or_insert(ShardKey { blob, stripe, index }, Arc::default).clone()
     }
 
     /// Whether to tell a target that a shard of this blob is corrupt or missing. Once for a blob is enough, and repair
     /// finds out for itself.
     pub(crate) fn should_report(&self, target: TargetId, blob: BlobId) -> bool {
-        !self.is_background && self.reported.lock().put((target, blob), ()).is_none()
+        !self.is_background && self.common.reported.lock().put((target, blob), ()).is_none()
     }
 }

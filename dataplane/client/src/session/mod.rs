@@ -201,12 +201,33 @@ impl Session {
         self.parts.read().clone()
     }
 
+    /// Sends a query or a mutation in its team's turn, and any other call at once: those keep the session alive.
+    async fn exchange(&self, part: &Part, call: Call) -> MetadataResult<Response> {
+        let window = &self.pool.call_window;
+        let class = match call {
+            Call::Query(..) | Call::QueryWithGrant { .. } => Some(0),
+            Call::Mutate(..) => Some(1),
+            _ => None,
+        };
+        let mut turn = None;
+        if let Some(class) = class {
+            turn = Some((window.admit().await, class));
+        }
+        let request = part.request(call, class.and_then(|_| self.pool.sender(window)));
+        let response = self.pool.metadata.exchange(&request).await?;
+        window.note_standing(response.standing);
+        if let Some((turn, class)) = turn {
+            turn.finish(class);
+        }
+        Ok(response)
+    }
+
     /// Makes one call. An error means that no answer came: a refusal is within the response.
     async fn send(&self, context: &mut Context, part: &Part, call: Call) -> Result<Response> {
         round_trips::count(&call);
         context.round_trips = context.round_trips.saturating_add(1);
         let sent = Instant::now();
-        let mut response = self.pool.metadata.exchange(&part.request(call)).await?;
+        let mut response = self.exchange(part, call).await?;
         context.cache_until = Some(sent + Duration::from_millis(response.cache_ms));
         context.advice = response.advice;
         match &response.reply {

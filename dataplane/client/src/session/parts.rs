@@ -5,7 +5,10 @@
 
 use std::sync::Arc;
 
-use millrace_core::ids::{InodeId, VolumeId};
+use millrace_core::{
+    crowd::Sender,
+    ids::{InodeId, VolumeId},
+};
 use millrace_protocol::{
     division::Division,
     metadata::{self, Call, Request},
@@ -23,10 +26,11 @@ pub struct Part {
 }
 
 impl Part {
-    pub(super) fn request(&self, call: Call) -> Request {
-        match self.address.filter(|_| !call.is_for_whole_volume()) {
-            Some(address) => Request::Part(address, call),
-            None => Request::Namespace(self.volume, call),
+    pub(super) fn request(&self, call: Call, sender: Option<Sender>) -> Request {
+        let part = self.address.filter(|_| !call.is_for_whole_volume());
+        match sender {
+            Some(sender) => Request::FromTeam { sender, volume: self.volume, part, call },
+            None => Request::to_owner(self.volume, part, call),
         }
     }
 }

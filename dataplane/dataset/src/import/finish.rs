@@ -28,8 +28,10 @@ impl Import<'_> {
 
         let mut revision = Revision { digest, ..workspace.plan.revision.clone() };
         if let Some(same) = self.state().await?.revision(Some(&revision.digest)) {
-            let directory = root.child(&same.directory).await?.context("a revision has gone")?;
-            adopt_versions(workspace, &directory).await?;
+            if same.locked_until_s == 0 {
+                let directory = root.child(&same.directory).await?.context("a revision has gone")?;
+                adopt_versions(workspace, &directory).await?;
+            }
             revision.directory = same.directory.clone();
         }
 

@@ -3,7 +3,7 @@
 
 use anyhow::Result;
 use millrace_client::error::Error;
-use millrace_protocol::dataset::DatasetUpdate;
+use millrace_protocol::dataset::{DatasetUpdate, WantedRoom};
 
 use super::{Import, POLL_INTERVAL, workspace::Workspace};
 use crate::manifest::Piece;
@@ -32,13 +32,13 @@ pub fn is_lacking(error: &anyhow::Error) -> bool {
 impl Import<'_> {
     /// Returns once the volume may take this many more bytes.
     pub(super) async fn await_room(&self, more_bytes: u64) -> Result<()> {
-        let bytes =
-            self.pool.metadata.volume(self.volume).await?.usage.stored_bytes.saturating_add(more_bytes);
-        self.update(DatasetUpdate::AskRoom { run: self.run.into(), bytes }).await?;
+        let stored_bytes = self.pool.metadata.volume(self.volume).await?.usage.stored_bytes;
+        let room = WantedRoom { stored_bytes, more_bytes };
+        self.update(DatasetUpdate::AskRoom { run: self.run.into(), room }).await?;
         loop {
             let now = self.pool.metadata.volume(self.volume).await?;
             self.check_wanted(&now.volume.dataset)?;
-            if now.usage.quota_bytes.is_none_or(|quota| quota >= bytes) {
+            if now.usage.quota_bytes.is_none_or(|quota| quota >= room.quota_bytes(now.usage.stored_bytes)) {
                 return Ok(());
             }
             tokio::time::sleep(POLL_INTERVAL / 4).await;

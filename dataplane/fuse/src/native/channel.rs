@@ -10,10 +10,7 @@ use millrace_client::{
     error::{Error, Result},
     fs::{Context, FileSystem, NativeAccess},
 };
-use millrace_core::{
-    buffer::{Buffer, Share},
-    shared::Span,
-};
+use millrace_core::{budget::Share, buffer::Buffer, shared::Span};
 use millrace_native::{
     rings::Rings,
     sizes::CELL_BYTES,

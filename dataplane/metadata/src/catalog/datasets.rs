@@ -5,7 +5,7 @@ use std::time::Duration;
 use millrace_core::ids::VolumeId;
 use millrace_engine::Batch;
 use millrace_protocol::{
-    dataset::{DatasetUpdate, cache_report::CacheReport},
+    dataset::{DatasetState, DatasetUpdate, cache_report::CacheReport},
     error::{Error, Result},
     lease::Lease,
     volume::Volume,
@@ -18,6 +18,12 @@ use crate::keys;
 const CACHE_REPORT_TTL: Duration = Duration::from_secs(20);
 
 impl Catalog {
+    /// It is empty for a volume that is no Dataset's.
+    pub(crate) async fn dataset_state(&self, id: VolumeId) -> Result<DatasetState> {
+        let volume: Option<Volume> = self.engine.record(&keys::volume(id)).await?;
+        Ok(volume.ok_or(Error::NoSuchVolume)?.dataset)
+    }
+
     pub async fn update_dataset(&self, id: VolumeId, update: DatasetUpdate) -> Result<()> {
         self.update_volume(id, |volume| {
             if !volume.spec.is_dataset {

@@ -62,7 +62,7 @@ impl Namespace {
         };
         let grant_ms = if grant.is_some() { cache_term::TERM_MS } else { 0 };
         let advice = self.advice(activity, &reply).await?;
-        Ok(Response { reply, cache_ms, grant_ms, grant, advice })
+        Ok(Response { cache_ms, grant_ms, grant, advice, ..reply.into() })
     }
 
     async fn advice(&mut self, activity: Activity, reply: &Result<Reply>) -> Result<Advice> {
@@ -174,7 +174,7 @@ impl Namespace {
                 self.update_totals(|totals| totals.usage.quota_bytes = quota_bytes).await?.usage.into()
             }
             Call::Heartbeat { tenure, released, audience } => {
-                self.heartbeat(tenure, released, &audience).await?.into()
+                self.heartbeat(tenure, released, audience).await?
             }
             Call::CopyVolume(request) => self.copy_volume(request).await?.into(),
             Call::Divide(request) => self.divide(request).await?.into(),

@@ -16,7 +16,7 @@ use millrace_core::ids::{InodeId, SessionId, WriterId};
 use millrace_engine::Key;
 use millrace_protocol::{
     error::{Error, Result},
-    metadata::{Beat, Opened, SLOTS, Tenure},
+    metadata::{Beat, Opened, Reply, SLOTS, Tenure},
     teams::Audience,
 };
 use tokio::time::Instant;
@@ -185,12 +185,16 @@ impl Namespace {
         &mut self,
         tenure: Tenure,
         released: Vec<InodeId>,
-        audience: &Audience,
-    ) -> Result<Beat> {
+        audience: Option<Audience>,
+    ) -> Result<Reply> {
         self.sessions.check(tenure)?;
         self.check_still_owner().await?;
-        let terms = self.terms(audience)?;
-        Ok(Beat { nameless: self.sessions.orphans.exchange(tenure.session, &released), terms })
+        let terms = audience.map(|audience| self.terms(&audience)).transpose()?;
+        let nameless = self.sessions.orphans.exchange(tenure.session, &released);
+        Ok(match terms {
+            Some(terms) => Beat { nameless, terms }.into(),
+            None => nameless.into(),
+        })
     }
 
     /// Every part writes them.

@@ -51,9 +51,24 @@ pub struct Steps {
     /// How many files the listing that is under way has found, before `spec.include` and `spec.exclude`.
     pub found_files: u64,
     pub clearance: Option<Clearance>,
-    /// The quota that the import waits for, in a volume that has one.
+    /// What the import waits for, in a volume that has a quota.
     #[serde(default)]
-    pub wanted_bytes: Option<u64>,
+    pub wanted_room: Option<WantedRoom>,
+}
+
+/// The room that an import has asked for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct WantedRoom {
+    /// What the volume stored at the time.
+    pub stored_bytes: u64,
+    pub more_bytes: u64,
+}
+
+impl WantedRoom {
+    /// The quota that gives that room. It falls if the volume now stores less, as after a revision has been removed.
+    pub fn quota_bytes(self, now_stored_bytes: u64) -> u64 {
+        self.stored_bytes.min(now_stored_bytes).saturating_add(self.more_bytes)
+    }
 }
 
 /// How the import of a claim learns, once it has read everything, that no pod or Job is still writing to the claim.

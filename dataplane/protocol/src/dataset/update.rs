@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     Claim, Clearance, DatasetState, MAX_CLAIMS, MAX_LOCKED_REVISIONS, Policy, Progress, Proof, Revision,
-    Steps, is_word,
+    Steps, WantedRoom, is_word,
 };
 use crate::error::{Error, Result};
 
@@ -57,10 +57,10 @@ pub enum DatasetUpdate {
         run: String,
         question: u64,
     },
-    /// Asks for the volume's quota to be raised to this.
+    /// Asks for the volume's quota to be raised.
     AskRoom {
         run: String,
-        bytes: u64,
+        room: WantedRoom,
     },
     /// Retires the import's directory, with all that it has copied.
     Abandon {
@@ -173,7 +173,7 @@ impl DatasetState {
                 }
             }
             AskClearance { question, .. } => self.steps.clearance = Some(Clearance::Asked(question)),
-            AskRoom { bytes, .. } => self.steps.wanted_bytes = Some(bytes),
+            AskRoom { room, .. } => self.steps.wanted_room = Some(room),
             Abandon { .. } => {
                 if self.retired.len() < MAX_RETIRED
                     && let Some(directory) = self.importing.take()
@@ -282,16 +282,20 @@ impl DatasetState {
         {
             return Err(Error::Conflict("the revision is not the one that is being imported".into()));
         }
-        // An import neither lifts a lock nor sets one.
-        let locked_until_s = known.map_or(0, |at| self.revisions.remove(at).locked_until_s);
-        self.revisions.insert(0, Revision { locked_until_s, ..revision });
+        // An import locks no revision, and of a locked one it changes only what the source was like.
+        let locked = known.map(|at| self.revisions.remove(at)).filter(|known| known.locked_until_s > 0);
+        let published = match locked {
+            Some(locked) => Revision { listing: revision.listing, snapshot: revision.snapshot, ..locked },
+            None => Revision { locked_until_s: 0, ..revision },
+        };
+        self.revisions.insert(0, published);
         if let Some(directory) = self.importing.take() {
             self.retire(directory);
         }
         self.requested = None;
         self.progress = None;
         self.failure = None;
-        self.steps.wanted_bytes = None;
+        self.steps.wanted_room = None;
         self.imported = Some((run, unix_seconds()));
         Ok(())
     }

@@ -45,7 +45,8 @@ pub enum Call {
     Heartbeat {
         tenure: Tenure,
         released: Vec<InodeId>,
-        audience: Audience,
+        /// If it is given, the answer is a `Beat` with its terms, and otherwise only the orphans.
+        audience: Option<Audience>,
     },
     /// Says how much a mount of a limited volume has been using, and asks for its rate share.
     Demand(Tenure, Rates),

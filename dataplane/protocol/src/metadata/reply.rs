@@ -2,6 +2,7 @@
 
 use millrace_core::{
     blob::Blob,
+    crowd::Standing,
     ids::{InodeId, VolumeId},
     record,
 };
@@ -88,8 +89,10 @@ pub struct Response {
     pub grant_ms: u64,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub grant: Option<Grant>,
-    #[serde(default, skip_serializing_if = "millrace_core::record::is_default")]
+    #[serde(default)]
     pub advice: Advice,
+    #[serde(default, skip_serializing_if = "millrace_core::record::is_default")]
+    pub standing: Standing,
 }
 
 /// What the caller of a mutation should do next.
@@ -113,7 +116,7 @@ impl Response {
 
 impl From<Result<Reply>> for Response {
     fn from(reply: Result<Reply>) -> Self {
-        Self { reply, cache_ms: 0, grant_ms: 0, grant: None, advice: Advice::None }
+        Self { reply, cache_ms: 0, grant_ms: 0, grant: None, advice: Advice::None, standing: Standing::Clear }
     }
 }
 
@@ -151,6 +154,7 @@ replies! {
     Volumes(Vec<VolumeInfo>),
     Lease(Lease),
     Opened(Box<Opened>),
+    Orphans(Vec<InodeId>),
     Beat(Beat),
     Changed(ChangedInodes),
     Quotas(Vec<QuotaUse>),

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use millrace_core::{
+    crowd::Sender,
     ids::{BlobId, PoolId, TargetId, VolumeId},
     layout::Protection,
 };
@@ -98,6 +99,23 @@ pub enum Request {
     Namespace(VolumeId, Call),
     /// For the owner of one part of a split volume.
     Part(Part, Call),
+    /// One of those two, which counts towards its team's use of the server.
+    FromTeam {
+        sender: Sender,
+        volume: VolumeId,
+        part: Option<Part>,
+        call: Call,
+    },
+}
+
+impl Request {
+    /// A call for the owner of a part, if one is given, and otherwise of the volume.
+    pub fn to_owner(volume: VolumeId, part: Option<Part>, call: Call) -> Self {
+        match part {
+            Some(part) => Self::Part(part, call),
+            None => Self::Namespace(volume, call),
+        }
+    }
 }
 
 /// One part of a volume, as one generation of its division has it.

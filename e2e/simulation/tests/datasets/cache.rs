@@ -13,7 +13,9 @@ use millrace_dataset::{
     cache::{Cache, Contents, Pace},
     source::directory::Directory,
 };
-use millrace_protocol::dataset::{DatasetUpdate, Policy, Revision, cache_report::StagedCopy, node_key};
+use millrace_protocol::dataset::{
+    DatasetUpdate, Policy, Revision, Standing, cache_report::StagedCopy, node_key,
+};
 use millrace_simulation::{
     bed::Bed,
     helpers::{eventually, random_bytes},
@@ -191,6 +193,31 @@ async fn rank_decides_who_fits_and_what_is_pinned_says_what_it_lacks() {
     bed.catalog.delete_volume(pinned.0.volume).await.unwrap();
     high.0.expect_report(&high.1, is_whole).await;
     assert!(cache_bytes(&bed) <= limit);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_team_takes_anothers_room_only_with_precedence_and_keeps_to_its_part() {
+    let bed = dataset_bed().await;
+    let [first, second] =
+        [imported(&bed, "first", &shards(1, 40)).await, imported(&bed, "second", &shards(2, 40)).await];
+    let (_cache, _warmer) = start_warmer(&bed, Some(bytes_of(60)), NEVER).await;
+    let of = |team: &str, precedence, cache_bytes| Policy {
+        standing: Standing { team: team.into(), precedence, cache_bytes },
+        ..warm()
+    };
+    first.0.want(of("a", 0, None)).await;
+    first.0.expect_report(&first.1, is_whole).await;
+    second.0.want(Policy { pinned: true, priority: 1000, ..of("b", 0, None) }).await;
+    second.0.expect_report(&second.1, is_short).await;
+    first.0.expect_report(&first.1, is_whole).await;
+
+    second.0.want(of("b", 1, None)).await;
+    second.0.expect_report(&second.1, is_whole).await;
+    first.0.expect_report(&first.1, is_short).await;
+
+    second.0.want(of("b", 1, Some(bytes_of(10)))).await;
+    first.0.expect_report(&first.1, is_whole).await;
+    eventually("the team has only its part", async || cache_bytes(&bed) <= bytes_of(51)).await;
 }
 
 #[tokio::test(flavor = "multi_thread")]

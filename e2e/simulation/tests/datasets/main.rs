@@ -6,6 +6,7 @@ mod cache;
 mod changes;
 mod dataset;
 mod exports;
+mod locks;
 mod origin;
 mod revisions;
 mod sources;

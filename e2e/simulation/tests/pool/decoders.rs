@@ -10,7 +10,7 @@ use std::{
 use fastrand::Rng;
 use millrace_core::{
     blob::Blob,
-    checksum::crc32c,
+    checksum::{Checksums, crc32c},
     ids::{InodeId, SessionId, TargetId, WriterId},
     pool_map::PoolMap,
     record,
@@ -21,7 +21,7 @@ use millrace_protocol::{
     inode::Attr,
     metadata::{
         Bundle, Call, Changes, Commit, Lock, LockMode, Member, MemberSource, Mutation, NewInode, Opened,
-        Query, Request, Response, Tenure, Ticket, Written,
+        Query, Reply, Request, Response, Tenure, Ticket, Written,
     },
     picture::Picture,
     target,
@@ -39,6 +39,7 @@ use millrace_transport::{
     tcp::Tcp,
 };
 use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 thread_local!(static ALLOCATED_BYTES: Cell<usize> = const { Cell::new(0) });
@@ -290,7 +291,7 @@ async fn servers_answer_forged_requests_and_keep_serving() {
             target::Operation::Check { shard, cell_bytes, len: 10 },
             target::Operation::Put { shard, cell_bytes, checksums },
         ] {
-            let request = target::Request { drive: view.map.targets[0].drive, operation, background: false };
+            let request = target::Request { drive: view.map.targets[0].drive, operation, sender: None };
             let _: target::Reply =
                 record::decode(&ask(&*data, forge(&mut rng, &record::stored(&request))).await.0).unwrap();
         }
@@ -333,4 +334,16 @@ async fn both_ports_turn_away_strangers_and_bad_frames() {
         }
     }
     bed.client("a").await.save("f", b"x").await.unwrap();
+}
+
+/// While client daemons are replaced in turns, those of version 0.1.0 must keep their sessions and store their writes.
+#[test]
+fn the_heartbeats_and_shards_of_a_mount_that_awaits_its_upgrade_are_understood() {
+    let tenure = json!({"session": 1, "writer": 1});
+    let heartbeat = record::message(&json!({"Heartbeat": {"tenure": tenure, "released": []}}));
+    assert!(matches!(record::decode(&heartbeat), Ok(Call::Heartbeat { audience: None, .. })));
+    let orphans = record::message(&Reply::from(vec![InodeId(7)]));
+    assert_eq!(record::decode::<Value>(&orphans).unwrap(), json!({"Orphans": [7]}));
+    let stored = record::message(&target::Reply::Ok(Default::default()));
+    assert!(matches!(record::decode::<Result<Checksums, target::Error>>(&stored), Ok(Ok(_))));
 }

@@ -203,14 +203,14 @@ async fn a_token_reaches_only_its_own_volume() {
         let head = record::message(&millrace_protocol::target::Request {
             drive: view.map.targets[0].drive,
             operation,
-            background: false,
+            sender: None,
         });
         let request = millrace_transport::Request { head, ..Default::default() };
         let reply = peers
             .call(view.served(TargetId(0)).unwrap().endpoint, request, Duration::from_secs(60))
             .await
             .unwrap();
-        assert_eq!(record::decode::<Reply>(&reply.head).unwrap(), Err(TargetError::Denied));
+        assert_eq!(record::decode::<Reply>(&reply.head).unwrap(), Reply::Err(TargetError::Denied));
     }
 }
 

@@ -3,6 +3,10 @@
 use std::time::Duration;
 
 use millrace_admin::volumes::{self, CopyKind};
+use millrace_client::{
+    fs::{FileSystem, Options},
+    pool::PoolClient,
+};
 use millrace_core::{clock::unix_seconds, ids::InodeId};
 use millrace_protocol::{
     error::Error,
@@ -12,7 +16,13 @@ use millrace_protocol::{
 };
 use millrace_simulation::{
     bed::Bed,
+    client::Client,
     helpers::{eventually, random_bytes},
+};
+use millrace_transport::{
+    credential::{CredentialSource, MAX_SOURCES, Permissions},
+    keys::Identity,
+    peers::Mode,
 };
 
 const MIB: usize = 1 << 20;
@@ -107,4 +117,38 @@ async fn snapshots_count_once_what_they_share_and_a_locked_one_cannot_go() {
     assert!(metadata.lock_snapshot(bed.volume, until_s).await.is_err());
     metadata.lock_snapshot(second, unix_seconds() + 1).await.unwrap();
     eventually("a lock ends", async || metadata.delete_volume(second).await.is_ok()).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_backups_token_reads_its_snapshot_and_changes_nothing() {
+    let mut bed = Bed::new(3, "2+1", None).await;
+    let stranger = bed.volume;
+    bed.use_new_volume("source", None, |_| ()).await;
+    let owner = bed.client("owner").await;
+    owner.save("f", b"kept").await.unwrap();
+    let snapshot = volumes::copy(&owner.0.pool().metadata, "source", "s", CopyKind::Snapshot).await;
+    let snapshot = snapshot.unwrap().volume.id;
+    let mount = async |volume, source, wanted| {
+        let permissions =
+            Permissions::Reader { volume, sources: [source; MAX_SOURCES], expires_unix_s: u64::MAX };
+        let credential = CredentialSource::Fixed(bed.keys.cluster_key.issue(permissions));
+        let identity = Identity { credential, ..bed.keys.identity() };
+        let pool =
+            PoolClient::connect(bed.seed(), &identity, Mode::Tcp, Duration::from_secs(2)).await.unwrap();
+        FileSystem::mount(pool, wanted, Options { client: "backup".into(), journal: None }).await.map(Client)
+    };
+
+    let reader = mount(snapshot, bed.volume, snapshot).await.unwrap();
+    let handle = reader.0.open(reader.stat("f").await.unwrap().id, false).await.unwrap().handle;
+    assert_eq!(reader.read(handle).await.unwrap(), b"kept");
+    assert_eq!(reader.0.pool().metadata.delete_volume(snapshot).await, Err(Error::Denied));
+    for other in [bed.volume, stranger] {
+        assert!(mount(snapshot, bed.volume, other).await.is_err());
+    }
+
+    let reader = mount(snapshot, stranger, snapshot).await.unwrap();
+    let handle = reader.0.open(reader.stat("f").await.unwrap().id, false).await.unwrap().handle;
+    assert!(reader.read(handle).await.is_err());
+    assert!(mount(bed.volume, bed.volume, bed.volume).await.unwrap().remove("f").await.is_err());
+    assert_eq!(owner.load("f").await.unwrap(), b"kept");
 }

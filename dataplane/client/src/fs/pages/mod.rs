@@ -21,7 +21,8 @@ use std::{
 use async_trait::async_trait;
 use bytes::Bytes;
 use millrace_core::{
-    buffer::{Budget, Buffer, Share},
+    budget::{Budget, Share},
+    buffer::Buffer,
     ids::InodeId,
     ranges::Ranges,
 };

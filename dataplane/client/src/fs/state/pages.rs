@@ -6,11 +6,7 @@ use std::{
     sync::atomic::{AtomicU64, Ordering},
 };
 
-use millrace_core::{
-    buffer::{Buffer, Share},
-    ids::InodeId,
-    ranges::Ranges,
-};
+use millrace_core::{budget::Share, buffer::Buffer, ids::InodeId, ranges::Ranges};
 use millrace_protocol::{inode::Attr, metadata::MappedPages};
 
 use super::baseline::{BLOCK_BYTES, Baseline, Folder, Original};

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, ops::Range, sync::Arc};
 
 use bytes::Bytes;
 use futures::future::{BoxFuture, Shared};
-use millrace_core::buffer::Share;
+use millrace_core::budget::Share;
 use millrace_protocol::{
     inode::{Attr, LocalOwnership},
     metadata::Page,

@@ -49,7 +49,7 @@ pub enum Ahead {
     Records(Vec<Range<u64>>),
 }
 
-/// What limits the read-ahead of each of a process's streams.
+/// What limits the read-ahead of each of a team's streams.
 #[derive(Clone, Copy)]
 pub struct Allowance<'a> {
     /// How much of the budget may be used now.
