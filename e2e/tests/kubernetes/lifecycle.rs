@@ -129,7 +129,9 @@ fn uninstalling_everything_erases_nothing_and_erasing_needs_the_pools_id() {
     for dataset in &datasets {
         here.apply(dataset);
     }
-    here.kubectl("wait --for=condition=Ready --timeout=240s mds/same mds/published");
+    here.apply(&resource("Snapshot", "monday", json!({"claimName": "v"})));
+    here.kubectl("wait --for=condition=Ready --timeout=240s mds/same mds/published snapshot/monday");
+    let snapshot = here.get("snapshot/monday")["status"]["handle"].as_str().unwrap().replace("fast/", "");
     let published = here.bound("published");
     let mut old_claim = here.get("pvc/same");
     here.kubectl("delete pod/writer");
@@ -175,6 +177,17 @@ fn uninstalling_everything_erases_nothing_and_erasing_needs_the_pools_id() {
     here.bound("same");
     here.start(&pod("serving", 3, "model"));
     assert_eq!((here.exec("serving", "sha256sum < /v/f"), orphans()), (digest, 0));
+
+    // A snapshot whose object went with its definition stays, until an object that has adopted it is deleted.
+    let is_in_trash = || {
+        let volumes = kubectl_millrace("volumes");
+        volumes.as_array().unwrap().iter().find(|it| it["name"] == *snapshot).unwrap()["trash"].is_object()
+    };
+    assert!(!is_in_trash());
+    here.apply(&resource("Snapshot", "monday", json!({"claimName": "v", "adopt": true})));
+    here.kubectl("wait --for=condition=Ready --timeout=240s snapshot/monday");
+    here.kubectl("delete snapshot/monday");
+    eventually("the adopted snapshot is in the trash", is_in_trash);
 
     here.kubectl("delete pod/reader pod/serving mds/same mds/model");
     fails_with(

@@ -205,3 +205,14 @@ impl DatasetState {
         self.imported.as_ref().is_some_and(|(last, _)| last == run)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn wanted_room_falls_with_a_removed_revision_and_does_not_rise_with_the_import() {
+        let room = WantedRoom { stored_bytes: 100, more_bytes: 30 };
+        assert_eq!([40, 100, 120].map(|stored| room.quota_bytes(stored)), [70, 130, 130]);
+    }
+}
