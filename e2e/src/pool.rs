@@ -224,6 +224,13 @@ impl Pool {
         must(self.try_sh(script))
     }
 
+    /// Deletes drives' folders. A pool that runs may add a file to one meanwhile, and `rm` then fails.
+    pub fn delete_drives(&self, numbers: &[u32]) {
+        let folders: String = numbers.iter().map(|number| format!(" state/drives/{number}")).collect();
+        self.sh(&format!("ls -d {folders}"));
+        eventually("the drives are deleted", || self.try_sh(&format!("rm -rf {folders}")).is_ok());
+    }
+
     /// Asks the metadata server for what no command offers a local pool.
     pub fn administer<T>(&self, call: impl AsyncFnOnce(MetadataClient) -> T) -> T {
         install_crypto();

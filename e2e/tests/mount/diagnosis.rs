@@ -33,7 +33,7 @@ fn lists_and_stripes_follow_the_pool() {
 
     assert!(pool.sh("$MILLRACE doctor --state state --kubelet-dir /absent").contains("over TCP with TLS"));
 
-    pool.sh("rm -r state/drives/2");
+    pool.delete_drives(&[2]);
     eventually("the drive is listed as lost", || json(&pool, "drives")[2]["state"] == "Lost");
     assert!(pool.sh("$MILLRACE stripe --state state a/d/f").contains("drives/2   Down"));
     other.sh("touch a/f");

@@ -77,7 +77,7 @@ fn a_stream_with_two_drives_lost_fetches_each_shard_about_once() {
     let pool = Pool::new(&[]);
     let bytes = random_bytes(9, 96 << 20);
     std::fs::write(pool.path("a/f"), &bytes).unwrap();
-    pool.sh("rm -r state/drives/1 state/drives/4");
+    pool.delete_drives(&[1, 4]);
     eventually("they are missed", || pool.status()["canLose"] == 0);
     // Rebuilding each lost cell by itself would fetch twice the file.
     pool.assert_fetches(bytes.len(), 1.6, |mount| assert!(std::fs::read(mount.join("f")).unwrap() == bytes));
@@ -101,7 +101,8 @@ fn beyond_its_parity_a_pool_gives_errors_and_never_wrong_bytes() {
     let errors: Vec<_> = reads.filter_map(Result::err).collect();
     assert!(!errors.is_empty() && errors.iter().all(|error| error.raw_os_error() == Some(libc::EIO)));
     // Four drives still take stripes with two parity cells, and two do not.
-    pool.sh("head -c 8M /dev/urandom | tee narrow > a/narrow; rm -r state/drives/3 state/drives/4");
+    pool.sh("head -c 8M /dev/urandom | tee narrow > a/narrow");
+    pool.delete_drives(&[3, 4]);
     eventually("status notices", || {
         pool.status()["health"] == "Unavailable" && pool.status()["unwritable"].is_string()
     });

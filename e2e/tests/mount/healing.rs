@@ -33,10 +33,10 @@ fn compare(pool: &Pool) {
 fn eight_drives_lose_two_heal_and_lose_two_more() {
     let pool = Pool::new(&["--drives", "8"]);
     fill(&pool, 300);
-    pool.sh("rm -r state/drives/1 state/drives/6");
+    pool.delete_drives(&[1, 6]);
     timed("from losing two of eight drives with 303 MiB to Healthy", || settle(&pool, 6));
     assert_eq!(pool.status()["canLose"], 2);
-    pool.sh("rm -r state/drives/0 state/drives/4");
+    pool.delete_drives(&[0, 4]);
     compare(&pool);
     eventually("status says what it waits for", || {
         pool.status()["progress"].to_string().contains("waiting for a drive")
@@ -54,11 +54,12 @@ fn a_pool_gains_a_drive_and_gives_up_another() {
     pool.start(&["--drives", "4"]);
     let said = pool.sh("$MILLRACE drain --state state state/drives/0 2>&1");
     assert!(said.contains("can be removed") && !said.contains("waiting for a drive"), "{said}");
-    pool.sh("rm -r state/drives/0");
+    pool.delete_drives(&[0]);
     eventually("it is missed", || pool.status()["drives"][0]["state"] == "Retired");
     settle(&pool, 3);
     fails_with(pool.try_sh("$MILLRACE drain --state state state/drives/0 --undo"), "is not working");
-    pool.sh("$MILLRACE fsck --state state && rm -r state/drives/1");
+    pool.sh("$MILLRACE fsck --state state");
+    pool.delete_drives(&[1]);
     compare(&pool);
 }
 

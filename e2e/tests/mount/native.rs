@@ -218,7 +218,7 @@ fn native_calls_keep_to_the_quota_and_limits_and_survive_rot_and_lost_drives() {
     let second = pool.mount(&["b"]);
     pool.sh("for drive in 0 1; do find state/drives/$drive/shards/[0-9]* -type f -exec dd if=/dev/urandom of={} bs=4k seek=9 count=1 conv=notrunc status=none \\; ; done");
     assert!(read_all(&open(pool.path("b/f")), 13 * MIB).unwrap() == bytes);
-    pool.sh("rm -r state/drives/{0,1}");
+    pool.delete_drives(&[0, 1]);
     assert!(read_all(&open(pool.path("b/f")), 13 * MIB).unwrap() == bytes);
     assert!(second.metric(&["client_rebuilt_bytes"]) > 0);
 }
