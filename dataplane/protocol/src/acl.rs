@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 
 pub const ACCESS_XATTR: &[u8] = b"system.posix_acl_access";
 pub const DEFAULT_XATTR: &[u8] = b"system.posix_acl_default";
-/// A list is stored in its inode's record. ext4 has room for 507 entries.
-pub const MAX_ENTRIES: usize = 512;
+/// FUSE passes a list in one page. With one more entry, a node whose pages are 4 KiB could neither set nor read it.
+pub const MAX_ENTRIES: usize = 511;
 
 const VERSION: u32 = 2;
 const NO_ID: u32 = u32::MAX;

@@ -1,6 +1,7 @@
 //! POSIX ACLs, against the file system that the pool's folder is on.
 
 use millrace_e2e::{pool::Pool, shell::fails_with};
+use millrace_protocol::acl::MAX_ENTRIES;
 
 /// Prints all that it does to ACLs and modes.
 const SCRIPT: &str = r"
@@ -35,4 +36,10 @@ fn acls_are_enforced_inherited_and_copied_as_on_a_local_disk() {
     let read = "setpriv --reuid=5 --regid=5 --clear-groups cat b/work/f";
     pool.sh(&format!("setfacl -m u:5:r a/work/f; {read}; setfacl -m u:5:- a/work/f"));
     fails_with(pool.try_sh(read), "Permission denied");
+
+    // Four entries are the owner's, the group's, the mask and the others'.
+    let fill = |entries: usize| format!("touch a/long; seq -f u:%g:r {} | setfacl -M - a/long", entries - 4);
+    pool.sh(&fill(MAX_ENTRIES));
+    fails_with(pool.try_sh(&fill(MAX_ENTRIES + 1)), "too long");
+    assert_eq!(pool.sh("getfacl -cn b/long | grep -c :"), MAX_ENTRIES.to_string());
 }

@@ -339,7 +339,7 @@ async fn both_ports_turn_away_strangers_and_bad_frames() {
 /// While client daemons are replaced in turns, those of version 0.1.0 must keep their sessions and store their writes.
 #[test]
 fn the_heartbeats_and_shards_of_a_mount_that_awaits_its_upgrade_are_understood() {
-    let tenure = json!({"session": 1, "writer": 1});
+    let tenure = json!({"session": 1, "lease": 1});
     let heartbeat = record::message(&json!({"Heartbeat": {"tenure": tenure, "released": []}}));
     assert!(matches!(record::decode(&heartbeat), Ok(Call::Heartbeat { audience: None, .. })));
     let orphans = record::message(&Reply::from(vec![InodeId(7)]));
