@@ -50,6 +50,7 @@ impl Folder {
     fn explain(&self, errno: Errno) -> anyhow::Error {
         let path = self.path.display();
         match errno {
+            _ if self.path.is_file() => anyhow!("{path} is a file: name a folder"),
             Errno::NODATA | Errno::NOTSUP => {
                 anyhow!("{path} is not a folder of a Millrace volume, or is in a snapshot from version 0.1.0")
             }

@@ -2,16 +2,16 @@
 
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::{Args, Subcommand, ValueHint, value_parser};
 use millrace_admin::{status::DATASET_PREFIX, volumes};
 use millrace_client::pool::{DEFAULT_IO_TIMEOUT, PoolClient};
 use millrace_core::{clock::date, ids::VolumeId, size};
 use millrace_crds::Interval;
 use millrace_offsite::{
-    Pruned, Repository, Sending, Summary, prune, restore, send,
+    Damaged, Pruned, Repository, Sending, Summary, prune, restore, salvage, send,
     source::{DatasetRevision, VolumeSnapshot},
-    target::Folder,
+    target::{Folder, Target},
     verify,
 };
 
@@ -22,6 +22,7 @@ use crate::{
         values,
     },
     output::{Output, bytes, print, table},
+    process::stop_on_signal,
 };
 
 const HEADER: [&str; 7] = ["BACKUP", "OF", "TIME", "SIZE", "INODES", "SENT", "LOCKED-UNTIL"];
@@ -79,6 +80,64 @@ impl SendOptions {
     }
 }
 
+#[derive(Args)]
+pub struct Restore {
+    #[command(flatten)]
+    bucket: Bucket,
+    #[arg(value_hint = ValueHint::DirPath)]
+    folder: PathBuf,
+    /// [default: the newest]
+    #[arg(long, value_name = "NAME")]
+    backup: Option<String>,
+    /// Restore the files that are whole, and list the others; it reads the backup twice
+    #[arg(long)]
+    skip_damaged: bool,
+}
+
+impl Restore {
+    async fn run(self) -> Result<()> {
+        let repository = self.bucket.open()?;
+        let target = Folder::new(self.folder);
+        let name = self.backup.as_deref();
+        let restoring = async {
+            if self.skip_damaged {
+                return salvage(&repository, name, &target).await;
+            }
+            Ok((restore(&repository, name, &target).await.map_err(advise)?, Vec::new()))
+        };
+        let Some(outcome) = stop_on_signal()?.run_until_cancelled(restoring).await else {
+            target.undo().await.context("stopped, and the folder has files that lack bytes: delete it")?;
+            bail!("stopped before it was done, so nothing was restored");
+        };
+        let (restored, damaged) = outcome?;
+
+        if target.not_owned() > 0 {
+            eprintln!(
+                "{} inodes belong to you and have no set-id bits: restore as root to keep those",
+                target.not_owned()
+            );
+        }
+        let damaged = damaged.iter().map(|path| format!("{}: it is damaged", path.display()));
+        let left_out = Vec::from_iter(damaged.chain(target.left_out()));
+        for item in &left_out {
+            eprintln!("left out {item}");
+        }
+        ensure!(left_out.is_empty(), "restored {}, except for what is listed above", contents(&restored));
+        print(&format!("restored {}\n", contents(&restored)))
+    }
+}
+
+/// Adds to an error about a damaged object what can be done.
+fn advise(error: anyhow::Error) -> anyhow::Error {
+    if !error.is::<Damaged>() {
+        return error;
+    }
+    anyhow!(
+        "{error:#}, and `restore --skip-damaged` brings back the files that are. If you then delete the object, the next \
+         backup sends everything again"
+    )
+}
+
 #[derive(Subcommand)]
 pub enum Command {
     /// Back up a snapshot or a Dataset of a local pool; in Kubernetes, a Backup does this
@@ -102,15 +161,7 @@ pub enum Command {
         output: Output,
     },
     /// Write a backup's files into a new or empty folder of any file system; it needs no pool
-    Restore {
-        #[command(flatten)]
-        bucket: Bucket,
-        #[arg(value_hint = ValueHint::DirPath)]
-        folder: PathBuf,
-        /// [default: the newest]
-        #[arg(long, value_name = "NAME")]
-        backup: Option<String>,
-    },
+    Restore(Restore),
     /// Read and check every byte of a backup
     Verify {
         #[command(flatten)]
@@ -123,7 +174,7 @@ pub enum Command {
     Prune {
         #[command(flatten)]
         bucket: Bucket,
-        /// How many to keep
+        /// How many to keep of each volume or Dataset
         #[arg(long, value_name = "COUNT", value_parser = value_parser!(u16).range(1..))]
         keep: u16,
     },
@@ -180,19 +231,10 @@ impl Command {
                 })
             }
             Self::List { bucket, output } => list(&bucket.open()?, &output).await,
-            Self::Restore { bucket, folder, backup } => {
-                let target = Folder::new(folder);
-                let restored = restore(&bucket.open()?, backup.as_deref(), &target).await?;
-                if target.not_owned() > 0 {
-                    eprintln!(
-                        "{} inodes belong to you and have no set-id bits: restore as root to keep those",
-                        target.not_owned()
-                    );
-                }
-                print(&format!("restored {}\n", contents(&restored)))
-            }
+            Self::Restore(restore) => restore.run().await,
             Self::Verify { bucket, backup } => {
-                print(&format!("verified {}\n", contents(&verify(&bucket.open()?, backup.as_deref()).await?)))
+                let verified = verify(&bucket.open()?, backup.as_deref()).await.map_err(advise)?;
+                print(&format!("verified {}\n", contents(&verified)))
             }
             Self::Prune { bucket, keep } => {
                 let Pruned { backups, packs } = prune(&bucket.open()?, keep.into()).await?;

@@ -15,6 +15,11 @@ const ROUNDS: std::num::NonZeroU32 = std::num::NonZeroU32::new(600_000).expect("
 
 pub type Salt = [u8; 16];
 
+/// The size of so many bytes once they are sealed.
+pub fn sealed_len(plain_len: u64) -> u64 {
+    plain_len + plain_len.div_ceil(FRAME_BYTES) * (SEALED_FRAME_BYTES - FRAME_BYTES)
+}
+
 pub fn random<const N: usize>() -> [u8; N]
 where
     [u8; N]: ring::rand::RandomlyConstructable,

@@ -50,6 +50,8 @@ pub struct Pack {
     /// How much of it the table uses. Ranges can overlap, so this can be more than its size.
     pub used_bytes: u64,
     pub locked_until_s: u64,
+    /// A checksum of its ETag when it was last known to be whole. It has none until it has been listed.
+    pub tag: Option<u32>,
 }
 
 /// Rows in the order of their keys.

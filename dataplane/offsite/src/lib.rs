@@ -12,7 +12,7 @@
 //!
 //! # Invariants
 //!
-//! - A head is written only after every pack that it needs has been read back, or listed, in the bucket.
+//! - A head is written only after every pack that it needs has been read back, or listed as it was then.
 //! - A run's head in `running/` names all that the run builds on, before it builds on it. `prune` goes by that alone.
 //! - Nothing but the names and sizes of objects can be read, or changed unnoticed, without the key.
 //!
@@ -27,6 +27,7 @@ pub mod target;
 mod crypto;
 mod difference;
 mod head;
+mod naming;
 mod packs;
 mod prune;
 mod repository;
@@ -34,11 +35,12 @@ mod restore;
 mod rows;
 mod send;
 mod table;
+mod tree;
 
 pub use self::{
     head::Summary,
     prune::{Pruned, prune},
-    repository::{KEY_NAME, Repository},
-    restore::{restore, verify},
+    repository::{Damaged, KEY_NAME, Repository},
+    restore::{restore, salvage, verify},
     send::{Sending, send},
 };

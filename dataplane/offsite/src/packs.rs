@@ -3,13 +3,13 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
-use millrace_core::clock::unix_seconds;
+use millrace_core::{checksum::crc32c, clock::unix_seconds};
 use tokio::task::JoinSet;
 
 use crate::{
-    crypto::Master,
+    crypto::{Master, sealed_len},
     head::Pack,
-    repository::Repository,
+    repository::{PACKS, Repository},
     rows::{PackId, Span},
 };
 
@@ -104,6 +104,25 @@ impl PackWriter {
             && let Some(sent) = self.sending.join_next().await
         {
             sent??;
+        }
+        Ok(())
+    }
+
+    /// Fails unless the bucket has every pack that is in use. Only those that it has replaced are read.
+    pub async fn check(&mut self) -> Result<()> {
+        let listed = self.repository.vault.list(PACKS).await?;
+        for (id, pack) in self.packs.iter_mut().filter(|(_, pack)| pack.used_bytes > 0) {
+            let key = id.key();
+            let object = listed
+                .get(&key)
+                .filter(|object| object.size.is_none_or(|size| size == sealed_len(pack.len.into())));
+            let object = object.ok_or_else(|| self.repository.damaged(&key, "is missing or cut short"))?;
+            let tag = crc32c(object.etag.as_deref().unwrap_or_default().as_bytes());
+            if pack.tag.is_some_and(|known| known != tag) {
+                let whole = Span { pack: *id, start: 0, len: pack.len };
+                self.repository.read(&self.master, pack.len, whole).await?;
+            }
+            pack.tag = Some(tag);
         }
         Ok(())
     }

@@ -34,7 +34,7 @@ pub async fn prune(repository: &Repository, keep: usize) -> Result<Pruned> {
     let keep = keep.max(1);
     let mut pruned = Pruned::default();
     let mut seen = HashMap::new();
-    for name in repository.names(BACKUPS).await?.iter().rev() {
+    for name in repository.some_backups().await?.iter().rev() {
         let key = format!("{BACKUPS}{name}");
         let is_kept = match repository.read_head(&key).await {
             // It does not count as one of those that are kept, and may be of any volume.

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
 use crate::{
-    crypto::{FRAME_BYTES, Master, SEALED_FRAME_BYTES, Salt, random},
+    crypto::{FRAME_BYTES, Master, SEALED_FRAME_BYTES, Salt, random, sealed_len},
     head::{Head, Summary},
     rows::{PackId, Span},
 };
@@ -71,7 +71,7 @@ impl Repository {
     /// Checks the settings, and sends nothing yet. The key is among their secrets.
     pub fn new(settings: Settings) -> Result<Self> {
         let advice =
-            "`openssl rand -base64 32` makes one; keep a copy, since nothing can be restored without it";
+            "`openssl rand -hex 32` makes one; keep a copy, since nothing can be restored without it";
         let secret = settings
             .secrets
             .get(KEY_NAME)
@@ -98,10 +98,18 @@ impl Repository {
         }
     }
 
-    /// The names in a folder, in order.
+    /// The names in a folder, in order, without those of strays such as a console's marker of the folder.
     pub(crate) async fn names(&self, folder: &str) -> Result<Vec<String>> {
-        let keys = self.vault.list(folder).await?;
-        Ok(keys.iter().filter_map(|key| key.strip_prefix(folder)).map(String::from).collect())
+        let objects = self.vault.list(folder).await?;
+        let is_own = |name: &&str| {
+            name.len() >= 16 && name.bytes().all(|byte| byte.is_ascii_hexdigit() || byte == b'-')
+        };
+        Ok(objects
+            .keys()
+            .filter_map(|key| key.strip_prefix(folder))
+            .filter(is_own)
+            .map(String::from)
+            .collect())
     }
 
     /// Stores an object, and reads it back.
@@ -143,10 +151,16 @@ impl Repository {
         Ok(Opened { repository: self.clone(), master, head: Arc::new(head) })
     }
 
+    /// The backups' names, oldest first. It fails if there are none, since the URL is then likely to be wrong.
+    pub(crate) async fn some_backups(&self) -> Result<Vec<String>> {
+        let names = self.names(BACKUPS).await?;
+        ensure!(!names.is_empty(), "{} has no backup: check the URL", self.vault.location());
+        Ok(names)
+    }
+
     /// The backup of a name, or the newest.
     pub(crate) async fn choose(&self, name: Option<&str>) -> Result<(String, Opened)> {
-        let mut names = self.names(BACKUPS).await?;
-        ensure!(!names.is_empty(), "{} has no backup: check the URL", self.vault.location());
+        let mut names = self.some_backups().await?;
         names.retain(|found| name.is_none_or(|name| found == name));
         let name = names.pop().with_context(|| {
             format!("there is no backup {}: `millrace offsite list` shows them", name.unwrap_or_default())
@@ -158,7 +172,7 @@ impl Repository {
     /// Every backup, oldest first. One whose head is damaged is an error in its place.
     pub async fn list(&self) -> Result<Vec<Result<Summary>>> {
         let mut found = Vec::new();
-        for name in self.names(BACKUPS).await? {
+        for name in self.some_backups().await? {
             match self.read_head(&format!("{BACKUPS}{name}")).await {
                 Err(error) if !error.is::<Damaged>() => return Err(error),
                 read => found.push(read.map(|opened| opened.head.summary(&name))),
@@ -179,9 +193,7 @@ impl Repository {
         let end = start + u64::from(len);
         let first = start / FRAME_BYTES;
         let frames = end.div_ceil(FRAME_BYTES);
-        let sealed_len = u64::from(pack_len)
-            + u64::from(pack_len).div_ceil(FRAME_BYTES) * (SEALED_FRAME_BYTES - FRAME_BYTES);
-        let range = first * SEALED_FRAME_BYTES..sealed_len.min(frames * SEALED_FRAME_BYTES);
+        let range = first * SEALED_FRAME_BYTES..sealed_len(pack_len.into()).min(frames * SEALED_FRAME_BYTES);
         if end > pack_len.into() || range.is_empty() {
             return Err(self.damaged(&key, "is not among the backup's"));
         }

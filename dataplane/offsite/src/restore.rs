@@ -3,18 +3,18 @@
 //! The tree is made first, with empty files. The bytes then come in the order of the packs, so that small files share
 //! their requests. Modes, owners and times come last, each folder's after those of its contents.
 
-use std::collections::{BTreeMap, HashMap};
+use std::{collections::HashMap, path::PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use futures::{StreamExt, TryStreamExt, stream};
-use millrace_protocol::{inode::Name, names::check_name};
+use millrace_protocol::names::check_name;
 
 use crate::{
     head::Summary,
-    repository::{Opened, Repository},
-    rows::{Inode, NodeId, Part, ROOT, Row, Span},
-    table::Table,
+    repository::{Damaged, Opened, Repository},
+    rows::{NodeId, ROOT, Span},
     target::{Nowhere, Target},
+    tree::{Naming, Range, Tree},
 };
 
 const CHANGES_IN_FLIGHT: usize = 32;
@@ -23,60 +23,16 @@ const FETCH_BYTES: u32 = 16 << 20;
 /// Reading past this much costs less than another request.
 const SKIPPED_BYTES: u32 = 1 << 20;
 
-/// All the rows of a backup.
-#[derive(Default)]
-struct Tree {
-    inodes: HashMap<NodeId, Box<Inode>>,
-    names: BTreeMap<(NodeId, Name), NodeId>,
-    ranges: BTreeMap<(NodeId, u64), Span>,
+fn are_near(a: &Range, b: &Range) -> bool {
+    let is_close = b.span.start <= a.span.start + a.span.len + SKIPPED_BYTES;
+    a.span.pack == b.span.pack && a.span.start / FETCH_BYTES == b.span.start / FETCH_BYTES && is_close
 }
 
-/// A name that is to be made.
-struct Naming<'a> {
-    parent: NodeId,
-    name: &'a Name,
-    node: NodeId,
-}
-
-/// A range of a file, and where its bytes are.
-#[derive(Clone, Copy)]
-struct Range {
-    span: Span,
-    node: NodeId,
-    offset: u64,
-}
-
-impl Tree {
-    async fn load(backup: &Opened) -> Result<Self> {
-        let mut tree = Self::default();
-        let table = Table::new(backup.clone());
-        table
-            .scan(|key, row| match (key.part, row) {
-                (Part::Inode, Some(Row::Inode(inode))) => _ = tree.inodes.insert(key.node, inode),
-                (Part::Name(name), Some(Row::Name(child))) => _ = tree.names.insert((key.node, name), child),
-                (Part::Range(offset), Some(Row::Range(_, span))) => {
-                    _ = tree.ranges.insert((key.node, offset), span)
-                }
-                (Part::Inode, _) => _ = tree.inodes.remove(&key.node),
-                (Part::Name(name), _) => _ = tree.names.remove(&(key.node, name)),
-                (Part::Range(offset), _) => _ = tree.ranges.remove(&(key.node, offset)),
-            })
-            .await?;
-        Ok(tree)
-    }
-
-    fn inode(&self, node: NodeId) -> Result<&Inode> {
-        self.inodes
-            .get(&node)
-            .map(|inode| &**inode)
-            .with_context(|| format!("the backup lacks its inode {node}"))
-    }
-
-    fn names_in(&self, parent: NodeId) -> impl Iterator<Item = Naming<'_>> {
-        let names =
-            self.names.range((parent, Name::new())..).take_while(move |((folder, _), _)| *folder == parent);
-        names.map(move |((_, name), node)| Naming { parent, name, node: *node })
-    }
+/// The one span that has all of some ranges, which are of one pack and in order.
+fn covering(ranges: &[Range]) -> Span {
+    let Span { pack, start, .. } = ranges[0].span;
+    let end = ranges.iter().map(|range| range.span.start + range.span.len).max().unwrap_or(start);
+    Span { pack, start, len: end - start }
 }
 
 /// One restore, and what the target calls each node that it has made.
@@ -120,25 +76,15 @@ impl<T: Target> Restoring<'_, T> {
     }
 
     async fn fill_files(&self, backup: &Opened) -> Result<()> {
-        let mut ranges = Vec::from_iter(self.tree.ranges.iter().map(|(&(node, offset), &span)| Range {
-            span,
-            node,
-            offset,
-        }));
-        ranges.sort_unstable_by_key(|range| range.span);
-        let are_near = |a: &Range, b: &Range| {
-            let is_close = b.span.start <= a.span.start + a.span.len + SKIPPED_BYTES;
-            a.span.pack == b.span.pack && a.span.start / FETCH_BYTES == b.span.start / FETCH_BYTES && is_close
-        };
+        let ranges = self.tree.ranges_by_pack();
         let fetches = stream::iter(ranges.chunk_by(are_near).map(Ok));
         fetches.try_for_each_concurrent(FETCHES_IN_FLIGHT, |near| self.fill(backup, near)).await
     }
 
     /// Fetches ranges that are near one another in a pack, and writes them.
     async fn fill(&self, backup: &Opened, ranges: &[Range]) -> Result<()> {
-        let Span { pack, start, .. } = ranges[0].span;
-        let end = ranges.iter().map(|range| range.span.start + range.span.len).max().unwrap_or(start);
-        let bytes = backup.read(Span { pack, start, len: end - start }).await?;
+        let start = ranges[0].span.start;
+        let bytes = backup.read(covering(ranges)).await?;
 
         let write = async |of_one: &[Range]| {
             let node = of_one[0].node;
@@ -169,18 +115,53 @@ impl<T: Target> Restoring<'_, T> {
     }
 }
 
+async fn restore_tree<T: Target>(backup: &Opened, tree: &Tree, target: &T) -> Result<()> {
+    let made = HashMap::from([(ROOT, target.begin().await?)]);
+    let outcome = Restoring { tree, target, made }.run(backup).await;
+    if outcome.is_err()
+        && let Err(left) = target.undo().await
+    {
+        tracing::warn!("what had been restored is still there: {left:#}");
+    }
+    outcome
+}
+
 /// Restores the backup of a name, or the newest. After an error, the target is as it was.
 pub async fn restore<T: Target>(repository: &Repository, name: Option<&str>, target: &T) -> Result<Summary> {
     let (name, backup) = repository.choose(name).await?;
-    let tree = Tree::load(&backup).await?;
-    let made = HashMap::from([(ROOT, target.begin().await?)]);
-    if let Err(error) = (Restoring { tree: &tree, target, made }).run(&backup).await {
-        if let Err(left) = target.undo().await {
-            tracing::warn!("what had been restored is still there: {left:#}");
-        }
-        return Err(error);
-    }
+    restore_tree(&backup, &Tree::load(&backup).await?, target).await?;
     Ok(backup.head.summary(&name))
+}
+
+/// Like [`restore`], but leaves out the files that have bytes which the bucket has lost, and returns their paths. It
+/// reads the backup twice.
+pub async fn salvage<T: Target>(
+    repository: &Repository,
+    name: Option<&str>,
+    target: &T,
+) -> Result<(Summary, Vec<PathBuf>)> {
+    let (name, backup) = repository.choose(name).await?;
+    let mut tree = Tree::load(&backup).await?;
+    let is_whole = async |ranges: &[Range]| match backup.read(covering(ranges)).await {
+        Err(error) if error.is::<Damaged>() => Ok(false),
+        read => read.map(|_| true),
+    };
+    let damaged_among = async |near: &[Range]| {
+        let mut nodes = Vec::new();
+        if !is_whole(near).await? {
+            for of_one in near.chunk_by(|a, b| a.node == b.node) {
+                nodes.extend((!is_whole(of_one).await?).then_some(of_one[0].node));
+            }
+        }
+        anyhow::Ok(nodes)
+    };
+    let ranges = tree.ranges_by_pack();
+    let checks = stream::iter(ranges.chunk_by(are_near)).map(damaged_among).buffered(FETCHES_IN_FLIGHT);
+    let damaged = checks.try_concat().await?;
+
+    let lost = tree.remove_files(&damaged.into_iter().collect());
+    restore_tree(&backup, &tree, target).await?;
+    Ok((backup.head.summary(&name), lost))
 }
 
 /// Reads and checks every byte of the backup of a name, or of the newest.

@@ -12,16 +12,17 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use futures::{StreamExt, TryStreamExt, stream};
-use millrace_core::clock::{date, unix_seconds};
+use millrace_core::clock::unix_seconds;
 
 use crate::{
     crypto::random,
     difference::{Missing, Wanted},
     head::{Head, Provenance, Summary, Totals},
+    naming::name_for,
     packs::PackWriter,
-    repository::{BACKUPS, Damaged, Opened, PACKS, RUNNING, Repository},
-    rows::{Key, NodeId, PackId, Part, ROOT, Row},
-    source::Source,
+    repository::{BACKUPS, Damaged, Opened, RUNNING, Repository},
+    rows::{Key, NodeId, Part, ROOT, Row},
+    source::{RolledBack, Source},
     table::{self, Changes, Table},
 };
 
@@ -53,12 +54,16 @@ impl Parent {
     }
 }
 
-/// Backs a source up. If the bucket has lost or damaged what the parent needs, everything is sent again.
+fn is_parents_fault(error: &anyhow::Error) -> bool {
+    error.is::<Damaged>() || error.is::<RolledBack>()
+}
+
+/// Backs a source up. If the parent cannot be built on, everything is sent again.
 pub async fn send(repository: &Repository, source: &impl Source, sending: Sending) -> Result<Summary> {
     let parent = find_parent(repository, &source.provenance()).await?;
     let has_parent = parent.is_some();
     match Run::carry_out(repository, source, sending, parent).await {
-        Err(error) if has_parent && error.is::<Damaged>() => {
+        Err(error) if has_parent && is_parents_fault(&error) => {
             tracing::warn!("sending everything again: {error:#}");
             Run::carry_out(repository, source, sending, None).await
         }
@@ -88,16 +93,6 @@ async fn find_parent(repository: &Repository, own: &Provenance) -> Result<Option
         head.provenance.pool.uuid == own.pool.uuid && (parent.is_whole() || head.totals.sent_bytes > 0)
     });
     Ok(found.into_iter().max_by_key(|parent| parent.backup.head.written_s))
-}
-
-/// Fails unless the bucket lists every pack that a head uses.
-async fn check_packs(repository: &Repository, head: &Head) -> Result<()> {
-    let listed: HashSet<_> =
-        repository.names(PACKS).await?.iter().filter_map(|name| PackId::parse(name)).collect();
-    match head.packs.iter().find(|(id, pack)| pack.used_bytes > 0 && !listed.contains(id)) {
-        Some((id, _)) => Err(repository.damaged(&id.key(), "is missing")),
-        None => Ok(()),
-    }
 }
 
 struct Run<'a, S> {
@@ -147,8 +142,8 @@ impl<'a, S: Source> Run<'a, S> {
 
         run.write_own_head().await?;
         let outcome = run.build_on(parent.as_ref(), Table::new(base)).await;
-        // What a damaged run has sent is of no use to the next.
-        if outcome.as_ref().err().is_none_or(|error| error.is::<Damaged>()) {
+        // What has been built on a bad parent is of no use to the next run.
+        if outcome.as_ref().err().is_none_or(is_parents_fault) {
             repository.vault.delete(&run.key).await?;
         }
         outcome
@@ -172,7 +167,7 @@ impl<'a, S: Source> Run<'a, S> {
         if let Some(parent) = parent {
             // A prune that has not seen this run's head has seen the parent's, if that is still there.
             self.packs.repository.read_head(&parent.key).await?;
-            check_packs(&self.packs.repository, &self.head).await?;
+            self.packs.check().await?;
             if parent.is_whole() {
                 changed = self.source.changed_since(&parent.backup.head.provenance).await?;
             }
@@ -274,7 +269,7 @@ impl<'a, S: Source> Run<'a, S> {
 
     /// The head keeps the parent's packs that it no longer uses, since the run still reads the parent's table.
     async fn write_own_head(&mut self) -> Result<()> {
-        // Backups are ordered by this, and so by their names.
+        // The next run builds on the head that was written last.
         self.head.written_s = unix_seconds().max(self.head.written_s + 1);
         self.packs.repository.write_head(&self.key, &self.packs.master, &self.head).await
     }
@@ -291,31 +286,18 @@ impl<'a, S: Source> Run<'a, S> {
 
     async fn publish(&mut self) -> Result<Summary> {
         self.store_rows().await?;
+        self.packs.check().await?;
+        self.head.packs = self.packs.packs.clone();
         self.head.packs.retain(|_, pack| pack.used_bytes > 0);
         if let Some(lock_for) = self.sending.lock_for {
             self.head.locked_until_s = unix_seconds() + lock_for.as_secs();
             self.extend_locks().await?;
         }
-        let repository = &self.packs.repository;
-        check_packs(repository, &self.head).await?;
 
-        // The name must come after that of every backup, even of one that is no parent of this.
-        let newest = repository.names(BACKUPS).await?.pop().unwrap_or_default();
-        let name_at = |time_s| {
-            format!(
-                "{}-{:.4}",
-                date(time_s).replace([':', '-', 'Z'], "").replace('T', "-"),
-                &self.key[RUNNING.len()..]
-            )
-        };
-        let earliest_s = unix_seconds().max(self.head.written_s);
-        self.head.written_s =
-            (earliest_s..earliest_s + 60).find(|time_s| name_at(*time_s) > newest).with_context(|| {
-                format!(
-                    "the bucket has the backup {newest}, which is from the future: check this machine's clock"
-                )
-            })?;
-        let name = name_at(self.head.written_s);
+        let repository = &self.packs.repository;
+        let others = repository.names(BACKUPS).await?;
+        let name = name_for(self.head.provenance.time_s, &self.key[RUNNING.len()..], &others)?;
+        self.head.written_s = unix_seconds().max(self.head.written_s + 1);
         repository.write_head(&format!("{BACKUPS}{name}"), &self.packs.master, &self.head).await?;
         Ok(self.head.summary(&name))
     }

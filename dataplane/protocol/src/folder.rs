@@ -94,7 +94,8 @@ impl FolderXattr {
     }
 }
 
-/// Reads a limit, such as `500Gi` or `100000`.
+/// Reads a limit, such as `500Gi` or `100000`. Whoever writes `500m` does not mean the half byte that Kubernetes would.
 pub fn parse_limit(value: &[u8]) -> Option<u64> {
-    size::parse(str::from_utf8(value).ok()?.trim()).ok()
+    let text = str::from_utf8(value).ok()?.trim();
+    size::parse(text).ok().filter(|_| !text.ends_with('m'))
 }

@@ -1,7 +1,7 @@
 //! What an engineer on call and a researcher see: alerts, the dashboard, and `kubectl millrace`.
 
 use millrace_e2e::{
-    cluster::{Checkpoints, dataset, kubectl_millrace, pod, sh, try_sh, wait_for_health},
+    cluster::{Checkpoints, dataset, kubectl_millrace, pod, resource, sh, try_sh, wait_for_health},
     shell::{eventually, read_file},
 };
 use serde_json::{Value, json};
@@ -50,6 +50,11 @@ fn a_dead_node_fires_its_alerts_until_it_is_back_and_every_panel_has_data() {
     here.kubectl("create secret generic keys --from-literal=AWS_ACCESS_KEY_ID=millrace --from-literal=AWS_SECRET_ACCESS_KEY=millrace-test");
     let source = json!({"s3": {"url": "s3://training/corpus", "endpoint": "http://10.200.0.1:9000", "secretName": "keys"}});
     here.apply(&dataset("d", json!({"source": source, "include": ["etc/*.py"], "warm": {"nodeSelector": {"kubernetes.io/hostname": "node-2"}}})));
+    here.apply(&resource(
+        "SnapshotSchedule",
+        "daily",
+        json!({"claimName": "v", "interval": "24h", "keep": 1}),
+    ));
     here.start(&pod("cold", 1, "d"));
     here.exec("cold", "cat /v/etc/*.py > /dev/null");
     assert_eq!(

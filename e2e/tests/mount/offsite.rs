@@ -119,7 +119,7 @@ fn a_new_volumes_backups_do_not_displace_those_of_the_one_that_was_lost() {
 #[ignore = "needs root and FUSE: make test-mount"]
 fn a_wrong_key_or_a_damaged_object_is_named_and_changes_nothing() {
     let site = Site::new();
-    site.pool.sh("mkdir a/d; head -c 3M /dev/urandom > a/d/f; mkdir full; touch full/own");
+    site.pool.sh("mkdir a/d; head -c 3M /dev/urandom > a/d/f; ln a/d/f a/g; seq 9 > a/whole; mkdir full; touch full/own");
     site.back_up("first", URL);
     let listing = site.rclone("lsl s3:safe");
     for arguments in [
@@ -139,9 +139,10 @@ fn a_wrong_key_or_a_damaged_object_is_named_and_changes_nothing() {
         );
     }
     for (arguments, expected) in [
-        (format!("restore {URL} full"), "full is not empty"),
+        (format!("restore {URL} full"), "full: it is not empty"),
         (format!("restore {URL} back --backup monday"), "no backup monday"),
         ("restore s3://safe/other back".into(), "has no backup"),
+        ("prune s3://safe/other --keep 1".into(), "has no backup"),
         ("list s3://absent".into(), "check the bucket"),
         (format!("send --state state default {URL}"), "back up a snapshot"),
     ] {
@@ -158,11 +159,104 @@ fn a_wrong_key_or_a_damaged_object_is_named_and_changes_nothing() {
         fails_with(site.offsite(&arguments), &format!("packs/{pack} is damaged"));
     }
     site.pool.sh("test ! -e back -a -e full/own");
+    fails_with(
+        site.offsite(&format!("restore {URL} rest --skip-damaged")),
+        "left out d/f: it is damaged\nleft out g: it is damaged\nmillrace: restored",
+    );
+    assert_eq!(site.pool.sh("cmp rest/whole a/whole; find rest | sort | xargs"), "rest rest/d rest/whole");
 
-    // The next backup sends again what the bucket has lost.
-    site.rclone(&format!("delete {OBJECTS}/packs/{pack}"));
+    // The next backup sends again what the bucket has damaged or lost, and not what it has only stored anew.
     assert!(sent(&site.back_up("second", URL)) > 3 << 20);
+    site.rclone(&format!("delete {OBJECTS}/packs/{pack}"));
+    let pack = site.rclone(&format!("lsf {OBJECTS}/packs | grep -- '-0$'"));
+    site.rclone(&format!("copyto {OBJECTS}/packs/{pack} whole"));
+    site.rclone(&format!("copyto --ignore-times --s3-upload-cutoff 0 whole {OBJECTS}/packs/{pack}"));
+    site.rclone(&format!("copyto whole {OBJECTS}/backups/notes.txt"));
+    assert!(sent(&site.back_up("third", URL)) < 10_000);
+    site.rclone(&format!("delete {OBJECTS}/packs/{pack}"));
+    assert!(sent(&site.back_up("fourth", URL)) > 3 << 20);
     must(site.offsite(&format!("restore {URL} back && cmp back/d/f a/d/f")));
+}
+
+#[test]
+#[ignore = "needs root and FUSE: make test-mount"]
+fn a_pool_that_is_rolled_back_has_its_own_bytes_backed_up() {
+    let mut site = Site::new();
+    site.pool.stop();
+    site.pool.sh("cp -a state saved");
+    for day in ["monday", "tuesday"] {
+        site.pool.sh("rm -r state; cp -a saved state");
+        site.pool.start(&[]);
+        site.pool.sh(&format!("seq -f {day}%g 30000 > a/f; touch a/{day}; sleep 1"));
+        site.back_up(day, URL);
+        assert_eq!(
+            site.pool.sh(&format!(
+                "rm -rf back; {}; diff -r a back",
+                site.command(&format!("restore {URL} back >&2"))
+            )),
+            ""
+        );
+        site.pool.stop();
+    }
+}
+
+#[test]
+#[ignore = "needs root and FUSE: make test-mount"]
+fn the_newest_backup_is_of_the_newest_snapshot_whenever_it_was_sent() {
+    let site = Site::new();
+    site.pool
+        .sh("echo old > a/f; $MILLRACE volume snapshot --state state default old; sleep 1; echo new > a/f");
+    site.back_up("new", URL);
+    must(site.offsite(&format!("send --state state old {URL}")));
+    assert!(must(site.offsite(&format!("prune {URL} --keep 1"))).starts_with("removed 1 backups"));
+    must(site.offsite(&format!("restore {URL} back")));
+    assert_eq!(site.pool.sh("cat back/f"), "new");
+}
+
+#[test]
+#[ignore = "needs root and FUSE: make test-mount"]
+fn a_restore_lists_what_its_folder_will_not_take_and_keeps_the_rest() {
+    let site = Site::new();
+    site.pool.sh("cd a; seq 9 > f; setfacl -m u:7:-,g:8:rw f; setfattr -n trusted.x -v 1 f; mknod null c 1 3; ln null twin");
+    site.back_up("first", URL);
+    site.pool
+        .sh("chmod 755 .; cp $MILLRACE millrace; mkdir -m 777 open open/theirs plain; chmod 777 open/theirs");
+    let as_user = |folder: &str| {
+        let restore = site.command(&format!("restore {URL} {folder}"));
+        site.pool
+            .try_sh(&format!("MILLRACE=./millrace; setpriv --reuid=5 --regid=5 --clear-groups {restore}"))
+    };
+    fails_with(as_user("open/theirs"), "belongs to another user");
+    let said = as_user("open/back").unwrap_err();
+    for expected in ["a special file", "its attribute trusted.x", "except for what is listed"] {
+        assert!(said.contains(expected), "{said}");
+    }
+    assert_eq!(site.pool.sh("cmp a/f open/back/f; ls open/back"), "f");
+
+    let restore = site.command(&format!("restore {URL} plain"));
+    let without_acls = format!("mount -t ramfs none plain; ! {restore} && stat -c %a plain/f; umount plain");
+    assert_eq!(site.pool.sh(&without_acls), "600");
+}
+
+#[test]
+#[ignore = "needs root and FUSE: make test-mount"]
+fn a_restore_that_is_cut_short_does_not_pass_for_a_whole_one() {
+    let site = Site::new();
+    site.pool.sh("head -c 100M /dev/urandom > a/f");
+    site.back_up("first", URL);
+    let cut_short = |signal: &str| {
+        // It runs in short steps, so that it cannot end before it is seen to have begun.
+        let restore = site.command(&format!("restore {URL} back"));
+        site.pool.sh(&format!(
+            "{restore} & until kill -STOP $!; [ -e back/f ]; do kill -CONT $!; sleep 0.005; done
+             kill -{signal} $!; kill -CONT $! || true; ! wait $!"
+        ));
+    };
+    cut_short("TERM");
+    site.pool.sh("test ! -e back");
+    cut_short("KILL");
+    site.pool.sh("ls back/RESTORE-UNFINISHED-*");
+    fails_with(site.offsite(&format!("restore {URL} back")), "has an unfinished restore");
 }
 
 #[test]
@@ -204,9 +298,14 @@ fn object_lock_keeps_a_backup_and_all_that_it_builds_on() {
     assert_eq!(must(site.offsite("list s3://locked")).lines().count(), 3);
 
     let pack = site.rclone("lsf s3:locked/millrace-backup-v1/packs | grep -- '-0$'");
+    let before = site.pool.sh("sleep 1; date -u +%FT%TZ; sleep 1");
     let purge = format!("{} purge --retries 1 --low-level-retries 1 s3:locked", rclone(&site.address));
     assert!(site.pool.try_sh(&purge).is_err());
     assert!(site.rclone("lsf --s3-versions s3:locked/millrace-backup-v1/packs").contains(&pack));
+    site.rclone("delete s3:locked");
+    fails_with(site.offsite("list s3://locked"), "has no backup");
+    site.rclone(&format!("copy s3,version_at=\\'{before}\\':locked s3:safe/recovered"));
+    must(site.offsite("restore s3://safe/recovered back && cmp back/f a/f"));
     fails_with(site.offsite(&format!("send --state state third {URL} --lock-for 1h")), "Object Lock");
 }
 

@@ -33,9 +33,11 @@ fn a_file_comes_back_from_the_hidden_folder_of_snapshots() {
     fails_with(pool.try_sh("mkdir a/.snapshots/mine"), "Read-only");
 
     // A reader does not keep a snapshot from going, and a lock does.
-    volume("lock monday --until 2100-01-01T00:00:00Z").unwrap();
+    fails_with(volume("lock monday --until 2100-01-01"), "add --long");
+    fails_with(volume("lock monday --until 7d"), "write a date");
+    volume("lock monday --long --until 2100-01-01").unwrap();
     fails_with(volume("remove monday"), "locked until 2100-01-01T00:00:00Z");
-    fails_with(volume("lock monday --until 2099-01-01T00:00:00Z"), "only move later");
+    fails_with(volume("lock monday --long --until 2099-01-01T00:00:00Z"), "only move later");
     volume("remove tuesday").unwrap();
     assert_eq!(pool.sh("ls a/.snapshots; test ! -e a/.snapshots/tuesday"), "monday");
 }
@@ -73,6 +75,8 @@ fn df_shows_a_folders_quota() {
         ("a --max-bytes 1Gi", "volume's root"),
         (".", "not a folder of a Millrace"),
         ("a/team --max-files x", "none"),
+        ("a/team --max-bytes 500m", "500Gi"),
+        ("a/team/g", "is a file"),
     ] {
         fails_with(pool.try_sh(&format!("$MILLRACE folder {arguments}")), expected);
     }

@@ -20,14 +20,14 @@ impl FileSystem {
         fetch(&self.pool, page, range.start, range.end).await
     }
 
-    /// The inodes that an earlier snapshot has, and that this one has changed or lacks. It fails with EXDEV if the pool
-    /// cannot tell.
-    pub async fn changed_since(&self, earlier: VolumeId) -> Result<BTreeSet<InodeId>> {
+    /// The inodes that an earlier snapshot has, and that this one has changed or lacks. It fails as
+    /// [`Query::ChangedSince`] does.
+    pub async fn changed_since(&self, earlier: VolumeId, taken_s: u64) -> Result<BTreeSet<InodeId>> {
         let mut changed = BTreeSet::new();
         let mut cursor = Some(Default::default());
         while let Some(from) = cursor {
             let ChangedInodes { inodes, next } =
-                self.query(&mut Context::default(), Query::ChangedSince { earlier, from }).await?;
+                self.query(&mut Context::default(), Query::ChangedSince { earlier, taken_s, from }).await?;
             changed.extend(inodes);
             cursor = next;
         }

@@ -106,11 +106,20 @@ impl Catalog {
         &self,
         snapshot: &Volume,
         earlier: VolumeId,
+        taken_s: u64,
         from: &[u8],
     ) -> Result<ChangedInodes> {
         let source_of =
             |volume: &Volume| volume.origin.as_ref().filter(|from| from.is_snapshot).map(|from| from.source);
         let other = self.engine.record::<Volume>(&keys::volume(earlier)).await?;
+        let time_of = |volume: &Volume| volume.origin.as_ref().map(|from| from.unix_s);
+        let is_given_again = match &other {
+            Some(other) => time_of(other) != Some(taken_s),
+            None => earlier > snapshot.id && Some(taken_s) < time_of(snapshot),
+        };
+        if is_given_again {
+            return errno(libc::ENOTUNIQ);
+        }
         let Some(other) =
             other.filter(|other| source_of(other).is_some() && source_of(other) == source_of(snapshot))
         else {

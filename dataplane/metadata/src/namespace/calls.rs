@@ -233,8 +233,8 @@ impl Namespace {
             Query::Kept(inode) => self.sessions.orphans.keeps(session, inode).then_some(inode).into(),
             Query::Usage => self.whole_usage().await?.into(),
             Query::QuotasOver(inode) => self.quotas_over(inode).await?.into(),
-            Query::ChangedSince { earlier, from } => {
-                self.catalog.changed_since(&self.volume, earlier, &from).await?.into()
+            Query::ChangedSince { earlier, taken_s, from } => {
+                self.catalog.changed_since(&self.volume, earlier, taken_s, &from).await?.into()
             }
         })
     }

@@ -1,6 +1,6 @@
 //! The objects of off-site backups, which Object Lock may keep.
 
-use std::{io, ops::Range};
+use std::{collections::BTreeMap, io, ops::Range};
 
 use bytes::Bytes;
 use http::{Method, Request, request::Builder};
@@ -8,7 +8,7 @@ use millrace_core::{archive::ArchiveStore, clock::date};
 
 use super::{
     archive::{S3Archive, io_error},
-    bucket::{Bucket, Settings},
+    bucket::{Bucket, ListedObject, Settings},
     client::{BodyLimit, Objects},
     wording,
 };
@@ -88,21 +88,24 @@ impl Vault {
         self.0.delete(key).await
     }
 
-    /// Every key that has a prefix, in order.
-    pub async fn list(&self, prefix: &str) -> Result<Vec<String>> {
+    /// Every object whose key has a prefix, by its key.
+    pub async fn list(&self, prefix: &str) -> Result<BTreeMap<String, ListedObject>> {
         let bucket = &self.0.0.bucket;
-        let mut keys = Vec::new();
+        let mut objects = BTreeMap::new();
         let mut token: Option<String> = None;
         loop {
             // A page can be empty and not be the last, as it is among deleted versions.
             let page = bucket
                 .list_with(&bucket.key(prefix), token.as_deref().map(|token| ("continuation-token", token)))
                 .await?;
-            keys.extend(page.objects.iter().filter_map(|object| bucket.path(&object.key)).map(String::from));
+            objects.extend(
+                page.objects
+                    .into_iter()
+                    .filter_map(|object| Some((bucket.path(&object.key)?.into(), object))),
+            );
             token = page.next_token;
             if token.is_none() {
-                keys.sort();
-                return Ok(keys);
+                return Ok(objects);
             }
         }
     }

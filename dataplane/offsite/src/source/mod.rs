@@ -13,6 +13,11 @@ use crate::{
     rows::{Inode, NodeId, Origin},
 };
 
+/// The pool has given ids out again, so they say nothing of what an earlier backup has.
+#[derive(Debug, thiserror::Error)]
+#[error("the pool has been rolled back to before the last backup")]
+pub struct RolledBack;
+
 /// A tree of files that does not change.
 pub trait Source: Sync {
     /// What the source needs in order to read an extent.

@@ -15,7 +15,7 @@ use millrace_protocol::{
     metadata::{BROWSER_PREFIX, MAX_LISTED_NAMES, Page},
 };
 
-use super::{Described, Extent, Source};
+use super::{Described, Extent, RolledBack, Source};
 use crate::{
     crypto::random,
     head::Provenance,
@@ -120,7 +120,8 @@ impl Source for VolumeSnapshot {
         if earlier.pool != self.provenance.pool {
             return Ok(None);
         }
-        match self.fs.changed_since(earlier.volume).await {
+        match self.fs.changed_since(earlier.volume, earlier.time_s).await {
+            Err(error) if error.errno() == libc::ENOTUNIQ => Err(RolledBack.into()),
             Err(error) if error.errno() == libc::EXDEV => Ok(None),
             changed => Ok(Some(changed?.into_iter().map(|inode| inode.0).collect())),
         }

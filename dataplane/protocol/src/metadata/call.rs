@@ -150,9 +150,12 @@ pub enum Query {
     /// The quotas of the inode, if it is a folder, and of the folders above it.
     QuotasOver(InodeId),
     /// Of a snapshot: a page of the inodes that an earlier snapshot had, and that have changed or gone since. It fails
-    /// with EXDEV if the pool cannot tell. `from` is empty, or is from the last page.
+    /// with EXDEV if the pool cannot tell, and with ENOTUNIQ if the pool has been rolled back to before that snapshot.
     ChangedSince {
         earlier: VolumeId,
+        /// When the earlier snapshot was taken. A pool that is rolled back gives the same ids out again.
+        taken_s: u64,
+        /// Empty, or from the last page.
         from: ByteBuf,
     },
 }
