@@ -87,7 +87,7 @@ impl Drop for Namespace {
             println!(
                 "{:?}",
                 try_sh(&format!(
-                    "kubectl get msc -o yaml; kubectl get pods -A -o wide; kubectl -n {} get mds,pvc,events",
+                    "kubectl get msc -o yaml; kubectl get pods -A -o wide; kubectl -n {} get mds,pvc,quota,events",
                     self.0
                 ))
                 .map(|text| println!("{text}"))

@@ -37,8 +37,8 @@ fn datasets_imports_and_snapshots_count_against_the_resource_quota() {
 
     allow("64Mi");
     bucket.here.wait_for_dataset("Ready");
-    await_used("21Mi");
-    fails_with(team.try_apply(&claim("v", "fast", "44Mi")), "exceeded quota");
+    await_used("22Mi");
+    fails_with(team.try_apply(&claim("v", "fast", "43Mi")), "exceeded quota");
     team.apply(&claim("v", "fast", "30Mi"));
     here.start(&pod("writer", 1, "v"));
     here.exec("writer", "head -c 8388608 /dev/urandom > /v/f");
@@ -46,7 +46,7 @@ fn datasets_imports_and_snapshots_count_against_the_resource_quota() {
     team.apply(&snapshot("alike", "v"));
     team.expect("snapshot/first", "Taken");
     team.expect("snapshot/alike", "Taken");
-    await_used("59Mi");
+    await_used("60Mi");
 
     here.exec("writer", "head -c 8388608 /dev/urandom > /v/f");
     team.apply(&snapshot("second", "v"));
