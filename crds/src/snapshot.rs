@@ -60,6 +60,8 @@ pub struct SnapshotStatus {
     pub bytes: Option<i64>,
     /// The StorageCluster and the snapshot's name in its pool, as CLUSTER/NAME.
     pub handle: Option<String>,
+    /// The volume that it is of, by its name in the pool. A claim that is made again has another.
+    pub volume: Option<String>,
     /// Until when the pool has it locked.
     pub locked_until: Option<Time>,
     /// Ready: it has been taken, and is locked as the spec asks.
@@ -100,7 +102,7 @@ pub struct SnapshotScheduleSpec {
     pub claim_name: String,
     /// The time between snapshots, such as 1h. They fall on multiples of it, so 24h is at midnight UTC.
     pub interval: Interval,
-    /// How many of the newest to keep. Older ones are deleted once they are not locked.
+    /// How many of the newest to keep, of each volume that the claim has had. Older ones are deleted once they are not locked.
     #[schemars(range(min = 1, max = 1000))]
     pub keep: i32,
     /// How long to lock each snapshot for, such as 168h.

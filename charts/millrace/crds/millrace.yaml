@@ -2023,6 +2023,12 @@ spec:
                 format: date-time
                 nullable: true
                 type: string
+              volume:
+                description: >-
+                  The volume that it is of, by its name in the pool. A claim that is made again
+                  has another.
+                nullable: true
+                type: string
             type: object
         required:
         - spec
@@ -2104,7 +2110,9 @@ spec:
                     self.matches('^([0-9]*[.]?[0-9]+(h|m|s|ms|us|ns))+$') && duration(self) >=
                     duration('10s')
               keep:
-                description: How many of the newest to keep. Older ones are deleted once they are not locked.
+                description: >-
+                  How many of the newest to keep, of each volume that the claim has had. Older
+                  ones are deleted once they are not locked.
                 format: int32
                 maximum: 1000.0
                 minimum: 1.0

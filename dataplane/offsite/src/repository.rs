@@ -1,10 +1,14 @@
 //! The objects beneath one prefix of a bucket, and the key that opens them.
 
-use std::{collections::HashMap, io, sync::Arc};
+use std::{
+    collections::{BTreeMap, HashMap},
+    io,
+    sync::Arc,
+};
 
 use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
-use millrace_core::record;
+use millrace_core::{record, size};
 use millrace_objectstore::s3::{Settings, Vault};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -167,6 +171,31 @@ impl Repository {
         })?;
         let opened = self.read_head(&format!("{BACKUPS}{name}")).await?;
         Ok((name, opened))
+    }
+
+    /// The same, but it does not choose between volumes. The newest backup can be of a claim that was made again, empty.
+    pub(crate) async fn choose_to_restore(&self, name: Option<&str>) -> Result<(String, Opened)> {
+        if name.is_none() {
+            let mut newest = BTreeMap::new();
+            for name in self.some_backups().await? {
+                let head = match self.read_head(&format!("{BACKUPS}{name}")).await {
+                    Err(error) if error.is::<Damaged>() => continue,
+                    read => read?.head,
+                };
+                let described =
+                    format!("{name} ({} in {} inodes)", size::in_full(head.totals.bytes), head.totals.inodes);
+                newest.insert((head.provenance.pool.uuid, head.provenance.original), described);
+            }
+            let mut choices = Vec::from_iter(newest.into_values());
+            choices.sort();
+            ensure!(
+                choices.len() <= 1,
+                "{} has backups of several volumes, whose newest are {}: name one with --backup, or a Restore's spec.backup",
+                self.vault.location(),
+                choices.join(", ")
+            );
+        }
+        self.choose(name).await
     }
 
     /// Every backup, oldest first. One whose head is damaged is an error in its place.

@@ -128,7 +128,7 @@ async fn restore_tree<T: Target>(backup: &Opened, tree: &Tree, target: &T) -> Re
 
 /// Restores the backup of a name, or the newest. After an error, the target is as it was.
 pub async fn restore<T: Target>(repository: &Repository, name: Option<&str>, target: &T) -> Result<Summary> {
-    let (name, backup) = repository.choose(name).await?;
+    let (name, backup) = repository.choose_to_restore(name).await?;
     restore_tree(&backup, &Tree::load(&backup).await?, target).await?;
     Ok(backup.head.summary(&name))
 }
@@ -140,7 +140,7 @@ pub async fn salvage<T: Target>(
     name: Option<&str>,
     target: &T,
 ) -> Result<(Summary, Vec<PathBuf>)> {
-    let (name, backup) = repository.choose(name).await?;
+    let (name, backup) = repository.choose_to_restore(name).await?;
     let mut tree = Tree::load(&backup).await?;
     let is_whole = async |ranges: &[Range]| match backup.read(covering(ranges)).await {
         Err(error) if error.is::<Damaged>() => Ok(false),
@@ -166,5 +166,6 @@ pub async fn salvage<T: Target>(
 
 /// Reads and checks every byte of the backup of a name, or of the newest.
 pub async fn verify(repository: &Repository, name: Option<&str>) -> Result<Summary> {
-    restore(repository, name, &Nowhere).await
+    let (name, _) = repository.choose(name).await?;
+    restore(repository, Some(&name), &Nowhere).await
 }

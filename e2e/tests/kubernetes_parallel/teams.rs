@@ -155,6 +155,12 @@ fn snapshots_come_on_a_schedule_become_claims_and_outlast_their_claim_while_lock
     team.apply(&locked(until_s));
     team.expect("snapshot/audit", "Taken");
     fails_with(team.try_apply(&locked(until_s - 1)), "only move later");
+    team.kubectl("delete snapshot/audit");
+    team.apply(&snapshot("audit", "v"));
+    team.expect("snapshot/audit", "set spec.adopt");
+    team.apply(&resource("Snapshot", "audit", json!({"claimName": "v", "adopt": true})));
+    team.expect("snapshot/audit", "Taken");
+    assert_eq!(here.get("snapshot/audit")["status"]["volume"], here.bound("v"));
 
     team.expect("snapshotschedule/often", "Taken");
     let scheduled = || here.exec("writer", "ls /v/.snapshots | grep often");

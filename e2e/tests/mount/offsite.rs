@@ -111,6 +111,8 @@ fn a_new_volumes_backups_do_not_displace_those_of_the_one_that_was_lost() {
     );
     must(site.offsite(&format!("send --state state empty {URL}")));
     assert!(must(site.offsite(&format!("prune {URL} --keep 1"))).starts_with("removed 0 backups"));
+    fails_with(site.offsite(&format!("restore {URL} back")), lost["name"].as_str().unwrap());
+    must(site.offsite(&format!("verify {URL}")));
     must(site.offsite(&format!("restore {URL} --backup {} back", lost["name"])));
     assert_eq!(site.pool.sh("cat back/f"), "precious");
 }

@@ -5,6 +5,7 @@
 
 use std::{sync::Arc, time::Duration};
 
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use kube::{
     ResourceExt,
     runtime::{controller::Action, reflector::ObjectRef},
@@ -22,7 +23,7 @@ use crate::{
     dataset::names::volume_name,
     kube::{
         build::owned_by,
-        conditions::{Finding, Reason, Verdict, only_ready},
+        conditions::{Finding, Reason, Verdict, has_reason, is_true, only_ready},
         error::WriteError,
         is_deleted, time_at, unix_s_of,
     },
@@ -74,16 +75,25 @@ pub async fn reconcile(backup: Arc<Backup>, context: Arc<Context>) -> Result<Act
         }
         Err(trouble) => Err(trouble),
     };
-    // A backup that is merely under way takes nothing from the last, and must not hide that the last attempt failed.
-    let was_ready = earlier.conditions.first().is_some_and(|ready| ready.status == "True");
-    let verdict = match verdict {
-        Err(step) if was_ready && matches!(step.reason, Reason::BackingUp | Reason::Taking) => Ok(step),
-        verdict => verdict,
-    };
+    let verdict = in_light_of(earlier.conditions.first(), generation, verdict);
 
     status.conditions = only_ready(verdict, generation, &earlier.conditions);
     context.kubernetes.report(&*backup, &earlier, &status, |status| &status.conditions).await?;
     Ok(Action::requeue(rest))
+}
+
+/// A backup that is merely under way takes nothing from the last, and must not hide that the last attempt failed.
+fn in_light_of(earlier: Option<&Condition>, generation: Option<i64>, verdict: Verdict) -> Verdict {
+    let (Some(earlier), Err(step)) = (earlier, &verdict) else { return verdict };
+    if !matches!(step.reason, Reason::BackingUp | Reason::Taking) {
+        verdict
+    } else if is_true(earlier) {
+        verdict.or_else(Ok)
+    } else if has_reason(earlier, &[Reason::BackupFailed]) && earlier.observed_generation == generation {
+        Err(Reason::BackupFailed.with(&earlier.message))
+    } else {
+        verdict
+    }
 }
 
 fn backed_up() -> Finding {
@@ -200,5 +210,22 @@ async fn send(backup: &Backup, context: &Context, pending: Pending, status: &mut
             Err(Reason::PruneFailed.with(format!("the latest backup is good, but old ones stay: {failure}")))
         }
         None => Ok(backed_up()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_failure_stays_until_an_attempt_succeeds_or_the_spec_changes() {
+        let failed = only_ready(Err(Reason::BackupFailed.with("no key")), Some(1), &[]);
+        let message = |generation, verdict| {
+            only_ready(in_light_of(failed.first(), generation, verdict), generation, &[]).remove(0).message
+        };
+        let sending = || Err(Reason::BackingUp.with("sending"));
+        assert_eq!(message(Some(1), sending()), "no key");
+        assert_eq!(message(Some(2), sending()), "sending");
+        assert_eq!(message(Some(1), Ok(Reason::BackedUp.with("good"))), "good");
     }
 }

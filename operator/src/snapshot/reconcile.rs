@@ -4,7 +4,10 @@ use std::{sync::Arc, time::Duration};
 
 use kube::{ResourceExt, runtime::controller::Action};
 use millrace_admin::connection::MetadataClient;
-use millrace_core::{clock::unix_seconds, size};
+use millrace_core::{
+    clock::{date, unix_seconds},
+    size,
+};
 use millrace_crds::{
     cluster::StorageCluster,
     snapshot::{Snapshot, SnapshotStatus},
@@ -58,13 +61,16 @@ async fn converge(snapshot: &Snapshot, context: &Context, status: &mut SnapshotS
         return Err(Reason::Lost.with("the pool no longer has the snapshot: delete this object"));
     };
     status.time = volume.origin.as_ref().map(|origin| time_at(origin.unix_s));
+    status.volume = volume.origin.as_ref().map(|origin| origin.source_name.clone());
     status.bytes = Some(usage.stored_bytes as i64);
     status.size = Some(size::display(usage.stored_bytes));
     status.locked_until = volume.locked_until_s().map(time_at);
     if let Some(until_s) = lock(snapshot, &cluster, &metadata, &volume).await? {
         status.locked_until = Some(time_at(until_s));
     }
-    Ok(Reason::Taken.with(format!("pods of the claim see it at .snapshots/{}", snapshot.name_any())))
+    let has_lapsed = snapshot.spec.locked_until.is_some() && status.locked_until.is_none();
+    let remark = if has_lapsed { "; spec.lockedUntil has passed, so it is not locked" } else { "" };
+    Ok(Reason::Taken.with(format!("pods of the claim see it at .snapshots/{}{remark}", snapshot.name_any())))
 }
 
 const NOTHING_TO_ADOPT: &str =
@@ -78,6 +84,28 @@ async fn label_of(snapshot: &Snapshot, context: &Context) -> Result<Label, Findi
     })
 }
 
+/// Whether a Snapshot of the label's name has made a volume. One that a VolumeSnapshot made has no UID in its label.
+fn is_namesake(volume: &Volume, label: &Label) -> bool {
+    volume.exists()
+        && volume.is_snapshot()
+        && volume.label.owner == label.owner
+        && volume.label.source.is_some()
+}
+
+/// A new snapshot would take the name in `.snapshots` from one that is locked, and pass for it.
+async fn refuse_to_hide(metadata: &MetadataClient, label: &Label) -> Result<(), Finding> {
+    let records = metadata.volume_records().await?;
+    let earlier =
+        records.iter().filter(|volume| is_namesake(volume, label) && volume.label.source != label.source);
+    match earlier.filter_map(Volume::locked_until_s).max() {
+        Some(until_s) => Err(Reason::NotAllowed.with(format!(
+            "an earlier snapshot of this name is locked until {}: set spec.adopt to have it back, or choose another name",
+            date(until_s)
+        ))),
+        None => Ok(()),
+    }
+}
+
 /// With `spec.adopt`: finds the newest snapshot that has the object's name, and makes it this object's.
 async fn find_own(snapshot: &Snapshot, context: &Context) -> Result<Option<Handle>, Finding> {
     if !snapshot.spec.adopt {
@@ -86,14 +114,9 @@ async fn find_own(snapshot: &Snapshot, context: &Context) -> Result<Option<Handl
     let label = label_of(snapshot, context).await?;
     for cluster in context.pools.clusters.state() {
         let metadata = context.pools.reach(&cluster.name_any()).await?.metadata;
-        // One that a VolumeSnapshot made has no UID in its label.
-        let is_namesake = |volume: &Volume| {
-            volume.exists()
-                && volume.is_snapshot()
-                && volume.label.owner == label.owner
-                && volume.label.source.is_some()
-        };
-        if let Some(found) = metadata.volume_records().await?.into_iter().rfind(is_namesake) {
+        if let Some(found) =
+            metadata.volume_records().await?.into_iter().rfind(|volume| is_namesake(volume, &label))
+        {
             metadata.label_volume(found.id, label).await?;
             return Ok(Some(Handle { cluster: cluster.name_any(), name: found.spec.name }));
         }
@@ -105,8 +128,8 @@ async fn take(snapshot: &Snapshot, context: &Context) -> Result<Handle, Finding>
     let claim = &snapshot.spec.claim_name;
     let missing = || {
         Reason::NoSuchClaim.with(format!(
-            "spec.claimName: {claim} is not a bound claim of a Millrace volume; a Dataset or a SharedVolume cannot be \
-             snapshotted"
+            "spec.claimName: this namespace has no bound claim {claim} of a Millrace volume: check the name; a Dataset \
+             or a SharedVolume cannot be snapshotted"
         ))
     };
     let namespace = snapshot.namespace().unwrap_or_default();
@@ -121,6 +144,7 @@ async fn take(snapshot: &Snapshot, context: &Context) -> Result<Handle, Finding>
 
     let name = format!("snapshot-{}", snapshot.uid().unwrap_or_default());
     let label = label_of(snapshot, context).await?;
+    refuse_to_hide(&metadata, &label).await?;
     match context.quotas.take_snapshot(&cluster, &metadata, &source.volume, name.clone(), label).await {
         Ok(_) => Ok(Handle { cluster, name }),
         Err(team::Error::Exceeded(shortfall)) => Err(Reason::QuotaExceeded.with(shortfall.to_string())),

@@ -3,7 +3,7 @@
 //! A schedule's Snapshots have its name in a label, and no owner. Deleting the schedule therefore keeps them, and one
 //! that is applied again goes on with them.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use k8s_openapi::{apimachinery::pkg::apis::meta::v1::OwnerReference, jiff::Timestamp};
 use kube::{
@@ -121,15 +121,24 @@ pub fn trouble_of(snapshot: &Snapshot) -> Option<Finding> {
 
 /// Of Snapshots that are listed newest first, those to delete: all beyond the newest `keep` that were taken, unless they
 /// are locked, and those that were never taken and have a successor.
+///
+/// Each volume has a count of its own, so that a claim that is made again, empty, does not displace the lost one.
 fn surplus(snapshots: &[Arc<Snapshot>], keep: usize, now_s: u64) -> Vec<&Snapshot> {
     let is_locked = |snapshot: &Snapshot| {
         let in_pool = snapshot.status.as_ref().and_then(|status| status.locked_until.as_ref());
         in_pool.is_some_and(|until| unix_s_of(until) > now_s)
     };
+    let mut counts = HashMap::new();
+    let is_beyond_keep = |snapshot: &&Arc<Snapshot>| {
+        let count =
+            counts.entry(snapshot.status.as_ref().and_then(|status| status.volume.clone())).or_insert(0);
+        *count += 1;
+        *count > keep
+    };
     let taken = snapshots.iter().filter(|snapshot| taken_s(snapshot).is_some());
     let failed = snapshots.iter().skip(1).filter(|snapshot| taken_s(snapshot).is_none());
     taken
-        .skip(keep)
+        .filter(is_beyond_keep)
         .filter(|snapshot| !is_locked(snapshot))
         .chain(failed)
         .map(|snapshot| &**snapshot)
@@ -212,5 +221,15 @@ mod tests {
             Vec::from_iter(surplus(&all, 2, 100).iter().map(|old| old.name_any())),
             ["lapsed", "failed"]
         );
+    }
+
+    #[test]
+    fn a_claim_that_is_made_again_leaves_the_lost_ones_snapshots() {
+        let all = ["new-3", "new-2", "new-1", "lost-2", "lost-1"].map(|name| -> Arc<Snapshot> {
+            let status = json!({"time": time_at(1), "volume": name.split('-').next()});
+            let object = json!({"metadata": {"name": name}, "spec": {"claimName": "c"}, "status": status});
+            Arc::new(serde_json::from_value(object).unwrap())
+        });
+        assert_eq!(Vec::from_iter(surplus(&all, 2, 100).iter().map(|old| old.name_any())), ["new-1"]);
     }
 }
