@@ -267,8 +267,9 @@ fn a_backup_that_is_killed_goes_on_and_pruning_meanwhile_takes_nothing_from_it()
     let site = Site::new();
     site.pool.sh("head -c 5M /dev/urandom > a/old");
     site.back_up("first", URL);
+    // The file is not a new one, so that the run's first save has some of its bytes, and not only its name.
     site.pool
-        .sh("head -c 200M /dev/urandom > a/large; $MILLRACE volume snapshot --state state default second");
+        .sh("head -c 200M /dev/urandom >> a/old; $MILLRACE volume snapshot --state state default second");
     let send = site.command(&format!("send --state state -o json second {URL} --save-interval 1ms"));
     let killed = Process(site.pool.command(&format!("exec {send}")).spawn().unwrap());
     let packs = || site.rclone(&format!("lsf {OBJECTS}/packs | wc -l")).parse::<u32>().unwrap();
