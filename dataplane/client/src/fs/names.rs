@@ -108,7 +108,9 @@ impl FileSystem {
         device: u32,
         target: Option<Name>,
     ) -> Result<Attr> {
-        let create = Mutation::Create { parent, name: Name::from(name), new, device, target };
+        let NewInode { mode, uid, gid, umask } = new;
+        let create =
+            Mutation::Create { parent, name: Name::from(name), mode, uid, gid, device, target, umask };
         Ok(self.observe(self.mutate(context, create).await?))
     }
 

@@ -7,7 +7,7 @@ use millrace_core::ids::SessionId;
 use millrace_protocol::{
     error::{Error, Result, errno},
     inode::Time,
-    metadata::{Allocation, DirectoryName, Mutation, Piece, Reply, SLOTS, Tenure, Ticket},
+    metadata::{Allocation, DirectoryName, Mutation, NewInode, Piece, Reply, SLOTS, Tenure, Ticket},
 };
 
 use super::{
@@ -119,8 +119,13 @@ impl Namespace {
                 return self.commit_bundle(tenure, bundle).await.map(Reply::from);
             }
             _ if self.volume.is_snapshot() && mutation.changes_files() => errno(libc::EROFS),
-            Mutation::Create { parent, ref name, new, device, ref target } => self
-                .create(DirectoryName { parent, name }, new, device, target.clone())
+            Mutation::Create { parent, ref name, mode, uid, gid, device, ref target, umask } => self
+                .create(
+                    DirectoryName { parent, name },
+                    NewInode { mode, uid, gid, umask },
+                    device,
+                    target.clone(),
+                )
                 .await
                 .map(Reply::from),
             Mutation::CreateNameless { parent, new } => {

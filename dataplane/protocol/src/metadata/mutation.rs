@@ -19,9 +19,14 @@ pub enum Mutation {
     Create {
         parent: InodeId,
         name: Name,
-        new: NewInode,
+        mode: u32,
+        uid: u32,
+        gid: u32,
         device: u32,
         target: Option<ByteBuf>,
+        /// As in [`NewInode`]. A mount that awaits its upgrade from version 0.1.0 sends none.
+        #[serde(default)]
+        umask: u32,
     },
     /// A regular file that has no name until it is linked.
     CreateNameless {

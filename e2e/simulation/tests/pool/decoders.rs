@@ -148,7 +148,10 @@ fn calls(tenure: Tenure, file: InodeId, blob: &Blob, map: &PoolMap) -> Vec<Call>
         Mutation::Create {
             parent: InodeId::ROOT,
             name: name(),
-            new: NewInode::with_mode(0o100_644),
+            mode: 0o100_644,
+            uid: 0,
+            gid: 0,
+            umask: 0,
             device: 0,
             target: None,
         },
@@ -338,10 +341,14 @@ async fn both_ports_turn_away_strangers_and_bad_frames() {
 
 /// While client daemons are replaced in turns, those of version 0.1.0 must keep their sessions and store their writes.
 #[test]
-fn the_heartbeats_and_shards_of_a_mount_that_awaits_its_upgrade_are_understood() {
+fn the_requests_of_a_mount_that_awaits_its_upgrade_are_understood() {
     let tenure = json!({"session": 1, "lease": 1});
     let heartbeat = record::message(&json!({"Heartbeat": {"tenure": tenure, "released": []}}));
     assert!(matches!(record::decode(&heartbeat), Ok(Call::Heartbeat { audience: None, .. })));
+    let create =
+        json!({"parent": 1, "name": "f", "mode": 0o100_644, "uid": 5, "gid": 6, "device": 0, "target": null});
+    let create = record::message(&json!({"Create": create}));
+    assert!(matches!(record::decode(&create), Ok(Mutation::Create { uid: 5, umask: 0, .. })));
     let orphans = record::message(&Reply::from(vec![InodeId(7)]));
     assert_eq!(record::decode::<Value>(&orphans).unwrap(), json!({"Orphans": [7]}));
     let stored = record::message(&target::Reply::Ok(Default::default()));

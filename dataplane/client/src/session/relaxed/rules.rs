@@ -53,9 +53,14 @@ pub fn is_loggable(mutation: &Mutation) -> bool {
 pub fn decide(overlay: &Overlay, mutation: &Mutation, now: Time) -> Decided<Decision> {
     let mut draft = Draft { overlay, now, effect: Effect::default() };
     let reply = match *mutation {
-        Mutation::Create { parent, ref name, new, device, ref target } => {
-            draft.create(DirectoryName { parent, name }, new, device, target.clone())?.into()
-        }
+        Mutation::Create { parent, ref name, mode, uid, gid, device, ref target, umask } => draft
+            .create(
+                DirectoryName { parent, name },
+                NewInode { mode, uid, gid, umask },
+                device,
+                target.clone(),
+            )?
+            .into(),
         Mutation::CreateNameless { parent, new } => {
             let attr = Attr { links: 0, ..draft.new_attr(parent, new.as_file())? };
             draft.save(attr).into()
