@@ -42,10 +42,9 @@ EOF
     wait_for 120 "the API server" kubectl get --raw /readyz
     forbid_image_pulls
 
-    # Streaming lists (WatchListClient) need a newer etcd than the packaged one. A quota's usage can miss a
-    # claim that is made while it is being counted, and by default that lasts five minutes.
+    # Streaming lists (WatchListClient) need a newer etcd than the packaged one.
     daemon control kube-controller-manager --kubeconfig=/cluster/controller-manager.kubeconfig \
-        --feature-gates=WatchListClient=false --kube-api-qps=200 --kube-api-burst=200 --resource-quota-sync-period=20s \
+        --feature-gates=WatchListClient=false --kube-api-qps=200 --kube-api-burst=200 \
         --leader-elect=false --secure-port=0 --use-service-account-credentials \
         --service-account-private-key-file=/cluster/service-accounts.key --root-ca-file=/cluster/ca.crt \
         --flex-volume-plugin-dir=/run/flex --node-monitor-grace-period=20s --node-monitor-period=2s

@@ -1,6 +1,9 @@
 //! What teams do for themselves, with only their namespaces' rights: quotas, sharing, snapshots and backups.
 
-use millrace_core::clock::{date, unix_seconds};
+use millrace_core::{
+    clock::{date, unix_seconds},
+    size,
+};
 use millrace_e2e::{
     cluster::{
         Bucket, Namespace, S3_ADDRESS, Team, claim, claim_from, kubectl_millrace, pod, resource, sh, try_sh,
@@ -25,7 +28,9 @@ fn datasets_imports_and_snapshots_count_against_the_resource_quota() {
     };
     let await_used = |size: &str| {
         eventually(&format!("the quota shows {size}"), || {
-            here.get("quota/space")["status"]["used"]["requests.storage"] == size
+            // Kubernetes gives the sum in the units of whichever claim it counted first.
+            let used = &here.get("quota/space")["status"]["used"]["requests.storage"];
+            used.as_str().map(size::parse) == Some(size::parse(size))
         })
     };
     allow("10Mi");
